@@ -1,0 +1,25 @@
+"""The entry point of every pytest_test target."""
+
+import os
+import sys
+
+import pytest
+
+
+def main() -> int:
+    scratch = os.environ["TEST_TMPDIR"]
+    # Libraries write caches under HOME, which Bazel does not set.
+    os.environ["HOME"] = scratch
+    os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = scratch
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    # Bazel runs one test per core.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    sys.dont_write_bytecode = True
+    selection = os.environ.get("TESTBRIDGE_TEST_ONLY", "")
+    report = f"--junitxml={os.environ['XML_OUTPUT_FILE']}"
+    return pytest.main(["-p", "no:cacheprovider", "-k", selection, report, *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
