@@ -1,0 +1,1 @@
+"""What backends share. Nothing here knows a backend by name."""

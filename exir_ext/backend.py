@@ -1,0 +1,37 @@
+"""The record that describes a backend. Its partitioner, options and commands derive from it."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from ptekit.exir_ext.options import Options
+from ptekit.exir_ext.preprocessor import Preprocessor
+from ptekit.exir_ext.transforms import Transform
+from ptekit.exir_ext.verdict import Verdict
+
+# Runs a delegate on the CPU: (payload, named data, arguments) -> results.
+# The arguments are those that the runtime passes: inputs, then places for the results.
+PayloadRunner = Callable[[bytes, Mapping[str, bytes], Sequence[Any]], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    summary: str
+    details: type[Preprocessor]
+    # Applied to the whole program before it is partitioned.
+    transforms: Sequence[Transform]
+    # (node, the nodes that are constants, options). It may be given fake weights, so it reads none.
+    verdict: Callable[[Node, Container[Node], Any], Verdict]
+    run_payload: PayloadRunner | None = None
+
+    @property
+    def options(self) -> type[Options]:
+        return self.details.options
+
+    @property
+    def delegate_id(self) -> str:
+        """The name under which the runtime knows the backend."""
+        return self.details.__name__

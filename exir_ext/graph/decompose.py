@@ -1,0 +1,110 @@
+"""Replaces single nodes by the simpler operators that define them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from ptekit.exir_ext.executorch_internals import core_decompositions, unwrap_edge_operator
+from ptekit.exir_ext.graph.editor import Editor
+from ptekit.exir_ext.graph.functionalize import retrace
+from ptekit.exir_ext.graph.operators import aten_op, is_composite, result_index
+from ptekit.exir_ext.graph.programs import graphs
+from ptekit.exir_ext.graph.provenance import inherit
+
+
+def is_decomposable(op: Any) -> bool:
+    """Whether an operator must be broken up before the CPU can run it."""
+    if not isinstance(op, OpOverload):
+        return False
+    return op in core_decompositions() or (is_composite(op) and torch.Tag.core not in op.tags)
+
+
+def decompose_if_opaque(program: ExportedProgram) -> None:
+    """Decomposes at once a program whose nodes cannot be traced one by one.
+
+    A node's own trace would not reach into control flow, and would give data-dependent sizes new symbols.
+    """
+    has_bodies = len(list(graphs(program))) > 1
+    if has_bodies or any(node.meta.get("unbacked_bindings") for node in program.graph.nodes):
+        retrace(program, dict(core_decompositions()))
+
+
+def definition(node: Node, *, fully: bool = False) -> GraphModule | None:
+    """A node in terms of other operators: one step down, or all the way. None if it has no such form."""
+    op = aten_op(node)
+    if not is_decomposable(op) or op is not unwrap_edge_operator(node.target):
+        return None
+    table = core_decompositions()
+    steps = table if fully else {op: table[op]} if op in table else {}
+    traced = trace(node, op, decompositions=steps, functional=True)
+    # A decomposition may decline some arguments, and leave the call as it was.
+    return None if any(piece.target is op for piece in traced.graph.nodes) else traced
+
+
+def trace(
+    node: Node,
+    function: Callable[..., Any],
+    *,
+    decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
+    functional: bool = False,
+) -> GraphModule:
+    """The graph of `function` on the arguments of `node`, with a placeholder per input node."""
+    inputs = node.all_input_nodes
+
+    def call(*values: Any) -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
+        return function(*args, **kwargs)
+
+    def stand_in(value: Any) -> Any:
+        # Nodes can share one fake tensor, which a trace would take for one input.
+        if not isinstance(value, torch.Tensor):
+            return value
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+    values = [read.meta["val"] for read in inputs]
+    fake_mode = detect_fake_mode([*values, node.meta.get("val")]) or FakeTensorMode()
+    traced = dispatch_functionalize(call, FunctionalTensorMode()) if functional else call
+    with fake_mode, enable_python_dispatcher(), torch.no_grad():
+        return make_fx(traced, decomposition_table=decompositions)(*map(stand_in, values))
+
+
+def inline(editor: Editor, node: Node, traced: GraphModule) -> list[Node]:
+    """Puts the graph from `trace` in the place of `node`. Returns the new calls, in order."""
+    placeholders = traced.graph.find_nodes(op="placeholder")
+    copies: dict[Node, Node] = dict(zip(placeholders, node.all_input_nodes, strict=True))
+    traced.graph.eliminate_dead_code()
+    added = []
+    for piece in traced.graph.nodes:
+        if piece.op == "get_attr":
+            copies[piece] = editor.add_constant(getattr(traced, piece.target), node.name)
+        elif piece.op == "call_function":
+            with editor.graph.inserting_before(node):
+                copies[piece] = editor.graph.node_copy(piece, copies.__getitem__)
+            # Around an in-place call a view must stay one, and the edge dialect's views copy.
+            if not getattr(piece.target, "is_view", False):
+                copies[piece].target = editor.in_dialect(piece.target)
+            copies[piece].meta = {"val": piece.meta.get("val")}
+            inherit(copies[piece], node)
+            added.append(copies[piece])
+
+    results: Any = map_arg(traced.graph.output_node().args[0], copies.__getitem__)
+    replacements = {node: results}
+    if isinstance(results, list | tuple):
+        replacements = {user: results[result_index(user)] for user in node.users}
+    # Every reader moves before anything is erased, or a result that is not read yet would go too.
+    for old, new in replacements.items():
+        old.replace_all_uses_with(new)
+    for old in (*replacements, node):
+        if not old._erased:
+            editor.erase(old)
+    return [piece for piece in added if not piece._erased]

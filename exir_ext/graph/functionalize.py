@@ -1,0 +1,73 @@
+"""Makes a program functional, so that every node is a value and mutations show in the signature."""
+
+from typing import Any
+
+import torch
+from torch._export.verifier import Verifier
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ptekit.exir_ext.graph.editor import Editor
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, may_alias_input, mutates
+from ptekit.exir_ext.graph.programs import tensors_of
+
+# `name_(x, ...)` stores what `name(x, ...)` returns.
+_PLAIN_IN_PLACE = frozenset(
+    {"add", "sub", "mul", "div", "neg", "clamp", "clamp_min", "clamp_max", "detach"}
+    | {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "sigmoid", "tanh"}
+    | {"hardtanh", "hardswish", "hardsigmoid"}
+)
+_DROPOUTS = (
+    *(aten.dropout.default, aten.feature_dropout.default, aten.alpha_dropout.default),
+    *(aten.dropout_.default, aten.feature_dropout_.default, aten.alpha_dropout_.default),
+)
+# With one of these set, an operator can update statistics that its schema calls read-only.
+_TRAINING_FLAGS = ("train", "training", "use_input_stats")
+
+
+def functionalize(program: ExportedProgram) -> None:
+    """In place. Most models only overwrite fresh tensors, and are spared PyTorch's slow retrace."""
+    if program.dialect != "TRAINING":
+        return
+    editor = Editor(program)
+    changed = False
+    for node in list(editor.graph.nodes):
+        if aten_op(node) in _DROPOUTS and not arguments(node)["train"]:
+            editor.replace(node, first_input(node))
+            changed = True
+        elif mutates(node) and (twin := _functional_twin(node)):
+            node.target = twin
+            changed = True
+    if changed:
+        editor.commit()
+    if any(map(_needs_retrace, editor.graph.nodes)):
+        retrace(program, {})
+    else:
+        # The verifier is what records the dialect: this one is ATEN, which is functional.
+        program._verifiers = [Verifier]
+
+
+def retrace(program: ExportedProgram, decompositions: dict[Any, Any]) -> None:
+    """`run_decompositions`, in place."""
+    vars(program).update(vars(program.run_decompositions(decompositions)))
+
+
+def _functional_twin(node: Node) -> OpOverload | None:
+    """The operator that can stand in for an in-place call whose target nobody else can see."""
+    name, overload = aten_op(node).__name__.split(".")
+    if aten_op(node).namespace != "aten" or name[:-1] not in _PLAIN_IN_PLACE:
+        return None
+    target = first_input(node)
+    # An in-place call keeps its target's dtype, where the twin would promote.
+    dtypes = {tensor.dtype for read in node.all_input_nodes for tensor in tensors_of(read)}
+    if len(target.users) > 1 or may_alias_input(target) or len(dtypes) > 1:
+        return None
+    return getattr(getattr(torch.ops.aten, name[:-1]), overload, None)
+
+
+def _needs_retrace(node: Node) -> bool:
+    op = aten_op(node)
+    if isinstance(op, OpOverload):
+        return mutates(node) or any(arguments(node).get(flag) for flag in _TRAINING_FLAGS)
+    return isinstance(op, HigherOrderOperator)

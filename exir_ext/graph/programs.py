@@ -1,0 +1,113 @@
+"""Facts about an ExportedProgram as a whole, and copies of one that share its weights."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import torch
+from torch._prims_common import is_contiguous_or_false
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from ptekit.exir_ext.executorch_internals import KEEP_INITIAL_VALUE
+from ptekit.exir_ext.graph.provenance import descent_from
+
+WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+def input_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
+    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
+    return dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+
+
+def outputs(graph: Graph) -> list[Any]:
+    return list(cast(Iterable[Any], graph.output_node().args[0]))
+
+
+def mutated_weights(program: ExportedProgram) -> list[Node]:
+    signature = program.graph_signature
+    targets = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+    return [node for node, spec in input_specs(program).items() if spec.target in targets]
+
+
+def keep_initial_values(program: ExportedProgram) -> None:
+    """By default, ExecuTorch stores a mutated buffer's shape and drops its contents."""
+    for node in mutated_weights(program):
+        node.meta[KEEP_INITIAL_VALUE] = True
+
+
+def constants(program: ExportedProgram) -> dict[Node, torch.Tensor]:
+    """The weights that a functional program never changes, by placeholder."""
+    mutated = set(mutated_weights(program))
+    stored: dict[Any, Any] = {**program.constants, **program.state_dict}
+    return {
+        node: stored[spec.target]
+        for node, spec in input_specs(program).items()
+        if spec.kind in WEIGHT_KINDS and node not in mutated
+    }
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    """The fake tensors that stand for a node's results."""
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """`tensor.is_contiguous()`, without a guard on symbolic sizes."""
+    return bool(is_contiguous_or_false(tensor))
+
+
+def graphs(program: ExportedProgram) -> Iterable[Graph]:
+    """The main graph, then the bodies of its control flow."""
+    return (module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule))
+
+
+def with_graph(program: ExportedProgram, graph: Graph, signature: Any) -> ExportedProgram:
+    """A program like `program`, on the same weights, with another graph."""
+    return ExportedProgram(
+        root=program.graph_module,
+        graph=graph,
+        graph_signature=signature,
+        state_dict=dict(program.state_dict),
+        range_constraints=dict(program.range_constraints),
+        module_call_graph=copy.deepcopy(program.module_call_graph),
+        example_inputs=program.example_inputs,
+        constants=dict(program.constants),
+        verifiers=program.verifiers,
+    )
+
+
+def copy_program(program: ExportedProgram) -> ExportedProgram:
+    """A copy whose main graph can be edited. Weights are shared, since no edit writes to one."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in program.graph.nodes:
+        copies[node] = copy_node(graph, node, copies)
+        if node.op not in ("placeholder", "output"):
+            copies[node].meta["from_node"] = node.meta.get("from_node") or descent_from(node)
+    return with_graph(program, graph, copy_signature(program))
+
+
+def copy_node(graph: Graph, node: Node, copies: Mapping[Node, Node]) -> Node:
+    copied = graph.node_copy(node, copies.__getitem__)
+    # The signature refers to names, and a new graph would rename `input`, as it does any builtin.
+    copied.name = node.name
+    return copied
+
+
+def copy_signature(program: ExportedProgram) -> Any:
+    def copy_spec(spec: Any) -> Any:
+        copied = copy.copy(spec)
+        copied.arg = copy.copy(spec.arg)
+        return copied
+
+    signature = program.graph_signature
+    return type(signature)(
+        [copy_spec(spec) for spec in signature.input_specs],
+        [copy_spec(spec) for spec in signature.output_specs],
+    )

@@ -1,0 +1,106 @@
+"""A backend's options: one dataclass, read from Python values, the command line or compile specs."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self, TypeVar
+
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+from ptekit.exir_ext.errors import UsageError, unknown_name
+from ptekit.exir_ext.graph.operators import operator_name
+
+T = TypeVar("T")
+
+
+def option(default: T, parse: Callable[[Any], T], description: str) -> T:
+    """Declares an option. `parse` takes a Python value or typed text, and raises ValueError on a bad one."""
+    return field(default=default, metadata={"parse": parse, "description": description})
+
+
+def boolean(value: Any) -> bool:
+    text = str(value).strip().lower()
+    if text in ("true", "1", "yes", "on"):
+        return True
+    if text in ("false", "0", "no", "off"):
+        return False
+    raise ValueError("expected true or false")
+
+
+def items(value: Any) -> list[Any]:
+    """A collection's items, or those of text such as `a, b` and `[a, b]`."""
+    if isinstance(value, str):
+        return [item.strip(" '\"") for item in value.strip(" []()").split(",") if item.strip()]
+    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+def _operators(value: Any) -> tuple[str, ...]:
+    return () if value is None else tuple(sorted(map(operator_name, items(value))))
+
+
+def _modules(value: Any) -> tuple[str, ...]:
+    def name(module: Any) -> str:
+        if isinstance(module, type):
+            return f"{module.__module__}.{module.__qualname__}"
+        if not isinstance(module, str):
+            raise ValueError("expected module paths, classes or class names")
+        return module
+
+    return () if value is None else tuple(sorted(map(name, items(value))))
+
+
+def _unless_none(parse: Callable[[Any], T]) -> Callable[[Any], T | None]:
+    return lambda value: None if value is None else parse(value)
+
+
+def as_text(value: Any) -> str:
+    """A value as one would type it."""
+    if isinstance(value, tuple):
+        return ",".join(map(as_text, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of every backend. They steer partitioning only, so no compile spec holds them."""
+
+    operator_blocklist: tuple[str, ...] = option((), _operators, "operators to keep on the CPU")
+    operator_allowlist: tuple[str, ...] | None = option(
+        None, _unless_none(_operators), "if given, the only operators to delegate"
+    )
+    nn_module_blocklist: tuple[str, ...] = option(
+        (), _modules, "modules to keep on the CPU, by path or class"
+    )
+    nn_module_allowlist: tuple[str, ...] | None = option(
+        None, _unless_none(_modules), "if given, the only modules to delegate"
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any] | None) -> Self:
+        if not isinstance(values, Mapping | None):
+            raise UsageError(f"options must be a dict, not {type(values).__name__}")
+        parsers = {declared.name: declared.metadata["parse"] for declared in fields(cls)}
+        parsed = {}
+        for name, value in (values or {}).items():
+            if name not in parsers:
+                raise unknown_name("option", name, parsers)
+            try:
+                parsed[name] = parsers[name](value)
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"bad value {value!r} for option {name}: {error}") from error
+        return cls(**parsed)
+
+    @classmethod
+    def from_compile_specs(cls, specs: Iterable[CompileSpec]) -> Self:
+        def decode(value: bytes) -> bool | str:
+            return bool(value[0]) if value in (b"\0", b"\1") else value.decode(errors="replace")
+
+        return cls.parse({spec.key: decode(spec.value) for spec in specs})
+
+    def to_compile_specs(self) -> list[CompileSpec]:
+        """The options that differ from their defaults: a flag as one byte, anything else as text."""
+        shared = {declared.name for declared in fields(Options)}
+        return [
+            CompileSpec(declared.name, bytes([value]) if isinstance(value, bool) else as_text(value).encode())
+            for declared in fields(self)
+            if declared.name not in shared and (value := getattr(self, declared.name)) != declared.default
+        ]

@@ -1,0 +1,6 @@
+"""Decides what a backend takes, and says why it leaves the rest."""
+
+from ptekit.exir_ext.partition.partitioner import SharedPartitioner
+from ptekit.exir_ext.partition.report import Approximation, CpuOperator, Partition, Report
+
+__all__ = ["Approximation", "CpuOperator", "Partition", "Report", "SharedPartitioner"]

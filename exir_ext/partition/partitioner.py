@@ -1,0 +1,103 @@
+"""A backend's partitioner for ExecuTorch's standard flow."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ptekit.exir_ext.backend import Backend
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.decompose import is_decomposable
+from ptekit.exir_ext.graph.functionalize import functionalize
+from ptekit.exir_ext.graph.operators import aten_op, may_return_view
+from ptekit.exir_ext.partition.lists import pin_listed
+from ptekit.exir_ext.partition.plan import Judge, plan_partitions
+from ptekit.exir_ext.partition.report import Report
+from ptekit.exir_ext.preprocessor import TAG_PREFIX
+from ptekit.exir_ext.transforms import apply_transforms
+from ptekit.exir_ext.verdict import Verdict
+
+_CHANNELS_LAST = Verdict(False, "a delegate's tensors must be contiguous, and one of these is channels-last")
+
+
+class SharedPartitioner(Partitioner):
+    """Derive from this and set `backend`. `report` holds the findings on the last program partitioned.
+
+    Options come as a dict, as keywords, or both.
+    """
+
+    backend: ClassVar[Backend]
+
+    def __init__(self, compile_options: Mapping[str, Any] | None = None, **options: Any) -> None:
+        super().__init__()
+        self.options = self.backend.options.parse(dict(compile_options or {}) | options)
+        self.report = Report()
+        self._judge = Judge(self.backend, self.options)
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        program = programs.copy_program(exported_program)
+        functionalize(program)
+        pin_listed(program.graph, self.options)
+        return apply_transforms(program, self.backend.transforms)
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
+        """The operators whose every call will be delegated: the CPU has no kernel for one left whole."""
+        verdicts = self._judge.verdicts(ep)
+        outside = [
+            node for graph in programs.graphs(ep) for node in graph.nodes if not _accepted(verdicts, node)
+        ]
+        # Strides are not final yet. Where channels-last tensors may arise, `partition` could refuse anything.
+        if any(map(_is_channels_last, outside)) or any(map(_asks_for_channels_last, verdicts)):
+            return [], None
+        needed_apart = set(map(aten_op, outside))
+        whole = dict.fromkeys(map(aten_op, verdicts))
+        return [
+            op for op in whole if op not in needed_apart and is_decomposable(op) and not may_return_view(op)
+        ], None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        self.backend.details.claim_name()
+        constants = programs.constants(exported_program)
+        verdicts = self._judge.verdicts(exported_program)
+        for node, verdict in verdicts.items():
+            neighbours = [node, *(read for read in node.all_input_nodes if read not in constants)]
+            if verdict.accepted and any(map(_is_strided, neighbours)):
+                verdicts[node] = _CHANNELS_LAST
+        plan = plan_partitions(exported_program.graph, verdicts)
+
+        spec = DelegationSpec(self.backend.delegate_id, self.options.to_compile_specs())
+        tags = {}
+        for number, nodes in enumerate(plan.partitions):
+            tag = f"{TAG_PREFIX}{self.backend.name}_{number}"
+            tags[tag] = spec
+            # ExecuTorch gives every other reader of a tagged constant a placeholder of its own.
+            # A mutated buffer is no constant: it stays outside, and is an input like any other.
+            weights = [read for node in nodes for read in node.all_input_nodes if read in constants]
+            for node in (*nodes, *weights):
+                node.meta["delegation_tag"] = tag
+        programs.keep_initial_values(exported_program)
+
+        self.report = Report()
+        self.report.add_partitions("forward", self.backend.name, plan)
+        self.report.add_cpu_operators("forward", plan)
+        return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
+
+
+def _accepted(verdicts: Mapping[Node, Verdict], node: Node) -> bool:
+    return node in verdicts and verdicts[node].accepted
+
+
+def _is_strided(node: Node) -> bool:
+    return not all(map(programs.is_contiguous, programs.tensors_of(node)))
+
+
+def _is_channels_last(node: Node) -> bool:
+    return _is_strided(node) and any(tensor.dim() >= 4 for tensor in programs.tensors_of(node))
+
+
+def _asks_for_channels_last(node: Node) -> bool:
+    return node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d)

@@ -1,0 +1,94 @@
+"""A verdict for every call of a program, and the partitions that follow from them."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from torch._ops import HigherOrderOperator
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+
+from ptekit.exir_ext.backend import Backend
+from ptekit.exir_ext.errors import PtekitError, first_line
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.decompose import definition, inline
+from ptekit.exir_ext.graph.editor import Editor
+from ptekit.exir_ext.graph.operators import aten_op, is_getitem
+from ptekit.exir_ext.graph.provenance import describe
+from ptekit.exir_ext.options import Options
+from ptekit.exir_ext.partition.grouping import Step, schedule
+from ptekit.exir_ext.partition.lists import objection
+from ptekit.exir_ext.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Plan:
+    verdicts: dict[Node, Verdict]
+    steps: list[Step]
+
+    @property
+    def partitions(self) -> list[list[Node]]:
+        return [step for step in self.steps if isinstance(step, list)]
+
+
+@dataclass(frozen=True)
+class Judge:
+    """A backend with its options."""
+
+    backend: Backend
+    options: Options
+
+    def verdict(self, node: Node, constants: Container[Node]) -> Verdict:
+        if reason := objection(node, self.options):
+            return Verdict(False, reason)
+        if isinstance(aten_op(node), HigherOrderOperator):
+            return Verdict(
+                False, "control flow and wrapped calls stay on the CPU, with all that is inside them"
+            )
+        try:
+            return self.backend.verdict(node, constants, self.options)
+        except Exception as error:
+            raise PtekitError(
+                f"backend {self.backend.name} failed to judge {describe(node)}: {first_line(error)}"
+            ) from error
+
+    def verdicts(self, program: ExportedProgram) -> dict[Node, Verdict]:
+        """Judges a program as it stands."""
+        constants = programs.constants(program)
+        return {node: self.verdict(node, constants) for node in _calls(program.graph)}
+
+    def verdicts_after_decomposing(self, program: ExportedProgram) -> dict[Node, Verdict]:
+        """Judges a program, breaking up each refused call in place and judging its pieces in turn."""
+        editor = Editor(program)
+        verdicts = {}
+        pending = _calls(program.graph)[::-1]
+        changed = False
+        while pending:
+            node = pending.pop()
+            if node._erased or is_getitem(node):
+                continue
+            verdicts[node] = self.verdict(node, editor.constants)
+            if not verdicts[node].accepted and (traced := definition(node)):
+                pending += reversed(inline(editor, node, traced))
+                changed = True
+        if changed:
+            editor.commit()
+        return {node: verdicts[node] for node in _calls(program.graph)}
+
+
+def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> Plan:
+    accepted = {node for node, verdict in verdicts.items() if verdict.accepted}
+    accepted |= {user for node in accepted for user in node.users if is_getitem(user)}
+    steps: list[Step] = []
+    verdicts = dict(verdicts)
+    for step in schedule(graph, accepted):
+        if isinstance(step, list) and not any(map(programs.tensors_of, step)):
+            verdicts |= dict.fromkeys(step, Verdict(False, "sizes alone are not worth a partition"))
+            steps += step
+        else:
+            steps.append(step)
+    return Plan(verdicts, steps)
+
+
+def _calls(graph: Graph) -> list[Node]:
+    """The nodes that get a verdict. A getitem goes wherever the call that it reads goes."""
+    return [node for node in graph.nodes if node.op == "call_function" and not is_getitem(node)]

@@ -1,0 +1,108 @@
+"""What runs where, and why."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from executorch.exir.delegate import executorch_call_delegate
+from torch.fx import Node
+
+from ptekit.exir_ext.graph.operators import aten_op, display_name
+from ptekit.exir_ext.graph.programs import tensors_of
+from ptekit.exir_ext.graph.provenance import module_path, source_line
+from ptekit.exir_ext.partition.plan import Plan
+
+
+@dataclass(frozen=True)
+class Partition:
+    method: str
+    backend: str
+    operators: dict[str, int]
+
+
+@dataclass(frozen=True)
+class CpuOperator:
+    method: str
+    operator: str
+    reason: str
+    module: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Approximation:
+    method: str
+    operator: str
+    description: str
+    module: str
+    source: str
+
+
+@dataclass
+class Report:
+    partitions: list[Partition] = field(default_factory=list)
+    cpu_operators: list[CpuOperator] = field(default_factory=list)
+    approximations: list[Approximation] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # Known once the program is emitted, which a partitioner never sees.
+    size_bytes: int | None = None
+
+    def add_partitions(self, method: str, backend: str, plan: Plan) -> None:
+        for nodes in plan.partitions:
+            calls = [node for node in nodes if node in plan.verdicts]
+            self.partitions.append(Partition(method, backend, dict(Counter(map(_name, calls)))))
+            self.approximations += [
+                Approximation(method, _name(node), description, module_path(node), source_line(node))
+                for node in calls
+                for description in plan.verdicts[node].approximations
+            ]
+
+    def add_cpu_operators(self, method: str, plan: Plan) -> None:
+        """Lists refused calls, apart from other delegates and arithmetic on sizes."""
+        self.cpu_operators += [
+            CpuOperator(method, _name(node), verdict.reason, module_path(node), source_line(node))
+            for node, verdict in plan.verdicts.items()
+            if not verdict.accepted and tensors_of(node) and not _is_delegate(node)
+        ]
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        delegated = sum(sum(partition.operators.values()) for partition in self.partitions)
+        backends = ", ".join(dict.fromkeys(partition.backend for partition in self.partitions))
+        operators = f"{delegated} operator{'' if delegated == 1 else 's'}"
+        lines = [
+            f"partitions      {len(self.partitions)}" + (f" ({backends}, {operators})" if backends else ""),
+            f"CPU operators   {len(self.cpu_operators) or 'none'}",
+            *_grouped([(item.operator, item.reason, item.source) for item in self.cpu_operators]),
+            f"approximations  {len(self.approximations) or 'none'}",
+            *_grouped([(item.operator, item.description, item.source) for item in self.approximations]),
+            *(f"warning         {warning}" for warning in self.warnings),
+        ]
+        if self.size_bytes is not None:
+            megabytes = self.size_bytes / 1e6
+            size = f"{megabytes:.1f} MB" if megabytes >= 0.1 else f"{self.size_bytes} bytes"
+            lines.append(f"size            {size}")
+        return "\n".join(lines)
+
+
+def _name(node: Node) -> str:
+    return display_name(aten_op(node))
+
+
+def _is_delegate(node: Node) -> bool:
+    return node.target is executorch_call_delegate
+
+
+def _grouped(findings: list[tuple[str, str, str]]) -> list[str]:
+    """A line for each operator and cause, and one for the first place where it occurs."""
+    sources: dict[tuple[str, str], list[str]] = {}
+    for operator, cause, source in findings:
+        sources.setdefault((operator, cause), []).append(source)
+    lines = []
+    for (operator, cause), places in sources.items():
+        lines.append(f"  {len(places)} x {operator}: {cause}")
+        if places[0]:
+            lines.append(f"      {'first ' if len(set(places)) > 1 else ''}at {places[0]}")
+    return lines

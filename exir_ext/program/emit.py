@@ -1,0 +1,90 @@
+"""Turns functional ATen programs, with their delegates in place, into an ExecuTorch program."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
+from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.sym_util import eval_shape_upper_bound
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.executorch_internals import convert_to_edge, unchecked_edge_config
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.editor import Editor
+from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
+from ptekit.exir_ext.graph.provenance import describe
+from ptekit.exir_ext.program.cpu_kernels import check_cpu_kernels
+
+_SAVED_HANDLE = "ptekit_saved_handle"
+
+
+# Otherwise the emitter refuses tensors that would record gradients.
+@torch.no_grad()
+def emit(
+    methods: Mapping[str, ExportedProgram], constant_methods: Mapping[str, Any] | None
+) -> ExecutorchProgramManager:
+    edge_methods = {name: _to_edge(program) for name, program in methods.items()}
+    constant_methods = dict(constant_methods) if constant_methods else None
+    config = ExecutorchBackendConfig(remove_view_copy=all(map(_views_fit_their_bases, edge_methods.values())))
+    return EdgeProgramManager(edge_methods, constant_methods, unchecked_edge_config()).to_executorch(config)
+
+
+def _views_fit_their_bases(edge: ExportedProgram) -> bool:
+    """A view shares its base's memory. With sizes such as n and 20 // n, its bound can be the larger."""
+    views = [
+        node for graph in programs.graphs(edge) for node in graph.nodes if aten_op(node) is aten.view.default
+    ]
+    return all(_largest_size(view) <= _largest_size(first_input(view)) for view in views)
+
+
+def _largest_size(node: Node) -> int:
+    return math.prod(eval_shape_upper_bound(node.meta["val"].shape))
+
+
+def _to_edge(program: ExportedProgram) -> ExportedProgram:
+    _check_strided_reads(program)
+    # The conversion numbers nodes afresh, but the delegates' maps hold the numbers of before.
+    for node in program.graph.nodes:
+        node.meta[_SAVED_HANDLE] = node.meta.get("debug_handle")
+    edge = convert_to_edge(program)
+    for node in edge.graph.nodes:
+        if handle := node.meta.pop(_SAVED_HANDLE, None):
+            node.meta["debug_handle"] = handle
+
+    _make_inputs_contiguous(edge)
+    check_cpu_kernels(edge)
+    programs.keep_initial_values(edge)
+    return edge
+
+
+def _check_strided_reads(program: ExportedProgram) -> None:
+    """ExecuTorch makes a dense copy of every view, so `as_strided` of one would read other elements."""
+    for node in program.graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        source = first_input(node).meta["val"]
+        if not programs.is_contiguous(source) or source.storage_offset() != 0:
+            raise PtekitError(
+                f"{describe(node)} reads the storage of a view: call .contiguous() or .clone() first"
+            )
+
+
+def _make_inputs_contiguous(edge: ExportedProgram) -> None:
+    """A delegate reads its inputs' memory as it lies, so a channels-last tensor is first rearranged."""
+    calls = edge.graph.find_nodes(op="call_function", target=executorch_call_delegate)
+    strided = [
+        (call, read)
+        for call in calls
+        for read in call.all_input_nodes
+        if not all(map(programs.is_contiguous, programs.tensors_of(read)))
+    ]
+    if not strided:
+        return
+    editor = Editor(edge)
+    for call, read in strided:
+        in_order = list(range(read.meta["val"].dim()))
+        copy = editor.call(call, torch.ops.dim_order_ops._to_dim_order_copy.default, read, dim_order=in_order)
+        call.replace_input_with(read, copy)
+    editor.commit()

@@ -1,0 +1,159 @@
+"""Runs a `.pte` without ExecuTorch's runtime: CPU calls in PyTorch, delegates by their backends' runners."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type, stride_from_dim_order
+from torch.utils._pytree import tree_leaves
+
+from ptekit.exir_ext.backend import PayloadRunner
+from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
+
+
+class SimulatedMethod:
+    """One method of a program. Tensors lie where the file's memory plan puts them, and state persists."""
+
+    def __init__(self, buffer: bytes, runners: Mapping[str, PayloadRunner], name: str = "forward") -> None:
+        self._file = parse_pte(buffer)
+        self._runners = runners
+        self._named_data = named_blobs(self._file.named_data)
+        self._plan = {plan.name: plan for plan in self._file.program.execution_plan}[name]
+        # Memory starts as NaN, so that reading what nothing wrote shows.
+        self._arenas = [
+            torch.full((size,), 0xFF, dtype=torch.uint8) for size in self._plan.non_const_buffer_sizes
+        ]
+        self._values = [self._load(value.val) for value in self._plan.values]
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        for index, value in zip(self._plan.inputs, inputs, strict=True):
+            self._store(index, value)
+        instructions = [instruction.instr_args for instruction in self._plan.chains[0].instructions]
+        position = 0
+        while position < len(instructions):
+            jump = self._execute(instructions[position])
+            position = position + 1 if jump is None else jump
+        results = [self._read(index) for index in self._plan.outputs]
+        return [result.clone() if isinstance(result, torch.Tensor) else result for result in results]
+
+    def _execute(self, instruction: Any) -> int | None:
+        match instruction:
+            case schema.KernelCall():
+                self._call_kernel(self._plan.operators[instruction.op_index], instruction.args)
+            case schema.DelegateCall():
+                self._call_delegate(self._plan.delegates[instruction.delegate_index], instruction.args)
+            case schema.MoveCall():
+                self._values[instruction.move_to] = self._values[instruction.move_from]
+            case schema.JumpFalseCall() if not self._read(instruction.cond_value_index):
+                return instruction.destination_instruction
+        return None
+
+    def _call_kernel(self, operator: Any, indices: Sequence[int]) -> None:
+        values = [self._read(index) for index in indices]
+        if operator.name == "executorch_prim::et_view":
+            self._values[indices[2]] = values[0].view(values[1])
+            return
+        namespace, name = operator.name.split("::")
+        op = getattr(getattr(getattr(torch.ops, namespace), name), operator.overload or "default")
+        parameters = op._schema.arguments
+        if not op._schema.is_mutable:
+            self._store(indices[-1], op(*values[: len(parameters)]))
+            return
+
+        args = {
+            parameter.name: _decode(parameter, value)
+            for parameter, value in zip(parameters, values, strict=False)
+        }
+        outs = {
+            parameter.name: index
+            for parameter, index in zip(parameters, indices, strict=False)
+            if parameter.is_out
+        }
+        # PyTorch would move an output that it resizes, so results are computed aside and then stored.
+        aside = {name: _empty_like(args[name]) for name in outs}
+        op(**args | aside)
+        for name, index in outs.items():
+            targets = self._values[index].items if isinstance(aside[name], list) else [index]
+            for target, result in zip(targets, tree_leaves(aside[name]), strict=True):
+                self._store(target, result)
+
+    def _call_delegate(self, delegate: Any, indices: Sequence[int]) -> None:
+        if delegate.id not in self._runners:
+            raise PtekitError(f"delegate {delegate.id} cannot be simulated")
+        payload = self._file.program.backend_delegate_data[delegate.processed.index].data
+        # A delegate sees memory, not strides.
+        arguments = [_as_it_lies(self._read(index)) for index in indices]
+        results = self._runners[delegate.id](payload, self._named_data, arguments)
+        for index, result in zip(indices[len(indices) - len(results) :], results, strict=True):
+            self._store(index, result)
+            if isinstance(result, torch.Tensor):
+                _as_it_lies(self._values[index]).copy_(result)
+
+    def _load(self, value: Any) -> Any:
+        match value:
+            case schema.Tensor():
+                return self._load_tensor(value)
+            case schema.Null():
+                return None
+            case schema.Int() | schema.Bool() | schema.String() | schema.BoolList():
+                return next(iter(vars(value).values()))
+            case schema.Double():
+                return float(value.double_val)
+            case schema.DoubleList():
+                return [float(item) for item in value.items]
+        return value
+
+    def _load_tensor(self, spec: Any) -> torch.Tensor:
+        tensor = self._place(spec, spec.sizes)
+        if spec.data_buffer_idx and tensor.numel():
+            stored = self._file.mutable_data if spec.allocation_info else self._file.program.constant_buffer
+            data = bytearray(stored[spec.data_buffer_idx].storage[: tensor.nbytes])
+            _as_it_lies(tensor).view(-1).copy_(torch.frombuffer(data, dtype=tensor.dtype))
+        return tensor
+
+    def _place(self, spec: Any, sizes: Sequence[int]) -> torch.Tensor:
+        dtype, strides = get_scalar_type(spec.scalar_type), stride_from_dim_order(list(sizes), spec.dim_order)
+        if not (place := spec.allocation_info):
+            return torch.empty_strided(sizes, strides, dtype=dtype)
+        size = torch.Size(spec.sizes).numel() * dtype.itemsize
+        memory = self._arenas[place.memory_id][place.memory_offset : place.memory_offset + size]
+        return memory.view(dtype).as_strided(sizes, strides)
+
+    def _read(self, index: int) -> Any:
+        value = self._values[index]
+        if isinstance(value, schema.IntList | schema.TensorList | schema.OptionalTensorList):
+            return [None if item < 0 else self._values[item] for item in value.items]
+        return value
+
+    def _store(self, index: int, value: Any) -> None:
+        spec = self._plan.values[index].val
+        if isinstance(spec, schema.Tensor):
+            is_static = spec.shape_dynamism == schema.TensorShapeDynamism.STATIC
+            if (is_static and list(value.shape) != spec.sizes) or value.numel() > torch.Size(
+                spec.sizes
+            ).numel():
+                raise PtekitError(
+                    f"a tensor of shape {list(value.shape)} does not fit the planned {spec.sizes}"
+                )
+            value = self._place(spec, value.shape).copy_(value.detach().clone())
+        self._values[index] = value
+
+
+def _as_it_lies(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.as_strided((value.numel(),), (1,)).view(value.shape)
+
+
+def _empty_like(out: Any) -> Any:
+    return [_empty_like(item) for item in out] if isinstance(out, list) else out.new_empty(0)
+
+
+def _decode(parameter: Any, value: Any) -> Any:
+    """The file holds a dtype or a memory format as a number."""
+    kind = str(parameter.real_type)
+    if value is not None and "ScalarType" in kind:
+        return get_scalar_type(schema.ScalarType(value))
+    return None if "MemoryFormat" in kind else value

@@ -1,0 +1,31 @@
+"""Rewrites that any backend can use. Each changes an ExportedProgram in place and returns it.
+
+They take the ATen and the edge dialect, keep source lines and debug handles, and never write to a weight.
+"""
+
+from ptekit.exir_ext.transforms.auto_functionalized import remove_auto_functionalized
+from ptekit.exir_ext.transforms.batch_norm import fold_batch_norm
+from ptekit.exir_ext.transforms.clones import remove_clones
+from ptekit.exir_ext.transforms.constant_folding import fold_constants
+from ptekit.exir_ext.transforms.conv_clamp import fuse_conv_with_clamp
+from ptekit.exir_ext.transforms.dead_code import drop_dead_code
+from ptekit.exir_ext.transforms.linear import addmm_to_linear
+from ptekit.exir_ext.transforms.local_scalar_dense import remove_local_scalar_dense
+from ptekit.exir_ext.transforms.mean import mean_to_sum_div
+from ptekit.exir_ext.transforms.transform import Transform, apply_transforms
+from ptekit.exir_ext.transforms.views import fuse_views
+
+__all__ = [
+    "Transform",
+    "addmm_to_linear",
+    "apply_transforms",
+    "drop_dead_code",
+    "fold_batch_norm",
+    "fold_constants",
+    "fuse_conv_with_clamp",
+    "fuse_views",
+    "mean_to_sum_div",
+    "remove_auto_functionalized",
+    "remove_clones",
+    "remove_local_scalar_dense",
+]

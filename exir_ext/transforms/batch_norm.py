@@ -1,0 +1,88 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ptekit.exir_ext.graph.editor import Editor
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, set_arguments, used_results
+from ptekit.exir_ext.graph.provenance import absorb
+from ptekit.exir_ext.transforms.transform import Transform
+
+BATCH_NORMS = (
+    aten.batch_norm.default,
+    aten.native_batch_norm.default,
+    aten._native_batch_norm_legit_no_training.default,
+)
+_TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
+_CONVOLUTIONS = (
+    *(aten.convolution.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default),
+    *(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding, *_TRANSPOSED),
+)
+
+
+@Transform
+def fold_batch_norm(editor: Editor) -> None:
+    """Folds a batch norm with fixed statistics into the convolution before it.
+
+    With s = weight / sqrt(var + eps) per output channel,
+    (conv(x, w) + b - mean) * s + bias = conv(x, w * s) + ((b - mean) * s + bias).
+    """
+    for norm in editor.calls(*BATCH_NORMS):
+        conv = arguments(norm)["input"]
+        if editor.is_call(conv, *_CONVOLUTIONS) and _can_fold(editor, conv, norm):
+            _fold(editor, conv, norm)
+
+
+def scale_and_shift(statistics: Sequence[Any], eps: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """A batch norm as `x * scale + shift`, in float64. Of its statistics, weight and bias may be None."""
+    weight, bias, mean, var = statistics
+    scale = (1 if weight is None else weight.double()) / (var.double() + eps).sqrt()
+    return scale, (0 if bias is None else bias.double()) - mean.double() * scale
+
+
+def _can_fold(editor: Editor, conv: Node, norm: Node) -> bool:
+    conv_args, norm_args = arguments(conv), arguments(norm)
+    required = (conv_args["weight"], norm_args["running_mean"], norm_args["running_var"])
+    optional = (conv_args["bias"], norm_args["weight"], norm_args["bias"])
+    return (
+        not norm_args.get("training")
+        and len(conv.users) == 1
+        and (aten_op(norm) is aten.batch_norm.default or used_results(norm) == {0})
+        and all(weight in editor.constants for weight in required)
+        and all(weight is None or weight in editor.constants for weight in optional)
+        # Without a batch dimension, the norm's channels are not the convolution's.
+        and conv.meta["val"].dim() == conv_args["weight"].meta["val"].dim()
+    )
+
+
+@torch.no_grad()
+def _fold(editor: Editor, conv: Node, norm: Node) -> None:
+    conv_args, norm_args = arguments(conv), arguments(norm)
+    statistics = [
+        editor.constants.get(norm_args[name]) for name in ("weight", "bias", "running_mean", "running_var")
+    ]
+    scale, shift = scale_and_shift(statistics, norm_args["eps"])
+    weight, bias = editor.constants[conv_args["weight"]], editor.constants.get(conv_args["bias"])
+    if bias is not None:
+        shift = shift + bias.double() * scale
+
+    factors = scale[:, None]
+    if conv_args.get("transposed") or aten_op(conv) in _TRANSPOSED:
+        # The weight is (inputs, outputs per group, ...): each input's row takes its group's factors.
+        groups = conv_args["groups"]
+        factors = scale.view(groups, -1).repeat_interleave(weight.shape[0] // groups, dim=0)
+    factors = factors.view(*factors.shape, *[1] * (weight.dim() - 2))
+    scaled = weight * factors.to(torch.promote_types(weight.dtype, torch.float32))
+    if weight.dtype != scaled.dtype and not scaled.to(weight.dtype).isfinite().all():
+        return
+
+    set_arguments(
+        conv,
+        weight=editor.add_constant(scaled.to(weight.dtype), f"{conv.name}_weight"),
+        bias=editor.add_constant(shift.to(weight.dtype), f"{conv.name}_bias"),
+    )
+    absorb(conv, norm)
+    results = [norm] if aten_op(norm) is aten.batch_norm.default else list(norm.users)
+    for result in sorted(results, key=lambda result: bool(result.users)):
+        editor.replace(result, conv)

@@ -1,0 +1,41 @@
+from typing import Any
+
+from torch.fx import Node
+
+from ptekit.exir_ext.graph.editor import Editor
+from ptekit.exir_ext.graph.operators import arguments, aten, first_input
+from ptekit.exir_ext.graph.provenance import absorb
+from ptekit.exir_ext.transforms.transform import Transform
+
+_WITH_SIZES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+RESHAPES = (
+    *_WITH_SIZES,
+    *(aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+)
+
+
+@Transform
+def fuse_views(editor: Editor) -> None:
+    """A chain of views, reshapes, squeezes and flattens becomes one, from the chain's start."""
+    for node in editor.calls(*RESHAPES):
+        inner = first_input(node)
+        if not editor.is_call(inner, *RESHAPES) or (sizes := _sizes(editor, node)) is None:
+            continue
+        # Edge views copy, so they take any strides. In ATen only reshape does.
+        source = first_input(inner)
+        can_view = editor.program.dialect == "EDGE" or source.meta["val"].is_contiguous()
+        if not can_view and not node.meta["val"].is_contiguous():
+            # Views that follow rely on these strides, which one reshape need not reproduce.
+            continue
+        fused = editor.call(node, aten.view.default if can_view else aten.reshape.default, source, sizes)
+        absorb(fused, inner)
+        editor.replace(node, fused)
+
+
+def _sizes(editor: Editor, node: Node) -> list[Any] | None:
+    """A size argument that gives the node's shape, if one can be written."""
+    if editor.is_call(node, *_WITH_SIZES):
+        return list(list(arguments(node).values())[1])
+    sizes = [size if isinstance(size, int) else -1 for size in node.meta["val"].shape]
+    return sizes if -1 not in sizes or (sizes.count(-1) == 1 and 0 not in sizes) else None
