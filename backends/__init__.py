@@ -1,0 +1,1 @@
+"""One backend a directory. Each exports its record as BACKEND."""

@@ -1,0 +1,71 @@
+"""The Vulkan backend's record, and its pipeline from a partition to a payload."""
+
+from typing import final
+
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from torch.export import ExportedProgram
+
+from ptekit.backends.vulkan.layout import choose_layouts
+from ptekit.backends.vulkan.lowering import lower_program, verdict
+from ptekit.backends.vulkan.memory import plan_memory
+from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.backends.vulkan.reference import run_payload
+from ptekit.backends.vulkan.serialize import serialize
+from ptekit.backends.vulkan.validate import validate
+from ptekit.backends.vulkan.wire import ALIGNMENT
+from ptekit.exir_ext import transforms
+from ptekit.exir_ext.backend import Backend
+from ptekit.exir_ext.executorch_internals import named_data_store
+from ptekit.exir_ext.graph.provenance import assign_debug_handles
+from ptekit.exir_ext.partition import SharedPartitioner
+from ptekit.exir_ext.preprocessor import Preprocessor
+
+# What these leave can run on the CPU too, so they come before partitioning.
+TRANSFORMS = (
+    transforms.remove_clones,
+    transforms.addmm_to_linear,
+    transforms.fold_constants,
+    transforms.fold_batch_norm,
+    transforms.fuse_views,
+    transforms.drop_dead_code,
+)
+
+
+@final
+class VulkanBackend(Preprocessor, BackendDetails):
+    options = VulkanOptions
+
+    @staticmethod
+    def build(program: ExportedProgram, options: VulkanOptions) -> PreprocessResult:
+        assign_debug_handles(program.graph)
+        # TRANSFORMS again, because `to_edge(...).to_backend(...)` offers no earlier chance.
+        transforms.apply_transforms(program, (*TRANSFORMS, transforms.fuse_conv_with_clamp))
+        graph = lower_program(program, options)
+        choose_layouts(graph, options.texture_limits)
+        if not options.skip_memory_planning:
+            plan_memory(graph)
+        validate(graph, options.texture_limits)
+        payload, weights = serialize(graph)
+        return PreprocessResult(
+            processed_bytes=payload,
+            # The runtime's profiler reports each call's index as its `delegate_node_id`.
+            debug_handle_map={index: call.debug_handles for index, call in enumerate(graph.calls)},
+            data_store_output=named_data_store(weights, ALIGNMENT),
+        )
+
+
+BACKEND = Backend(
+    name="vulkan",
+    summary="GPUs, through ExecuTorch's Vulkan runtime",
+    details=VulkanBackend,
+    transforms=TRANSFORMS,
+    verdict=verdict,
+    run_payload=run_payload,
+)
+
+
+@final
+class VulkanPartitioner(SharedPartitioner):
+    """For `to_edge_transform_and_lower` and `to_backend`. `ptekit backends` lists the options."""
+
+    backend = BACKEND

@@ -1,0 +1,41 @@
+from ptekit.backends.vulkan.graph import Constant, Layout, Operand
+from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, kernel
+from ptekit.exir_ext.graph.sizes import Shape
+from ptekit.exir_ext.verdict import require
+
+_ROWS = (Layout.WIDTH, Layout.BUFFER)
+
+
+def linear_takes(x: Operand) -> bool:
+    """The shader covers three axes. A fourth goes unnoticed if it is 1, until a resize drops it."""
+    return x.rank in (2, 3) or (x.rank == 4 and x.shape[0] == 1 and x.is_static)
+
+
+@kernel(
+    "aten.linear.default",
+    *(Kind.TENSOR, Kind.WEIGHT, Kind.OPTIONAL_WEIGHT),
+    layouts=_ROWS,
+    padding=Padding.FINITE,
+    reads_padding=True,
+)
+def linear(x: Operand, weight: Constant, bias: Constant | None) -> Shape:
+    require(linear_takes(x), f"linear gives wrong numbers on shape {x.bounds}")
+    require(weight.rank == 2 and weight.shape[1] == x.bounds[-1], "the weight does not match the input")
+    require(bias is None or bias.shape == weight.shape[:1], "the bias does not match the weight")
+    return (*x.shape[:-1], weight.shape[0])
+
+
+@kernel(
+    ["aten.mm.default", "aten.bmm.default"],
+    *(Kind.TENSOR, Kind.TENSOR),
+    layouts=_ROWS,
+    padding=Padding.AS_FINITE_AS_INPUTS,
+    reads_padding=True,
+)
+def matmul(left: Operand, right: Operand) -> Shape:
+    require(
+        left.rank == right.rank and left.rank in (2, 3),
+        "a product takes two matrices, or two batches of them",
+    )
+    require((*left.bounds[:-2], left.bounds[-1]) == right.bounds[:-1], "the matrices do not match")
+    return (*left.shape[:-1], right.shape[-1])

@@ -1,0 +1,19 @@
+"""How ATen operators become the runtime's calls, one family a file.
+
+A rule both decides and lowers: it is refused wherever it, or a kernel that it calls, says `require`.
+"""
+
+from ptekit.backends.vulkan.ops import (  # noqa: F401
+    activation,
+    arithmetic,
+    convolution,
+    matrix,
+    movement,
+    normalization,
+    pooling,
+    reduction,
+    sizes,
+)
+from ptekit.backends.vulkan.ops.rule import RULES
+
+__all__ = ["RULES"]

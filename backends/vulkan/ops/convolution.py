@@ -1,0 +1,155 @@
+"""Convolutions. Each step here turns one that the shaders get wrong into an equal one that they get right."""
+
+import math
+from dataclasses import dataclass, replace
+
+from ptekit.backends.vulkan.builder import Builder
+from ptekit.backends.vulkan.graph import Constant, Operand
+from ptekit.backends.vulkan.kernels import window
+from ptekit.backends.vulkan.ops.arithmetic import add
+from ptekit.backends.vulkan.ops.movement import pad, permute, take, view
+from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.exir_ext.graph.operators import arguments
+from ptekit.exir_ext.graph.sizes import Size, bound
+from ptekit.exir_ext.transforms.conv_clamp import CONVOLUTIONS, conv_with_clamp, convolution_arguments
+from ptekit.exir_ext.verdict import Refusal, require
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The arguments of `aten.convolution` after the input, in order, then the bounds of a fused clamp."""
+
+    weight: Constant
+    bias: Constant | None
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
+    bounds: tuple[float, ...]
+
+
+@lowers(*CONVOLUTIONS, conv_with_clamp)
+def convolution(graph: Builder, x: Operand, weight: Operand, bias: Operand | None, *_: object) -> Operand:
+    if not isinstance(weight, Constant):
+        raise Refusal("its weight is computed, and the runtime takes only a constant")
+    require(weight.rank <= 4, "the runtime has no 3D convolution")
+    stride, padding, dilation, transposed, output_padding, groups = convolution_arguments(graph.node)[3:]
+    is_fixed = all(
+        isinstance(number, int) for number in (*stride, *padding, *dilation, *output_padding, groups)
+    )
+    require(is_fixed, "its strides, paddings and groups must be fixed numbers")
+    args = arguments(graph.node)
+    bounds = (args["min"], args["max"]) if "min" in args else ()
+    conv = Filter(weight, None, stride, padding, dilation, transposed, output_padding, groups, ())
+    if isinstance(bias, Constant | None):
+        return view(graph, _convolve_any(graph, x, replace(conv, bias=bias, bounds=bounds)), graph.result)
+
+    biased = add(graph, _convolve_any(graph, x, conv), view(graph, bias, (bias.shape[0], 1, 1)))
+    return view(graph, graph.call("aten.clamp.default", biased, *bounds) if bounds else biased, graph.result)
+
+
+def _convolve_any(graph: Builder, x: Operand, conv: Filter) -> Operand:
+    """The result has four axes, however many the input has."""
+    if x.rank < conv.weight.rank:
+        x = view(graph, x, (1, *x.shape))
+    if x.rank == 3:
+        x, conv = view(graph, x, (*x.shape[:2], 1, x.shape[2])), _one_row_high(conv)
+    return _convolve(graph, x, conv) if x.shape[0] == 1 else _convolve_batch(graph, x, conv)
+
+
+def _one_row_high(conv: Filter) -> Filter:
+    return replace(
+        conv,
+        weight=Constant(conv.weight.data.unsqueeze(2)),
+        stride=[1, *conv.stride],
+        padding=[0, *conv.padding],
+        dilation=[1, *conv.dilation],
+        output_padding=[0, *conv.output_padding],
+    )
+
+
+def _convolve_batch(graph: Builder, x: Operand, conv: Filter) -> Operand:
+    """The shaders take one image. So the padded images are stacked into a tall one, and cut apart after."""
+    batch, channels, height, width = x.shape
+    step, margin = conv.stride[0], conv.padding[0]
+    require(not conv.transposed, "the runtime's transposed convolution takes one image, not a batch")
+    require(isinstance(height, int) or step == 1, "a strided convolution of a batch needs a fixed height")
+    # Each image must start on a row that the stride lands on.
+    filler = -(bound(height) + 2 * margin) % step
+    pitch: Size = height + 2 * margin + filler
+    apart = permute(graph, pad(graph, x, [0, 0, margin, margin + filler]), [1, 0, 2, 3])
+    tall = _convolve(
+        graph,
+        view(graph, apart, (1, channels, batch * pitch, width)),
+        replace(conv, padding=[0, conv.padding[1]]),
+    )
+
+    reach = conv.dilation[0] * (conv.weight.bounds[2] - 1)
+    whole = pad(graph, tall, [0, 0, 0, reach // step])
+    cut = view(graph, whole, (tall.shape[1], batch, pitch // step, tall.shape[3]))
+    # The rows whose windows straddle two images go.
+    spare = bound(pitch) // step - ((bound(height) + 2 * margin - reach - 1) // step + 1)
+    return permute(graph, take(graph, cut, 2, 0, -spare or None), [1, 0, 2, 3])
+
+
+def _convolve(graph: Builder, x: Operand, conv: Filter) -> Operand:
+    if conv.transposed:
+        return _call(graph, x, _undilated(_merge_groups(conv, conv.groups)))
+    if not window.is_depthwise(conv.weight, conv.groups):
+        return _call(graph, x, _with_workable_groups(conv))
+
+    steps = [1, 1]
+    if not window.depthwise_can_stride(conv.weight, conv.stride, conv.dilation):
+        steps, conv = conv.stride, replace(_undilated(conv), stride=[1, 1])
+    if not window.depthwise_can_pad(x, conv.weight, conv.stride, conv.dilation):
+        rows, columns = conv.padding
+        x, conv = pad(graph, x, [columns, columns, rows, rows]), replace(conv, padding=[0, 0])
+    result = _call(graph, x, conv)
+    for axis, step in enumerate(steps, start=2):
+        result = take(graph, result, axis, 0, None, step)
+    return result
+
+
+def _call(graph: Builder, x: Operand, conv: Filter) -> Operand:
+    *args, bounds = vars(conv).values()
+    return graph.call(
+        "et_vk.conv_with_clamp.default" if bounds else "aten.convolution.default", x, *args, *bounds
+    )
+
+
+def _with_workable_groups(conv: Filter) -> Filter:
+    """Merges as few groups as make a convolution that the shader can do."""
+    for count in (1, 2, 4):
+        if conv.groups % count == 0:
+            merged = _merge_groups(conv, count)
+            if window.can_group(merged.weight, merged.groups):
+                return merged
+    return _merge_groups(conv, conv.groups)
+
+
+def _merge_groups(conv: Filter, count: int) -> Filter:
+    """Makes one group of each `count`, with zero weights between channels that were apart."""
+    if count == 1:
+        return conv
+    rows, columns, *taps = conv.weight.bounds
+    require(
+        rows * columns * count * math.prod(taps) <= 2**24, "its groups are too many to merge for the shader"
+    )
+    blocks = conv.weight.data.reshape(conv.groups // count, count, rows // conv.groups, columns, *taps)
+    merged = blocks.new_zeros(*blocks.shape[:3], count, columns, *taps)
+    merged.diagonal(dim1=1, dim2=3).copy_(blocks.movedim(1, -1))
+    return replace(
+        conv, weight=Constant(merged.view(rows, count * columns, *taps)), groups=conv.groups // count
+    )
+
+
+def _undilated(conv: Filter) -> Filter:
+    """Writes the gaps of a dilation into the kernel, as zeros."""
+    if conv.dilation == [1, 1]:
+        return conv
+    (down, across), (rows, columns, height, width) = conv.dilation, conv.weight.bounds
+    spread = conv.weight.data.new_zeros(rows, columns, (height - 1) * down + 1, (width - 1) * across + 1)
+    spread[:, :, ::down, ::across] = conv.weight.data
+    return replace(conv, weight=Constant(spread), dilation=[1, 1])

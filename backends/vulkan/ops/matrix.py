@@ -1,0 +1,50 @@
+"""Linear layers and matrix products."""
+
+from ptekit.backends.vulkan.builder import Builder
+from ptekit.backends.vulkan.graph import Constant, Operand
+from ptekit.backends.vulkan.kernels.matrix import linear_takes
+from ptekit.backends.vulkan.ops.arithmetic import add, multiply
+from ptekit.backends.vulkan.ops.movement import transpose, view
+from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.exir_ext.graph.operators import aten
+from ptekit.exir_ext.graph.sizes import product
+from ptekit.exir_ext.verdict import require
+
+
+@lowers(aten.linear.default)
+def linear(graph: Builder, x: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
+    require(weight.rank == 2, "its weight must be a matrix")
+    shape = (*x.shape[:-1], weight.shape[0])
+    if not isinstance(weight, Constant):
+        rows = view(graph, x, (product(x.shape[:-1]), x.shape[-1]))
+        result = graph.call("aten.mm.default", rows, transpose(graph, weight))
+    else:
+        if not linear_takes(x):
+            x = view(graph, x, (product(x.shape[:-2]), x.size(-2), x.shape[-1]))
+        is_fused = isinstance(bias, Constant) and bias.shape == weight.shape[:1]
+        result = graph.call("aten.linear.default", x, weight, bias if is_fused else None)
+        bias = None if is_fused else bias
+    unbiased = view(graph, result, shape)
+    return unbiased if bias is None else add(graph, unbiased, bias)
+
+
+@lowers(aten.mm.default)
+def mm(graph: Builder, left: Operand, right: Operand, bias: Operand | None = None) -> Operand:
+    if isinstance(right, Constant):
+        return linear(graph, left, transpose(graph, right), bias)
+    result = graph.call("aten.mm.default", left, right)
+    return result if bias is None else add(graph, result, bias)
+
+
+@lowers(aten.addmm.default)
+def addmm(graph: Builder, bias: Operand, left: Operand, right: Operand, beta: float, alpha: float) -> Operand:
+    if alpha == beta == 1:
+        return mm(graph, left, right, bias)
+    scaled = multiply(graph, mm(graph, left, right), alpha)
+    # With beta 0, PyTorch ignores even a NaN in the bias.
+    return scaled if beta == 0 else add(graph, scaled, bias, alpha=beta)
+
+
+@lowers(aten.bmm.default)
+def bmm(graph: Builder, left: Operand, right: Operand) -> Operand:
+    return graph.call("aten.bmm.default", left, right)

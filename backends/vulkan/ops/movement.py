@@ -1,0 +1,144 @@
+"""Operators that rearrange elements. On the GPU each is a copy, so needless ones are left out."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from ptekit.backends.vulkan.builder import Builder
+from ptekit.backends.vulkan.graph import Constant, Operand
+from ptekit.backends.vulkan.kernels.movement import VIEW
+from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.exir_ext.graph.operators import aten, first_input
+from ptekit.exir_ext.graph.programs import is_contiguous
+from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
+from ptekit.exir_ext.transforms.views import RESHAPES
+from ptekit.exir_ext.verdict import require
+
+_PERMUTE = "aten.permute_copy.default"
+_SLICE = "aten.slice_copy.Tensor"
+# PyTorch writes an open end as the largest int64.
+_OPEN_END = 2**62
+
+
+@lowers(aten.clone.default, aten.contiguous.default, aten.alias.default, aten.detach.default)
+@lowers(aten.lift_fresh.default, aten._to_copy.default)
+def identity(graph: Builder, x: Operand, *_: object) -> Operand:
+    """Nothing writes to a tensor twice, and the result is known to be float32."""
+    return graph.operand(x)
+
+
+def view(graph: Builder, x: Operand, shape: Shape) -> Operand:
+    if source := graph.source(x, VIEW):
+        x = source[0]
+    if x.shape == shape:
+        return x
+    if isinstance(x, Constant):
+        return Constant(x.data.reshape([bound(size) for size in shape]))
+    # The runtime works out one size for itself, which saves looking it up.
+    unknown = [size for size in shape if not graph.knows(size)]
+    left_out = unknown or [size for size in shape if not isinstance(size, int)]
+    sizes = list(shape)
+    if left_out:
+        sizes[sizes.index(left_out[0])] = -1
+    result = graph.call(VIEW, x, sizes)
+    result.shape = shape
+    graph.learn_sizes(result)
+    return result
+
+
+@lowers(*RESHAPES)
+def reshape(graph: Builder, x: Operand, *_: object) -> Operand:
+    return view(graph, x, graph.result)
+
+
+@lowers(aten.as_strided.default)
+def as_strided(graph: Builder, x: Operand, _: object, __: object, offset: int | None) -> Operand:
+    source, result = first_input(graph.node).meta["val"], graph.node.meta["val"]
+    in_order = is_contiguous(source) and is_contiguous(result) and product(x.shape) == product(graph.result)
+    require(
+        in_order and not offset and source.storage_offset() == 0,
+        "only strides that amount to a view are lowered",
+    )
+    return view(graph, x, graph.result)
+
+
+@lowers(aten.permute.default)
+def permute(graph: Builder, x: Operand, axes: Sequence[int]) -> Operand:
+    order = [axis % x.rank for axis in axes]
+    if isinstance(x, Constant):
+        return Constant(x.data.permute(order))
+    if source := graph.source(x, _PERMUTE):
+        x, order = source[0], [source[1][axis] for axis in order]
+    return x if order == sorted(order) else graph.call(_PERMUTE, x, order)
+
+
+@lowers(aten.transpose.int, aten.t.default)
+def transpose(graph: Builder, x: Operand, one: int = 0, other: int = -1) -> Operand:
+    axes = list(range(x.rank))
+    if axes:
+        axes[one], axes[other] = axes[other], axes[one]
+    return permute(graph, x, axes)
+
+
+def take(graph: Builder, x: Operand, axis: int, start: Size, end: Size | None, step: int = 1) -> Operand:
+    """`x[start:end:step]` along an axis, for indices that are in range."""
+    if (start, step) == (0, 1) and end in (None, x.shape[axis]):
+        return x
+    return graph.call(_SLICE, x, axis % x.rank, start, end, step)
+
+
+@lowers(aten.slice.Tensor)
+def slice_axis(
+    graph: Builder, x: Operand, axis: int, start: Size | None, end: Size | None, step: int
+) -> Operand:
+    start, length = start or 0, x.shape[axis]
+    require(isinstance(step, int), "its step must be a fixed number")
+    if isinstance(length, int) and isinstance(start, int) and isinstance(end, int | None):
+        return take(graph, x, axis, *slice(start, end, step).indices(length))
+    end = None if isinstance(end, int) and end >= _OPEN_END else end
+    result = take(graph, x, axis, start, end, step)
+    # PyTorch's formula for the length is the plain one only where it has proved that nothing is clipped.
+    require(
+        (start, end) == (0, None) or result.shape[axis] == graph.result[axis],
+        "it may reach past a dynamic size",
+    )
+    return result
+
+
+@lowers(aten.select.int)
+def select(graph: Builder, x: Operand, axis: int, index: Size) -> Operand:
+    """By a slice, since the runtime's `select` rejects valid shapes."""
+    require(isinstance(index, int), "its index must be a fixed number")
+    return view(graph, take(graph, x, axis, index, None if index == -1 else index + 1), graph.result)
+
+
+@lowers(aten.split_with_sizes.default)
+def split(graph: Builder, x: Operand, sizes: list[Size], axis: int) -> list[Operand]:
+    require(all(isinstance(size, int) for size in sizes), "its sizes must be fixed numbers")
+    return [take(graph, x, axis, end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+@lowers(aten.cat.default)
+def cat(graph: Builder, parts: list[Operand], axis: int) -> Operand:
+    parts = [graph.operand(part) for part in parts if 0 not in part.shape]
+    if len(parts) == 1:
+        return parts[0]
+    axis %= parts[0].rank
+    if parts[0].rank > 4:
+        shapes = [(product(part.shape[:axis]), product(part.shape[axis:])) for part in parts]
+        parts, axis = [view(graph, part, shape) for part, shape in zip(parts, shapes, strict=True)], 1
+    joined = graph.call("aten.cat.default", parts, axis)
+    return joined if joined.rank == len(graph.result) else view(graph, joined, graph.result)
+
+
+@lowers(aten.expand.default)
+def expand(graph: Builder, x: Operand, *_: object) -> Operand:
+    x = view(graph, x, (1,) * (len(graph.result) - x.rank) + x.shape)
+    if x.shape == graph.result:
+        return x
+    sizes = [new if old == 1 else -1 for old, new in zip(x.shape, graph.result, strict=True)]
+    return graph.call("aten.expand_copy.default", x, sizes, False)
+
+
+@lowers(aten.constant_pad_nd.default)
+def pad(graph: Builder, x: Operand, amounts: list[int], value: float = 0) -> Operand:
+    return graph.call("aten.constant_pad_nd.default", x, amounts, value) if any(amounts) else x

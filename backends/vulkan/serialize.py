@@ -1,0 +1,165 @@
+"""Writes a typed graph as the runtime's payload, straight into a flatbuffer."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from flatbuffers.number_types import (
+    BoolFlags,
+    Float64Flags,
+    Int8Flags,
+    Int32Flags,
+    Int64Flags,
+    Uint8Flags,
+    Uint32Flags,
+    Uint64Flags,
+)
+
+from ptekit.backends.vulkan import wire
+from ptekit.backends.vulkan.graph import Call, Constant, Graph, SymInt, Tensor
+from ptekit.backends.vulkan.wire import BytesField, CallField, GraphField, TensorField, ValueField, ValueType
+from ptekit.exir_ext.graph.sizes import bound
+
+# A table's field: a number with its flatbuffers type, or the offset of something written earlier.
+Field = tuple[Any, Any] | int
+
+
+def serialize(graph: Graph) -> tuple[bytes, dict[str, bytes]]:
+    """The payload, and its weights by content hash, so that equal ones are stored once per file."""
+    writer = _Writer()
+    flatbuffer = writer.graph(graph)
+    start = _aligned(wire.HEADER.size)
+    end = _aligned(start + len(flatbuffer))
+    header = wire.HEADER.pack(wire.HEADER_MAGIC, wire.HEADER.size, start, len(flatbuffer), end, 0)
+    return (header.ljust(start, b"\0") + flatbuffer).ljust(end, b"\0"), writer.weights
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % wire.ALIGNMENT
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.weights: dict[str, bytes] = {}
+        self._out = flatbuffers.Builder()
+        self._ids: dict[Any, int] = {}
+        self._values: list[int] = []
+        self._constants: list[int] = []
+
+    def graph(self, graph: Graph) -> bytes:
+        inputs = [self._id(value) for value in graph.inputs]
+        calls = [self._call(index, call) for index, call in enumerate(graph.calls)]
+        outputs = [self._id(value) for value in graph.outputs]
+        root = self._table(
+            {
+                GraphField.VERSION: self._out.CreateString("0"),
+                GraphField.CALLS: self._tables(calls),
+                GraphField.VALUES: self._tables(self._values),
+                GraphField.INPUTS: self._numbers(inputs, "<u4"),
+                GraphField.OUTPUTS: self._numbers(outputs, "<u4"),
+                GraphField.CONSTANTS: self._tables(self._constants),
+                GraphField.SHADERS: self._tables([]),
+            }
+        )
+        self._out.Finish(root, wire.GRAPH_IDENTIFIER)
+        return bytes(self._out.Output())
+
+    def _call(self, index: int, call: Call) -> int:
+        result = call.results[0] if len(call.results) == 1 else call.results
+        ids = [self._id(value) for value in (*call.args, result)]
+        return self._table(
+            {
+                CallField.NODE_ID: (Uint32Flags, index),
+                CallField.NAME: self._out.CreateSharedString(call.name),
+                CallField.ARGS: self._numbers(ids, "<i4"),
+            }
+        )
+
+    def _id(self, value: Any) -> int:
+        """Writes a value when it is first met. A list's items come before it, as the runtime needs."""
+        key = _identity(value)
+        if key not in self._ids:
+            kind, fields = self._describe(value)
+            table = self._table(fields)
+            self._ids[key] = len(self._values)
+            self._values.append(
+                self._table({ValueField.TYPE: (Uint8Flags, int(kind)), ValueField.VALUE: table})
+            )
+        return self._ids[key]
+
+    def _describe(self, value: Any) -> tuple[ValueType, Mapping[Any, Field]]:
+        match value:
+            case Tensor() | Constant():
+                return ValueType.TENSOR, self._tensor(value)
+            case SymInt():
+                return ValueType.SYM_INT, {0: (Int32Flags, bound(value.size))}
+            case None:
+                return ValueType.NULL, {}
+            case bool():
+                return ValueType.BOOL, {0: (BoolFlags, value)}
+            case int():
+                return ValueType.INT, {0: (Int64Flags, value)}
+            case float():
+                return ValueType.DOUBLE, {0: (Float64Flags, value)}
+            case str():
+                return ValueType.STRING, {0: self._out.CreateString(value)}
+        if all(isinstance(item, int) for item in value):
+            return ValueType.INT_LIST, {0: self._numbers(value, "<i8")}
+        return ValueType.VALUE_LIST, {0: self._numbers([self._id(item) for item in value], "<i4")}
+
+    def _tensor(self, tensor: Tensor | Constant) -> dict[TensorField, Field]:
+        memory = tensor.memory if isinstance(tensor, Tensor) else None
+        fields: dict[TensorField, Field] = {
+            TensorField.DTYPE: (Int8Flags, wire.FLOAT32),
+            TensorField.DIMS: self._numbers(tensor.bounds, "<u4"),
+            TensorField.CONSTANT: (
+                Int32Flags,
+                self._constant(tensor) if isinstance(tensor, Constant) else wire.NO_ID,
+            ),
+            TensorField.MEMORY: (Int32Flags, wire.NO_ID if memory is None else memory),
+        }
+        if isinstance(tensor, Tensor) and tensor.layout:
+            storage, packing = wire.STORAGE[tensor.layout]
+            fields |= {TensorField.STORAGE: (Uint8Flags, storage), TensorField.PACKING: (Uint8Flags, packing)}
+        return fields
+
+    def _constant(self, constant: Constant) -> int:
+        data = constant.data.contiguous().numpy(force=True).tobytes()
+        key = hashlib.sha256(data).hexdigest()
+        self.weights.setdefault(key, data)
+        fields: dict[BytesField, Field] = {
+            BytesField.OFFSET: (Uint64Flags, wire.NAMED_DATA),
+            BytesField.LENGTH: (Uint64Flags, len(data)),
+            BytesField.KEY: self._out.CreateSharedString(key),
+        }
+        self._constants.append(self._table(fields))
+        return len(self._constants) - 1
+
+    def _table(self, fields: Mapping[Any, Field]) -> int:
+        self._out.StartObject(max(fields, default=-1) + 1)
+        for slot, field in fields.items():
+            if isinstance(field, tuple):
+                # Written even if it is the schema's default, so that no default has to be known here.
+                self._out.Prepend(*field)
+                self._out.Slot(slot)
+            else:
+                self._out.PrependUOffsetTRelativeSlot(slot, field, 0)
+        return self._out.EndObject()
+
+    def _numbers(self, numbers: Sequence[int], dtype: str) -> int:
+        return self._out.CreateNumpyVector(np.array(numbers, dtype=dtype))
+
+    def _tables(self, offsets: Sequence[int]) -> int:
+        self._out.StartVector(4, len(offsets), 4)
+        for offset in reversed(offsets):
+            self._out.PrependUOffsetTRelative(offset)
+        return self._out.EndVector()
+
+
+def _identity(value: Any) -> Any:
+    """Equal plain values share an entry. By text, since 1, 1.0 and True are equal but differ in type."""
+    if isinstance(value, list):
+        return tuple(map(_identity, value))
+    return value if isinstance(value, Tensor | Constant | SymInt) else repr(value)

@@ -1,0 +1,161 @@
+"""Seeded random models over the lowered operators, with odd sizes, broadcasts and dynamic axes."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ptekit.tests.support.models import Function, randn, seeded
+
+
+def convolution(rng, x):
+    channels = x.shape[-3]
+    groups = rng.choice([1, 1, channels, *(n for n in (2, 3, 4) if channels % n == 0)])
+    outputs = groups * rng.choice([1, 1, 2, 4, 5, 130 if groups == 1 else 1])
+    size = rng.choice([1, 2, 3, 3, 5, 7, (1, 3), (4, 2)])
+    stride, dilation = rng.choice([1, 1, 2, (1, 3)]), rng.choice([1, 1, 2])
+    kind = rng.choice([nn.Conv2d, nn.Conv2d, nn.Conv2d, nn.ConvTranspose2d])
+    padding = rng.choice([0, 1, 3, (2, 0)])
+    conv = kind(
+        channels, outputs, size, stride, padding, groups=groups, dilation=dilation, bias=rng.random() < 0.7
+    )
+    norm = [nn.BatchNorm2d(outputs)] if x.dim() == 4 and rng.random() < 0.3 else []
+    return nn.Sequential(conv, *norm, rng.choice([nn.Identity(), nn.ReLU(), nn.Hardtanh(-0.5, 2)]))
+
+
+def pool(rng, x):
+    size, stride, ceil_mode = rng.choice([2, 3, (3, 2)]), rng.choice([1, 2, None]), rng.random() < 0.3
+    padding = rng.randrange(2)
+    return rng.choice(
+        [
+            nn.MaxPool2d(size, stride, padding, ceil_mode=ceil_mode),
+            nn.AvgPool2d(size, stride, padding, ceil_mode, rng.random() < 0.5),
+            nn.AdaptiveAvgPool2d(1),
+        ]
+    )
+
+
+def layer(rng, x):
+    return rng.choice(
+        [nn.Linear(x.shape[-1], rng.randint(1, 9), rng.random() < 0.7), nn.LayerNorm(x.shape[-1], eps=0.1)]
+    )
+
+
+def pointwise(rng, x):
+    return Function(
+        rng.choice(
+            [
+                *(F.relu, F.silu, F.gelu, F.hardswish, F.hardsigmoid, torch.tanh, torch.sigmoid, torch.neg),
+                lambda x: (x * x + 0.5).rsqrt(),
+                lambda x: (x.sigmoid() + 1).log(),
+                lambda x: (x * x).rsqrt().clamp(max=2) - 1,
+                lambda x: 1 - x / 3,
+            ]
+        )
+    )
+
+
+def broadcast(rng, x):
+    shape = [rng.choice([1, size]) for size in x.shape[rng.randint(0, x.dim()) :]]
+    combine = rng.choice(
+        [torch.add, torch.mul, torch.maximum, lambda x, c: c - x, lambda x, c: x / (c.abs() + 1)]
+    )
+    return Function(lambda m, x: combine(x, m.other), other=torch.empty(shape))
+
+
+def reduction(rng, x):
+    axes, keepdim = rng.sample(range(x.dim()), rng.randint(1, x.dim())), rng.random() < 0.5
+    reduce = rng.choice([torch.sum, torch.mean, torch.amax, torch.amin])
+    return Function(
+        rng.choice(
+            [
+                lambda x: reduce(x, axes, keepdim),
+                lambda x: x + reduce(x, axes, True),
+                lambda x: x.softmax(axes[0]),
+                lambda x: x.log_softmax(axes[0]) - 1,
+            ]
+        )
+    )
+
+
+def movement(rng, x):
+    order, axis = rng.sample(range(x.dim()), x.dim()), rng.randrange(x.dim())
+    cut = slice(rng.choice([None, 1, -2]), rng.choice([None, -1, 3, 50]), rng.choice([1, 1, 2]))
+    amounts, copies = [rng.randint(0, 3) for _ in range(2 * rng.randint(1, x.dim()))], rng.randint(1, 4)
+    return Function(
+        rng.choice(
+            [
+                lambda x: x.permute(order),
+                lambda x: x.flatten(axis),
+                lambda x: x.unsqueeze(axis),
+                lambda x: x.reshape(x.shape[::-1]),
+                lambda x: x[(slice(None),) * axis + (cut,)],
+                lambda x: x.select(axis, -1),
+                lambda x: torch.cat([x * 2, *[x] * copies], axis),
+                lambda x: F.pad(x, amounts, value=-1),
+                lambda x: x.unsqueeze(axis).expand(*x.shape[:axis], 3, *x.shape[axis:]),
+                lambda x: x @ x.mT.tanh(),
+            ]
+        )
+    )
+
+
+def on_cpu(rng, x):
+    return Function(rng.choice([lambda x: x.cumsum(-1), lambda x: x.atan() + x]))
+
+
+_STEPS = (
+    [convolution] * 3 + [movement] * 4 + [pointwise, broadcast, reduction] * 2 + [pool, layer, layer, on_cpu]
+)
+
+
+@dataclass
+class Case:
+    model: nn.Module
+    program: torch.export.ExportedProgram
+    calls: list
+    options: dict
+
+
+def random_case(seed):
+    rng = random.Random(seed)
+    shape = [rng.choice([1, 1, 2, 3]), *(rng.choice([1, 3, 4, 5, 8, 11]) for _ in range(3))][
+        rng.choice([0, 0, 0, 1, 2]) :
+    ]
+    inputs = [randn(*shape, seed=seed)]
+    axis = rng.randrange(len(shape))
+    is_dynamic = shape[axis] > 2 and rng.random() < 0.5
+    if is_dynamic:
+        inputs.append(randn(*shape[:axis], rng.randint(2, shape[axis] - 1), *shape[axis + 1 :]))
+    model = _random_model(rng, inputs)
+    options = {"exact_gelu": True} | ({"texture_limits": (4, 8, 8)} if rng.random() < 0.15 else {})
+    dynamic_shapes = ({axis: torch.export.Dim.AUTO(max=shape[axis])},) if is_dynamic else None
+    program = torch.export.export(model, (inputs[0],), dynamic_shapes=dynamic_shapes)
+    return Case(model, program, [[x] for x in (*inputs, inputs[0]) if _is_admitted(program, x)], options)
+
+
+@torch.no_grad()
+def _random_model(rng, inputs):
+    """Steps are tried on every input, and those that do not apply are passed over."""
+    steps, length = [], rng.randint(2, 6)
+    while len(steps) < length and inputs[0].dim():
+        try:
+            step = seeded(rng.choice(_STEPS)(rng, inputs[0]), rng.randrange(1000))
+            outputs = [step(x) for x in inputs]
+        except (IndexError, RuntimeError, ValueError):
+            continue
+        if all(0 < y.numel() < 50_000 and y.dim() <= 6 and y.abs().max() < 100 for y in outputs):
+            steps.append(step)
+            inputs = outputs
+    return nn.Sequential(*steps).eval()
+
+
+def _is_admitted(program, x):
+    """Export may have narrowed the dynamic axis, or fixed it."""
+    try:
+        program.module()(x)
+    except (AssertionError, RuntimeError):
+        return False
+    return True

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+from ptekit.backends.vulkan.tests.random_programs import random_case
+from ptekit.tests.support.compare import assert_matches_eager
+from ptekit.tests.support.doors import DOORS, by_lower
+from ptekit.tests.support.runners import on_each_runner
+
+
+@on_each_runner
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PTEKIT_RANDOM_PROGRAMS", "100"))))
+def test_random_program(seed, run):
+    case = random_case(seed)
+    # The standard flow is several times slower, so it gets a sample.
+    door = DOORS[seed % 10] if seed % 10 < len(DOORS) else by_lower
+    buffer, _ = door(case.program, **case.options)
+    assert_matches_eager(run, buffer, case.model, *case.calls, tolerance=1e-4)

@@ -1,0 +1,71 @@
+"""The numbers of the payload format: its header, and the flatbuffer schema `vkgraph`."""
+
+import struct
+from enum import IntEnum
+
+from ptekit.backends.vulkan.graph import Layout
+
+# Four zero bytes, the magic, the header's length, then offset and size of the graph and of inline data.
+HEADER = struct.Struct("<4x4sHIIIQ")
+HEADER_MAGIC = b"VH00"
+GRAPH_IDENTIFIER = b"VK00"
+ALIGNMENT = 16
+
+FLOAT32 = 5
+NO_ID = -1
+# In place of an offset: the constant is named data in the .pte.
+NAMED_DATA = 2**64 - 1
+# Each layout's (VkStorageType, VkMemoryLayout). A field that is left out reads as UNSPECIFIED.
+STORAGE = {Layout.BUFFER: (0, 0), Layout.WIDTH: (1, 0), Layout.CHANNELS: (1, 2)}
+UNSPECIFIED = 255
+
+
+class ValueType(IntEnum):
+    """The members of the union GraphTypes that ptekit writes."""
+
+    NULL = 1
+    INT = 2
+    DOUBLE = 3
+    BOOL = 4
+    TENSOR = 5
+    INT_LIST = 6
+    VALUE_LIST = 9
+    STRING = 10
+    SYM_INT = 11
+
+
+# The slots of each table's fields.
+class GraphField(IntEnum):
+    VERSION = 0
+    CALLS = 1
+    VALUES = 2
+    INPUTS = 3
+    OUTPUTS = 4
+    CONSTANTS = 5
+    SHADERS = 6
+
+
+class CallField(IntEnum):
+    NODE_ID = 0
+    NAME = 1
+    ARGS = 2
+
+
+class ValueField(IntEnum):
+    TYPE = 0
+    VALUE = 1
+
+
+class TensorField(IntEnum):
+    DTYPE = 0
+    DIMS = 1
+    CONSTANT = 2
+    MEMORY = 3
+    STORAGE = 4
+    PACKING = 5
+
+
+class BytesField(IntEnum):
+    OFFSET = 0
+    LENGTH = 1
+    KEY = 2
