@@ -1,0 +1,25 @@
+"""Turns PyTorch models into ExecuTorch programs for GPU backends."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ptekit.exir_ext.errors import PtekitError
+    from ptekit.frontend.lowered import Lowered
+    from ptekit.frontend.lowering import lower
+
+__all__ = ["Lowered", "PtekitError", "lower"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that `ptekit --help` does not wait for torch.
+_HOMES = {
+    "Lowered": "ptekit.frontend.lowered",
+    "PtekitError": "ptekit.exir_ext.errors",
+    "lower": "ptekit.frontend.lowering",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ptekit' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Model in, file out: loading, lowering, saving and the command line."""

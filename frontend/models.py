@@ -1,0 +1,155 @@
+"""Loads the MODEL argument of a command."""
+
+import importlib.util
+import sys
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.frontend.input_specs import InputSpec
+
+_FORMS = "FILE.pt2, FILE.py:FUNCTION, timm:NAME, torchvision:NAME or hf:NAME"
+
+
+@dataclass(frozen=True)
+class Model:
+    source: torch.nn.Module | ExportedProgram
+    example_inputs: Any = None
+
+
+def load_model(name: str, inputs: Sequence[InputSpec] = (), *, pretrained: bool = True) -> Model:
+    """`inputs`, if any, replace the model's own example inputs."""
+    prefix, _, rest = name.partition(":")
+    file, _, function = name.rpartition(":")
+    if prefix in _HUBS and rest:
+        model = _from_hub(prefix, rest, pretrained)
+    elif not pretrained:
+        raise UsageError("--random-weights is for timm:, torchvision: and hf: models")
+    elif name.lower().endswith(".pt2"):
+        if inputs:
+            raise UsageError(f"{name} has its input shapes already: leave out --input")
+        model = _from_archive(Path(name))
+    elif file.endswith(".py"):
+        model = _from_function(Path(file), function)
+    else:
+        raise UsageError(f"cannot tell what model {name!r} is: give {_FORMS}")
+    return Model(model.source, tuple(spec.example() for spec in inputs)) if inputs else model
+
+
+def _from_archive(path: Path) -> Model:
+    _check_file(path)
+    if not zipfile.is_zipfile(path):
+        raise UsageError(f"{path} is not an archive from torch.export.save, or it is cut short")
+    try:
+        return Model(torch.export.load(path))
+    except Exception as error:
+        raise UsageError(
+            f"torch {torch.__version__} cannot load {path} as an exported program: {first_line(error)}"
+        ) from error
+
+
+def _from_function(path: Path, name: str) -> Model:
+    _check_file(path)
+    spec = importlib.util.spec_from_file_location(f"ptekit_model_{path.stem}", path.resolve())
+    if spec is None or spec.loader is None:
+        raise UsageError(f"cannot import {path}")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # As with `python FILE.py`, the file can import its neighbours.
+    sys.path.insert(0, str(path.resolve().parent))
+    try:
+        spec.loader.exec_module(module)
+        if not callable(getattr(module, name, None)):
+            raise UsageError(f"{path} has no function {name!r}")
+        result = getattr(module, name)()
+    except PtekitError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{path}:{name} failed: {first_line(error)}") from error
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], torch.nn.Module)):
+        raise UsageError(f"{path}:{name} must return a module and a tuple of example inputs")
+    return Model(*result)
+
+
+def _check_file(path: Path) -> None:
+    if not path.is_file():
+        raise UsageError(f"there is no file {path}")
+
+
+def _from_hub(hub: str, name: str, pretrained: bool) -> Model:
+    package, load = _HUBS[hub]
+    try:
+        library = import_module(package)
+    except ImportError as error:
+        raise UsageError(f"{hub}: models need {package}: install ptekit with its `models` extra") from error
+    # Random weights are the same each time, like everything else in the file.
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        try:
+            module, example = load(library, name, pretrained)
+        except PtekitError:
+            raise
+        except Exception as error:
+            is_download = pretrained and isinstance(error, OSError)
+            hint = (
+                "\nTo export the architecture without its weights, pass --random-weights."
+                if is_download
+                else ""
+            )
+            raise UsageError(f"cannot load {hub}:{name}: {first_line(error)}{hint}") from error
+    return Model(module.eval(), (example,))
+
+
+def _timm(timm: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torch.Tensor]:
+    module = timm.create_model(name, pretrained=pretrained)
+    return module, torch.ones(1, *module.pretrained_cfg["input_size"])
+
+
+def _torchvision(torchvision: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torch.Tensor]:
+    weights = torchvision.models.get_model_weights(name).DEFAULT
+    size = getattr(weights.transforms(), "crop_size", [224])[0]
+    module = torchvision.models.get_model(name, weights=weights if pretrained else None)
+    return module, torch.ones(1, 3, size, size)
+
+
+def _hugging_face(transformers: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torch.Tensor]:
+    config = transformers.AutoConfig.from_pretrained(name)
+    declared = (config.architectures or ["AutoModel"])[0]
+    kind = getattr(transformers, declared, transformers.AutoModel)
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
+    module = (
+        kind.from_pretrained(name, config=config, dtype=torch.float32)
+        if pretrained
+        else kind._from_config(config)
+    )
+    if module.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        example = torch.ones(1, getattr(config, "num_channels", 3), size, size)
+    else:
+        example = torch.ones(1, 32, dtype=torch.int64)
+    return _FirstOutput(module), example
+
+
+class _FirstOutput(torch.nn.Module):
+    """A transformers model that returns its main result, the logits or the last hidden state, as a tensor."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(*inputs)[0]
+
+
+_HUBS: dict[str, tuple[str, Callable[[Any, str, bool], tuple[torch.nn.Module, torch.Tensor]]]] = {
+    "timm": ("timm", _timm),
+    "torchvision": ("torchvision", _torchvision),
+    "hf": ("transformers", _hugging_face),
+}

@@ -1,0 +1,115 @@
+import errno
+import os
+
+import pytest
+import torch
+from executorch.exir import to_edge
+from torch import nn
+
+import ptekit
+from ptekit.backends.vulkan import VulkanPartitioner
+from ptekit.tests.support.compare import assert_close, assert_matches_eager
+from ptekit.tests.support.models import Function, export, randn, seeded
+from ptekit.tests.support.runners import on_each_runner, real_runtime, simulate
+
+X = randn(2, 3)
+
+
+@torch.library.custom_op("ptekit_test::mystery", mutates_args=[])
+def mystery(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+mystery.register_fake(torch.empty_like)
+
+
+@on_each_runner
+def test_methods_and_constant_methods(run):
+    encode, decode = seeded(nn.Linear(3, 5)), nn.Tanh()
+    methods = {"encode": export(encode, X), "decode": export(decode, X)}
+    lowered = ptekit.lower(methods, constant_methods={"width": 5})
+    assert [partition.method for partition in lowered.report.partitions] == ["encode", "decode"]
+    assert_close(run(lowered.buffer, [[X]], "encode"), encode(X))
+    assert_close(run(lowered.buffer, [[X]], "decode"), decode(X))
+    assert run(lowered.buffer, [[]], "width") == [[5]]
+
+
+@on_each_runner
+def test_partitioners_apply_in_order(run):
+    model = Function(lambda x: x.sin().cos().atan())
+    lowered = ptekit.lower(model, (X,), backend=[VulkanPartitioner(operator_blocklist=["cos"]), "vulkan"])
+    assert [list(partition.operators) for partition in lowered.report.partitions] == [
+        ["aten.sin.default"],
+        ["aten.cos.default"],
+    ]
+    assert [refused.operator for refused in lowered.report.cpu_operators] == ["aten.atan.default"]
+    assert_matches_eager(run, lowered.buffer, model, [X])
+
+
+@pytest.mark.parametrize("run", [simulate, real_runtime])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.long().abs().float().argmax(1),
+        lambda x: torch.atan(x.double()).split([1, 2], 1),
+        lambda x: (x[x > 0].atan(), 3),
+    ],
+)
+def test_the_simulator_and_the_wheels_runtime_agree_on_the_cpu(function, run):
+    model = Function(function)
+    lowered = ptekit.lower(model, (X * 3,), options={"operator_allowlist": []})
+    assert_matches_eager(run, lowered.buffer, model, [X * 3])
+
+
+@pytest.mark.parametrize(
+    ("function", "operator"),
+    [(lambda x: x.sort().values, "aten.sort.default"), (mystery, "ptekit_test.mystery")],
+)
+def test_an_operator_without_a_kernel_fails_at_export(function, operator):
+    with pytest.raises(ptekit.PtekitError, match=rf"no CPU kernel for them:\n  {operator}.*\.py:\d+"):
+        ptekit.lower(Function(function), (X,))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"backend": "metal"}, "unknown backend 'metal'. Valid: .*vulkan"),
+        ({"backend": []}, "empty"),
+        ({"backend": VulkanPartitioner}, "a name or a ptekit partitioner"),
+        ({"backend": VulkanPartitioner(), "options": {"exact_gelu": True}}, "pass them to the partitioner"),
+        ({"options": {"exact_glue": True}}, "Did you mean 'exact_gelu'. Valid: exact_gelu, "),
+        ({"options": {"texture_limits": (1, 2)}}, "three positive whole numbers"),
+        ({"io": "device"}, "Valid: host"),
+        ({"example_inputs": None}, "needs example inputs"),
+        ({"example_inputs": (randn(2, 4),)}, "torch.export cannot trace the model"),
+        ({"model": nn.Sequential(nn.Dropout())}, "Dropout 0 is in training mode"),
+        ({"model": nn.Linear(3, 3).state_dict(), "example_inputs": None}, "'weight' is a Tensor"),
+        ({"model": export(nn.ReLU(), X)}, "has its inputs and shapes already"),
+        (
+            {"model": to_edge(export(nn.ReLU(), X)).exported_program(), "example_inputs": None},
+            "an edge program",
+        ),
+        ({"dynamic_shapes": ({0: torch.export.Dim("n")},)}, "dimension 0 of input input has no upper bound"),
+        ({"constant_methods": {"forward": 1}}, "both a method and a constant method"),
+        ({"model": Function(lambda x: x.t().as_strided((2,), (1,)))}, "reads the storage of a view"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    with pytest.raises(ptekit.PtekitError, match=message):
+        ptekit.lower(**{"model": nn.Linear(3, 3), "example_inputs": (X,)} | arguments)
+
+
+def test_save_is_all_or_nothing(tmp_path, monkeypatch):
+    lowered, path = ptekit.lower(nn.ReLU(), (X,)), tmp_path / "modèle 1.pte"
+    assert lowered.save(path) == [path]
+    assert path.read_bytes() == lowered.buffer
+    assert lowered.report.size_bytes == len(lowered.buffer)
+
+    def disk_is_full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", disk_is_full)
+    with pytest.raises(ptekit.PtekitError, match="No space left"):
+        ptekit.lower(nn.Tanh(), (X,)).save(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == lowered.buffer

@@ -1,0 +1,91 @@
+"""Turns what the user gave into an ExportedProgram per method."""
+
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+
+from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.exir_ext.graph.programs import input_specs, tensors_of
+from ptekit.exir_ext.graph.sizes import is_bounded
+from ptekit.frontend.progress import announce
+
+
+def exported_methods(model: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
+    if isinstance(model, torch.nn.Module):
+        methods = {"forward": _export(model, example_inputs, dynamic_shapes)}
+    else:
+        methods = dict(model) if isinstance(model, Mapping) else {"forward": model}
+        _check_exported(methods)
+        if example_inputs is not None or dynamic_shapes is not None:
+            raise UsageError("an ExportedProgram has its inputs and shapes already: give neither again")
+    for program in methods.values():
+        _check_bounded(program)
+    return methods
+
+
+def _check_exported(methods: Mapping[Any, Any]) -> None:
+    if not methods:
+        raise UsageError("there is no method to lower: the dict is empty")
+    for name, program in methods.items():
+        if not isinstance(name, str) or not isinstance(program, ExportedProgram):
+            raise UsageError(
+                "the model must be a torch.nn.Module, an ExportedProgram, or a dict of ExportedPrograms by "
+                f"method name, but {name!r} is a {type(program).__name__}"
+            )
+        if program.dialect == "EDGE":
+            raise UsageError(f"{name!r} is an edge program: give the one that torch.export returned")
+
+
+def _export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if example_inputs is None:
+        raise UsageError("a module needs example inputs, as in ptekit.lower(model, (x,))")
+    for name, child in module.named_modules():
+        is_random = isinstance(child, _DropoutNd) and child.p > 0
+        if child.training and (is_random or (isinstance(child, _NormBase) and child.track_running_stats)):
+            where = f"{type(child).__name__} {name}".strip()
+            raise UsageError(f"the model's {where} is in training mode: call model.eval() first")
+
+    announce("tracing the model")
+    if isinstance(example_inputs, Mapping):
+        args, kwargs = (), dict(example_inputs)
+    else:
+        args, kwargs = (
+            tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,),
+            {},
+        )
+    try:
+        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise PtekitError(
+            f"torch.export cannot trace the model: {first_line(error)}{_model_line(error)}"
+        ) from error
+
+
+def _model_line(error: Exception) -> str:
+    """The innermost line of the model's own code that an error passed through."""
+    libraries = (Path(torch.__file__).parent, Path(__file__))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.line and not any(Path(frame.filename).is_relative_to(library) for library in libraries):
+            return f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
+    return ""
+
+
+def _check_bounded(program: ExportedProgram) -> None:
+    for node in input_specs(program):
+        for tensor in tensors_of(node):
+            if tensor.device.type != "cpu":
+                raise UsageError(
+                    f"{node.name} is on {tensor.device}: move the model and its inputs to the CPU"
+                )
+            for axis, size in enumerate(tensor.shape):
+                if not is_bounded(size):
+                    raise PtekitError(
+                        f"dimension {axis} of input {node.name} has no upper bound, and ExecuTorch plans "
+                        'memory ahead: export it with one, as in torch.export.Dim("n", max=512)'
+                    )
