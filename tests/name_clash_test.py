@@ -1,0 +1,62 @@
+"""With stock's VulkanBackend imported too, each partitioner gets its own. Each order takes a process."""
+
+import json
+
+import pytest
+
+from ptekit.tests.support.processes import python
+
+SCRIPT = """
+import importlib, json, sys
+import torch
+from executorch.exir import to_edge, to_edge_transform_and_lower
+from executorch.exir.backend.backend_api import to_backend
+import ptekit
+
+homes = {
+    "ours": "ptekit.backends.vulkan",
+    "stock": "executorch.backends.vulkan.partitioner.vulkan_partitioner",
+}
+sides = {side: importlib.import_module(homes[side]) for side in sys.argv[1:]}
+
+built_by = []
+
+def watch(side, cls, method):
+    original = getattr(cls, method)
+    setattr(cls, method, staticmethod(lambda *args: (built_by.append(side), original(*args))[1]))
+
+watch("ours", sides["ours"].VulkanBackend, "build")
+watch("stock", sides["stock"].VulkanBackend, "preprocess")
+
+def program():
+    return torch.export.export(torch.nn.ReLU(), (torch.ones(2, 3),))
+
+doors = {
+    "last match": lambda partitioner: to_edge_transform_and_lower(program(), partitioner=[partitioner]),
+    "first match": lambda partitioner: to_backend(to_edge(program()).exported_program(), partitioner),
+}
+results = []
+
+def record(what, wanted, action):
+    built_by.clear()
+    action()
+    results.append([what, [wanted], list(built_by)])
+
+record("lower", "ours", lambda: ptekit.lower(program()))
+edge = to_edge(program()).exported_program()
+record("preprocess", "ours", lambda: sides["ours"].VulkanBackend.preprocess(edge, []))
+# Stock goes twice: before and after our partitioner has rearranged the classes.
+for side in ("stock", "ours", "stock"):
+    for name, door in doors.items():
+        record(name, side, lambda: door(sides[side].VulkanPartitioner()))
+print(json.dumps(results))
+"""
+
+
+@pytest.mark.parametrize("order", [("ours", "stock"), ("stock", "ours")], ids="-".join)
+def test_each_side_gets_its_own_backend(order):
+    result = python("-c", SCRIPT, *order)
+    assert result.returncode == 0, result.stderr
+    outcomes = json.loads(result.stdout.splitlines()[-1])
+    assert len(outcomes) == 8
+    assert [outcome for outcome in outcomes if outcome[1] != outcome[2]] == []

@@ -1,0 +1,45 @@
+"""Small helpers for writing the models of tests."""
+
+import torch
+
+
+class Function(torch.nn.Module):
+    """A module from a function. With state given by keyword, the function takes the module first."""
+
+    def __init__(self, function, **state):
+        super().__init__()
+        self.function, self.has_state = function, bool(state)
+        for name, value in state.items():
+            if isinstance(value, torch.nn.Module | torch.nn.Parameter):
+                setattr(self, name, value)
+            else:
+                self.register_buffer(name, value)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs) if self.has_state else self.function(*inputs)
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(hash((seed, *shape)) % 2**31))
+
+
+def seeded(model, seed=0):
+    """Gives every weight and statistic a value of its own. The defaults, ones and zeros, hide faults."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if tensor.is_floating_point():
+                values = torch.randn(tensor.shape, generator=generator) / 2
+                tensor.copy_(values.abs() + 0.5 if name.endswith("running_var") else values)
+    return model.eval()
+
+
+def export(model, *inputs, dynamic=None):
+    """`dynamic` has, for each input, None or the upper bound of each dynamic axis."""
+    if dynamic is None:
+        return torch.export.export(model, inputs)
+    shapes = torch.export.ShapesCollection()
+    for tensor, bounds in zip(inputs, dynamic, strict=True):
+        shapes[tensor] = {axis: torch.export.Dim.DYNAMIC(max=bound) for axis, bound in (bounds or {}).items()}
+    return torch.export.export(model, inputs, dynamic_shapes=shapes)

@@ -1,0 +1,80 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ptekit.tools.lint.imports import violations
+
+# Bazel starts a test in a folder named `ptekit` that holds the repository's files.
+ROOT = Path()
+PRODUCT = ("__init__.py", "__main__.py", "backends", "exir_ext", "frontend")
+
+
+def files(*patterns):
+    found = sorted(path for pattern in patterns for path in ROOT.rglob(pattern))
+    assert found
+    return found
+
+
+def source_files():
+    return [path for path in files("*.py") if "tests" not in path.parts and not path.stem.endswith("_test")]
+
+
+def check(*command, **settings):
+    result = subprocess.run(command, capture_output=True, text=True, **settings)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_ruff_lint():
+    check(sys.executable, "-m", "ruff", "check", "--no-cache", *files("*.py"))
+
+
+def test_ruff_format():
+    check(sys.executable, "-m", "ruff", "format", "--no-cache", "--diff", *files("*.py"))
+
+
+def test_mypy():
+    modules = [ROOT.absolute().name / path for path in source_files()]
+    config = ROOT.absolute() / "pyproject.toml"
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    command = (sys.executable, "-m", "mypy", f"--config-file={config}", f"--cache-dir={os.devnull}", *modules)
+    check(*command, cwd="..", env=environment)
+
+
+def test_buildifier():
+    # Bazel 7 has these rules built in; the warnings ask for repositories that this workspace does without.
+    warnings = "--warnings=-native-py,-native-cc-library,-native-cc-test,-native-cc-binary"
+    starlark = files("BUILD.bazel", "*.BUILD", "*.bzl", "WORKSPACE")
+    check("../toolchain/buildifier", "--mode=check", "--lint=warn", warnings, *starlark)
+
+
+def test_product_imports():
+    product = [path for path in source_files() if path.parts[0] in PRODUCT]
+    assert len(product) > 50
+    assert [found for path in product for found in violations(path, path.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    ("path", "source"),
+    [
+        ("backends/a/x.py", "from executorch.backends.vulkan import VulkanPartitioner"),
+        ("backends/a/x.py", "from executorch import backends"),
+        ("frontend/x.py", "import executorch.codegen.gen"),
+        ("frontend/x.py", "importlib.import_module('executorch.exir.backend.test.demos')"),
+        ("exir_ext/x.py", "def f():\n    from executorch.exir.passes import propagate_device_pass"),
+        ("exir_ext/x.py", "from executorch.exir._serialize import x"),
+        ("exir_ext/x.py", "import ptekit.backends"),
+        ("backends/a/x.py", "from ptekit.backends import ab"),
+        ("backends/a/x.py", "from ptekit.frontend.cli import main"),
+        ("frontend/x.py", "from ptekit.backends.vulkan import BACKEND"),
+    ],
+)
+def test_forbidden_imports_are_found(path, source):
+    assert len(violations(Path(path), source)) == 1
+
+
+@pytest.mark.parametrize("lock", ["requirements.lock", "tools/toolchain.lock"])
+def test_locks_hold_no_addresses(lock):
+    assert "://" not in Path(lock).read_text()
