@@ -34,6 +34,7 @@ def clamp(x: Operand, low: float, high: float) -> Shape:
 @kernel(["aten.mul.Tensor", "aten.minimum.default"], Kind.TENSOR, Kind.TENSOR, padding=_TAME)
 @kernel("aten.div.Tensor", Kind.TENSOR, Kind.TENSOR, padding=Padding.FINITE)
 def binary(left: Operand, right: Operand, *_: object) -> Shape:
+    require(left.rank or right.rank, "the runtime cannot broadcast two tensors of rank 0")
     pairs = [(left.size(axis), right.size(axis)) for axis in range(-max(left.rank, right.rank), 0)]
     require(
         all(1 in (one, other) or bound(one) == bound(other) for one, other in pairs),

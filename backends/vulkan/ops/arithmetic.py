@@ -3,7 +3,7 @@
 import math
 
 from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Operand, Tensor
+from ptekit.backends.vulkan.graph import Operand
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
@@ -20,39 +20,46 @@ def unary(graph: Builder, kernel: str, x: Term, *settings: object) -> Operand:
     return view(graph, graph.call(kernel, folded, *settings), x.shape)
 
 
+def _binary(graph: Builder, kernel: str, left: Term, right: Term, *settings: object) -> Operand:
+    left, right = graph.operand(left), graph.operand(right)
+    if left.rank or right.rank:
+        return graph.call(kernel, left, right, *settings)
+    return view(graph, graph.call(kernel, view(graph, left, (1,)), right, *settings), ())
+
+
 @lowers(aten.add.Tensor, aten.add.Scalar)
-def add(graph: Builder, left: Term, right: Term, alpha: float = 1) -> Tensor:
-    return graph.call("aten.add.Tensor", graph.operand(left), graph.operand(right), alpha)
+def add(graph: Builder, left: Term, right: Term, alpha: float = 1) -> Operand:
+    return _binary(graph, "aten.add.Tensor", left, right, alpha)
 
 
 @lowers(aten.sub.Tensor, aten.sub.Scalar)
-def subtract(graph: Builder, left: Term, right: Term, alpha: float = 1) -> Tensor:
-    return graph.call("aten.sub.Tensor", graph.operand(left), graph.operand(right), alpha)
+def subtract(graph: Builder, left: Term, right: Term, alpha: float = 1) -> Operand:
+    return _binary(graph, "aten.sub.Tensor", left, right, alpha)
 
 
 @lowers(aten.rsub.Tensor, aten.rsub.Scalar)
-def subtract_from(graph: Builder, right: Term, left: Term, alpha: float) -> Tensor:
+def subtract_from(graph: Builder, right: Term, left: Term, alpha: float) -> Operand:
     return subtract(graph, left, right, alpha)
 
 
 @lowers(aten.mul.Tensor, aten.mul.Scalar)
-def multiply(graph: Builder, left: Term, right: Term) -> Tensor:
-    return graph.call("aten.mul.Tensor", graph.operand(left), graph.operand(right))
+def multiply(graph: Builder, left: Term, right: Term) -> Operand:
+    return _binary(graph, "aten.mul.Tensor", left, right)
 
 
 @lowers(aten.div.Tensor, aten.div.Scalar)
-def divide(graph: Builder, left: Term, right: Term) -> Tensor:
-    return graph.call("aten.div.Tensor", graph.operand(left), graph.operand(right))
+def divide(graph: Builder, left: Term, right: Term) -> Operand:
+    return _binary(graph, "aten.div.Tensor", left, right)
 
 
 @lowers(aten.reciprocal.default)
-def reciprocal(graph: Builder, x: Term) -> Tensor:
+def reciprocal(graph: Builder, x: Term) -> Operand:
     return divide(graph, 1, x)
 
 
 @lowers(aten.minimum.default)
-def minimum(graph: Builder, left: Term, right: Term) -> Tensor:
-    return graph.call("aten.minimum.default", graph.operand(left), graph.operand(right))
+def minimum(graph: Builder, left: Term, right: Term) -> Operand:
+    return _binary(graph, "aten.minimum.default", left, right)
 
 
 @lowers(aten.maximum.default)
@@ -62,7 +69,7 @@ def maximum(graph: Builder, left: Term, right: Term) -> Operand:
 
 
 @lowers(aten.log.default)
-def log(graph: Builder, x: Operand) -> Tensor:
+def log(graph: Builder, x: Operand) -> Operand:
     return multiply(graph, unary(graph, "aten.log10.default", x), math.log(10))
 
 
