@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from ptekit.exir_ext.errors import PtekitError
     from ptekit.frontend.lowered import Lowered
     from ptekit.frontend.lowering import lower
+    from ptekit.frontend.samples import save_samples
 
-__all__ = ["Lowered", "PtekitError", "lower"]
+__all__ = ["Lowered", "PtekitError", "lower", "save_samples"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `ptekit --help` does not wait for torch.
@@ -16,6 +17,7 @@ _HOMES = {
     "Lowered": "ptekit.frontend.lowered",
     "PtekitError": "ptekit.exir_ext.errors",
     "lower": "ptekit.frontend.lowering",
+    "save_samples": "ptekit.frontend.samples",
 }
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 from torch.fx import Node
 
-from ptekit.exir_ext.options import Options
+from ptekit.exir_ext.options import Options, boolean, option
 from ptekit.exir_ext.preprocessor import Preprocessor
 from ptekit.exir_ext.transforms import Transform
 from ptekit.exir_ext.verdict import Verdict
+
+__all__ = ["Backend", "Options", "Preprocessor", "Verdict", "boolean", "option"]
 
 # Runs a delegate on the CPU: (payload, named data, arguments) -> results.
 # The arguments are those that the runtime passes: inputs, then places for the results.
@@ -26,6 +28,8 @@ class Backend:
     # (node, the nodes that are constants, options). It may be given fake weights, so it reads none.
     verdict: Callable[[Node, Container[Node], Any], Verdict]
     run_payload: PayloadRunner | None = None
+    # If not, weights stay in the outer program and reach the delegate as inputs.
+    holds_constants: bool = True
 
     @property
     def options(self) -> type[Options]:

@@ -1,22 +1,28 @@
 """Every use of a private ExecuTorch name, so that a new release needs checking in one place."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from executorch.exir import EdgeCompileConfig
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir._serialize.data_serializer import DataPayload
 from executorch.exir.dialects._ops import ops as dialect_ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.passes.executorch_prim_ops_registry import _EXECUTORCH_SYM_OPS
+from executorch.exir.passes.replace_view_copy_with_view_pass import _ViewSpec
 from executorch.exir.program._program import _generate_edge_program
 from executorch.exir.tracer import _default_decomposition_table
+from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 # The placeholder meta key that makes the emitter store a mutated buffer's initial value.
 KEEP_INITIAL_VALUE = "et_init_buffer"
+# The one that has a constant loaded into planned device memory.
+DEVICE_RESIDENT = "device_resident_constant"
 
 
 def unwrap_edge_operator(target: Any) -> Any:
@@ -47,6 +53,24 @@ def convert_to_edge(program: ExportedProgram) -> ExportedProgram:
 def unchecked_edge_config() -> EdgeCompileConfig:
     """Admits operators outside core ATen; what matters is whether the runtime has a kernel."""
     return EdgeCompileConfig(_check_ir_validity=False)
+
+
+def copy_operator(*, to_host: bool) -> OpOverload:
+    return (torch.ops.et_copy._d2h_copy if to_host else torch.ops.et_copy._h2d_copy).default
+
+
+def view_spec(base: Any, shape: Sequence[Any]) -> Any:
+    """The TensorSpec of a tensor that shares the memory of `base`."""
+    return _ViewSpec(base, shape)
+
+
+def tensor_file(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    """The contents of a `.ptd` that holds these tensors by name."""
+    store = NamedDataStore()
+    for key, tensor in tensors.items():
+        store.add_named_data(key, tensor.detach().contiguous(), alignment=16)
+    stored = store.get_named_data_store_output()
+    return bytes(FlatTensorSerializer().serialize(DataPayload(stored.buffers, stored.pte_data)))
 
 
 def named_data_store(blobs: Mapping[str, bytes], alignment: int) -> Any:

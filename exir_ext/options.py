@@ -1,6 +1,6 @@
 """A backend's options: one dataclass, read from Python values, the command line or compile specs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeVar
 
@@ -94,7 +94,13 @@ class Options:
         def decode(value: bytes) -> bool | str:
             return bool(value[0]) if value in (b"\0", b"\1") else value.decode(errors="replace")
 
-        return cls.parse({spec.key: decode(spec.value) for spec in specs})
+        values: dict[str, bool | str] = {}
+        for spec in specs:
+            value = decode(bytes(spec.value))
+            earlier = values.setdefault(spec.key, value)
+            if cls.parse({spec.key: earlier}) != cls.parse({spec.key: value}):
+                raise UsageError(f"the {spec.key} specs disagree: {earlier!r} and {value!r}")
+        return cls.parse(values)
 
     def to_compile_specs(self) -> list[CompileSpec]:
         """The options that differ from their defaults: a flag as one byte, anything else as text."""
@@ -104,3 +110,17 @@ class Options:
             for declared in fields(self)
             if declared.name not in shared and (value := getattr(self, declared.name)) != declared.default
         ]
+
+
+def parse_for_each(kinds: Sequence[type[Options]], values: Mapping[str, Any] | None) -> list[Options]:
+    """Gives each backend the options that it has. One that none of them has is an error."""
+    if len(kinds) == 1 or not isinstance(values, Mapping):
+        return [kind.parse(values) for kind in kinds]
+    known = [{declared.name for declared in fields(kind)} for kind in kinds]
+    for name in values:
+        if not any(name in names for names in known):
+            raise unknown_name("option", name, set().union(*known))
+    return [
+        kind.parse({name: values[name] for name in values if name in names})
+        for kind, names in zip(kinds, known, strict=True)
+    ]

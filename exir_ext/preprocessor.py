@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.programs import copy_program
+from ptekit.exir_ext.graph.provenance import assign_debug_handles
 from ptekit.exir_ext.options import Options
 
 TAG_PREFIX = "ptekit_"
@@ -33,7 +34,9 @@ class Preprocessor:
     def preprocess(cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
         if owner := cls._other_owner(edge_program):
             return owner.preprocess(edge_program, compile_specs)
-        return cls.build(copy_program(edge_program), cls.options.from_compile_specs(compile_specs))
+        program = copy_program(edge_program)
+        assign_debug_handles(program.graph)
+        return cls.build(program, cls.options.from_compile_specs(compile_specs))
 
     @classmethod
     def copy_exported_program_for_preprocess(

@@ -16,6 +16,7 @@ from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.frontend.discovery import backend_names, load_backend
 from ptekit.frontend.files import check_writable
 from ptekit.frontend.progress import announce
+from ptekit.frontend.scaffold import scaffold
 from ptekit.frontend.terminal import working
 
 # A command's result, as data for --json and as text.
@@ -45,7 +46,7 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
             if as_json:
                 click.echo(json.dumps({"error": str(error)}))
             sys.exit(2 if isinstance(error, UsageError) else 1)
-        click.echo(json.dumps(data, indent=2) if as_json else text)
+        click.echo(json.dumps(data, indent=2, default=str) if as_json else text)
 
     return run
 
@@ -53,19 +54,35 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
 @commands.command()
 @click.argument("model")
 @click.option("-o", "--output", required=True, type=Path, metavar="OUT.pte", help="The file to write.")
-@click.option("--backend", default="vulkan", show_default=True, help="See `ptekit backends`.")
+@click.option(
+    "--backend",
+    "backend_list",
+    multiple=True,
+    default=["vulkan"],
+    show_default=True,
+    metavar="NAME",
+    help="See `ptekit backends`. Several apply in order.",
+)
 @click.option(
     "--input", "inputs", multiple=True, metavar="SHAPE:DTYPE", help="One per input: 1x3x224x224:float32."
 )
 @click.option("--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the backend.")
+@click.option(
+    "--io", type=click.Choice(["host", "device"]), default="host", help="Where inputs and outputs live."
+)
+@click.option(
+    "--samples", type=Path, metavar="OUT.ptd", help="Also write the example inputs and eager's outputs."
+)
 @click.option("--random-weights", is_flag=True, help="Build a hub model without downloading its weights.")
 @prints_result
 def export(
     model: str,
     output: Path,
-    backend: str,
+    backend_list: Sequence[str],
     inputs: Sequence[str],
     options: Sequence[str],
+    io: str,
+    samples: Path | None,
     random_weights: bool,
 ) -> Result:
     """Lowers MODEL and writes the program.
@@ -74,24 +91,35 @@ def export(
     timm:NAME, torchvision:NAME or hf:NAME.
     """
     start = time.perf_counter()
-    check_writable(output)
-    if output.resolve() in (Path(model).resolve(), Path(model.rpartition(":")[0]).resolve()):
-        raise UsageError(f"{output} is the model itself: write the program to another file")
+    taken = {
+        Path(model).resolve(): "the model itself",
+        Path(model.rpartition(":")[0]).resolve(): "the model itself",
+    }
+    for path in filter(None, (output, samples)):
+        check_writable(path)
+        if path.resolve() in taken:
+            raise UsageError(f"{path} is {taken[path.resolve()]}: write to another file")
+        taken[path.resolve()] = "the program's file"
     settings = _settings(options)
-    # A mistake in the options shows before the model is downloaded.
-    load_backend(backend).options.parse(settings)
 
+    from ptekit.exir_ext.options import parse_for_each
     from ptekit.frontend.input_specs import InputSpec
     from ptekit.frontend.lowering import lower
     from ptekit.frontend.models import load_model
+    from ptekit.frontend.samples import save_samples
 
+    # A mistake in the options shows before the model is downloaded.
+    parse_for_each([load_backend(name).options for name in backend_list], settings)
     announce(f"loading {model}")
     loaded = load_model(model, [InputSpec.parse(text) for text in inputs], pretrained=not random_weights)
-    lowered = lower(loaded.source, loaded.example_inputs, backend, settings)
+    lowered = lower(loaded.source, loaded.example_inputs, backend_list, settings, io=io)
     if random_weights:
         lowered.report.warnings.append("the weights are random")
     announce(f"writing {output}")
+    recorded = {"forward": [loaded.run_example()]} if samples else {}
     files = [str(path) for path in lowered.save(output)]
+    if samples:
+        files.append(str(save_samples(samples, recorded)))
 
     seconds = time.perf_counter() - start
     data = {"files": files, **lowered.report.as_dict(), "seconds": round(seconds, 2)}
@@ -104,8 +132,15 @@ def backends() -> Result:
     """Lists each backend and its options."""
     from ptekit.exir_ext.options import as_text
 
-    data, lines = [], []
-    for backend in map(load_backend, backend_names()):
+    data: list[dict[str, Any]] = []
+    lines = []
+    for name in backend_names():
+        try:
+            backend = load_backend(name)
+        except PtekitError as error:
+            data.append({"name": name, "error": str(error)})
+            lines.append(f"{name}: unavailable: {error}")
+            continue
         options = [
             {"name": option.name, "default": option.default, "description": option.metadata["description"]}
             for option in fields(backend.options)
@@ -125,6 +160,17 @@ def backends() -> Result:
             )
             lines.append(f"  {option['name']:<22}{option['description']}{default}")
     return data, "\n".join(lines)
+
+
+@commands.command("new-backend")
+@click.argument("name")
+@prints_result
+def new_backend(name: str) -> Result:
+    """Writes backends/NAME/: a working backend to start from. Run it at the root of a checkout."""
+    files = [str(path) for path in scaffold(name, Path("backends"))]
+    return {"files": files}, "\n".join(
+        [*(f"wrote {file}" for file in files), f"try it: tools/bazel test //backends/{name}:all"]
+    )
 
 
 def _settings(options: Sequence[str]) -> dict[str, str]:

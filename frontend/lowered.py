@@ -6,6 +6,7 @@ from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
 
+from ptekit.exir_ext.device import list_transfers
 from ptekit.exir_ext.executorch_internals import program_size
 from ptekit.exir_ext.partition import Report
 from ptekit.frontend.files import write_atomically
@@ -17,6 +18,7 @@ class Lowered:
     def __init__(self, program: ExecutorchProgramManager, report: Report) -> None:
         self._program = program
         self.report = report
+        report.transfers = list_transfers(program)
         report.size_bytes = program_size(program)
 
     @property

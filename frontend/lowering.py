@@ -1,28 +1,28 @@
-"""`ptekit.lower`: partitions while operators are still whole, and traces as little as it can."""
+"""`ptekit.lower`: checks its arguments, and picks the way to lower."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from executorch.exir import ExecutorchProgramManager
+from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.schema import Tensor
 from torch.export import ExportedProgram
 
+from ptekit.exir_ext.device.config import IO_CHOICES
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line, unknown_name
-from ptekit.exir_ext.graph.decompose import decompose_if_opaque
-from ptekit.exir_ext.graph.functionalize import functionalize
-from ptekit.exir_ext.graph.programs import copy_program
-from ptekit.exir_ext.graph.provenance import assign_debug_handles
+from ptekit.exir_ext.options import parse_for_each
 from ptekit.exir_ext.partition import Report, SharedPartitioner
-from ptekit.exir_ext.partition.lists import pin_listed, unmatched_modules
-from ptekit.exir_ext.partition.plan import Judge, plan_partitions
+from ptekit.exir_ext.partition.lists import unmatched_modules
+from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.program.emit import emit
-from ptekit.exir_ext.program.splice import splice_delegates
-from ptekit.exir_ext.transforms import apply_transforms
+from ptekit.frontend.delegation import delegate_by_standard_flow, delegate_directly
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.lowered import Lowered
 from ptekit.frontend.progress import announce
 from ptekit.frontend.tracing import exported_methods
 
-BackendChoice = str | SharedPartitioner
+BackendChoice: TypeAlias = str | Partitioner
 
 
 def lower(
@@ -39,15 +39,21 @@ def lower(
     Args:
         model: a module, an ExportedProgram, or ExportedPrograms by method name.
         example_inputs: for a module, its arguments as a tuple, or its keyword arguments as a dict.
-        backend: a name or a partitioner, or several to apply in order.
-        options: for a backend given by name; `ptekit backends` lists them.
+        backend: a name or any ExecuTorch partitioner, or several to apply in order.
+        options: for the backends given by name; `ptekit backends` lists them.
         dynamic_shapes: for a module, as `torch.export.export` takes them. Each needs an upper bound.
-        io: where the inputs and outputs of methods live.
+        io: where the inputs and outputs of methods live, "host" or "device".
         constant_methods: values by name, each stored as a method that returns it.
     """
-    judges = _judges(backend, options)
-    if io != "host":
-        raise unknown_name("io", io, ["host"])
+    stages = _stages(backend, options)
+    judges = [stage for stage in stages if isinstance(stage, Judge)]
+    if io not in IO_CHOICES:
+        raise unknown_name("io", io, IO_CHOICES)
+    if io == "device" and judges == stages and all(judge.device.is_host for judge in judges):
+        names = " and ".join(judge.backend.name for judge in judges)
+        raise UsageError(
+            f'io="device" needs a target_device, and with {names} every tensor between calls is on the host'
+        )
     methods = exported_methods(model, example_inputs, dynamic_shapes)
     if repeated := sorted(methods.keys() & (constant_methods or {}).keys()):
         raise UsageError(f"{repeated[0]!r} names both a method and a constant method")
@@ -57,51 +63,54 @@ def lower(
         unmatched = unmatched_modules((program.graph for program in methods.values()), judge.options)
         report.warnings += [f"the model has no module {entry!r}" for entry in unmatched]
     try:
-        delegated = {name: _delegate(name, program, judges, report) for name, program in methods.items()}
+        if judges == stages:
+            edge = {
+                name: delegate_directly(name, program, judges, report) for name, program in methods.items()
+            }
+        else:
+            edge = delegate_by_standard_flow(methods, stages, report)
         announce("emitting the program")
-        return Lowered(emit(delegated, constant_methods), report)
+        program = emit(edge, constant_methods, io)
     except PtekitError:
         raise
     except Exception as error:
         raise PtekitError(f"cannot lower the model: {first_line(error)}") from error
+    if io == "device":
+        report.warnings += _left_on_the_host(program)
+    return Lowered(program, report)
 
 
-def _delegate(
-    method: str, original: ExportedProgram, judges: Sequence[Judge], report: Report
-) -> ExportedProgram:
-    announce(f"preparing {method}")
-    program = copy_program(original)
-    functionalize(program)
-    decompose_if_opaque(program)
-    assign_debug_handles(program.graph)
-    for judge in judges:
-        announce(f"partitioning {method} for {judge.backend.name}")
-        pin_listed(program.graph, judge.options)
-        apply_transforms(program, judge.backend.transforms)
-        plan = plan_partitions(program.graph, judge.verdicts_after_decomposing(program))
-        report.add_partitions(method, judge.backend.name, plan)
-        if judge is judges[-1]:
-            report.add_cpu_operators(method, plan)
-        announce(f"compiling {method} for {judge.backend.name}")
-        program = splice_delegates(program, plan, judge)
-    return program
-
-
-def _judges(
+def _stages(
     backend: BackendChoice | Sequence[BackendChoice], options: Mapping[str, Any] | None
-) -> list[Judge]:
+) -> list[Judge | Partitioner]:
     choices = list(backend) if isinstance(backend, list | tuple) else [backend]
     if not choices:
         raise UsageError("the list of backends is empty")
-    if options and not any(isinstance(choice, str) for choice in choices):
+    named = {choice: load_backend(choice) for choice in choices if isinstance(choice, str)}
+    if options and not named:
         raise UsageError("options are for a backend given by name: pass them to the partitioner instead")
+    parsed = parse_for_each([backend.options for backend in named.values()], options)
+    by_name = {name: Judge(backend, own) for (name, backend), own in zip(named.items(), parsed, strict=True)}
 
-    def judge(choice: object) -> Judge:
+    def stage(choice: object) -> Judge | Partitioner:
+        if isinstance(choice, str):
+            return by_name[choice]
         if isinstance(choice, SharedPartitioner):
             return Judge(choice.backend, choice.options)
-        if not isinstance(choice, str):
-            raise UsageError(f"a backend is a name or a ptekit partitioner, not {type(choice).__name__}")
-        named = load_backend(choice)
-        return Judge(named, named.options.parse(options))
+        if not isinstance(choice, Partitioner):
+            raise UsageError(f"a backend is a name or an instance of a partitioner, not {choice!r}")
+        return choice
 
-    return [judge(choice) for choice in choices]
+    return [stage(choice) for choice in choices]
+
+
+def _left_on_the_host(program: ExecutorchProgramManager) -> list[str]:
+    """Moving these to a device would only add the copies that io="device" is meant to save."""
+    return [
+        f"{role} {position} of {plan.name} is on the host: no device delegate {verb} it"
+        for plan in program.executorch_program.execution_plan
+        if plan.name in program.methods
+        for role, verb, indices in (("input", "reads", plan.inputs), ("output", "makes", plan.outputs))
+        for position, value in enumerate(plan.values[index].val for index in indices)
+        if isinstance(value, Tensor) and not (value.extra_tensor_info and value.extra_tensor_info.device_type)
+    ]

@@ -1,5 +1,6 @@
 """Loads the MODEL argument of a command."""
 
+import copy
 import importlib.util
 import sys
 import zipfile
@@ -14,6 +15,7 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.frontend.input_specs import InputSpec
+from ptekit.frontend.tracing import split_arguments
 
 _FORMS = "FILE.pt2, FILE.py:FUNCTION, timm:NAME, torchvision:NAME or hf:NAME"
 
@@ -22,6 +24,19 @@ _FORMS = "FILE.pt2, FILE.py:FUNCTION, timm:NAME, torchvision:NAME or hf:NAME"
 class Model:
     source: torch.nn.Module | ExportedProgram
     example_inputs: Any = None
+
+    @torch.no_grad()
+    def run_example(self) -> tuple[Any, Any]:
+        """The example inputs and eager's outputs for them. A model with state moves on by one call."""
+        module: torch.nn.Module
+        if isinstance(self.source, ExportedProgram):
+            if self.source.example_inputs is None:
+                raise UsageError("the exported program was saved without its example inputs")
+            module, (args, kwargs) = self.source.module(), self.source.example_inputs
+        else:
+            module, (args, kwargs) = self.source, split_arguments(self.example_inputs)
+        # The model may write to its inputs.
+        return copy.deepcopy((args, kwargs)), module(*args, **kwargs)
 
 
 def load_model(name: str, inputs: Sequence[InputSpec] = (), *, pretrained: bool = True) -> Model:

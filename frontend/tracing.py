@@ -29,6 +29,12 @@ def exported_methods(model: Any, example_inputs: Any, dynamic_shapes: Any) -> di
     return methods
 
 
+def split_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    return tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,), {}
+
+
 def _check_exported(methods: Mapping[Any, Any]) -> None:
     if not methods:
         raise UsageError("there is no method to lower: the dict is empty")
@@ -52,13 +58,7 @@ def _export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -
             raise UsageError(f"the model's {where} is in training mode: call model.eval() first")
 
     announce("tracing the model")
-    if isinstance(example_inputs, Mapping):
-        args, kwargs = (), dict(example_inputs)
-    else:
-        args, kwargs = (
-            tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,),
-            {},
-        )
+    args, kwargs = split_arguments(example_inputs)
     try:
         return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:

@@ -16,7 +16,6 @@ from ptekit.backends.vulkan.wire import ALIGNMENT
 from ptekit.exir_ext import transforms
 from ptekit.exir_ext.backend import Backend
 from ptekit.exir_ext.executorch_internals import named_data_store
-from ptekit.exir_ext.graph.provenance import assign_debug_handles
 from ptekit.exir_ext.partition import SharedPartitioner
 from ptekit.exir_ext.preprocessor import Preprocessor
 
@@ -37,7 +36,6 @@ class VulkanBackend(Preprocessor, BackendDetails):
 
     @staticmethod
     def build(program: ExportedProgram, options: VulkanOptions) -> PreprocessResult:
-        assign_debug_handles(program.graph)
         # TRANSFORMS again, because `to_edge(...).to_backend(...)` offers no earlier chance.
         transforms.apply_transforms(program, (*TRANSFORMS, transforms.fuse_conv_with_clamp))
         graph = lower_program(program, options)

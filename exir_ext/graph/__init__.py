@@ -1,3 +1,6 @@
 """Reading and editing exported graphs, in the ATen and the edge dialect alike."""
 
-__all__: list[str] = []
+from ptekit.exir_ext.graph.operators import arguments, aten_op
+from ptekit.exir_ext.graph.provenance import debug_handles, describe
+
+__all__ = ["arguments", "aten_op", "debug_handles", "describe"]

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.executorch_internals import edge_operator, unwrap_edge_operator
 
@@ -111,6 +112,14 @@ def used_results(node: Node) -> set[int]:
 def mutates(node: Node) -> bool:
     op = aten_op(node)
     return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def written_inputs(node: Node) -> list[Node]:
+    if not mutates(node):
+        return []
+    schema, values = unwrap_edge_operator(node.target)._schema, arguments(node)
+    written = [values[argument.name] for argument in schema.arguments if argument.is_write]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
 
 
 def is_composite(op: OpOverload) -> bool:

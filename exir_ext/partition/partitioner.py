@@ -14,6 +14,7 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.decompose import is_decomposable
 from ptekit.exir_ext.graph.functionalize import functionalize
 from ptekit.exir_ext.graph.operators import aten_op, may_return_view
+from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.lists import pin_listed
 from ptekit.exir_ext.partition.plan import Judge, plan_partitions
 from ptekit.exir_ext.partition.report import Report
@@ -38,6 +39,12 @@ class SharedPartitioner(Partitioner):
         self.report = Report()
         self._judge = Judge(self.backend, self.options)
 
+    @staticmethod
+    def of(backend: Backend, options: Options) -> "SharedPartitioner":
+        """A partitioner for any backend, from its record."""
+        kind = type(f"{backend.delegate_id}Partitioner", (SharedPartitioner,), {"backend": backend})
+        return kind(vars(options))
+
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         program = programs.copy_program(exported_program)
         functionalize(program)
@@ -61,7 +68,7 @@ class SharedPartitioner(Partitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         self.backend.details.claim_name()
-        constants = programs.constants(exported_program)
+        constants = self._judge.constants_held(exported_program)
         verdicts = self._judge.verdicts(exported_program)
         for node, verdict in verdicts.items():
             neighbours = [node, *(read for read in node.all_input_nodes if read not in constants)]
@@ -82,8 +89,8 @@ class SharedPartitioner(Partitioner):
         programs.keep_initial_values(exported_program)
 
         self.report = Report()
-        self.report.add_partitions("forward", self.backend.name, plan)
-        self.report.add_cpu_operators("forward", plan)
+        self.report.add_plan("forward", self.backend.name, plan)
+        self.report.add_cpu_operators("forward", (step for step in plan.steps if isinstance(step, Node)))
         return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
 
 

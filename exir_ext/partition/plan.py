@@ -3,11 +3,13 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
+import torch
 from torch._ops import HigherOrderOperator
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from ptekit.exir_ext.backend import Backend
+from ptekit.exir_ext.device import Device, target_device
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.decompose import definition, inline
@@ -37,13 +39,24 @@ class Judge:
     backend: Backend
     options: Options
 
+    @property
+    def device(self) -> Device:
+        return target_device(self.options.to_compile_specs())
+
+    def constants_held(self, program: ExportedProgram) -> dict[Node, torch.Tensor]:
+        """The weights that go into a partition with their readers."""
+        return programs.constants(program) if self.backend.holds_constants else {}
+
     def verdict(self, node: Node, constants: Container[Node]) -> Verdict:
         if reason := objection(node, self.options):
             return Verdict(False, reason)
         if isinstance(aten_op(node), HigherOrderOperator):
-            return Verdict(
-                False, "control flow and wrapped calls stay on the CPU, with all that is inside them"
+            why = (
+                ""
+                if self.device.is_host
+                else ": ExecuTorch plans branches in CPU memory, so none holds a device delegate"
             )
+            return Verdict(False, f"control flow stays on the CPU, with all that is inside it{why}")
         try:
             return self.backend.verdict(node, constants, self.options)
         except Exception as error:

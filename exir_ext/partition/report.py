@@ -1,16 +1,20 @@
 """What runs where, and why."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Node
 
-from ptekit.exir_ext.graph.operators import aten_op, display_name
+from ptekit.exir_ext.device import Transfer
+from ptekit.exir_ext.graph.operators import aten_op, display_name, is_getitem
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.graph.provenance import module_path, source_line
 from ptekit.exir_ext.partition.plan import Plan
+
+_REFUSALS = "ptekit_refusals"
 
 
 @dataclass(frozen=True)
@@ -44,25 +48,37 @@ class Report:
     cpu_operators: list[CpuOperator] = field(default_factory=list)
     approximations: list[Approximation] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # Known once the program is emitted, which a partitioner never sees.
+    # These are known once the program is emitted, which a partitioner never sees.
+    transfers: list[Transfer] = field(default_factory=list)
     size_bytes: int | None = None
 
-    def add_partitions(self, method: str, backend: str, plan: Plan) -> None:
+    def add_plan(self, method: str, backend: str, plan: Plan) -> None:
+        """Lists the partitions. Refusals stay on their nodes, since a later backend may still take them."""
+        for node, verdict in plan.verdicts.items():
+            if not verdict.accepted:
+                node.meta[_REFUSALS] = {**node.meta.get(_REFUSALS, {}), backend: verdict.reason}
         for nodes in plan.partitions:
             calls = [node for node in nodes if node in plan.verdicts]
-            self.partitions.append(Partition(method, backend, dict(Counter(map(_name, calls)))))
+            self.add_partition(method, backend, calls)
             self.approximations += [
                 Approximation(method, _name(node), description, module_path(node), source_line(node))
                 for node in calls
                 for description in plan.verdicts[node].approximations
             ]
 
-    def add_cpu_operators(self, method: str, plan: Plan) -> None:
-        """Lists refused calls, apart from other delegates and arithmetic on sizes."""
+    def add_partition(self, method: str, backend: str, nodes: Iterable[Node]) -> None:
+        names = (_name(node) for node in nodes if node.op == "call_function" and not is_getitem(node))
+        self.partitions.append(Partition(method, backend, dict(Counter(names))))
+
+    def add_cpu_operators(self, method: str, nodes: Iterable[Node]) -> None:
+        """Lists those of the outer program's nodes that compute tensors."""
         self.cpu_operators += [
-            CpuOperator(method, _name(node), verdict.reason, module_path(node), source_line(node))
-            for node, verdict in plan.verdicts.items()
-            if not verdict.accepted and tensors_of(node) and not _is_delegate(node)
+            CpuOperator(method, _name(node), _reason(node), module_path(node), source_line(node))
+            for node in nodes
+            if node.op == "call_function"
+            and tensors_of(node)
+            and not is_getitem(node)
+            and not _is_delegate(node)
         ]
 
     def as_dict(self) -> dict[str, Any]:
@@ -78,6 +94,11 @@ class Report:
             *_grouped([(item.operator, item.reason, item.source) for item in self.cpu_operators]),
             f"approximations  {len(self.approximations) or 'none'}",
             *_grouped([(item.operator, item.description, item.source) for item in self.approximations]),
+            *([f"transfers       {len(self.transfers)} per call"] if self.transfers else []),
+            *(
+                f"  {item.bytes} bytes, {item.source} to {item.destination}: {item.cause}"
+                for item in self.transfers
+            ),
             *(f"warning         {warning}" for warning in self.warnings),
         ]
         if self.size_bytes is not None:
@@ -89,6 +110,15 @@ class Report:
 
 def _name(node: Node) -> str:
     return display_name(aten_op(node))
+
+
+def _reason(node: Node) -> str:
+    refusals = node.meta.get(_REFUSALS, {})
+    if len(refusals) == 1:
+        return next(iter(refusals.values()))
+    return (
+        "; ".join(f"{backend}: {reason}" for backend, reason in refusals.items()) or "no partitioner took it"
+    )
 
 
 def _is_delegate(node: Node) -> bool:

@@ -1,16 +1,18 @@
-"""Turns functional ATen programs, with their delegates in place, into an ExecuTorch program."""
+"""Turns programs that have their delegates in place into an ExecuTorch program."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.sym_util import eval_shape_upper_bound
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ptekit.exir_ext.device import executorch_config
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import convert_to_edge, unchecked_edge_config
 from ptekit.exir_ext.graph import programs
@@ -25,12 +27,21 @@ _SAVED_HANDLE = "ptekit_saved_handle"
 # Otherwise the emitter refuses tensors that would record gradients.
 @torch.no_grad()
 def emit(
-    methods: Mapping[str, ExportedProgram], constant_methods: Mapping[str, Any] | None
+    methods: Mapping[str, ExportedProgram], constant_methods: Mapping[str, Any] | None, io: str
 ) -> ExecutorchProgramManager:
-    edge_methods = {name: _to_edge(program) for name, program in methods.items()}
+    """`methods` are edge programs, with their delegates in place."""
+    for edge in methods.values():
+        _make_inputs_contiguous(edge)
+        check_cpu_kernels(edge)
+        programs.keep_initial_values(edge)
+    config = executorch_config(io, remove_view_copy=all(map(_views_fit_their_bases, methods.values())))
     constant_methods = dict(constant_methods) if constant_methods else None
-    config = ExecutorchBackendConfig(remove_view_copy=all(map(_views_fit_their_bases, edge_methods.values())))
-    return EdgeProgramManager(edge_methods, constant_methods, unchecked_edge_config()).to_executorch(config)
+    with warnings.catch_warnings():
+        # It says that initial values are dropped, even when they are kept.
+        warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
+        return EdgeProgramManager(dict(methods), constant_methods, unchecked_edge_config()).to_executorch(
+            config
+        )
 
 
 def _views_fit_their_bases(edge: ExportedProgram) -> bool:
@@ -45,7 +56,9 @@ def _largest_size(node: Node) -> int:
     return math.prod(eval_shape_upper_bound(node.meta["val"].shape))
 
 
-def _to_edge(program: ExportedProgram) -> ExportedProgram:
+@torch.no_grad()
+def to_edge_dialect(program: ExportedProgram) -> ExportedProgram:
+    """Converts a functional ATen program without decomposing it again. `program` is used up."""
     _check_strided_reads(program)
     # The conversion numbers nodes afresh, but the delegates' maps hold the numbers of before.
     for node in program.graph.nodes:
@@ -54,10 +67,6 @@ def _to_edge(program: ExportedProgram) -> ExportedProgram:
     for node in edge.graph.nodes:
         if handle := node.meta.pop(_SAVED_HANDLE, None):
             node.meta["debug_handle"] = handle
-
-    _make_inputs_contiguous(edge)
-    check_cpu_kernels(edge)
-    programs.keep_initial_values(edge)
     return edge
 
 

@@ -55,6 +55,9 @@ class SimulatedMethod:
         if operator.name == "executorch_prim::et_view":
             self._values[indices[2]] = values[0].view(values[1])
             return
+        if operator.name.startswith("et_copy::"):
+            self._store(indices[1], values[0])
+            return
         namespace, name = operator.name.split("::")
         op = getattr(getattr(getattr(torch.ops, namespace), name), operator.overload or "default")
         parameters = op._schema.arguments

@@ -28,7 +28,7 @@ from ptekit.exir_ext.transforms import drop_dead_code
 
 def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge) -> ExportedProgram:
     """A new program, with a delegate call for each partition. `program` is used up."""
-    constants = programs.constants(program)
+    constants = judge.constants_held(program)
     last_handle = max((node.meta.get("debug_handle") or 0 for node in program.graph.nodes), default=0)
     graph = Graph()
     copies: dict[Node, Node] = {}

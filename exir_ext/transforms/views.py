@@ -3,7 +3,8 @@ from typing import Any
 from torch.fx import Node
 
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import arguments, aten, first_input
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
+from ptekit.exir_ext.graph.programs import is_contiguous
 from ptekit.exir_ext.graph.provenance import absorb
 from ptekit.exir_ext.transforms.transform import Transform
 
@@ -20,12 +21,12 @@ def fuse_views(editor: Editor) -> None:
     """A chain of views, reshapes, squeezes and flattens becomes one, from the chain's start."""
     for node in editor.calls(*RESHAPES):
         inner = first_input(node)
-        if not editor.is_call(inner, *RESHAPES) or (sizes := _sizes(editor, node)) is None:
+        if not editor.is_call(inner, *RESHAPES) or (sizes := sizes_argument(node)) is None:
             continue
         # Edge views copy, so they take any strides. In ATen only reshape does.
         source = first_input(inner)
-        can_view = editor.program.dialect == "EDGE" or source.meta["val"].is_contiguous()
-        if not can_view and not node.meta["val"].is_contiguous():
+        can_view = editor.program.dialect == "EDGE" or is_contiguous(source.meta["val"])
+        if not can_view and not is_contiguous(node.meta["val"]):
             # Views that follow rely on these strides, which one reshape need not reproduce.
             continue
         fused = editor.call(node, aten.view.default if can_view else aten.reshape.default, source, sizes)
@@ -33,9 +34,9 @@ def fuse_views(editor: Editor) -> None:
         editor.replace(node, fused)
 
 
-def _sizes(editor: Editor, node: Node) -> list[Any] | None:
-    """A size argument that gives the node's shape, if one can be written."""
-    if editor.is_call(node, *_WITH_SIZES):
+def sizes_argument(node: Node) -> list[Any] | None:
+    """A size argument that gives the shape of one of RESHAPES, if one can be written."""
+    if aten_op(node) in _WITH_SIZES:
         return list(list(arguments(node).values())[1])
     sizes = [size if isinstance(size, int) else -1 for size in node.meta["val"].shape]
     return sizes if -1 not in sizes or (sizes.count(-1) == 1 and 0 not in sizes) else None

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from ptekit.backends.vulkan import BACKEND
+from ptekit.backends import demo, vulkan
 from ptekit.exir_ext.program.simulator import SimulatedMethod
 
 
 def simulate(buffer, calls, method="forward"):
     """The outputs of each call, in order, on one loaded method."""
-    loaded = SimulatedMethod(buffer, {BACKEND.delegate_id: BACKEND.run_payload}, method)
+    runners = {backend.delegate_id: backend.run_payload for backend in (demo.BACKEND, vulkan.BACKEND)}
+    loaded = SimulatedMethod(buffer, runners, method)
     return [loaded(*inputs) for inputs in calls]
 
 

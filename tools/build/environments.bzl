@@ -7,15 +7,36 @@ def _folder(ctx, variable):
     return folder
 
 def _toolchain_impl(ctx):
-    ctx.symlink(_folder(ctx, "PTEKIT_TOOLCHAIN") + "/bin/buildifier", "buildifier")
-    ctx.file("BUILD", 'exports_files(["buildifier"])\n')
+    prefix = _folder(ctx, "PTEKIT_TOOLCHAIN")
+    ctx.symlink(prefix + "/bin/buildifier", "buildifier")
+    ctx.symlink(prefix + "/include/gtest", "include/gtest")
 
-toolchain = repository_rule(_toolchain_impl, doc = "The programs of tools/toolchain.lock.")
+    # conda-forge's GoogleTest needs a newer libstdc++ than some distributions have.
+    for library in ctx.path(prefix + "/lib").readdir():
+        if library.basename == "libstdc++.so.6" or (library.basename.startswith("libgtest") and ".so." in library.basename):
+            ctx.symlink(library, "lib/" + library.basename)
+    ctx.symlink(ctx.attr._build, "BUILD")
+
+toolchain = repository_rule(
+    _toolchain_impl,
+    attrs = {"_build": attr.label(default = "//tools/build:toolchain.BUILD")},
+    doc = "The programs and libraries of tools/toolchain.lock.",
+)
+
+# The environment's files are not action inputs, which keeps runfiles small. This script is one, and it
+# names the locks' digest but no path: a new lock reruns every action, and another user's cache does not.
+_INTERPRETER = """#!/bin/bash
+# {name}
+exec "$(readlink -f "$(dirname "$(readlink -f "$0")")/environment")/bin/python" "$@"
+"""
 
 def _python_env_impl(ctx):
-    # The environment's files are not action inputs, which keeps runfiles small.
-    # The lock's digest in the interpreter's path is what reruns actions after a change.
-    ctx.template("BUILD", ctx.attr._build, {"%{python}": _folder(ctx, "PTEKIT_PYTHON_ENV") + "/bin/python"})
+    folder = ctx.path(_folder(ctx, "PTEKIT_PYTHON_ENV"))
+    ctx.symlink(folder, "environment")
+    ctx.file("python", _INTERPRETER.format(name = folder.basename), executable = True)
+    for part in ("include", "lib"):
+        ctx.symlink(folder.get_child("lib", "python3.11", "site-packages", "executorch", part), part)
+    ctx.symlink(ctx.attr._build, "BUILD")
 
 python_env = repository_rule(
     _python_env_impl,

@@ -18,7 +18,9 @@ def main() -> int:
     sys.dont_write_bytecode = True
     selection = os.environ.get("TESTBRIDGE_TEST_ONLY", "")
     report = f"--junitxml={os.environ['XML_OUTPUT_FILE']}"
-    return pytest.main(["-p", "no:cacheprovider", "-k", selection, report, *sys.argv[1:]])
+    return pytest.main(
+        ["-p", "no:cacheprovider", f"--basetemp={scratch}/pytest", "-k", selection, report, *sys.argv[1:]]
+    )
 
 
 if __name__ == "__main__":

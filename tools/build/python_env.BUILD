@@ -4,9 +4,9 @@ package(default_visibility = ["//visibility:public"])
 
 py_runtime(
     name = "runtime",
-    interpreter_path = "%{python}",
+    bootstrap_template = "@ptekit//tools/build:python_launcher.sh",
+    interpreter = "python",
     python_version = "PY3",
-    stub_shebang = "#!%{python}",
 )
 
 py_runtime_pair(
@@ -18,4 +18,31 @@ toolchain(
     name = "toolchain",
     toolchain = ":runtimes",
     toolchain_type = "@bazel_tools//tools/python:toolchain_type",
+)
+
+# ExecuTorch's core runtime, with its Module, tensor and data-loader extensions.
+cc_library(
+    name = "executorch",
+    srcs = ["lib/libexecutorch.so"],
+    hdrs = glob(["include/**/*.h"]),
+    defines = [
+        "C10_USING_CUSTOM_GENERATED_MACROS",
+        "ET_EVENT_TRACER_ENABLED",
+    ],
+    includes = [
+        "include",
+        "include/executorch/runtime/core/portable_type/c10",
+    ],
+)
+
+# Every CPU kernel, and the copies between host and device.
+cc_library(
+    name = "executorch_kernels",
+    srcs = [
+        "lib/libexecutorch_kernels_optimized.so",
+        "lib/libexecutorch_threadpool.so",
+    ],
+    # They register themselves, and nothing refers to them.
+    linkopts = ["-Wl,--no-as-needed"],
+    deps = [":executorch"],
 )

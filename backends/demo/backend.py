@@ -1,0 +1,108 @@
+"""What the demo backend takes, and how it compiles a partition."""
+
+import math
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import Any, Self, final
+
+import torch
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ptekit.backends.demo.blob import OPERATORS, Instruction, run_blob, write_blob
+from ptekit.exir_ext import transforms
+from ptekit.exir_ext.backend import Backend, Preprocessor, Verdict
+from ptekit.exir_ext.device import DeviceOptions
+from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.graph import arguments, aten_op, debug_handles, describe, programs
+from ptekit.exir_ext.graph.sizes import bound, size_of
+from ptekit.exir_ext.partition import SharedPartitioner
+from ptekit.exir_ext.verdict import Refusal, require
+
+
+@dataclass(frozen=True)
+class DemoOptions(DeviceOptions):
+    """ExecuTorch's own test delegate for this format wants `max_value` as the first compile spec."""
+
+    def to_compile_specs(self) -> list[CompileSpec]:
+        return [CompileSpec("max_value", bytes([4])), *super().to_compile_specs()]
+
+    @classmethod
+    def from_compile_specs(cls, specs: Iterable[CompileSpec]) -> Self:
+        return super().from_compile_specs(spec for spec in specs if spec.key != "max_value")
+
+
+def operands(node: Node) -> list[Node]:
+    """The tensors that a call reads. Raises a Refusal if the delegate cannot run the call."""
+    require(str(aten_op(node)) in OPERATORS, "the demo backend has only add, mm and sin")
+    args = arguments(node)
+    require(args.pop("alpha", 1) == 1, "the demo backend's add has no alpha")
+    values = [read.meta["val"] if isinstance(read, Node) else read for read in args.values()]
+    is_float = all(isinstance(value, torch.Tensor) and value.dtype == torch.float32 for value in values)
+    require(is_float, "the demo backend takes only float32 tensors")
+    shapes = {tuple(map(size_of, value.shape)) for value in values}
+    require(
+        len(shapes) == 1 or aten_op(node) is torch.ops.aten.mm.default,
+        "the demo backend's add cannot broadcast",
+    )
+    return list(args.values())
+
+
+def verdict(node: Node, constants: Container[Node], options: DemoOptions) -> Verdict:
+    try:
+        operands(node)
+    except Refusal as refusal:
+        return Verdict(False, str(refusal))
+    return Verdict(True, "the demo backend has this operator")
+
+
+@final
+class BackendWithCompilerDemo(Preprocessor, BackendDetails):
+    options = DemoOptions
+
+    @staticmethod
+    def build(program: ExportedProgram, options: DemoOptions) -> PreprocessResult:
+        inputs, outputs = list(programs.input_specs(program)), programs.outputs(program.graph)
+        calls = [node for node in program.graph.nodes if node.op == "call_function"]
+        if len(inputs) > len(program.graph_signature.user_inputs) or len(set(outputs) & set(calls)) < len(
+            outputs
+        ):
+            raise PtekitError(
+                "a demo delegate holds no weights, and computes each output: use DemoPartitioner"
+            )
+        # The delegate's arguments come first, so that a slot below their count is an argument.
+        slots = {node: slot for slot, node in enumerate(dict.fromkeys([*inputs, *outputs, *calls]))}
+
+        def instruction(node: Node) -> Instruction:
+            try:
+                reads = [slots[read] for read in operands(node)]
+            except Refusal as refusal:
+                raise PtekitError(f"cannot lower {describe(node)}: {refusal}") from None
+            numel = math.prod(bound(size_of(size)) for size in node.meta["val"].shape)
+            return Instruction(str(aten_op(node)), numel, node.meta["debug_handle"], reads, slots[node])
+
+        return PreprocessResult(
+            processed_bytes=write_blob([instruction(node) for node in calls]),
+            debug_handle_map={node.meta["debug_handle"]: debug_handles(node) for node in calls},
+        )
+
+
+BACKEND = Backend(
+    name="demo",
+    summary="add, mm and sin, as an example and for tests of the runtime",
+    details=BackendWithCompilerDemo,
+    transforms=[transforms.drop_dead_code],
+    verdict=verdict,
+    run_payload=run_blob,
+    holds_constants=False,
+)
+
+
+@final
+class DemoPartitioner(SharedPartitioner):
+    backend = BACKEND
+
+    def __init__(self, target_device: str | None = None, **options: Any) -> None:
+        super().__init__(target_device=target_device, **options)

@@ -1,0 +1,53 @@
+"""The demo backend's payload: ExecuTorch's demo text format, with operand slots after each debug handle.
+
+    1version:0#op:demo::aten.add.Tensor, numel:4, dtype:torch.float32<debug_handle>1 in:0 1 out:2#
+
+Slots count the delegate's inputs, then its outputs, then values that only it sees.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
+    "aten.add.Tensor": torch.add,
+    "aten.mm.default": torch.mm,
+    "aten.sin.default": torch.sin,
+}
+
+
+@dataclass(frozen=True)
+class Instruction:
+    operator: str
+    # Of the result; with dynamic shapes, the most that it can be.
+    numel: int
+    debug_handle: int
+    reads: list[int]
+    writes: int
+
+    def __str__(self) -> str:
+        return (
+            f"op:demo::{self.operator}, numel:{self.numel}, dtype:torch.float32"
+            f"<debug_handle>{self.debug_handle} in:{' '.join(map(str, self.reads))} out:{self.writes}#"
+        )
+
+
+def write_blob(instructions: Sequence[Instruction]) -> bytes:
+    return f"{len(instructions)}version:0#{''.join(map(str, instructions))}".encode()
+
+
+def run_blob(
+    blob: bytes, named_data: Mapping[str, bytes], arguments: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Does in PyTorch what `runtime/` does in C++."""
+    slots = dict(enumerate(arguments))
+    outputs = []
+    for operator, reads, writes in re.findall(
+        r"op:demo::([^,]+),[^#]* in:([\d ]+) out:(\d+)#", blob.decode()
+    ):
+        slots[int(writes)] = OPERATORS[operator](*(slots[int(read)] for read in reads.split()))
+        if int(writes) < len(arguments):
+            outputs.append(int(writes))
+    return [slots[slot] for slot in sorted(outputs)]

@@ -1,0 +1,33 @@
+"""What a backend's BUILD file needs."""
+
+load(":defs.bzl", "pytest_test")
+
+def backend_library(name, data = []):
+    """The Python files of a backend. The front end finds it by its directory.
+
+    Args:
+      name: the directory's name.
+      data: files that it reads at run time.
+    """
+    native.py_library(
+        name = name,
+        srcs = native.glob(["**/*.py"], exclude = ["tests/**"]),
+        data = data,
+        # Not to other backends, and to the front end only by discovery.
+        visibility = ["//backends:__pkg__", "//tests:__subpackages__"],
+        deps = ["//exir_ext"],
+    )
+
+def backend_conformance_test(name, backend):
+    """Checks what users may expect of any backend.
+
+    Args:
+      name: the target's name.
+      backend: the backend's name.
+    """
+    pytest_test(
+        name = name,
+        srcs = ["//tests/conformance:conformance_test.py"],
+        env = {"PTEKIT_CONFORMANCE_BACKEND": backend},
+        deps = ["//tests/support"],
+    )

@@ -1,0 +1,83 @@
+"""Rules that make `.pte` and `.ptd` files during the build, with no network and no GPU."""
+
+def _run_hermetically(ctx, tool, arguments, inputs, outputs):
+    ctx.actions.run(
+        executable = tool,
+        arguments = arguments,
+        inputs = inputs,
+        outputs = outputs,
+        env = {
+            "CUDA_VISIBLE_DEVICES": "",
+            "HF_HUB_OFFLINE": "1",
+            # Sums, and so eager's outputs, depend on how the work is split.
+            "OMP_NUM_THREADS": "1",
+            "PATH": "/usr/bin:/bin",
+            "PYTHONHASHSEED": "0",
+        },
+        execution_requirements = {"block-network": ""},
+        mnemonic = "ExportPte",
+        progress_message = "Generating %{label}",
+    )
+
+def _pte_fixtures_impl(ctx):
+    outs = ctx.outputs.outs
+    if len({out.dirname: None for out in outs}) != 1:
+        fail("outs must all be in one directory, which the generator gets as --outdir")
+    _run_hermetically(ctx, ctx.executable.generator, ["--outdir", outs[0].dirname] + ctx.attr.arguments, [], outs)
+    return DefaultInfo(files = depset(outs), runfiles = ctx.runfiles(outs))
+
+pte_fixtures = rule(
+    _pte_fixtures_impl,
+    attrs = {
+        "arguments": attr.string_list(doc = "Further arguments for the generator."),
+        "generator": attr.label(
+            doc = "A py_binary that takes `--outdir DIR`.",
+            executable = True,
+            # It is pure Python, so a second configuration would only repeat work.
+            cfg = "target",
+            mandatory = True,
+        ),
+        "outs": attr.output_list(doc = "The files that it writes.", mandatory = True, allow_empty = False),
+    },
+    doc = "Runs a generator. Starting one takes seconds, so let it write several fixtures.",
+)
+
+def _pte_export_impl(ctx):
+    outs = [ctx.outputs.out] + ([ctx.outputs.samples] if ctx.outputs.samples else [])
+    arguments = ["export", "%s:%s" % (ctx.file.src.path, ctx.attr.function), "-o", ctx.outputs.out.path]
+    arguments += ["--backend", ctx.attr.backend, "--io", ctx.attr.io]
+    arguments += ["--option=%s=%s" % option for option in ctx.attr.options.items()]
+    arguments += ["--samples", ctx.outputs.samples.path] if ctx.outputs.samples else []
+    _run_hermetically(ctx, ctx.executable._ptekit, arguments, [ctx.file.src] + ctx.files.data, outs)
+    return DefaultInfo(files = depset(outs), runfiles = ctx.runfiles(outs))
+
+_pte_export = rule(
+    _pte_export_impl,
+    attrs = {
+        "backend": attr.string(mandatory = True),
+        "data": attr.label_list(allow_files = True),
+        "function": attr.string(mandatory = True),
+        "io": attr.string(default = "host", values = ["host", "device"]),
+        "options": attr.string_dict(),
+        "out": attr.output(mandatory = True),
+        "samples": attr.output(),
+        "src": attr.label(allow_single_file = [".py"], mandatory = True),
+        "_ptekit": attr.label(default = "//:ptekit", executable = True, cfg = "target"),
+    },
+)
+
+def pte_export(name, model, backend, out = None, **kwargs):
+    """Runs `ptekit export`.
+
+    Args:
+      name: the target's name.
+      model: `FILE.py:FUNCTION`, where FILE.py is a label.
+      backend: a backend's name.
+      out: the program's file; NAME.pte by default.
+      **kwargs: `options`, a dict; `io`; `samples`, a .ptd for the example inputs and eager's outputs;
+        `data`, the files that the model's file imports or reads; and the common attributes.
+    """
+    src, _, function = model.rpartition(":")
+    if not src.endswith(".py"):
+        fail("model must be FILE.py:FUNCTION, not %r" % model)
+    _pte_export(name = name, src = src, function = function, backend = backend, out = out or name + ".pte", **kwargs)
