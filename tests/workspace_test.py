@@ -1,0 +1,86 @@
+"""Runs Bazel itself, in scratch copies of the repository."""
+
+import json
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+# What this test's runfiles hold beside the sources.
+GENERATED = ("__pycache__", "workspace", "*.pte", "*.ptd", "*.transfers.txt")
+
+
+@contextmanager
+def checkout(home, *flags):
+    """A copy of the repository for a user whose home is `home`. Yields its path, and a way to run Bazel."""
+    root, cache = home / "checkout", home / "cache"
+    shutil.copytree(".", root, ignore=shutil.ignore_patterns(*GENERATED))
+    cache.mkdir()
+    # Installing takes minutes, so the environments are this run's, under the other user's paths.
+    for variable in ("PTEKIT_TOOLCHAIN", "PTEKIT_PYTHON_ENV"):
+        (cache / Path(os.environ[variable]).name).symlink_to(os.environ[variable])
+    environment = {"HOME": str(home), "PATH": os.environ["PATH"], "PTEKIT_CACHE": str(cache)}
+
+    def bazel(command, *arguments, cwd=root):
+        options = flags if command in ("build", "run", "test") else ()
+        line = [root / "tools/bazel", command, *options, *arguments]
+        result = subprocess.run(line, cwd=cwd, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result
+
+    try:
+        yield root, bazel
+    finally:
+        bazel("clean", "--expunge")
+
+
+def build_fixtures(root, bazel):
+    """The fixtures' contents, and how each generator's result came about."""
+    log = root / "executions.json"
+    bazel("build", "//tests/fixtures", f"--execution_log_json_file={log}")
+    spawns = json.loads("[" + log.read_text().replace("}{", "},{") + "]")
+    files = (root / "bazel-bin/tests/fixtures").glob("*.pt[ed]")
+    return {file.name: file.read_bytes() for file in files}, [spawn["runner"] for spawn in spawns]
+
+
+def test_fixtures_are_reproducible_and_another_user_takes_them_from_the_cache(tmp_path):
+    built_for_this_test = {file.name: file.read_bytes() for file in Path("tests/fixtures").glob("*.pt[ed]")}
+    shared_cache = f"--disk_cache={tmp_path / 'disk_cache'}"
+    with checkout(tmp_path / "one", shared_cache) as (root, bazel):
+        # A new output base is what `bazel clean` leaves.
+        fixtures, runners = build_fixtures(root, bazel)
+        assert fixtures == built_for_this_test
+        assert len(runners) == 3
+        assert all(runner.endswith("sandbox") for runner in runners)
+    with checkout(tmp_path / "another", shared_cache) as (root, bazel):
+        assert build_fixtures(root, bazel) == (fixtures, ["disk cache hit"] * 3)
+
+
+def test_a_scaffolded_backend_works_with_no_other_edit(tmp_path):
+    with checkout(tmp_path) as (root, bazel):
+        bazel("run", "//:ptekit", "--", "new-backend", "my_npu")
+        assert "my_npu: relu and sin" in bazel("run", "//:ptekit", "--", "backends").stdout
+
+        folder = root / "my models"
+        folder.mkdir()
+        (folder / "m.py").write_text(
+            "import torch\n\n\ndef relu():\n    return torch.nn.ReLU(), (torch.ones(3),)\n"
+        )
+        exported = bazel(
+            "run",
+            "//:ptekit",
+            "--",
+            "export",
+            "m.py:relu",
+            "--backend",
+            "my_npu",
+            "-o",
+            "a b.pte",
+            cwd=folder,
+        )
+        assert "partitions      1 (my_npu" in exported.stdout
+        assert b"MyNpuBackend" in (folder / "a b.pte").read_bytes()
+
+        shutil.rmtree(folder)
+        bazel("test", "//backends/my_npu:all", "//tools/lint")
