@@ -11,7 +11,6 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir._serialize.data_serializer import DataPayload
 from executorch.exir.dialects._ops import ops as dialect_ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
-from executorch.exir.passes.executorch_prim_ops_registry import _EXECUTORCH_SYM_OPS
 from executorch.exir.passes.replace_view_copy_with_view_pass import _ViewSpec
 from executorch.exir.program._program import _generate_edge_program
 from executorch.exir.tracer import _default_decomposition_table
@@ -32,11 +31,6 @@ def unwrap_edge_operator(target: Any) -> Any:
 def edge_operator(op: OpOverload) -> Any:
     name, overload = op.__name__.split(".")
     return getattr(getattr(getattr(dialect_ops.edge, op.namespace), name), overload)
-
-
-def is_built_into_runtime(target: Any) -> bool:
-    """Whether the runtime's core has this size operator, with no kernel library."""
-    return target in _EXECUTORCH_SYM_OPS
 
 
 @cache

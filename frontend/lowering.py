@@ -1,6 +1,8 @@
 """`ptekit.lower`: checks its arguments, and picks the way to lower."""
 
+import os
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
@@ -11,6 +13,7 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.device.config import IO_CHOICES
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line, unknown_name
+from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.options import parse_for_each
 from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.lists import unmatched_modules
@@ -33,6 +36,8 @@ def lower(
     dynamic_shapes: Any = None,
     io: str = "host",
     constant_methods: Mapping[str, Any] | None = None,
+    *,
+    kernel_yaml: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
 ) -> Lowered:
     """Lowers a model to an ExecuTorch program. The model and its weights are left as they are.
 
@@ -44,6 +49,7 @@ def lower(
         dynamic_shapes: for a module, as `torch.export.export` takes them. Each needs an upper bound.
         io: where the inputs and outputs of methods live, "host" or "device".
         constant_methods: values by name, each stored as a method that returns it.
+        kernel_yaml: files that declare your own CPU kernels, beside those that ExecuTorch ships.
     """
     stages = _stages(backend, options)
     judges = [stage for stage in stages if isinstance(stage, Judge)]
@@ -54,6 +60,11 @@ def lower(
         raise UsageError(
             f'io="device" needs a target_device, and with {names} every tensor between calls is on the host'
         )
+    paths = [kernel_yaml] if isinstance(kernel_yaml, str | os.PathLike) else kernel_yaml
+    # A program that is wholly delegated is spared reading ExecuTorch's list. The user's are read at once.
+    kernels = cache(lambda: KernelLibrary.shipped().extended(paths))
+    if paths:
+        kernels()
     methods = exported_methods(model, example_inputs, dynamic_shapes)
     if repeated := sorted(methods.keys() & (constant_methods or {}).keys()):
         raise UsageError(f"{repeated[0]!r} names both a method and a constant method")
@@ -70,7 +81,7 @@ def lower(
         else:
             edge = delegate_by_standard_flow(methods, stages, report)
         announce("emitting the program")
-        program = emit(edge, constant_methods, io)
+        program = emit(edge, constant_methods, io, kernels)
     except PtekitError:
         raise
     except Exception as error:

@@ -28,5 +28,5 @@ def save_samples(path: str | os.PathLike[str], calls: Mapping[str, Sequence[tupl
                             f"{role} {position} of {method} is {value!r}: samples hold tensors and numbers"
                         )
                     tensors[f"{method}/{number}/{role}/{position}"] = torch.as_tensor(value)
-    write_atomically(Path(path), lambda file: file.write(tensor_file(tensors)))
+    write_atomically(Path(path), tensor_file(tensors))
     return Path(path)

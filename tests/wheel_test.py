@@ -12,7 +12,11 @@ def test_the_wheel_holds_the_product_and_its_command(tmp_path):
     shutil.copytree(".", checkout, ignore=shutil.ignore_patterns("bazel-*", ".*", "src", "__pycache__"))
     (path,) = WheelBuilder(str(checkout)).build(directory=str(tmp_path), versions=["standard"])
 
-    files = [file.relative_to(checkout) for file in checkout.rglob("*") if file.suffix in (".py", ".typed")]
+    files = [
+        file.relative_to(checkout)
+        for file in checkout.rglob("*")
+        if file.is_file() and file.name != "BUILD.bazel"
+    ]
     product = {
         str(Path("ptekit", file)) for file in files if file.parts[0] in PRODUCT and "tests" not in file.parts
     }

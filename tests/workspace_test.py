@@ -22,11 +22,11 @@ def checkout(home, *flags):
         (cache / Path(os.environ[variable]).name).symlink_to(os.environ[variable])
     environment = {"HOME": str(home), "PATH": os.environ["PATH"], "PTEKIT_CACHE": str(cache)}
 
-    def bazel(command, *arguments, cwd=root):
+    def bazel(command, *arguments, cwd=root, status=0):
         options = flags if command in ("build", "run", "test") else ()
         line = [root / "tools/bazel", command, *options, *arguments]
         result = subprocess.run(line, cwd=cwd, env=environment, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout + result.stderr
+        assert result.returncode == status, result.stdout + result.stderr
         return result
 
     try:
@@ -84,3 +84,10 @@ def test_a_scaffolded_backend_works_with_no_other_edit(tmp_path):
 
         shutil.rmtree(folder)
         bazel("test", "//backends/my_npu:all", "//tools/lint")
+
+
+def test_a_missing_kernel_fails_the_build(tmp_path):
+    with checkout(tmp_path) as (_, bazel):
+        errors = bazel("build", "//tests/runtime/selective:too_few_kernels", status=1).stderr
+    assert "no kernel serves:" in errors
+    assert "et_copy::_h2d_copy.out with the key v1/6;0,1|6;0,1|6;0,1" in errors

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import describe
-from ptekit.exir_ext.program.cpu_kernels import check_cpu_kernels
+from ptekit.exir_ext.kernels import KernelLibrary, Needs
+from ptekit.exir_ext.program.cpu_kernels import check_cpu_operators
 
 _SAVED_HANDLE = "ptekit_saved_handle"
 
@@ -27,21 +28,27 @@ _SAVED_HANDLE = "ptekit_saved_handle"
 # Otherwise the emitter refuses tensors that would record gradients.
 @torch.no_grad()
 def emit(
-    methods: Mapping[str, ExportedProgram], constant_methods: Mapping[str, Any] | None, io: str
+    methods: Mapping[str, ExportedProgram],
+    constant_methods: Mapping[str, Any] | None,
+    io: str,
+    kernels: Callable[[], KernelLibrary],
 ) -> ExecutorchProgramManager:
-    """`methods` are edge programs, with their delegates in place."""
+    """`methods` are edge programs, with their delegates in place. `kernels` is called only if needed."""
     for edge in methods.values():
         _make_inputs_contiguous(edge)
-        check_cpu_kernels(edge)
+        check_cpu_operators(edge, kernels)
         programs.keep_initial_values(edge)
     config = executorch_config(io, remove_view_copy=all(map(_views_fit_their_bases, methods.values())))
     constant_methods = dict(constant_methods) if constant_methods else None
     with warnings.catch_warnings():
         # It says that initial values are dropped, even when they are kept.
         warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
-        return EdgeProgramManager(dict(methods), constant_methods, unchecked_edge_config()).to_executorch(
+        program = EdgeProgramManager(dict(methods), constant_methods, unchecked_edge_config()).to_executorch(
             config
         )
+    if (needs := Needs.of_programs([program.executorch_program])).operators:
+        needs.check(kernels())
+    return program
 
 
 def _views_fit_their_bases(edge: ExportedProgram) -> bool:

@@ -135,7 +135,7 @@ def test_a_hub_model(folder, model):
         (["models.py:net", "--input", "2x-3"], 2, "cannot read the input '2x-3'"),
         (["models.py:net", "--input", "2x3:float"], 2, "unknown dtype 'float'"),
         (["models.py:net", "-o", "missing/a.pte"], 2, "there is no directory missing"),
-        (["models.py:net", "-o", "models.py"], 2, "is the model itself"),
+        (["models.py:net", "-o", "models.py"], 2, "is an input"),
         (["models.py:nett"], 2, "has no function 'nett'"),
         (["models.py:no_inputs"], 2, "must return a module and a tuple"),
         (["models.py"], 2, "give FILE.pt2, FILE.py:FUNCTION"),

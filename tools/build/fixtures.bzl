@@ -1,6 +1,7 @@
 """Rules that make `.pte` and `.ptd` files during the build, with no network and no GPU."""
 
-def _run_hermetically(ctx, tool, arguments, inputs, outputs):
+def run_hermetically(ctx, tool, arguments, inputs, outputs):
+    """Runs a Python tool where its result can depend on nothing but its inputs."""
     ctx.actions.run(
         executable = tool,
         arguments = arguments,
@@ -23,7 +24,7 @@ def _pte_fixtures_impl(ctx):
     outs = ctx.outputs.outs
     if len({out.dirname: None for out in outs}) != 1:
         fail("outs must all be in one directory, which the generator gets as --outdir")
-    _run_hermetically(ctx, ctx.executable.generator, ["--outdir", outs[0].dirname] + ctx.attr.arguments, [], outs)
+    run_hermetically(ctx, ctx.executable.generator, ["--outdir", outs[0].dirname] + ctx.attr.arguments, [], outs)
     return DefaultInfo(files = depset(outs), runfiles = ctx.runfiles(outs))
 
 pte_fixtures = rule(
@@ -48,7 +49,8 @@ def _pte_export_impl(ctx):
     arguments += ["--backend", ctx.attr.backend, "--io", ctx.attr.io]
     arguments += ["--option=%s=%s" % option for option in ctx.attr.options.items()]
     arguments += ["--samples", ctx.outputs.samples.path] if ctx.outputs.samples else []
-    _run_hermetically(ctx, ctx.executable._ptekit, arguments, [ctx.file.src] + ctx.files.data, outs)
+    arguments += ["--yaml=" + file.path for file in ctx.files.kernel_yaml]
+    run_hermetically(ctx, ctx.executable._ptekit, arguments, [ctx.file.src] + ctx.files.data + ctx.files.kernel_yaml, outs)
     return DefaultInfo(files = depset(outs), runfiles = ctx.runfiles(outs))
 
 _pte_export = rule(
@@ -58,6 +60,7 @@ _pte_export = rule(
         "data": attr.label_list(allow_files = True),
         "function": attr.string(mandatory = True),
         "io": attr.string(default = "host", values = ["host", "device"]),
+        "kernel_yaml": attr.label_list(allow_files = True),
         "options": attr.string_dict(),
         "out": attr.output(mandatory = True),
         "samples": attr.output(),
@@ -75,7 +78,7 @@ def pte_export(name, model, backend, out = None, **kwargs):
       backend: a backend's name.
       out: the program's file; NAME.pte by default.
       **kwargs: `options`, a dict; `io`; `samples`, a .ptd for the example inputs and eager's outputs;
-        `data`, the files that the model's file imports or reads; and the common attributes.
+        `data`, the files that the model's file imports or reads; `kernel_yaml`, your own CPU kernels; and the common attributes.
     """
     src, _, function = model.rpartition(":")
     if not src.endswith(".py"):

@@ -1,0 +1,156 @@
+"""Reads ExecuTorch's `functions.yaml` format."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch._ops import OpOverloadPacket
+from torchgen.model import BackendMetadata, DispatchKey, Location, NativeFunction
+
+from ptekit.exir_ext.errors import first_line, unknown_name
+from ptekit.exir_ext.graph.operators import find_operator
+from ptekit.exir_ext.kernels.index import ETKernelIndex, ETParsedYaml, Kernels
+from ptekit.exir_ext.kernels.keys import DEFAULT_KEY, ETKernelKey, dim_order, dtype_names
+from ptekit.exir_ext.kernels.signature import qualified_name, runtime_key
+from ptekit.exir_ext.kernels.yaml_file import Value, read_yaml
+
+MAX_KEYS_PER_FILE = 65_536
+
+_FIELDS = ("op", "func", "kernels", "type_alias", "dim_order_alias", "dispatch")
+# Fields of PyTorch's own format, which say nothing about kernels.
+_IGNORED_FIELDS = (
+    *("variants", "tags", "cpp_no_default_args", "device_check", "device_guard", "python_module", "autogen"),
+    *("structured", "structured_inherits", "structured_delegate", "precomputed", "manual_cpp_binding"),
+)
+# These names go into C++ as they are.
+_IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
+_OPERATOR = re.compile(rf"({_IDENTIFIER}::)?{_IDENTIFIER}(\.{_IDENTIFIER})?")
+_KERNEL = re.compile(rf"{_IDENTIFIER}(::{_IDENTIFIER})*")
+
+
+@dataclass(frozen=True)
+class Entry:
+    function: NativeFunction
+    kernels: Kernels
+    source: Value
+
+
+def read_functions_yaml(path: str | os.PathLike[str]) -> ETParsedYaml:
+    """Keys are as the file writes them. `KernelLibrary` has them as the runtime does, and with namespaces."""
+    entries: dict[object, Entry] = {}
+    for entry in read_entries(Path(path)):
+        if (earlier := entries.setdefault(entry.function.func.name, entry)) is not entry:
+            raise entry.source.error(
+                f"{qualified_name(entry.function)} and {qualified_name(earlier.function)} cannot share an "
+                "ETKernelIndex, which ignores namespaces: use KernelLibrary"
+            )
+    index = {entry.function.func.name: entry.kernels for entry in entries.values() if entry.kernels}
+    return ETParsedYaml([entry.function for entry in entries.values()], ETKernelIndex(index))
+
+
+def read_entries(path: Path) -> list[Entry]:
+    root = read_yaml(path)
+    entries: dict[str, Entry] = {}
+    keys = 0
+    for value in root.items("the file") if root else []:
+        entry = _entry(value, MAX_KEYS_PER_FILE - keys)
+        keys += len(entry.kernels)
+        name = qualified_name(entry.function)
+        if (earlier := entries.setdefault(name, entry)) is not entry:
+            raise value.error(f"{name} has an entry already, on line {earlier.source.line}")
+    return list(entries.values())
+
+
+def _entry(value: Value, room: int) -> Entry:
+    fields = _known_fields(value, "an entry", _FIELDS, _IGNORED_FIELDS)
+    if ("op" in fields) == ("func" in fields):
+        raise value.error("an entry needs either `op`, an ATen operator's name, or `func`, a schema")
+    function = _function(fields.get("op") or fields["func"], is_schema="func" in fields)
+    types = _aliases(fields.get("type_alias"), dtype_names)
+    orders = _aliases(fields.get("dim_order_alias"), dim_order)
+
+    kernels: Kernels = {}
+    texts: set[str] = set()
+    for item in fields["kernels"].items("kernels") if "kernels" in fields else []:
+        parts = _known_fields(item, "a kernel", ("kernel_name", "arg_meta"))
+        if "kernel_name" not in parts:
+            raise item.error("a kernel needs a kernel_name")
+        kernel, meta = _kernel(parts["kernel_name"]), parts.get("arg_meta")
+        args = {name: pair.plain() for name, pair in meta.fields("arg_meta").items()} if meta else {}
+        with (meta or item).blamed():
+            keys = ETKernelKey.gen_from_yaml(args, types, orders) if args else [DEFAULT_KEY]
+            new_texts = [runtime_key(function, key).to_native_string() for key in keys]
+        if repeated := sorted(texts.intersection(new_texts)):
+            raise item.error(f"{qualified_name(function)} has a kernel for the key {repeated[0]} already")
+        texts.update(new_texts)
+        kernels |= dict.fromkeys(keys, kernel)
+        if len(kernels) > room:
+            raise item.error(f"the file has more than the limit of {MAX_KEYS_PER_FILE} keys")
+    if not kernels and "dispatch" in fields:
+        kernels = _dispatched(fields["dispatch"])
+    return Entry(function, kernels, value)
+
+
+def _known_fields(
+    value: Value, what: str, known: tuple[str, ...], ignored: tuple[str, ...] = ()
+) -> dict[str, Value]:
+    fields = value.fields(what)
+    for name, field in fields.items():
+        if name not in known and name not in ignored:
+            raise field.error(unknown_name("field", name, known))
+    return fields
+
+
+def _function(value: Value, *, is_schema: bool) -> NativeFunction:
+    text = " ".join(value.text("an operator").split())
+    name = text.partition("(")[0] if is_schema else text
+    if not _OPERATOR.fullmatch(name):
+        raise value.error(f"{name!r} is not an operator's name, such as add.out or mine::scale.out")
+    if not is_schema:
+        op = find_operator(name if "::" in name else f"aten::{name}")
+        op = getattr(op, "default", None) if isinstance(op, OpOverloadPacket) else op
+        if op is None or op.namespace != "aten":
+            raise value.error(f"ATen has no operator {name}: declare one of your own with `func`")
+        text = str(op._schema)
+    # torchgen holds schemas to PyTorch's own rules. It wants this tag on whatever sounds random,
+    # and without `dispatch` it assumes a composite kernel, which some operators may not have.
+    tags = ["nondeterministic_seeded"] if re.search("rand|dropout|Generator", text) else []
+    try:
+        entry = {"func": text, "dispatch": {}, "tags": tags}
+        return NativeFunction.from_yaml(entry, Location(str(value.path), value.line), set(tags))[0]
+    except Exception as error:
+        raise value.error(
+            f"cannot read the schema {text!r}: {first_line(error).removeprefix('AssertionError: ')}"
+        ) from None
+
+
+def _aliases(value: Value | None, parse: Callable[[Any], Any]) -> dict[str, Any]:
+    aliases = {}
+    for name, definition in value.fields("the aliases").items() if value else ():
+        plain = definition.plain()
+        with definition.blamed():
+            aliases[name] = parse(plain)
+    return aliases
+
+
+def _kernel(value: Value) -> BackendMetadata:
+    """`mine::scale_out` stands for the C++ function `mine::native::scale_out`."""
+    if not _KERNEL.fullmatch(name := value.text("a kernel's name")):
+        raise value.error(f"{name!r} is not a C++ function's name")
+    namespace, _, function = name.rpartition("::")
+    return BackendMetadata(function, structured=False, cpp_namespace=f"{namespace or 'at'}::native")
+
+
+def _dispatched(value: Value) -> Kernels:
+    """PyTorch's form, with a kernel per dispatch key. The CPU's, or else a composite one, is the default."""
+    by_key = {}
+    for keys, name in value.fields("dispatch").items():
+        for key in map(str.strip, keys.split(",")):
+            if key not in DispatchKey.__members__:
+                raise name.error(f"{key!r} is not a dispatch key, such as CPU")
+            by_key[key] = _kernel(name)
+    usable = [key for key in sorted(by_key) if key == "CPU" or key.startswith("Composite")]
+    return {DEFAULT_KEY: by_key[usable[0]]} if usable else {}

@@ -1,0 +1,116 @@
+"""What programs ask of a runtime: kernels and delegates."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from executorch.exir import schema
+
+from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.exir_ext.executorch_internals import parse_pte
+from ptekit.exir_ext.kernels.keys import ETKernelKey, ETKernelKeyOpArgMeta, dtype_name
+from ptekit.exir_ext.kernels.library import Kernel, KernelLibrary
+
+# Beside the namespace executorch_prim, the runtime's core has these, whatever kernels are linked.
+_BUILT_IN = ("aten::sym_size.int", "aten::sym_numel", "aten::_local_scalar_dense")
+
+
+def is_built_in(operator: str) -> bool:
+    return operator.startswith("executorch_prim::") or operator in _BUILT_IN
+
+
+@dataclass(frozen=True)
+class Needs:
+    # The keys that each operator is called with. Both are sorted.
+    operators: dict[str, list[ETKernelKey]]
+    delegates: list[str]
+
+    @staticmethod
+    def of_files(paths: Iterable[str | os.PathLike[str]]) -> Needs:
+        return Needs.of_programs([_read_program(Path(path)) for path in paths])
+
+    @staticmethod
+    def of_programs(programs: Iterable[schema.Program]) -> Needs:
+        plans = [plan for program in programs for plan in program.execution_plan]
+        operators: dict[str, list[ETKernelKey]] = {}
+        calls = {call for plan in plans for call in _calls(plan)}
+        for name, key in sorted(calls, key=lambda call: (call[0], call[1].to_native_string())):
+            operators.setdefault(name, []).append(key)
+        return Needs(operators, sorted({delegate.id for plan in plans for delegate in plan.delegates}))
+
+    def served_by(self, library: KernelLibrary) -> dict[tuple[str, ETKernelKey], Kernel | None]:
+        """The kernel for each operator and key, apart from the operators that are built in."""
+        return {
+            (name, key): library.find(name, key)
+            for name, keys in self.operators.items()
+            if not is_built_in(name)
+            for key in keys
+        }
+
+    def check(self, library: KernelLibrary) -> None:
+        missing = [
+            f"\n  {name} with the key {key.to_native_string()} ({describe_key(key)})"
+            for (name, key), kernel in self.served_by(library).items()
+            if kernel is None
+        ]
+        if missing:
+            raise PtekitError(f"no kernel serves:{''.join(missing)}")
+
+    def selected_operators_yaml(self) -> str:
+        """The `selected_operators.yaml` that ExecuTorch's code generator reads."""
+        flags = {"is_root_operator": True, "is_used_for_training": True, "include_all_overloads": False}
+        return yaml.safe_dump(
+            {
+                "include_all_operators": False,
+                "include_all_non_op_selectives": False,
+                "operators": {name: dict(flags) for name in self.operators},
+                "et_kernel_metadata": {
+                    name: [key.to_native_string() for key in keys] for name, keys in self.operators.items()
+                },
+                "kernel_metadata": {},
+                "custom_classes": [],
+                "build_features": [],
+            }
+        )
+
+
+def describe_key(key: ETKernelKey) -> str:
+    return (
+        " ".join(f"{meta.dtype}[{','.join(map(str, meta.dim_order))}]" for meta in key.arg_meta)
+        or "no tensors"
+    )
+
+
+def _calls(plan: schema.ExecutionPlan) -> set[tuple[str, ETKernelKey]]:
+    calls = set()
+    for step in (instruction.instr_args for chain in plan.chains for instruction in chain.instructions):
+        if isinstance(step, schema.KernelCall):
+            operator, values = plan.operators[step.op_index], (plan.values[index].val for index in step.args)
+            tensors = (
+                ETKernelKeyOpArgMeta("", dtype_name(value.scalar_type), tuple(value.dim_order))
+                for value in values
+                if isinstance(value, schema.Tensor)
+            )
+            name = f"{operator.name}.{operator.overload}" if operator.overload else operator.name
+            calls.add((name, ETKernelKey(tuple(tensors))))
+    return calls
+
+
+def _read_program(path: Path) -> schema.Program:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    if data[4:6] != b"ET":
+        raise UsageError(f"{path} is not an ExecuTorch program")
+    try:
+        program = parse_pte(data).program
+        for plan in program.execution_plan:
+            _calls(plan)
+    except Exception as error:
+        raise UsageError(f"{path} is damaged or cut short: {first_line(error)}") from error
+    return program

@@ -1,0 +1,56 @@
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ptekit.exir_ext.errors import PtekitError
+from ptekit.frontend.commands.result import Result, prints_result
+from ptekit.frontend.discovery import backend_names, load_backend
+from ptekit.frontend.scaffold import scaffold
+
+
+@click.command()
+@prints_result
+def backends() -> Result:
+    """Lists each backend and its options."""
+    from ptekit.exir_ext.options import as_text
+
+    data: list[dict[str, Any]] = []
+    lines = []
+    for name in backend_names():
+        try:
+            backend = load_backend(name)
+        except PtekitError as error:
+            data.append({"name": name, "error": str(error)})
+            lines.append(f"{name}: unavailable: {error}")
+            continue
+        options = [
+            {"name": option.name, "default": option.default, "description": option.metadata["description"]}
+            for option in fields(backend.options)
+        ]
+        data.append(
+            {
+                "name": backend.name,
+                "delegate_id": backend.delegate_id,
+                "summary": backend.summary,
+                "options": options,
+            }
+        )
+        lines.append(f"{backend.name}: {backend.summary}")
+        for option in options:
+            default = (
+                f" (default: {as_text(option['default'])})" if option["default"] not in (None, ()) else ""
+            )
+            lines.append(f"  {option['name']:<22}{option['description']}{default}")
+    return Result(data, "\n".join(lines))
+
+
+@click.command("new-backend")
+@click.argument("name")
+@prints_result
+def new_backend(name: str) -> Result:
+    """Writes backends/NAME/: a working backend to start from. Run it at the root of a checkout."""
+    files = [str(path) for path in scaffold(name, Path("backends"))]
+    lines = [*(f"wrote {file}" for file in files), f"try it: tools/bazel test //backends/{name}:all"]
+    return Result({"files": files}, "\n".join(lines))

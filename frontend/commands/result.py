@@ -1,0 +1,48 @@
+"""How a command ends: its result on standard output, an error on standard error, and an exit status."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import click
+
+from ptekit.exir_ext.errors import PtekitError, UsageError
+from ptekit.frontend.terminal import working
+
+
+@dataclass(frozen=True)
+class Result:
+    # For --json.
+    data: Any
+    text: str
+    # A check can fail and still have findings to show.
+    failure: PtekitError | None = None
+
+
+def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
+    """Gives a command --json and --debug."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+    @click.option("--debug", is_flag=True, help="Show tracebacks, and the libraries' warnings.")
+    @wraps(command)
+    def run(as_json: bool, debug: bool, **arguments: Any) -> None:
+        try:
+            with working(debug=debug):
+                result = command(**arguments)
+        except PtekitError as error:
+            if debug:
+                raise
+            result = Result({}, "", error)
+        if as_json:
+            data = {**result.data, "error": str(result.failure)} if result.failure else result.data
+            click.echo(json.dumps(data, indent=2, default=str))
+        elif result.text:
+            click.echo(result.text)
+        if result.failure:
+            click.echo(f"error: {result.failure}", err=True)
+            sys.exit(2 if isinstance(result.failure, UsageError) else 1)
+
+    return run
