@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import inspect
 import sys
 import zipfile
 from collections.abc import Callable, Sequence
@@ -129,7 +130,10 @@ def _timm(timm: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torc
 def _torchvision(torchvision: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torch.Tensor]:
     weights = torchvision.models.get_model_weights(name).DEFAULT
     size = getattr(weights.transforms(), "crop_size", [224])[0]
-    module = torchvision.models.get_model(name, weights=weights if pretrained else None)
+    build = torchvision.models.get_model_builder(name)
+    # Even with no weights of its own, a segmentation model would download those of its backbone.
+    backbone = {"weights_backbone": None} if "weights_backbone" in inspect.signature(build).parameters else {}
+    module = build(weights=weights if pretrained else None, **backbone)
     return module, torch.ones(1, 3, size, size)
 
 

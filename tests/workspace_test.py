@@ -7,6 +7,8 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 # What this test's runfiles hold beside the sources.
 GENERATED = ("__pycache__", "workspace", "*.pte", "*.ptd", "*.transfers.txt")
 
@@ -91,3 +93,29 @@ def test_a_missing_kernel_fails_the_build(tmp_path):
         errors = bazel("build", "//tests/runtime/selective:too_few_kernels", status=1).stderr
     assert "no kernel serves:" in errors
     assert "et_copy::_h2d_copy.out with the key v1/6;0,1|6;0,1|6;0,1" in errors
+
+
+@pytest.mark.parametrize(
+    ("missing", "message"),
+    [("g++", "g++ is missing: install"), ("micromamba", "or conda) is missing: install")],
+)
+def test_a_missing_prerequisite_gets_one_line(tmp_path, missing, message):
+    for tool in {
+        "bash",
+        "cat",
+        "cut",
+        "dirname",
+        "flock",
+        "g++",
+        "mkdir",
+        "readlink",
+        "rm",
+        "sha256sum",
+        "uname",
+    } - {missing}:
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    environment = {"PATH": str(tmp_path), "PTEKIT_CACHE": str(tmp_path / "cache")}
+    result = subprocess.run(["tools/bazel", "version"], env=environment, capture_output=True, text=True)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2
+    assert message in line
