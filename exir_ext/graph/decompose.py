@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
@@ -74,7 +75,8 @@ def trace(
     values = [read.meta["val"] for read in inputs]
     fake_mode = detect_fake_mode([*values, node.meta.get("val")]) or FakeTensorMode()
     traced = dispatch_functionalize(call, FunctionalTensorMode()) if functional else call
-    with fake_mode, enable_python_dispatcher(), torch.no_grad():
+    # Composites such as `lstm` would otherwise pick an operator of MKL-DNN, which no runtime has.
+    with fake_mode, enable_python_dispatcher(), torch.no_grad(), _ignore_backend_decomps():
         return make_fx(traced, decomposition_table=decompositions)(*map(stand_in, values))
 
 

@@ -88,19 +88,23 @@ def _check_strided_reads(program: ExportedProgram) -> None:
 
 
 def _make_inputs_contiguous(edge: ExportedProgram) -> None:
-    """A delegate reads its inputs' memory as it lies, so a channels-last tensor is first rearranged."""
+    """A delegate reads its inputs' memory as it lies, so a channels-last tensor is first rearranged.
+
+    Its other readers get the copy too, since CPU kernels refuse to mix it with the delegate's results.
+    """
     calls = edge.graph.find_nodes(op="call_function", target=executorch_call_delegate)
-    strided = [
-        (call, read)
-        for call in calls
-        for read in call.all_input_nodes
-        if not all(map(programs.is_contiguous, programs.tensors_of(read)))
-    ]
+    reads = dict.fromkeys(read for call in calls for read in call.all_input_nodes)
+    strided = [read for read in reads if not all(map(programs.is_contiguous, programs.tensors_of(read)))]
     if not strided:
         return
     editor = Editor(edge)
-    for call, read in strided:
+    position = {node: index for index, node in enumerate(edge.graph.nodes)}
+    for read in strided:
+        readers = sorted((user for user in read.users if user.op != "output"), key=position.__getitem__)
         in_order = list(range(read.meta["val"].dim()))
-        copy = editor.call(call, torch.ops.dim_order_ops._to_dim_order_copy.default, read, dim_order=in_order)
-        call.replace_input_with(read, copy)
+        copy = editor.call(
+            readers[0], torch.ops.dim_order_ops._to_dim_order_copy.default, read, dim_order=in_order
+        )
+        for reader in readers:
+            reader.replace_input_with(read, copy)
     editor.commit()

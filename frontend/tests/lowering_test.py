@@ -115,3 +115,16 @@ def test_save_is_all_or_nothing(tmp_path, monkeypatch):
         ptekit.lower(nn.Tanh(), (X,)).save(path)
     assert list(tmp_path.iterdir()) == [path]
     assert path.read_bytes() == lowered.buffer
+
+
+@on_each_runner
+def test_a_recurrent_layer_decomposes_without_mkldnn(run):
+    model, x = seeded(nn.LSTM(4, 3)), randn(3, 2, 4)
+    assert_matches_eager(run, ptekit.lower(model, (x,)).buffer, model, [x])
+
+
+@on_each_runner
+def test_a_cpu_operator_may_mix_a_channels_last_input_with_a_delegates_result(run):
+    model = Function(lambda x: torch.atan2(x * 2, x))
+    x = randn(1, 4, 3, 5).contiguous(memory_format=torch.channels_last)
+    assert_matches_eager(run, ptekit.lower(model, (x,)).buffer, model, [x])
