@@ -1,35 +1,68 @@
-"""How far the real Vulkan runtime's answers are from eager's, on whole image classifiers."""
+"""How far the real Vulkan runtime's answers are from eager's, on whole models."""
 
+import argparse
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 import ptekit
-from ptekit.tests.support import vision
-from ptekit.tests.support.models import randn
+from ptekit.tests.support import pretrained, vision
+from ptekit.tests.support.models import export, randn
 from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
 
+EXACT, HALF = {"exact_gelu": True}, {"force_fp16": True}
+
 
 @torch.no_grad()
-def row(name: str, exact_gelu: bool) -> str:
-    model, x = vision.classifier(name), randn(1, 3, 224, 224)
-    lowered = ptekit.lower(model, (x,), options={"exact_gelu": exact_gelu})
-    expected, actual = model(x), real_runtime(lowered.buffer, [[x]])[0][0]
-    error = (actual - expected).abs().max() / expected.abs().max()
-    calls = sum(len(gpu_calls(graph)) for graph in vulkan_graphs(lowered.buffer))
-    label = f"{name}, `exact_gelu=True`" if exact_gelu else name
+def row(label: str, model: Any, *calls: Any, options: dict[str, bool] = EXACT, dynamic: Any = None) -> str:
+    lowered = ptekit.lower(export(model, *calls[0], dynamic=dynamic), options=options)
+    pairs = [
+        (model(*inputs), outputs[0])
+        for inputs, outputs in zip(calls, real_runtime(lowered.buffer, calls), strict=True)
+    ]
+    error = torch.stack(
+        [(actual - expected).abs().max() / expected.abs().max() for expected, actual in pairs]
+    ).max()
+    count = sum(len(gpu_calls(graph)) for graph in vulkan_graphs(lowered.buffer))
     report = lowered.report
-    return f"| {label} | {len(report.partitions)} | {len(report.cpu_operators)} | {calls} | {error:.0e} |"
+    return f"| {label} | {len(report.partitions)} | {len(report.cpu_operators)} | {count} | {error:.0e} |"
+
+
+def rows(name: str) -> Iterator[str]:
+    label = name.rpartition("/")[2]
+    if name in pretrained.TEXT:
+        model = pretrained.text_model(name)
+        yield row(label, model, pretrained.tokens(1, 32)[:1])
+        yield row(f"{label}, masked, padded batch", model, pretrained.tokens(2, 32))
+        lengths = [pretrained.tokens(2, length) for length in (128, 17, 2)]
+        yield row(f"{label}, masked, lengths 128, 17 and 2", model, *lengths, dynamic=[{1: 128}] * 2)
+        yield row(f"{label}, masked, `force_fp16`", model, pretrained.tokens(2, 32), options=HALF)
+        return
+    model, x = (
+        pretrained.other_model(name)
+        if name in pretrained.OTHERS
+        else (vision.classifier(name), randn(1, 3, 224, 224))
+    )
+    yield row(label, model, [x])
+    if name == "convnext_tiny":
+        yield row(f"{label}, tanh GELU", model, [x], options={})
+    if name == "resnet18":
+        yield row(f"{label}, `force_fp16`", model, [x], options=HALF)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=[*vision.NAMES, *pretrained.TEXT, *pretrained.OTHERS])
+    names = parser.parse_args().models
     if not HAS_VULKAN_RUNTIME:
         sys.exit("set PTEKIT_VULKAN_RUNTIME to the Vulkan runtime's shared library")
     print("| Model | Partitions | CPU operators | GPU calls | Error |\n|---|---|---|---|---|")
-    for name in vision.NAMES:
-        print(row(name, exact_gelu=False), flush=True)
-    print(row("convnext_tiny", exact_gelu=True))
+    for name in names:
+        for line in rows(name):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """The record that describes a backend. Its partitioner, options and commands derive from it."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ptekit.exir_ext.options import Options, boolean, option
@@ -26,7 +27,7 @@ class Backend:
     # Applied to the whole program before it is partitioned.
     transforms: Sequence[Transform]
     # (node, the nodes that are constants, options). It may be given fake weights, so it reads none.
-    verdict: Callable[[Node, Container[Node], Any], Verdict]
+    verdict: Callable[[Node, Mapping[Node, torch.Tensor], Any], Verdict]
     run_payload: PayloadRunner | None = None
     # If not, weights stay in the outer program and reach the delegate as inputs.
     holds_constants: bool = True

@@ -1,7 +1,8 @@
-"""Reads `--input`, such as `1x3x224x224:float32`."""
+"""Reads `--input`, such as `1x3x224x224:float32`, or `1x2..128:int64` with a dynamic size."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -28,6 +29,8 @@ _DTYPES = {
 class InputSpec:
     shape: tuple[int, ...]
     dtype: torch.dtype
+    # The least size of each dynamic axis. Its largest is in `shape`.
+    least: dict[int, int] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, text: str) -> "InputSpec":
@@ -37,11 +40,17 @@ class InputSpec:
             raise unknown_name("dtype", dtype, _DTYPES)
         inside = shape.strip().strip("[]()").strip().removesuffix(",")
         sizes = re.split(r"\s*[xX,\N{MULTIPLICATION SIGN}]\s*|\s+", inside) if inside else []
-        if not shape.strip() or not all(size.isascii() and size.isdigit() for size in sizes):
+        ranges = [re.fullmatch(r"(?:(\d{1,18})\.\.)?(\d{1,18})", size, re.ASCII) for size in sizes]
+        found = [match for match in ranges if match]
+        if not shape.strip() or len(found) < len(ranges):
             raise UsageError(
-                f"cannot read the input {text!r}: write a shape and a dtype, as in 1x3x224x224:float32"
+                f"cannot read the input {text!r}: write a shape and a dtype, as in 1x3x224x224:float32. "
+                "A dynamic size needs both its bounds, as in 1x2..128:int64"
             )
-        return cls(tuple(map(int, sizes)), _DTYPES[dtype])
+        least = {axis: int(match[1]) for axis, match in enumerate(found) if match[1]}
+        if any(not 0 < size < int(found[axis][2]) for axis, size in least.items()):
+            raise UsageError(f"a range in the input {text!r} must rise, from 1 or more")
+        return cls(tuple(int(match[2]) for match in found), _DTYPES[dtype], least)
 
     def example(self) -> torch.Tensor:
         """Tracing looks at no values. Ones are valid as indices and as masks."""
@@ -49,3 +58,16 @@ class InputSpec:
             return torch.ones(self.shape, dtype=self.dtype)
         except (RuntimeError, TypeError) as error:
             raise UsageError(f"an input of shape {list(self.shape)} does not fit in memory") from error
+
+
+def dynamic_shapes(
+    specs: Sequence[InputSpec], examples: Sequence[torch.Tensor]
+) -> torch.export.ShapesCollection | None:
+    """Export itself finds out which of the dynamic sizes must be equal."""
+    shapes = torch.export.ShapesCollection()
+    for spec, example in zip(specs, examples, strict=True):
+        shapes[example] = {
+            axis: torch.export.Dim.DYNAMIC(min=least, max=spec.shape[axis])
+            for axis, least in spec.least.items()
+        }
+    return shapes if any(spec.least for spec in specs) else None

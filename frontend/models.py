@@ -15,7 +15,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
-from ptekit.frontend.input_specs import InputSpec
+from ptekit.frontend.input_specs import InputSpec, dynamic_shapes
 from ptekit.frontend.tracing import split_arguments
 
 _FORMS = "FILE.pt2, FILE.py:FUNCTION, timm:NAME, torchvision:NAME or hf:NAME"
@@ -25,6 +25,7 @@ _FORMS = "FILE.pt2, FILE.py:FUNCTION, timm:NAME, torchvision:NAME or hf:NAME"
 class Model:
     source: torch.nn.Module | ExportedProgram
     example_inputs: Any = None
+    dynamic_shapes: Any = None
 
     @torch.no_grad()
     def run_example(self) -> tuple[Any, Any]:
@@ -56,7 +57,8 @@ def load_model(name: str, inputs: Sequence[InputSpec] = (), *, pretrained: bool 
         model = _from_function(Path(file), function)
     else:
         raise UsageError(f"cannot tell what model {name!r} is: give {_FORMS}")
-    return Model(model.source, tuple(spec.example() for spec in inputs)) if inputs else model
+    examples = tuple(spec.example() for spec in inputs)
+    return Model(model.source, examples, dynamic_shapes(inputs, examples)) if inputs else model
 
 
 def _from_archive(path: Path) -> Model:
@@ -164,7 +166,11 @@ class _FirstOutput(torch.nn.Module):
         self.model = model
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.model(*inputs)[0]
+        # By name, since a language model's second argument is its cache.
+        names = (str(self.model.main_input_name), "attention_mask", "token_type_ids")
+        if len(inputs) > len(names):
+            raise UsageError(f"an hf: model takes up to these inputs: {', '.join(names)}")
+        return self.model(**dict(zip(names, inputs, strict=False)))[0]
 
 
 _HUBS: dict[str, tuple[str, Callable[[Any, str, bool], tuple[torch.nn.Module, torch.Tensor]]]] = {

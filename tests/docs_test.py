@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ptekit.backends.vulkan.operator_table import operator_table
+
 PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
 
 
@@ -25,3 +27,7 @@ def test_links_lead_to_a_page_and_heading(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+\.md)(?:#([\w-]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_table_of_operators_is_current():
+    assert Path("docs/vulkan-operators.md").read_text() == operator_table()

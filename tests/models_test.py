@@ -1,11 +1,11 @@
-"""Whole image classifiers."""
+"""Whole image classifiers, and small transformers."""
 
 from functools import lru_cache
 
 import pytest
 import torch
 
-from ptekit.tests.support import vision
+from ptekit.tests.support import pretrained, vision
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.doors import by_lower, by_to_backend, by_transform_and_lower
 from ptekit.tests.support.models import export, randn
@@ -51,3 +51,13 @@ def test_dynamic_batch_and_image_size(run):
         buffer, report = by_lower(export(model, x, dynamic=[axes]))
         assert (len(report.partitions), report.cpu_operators) == (1, [])
         assert_matches_eager(run, buffer, model, [x], [smaller], tolerance=1e-3)
+
+
+@on_each_runner
+@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
+def test_transformer_with_padding_at_three_lengths(family, run):
+    model = pretrained.small_text_model(family)
+    calls = [pretrained.tokens(2, length) for length in (32, 17, 2)]
+    buffer, report = by_lower(export(model, *calls[0], dynamic=[{1: 32}] * 2), exact_gelu=True)
+    assert (len(report.partitions), report.cpu_operators) == (1, [])
+    assert_matches_eager(run, buffer, model, *calls, tolerance=1e-4)

@@ -15,7 +15,14 @@ MODEL = seeded(nn.Sequential(nn.Conv2d(3, 4, 3), nn.GELU(), nn.ELU(), Function(t
 
 @pytest.fixture(scope="module")
 def vulkan_then_xnnpack():
-    return ptekit.lower(MODEL, (X,), backend=[VulkanPartitioner(exact_gelu=True), XnnpackPartitioner()])
+    return ptekit.lower(
+        MODEL,
+        (X,),
+        backend=[
+            VulkanPartitioner(exact_gelu=True, operator_blocklist=["aten.elu.default"]),
+            XnnpackPartitioner(),
+        ],
+    )
 
 
 def test_xnnpack_takes_what_vulkan_leaves(vulkan_then_xnnpack):

@@ -1,7 +1,7 @@
 """What the demo backend takes, and how it compiles a partition."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, final
 
@@ -50,7 +50,7 @@ def operands(node: Node) -> list[Node]:
     return list(args.values())
 
 
-def verdict(node: Node, constants: Container[Node], options: DemoOptions) -> Verdict:
+def verdict(node: Node, constants: Mapping[Node, torch.Tensor], options: DemoOptions) -> Verdict:
     try:
         operands(node)
     except Refusal as refusal:

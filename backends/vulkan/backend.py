@@ -9,6 +9,7 @@ from ptekit.backends.vulkan.layout import choose_layouts
 from ptekit.backends.vulkan.lowering import lower_program, verdict
 from ptekit.backends.vulkan.memory import plan_memory
 from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.backends.vulkan.precision import use_half_precision
 from ptekit.backends.vulkan.reference import run_payload
 from ptekit.backends.vulkan.serialize import serialize
 from ptekit.backends.vulkan.validate import validate
@@ -25,6 +26,7 @@ TRANSFORMS = (
     transforms.addmm_to_linear,
     transforms.fold_constants,
     transforms.fold_batch_norm,
+    transforms.fuse_rms_norm,
     transforms.fuse_views,
     transforms.drop_dead_code,
 )
@@ -39,7 +41,9 @@ class VulkanBackend(Preprocessor, BackendDetails):
         # TRANSFORMS again, because `to_edge(...).to_backend(...)` offers no earlier chance.
         transforms.apply_transforms(program, (*TRANSFORMS, transforms.fuse_conv_with_clamp))
         graph = lower_program(program, options)
-        choose_layouts(graph, options.texture_limits)
+        if options.force_fp16:
+            use_half_precision(graph, options.texture_limits)
+        choose_layouts(graph, options)
         if not options.skip_memory_planning:
             plan_memory(graph)
         validate(graph, options.texture_limits)

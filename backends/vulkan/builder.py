@@ -1,14 +1,16 @@
 """Appends calls to a typed graph, refusing any that the runtime would get wrong."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ptekit.backends.vulkan.graph import Call, Constant, Graph, Operand, SymInt, Tensor
+from ptekit.backends.vulkan.graph import Call, Constant, Graph, Operand, SymInt, Tensor, identity
 from ptekit.backends.vulkan.kernels import KERNELS
+from ptekit.backends.vulkan.kernels.pointwise import CONVERT
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.exir_ext.graph.sizes import Dynamic, Shape, bound
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.verdict import Refusal, require
 
 _INT32_MAX = 2**31 - 1
 
@@ -20,36 +22,39 @@ class Builder:
         self.options = options
         self.graph = Graph()
         self.approximations: list[str] = []
-        # About the node being lowered. `result` is PyTorch's shape for it, or for its first result.
+        # About the node being lowered. `result` and `dtype` are PyTorch's for it, or for its first result.
         self.node: torch.fx.Node
         self.result: Shape = ()
+        self.dtype = torch.float32
         self.debug_handles: tuple[int, ...] = ()
         self._producers: dict[Tensor, Call] = {}
         self._symints: dict[Dynamic, SymInt] = {}
         self._axes: dict[Dynamic, tuple[Tensor, int]] = {}
-        self._scalars: dict[str, Constant] = {}
+        self._constants: dict[Any, Constant] = {}
+        self._results: dict[Any, Tensor] = {}
 
     def add_input(self, value: Tensor | SymInt) -> None:
         self.graph.inputs.append(value)
         self.learn_sizes(value)
 
-    def call(self, name: str, *args: Any) -> Tensor:
-        """Calls a kernel, and returns its first result."""
+    def call(self, name: str, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """Calls a kernel, and returns its first result. A call that was made before is not repeated."""
+        key = (name, dtype, identity([*args]))
+        if key not in self._results:
+            self._results[key] = self._call(name, [self._narrowed(arg) for arg in args], dtype)
+        return self._results[key]
+
+    def _call(self, name: str, args: list[Any], dtype: torch.dtype | None) -> Tensor:
         kernel = KERNELS[name]
         inferred = kernel.infer(args)
-        results = [Tensor(shape) for shape in (inferred if isinstance(inferred, list) else [inferred])]
+        shapes = inferred if isinstance(inferred, list) else [inferred]
+        results = [Tensor(shape, dtype=dtype or kernel.result_dtypes(args)[0]) for shape in shapes]
         require(all(size > 0 for result in results for size in result.bounds), "a tensor is empty")
-        for arg in args:
-            if isinstance(arg, Constant):
-                require(
-                    arg.data.dtype == torch.float32,
-                    f"only float32 is lowered, and a weight is {arg.data.dtype}",
-                )
         if not kernel.options(args, results, self.options.texture_limits):
-            shapes = " and ".join(
+            sizes = " and ".join(
                 dict.fromkeys(str(list(x.bounds)) for x in (*kernel.operands(args), results[0]))
             )
-            require(False, f"{shapes}: too large, or of too high a rank, for the storage that {name} takes")
+            raise Refusal(f"{sizes}: too large, or of too high a rank, for the storage that {name} takes")
         self._producers[results[0]] = self._append(name, args, [*results])
         return results[0]
 
@@ -60,14 +65,33 @@ class Builder:
         if not self.knows(size):
             self._append(name, (left, right), [SymInt(size)])
 
-    def operand(self, term: Operand | float) -> Operand:
-        """A tensor, a constant or a number, in float32, as PyTorch promotes it for a float32 result."""
+    def cast(self, term: Operand | float, dtype: torch.dtype) -> Operand:
+        """A tensor, a constant or a number as an operand of this dtype."""
         if isinstance(term, Tensor):
+            if term.dtype == dtype:
+                return term
+            if dtype == torch.bool:
+                return self.call("aten.ne.Scalar", term, 0)
+            return self.call(CONVERT, term, *[None] * 6, dtype=dtype)
+        if isinstance(term, Constant) and term.dtype == dtype:
             return term
-        if isinstance(term, Constant):
-            return term if term.data.dtype == torch.float32 else Constant(term.data.float())
-        require(isinstance(term, int | float), "a size cannot be an operand")
-        return self._scalar(term)
+        require(isinstance(term, Constant | int | float), "a size cannot be an operand")
+        if (key := (identity(term), dtype)) not in self._constants:
+            wide = torch.float64 if isinstance(term, float) else torch.int64
+            data = term.data if isinstance(term, Constant) else torch.tensor(term, dtype=wide)
+            if dtype == torch.int32 and data.dtype == torch.int64 and not data.is_meta:
+                require(
+                    data.equal(data.int().long()), "a value does not fit 32 bits: set downcast_64_bit=False"
+                )
+            self._constants[key] = Constant(data.to(dtype))
+        return self._constants[key]
+
+    def gpu_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype == torch.int64:
+            require(self.options.downcast_64_bit, "it has an int64 tensor, and downcast_64_bit is off")
+            return torch.int32
+        require(dtype in (torch.float32, torch.int32, torch.bool), f"tensors of {dtype} are not lowered")
+        return dtype
 
     def approximate(self, description: str) -> None:
         self.approximations.append(description)
@@ -100,13 +124,12 @@ class Builder:
             self._append("sym_size.int", self._axes[arg], [SymInt(arg)])
         return self._symints[arg]
 
-    def _scalar(self, value: float) -> Constant:
-        # By text, since -0.0 equals 0.0 and NaN equals nothing.
-        if (key := repr(float(value))) not in self._scalars:
-            self._scalars[key] = Constant(torch.tensor(float(value), dtype=torch.float64).float())
-        return self._scalars[key]
+    def _narrowed(self, arg: Any) -> Any:
+        if isinstance(arg, list):
+            return [self._narrowed(item) for item in arg]
+        return self.cast(arg, self.gpu_dtype(arg.dtype)) if isinstance(arg, Constant) else arg
 
-    def _append(self, name: str, args: tuple[Any, ...], results: list[Tensor | SymInt]) -> Call:
+    def _append(self, name: str, args: Sequence[Any], results: list[Tensor | SymInt]) -> Call:
         call = Call(name, self.at_run_time(list(args)), results, self.debug_handles)
         self.graph.calls.append(call)
         for result in results:

@@ -20,6 +20,7 @@ from ptekit.backends.vulkan.graph import Call, Constant, Graph, SymInt, Tensor
 from ptekit.backends.vulkan.wire import BytesField, CallField, GraphField, TensorField, ValueField, ValueType
 from ptekit.exir_ext.errors import PtekitError
 
+_DTYPES = {number: dtype for dtype, number in wire.DTYPES.items()}
 _LAYOUTS = {numbers: layout for layout, numbers in wire.STORAGE.items()}
 
 
@@ -103,14 +104,14 @@ def _value(kind: int, fields: _Fields, earlier: list[Any], weights: list[bytes])
 
 
 def _tensor(fields: _Fields, weights: list[bytes]) -> Tensor | Constant:
-    if fields.number(TensorField.DTYPE, Int8Flags) != wire.FLOAT32:
-        raise PtekitError("the Vulkan graph has a tensor that is not float32, which ptekit does not write")
+    if (dtype := _DTYPES.get(fields.number(TensorField.DTYPE, Int8Flags))) is None:
+        raise PtekitError("the Vulkan graph has a tensor of a dtype that ptekit does not write")
     shape = tuple(fields.numbers(TensorField.DIMS, Uint32Flags))
     if (constant := fields.number(TensorField.CONSTANT, Int32Flags)) >= 0:
-        return Constant(torch.frombuffer(bytearray(weights[constant]), dtype=torch.float32).view(shape))
+        return Constant(torch.frombuffer(bytearray(weights[constant]), dtype=dtype).view(shape))
     storage, packing = (
         fields.number(slot, Uint8Flags, wire.UNSPECIFIED)
         for slot in (TensorField.STORAGE, TensorField.PACKING)
     )
     memory = fields.number(TensorField.MEMORY, Int32Flags)
-    return Tensor(shape, _LAYOUTS.get((storage, packing)), memory if memory >= 0 else None)
+    return Tensor(shape, _LAYOUTS.get((storage, packing)), memory if memory >= 0 else None, dtype)

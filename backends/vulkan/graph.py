@@ -35,6 +35,7 @@ class Layout(Enum):
 
 class Shaped:
     shape: Shape
+    dtype: torch.dtype
 
     @property
     def rank(self) -> int:
@@ -55,12 +56,13 @@ class Shaped:
 
 @dataclass(eq=False)
 class Tensor(Shaped):
-    """A float32 tensor on the GPU."""
+    """A tensor on the GPU: float32, float16, int32 or bool."""
 
     shape: Shape
     layout: Layout | None = None
     # Tensors with one number share an allocation. None is an allocation of its own.
     memory: int | None = None
+    dtype: torch.dtype = torch.float32
 
 
 class Constant(Shaped):
@@ -69,6 +71,7 @@ class Constant(Shaped):
     def __init__(self, data: torch.Tensor) -> None:
         self.data = data
         self.shape = tuple(data.shape)
+        self.dtype = data.dtype
 
 
 @dataclass(eq=False)
@@ -103,6 +106,13 @@ class Graph:
     outputs: list[Any] = field(default_factory=list)
 
 
+def identity(value: Any) -> Any:
+    """A key under which equal arguments meet. Plain ones go by text: 1, 1.0 and True differ in type."""
+    if isinstance(value, list):
+        return tuple(map(identity, value))
+    return value if isinstance(value, Tensor | Constant | SymInt) else repr(value)
+
+
 def texture_extents(tensor: Shaped, layout: Layout) -> Extents:
     sizes = [bound(tensor.size(axis)) for axis in (-4, -3, -2, -1)]
     sizes[layout.packed_axis] = -(-sizes[layout.packed_axis] // 4)
@@ -120,7 +130,7 @@ def fits(tensor: Shaped, layout: Layout, limits: Extents) -> bool:
 
 
 def stored_elements(tensor: Shaped, layout: Layout) -> int:
-    """How many floats a tensor takes up, its texels' padding included."""
+    """How many elements a tensor takes up, its texels' padding included."""
     return (
         math.prod(tensor.bounds)
         if layout is Layout.BUFFER

@@ -16,8 +16,9 @@ from ptekit.backends.vulkan.graph import (
     stored_elements,
 )
 from ptekit.backends.vulkan.kernels import KERNELS, Kind
-from ptekit.backends.vulkan.kernels.kernel import Option
+from ptekit.backends.vulkan.kernels.kernel import TEXTURES, Option
 from ptekit.backends.vulkan.kernels.movement import PREPACK, TRANSITION, VIEW
+from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.padding import PaddingTracker
 from ptekit.exir_ext.graph.sizes import Shape
 
@@ -27,14 +28,16 @@ _DISPATCH_COST = 4096
 Costs = dict[Layout, float]
 
 
-def choose_layouts(graph: Graph, limits: Extents) -> None:
+def choose_layouts(graph: Graph, settings: VulkanOptions) -> None:
     """A sweep backwards prices each layout by the copies it causes later; a sweep forwards then chooses."""
-    options = {call: _options(call, limits) for call in graph.calls}
+    limits, preferred = settings.texture_limits, _preferred(settings)
+    options = {call: _options(call, limits, preferred) for call in graph.calls}
     future = _future_costs(graph, options)
     placer = _Placer()
 
     def cheapest(tensor: Operand) -> Layout:
         fitting = [layout for layout in Layout if fits(tensor, layout, limits)] or [Layout.BUFFER]
+        fitting = [layout for layout in fitting if layout in preferred] or fitting
         return min(fitting, key=lambda layout: _storage_cost(tensor, layout) + future[tensor][layout])
 
     for value in graph.inputs:
@@ -76,7 +79,9 @@ class _Placer:
         def adapt(kind: Kind, arg: Any) -> Any:
             if kind is Kind.TENSORS:
                 return [adapt(Kind.TENSOR, item) for item in arg]
-            return self.in_layout(arg, read, call.debug_handles) if kind is Kind.TENSOR else arg
+            return (
+                self.in_layout(arg, read, call.debug_handles) if kind.is_operand and arg is not None else arg
+            )
 
         call.args = [
             adapt(kind, arg) for kind, arg in zip(KERNELS[call.name].parameters, call.args, strict=True)
@@ -107,7 +112,7 @@ class _Placer:
     def _copy(
         self, name: str, args: list[Any], shape: Shape, layout: Layout, debug_handles: tuple[int, ...]
     ) -> Tensor:
-        copy = Tensor(shape, layout)
+        copy = Tensor(shape, layout, dtype=args[0].dtype)
         self._append(Call(name, args, [copy], debug_handles))
         return copy
 
@@ -132,8 +137,17 @@ def _future_costs(graph: Graph, options: dict[Call, list[Option]]) -> dict[Opera
     return future
 
 
-def _options(call: Call, limits: Extents) -> list[Option]:
-    return KERNELS[call.name].options(call.args, _tensor_results(call), limits)
+def _preferred(settings: VulkanOptions) -> set[Layout]:
+    if settings.storage_type_override == "buffer":
+        return {Layout.BUFFER}
+    if settings.memory_layout_override:
+        return {Layout[settings.memory_layout_override.upper()]}
+    return set(TEXTURES if settings.storage_type_override else Layout)
+
+
+def _options(call: Call, limits: Extents, preferred: set[Layout]) -> list[Option]:
+    options = KERNELS[call.name].options(call.args, _tensor_results(call), limits)
+    return [option for option in options if option[1] in preferred] or options
 
 
 def _result_cost(call: Call, option: Option, future: dict[Operand, Costs]) -> float:

@@ -1,6 +1,6 @@
 """Runs the rules of `ops/`: on one node to judge it, or on a partition to build its typed graph."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ from torch.fx.node import map_arg
 
 from ptekit.backends.vulkan.builder import Builder
 from ptekit.backends.vulkan.graph import Constant, Graph, SymInt, Tensor
+from ptekit.backends.vulkan.narrowing import needs_64_bits
 from ptekit.backends.vulkan.ops import RULES
+from ptekit.backends.vulkan.ops.indexing import INDEXING
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
@@ -23,10 +25,12 @@ from ptekit.exir_ext.verdict import Refusal, Verdict, require
 _NO_RULE = "the Vulkan backend has no lowering for it"
 
 
-def verdict(node: Node, constants: Container[Node], options: VulkanOptions) -> Verdict:
+def verdict(node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
     """Lowers a node into a graph that is thrown away, so what is accepted is what can be built."""
     if aten_op(node) not in RULES:
         return Verdict(False, _NO_RULE)
+    if options.downcast_64_bit and needs_64_bits(node, constants):
+        return Verdict(False, "it has int64 values that are known not to fit 32 bits")
     builder = Builder(options)
 
     def operand(read: Node) -> Any:
@@ -39,6 +43,14 @@ def verdict(node: Node, constants: Container[Node], options: VulkanOptions) -> V
         _lower_node(builder, node, operand)
     except Refusal as refusal:
         return Verdict(False, str(refusal))
+    # An index that is in range fits 32 bits, and a constant is checked.
+    computed = [
+        read for read in node.all_input_nodes if read not in constants and aten_op(node) not in INDEXING
+    ]
+    if any(tensor.dtype == torch.int64 for read in computed for tensor in programs.tensors_of(read)):
+        builder.approximate("int64 is narrowed to 32 bits (downcast_64_bit=False avoids it)")
+    if options.force_fp16 and builder.dtype == torch.float32:
+        builder.approximate("it may be computed in float16, as force_fp16 asks")
     return Verdict(True, "the Vulkan backend lowers it", tuple(builder.approximations))
 
 
@@ -73,7 +85,7 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
 def _add_input(builder: Builder, node: Node) -> Tensor | Dynamic:
     value = node.meta["val"]
     if isinstance(value, torch.Tensor):
-        tensor = Tensor(_shape(value))
+        tensor = Tensor(_shape(value), dtype=builder.gpu_dtype(value.dtype))
         builder.add_input(tensor)
         return tensor
     size = _dynamic_size(value)
@@ -82,7 +94,8 @@ def _add_input(builder: Builder, node: Node) -> Tensor | Dynamic:
 
 
 def _output(builder: Builder, value: Any) -> Any:
-    require(not isinstance(value, Constant) or value.data.dtype == torch.float32, "only float32 is lowered")
+    if isinstance(value, Constant):
+        return builder.cast(value, builder.gpu_dtype(value.dtype))
     return builder.at_run_time(value)
 
 
@@ -95,11 +108,15 @@ def _lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) ->
         return RULES[aten_op(node)](builder, _dynamic_size(expected), *map_arg(node.args, operand))
 
     args = [_as_lists(arg) for arg in map_arg(tuple(arguments(node).values()), operand)]
-    builder.result = _shape(expected[0] if is_list else expected)
+    first = expected[0] if is_list else expected
+    builder.result, builder.dtype = _shape(first), builder.gpu_dtype(first.dtype)
     lowered = RULES[aten_op(node)](builder, *args)
     results = lowered if isinstance(lowered, list) else [lowered]
     for index in wanted:
         require(index < len(results), f"its result number {index} is read, and only the first is lowered")
+        require(
+            builder.gpu_dtype(results[index].dtype) == builder.dtype, f"it is not lowered for {first.dtype}"
+        )
         _adopt_shape(builder, results[index], _shape(expected[index] if is_list else expected))
     return results if is_list else results[0]
 
@@ -116,7 +133,6 @@ def _adopt_shape(builder: Builder, result: Tensor | Constant, shape: Shape) -> N
 
 
 def _shape(tensor: torch.Tensor) -> Shape:
-    require(tensor.dtype == torch.float32, f"only float32 is lowered, and it has a {tensor.dtype} tensor")
     shape = tuple(map(size_of, tensor.shape))
     require(0 not in shape, "a tensor is empty")
     return shape

@@ -1,7 +1,13 @@
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
+
+from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from ptekit.exir_ext.options import Options, boolean, items, option
+
+# The runtime would misread specs of these names as numbers. It needs neither: every tensor has its layout.
+_SPEC_KEYS = {"storage_type_override": "preferred_storage", "memory_layout_override": "preferred_packing"}
 
 
 def _extents(value: Any) -> tuple[int, int, int]:
@@ -12,6 +18,21 @@ def _extents(value: Any) -> tuple[int, int, int]:
     return width, height, depth
 
 
+def _one_of(**names: str) -> Callable[[Any], str | None]:
+    """Takes our names, and those of stock's enumerations."""
+
+    def parse(value: Any) -> str | None:
+        text = str(getattr(value, "name", value)).strip()
+        if value is None or text.upper().startswith("DEFAULT"):
+            return None
+        for ours, stocks in names.items():
+            if text.lower() in (ours, stocks.lower()):
+                return ours
+        raise ValueError(f"expected {' or '.join(names)}")
+
+    return parse
+
+
 @dataclass(frozen=True)
 class VulkanOptions(Options):
     exact_gelu: bool = option(False, boolean, "compute GELU to float32 precision, in 16 GPU calls and not 1")
@@ -19,3 +40,27 @@ class VulkanOptions(Options):
         (16384, 16384, 2048), _extents, "the largest 3D texture of the devices that you deploy to"
     )
     skip_memory_planning: bool = option(False, boolean, "give every tensor memory of its own")
+    force_fp16: bool = option(False, boolean, "store and compute in float16 where that cannot overflow a sum")
+    downcast_64_bit: bool = option(True, boolean, "lower int64 as int32; if false, it stays on the CPU")
+    storage_type_override: str | None = option(
+        None,
+        _one_of(buffer="BUFFER", texture="TEXTURE_3D"),
+        "buffer or texture, wherever an operator allows it",
+    )
+    memory_layout_override: str | None = option(
+        None,
+        _one_of(width="TENSOR_WIDTH_PACKED", channels="TENSOR_CHANNELS_PACKED"),
+        "width or channels: how textures are packed, wherever an operator allows it",
+    )
+
+    def to_compile_specs(self) -> list[CompileSpec]:
+        return [
+            CompileSpec(_SPEC_KEYS.get(spec.key, spec.key), spec.value) for spec in super().to_compile_specs()
+        ]
+
+    @classmethod
+    def from_compile_specs(cls, specs: Iterable[CompileSpec]) -> Self:
+        names = {key: name for name, key in _SPEC_KEYS.items()}
+        return super().from_compile_specs(
+            CompileSpec(names.get(spec.key, spec.key), spec.value) for spec in specs
+        )

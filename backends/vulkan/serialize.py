@@ -6,6 +6,7 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
+import torch
 from flatbuffers.number_types import (
     BoolFlags,
     Float64Flags,
@@ -18,7 +19,7 @@ from flatbuffers.number_types import (
 )
 
 from ptekit.backends.vulkan import wire
-from ptekit.backends.vulkan.graph import Call, Constant, Graph, SymInt, Tensor
+from ptekit.backends.vulkan.graph import Call, Constant, Graph, SymInt, Tensor, identity
 from ptekit.backends.vulkan.wire import BytesField, CallField, GraphField, TensorField, ValueField, ValueType
 from ptekit.exir_ext.graph.sizes import bound
 
@@ -79,7 +80,7 @@ class _Writer:
 
     def _id(self, value: Any) -> int:
         """Writes a value when it is first met. A list's items come before it, as the runtime needs."""
-        key = _identity(value)
+        key = identity(value)
         if key not in self._ids:
             kind, fields = self._describe(value)
             table = self._table(fields)
@@ -112,7 +113,7 @@ class _Writer:
     def _tensor(self, tensor: Tensor | Constant) -> dict[TensorField, Field]:
         memory = tensor.memory if isinstance(tensor, Tensor) else None
         fields: dict[TensorField, Field] = {
-            TensorField.DTYPE: (Int8Flags, wire.FLOAT32),
+            TensorField.DTYPE: (Int8Flags, wire.DTYPES[tensor.dtype]),
             TensorField.DIMS: self._numbers(tensor.bounds, "<u4"),
             TensorField.CONSTANT: (
                 Int32Flags,
@@ -120,6 +121,9 @@ class _Writer:
             ),
             TensorField.MEMORY: (Int32Flags, wire.NO_ID if memory is None else memory),
         }
+        if isinstance(tensor, Tensor) and tensor.dtype == torch.float16:
+            # The caller's tensors are float32 all the same.
+            fields[TensorField.STAGING] = (Int8Flags, wire.DTYPES[torch.float32])
         if isinstance(tensor, Tensor) and tensor.layout:
             storage, packing = wire.STORAGE[tensor.layout]
             fields |= {TensorField.STORAGE: (Uint8Flags, storage), TensorField.PACKING: (Uint8Flags, packing)}
@@ -156,10 +160,3 @@ class _Writer:
         for offset in reversed(offsets):
             self._out.PrependUOffsetTRelative(offset)
         return self._out.EndVector()
-
-
-def _identity(value: Any) -> Any:
-    """Equal plain values share an entry. By text, since 1, 1.0 and True are equal but differ in type."""
-    if isinstance(value, list):
-        return tuple(map(_identity, value))
-    return value if isinstance(value, Tensor | Constant | SymInt) else repr(value)

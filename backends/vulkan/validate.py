@@ -61,6 +61,11 @@ def _check_values(call: Call, defined: set[Tensor | SymInt]) -> None:
         tuple(map(bound, result)) if isinstance(result, tuple) else bound(result)
         for result in (inferred if isinstance(inferred, list) else [inferred])
     ]
+    dtypes = KERNELS[call.name].result_dtypes(call.args)
+    require(
+        all(result.dtype in dtypes for result in call.results if isinstance(result, Tensor)),
+        "a result has the wrong dtype",
+    )
     declared = [
         result.bounds if isinstance(result, Tensor) else bound(result.size) for result in call.results
     ]

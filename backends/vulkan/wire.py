@@ -3,6 +3,8 @@
 import struct
 from enum import IntEnum
 
+import torch
+
 from ptekit.backends.vulkan.graph import Layout
 
 # Four zero bytes, the magic, the header's length, then offset and size of the graph and of inline data.
@@ -11,7 +13,7 @@ HEADER_MAGIC = b"VH00"
 GRAPH_IDENTIFIER = b"VK00"
 ALIGNMENT = 16
 
-FLOAT32 = 5
+DTYPES = {torch.bool: 0, torch.int32: 3, torch.float16: 4, torch.float32: 5}
 NO_ID = -1
 # In place of an offset: the constant is named data in the .pte.
 NAMED_DATA = 2**64 - 1
@@ -63,6 +65,7 @@ class TensorField(IntEnum):
     MEMORY = 3
     STORAGE = 4
     PACKING = 5
+    STAGING = 6
 
 
 class BytesField(IntEnum):

@@ -1,6 +1,6 @@
 """A verdict for every call of a program, and the partitions that follow from them."""
 
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,7 @@ from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.grouping import Step, schedule
 from ptekit.exir_ext.partition.lists import objection
+from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import Verdict
 
 
@@ -47,7 +48,7 @@ class Judge:
         """The weights that go into a partition with their readers."""
         return programs.constants(program) if self.backend.holds_constants else {}
 
-    def verdict(self, node: Node, constants: Container[Node]) -> Verdict:
+    def verdict(self, node: Node, constants: Mapping[Node, torch.Tensor]) -> Verdict:
         if reason := objection(node, self.options):
             return Verdict(False, reason)
         if isinstance(aten_op(node), HigherOrderOperator):
@@ -71,6 +72,14 @@ class Judge:
 
     def verdicts_after_decomposing(self, program: ExportedProgram) -> dict[Node, Verdict]:
         """Judges a program, breaking up each refused call in place and judging its pieces in turn."""
+        verdicts, has_pieces = self._decompose_refused(program)
+        if has_pieces:
+            # Some pieces are arithmetic on constants, such as the indices of a reflection.
+            apply_transforms(program, self.backend.transforms)
+            verdicts, _ = self._decompose_refused(program)
+        return verdicts
+
+    def _decompose_refused(self, program: ExportedProgram) -> tuple[dict[Node, Verdict], bool]:
         editor = Editor(program)
         verdicts = {}
         pending = _calls(program.graph)[::-1]
@@ -85,7 +94,7 @@ class Judge:
                 changed = True
         if changed:
             editor.commit()
-        return {node: verdicts[node] for node in _calls(program.graph)}
+        return {node: verdicts[node] for node in _calls(program.graph)}, changed
 
 
 def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> Plan:

@@ -12,6 +12,7 @@ from ptekit.exir_ext.transforms.dead_code import drop_dead_code
 from ptekit.exir_ext.transforms.linear import addmm_to_linear
 from ptekit.exir_ext.transforms.local_scalar_dense import remove_local_scalar_dense
 from ptekit.exir_ext.transforms.mean import mean_to_sum_div
+from ptekit.exir_ext.transforms.rms_norm import fuse_rms_norm
 from ptekit.exir_ext.transforms.transform import Transform, apply_transforms
 from ptekit.exir_ext.transforms.views import fuse_views
 
@@ -23,6 +24,7 @@ __all__ = [
     "fold_batch_norm",
     "fold_constants",
     "fuse_conv_with_clamp",
+    "fuse_rms_norm",
     "fuse_views",
     "mean_to_sum_div",
     "remove_auto_functionalized",

@@ -73,7 +73,15 @@ def export(
     parse_for_each([load_backend(name).options for name in backend_list], settings)
     announce(f"loading {model}")
     loaded = load_model(model, [InputSpec.parse(text) for text in inputs], pretrained=not random_weights)
-    lowered = lower(loaded.source, loaded.example_inputs, backend_list, settings, io=io, kernel_yaml=yamls)
+    lowered = lower(
+        loaded.source,
+        loaded.example_inputs,
+        backend_list,
+        settings,
+        loaded.dynamic_shapes,
+        io=io,
+        kernel_yaml=yamls,
+    )
     if random_weights:
         lowered.report.warnings.append("the weights are random")
     announce(f"writing {output}")

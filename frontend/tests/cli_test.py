@@ -109,6 +109,12 @@ def test_json_with_inputs_and_options(folder):
     assert vulkan_graphs(Path("a.pte").read_bytes())[0].inputs[0].shape == (5, 7)
 
 
+def test_a_range_makes_a_size_dynamic(folder):
+    assert ptekit("export", "models.py:chatty", "-o", "a.pte", "--input", "2..9x7").exit_code == 0
+    outputs = simulate(Path("a.pte").read_bytes(), [[randn(rows, 7)] for rows in (9, 2)])
+    assert [output[0].shape for output in outputs] == [(9, 7), (2, 7)]
+
+
 def test_an_exported_program_from_a_file(folder):
     model, x = seeded(nn.Sequential(nn.Linear(3, 5), nn.ReLU(inplace=True))), randn(4, 3)
     torch.export.save(export(model, x, dynamic=[{0: 4}]), "model.pt2")
@@ -130,9 +136,11 @@ def test_a_hub_model(folder, model):
     ("arguments", "status", "message"),
     [
         (["models.py:net", "--backend", "metal"], 2, "unknown backend 'metal'. Valid: "),
-        (["models.py:net", "--option", "fast=1"], 2, "Valid: exact_gelu, "),
+        (["models.py:net", "--option", "fast=1"], 2, "Valid: downcast_64_bit, exact_gelu, "),
         (["models.py:net", "--option", "exact_gelu"], 2, "write KEY=VALUE"),
         (["models.py:net", "--input", "2x-3"], 2, "cannot read the input '2x-3'"),
+        (["models.py:net", "--input", "2..x3"], 2, "needs both its bounds"),
+        (["models.py:net", "--input", "9..2x3"], 2, "must rise"),
         (["models.py:net", "--input", "2x3:float"], 2, "unknown dtype 'float'"),
         (["models.py:net", "-o", "missing/a.pte"], 2, "there is no directory missing"),
         (["models.py:net", "-o", "models.py"], 2, "is an input"),

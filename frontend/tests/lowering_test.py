@@ -77,7 +77,10 @@ def test_an_operator_without_a_kernel_fails_at_export(function, operator):
         ({"backend": []}, "empty"),
         ({"backend": VulkanPartitioner}, "an instance of a partitioner"),
         ({"backend": VulkanPartitioner(), "options": {"exact_gelu": True}}, "pass them to the partitioner"),
-        ({"options": {"exact_glue": True}}, "Did you mean 'exact_gelu'. Valid: exact_gelu, "),
+        (
+            {"options": {"exact_glue": True}},
+            "Did you mean 'exact_gelu'. Valid: downcast_64_bit, exact_gelu, ",
+        ),
         ({"options": {"texture_limits": (1, 2)}}, "three positive whole numbers"),
         ({"io": "gpu"}, "Valid: device, host"),
         ({"io": "device"}, "with vulkan every tensor between calls is on the host"),
@@ -92,6 +95,10 @@ def test_an_operator_without_a_kernel_fails_at_export(function, operator):
             "an edge program",
         ),
         ({"dynamic_shapes": ({0: torch.export.Dim("n")},)}, "dimension 0 of input input has no upper bound"),
+        (
+            {"model": Function(lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127))},
+            r"no CPU kernel for them:\s+aten.fake_quantize",
+        ),
         ({"constant_methods": {"forward": 1}}, "both a method and a constant method"),
         ({"model": Function(lambda x: x.t().as_strided((2,), (1,)))}, "reads the storage of a view"),
     ],

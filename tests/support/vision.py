@@ -12,7 +12,10 @@ def classifier(name, size=224):
     if name == "resnet18":
         return timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     torch.manual_seed(0)
-    model = torchvision.models.get_model(name)
+    return calibrated(torchvision.models.get_model(name), size)
+
+
+def calibrated(model, size=224):
     with torch.no_grad():
         for parameter_name, parameter in model.named_parameters():
             if parameter_name.endswith("layer_scale"):

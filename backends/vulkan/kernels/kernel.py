@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+import torch
+
 from ptekit.backends.vulkan.graph import Constant, Extents, Layout, Operand, Shaped, SymInt, Tensor, fits
 from ptekit.exir_ext.graph.sizes import Dynamic
 from ptekit.exir_ext.verdict import require
@@ -14,7 +16,10 @@ class Kind(Enum):
     """What an argument must be."""
 
     TENSOR = "a tensor"
+    OPTIONAL_TENSOR = "a tensor or nothing"
     TENSORS = "a list of tensors"
+    INDICES = "a tensor of int32"
+    CONDITION = "a tensor of bool"
     MEASURED = "a tensor, of which only the shape is read"
     WEIGHT = "a constant"
     OPTIONAL_WEIGHT = "a constant or nothing"
@@ -35,7 +40,16 @@ class Kind(Enum):
             return value is None or Kind[self.name.removeprefix("OPTIONAL_")].admits(value)
         if self in (Kind.TENSORS, Kind.INTS, Kind.SIZES):
             return isinstance(value, list) and all(map(Kind[self.name[:-1]].admits, value))
+        if self in (Kind.INDICES, Kind.CONDITION):
+            return Kind.TENSOR.admits(value) and value.dtype == (
+                torch.int32 if self is Kind.INDICES else torch.bool
+            )
         return type(value) in _TYPES[self]
+
+    @property
+    def is_operand(self) -> bool:
+        """Whether a shader reads it from GPU memory."""
+        return self in (Kind.TENSOR, Kind.OPTIONAL_TENSOR, Kind.INDICES, Kind.CONDITION)
 
 
 _TYPES: dict[Kind, tuple[type, ...]] = {
@@ -67,6 +81,9 @@ class Padding(Enum):
 Option = tuple[Layout, Layout]
 TEXTURES = (Layout.WIDTH, Layout.CHANNELS)
 ANY_LAYOUT = tuple(Layout)
+FLOATS = (torch.float32, torch.float16)
+NUMBERS = (*FLOATS, torch.int32)
+ANY_DTYPE = (*NUMBERS, torch.bool)
 
 
 @dataclass(frozen=True)
@@ -79,6 +96,10 @@ class Kernel:
     layouts: Sequence[Layout | Option] | Callable[..., Sequence[Layout | Option]]
     padding: Padding
     reads_padding: bool
+    # What its tensors and weights may be; they must all be the same.
+    dtypes: Sequence[torch.dtype]
+    # What its results may be, if not that.
+    gives: Sequence[torch.dtype]
 
     def infer(self, args: Sequence[Any]) -> Any:
         """Checks the arguments, and returns what `result` does."""
@@ -88,12 +109,24 @@ class Kernel:
         )
         for position, (kind, arg) in enumerate(zip(self.parameters, args, strict=True)):
             require(kind.admits(arg), f"argument {position} of {self.name} must be {kind.value}")
+        dtypes = sorted({str(value.dtype) for value in self.data(args)})
+        has_shader = len(dtypes) <= 1 and all(value.dtype in self.dtypes for value in self.data(args))
+        require(has_shader, f"{self.name} has no shader for {' with '.join(dtypes)}")
         return self.result(*map(_plain_sizes, args))
+
+    def data(self, args: Sequence[Any]) -> Iterator[Operand]:
+        """The arguments that share the dtype which the kernel computes in."""
+        for kind, arg in zip(self.parameters, args, strict=True):
+            if arg is not None and kind.name.removeprefix("OPTIONAL_") in ("TENSOR", "TENSORS", "WEIGHT"):
+                yield from arg if kind is Kind.TENSORS else [arg]
+
+    def result_dtypes(self, args: Sequence[Any]) -> Sequence[torch.dtype]:
+        return self.gives or [value.dtype for value in self.data(args)][:1]
 
     def operands(self, args: Sequence[Any]) -> Iterator[Operand]:
         """The arguments that a shader reads from GPU memory."""
         for kind, arg in zip(self.parameters, args, strict=True):
-            if kind is Kind.TENSOR:
+            if kind.is_operand and arg is not None:
                 yield arg
             elif kind is Kind.TENSORS:
                 yield from arg
@@ -119,15 +152,22 @@ def kernel(
     layouts: Sequence[Layout | Option] | Callable[..., Sequence[Layout | Option]] = ANY_LAYOUT,
     padding: Padding = Padding.ANYTHING,
     reads_padding: bool = False,
+    dtypes: Sequence[torch.dtype] = FLOATS,
+    gives: Sequence[torch.dtype] = (),
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers operators. The function gives the shape of their result; see `Kernel.result`."""
 
     def register(result: Callable[..., Any]) -> Callable[..., Any]:
         for name in [names] if isinstance(names, str) else names:
-            KERNELS[name] = Kernel(name, parameters, result, layouts, padding, reads_padding)
+            KERNELS[name] = Kernel(name, parameters, result, layouts, padding, reads_padding, dtypes, gives)
         return result
 
     return register
+
+
+def buffer_for_sums(x: Shaped) -> tuple[Layout, ...]:
+    """A texture's shaders sum in float32 whatever they store, and a buffer's in the type that they store."""
+    return () if x.dtype == torch.float16 else (Layout.BUFFER,)
 
 
 def require_axis(x: Shaped, axis: int) -> None:

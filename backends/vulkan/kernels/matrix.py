@@ -1,9 +1,11 @@
 from ptekit.backends.vulkan.graph import Constant, Layout, Operand
-from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, kernel
+from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, buffer_for_sums, kernel
 from ptekit.exir_ext.graph.sizes import Shape
 from ptekit.exir_ext.verdict import require
 
-_ROWS = (Layout.WIDTH, Layout.BUFFER)
+
+def _rows(x: Operand, *_: object) -> tuple[Layout, ...]:
+    return (Layout.WIDTH, *buffer_for_sums(x))
 
 
 def linear_takes(x: Operand) -> bool:
@@ -14,7 +16,7 @@ def linear_takes(x: Operand) -> bool:
 @kernel(
     "aten.linear.default",
     *(Kind.TENSOR, Kind.WEIGHT, Kind.OPTIONAL_WEIGHT),
-    layouts=_ROWS,
+    layouts=_rows,
     padding=Padding.FINITE,
     reads_padding=True,
 )
@@ -28,7 +30,7 @@ def linear(x: Operand, weight: Constant, bias: Constant | None) -> Shape:
 @kernel(
     ["aten.mm.default", "aten.bmm.default"],
     *(Kind.TENSOR, Kind.TENSOR),
-    layouts=_ROWS,
+    layouts=_rows,
     padding=Padding.AS_FINITE_AS_INPUTS,
     reads_padding=True,
 )
@@ -39,3 +41,37 @@ def matmul(left: Operand, right: Operand) -> Shape:
     )
     require((*left.bounds[:-2], left.bounds[-1]) == right.bounds[:-1], "the matrices do not match")
     return (*left.shape[:-1], right.shape[-1])
+
+
+ATTENTION = "et_vk.sdpa.default"
+
+
+def attention_takes(query: Operand, key: Operand, value: Operand) -> bool:
+    """The shaders read whole texels of each head, and give the result the query's shape."""
+    head = query.size(-1)
+    return (
+        query.rank == 4
+        and key.shape == value.shape == (*query.shape[:2], key.size(-2), head)
+        and isinstance(head, int)
+        and head % 4 == 0
+    )
+
+
+@kernel(
+    ATTENTION,
+    *[Kind.TENSOR] * 3,
+    Kind.OPTIONAL_TENSOR,
+    Kind.NUMBER,
+    layouts=[Layout.WIDTH],
+    padding=Padding.FINITE,
+)
+def attention(query: Operand, key: Operand, value: Operand, bias: Operand | None, _: float) -> Shape:
+    require(
+        bias is None or (bias.rank == 4 and bias.bounds[-1] == key.bounds[-2]),
+        "the mask must have four axes, and a column for each key",
+    )
+    require(
+        key.bounds == value.bounds and query.rank == 4 and query.bounds[-1] % 4 == 0,
+        "the heads do not suit the shader",
+    )
+    return query.shape

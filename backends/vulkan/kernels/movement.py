@@ -4,7 +4,16 @@ import math
 from itertools import product as pairs_of
 
 from ptekit.backends.vulkan.graph import Constant, Layout, Operand
-from ptekit.backends.vulkan.kernels.kernel import TEXTURES, Kind, Option, Padding, kernel, require_axis
+from ptekit.backends.vulkan.kernels.kernel import (
+    ANY_DTYPE,
+    NUMBERS,
+    TEXTURES,
+    Kind,
+    Option,
+    Padding,
+    kernel,
+    require_axis,
+)
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.verdict import require
 
@@ -20,18 +29,22 @@ _WITHIN_STORAGE: list[Option] = [(read, written) for read, written in pairs_of(T
 ]
 
 
-@kernel(PREPACK, Kind.WEIGHT, padding=Padding.FINITE)
+@kernel(PREPACK, Kind.WEIGHT, padding=Padding.FINITE, dtypes=ANY_DTYPE)
 def prepack(weight: Constant) -> Shape:
     require(weight.rank <= 4, "prepacking aborts above rank 4")
     return weight.shape
 
 
-@kernel(TRANSITION, Kind.TENSOR, Kind.NULL, layouts=_BETWEEN_LAYOUTS, padding=Padding.FINITE)
+@kernel(
+    TRANSITION, Kind.TENSOR, Kind.NULL, layouts=_BETWEEN_LAYOUTS, padding=Padding.FINITE, dtypes=ANY_DTYPE
+)
 def transition(x: Operand, _: None) -> Shape:
     return x.shape
 
 
-@kernel(VIEW, Kind.TENSOR, Kind.OPTIONAL_SIZES, layouts=_WITHIN_STORAGE, padding=Padding.FINITE)
+@kernel(
+    VIEW, Kind.TENSOR, Kind.OPTIONAL_SIZES, layouts=_WITHIN_STORAGE, padding=Padding.FINITE, dtypes=ANY_DTYPE
+)
 def view(x: Operand, sizes: list[Size] | None) -> Shape:
     if sizes is None:
         return x.shape
@@ -42,7 +55,7 @@ def view(x: Operand, sizes: list[Size] | None) -> Shape:
     return shape
 
 
-@kernel("aten.permute_copy.default", Kind.TENSOR, Kind.INTS)
+@kernel("aten.permute_copy.default", Kind.TENSOR, Kind.INTS, dtypes=ANY_DTYPE)
 def permute(x: Operand, axes: list[int]) -> Shape:
     require(sorted(axes) == list(range(x.rank)), f"{axes} is not a permutation of {x.rank} axes")
     return tuple(x.shape[axis] for axis in axes)
@@ -56,6 +69,7 @@ def permute(x: Operand, axes: list[int]) -> Shape:
     Kind.OPTIONAL_SIZE,
     Kind.INT,
     padding=Padding.FINITE,
+    dtypes=ANY_DTYPE,
 )
 def slice_axis(x: Operand, axis: int, start: Size, end: Size | None, step: int) -> Shape:
     require_axis(x, axis)
@@ -68,7 +82,7 @@ def slice_axis(x: Operand, axis: int, start: Size, end: Size | None, step: int) 
     return (*x.shape[:axis], (last - first + step - 1) // step, *x.shape[axis + 1 :])
 
 
-@kernel("aten.cat.default", Kind.TENSORS, Kind.INT)
+@kernel("aten.cat.default", Kind.TENSORS, Kind.INT, dtypes=NUMBERS)
 def cat(parts: list[Operand], axis: int) -> Shape:
     require(parts, "there is nothing to join")
     require_axis(parts[0], axis)
@@ -78,7 +92,7 @@ def cat(parts: list[Operand], axis: int) -> Shape:
     return (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
 
 
-@kernel("aten.expand_copy.default", Kind.TENSOR, Kind.SIZES, Kind.BOOL)
+@kernel("aten.expand_copy.default", Kind.TENSOR, Kind.SIZES, Kind.BOOL, dtypes=ANY_DTYPE)
 def expand(x: Operand, sizes: list[Size], _: bool) -> Shape:
     require(len(sizes) == x.rank > 0, "an expansion must keep its rank")
     return tuple(old if new == -1 else new for old, new in zip(x.shape, sizes, strict=True))
@@ -98,3 +112,28 @@ def pad(x: Operand, amounts: list[int], _: float) -> Shape:
     for axis in range(len(amounts) // 2):
         shape[-1 - axis] += amounts[2 * axis] + amounts[2 * axis + 1]
     return tuple(shape)
+
+
+@kernel(
+    "aten.gather.default",
+    Kind.TENSOR,
+    Kind.INT,
+    Kind.INDICES,
+    Kind.BOOL,
+    layouts=[Layout.BUFFER],
+    dtypes=ANY_DTYPE,
+)
+def gather(x: Operand, axis: int, indices: Operand, _: bool) -> Shape:
+    require_axis(x, axis)
+    require(indices.rank == x.rank, "the indices must have the input's rank")
+    return indices.shape
+
+
+@kernel(
+    "aten.embedding.default",
+    *(Kind.WEIGHT, Kind.INDICES, Kind.INT, Kind.BOOL, Kind.BOOL),
+    layouts=[Layout.WIDTH, Layout.BUFFER],
+)
+def embedding(table: Constant, indices: Operand, *_: object) -> Shape:
+    require(table.rank == 2, "the table must be a matrix")
+    return (*indices.shape, table.shape[1])

@@ -1,6 +1,10 @@
-from ptekit.backends.vulkan.graph import Operand
-from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, kernel
-from ptekit.exir_ext.graph.sizes import Shape, bound
+from collections.abc import Sequence
+
+import torch
+
+from ptekit.backends.vulkan.graph import Layout, Operand
+from ptekit.backends.vulkan.kernels.kernel import ANY_DTYPE, ANY_LAYOUT, NUMBERS, Kind, Padding, kernel
+from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 from ptekit.exir_ext.verdict import require
 
 _TAME = Padding.AS_FINITE_AS_INPUTS
@@ -30,14 +34,64 @@ def clamp(x: Operand, low: float, high: float) -> Shape:
     return unary(x)
 
 
-@kernel(_names("add", "sub", overload="Tensor"), Kind.TENSOR, Kind.TENSOR, Kind.NUMBER, padding=_TAME)
-@kernel(["aten.mul.Tensor", "aten.minimum.default"], Kind.TENSOR, Kind.TENSOR, padding=_TAME)
-@kernel("aten.div.Tensor", Kind.TENSOR, Kind.TENSOR, padding=Padding.FINITE)
+def _exact_for_integers(left: Operand, *_: object) -> Sequence[Layout]:
+    """A texture's shader multiplies by alpha as a float, which rounds integers above 2**24."""
+    return [Layout.BUFFER] if left.dtype == torch.int32 else ANY_LAYOUT
+
+
+_PAIR = (Kind.TENSOR, Kind.TENSOR)
+_BOOL = [torch.bool]
+
+
+@kernel(
+    _names("add", "sub", overload="Tensor"),
+    *_PAIR,
+    Kind.NUMBER,
+    layouts=_exact_for_integers,
+    padding=_TAME,
+    dtypes=NUMBERS,
+)
+@kernel(["aten.mul.Tensor", "aten.minimum.default"], *_PAIR, padding=_TAME, dtypes=NUMBERS)
+@kernel("aten.div.Tensor", *_PAIR, padding=Padding.FINITE)
+# The shader is floor(x / y), whatever the text says. That is not PyTorch's floor division, but for y = 1.
+@kernel("aten.div.Tensor_mode", *_PAIR, Kind.TEXT, padding=Padding.FINITE)
+# Its `eq` takes floats within 1e-5 for equal.
+@kernel(_names("lt", "le", "gt", "ge", overload="Tensor"), *_PAIR, dtypes=NUMBERS, gives=_BOOL)
+@kernel(_names("bitwise_and", "bitwise_or", overload="Tensor"), *_PAIR, dtypes=_BOOL)
 def binary(left: Operand, right: Operand, *_: object) -> Shape:
     require(left.rank or right.rank, "the runtime cannot broadcast two tensors of rank 0")
-    pairs = [(left.size(axis), right.size(axis)) for axis in range(-max(left.rank, right.rank), 0)]
+    return broadcast_shape(left, right)
+
+
+def broadcast_shape(*operands: Operand) -> Shape:
+    shape: list[Size] = []
+    for axis in range(-max(operand.rank for operand in operands), 0):
+        sizes = [operand.size(axis) for operand in operands if operand.size(axis) != 1] or [1]
+        require(
+            len(set(map(bound, sizes))) == 1,
+            f"shapes {[operand.bounds for operand in operands]} do not broadcast",
+        )
+        shape.append(sizes[0])
+    return tuple(shape)
+
+
+@kernel("aten.where.self", Kind.CONDITION, *_PAIR, padding=Padding.FINITE)
+def where(condition: Operand, left: Operand, right: Operand) -> Shape:
     require(
-        all(1 in (one, other) or bound(one) == bound(other) for one, other in pairs),
-        f"shapes {left.bounds} and {right.bounds} do not broadcast",
+        condition.rank == left.rank == right.rank,
+        "`where` resizes its result wrongly unless the ranks are equal",
     )
-    return tuple(other if one == 1 else one for one, other in pairs)
+    return broadcast_shape(condition, left, right)
+
+
+@kernel(_names("eq", "ne", overload="Scalar"), Kind.TENSOR, Kind.NUMBER, dtypes=NUMBERS, gives=_BOOL)
+def equals_number(x: Operand, _: float) -> Shape:
+    return x.shape
+
+
+CONVERT = "dim_order_ops._to_dim_order_copy.default"
+
+
+@kernel(CONVERT, Kind.TENSOR, *[Kind.NULL] * 6, layouts=[Layout.BUFFER], dtypes=ANY_DTYPE, gives=NUMBERS)
+def convert(x: Operand, *_: None) -> Shape:
+    return x.shape

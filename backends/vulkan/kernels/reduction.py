@@ -4,8 +4,18 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import torch
+
 from ptekit.backends.vulkan.graph import MAX_WORK_GROUPS, Constant, Layout, Operand, texture_extents
-from ptekit.backends.vulkan.kernels.kernel import TEXTURES, Kind, Padding, kernel, require_axis
+from ptekit.backends.vulkan.kernels.kernel import (
+    NUMBERS,
+    TEXTURES,
+    Kind,
+    Padding,
+    buffer_for_sums,
+    kernel,
+    require_axis,
+)
 from ptekit.exir_ext.graph.sizes import Shape
 from ptekit.exir_ext.verdict import require
 
@@ -13,18 +23,17 @@ from ptekit.exir_ext.verdict import require
 def can_reduce(x: Operand, axis: int) -> bool:
     """A texture's depth holds channels and batch together, so its shader cannot tell them apart."""
     from_end = x.rank - axis
-    return from_end == 1 or (x.rank <= 4 and (from_end == 2 or (from_end == 3 and x.size(-4) == 1)))
+    return x.rank <= 4 and (from_end <= 2 or (from_end == 3 and x.size(-4) == 1))
 
 
 def _buffer_by_rows(x: Operand) -> tuple[Layout, ...]:
     """A buffer's shader gives each row a work group."""
-    return (Layout.BUFFER,) if math.prod(x.bounds[:-1]) <= MAX_WORK_GROUPS else ()
+    return buffer_for_sums(x) if math.prod(x.bounds[:-1]) <= MAX_WORK_GROUPS else ()
 
 
-def _reduce_layouts(x: Operand, axes: list[int], *_: object) -> Sequence[Layout]:
-    if len(axes) == 2:
-        return (Layout.CHANNELS,)
-    return (*TEXTURES, *_buffer_by_rows(x)) if axes == [x.rank - 1] else TEXTURES
+def _reduce_layouts(_x: Operand, axes: list[int], *_: object) -> Sequence[Layout]:
+    """Never a buffer: its shader clamps every result to ±65504, in float32 too."""
+    return (Layout.CHANNELS,) if len(axes) == 2 else TEXTURES
 
 
 _REDUCE = (Kind.TENSOR, Kind.INTS, Kind.BOOL)
@@ -73,3 +82,32 @@ def layer_norm(x: Operand, sizes: list[int], weight: Constant, bias: Constant, _
     )
     statistics = (*x.shape[:-1], 1)
     return [x.shape, statistics, statistics]
+
+
+RMS_NORM = "et_vk.rms_norm.default"
+
+
+@kernel(
+    RMS_NORM,
+    Kind.TENSOR,
+    Kind.WEIGHT,
+    Kind.NUMBER,
+    layouts=[Layout.WIDTH],
+    padding=Padding.AS_FINITE_AS_INPUTS,
+)
+def rms_norm(x: Operand, weight: Constant, _: float) -> Shape:
+    require(weight.shape == x.shape[-1:] != (), "RMS norm covers the last axis only")
+    require(math.prod(x.bounds[:-1]) <= MAX_WORK_GROUPS, "it has more rows than there are work groups")
+    return x.shape
+
+
+@kernel(
+    ["aten.argmax.default", "aten.argmin.default"],
+    *(Kind.TENSOR, Kind.INT, Kind.BOOL),
+    layouts=lambda x, *_: _buffer_by_rows(x),
+    dtypes=NUMBERS,
+    gives=[torch.int32],
+)
+def position_of_extreme(x: Operand, axis: int, keepdim: bool) -> Shape:
+    require(axis == x.rank - 1 >= 0 and keepdim, "the shader searches the last axis only")
+    return (*x.shape[:-1], 1)

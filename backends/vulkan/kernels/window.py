@@ -130,6 +130,25 @@ def average_pool(
     return max_pool(x, window, stride, padding, [1, 1], ceil_mode)
 
 
+@kernel(
+    "aten.upsample_bilinear2d.vec",
+    Kind.TENSOR,
+    Kind.INTS,
+    Kind.BOOL,
+    Kind.NULL,
+    layouts=_IMAGES,
+    padding=_TAME,
+)
+def upsample(x: Operand, sizes: list[int], align_corners: bool, _: None) -> Shape:
+    _require_pairs(sizes)
+    require(
+        x.rank == 4 and all(isinstance(size, int) for size in x.shape[2:]),
+        "its scale is fixed when the graph loads",
+    )
+    require(not align_corners or 1 not in sizes, "aligning the corners of one pixel divides by zero")
+    return (*x.shape[:2], *sizes)
+
+
 def _require_pairs(*lists: Sequence[int]) -> None:
     require(all(len(values) == 2 for values in lists), "a window's settings take one number per image axis")
 

@@ -6,7 +6,11 @@ A rule both decides and lowers: it is refused wherever it, or a kernel that it c
 from ptekit.backends.vulkan.ops import (  # noqa: F401
     activation,
     arithmetic,
+    attention,
     convolution,
+    creation,
+    indexing,
+    logic,
     matrix,
     movement,
     normalization,

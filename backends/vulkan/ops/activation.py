@@ -1,8 +1,10 @@
 """Functions of one tensor, element by element."""
 
+import math
+
 from ptekit.backends.vulkan.builder import Builder
 from ptekit.backends.vulkan.graph import Operand
-from ptekit.backends.vulkan.ops.arithmetic import add, multiply, unary
+from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract, unary
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten, aten_op
 from ptekit.exir_ext.transforms.conv_clamp import CLAMPS, clamp_bounds
@@ -39,6 +41,16 @@ def clamp(graph: Builder, x: Operand, *_: object) -> Operand:
 @lowers(aten.silu.default)
 def silu(graph: Builder, x: Operand) -> Operand:
     return multiply(graph, x, unary(graph, "aten.sigmoid.default", x))
+
+
+@lowers(aten.elu.default)
+def elu(graph: Builder, x: Operand, alpha: float, scale: float, input_scale: float) -> Operand:
+    below, above = (
+        unary(graph, "aten.clamp.default", x, *side) for side in ((-math.inf, 0.0), (0.0, math.inf))
+    )
+    powers = unary(graph, "aten.exp.default", multiply(graph, below, input_scale))
+    result = add(graph, above, subtract(graph, powers, 1), alpha=alpha)
+    return result if scale == 1 else multiply(graph, result, scale)
 
 
 @lowers(aten.gelu.default)

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from ptekit.backends.vulkan.builder import Builder
 from ptekit.backends.vulkan.graph import Operand
 from ptekit.backends.vulkan.ops.movement import view
@@ -13,15 +15,27 @@ from ptekit.exir_ext.verdict import require
 Term = Operand | float
 
 
+def common_dtype(*terms: Term) -> torch.dtype:
+    """What arithmetic on these is done in."""
+    is_float = (
+        term.dtype.is_floating_point if isinstance(term, Operand) else isinstance(term, float)
+        for term in terms
+    )
+    return torch.float32 if any(is_float) else torch.int32
+
+
 def unary(graph: Builder, kernel: str, x: Term, *settings: object) -> Operand:
     """Calls a kernel of one tensor, which takes four axes at most."""
-    x = graph.operand(x)
+    x = graph.cast(x, torch.float32)
     folded = x if x.rank <= 4 else view(graph, x, (product(x.shape[:-3]), *x.shape[-3:]))
     return view(graph, graph.call(kernel, folded, *settings), x.shape)
 
 
-def _binary(graph: Builder, kernel: str, left: Term, right: Term, *settings: object) -> Operand:
-    left, right = graph.operand(left), graph.operand(right)
+def binary(
+    graph: Builder, kernel: str, left: Term, right: Term, *settings: object, dtype: torch.dtype | None = None
+) -> Operand:
+    dtype = dtype or common_dtype(left, right)
+    left, right = graph.cast(left, dtype), graph.cast(right, dtype)
     if left.rank or right.rank:
         return graph.call(kernel, left, right, *settings)
     return view(graph, graph.call(kernel, view(graph, left, (1,)), right, *settings), ())
@@ -29,12 +43,12 @@ def _binary(graph: Builder, kernel: str, left: Term, right: Term, *settings: obj
 
 @lowers(aten.add.Tensor, aten.add.Scalar)
 def add(graph: Builder, left: Term, right: Term, alpha: float = 1) -> Operand:
-    return _binary(graph, "aten.add.Tensor", left, right, alpha)
+    return binary(graph, "aten.add.Tensor", left, right, alpha)
 
 
 @lowers(aten.sub.Tensor, aten.sub.Scalar)
 def subtract(graph: Builder, left: Term, right: Term, alpha: float = 1) -> Operand:
-    return _binary(graph, "aten.sub.Tensor", left, right, alpha)
+    return binary(graph, "aten.sub.Tensor", left, right, alpha)
 
 
 @lowers(aten.rsub.Tensor, aten.rsub.Scalar)
@@ -44,12 +58,12 @@ def subtract_from(graph: Builder, right: Term, left: Term, alpha: float) -> Oper
 
 @lowers(aten.mul.Tensor, aten.mul.Scalar)
 def multiply(graph: Builder, left: Term, right: Term) -> Operand:
-    return _binary(graph, "aten.mul.Tensor", left, right)
+    return binary(graph, "aten.mul.Tensor", left, right)
 
 
 @lowers(aten.div.Tensor, aten.div.Scalar)
 def divide(graph: Builder, left: Term, right: Term) -> Operand:
-    return _binary(graph, "aten.div.Tensor", left, right)
+    return binary(graph, "aten.div.Tensor", left, right, dtype=torch.float32)
 
 
 @lowers(aten.reciprocal.default)
@@ -59,7 +73,7 @@ def reciprocal(graph: Builder, x: Term) -> Operand:
 
 @lowers(aten.minimum.default)
 def minimum(graph: Builder, left: Term, right: Term) -> Operand:
-    return _binary(graph, "aten.minimum.default", left, right)
+    return binary(graph, "aten.minimum.default", left, right)
 
 
 @lowers(aten.maximum.default)
@@ -69,17 +83,33 @@ def maximum(graph: Builder, left: Term, right: Term) -> Operand:
 
 
 @lowers(aten.log.default)
-def log(graph: Builder, x: Operand) -> Operand:
-    return multiply(graph, unary(graph, "aten.log10.default", x), math.log(10))
+def log(graph: Builder, x: Operand, base: float = math.e) -> Operand:
+    return multiply(graph, unary(graph, "aten.log10.default", x), math.log(10, base))
+
+
+@lowers(aten.log2.default)
+def log2(graph: Builder, x: Operand) -> Operand:
+    return log(graph, x, 2)
+
+
+@lowers(aten.floor.default)
+def floor(graph: Builder, x: Term) -> Operand:
+    return binary(graph, "aten.div.Tensor_mode", x, 1.0, "floor")
+
+
+@lowers(aten.ceil.default)
+def ceil(graph: Builder, x: Term) -> Operand:
+    return unary(graph, "aten.neg.default", binary(graph, "aten.div.Tensor_mode", x, -1.0, "floor"))
 
 
 @lowers(aten.pow.Tensor_Scalar)
 def power(graph: Builder, x: Operand, exponent: float) -> Operand:
     """By products and roots: the runtime's `pow` is wrong at zero and for negative numbers."""
+    x = graph.cast(x, graph.dtype)
     if exponent in (0.5, -0.5):
         return unary(graph, "aten.sqrt.default" if exponent > 0 else "aten.rsqrt.default", x)
     require(exponent in (-4, -3, -2, -1, 1, 2, 3, 4), "only roots and small whole powers are lowered")
-    result = graph.operand(x)
+    result = x
     for _ in range(int(abs(exponent)) - 1):
         result = multiply(graph, result, x)
     return result if exponent > 0 else reciprocal(graph, result)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+import torch
+
 from ptekit.backends.vulkan.builder import Builder
 from ptekit.backends.vulkan.graph import Constant, Operand
 from ptekit.backends.vulkan.kernels.movement import VIEW
@@ -20,10 +22,10 @@ _OPEN_END = 2**62
 
 
 @lowers(aten.clone.default, aten.contiguous.default, aten.alias.default, aten.detach.default)
-@lowers(aten.lift_fresh.default, aten._to_copy.default)
+@lowers(aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.lift_fresh.default, aten._to_copy.default)
 def identity(graph: Builder, x: Operand, *_: object) -> Operand:
-    """Nothing writes to a tensor twice, and the result is known to be float32."""
-    return graph.operand(x)
+    """Nothing writes to a tensor twice, so only a change of dtype is work."""
+    return graph.cast(x, graph.dtype)
 
 
 def view(graph: Builder, x: Operand, shape: Shape) -> Operand:
@@ -68,7 +70,11 @@ def permute(graph: Builder, x: Operand, axes: Sequence[int]) -> Operand:
         return Constant(x.data.permute(order))
     if source := graph.source(x, _PERMUTE):
         x, order = source[0], [source[1][axis] for axis in order]
-    return x if order == sorted(order) else graph.call(_PERMUTE, x, order)
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        # Only axes of size 1 move, and a view merges with those around it.
+        return view(graph, x, tuple(x.shape[axis] for axis in order))
+    return graph.call(_PERMUTE, x, order)
 
 
 @lowers(aten.transpose.int, aten.t.default)
@@ -119,24 +125,34 @@ def split(graph: Builder, x: Operand, sizes: list[Size], axis: int) -> list[Oper
 
 @lowers(aten.cat.default)
 def cat(graph: Builder, parts: list[Operand], axis: int) -> Operand:
-    parts = [graph.operand(part) for part in parts if 0 not in part.shape]
+    parts = [graph.cast(part, graph.dtype) for part in parts if 0 not in part.shape]
     if len(parts) == 1:
         return parts[0]
+    if graph.dtype == torch.bool:
+        parts = [graph.cast(part, torch.int32) for part in parts]
     axis %= parts[0].rank
     if parts[0].rank > 4:
         shapes = [(product(part.shape[:axis]), product(part.shape[axis:])) for part in parts]
         parts, axis = [view(graph, part, shape) for part, shape in zip(parts, shapes, strict=True)], 1
-    joined = graph.call("aten.cat.default", parts, axis)
+    joined = graph.cast(graph.call("aten.cat.default", parts, axis), graph.dtype)
     return joined if joined.rank == len(graph.result) else view(graph, joined, graph.result)
+
+
+def broadcast(graph: Builder, x: Operand, shape: Shape) -> Operand:
+    x = with_rank(graph, x, len(shape))
+    if x.shape == shape:
+        return x
+    sizes = [new if old == 1 else -1 for old, new in zip(x.shape, shape, strict=True)]
+    return graph.call("aten.expand_copy.default", x, sizes, False)
+
+
+def with_rank(graph: Builder, x: Operand, rank: int) -> Operand:
+    return view(graph, x, (1,) * (rank - x.rank) + x.shape)
 
 
 @lowers(aten.expand.default)
 def expand(graph: Builder, x: Operand, *_: object) -> Operand:
-    x = view(graph, x, (1,) * (len(graph.result) - x.rank) + x.shape)
-    if x.shape == graph.result:
-        return x
-    sizes = [new if old == 1 else -1 for old, new in zip(x.shape, graph.result, strict=True)]
-    return graph.call("aten.expand_copy.default", x, sizes, False)
+    return broadcast(graph, x, graph.result)
 
 
 @lowers(aten.constant_pad_nd.default)

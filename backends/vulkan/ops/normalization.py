@@ -4,6 +4,7 @@ import torch
 
 from ptekit.backends.vulkan.builder import Builder
 from ptekit.backends.vulkan.graph import Constant, Operand
+from ptekit.backends.vulkan.kernels.reduction import RMS_NORM
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.rule import lowers
@@ -37,6 +38,17 @@ def layer_norm(
     if isinstance(weight, Constant | None) and isinstance(bias, Constant | None):
         return normalise(weight, bias)
     return _affine(graph, normalise(None, None), weight, bias)
+
+
+@lowers(aten.rms_norm.default)
+def rms_norm(
+    graph: Builder, x: Operand, sizes: list[Size], weight: Operand | None, eps: float | None
+) -> Operand:
+    require(len(sizes) == 1 and isinstance(sizes[0], int), "it must normalise one axis, of fixed size")
+    is_fused = isinstance(weight, Constant)
+    scale = weight if is_fused else Constant(torch.ones(bound(sizes[0])))
+    normalised = graph.call(RMS_NORM, x, scale, torch.finfo(torch.float32).eps if eps is None else eps)
+    return _affine(graph, normalised, None if is_fused else weight, None)
 
 
 @lowers(*BATCH_NORMS)

@@ -1,9 +1,20 @@
+"""Pools and resampling. Those without a shader are done one axis at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
 from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Operand
-from ptekit.backends.vulkan.ops.reduction import MEAN, reduce
+from ptekit.backends.vulkan.graph import Constant, Operand
+from ptekit.backends.vulkan.ops.arithmetic import divide
+from ptekit.backends.vulkan.ops.indexing import index_select
+from ptekit.backends.vulkan.ops.matrix import linear
+from ptekit.backends.vulkan.ops.movement import transpose, view
+from ptekit.backends.vulkan.ops.reduction import MAX, MEAN, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.exir_ext.graph.operators import aten
-from ptekit.exir_ext.graph.sizes import Size, bound
+from ptekit.exir_ext.graph.operators import aten, aten_op
+from ptekit.exir_ext.graph.sizes import Size, bound, product
 from ptekit.exir_ext.verdict import require
 
 
@@ -17,7 +28,7 @@ def max_pool(
     dilation: list[int],
     ceil_mode: bool,
 ) -> Operand:
-    settings = map(_pair, (window, stride or window, padding, dilation))
+    settings = map(_per_axis, (window, stride or window, padding, dilation))
     return graph.call("aten.max_pool2d.default", x, *settings, ceil_mode)
 
 
@@ -25,22 +36,124 @@ def max_pool(
 def average_pool(
     graph: Builder, x: Operand, window: list[int], stride: list[int], padding: list[int], *rest: object
 ) -> Operand:
-    return graph.call("aten.avg_pool2d.default", x, *map(_pair, (window, stride or window, padding)), *rest)
+    return graph.call(
+        "aten.avg_pool2d.default", x, *map(_per_axis, (window, stride or window, padding)), *rest
+    )
 
 
 @lowers(aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default)
+@lowers(aten.adaptive_avg_pool3d.default, aten._adaptive_avg_pool3d.default)
 def adaptive_average_pool(graph: Builder, x: Operand, _: list[Size]) -> Operand:
-    if graph.result[-2:] == (1, 1):
-        return reduce(graph, MEAN, x, [-2, -1])
-    axes = list(zip(x.shape[-2:], graph.result[-2:], strict=True))
-    require(
-        all(isinstance(old, int) and isinstance(new, int) and old % new == 0 for old, new in axes),
-        "its output must be 1x1, or divide an input of fixed size evenly",
-    )
-    window = [bound(old) // bound(new) for old, new in axes]
-    return x if window == [1, 1] else average_pool(graph, x, window, window, [0], False, True, None)
+    axes = _image_axes(graph)
+    if all(graph.result[axis] == 1 for axis in axes):
+        return reduce(graph, MEAN, x, axes)
+    sizes = [_lengths(graph, x, axis) for axis in axes]
+    if len(axes) == 2 and all(old % new == 0 for old, new in sizes):
+        window = [old // new for old, new in sizes]
+        return x if window == [1, 1] else average_pool(graph, x, window, window, [0], False, True, None)
+    for axis, (old, new) in zip(axes, sizes, strict=True):
+        x = _mix_along(graph, x, axis, aten.adaptive_avg_pool1d(torch.eye(old), [new]))
+    return x
 
 
-def _pair(values: list[int] | int) -> list[int]:
+@lowers(aten.avg_pool3d.default)
+def average_pool_3d(
+    graph: Builder,
+    x: Operand,
+    window: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    counts_padding: bool,
+    divisor: int | None,
+) -> Operand:
+    for axis in _image_axes(graph):
+        length, step, margin = (_per_axis(values, 3)[axis] for values in (window, stride or window, padding))
+        units = torch.eye(_lengths(graph, x, axis)[0])[:, None]
+        settings = [1, length], [1, step], [0, margin], ceil_mode, counts_padding, divisor and 1
+        x = _mix_along(graph, x, axis, aten.avg_pool2d(units, *settings)[:, 0])
+    return divide(graph, x, divisor) if divisor else x
+
+
+@lowers(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(graph: Builder, x: Operand, _: list[Size]) -> Operand:
+    for axis in _image_axes(graph):
+        if graph.result[axis] == 1:
+            x = reduce(graph, MAX, x, [axis])
+        else:
+            old, new = _lengths(graph, x, axis)
+            x = _largest(
+                graph, x, axis, [range(at * old // new, -(-(at + 1) * old // new)) for at in range(new)]
+            )
+    return x
+
+
+@lowers(aten.max_pool3d.default, aten.max_pool3d_with_indices.default)
+def max_pool_3d(
+    graph: Builder,
+    x: Operand,
+    window: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    _: bool,
+) -> Operand:
+    for axis in _image_axes(graph):
+        length, step, margin, gap = (
+            _per_axis(values, 3)[axis] for values in (window, stride or window, padding, dilation)
+        )
+        old, new = _lengths(graph, x, axis)
+        taps = [range(at * step - margin, at * step - margin + gap * length, gap) for at in range(new)]
+        x = _largest(graph, x, axis, [[tap for tap in each if 0 <= tap < old] for each in taps])
+    return x
+
+
+def _largest(graph: Builder, x: Operand, axis: int, windows: Sequence[Sequence[int]]) -> Operand:
+    """The maximum over each window of positions. Short ones repeat their last, which changes nothing."""
+    require(all(windows), "a window lies wholly in the padding")
+    longest = max(map(len, windows))
+    positions = [window[min(tap, len(window) - 1)] for window in windows for tap in range(longest)]
+    rows = transpose(graph, x, axis, -1)
+    taps = index_select(graph, rows, -1, Constant(torch.tensor(positions, dtype=torch.int32)))
+    largest = reduce(graph, MAX, view(graph, taps, (product(rows.shape[:-1]), len(windows), longest)), [-1])
+    return transpose(graph, view(graph, largest, (*rows.shape[:-1], len(windows))), axis, -1)
+
+
+def _image_axes(graph: Builder) -> range:
+    return range(-3 if "3d" in aten_op(graph.node).__name__ else -2, 0)
+
+
+def _lengths(graph: Builder, x: Operand, axis: int) -> tuple[int, int]:
+    """Before and after."""
+    old, new = x.shape[axis], graph.result[axis]
+    require(isinstance(old, int) and isinstance(new, int), "the sizes of its image must be fixed")
+    return bound(old), bound(new)
+
+
+@lowers(aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec)
+def upsample(graph: Builder, x: Operand, sizes: list[Size] | None, *settings: Any) -> Operand:
+    """The runtime's nearest shader rounds unlike PyTorch, and its bilinear one ignores a given scale."""
+    op, (*align_corners, scales) = aten_op(graph.node), settings
+    (height, new_height), (width, new_width) = (_lengths(graph, x, axis) for axis in (-2, -1))
+    is_plain_scale = scales is None or (height * scales[0], width * scales[1]) == (new_height, new_width)
+    if align_corners and is_plain_scale and 1 not in (new_height, new_width):
+        return graph.call(str(op), x, [new_height, new_width], *align_corners, None)
+    for axis, old, new in ((-2, height, new_height), (-1, width, new_width)):
+        # PyTorch itself shows what happens to one axis.
+        along = (None if scales else [1, new], *align_corners, scales and [1.0, scales[axis]])
+        if align_corners:
+            x = _mix_along(graph, x, axis, op(torch.eye(old)[None, :, None], *along)[0, :, 0])
+        else:
+            positions = op(torch.arange(float(old)).view(1, 1, 1, old), *along).flatten().int()
+            x = index_select(graph, x, axis, Constant(positions))
+    return x
+
+
+def _mix_along(graph: Builder, x: Operand, axis: int, responses: torch.Tensor) -> Operand:
+    """Applies a linear map to one axis. Row i of `responses` is what it makes of a 1 at position i."""
+    return transpose(graph, linear(graph, transpose(graph, x, axis, -1), Constant(responses.T)), axis, -1)
+
+
+def _per_axis(values: list[int] | int, rank: int = 2) -> list[int]:
     values = values if isinstance(values, list) else [values]
-    return values * 2 if len(values) == 1 else values
+    return values * rank if len(values) == 1 else values

@@ -7,16 +7,16 @@ from ptekit.backends.vulkan.graph import MAX_TEXTURE_RANK, Operand
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.reduction import can_reduce
 from ptekit.backends.vulkan.ops.arithmetic import divide, log, subtract, unary
-from ptekit.backends.vulkan.ops.movement import view
+from ptekit.backends.vulkan.ops.movement import permute, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten, aten_op
 from ptekit.exir_ext.graph.sizes import product
 
-MEAN = "aten.mean.dim"
+MEAN, SUM, MAX = "aten.mean.dim", "aten.sum.dim_IntList", "aten.amax.default"
 _REDUCTIONS = {
-    "sum": "aten.sum.dim_IntList",
+    "sum": SUM,
     "mean": MEAN,
-    "amax": "aten.amax.default",
+    "amax": MAX,
     "amin": "aten.amin.default",
 }
 
@@ -27,7 +27,16 @@ def reduction(graph: Builder, x: Operand, axes: object, *_: object) -> Operand:
     kernel = _REDUCTIONS[aten_op(graph.node).overloadpacket.__name__]
     # No axes means all of them. In the overloads that take none, the second argument is a dtype.
     chosen = axes if isinstance(axes, list) and axes else range(x.rank)
-    return view(graph, reduce(graph, kernel, x, chosen), graph.result)
+    return view(graph, reduce(graph, kernel, graph.cast(x, graph.dtype), chosen), graph.result)
+
+
+@lowers(aten.argmax.default, aten.argmin.default)
+def position_of_extreme(graph: Builder, x: Operand, axis: int | None, _: bool) -> Operand:
+    if axis is None or x.rank == 0:
+        rows = view(graph, x, (product(x.shape),))
+    else:
+        rows = permute(graph, x, [*(other for other in range(x.rank) if other != axis % x.rank), axis])
+    return view(graph, graph.call(str(aten_op(graph.node)), rows, rows.rank - 1, True), graph.result)
 
 
 def reduce(graph: Builder, kernel: str, x: Operand, axes: Sequence[int]) -> Operand:
@@ -51,9 +60,9 @@ def softmax(graph: Builder, x: Operand, axis: int, _: object) -> Operand:
     """Composed, because the runtime's own shaders are wrong on rows that do not fill a work group,
     on rows masked with the lowest float, and on -inf.
     """
-    shifted = subtract(graph, x, reduce(graph, _REDUCTIONS["amax"], x, [axis]))
+    shifted = subtract(graph, x, reduce(graph, MAX, x, [axis]))
     powers = unary(graph, "aten.exp.default", shifted)
-    total = reduce(graph, _REDUCTIONS["sum"], powers, [axis])
+    total = reduce(graph, SUM, powers, [axis])
     if "log" in aten_op(graph.node).__name__:
         return subtract(graph, shifted, log(graph, total))
     return divide(graph, powers, total)

@@ -14,6 +14,13 @@ _OWN: dict[str, Callable[..., Any]] = {
     "et_vk.conv_with_clamp.default": lambda *args: aten.convolution(*args[:-2]).clamp(*args[-2:]),
     "aten.gelu.default": lambda x, _: aten.gelu(x, approximate="tanh"),
     "aten.view_copy.default": lambda x, sizes: x if sizes is None else x.reshape(sizes),
+    "aten.div.Tensor_mode": lambda x, y, _: (x / y).floor(),
+    "et_vk.sdpa.default": lambda q, k, v, bias, scale: (
+        (q @ k.mT * scale + (0 if bias is None else bias)).softmax(-1) @ v
+    ),
+    "et_vk.rms_norm.default": lambda x, weight, eps: aten.rms_norm(x, weight.shape, weight, eps),
+    # Storing the result converts it.
+    "dim_order_ops._to_dim_order_copy.default": lambda x, *_: x,
     "sym_size.int": lambda x, axis: x.shape[axis],
     "add": operator.add,
     "sub": operator.sub,

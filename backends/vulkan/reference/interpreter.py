@@ -53,7 +53,10 @@ class _Machine:
         ):
             if isinstance(value, Tensor):
                 lengths[_place(value)] = max(lengths.get(_place(value), 0), math.prod(value.bounds))
-        self._memory = {place: torch.full((length,), math.nan) for place, length in lengths.items()}
+        # Every dtype of the GPU fits a float64 exactly.
+        self._memory = {
+            place: torch.full((length,), math.nan, dtype=torch.float64) for place, length in lengths.items()
+        }
 
     def read(self, value: Any) -> Any:
         match value:
@@ -61,9 +64,11 @@ class _Machine:
                 return [self.read(item) for item in value]
             case Tensor():
                 shape = self._shapes.get(value, value.bounds)
-                return self._memory[_place(value)][: math.prod(shape)].view(shape).clone()
+                return (
+                    self._memory[_place(value)][: math.prod(shape)].view(shape).to(_computed_as(value.dtype))
+                )
             case Constant():
-                return value.data
+                return value.data.to(_computed_as(value.dtype))
             case SymInt():
                 return self._sizes.get(value, value.size)
         return value
@@ -79,7 +84,7 @@ class _Machine:
         if not fits or (self.is_exact and shape != target.bounds):
             raise PtekitError(f"a tensor of shape {list(shape)} is declared as {list(target.bounds)}")
         self._shapes[target] = shape
-        self._memory[_place(target)][: value.numel()] = value.reshape(-1)
+        self._memory[_place(target)][: value.numel()] = value.reshape(-1).to(target.dtype)
 
     def spoil(self, target: Tensor | SymInt) -> None:
         if isinstance(target, Tensor):
@@ -91,6 +96,11 @@ class _Machine:
             if isinstance(value, Tensor)
             else self._sizes[value] == value.size
         )
+
+
+def _computed_as(dtype: torch.dtype) -> torch.dtype:
+    """Results are rounded when they are stored. PyTorch wants its indices in int64."""
+    return {torch.float16: torch.float32, torch.int32: torch.int64}.get(dtype, dtype)
 
 
 def _place(tensor: Tensor) -> Any:

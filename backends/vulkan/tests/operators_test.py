@@ -85,6 +85,10 @@ CASES = {
     "vector norm with no dim": (lambda x: torch.linalg.vector_norm(x, 1), (3, 5)),
     "sum over batch and channels": (lambda x: x.sum((0, 1)), (2, 6, 3, 5)),
     "mean, rank 5": (lambda x: x.mean((1, 4), keepdim=True), (2, 3, 1, 4, 5)),
+    "results beyond 65504, from a buffer": (
+        lambda x: [f(x * 1e6, -1) for f in (torch.sum, torch.mean, torch.amax, torch.amin)],
+        (2, 3, 1, 4, 5),
+    ),
     "amin of positives": (lambda x: (x.abs() + 1).amin(-1), (3, 5)),
     "softmax": (lambda x: (x - 1000).softmax(1), (2, 3, 5)),
     "softmax of a masked row": (lambda x: (x * 0 + LOWEST).softmax(-1), (2, 5)),
@@ -124,6 +128,51 @@ CASES = {
     "stack": (lambda x: torch.stack([x, -x], -1), (2, 3, 4, 5)),
     "expand": (lambda x: x.expand(2, 3, 5) * 2, (3, 1)),
     "pad and crop": (lambda x: F.pad(x, (1, 2, -1, 3, 2, 1), value=0.5), IMAGE),
+    "padding modes": (lambda x: [F.pad(x, (1, 2, 3, 0), mode) for mode in ("reflect", "replicate")], IMAGE),
+    "ELU and SELU": (lambda x: (F.elu(x * 9, 0.7), F.selu(x)), IMAGE),
+    "rounding": (lambda x: [f(x * 9) for f in (torch.floor, torch.ceil, torch.trunc)], IMAGE),
+    "log2": (lambda x: x.abs().log2(), (3, 5)),
+    "comparisons": (lambda x, y: (x < y, x >= 0.5, (x > y) & (y <= 0) | ~(x < 1)), (2, 3, 5), (5,)),
+    "close floats are unequal": (lambda x: (x == x + 1e-6, x != x + 1e-6, x == x * 1), (3, 5)),
+    "where": (lambda x, y: (torch.where(y > 0, x, y), x.masked_fill(y < 0, -math.inf)), IMAGE, (9, 1)),
+    "casts": (lambda x: ((x * 9).int() * 3 - 1, (x * 2).long().bool(), (x > 0).float()), (3, 5)),
+    "cat of bool": (lambda x: torch.cat([x > 0, x > 1]), (2, 6)),
+    "any": (lambda x: (x > 1).any(1), (2, 3, 5)),
+    "argmax": (lambda x: (x.argmax(1), x.argmin(-1, keepdim=True), x.argmax()), IMAGE),
+    "argmax of ties": (lambda x: x.clamp(max=0.1).argmax(-1), (3, 131)),
+    "embedding": (Function(lambda m, x: m.e(x.argmax(-1)), e=seeded(nn.Embedding(11, 7))), (2, 3, 11)),
+    "gather": (lambda x, y: x.gather(1, y.argmax(1, keepdim=True)), IMAGE, IMAGE),
+    "index_select": (lambda x, y: x.index_select(2, y.argmax(1)), IMAGE, (5, 9)),
+    "negative indices": (lambda x, y: x[:, y.argmax(1) - 4, torch.tensor([[-1], [2]])], IMAGE, (5, 9)),
+    "flip": (lambda x: x.flip(1, 3), IMAGE),
+    "adaptive pool, uneven": (nn.AdaptiveAvgPool2d((4, 13)), IMAGE),
+    "adaptive max pool": (nn.AdaptiveMaxPool2d((4, 5)), IMAGE),
+    "3D pools": (lambda x: (F.max_pool3d(x, 3, 2, 1), F.avg_pool3d(x, 2, 1, 1)), (2, 3, 4, 5, 7)),
+    "nearest": (lambda x: (F.interpolate(x, (13, 7)), F.interpolate(x, scale_factor=1.7)), IMAGE),
+    "bilinear": (lambda x: F.interpolate(x, (13, 7), mode="bilinear"), IMAGE),
+    "bilinear, by a scale": (lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"), IMAGE),
+    "bilinear, corners": (lambda x: F.interpolate(x, (1, 30), mode="bilinear", align_corners=True), IMAGE),
+    "attention": (F.scaled_dot_product_attention, (2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 8)),
+    "attention, odd heads": (F.scaled_dot_product_attention, (1, 3, 5, 7), (1, 3, 6, 7), (1, 3, 6, 3)),
+    "attention, causal and grouped": (
+        lambda q, k: F.scaled_dot_product_attention(q, k, -k, is_causal=True, scale=0.3, enable_gqa=True),
+        (2, 6, 5, 8),
+        (2, 2, 7, 8),
+    ),
+    "attention, a bias per head": (F.scaled_dot_product_attention, *[(2, 3, 5, 8)] * 3, (3, 1, 5)),
+    "attention, constant masks": (
+        lambda x: [
+            F.scaled_dot_product_attention(x, x, x, mask)
+            for keep in (torch.ones(5, 5).bool(), torch.ones(5, 5).tril(-1).bool(), torch.eye(5)[:, :1] > 0)
+            for mask in (keep, ~keep * LOWEST)
+        ],
+        (2, 3, 5, 8),
+    ),
+    "attention, wholly masked rows": (
+        lambda q, m: F.scaled_dot_product_attention(q, q, q, (m > -1) & (m[:, :1] > m[:, :1].mean())),
+        (1, 2, 5, 8),
+        (5, 5),
+    ),
 }
 
 # name: (a module or a function, the shape exported at, its dynamic axes, shapes to run after that one)
@@ -150,6 +199,26 @@ DYNAMIC_CASES = {
         [0],
         [(3, 5)],
     ),
+    "positions": (lambda x: x + torch.arange(x.shape[1]) * torch.ones_like(x), (3, 9), [1], [(3, 2)]),
+    "where": (lambda x: torch.where(x[:, :1] > 0, x, -x).floor(), (6, 9, 5), [0, 1], [(2, 5, 5)]),
+    "argmax": (lambda x: x.argmax(-1), (6, 70), [0, 1], [(5, 69), (2, 3)]),
+    "embedding": (Function(lambda m, x: m.e(x.argmax(-1)), e=nn.Embedding(5, 7)), (9, 5), [0], [(2, 5)]),
+    "index_select": (lambda x: x.index_select(1, x.argmax(1)), (6, 9), [0, 1], [(5, 8), (2, 3)]),
+    "RMS norm": (nn.RMSNorm(7), (4, 9, 7), [0, 1], [(3, 8, 7), (2, 2, 7)]),
+    "the attention kernel": (
+        lambda x: F.scaled_dot_product_attention(x, -x, x * 2),
+        (3, 2, 17, 8),
+        [0, 2],
+        [(2, 2, 16, 8), (2, 2, 2, 8)],
+    ),
+    "causal attention": (
+        lambda x: F.scaled_dot_product_attention(x, -x, x * 2, is_causal=True),
+        (1, 2, 17, 8),
+        [2],
+        [(1, 2, 16, 8), (1, 2, 2, 8)],
+    ),
+    "attention, head size": (lambda x: F.scaled_dot_product_attention(x, x, x), (2, 5, 8), [2], [(2, 5, 3)]),
+    "upsampling": (nn.Upsample(scale_factor=2, mode="bilinear"), (4, 3, 5, 7), [0], [(2, 3, 5, 7)]),
 }
 
 
@@ -199,7 +268,7 @@ def test_default_gelu_is_reported_with_a_true_bound(run):
 
 @on_each_runner
 def test_what_no_texture_holds_goes_to_a_buffer(run):
-    model = seeded(then(nn.Linear(21, 19), nn.LayerNorm(19), nn.SiLU(), Function(lambda x: x.mT.sum(-1))))
+    model = seeded(then(nn.Linear(21, 19), nn.LayerNorm(19), nn.SiLU(), Function(lambda x: x.mT * 2)))
     x = randn(2, 13, 21)
     assert_matches_eager(run, lower_wholly(export(model, x), texture_limits=(2, 2, 2)), model, [x])
 
@@ -207,7 +276,7 @@ def test_what_no_texture_holds_goes_to_a_buffer(run):
 # name: (a module or a function, its input, the operator left on the CPU, part of the reason)
 REFUSALS = {
     "int32": (torch.abs, torch.arange(-6, 6, dtype=torch.int32).view(2, 6), "aten.abs.default", "int32"),
-    "bool": (lambda x: torch.cat([x, x]), randn(2, 6) > 0, "aten.cat.default", "bool"),
+    "float64": (lambda x: x + 1, randn(2, 6).double(), "aten.add.Tensor", "float64"),
     "no rule": (lambda x: (x * 2).cumsum(0) + 1, randn(3, 5), "aten.cumsum.default", "no lowering"),
     "conv3d": (nn.Conv3d(2, 3, 2), randn(1, 2, 3, 4, 5), "aten.convolution.default", "3D"),
     "computed weight": (

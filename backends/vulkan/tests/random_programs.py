@@ -1,4 +1,4 @@
-"""Seeded random models over the lowered operators, with odd sizes, broadcasts and dynamic axes."""
+"""Seeded random models of lowered operators: odd sizes, broadcasts, mixed dtypes and dynamic axes."""
 
 import random
 from dataclasses import dataclass
@@ -32,14 +32,16 @@ def pool(rng, x):
         [
             nn.MaxPool2d(size, stride, padding, ceil_mode=ceil_mode),
             nn.AvgPool2d(size, stride, padding, ceil_mode, rng.random() < 0.5),
-            nn.AdaptiveAvgPool2d(1),
+            nn.AdaptiveAvgPool2d(rng.choice([1, size])),
+            nn.Upsample(scale_factor=rng.choice([0.7, 2]), mode=rng.choice(["nearest", "bilinear"])),
         ]
     )
 
 
 def layer(rng, x):
     return rng.choice(
-        [nn.Linear(x.shape[-1], rng.randint(1, 9), rng.random() < 0.7), nn.LayerNorm(x.shape[-1], eps=0.1)]
+        [nn.Linear(x.shape[-1], rng.randint(1, 9), rng.random() < 0.7)] * 2
+        + [nn.LayerNorm(x.shape[-1], eps=0.1), nn.RMSNorm(x.shape[-1], eps=0.1)]
     )
 
 
@@ -52,6 +54,8 @@ def pointwise(rng, x):
                 lambda x: (x.sigmoid() + 1).log(),
                 lambda x: (x * x).rsqrt().clamp(max=2) - 1,
                 lambda x: 1 - x / 3,
+                F.elu,
+                lambda x: torch.where((x > 0.25) & ~(x > 9), x, x.clamp(0.25, 9)),
             ]
         )
     )
@@ -72,7 +76,7 @@ def reduction(rng, x):
         rng.choice(
             [
                 lambda x: reduce(x, axes, keepdim),
-                lambda x: x + reduce(x, axes, True),
+                lambda x: x + reduce(x * 2.0**20, axes, True) / 2**20,
                 lambda x: x.softmax(axes[0]),
                 lambda x: x.log_softmax(axes[0]) - 1,
             ]
@@ -97,6 +101,35 @@ def movement(rng, x):
                 lambda x: F.pad(x, amounts, value=-1),
                 lambda x: x.unsqueeze(axis).expand(*x.shape[:axis], 3, *x.shape[axis:]),
                 lambda x: x @ x.mT.tanh(),
+                lambda x: x.flip(axis),
+                lambda x: x.index_select(axis, torch.tensor([1, 0, 1])),
+            ]
+        )
+    )
+
+
+def attention(rng, x):
+    mask = rng.choice([None, None, randn(x.shape[-2], 1) > -0.5, randn(*x.shape[:-1], x.shape[-2]) > 0])
+    is_causal = mask is None and rng.random() < 0.5
+    # With a scale, since ExecuTorch cannot compute the default one from a dynamic size on the CPU.
+    settings = {"attn_mask": mask, "is_causal": is_causal, "scale": rng.uniform(0.1, 1)}
+    return Function(lambda x: F.scaled_dot_product_attention(x.tanh(), x.cos(), x, **settings))
+
+
+def mixed_dtypes(rng, x):
+    """Only ever a first step, where no rounding error can tip a value over a threshold."""
+    axis, whole = rng.randrange(x.dim()), rng.choice([torch.int32, torch.int64])
+    table = randn(16, rng.randint(1, 9))
+    return Function(
+        rng.choice(
+            [
+                lambda x: x + ((x * 4).to(whole) * 3 - 1).transpose(axis, 0).transpose(0, axis),
+                lambda x: x * (x > 0).any(axis, keepdim=True) - (x.floor() == 1).to(whole),
+                lambda x: x.masked_fill((x <= x.select(axis, 0).unsqueeze(axis)) | (x > 1), 2),
+                lambda x: torch.cat([x > 0, x < 1], axis).float() - 0.25,
+                lambda x: x - x.gather(axis, x.argmax(axis, keepdim=True)) / 2,
+                lambda x: F.embedding(x.argmin(axis), table),
+                lambda x: x + torch.arange(x.shape[-1], dtype=whole) + (x * 2).trunc(),
             ]
         )
     )
@@ -107,8 +140,13 @@ def on_cpu(rng, x):
 
 
 _STEPS = (
-    [convolution] * 3 + [movement] * 4 + [pointwise, broadcast, reduction] * 2 + [pool, layer, layer, on_cpu]
+    [convolution] * 3
+    + [movement] * 4
+    + [pointwise, broadcast, reduction] * 2
+    + [pool, layer, layer, attention, on_cpu]
 )
+
+_OVERRIDES = [{"storage_type_override": "buffer"}, {"memory_layout_override": "width"}]
 
 
 @dataclass
@@ -131,6 +169,7 @@ def random_case(seed):
         inputs.append(randn(*shape[:axis], rng.randint(2, shape[axis] - 1), *shape[axis + 1 :]))
     model = _random_model(rng, inputs)
     options = {"exact_gelu": True} | ({"texture_limits": (4, 8, 8)} if rng.random() < 0.15 else {})
+    options |= rng.choice([{}] * 6 + _OVERRIDES)
     dynamic_shapes = ({axis: torch.export.Dim.AUTO(max=shape[axis])},) if is_dynamic else None
     program = torch.export.export(model, (inputs[0],), dynamic_shapes=dynamic_shapes)
     return Case(model, program, [[x] for x in (*inputs, inputs[0]) if _is_admitted(program, x)], options)
@@ -142,7 +181,8 @@ def _random_model(rng, inputs):
     steps, length = [], rng.randint(2, 6)
     while len(steps) < length and inputs[0].dim():
         try:
-            step = seeded(rng.choice(_STEPS)(rng, inputs[0]), rng.randrange(1000))
+            kind = mixed_dtypes if not steps and rng.random() < 0.3 else rng.choice(_STEPS)
+            step = seeded(kind(rng, inputs[0]), rng.randrange(1000))
             outputs = [step(x) for x in inputs]
         except (IndexError, RuntimeError, ValueError):
             continue

@@ -1,0 +1,55 @@
+"""Finds int64 values that are known not to fit the 32 bits that the GPU gives them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import is_fake
+from torch.fx import Node
+
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.operators import arguments, aten_op
+
+_INT32 = torch.iinfo(torch.int32)
+
+
+def needs_64_bits(node: Node, constants: Mapping[Node, torch.Tensor]) -> bool:
+    """A large number or constant enters this call, directly or through int64 tensors computed from it."""
+    pending, seen = [node], {node}
+    while pending:
+        current = pending.pop()
+        if current in constants:
+            if any(map(_is_large, _extremes(constants[current]))):
+                return True
+            continue
+        sources = set(filter(_is_int64, current.all_input_nodes))
+        if (sources or _is_int64(current)) and any(map(_is_large, _numbers(current))):
+            return True
+        pending += sources - seen
+        seen |= sources
+    return False
+
+
+def _is_int64(node: Node) -> bool:
+    return any(tensor.dtype == torch.int64 for tensor in programs.tensors_of(node))
+
+
+def _extremes(constant: torch.Tensor) -> list[int]:
+    """The standard flow hands over fake weights. The builder checks the real ones, and raises."""
+    return [] if is_fake(constant) or not constant.numel() else [int(value) for value in constant.aminmax()]
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, int) and not _INT32.min <= value <= _INT32.max
+
+
+def _numbers(node: Node) -> list[Any]:
+    """The arguments that are values. A slice's open end is large too, but is only a position."""
+    if node.op != "call_function" or not isinstance(op := aten_op(node), OpOverload):
+        return []
+    args = arguments(node)
+    values = (
+        arg.name for arg in op._schema.arguments if "Tensor" in str(arg.type) or "number" in str(arg.type)
+    )
+    return [args.get(name) for name in values]

@@ -1,0 +1,75 @@
+"""Comparisons, masks, and choosing by a mask."""
+
+import torch
+
+from ptekit.backends.vulkan.builder import Builder
+from ptekit.backends.vulkan.graph import Operand
+from ptekit.backends.vulkan.ops.arithmetic import Term, binary, ceil, common_dtype, floor
+from ptekit.backends.vulkan.ops.movement import view, with_rank
+from ptekit.backends.vulkan.ops.reduction import MAX, reduce
+from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.exir_ext.graph.operators import aten, aten_op
+from ptekit.exir_ext.verdict import require
+
+
+@lowers(aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor)
+@lowers(aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar)
+def order(graph: Builder, left: Term, right: Term) -> Operand:
+    return compare(graph, aten_op(graph.node).overloadpacket.__name__, left, right)
+
+
+def compare(graph: Builder, relation: str, left: Term, right: Term) -> Operand:
+    return binary(graph, f"aten.{relation}.Tensor", left, right)
+
+
+@lowers(aten.eq.Tensor, aten.eq.Scalar)
+def equal(graph: Builder, left: Term, right: Term) -> Operand:
+    """Not by the runtime's `eq` of two tensors, which takes close floats for equal."""
+    return both(graph, compare(graph, "le", left, right), compare(graph, "ge", left, right))
+
+
+@lowers(aten.ne.Tensor, aten.ne.Scalar)
+def unequal(graph: Builder, left: Term, right: Term) -> Operand:
+    return negation(graph, equal(graph, left, right))
+
+
+@lowers(aten.logical_and.default, aten.bitwise_and.Tensor, aten.__and__.Tensor)
+def both(graph: Builder, left: Term, right: Term) -> Operand:
+    return binary(graph, "aten.bitwise_and.Tensor", left, right, dtype=torch.bool)
+
+
+@lowers(aten.logical_or.default, aten.bitwise_or.Tensor, aten.__or__.Tensor)
+def either(graph: Builder, left: Term, right: Term) -> Operand:
+    return binary(graph, "aten.bitwise_or.Tensor", left, right, dtype=torch.bool)
+
+
+@lowers(aten.logical_not.default, aten.bitwise_not.default)
+def negation(graph: Builder, x: Operand) -> Operand:
+    return graph.call("aten.eq.Scalar", graph.cast(x, common_dtype(x)), 0)
+
+
+@lowers(aten.any.dim)
+def any_along(graph: Builder, x: Operand, axis: int, _: bool) -> Operand:
+    flags = graph.cast(graph.cast(x, torch.bool), torch.float32)
+    return graph.cast(view(graph, reduce(graph, MAX, flags, [axis]), graph.result), torch.bool)
+
+
+@lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+def where(graph: Builder, condition: Operand, chosen: Term, other: Term) -> Operand:
+    require(graph.dtype == torch.float32, "the runtime chooses between floats only")
+    operands = [
+        graph.cast(condition, torch.bool),
+        *(graph.cast(term, torch.float32) for term in (chosen, other)),
+    ]
+    rank = max(operand.rank for operand in operands)
+    return graph.call("aten.where.self", *(with_rank(graph, operand, rank) for operand in operands))
+
+
+@lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(graph: Builder, x: Operand, mask: Operand, value: Term) -> Operand:
+    return where(graph, mask, value, x)
+
+
+@lowers(aten.trunc.default)
+def truncate(graph: Builder, x: Operand) -> Operand:
+    return where(graph, compare(graph, "lt", x, 0), ceil(graph, x), floor(graph, x))

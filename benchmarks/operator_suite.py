@@ -1,0 +1,30 @@
+"""Runs the operator suite that ships in ExecuTorch's wheel, and counts where its programs end up."""
+
+import argparse
+import sys
+from collections import Counter
+
+from ptekit.tests.support.operator_suite import FAULTS, outcomes
+from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime, simulate
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--verbose", action="store_true", help="list each program that is not wholly on the GPU"
+    )
+    verbose = parser.parse_args().verbose
+    print(f"on the {'real runtime' if HAS_VULKAN_RUNTIME else 'reference interpreter'}")
+    counts: Counter[str] = Counter()
+    for name, outcome, detail in outcomes(real_runtime if HAS_VULKAN_RUNTIME else simulate):
+        counts[outcome] += 1
+        if outcome in FAULTS or (verbose and detail):
+            print(f"{name}: {outcome}: {detail}", flush=True)
+    print("| Outcome | Programs |\n|---|---|")
+    for outcome in dict.fromkeys([*counts, *FAULTS]):
+        print(f"| {outcome} | {counts[outcome]} |")
+    sys.exit(any(counts[fault] for fault in FAULTS))
+
+
+if __name__ == "__main__":
+    main()
