@@ -54,7 +54,7 @@ def test_dynamic_batch_and_image_size(run):
 
 
 @on_each_runner
-@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama"])
 def test_transformer_with_padding_at_three_lengths(family, run):
     model = pretrained.small_text_model(family)
     calls = [pretrained.tokens(2, length) for length in (32, 17, 2)]

@@ -66,7 +66,7 @@ def test_export_prints_a_summary_and_nothing_else(folder):
     lines = result.stdout.splitlines()
     assert lines[:3] == ["wrote net.pte", "partitions      1 (vulkan, 1 operator)", "CPU operators   1"]
     assert lines[3:5] == [
-        "  1 x aten.cumsum.default: the Vulkan backend has no lowering for it",
+        "  1 x aten.cumsum.default: only running sums of whole numbers are lowered",
         f"      at {folder.resolve()}/models.py:7: return torch.nn.functional.gelu(x).cumsum(0)",
     ]
     assert [line.split()[0] for line in lines[5:] if not line.startswith(" ")] == [

@@ -24,7 +24,7 @@ _NORMAL_LOGIT = (
 _NORMAL_LIMIT = 6.0
 
 
-@lowers(aten.abs.default, aten.neg.default, aten.sqrt.default, aten.rsqrt.default)
+@lowers(aten.sqrt.default, aten.rsqrt.default)
 @lowers(aten.exp.default, aten.log10.default, aten.sin.default, aten.cos.default, aten.tanh.default)
 @lowers(aten.sigmoid.default, aten.hardsigmoid.default, aten.hardswish.default, aten.leaky_relu.default)
 def with_own_shader(graph: Builder, x: Operand, *settings: object) -> Operand:

@@ -78,8 +78,22 @@ def minimum(graph: Builder, left: Term, right: Term) -> Operand:
 
 @lowers(aten.maximum.default)
 def maximum(graph: Builder, left: Term, right: Term) -> Operand:
-    negated = [unary(graph, "aten.neg.default", term) for term in (left, right)]
-    return unary(graph, "aten.neg.default", minimum(graph, *negated))
+    if common_dtype(left, right) == torch.int32:
+        # Right even where the sum wraps around, which a negation of the lowest integer is not.
+        return subtract(graph, add(graph, left, right), minimum(graph, left, right))
+    return negate(graph, minimum(graph, negate(graph, left), negate(graph, right)))
+
+
+@lowers(aten.neg.default)
+def negate(graph: Builder, x: Term) -> Operand:
+    return multiply(graph, x, -1) if graph.dtype == torch.int32 else unary(graph, "aten.neg.default", x)
+
+
+@lowers(aten.abs.default)
+def absolute(graph: Builder, x: Operand) -> Operand:
+    if graph.dtype == torch.int32:
+        return maximum(graph, x, negate(graph, x))
+    return unary(graph, "aten.abs.default", x)
 
 
 @lowers(aten.log.default)

@@ -4,12 +4,20 @@ import torch
 
 from ptekit.backends.vulkan.builder import Builder
 from ptekit.backends.vulkan.graph import Operand
-from ptekit.backends.vulkan.ops.arithmetic import Term, binary, ceil, common_dtype, floor
+from ptekit.backends.vulkan.ops.arithmetic import (
+    Term,
+    add,
+    binary,
+    ceil,
+    common_dtype,
+    floor,
+    multiply,
+    subtract,
+)
 from ptekit.backends.vulkan.ops.movement import view, with_rank
 from ptekit.backends.vulkan.ops.reduction import MAX, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten, aten_op
-from ptekit.exir_ext.verdict import require
 
 
 @lowers(aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor)
@@ -56,7 +64,10 @@ def any_along(graph: Builder, x: Operand, axis: int, _: bool) -> Operand:
 
 @lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
 def where(graph: Builder, condition: Operand, chosen: Term, other: Term) -> Operand:
-    require(graph.dtype == torch.float32, "the runtime chooses between floats only")
+    if graph.dtype != torch.float32:
+        # The shader takes floats only. Whole numbers have no infinity to spoil a product.
+        picked = add(graph, multiply(graph, subtract(graph, chosen, other), condition), other)
+        return graph.cast(picked, graph.dtype)
     operands = [
         graph.cast(condition, torch.bool),
         *(graph.cast(term, torch.float32) for term in (chosen, other)),

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from ptekit.backends.vulkan.builder import Builder
 from ptekit.backends.vulkan.graph import MAX_TEXTURE_RANK, Operand
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.reduction import can_reduce
-from ptekit.backends.vulkan.ops.arithmetic import divide, log, subtract, unary
-from ptekit.backends.vulkan.ops.movement import permute, view
+from ptekit.backends.vulkan.ops.arithmetic import add, divide, log, subtract, unary
+from ptekit.backends.vulkan.ops.movement import broadcast, permute, take, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten, aten_op
-from ptekit.exir_ext.graph.sizes import product
+from ptekit.exir_ext.graph.sizes import bound, product
+from ptekit.exir_ext.verdict import require
 
 MEAN, SUM, MAX = "aten.mean.dim", "aten.sum.dim_IntList", "aten.amax.default"
 _REDUCTIONS = {
@@ -37,6 +40,18 @@ def position_of_extreme(graph: Builder, x: Operand, axis: int | None, _: bool) -
     else:
         rows = permute(graph, x, [*(other for other in range(x.rank) if other != axis % x.rank), axis])
     return view(graph, graph.call(str(aten_op(graph.node)), rows, rows.rank - 1, True), graph.result)
+
+
+@lowers(aten.cumsum.default)
+def running_sum(graph: Builder, x: Operand, axis: int, _: object) -> Operand:
+    """Adds x to itself, shifted by 1, 2, 4 and so on. Language models count positions in a mask this way."""
+    require(graph.dtype == torch.int32 and x.rank > 0, "only running sums of whole numbers are lowered")
+    x, axis = graph.cast(x, torch.int32), axis % x.rank
+    length = x.shape[axis]
+    for step in range((bound(length) - 1).bit_length()):
+        zeros = broadcast(graph, graph.cast(0, torch.int32), (*x.shape[:axis], 2**step, *x.shape[axis + 1 :]))
+        x = add(graph, x, take(graph, graph.call("aten.cat.default", [zeros, x], axis), axis, 0, length))
+    return x
 
 
 def reduce(graph: Builder, kernel: str, x: Operand, axes: Sequence[int]) -> Operand:

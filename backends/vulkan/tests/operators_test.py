@@ -136,6 +136,12 @@ CASES = {
     "close floats are unequal": (lambda x: (x == x + 1e-6, x != x + 1e-6, x == x * 1), (3, 5)),
     "where": (lambda x, y: (torch.where(y > 0, x, y), x.masked_fill(y < 0, -math.inf)), IMAGE, (9, 1)),
     "casts": (lambda x: ((x * 9).int() * 3 - 1, (x * 2).long().bool(), (x > 0).float()), (3, 5)),
+    "integers beyond float32's digits": (
+        lambda x: ((n := (x * 9).int() * (2**24 + 1)).abs(), -n, n.maximum(n[:1]), n.where(x > 1, 1 - n)),
+        (2, 6),
+    ),
+    "where, between masks": (lambda x: torch.where(x > 0, x > 1, x[:1] < -0.5), (3, 5)),
+    "running sums": (lambda x: [(x * 9).int().cumsum(axis) for axis in range(4)], (2, 6, 1, 17)),
     "cat of bool": (lambda x: torch.cat([x > 0, x > 1]), (2, 6)),
     "any": (lambda x: (x > 1).any(1), (2, 3, 5)),
     "argmax": (lambda x: (x.argmax(1), x.argmin(-1, keepdim=True), x.argmax()), IMAGE),
@@ -218,6 +224,7 @@ DYNAMIC_CASES = {
         [(1, 2, 16, 8), (1, 2, 2, 8)],
     ),
     "attention, head size": (lambda x: F.scaled_dot_product_attention(x, x, x), (2, 5, 8), [2], [(2, 5, 3)]),
+    "running sum": (lambda x: (x > 0).cumsum(1), (4, 17), [0, 1], [(3, 16), (2, 2)]),
     "upsampling": (nn.Upsample(scale_factor=2, mode="bilinear"), (4, 3, 5, 7), [0], [(2, 3, 5, 7)]),
 }
 
@@ -275,9 +282,9 @@ def test_what_no_texture_holds_goes_to_a_buffer(run):
 
 # name: (a module or a function, its input, the operator left on the CPU, part of the reason)
 REFUSALS = {
-    "int32": (torch.abs, torch.arange(-6, 6, dtype=torch.int32).view(2, 6), "aten.abs.default", "int32"),
+    "int32": (torch.relu, torch.arange(-6, 6, dtype=torch.int32).view(2, 6), "aten.relu.default", "int32"),
     "float64": (lambda x: x + 1, randn(2, 6).double(), "aten.add.Tensor", "float64"),
-    "no rule": (lambda x: (x * 2).cumsum(0) + 1, randn(3, 5), "aten.cumsum.default", "no lowering"),
+    "no rule": (lambda x: (x * 2).atan() + 1, randn(3, 5), "aten.atan.default", "no lowering"),
     "conv3d": (nn.Conv3d(2, 3, 2), randn(1, 2, 3, 4, 5), "aten.convolution.default", "3D"),
     "computed weight": (
         lambda x: F.conv2d(x, x * 2),

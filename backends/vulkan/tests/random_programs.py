@@ -128,6 +128,7 @@ def mixed_dtypes(rng, x):
                 lambda x: x.masked_fill((x <= x.select(axis, 0).unsqueeze(axis)) | (x > 1), 2),
                 lambda x: torch.cat([x > 0, x < 1], axis).float() - 0.25,
                 lambda x: x - x.gather(axis, x.argmax(axis, keepdim=True)) / 2,
+                lambda x: x + torch.where(x > 0, (x > 1).cumsum(axis), -(x * 3).to(whole).abs()),
                 lambda x: F.embedding(x.argmin(axis), table),
                 lambda x: x + torch.arange(x.shape[-1], dtype=whole) + (x * 2).trunc(),
             ]
