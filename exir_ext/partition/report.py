@@ -93,7 +93,7 @@ class Report:
             f"CPU operators   {len(self.cpu_operators) or 'none'}",
             *_grouped([(item.operator, item.reason, item.source) for item in self.cpu_operators]),
             f"approximations  {len(self.approximations) or 'none'}",
-            *_grouped([(item.operator, item.description, item.source) for item in self.approximations]),
+            *_grouped(_by_description(self.approximations)),
             *([f"transfers       {len(self.transfers)} per call"] if self.transfers else []),
             *(
                 f"  {item.bytes} bytes, {item.source} to {item.destination}: {item.cause}"
@@ -123,6 +123,21 @@ def _reason(node: Node) -> str:
 
 def _is_delegate(node: Node) -> bool:
     return node.target is executorch_call_delegate
+
+
+def _by_description(approximations: list[Approximation]) -> list[tuple[str, str, str]]:
+    """One that touches many operators, such as half precision, is a single finding."""
+    operators: dict[str, set[str]] = {}
+    for item in approximations:
+        operators.setdefault(item.description, set()).add(item.operator)
+    return [
+        (
+            item.operator if len(operators[item.description]) == 1 else "operators",
+            item.description,
+            item.source,
+        )
+        for item in approximations
+    ]
 
 
 def _grouped(findings: list[tuple[str, str, str]]) -> list[str]:

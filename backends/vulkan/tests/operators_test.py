@@ -117,6 +117,7 @@ CASES = {
         (7,),
     ),
     "tanh GELU": (lambda x: F.gelu(x * 30, approximate="tanh"), IMAGE),
+    "an unused input": (lambda _, y: y * 2, (3, 5), (4,)),
     "rank 0": (lambda x, y: (x * y + 1, x.sum(), x * 2 - y.mean()), (), (3,)),
     "rank 5": (lambda x: x.view(1, 2, 3, 4, 4).permute(0, 2, 1, 4, 3).reshape(1, 6, 4, 4) + 1, (1, 6, 4, 4)),
     "rank 5, function": (lambda x: x.sigmoid().clamp(0.3, 0.6), (2, 3, 1, 4, 5)),

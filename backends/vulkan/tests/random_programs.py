@@ -173,7 +173,7 @@ def random_case(seed):
     options |= rng.choice([{}] * 6 + _OVERRIDES)
     dynamic_shapes = ({axis: torch.export.Dim.AUTO(max=shape[axis])},) if is_dynamic else None
     program = torch.export.export(model, (inputs[0],), dynamic_shapes=dynamic_shapes)
-    return Case(model, program, [[x] for x in (*inputs, inputs[0]) if _is_admitted(program, x)], options)
+    return Case(model, program, [[x] for x in (*inputs, inputs[0]) if is_admitted(program, x)], options)
 
 
 @torch.no_grad()
@@ -193,10 +193,10 @@ def _random_model(rng, inputs):
     return nn.Sequential(*steps).eval()
 
 
-def _is_admitted(program, x):
+def is_admitted(program, *inputs):
     """Export may have narrowed the dynamic axis, or fixed it."""
     try:
-        program.module()(x)
-    except (AssertionError, RuntimeError):
+        program.module()(*inputs)
+    except (AssertionError, IndexError, RuntimeError):
         return False
     return True
