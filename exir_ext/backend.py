@@ -8,11 +8,12 @@ import torch
 from torch.fx import Node
 
 from ptekit.exir_ext.options import Options, boolean, option
-from ptekit.exir_ext.preprocessor import Preprocessor
+from ptekit.exir_ext.preprocessor import Compiled, Preprocessor
+from ptekit.exir_ext.program.runtime import Runtime
 from ptekit.exir_ext.transforms import Transform
 from ptekit.exir_ext.verdict import Verdict
 
-__all__ = ["Backend", "Options", "Preprocessor", "Verdict", "boolean", "option"]
+__all__ = ["Backend", "Compiled", "Options", "Preprocessor", "Runtime", "Verdict", "boolean", "option"]
 
 # Runs a delegate on the CPU: (payload, named data, arguments) -> results.
 # The arguments are those that the runtime passes: inputs, then places for the results.
@@ -31,6 +32,12 @@ class Backend:
     run_payload: PayloadRunner | None = None
     # If not, weights stay in the outer program and reach the delegate as inputs.
     holds_constants: bool = True
+    # If so, a mutated buffer that only one partition touches stays inside its delegate.
+    holds_state: bool = False
+    # If not, only tensors enter and leave a delegate.
+    passes_sizes: bool = True
+    # What ExecuTorch's runtime needs to run this backend here, or None if it cannot.
+    find_runtime: Callable[[], Runtime | None] = lambda: None
 
     @property
     def options(self) -> type[Options]:

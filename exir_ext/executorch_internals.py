@@ -67,11 +67,14 @@ def tensor_file(tensors: Mapping[str, torch.Tensor]) -> bytes:
     return bytes(FlatTensorSerializer().serialize(DataPayload(stored.buffers, stored.pte_data)))
 
 
-def named_data_store(blobs: Mapping[str, bytes], alignment: int) -> Any:
-    """The `data_store_output` of a PreprocessResult."""
+def named_data_store(
+    blobs: Mapping[str, bytes], alignment: int, external: Mapping[str, Mapping[str, bytes]] | None = None
+) -> Any:
+    """The `data_store_output` of a PreprocessResult. `external` has the blobs of each `.ptd`."""
     store = NamedDataStore()
-    for key, blob in blobs.items():
-        store.add_named_data(key, blob, alignment)
+    for file, contents in ((None, blobs), *(external or {}).items()):
+        for key, blob in contents.items():
+            store.add_named_data(key, blob, alignment, file)
     return store.get_named_data_store_output()
 
 
@@ -89,3 +92,8 @@ def parse_pte(buffer: bytes) -> Any:
 def program_size(program: Any) -> int:
     """The length of `program.buffer`, without joining its parts in memory."""
     return len(program._pte_data)
+
+
+def data_files(program: Any) -> dict[str, Any]:
+    """Each `.ptd` that a program needs, by name. It has a length, and `write_to_file`."""
+    return dict(program._tensor_data or {})

@@ -102,6 +102,10 @@ class Options:
                 raise UsageError(f"the {spec.key} specs disagree: {earlier!r} and {value!r}")
         return cls.parse(values)
 
+    def for_method(self, name: str) -> Self:
+        """The options for one method of a program."""
+        return self
+
     def to_compile_specs(self) -> list[CompileSpec]:
         """The options that differ from their defaults: a flag as one byte, anything else as text."""
         shared = {declared.name for declared in fields(Options)}

@@ -5,6 +5,8 @@ match in some places and the last in others. So ours stands at both ends of its 
 and hands on any partition that a ptekit partitioner did not tag.
 """
 
+import warnings
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
@@ -14,9 +16,17 @@ from torch.export import ExportedProgram
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.programs import copy_program
 from ptekit.exir_ext.graph.provenance import assign_debug_handles
+from ptekit.exir_ext.graph.state import name_state
 from ptekit.exir_ext.options import Options
 
 TAG_PREFIX = "ptekit_"
+
+
+@dataclass
+class Compiled(PreprocessResult):
+    """What `build` may return if it has findings for the report."""
+
+    warnings: list[str] = field(default_factory=list)
 
 
 class Preprocessor:
@@ -36,7 +46,27 @@ class Preprocessor:
             return owner.preprocess(edge_program, compile_specs)
         program = copy_program(edge_program)
         assign_debug_handles(program.graph)
-        return cls.build(program, cls.options.from_compile_specs(compile_specs))
+        result = cls.build(program, cls.options.from_compile_specs(compile_specs))
+        # The partitioner's report is finished by now.
+        for warning in result.warnings if isinstance(result, Compiled) else ():
+            warnings.warn(warning, stacklevel=2)
+        return result
+
+    @classmethod
+    def preprocess_multimethod(
+        cls,
+        edge_programs: dict[str, list[ExportedProgram]],
+        compile_specs: dict[str, list[list[CompileSpec]]],
+    ) -> dict[str, list[PreprocessResult]]:
+        partitions = [(method, program) for method, programs in edge_programs.items() for program in programs]
+        owners = [cls._other_owner(program) for _, program in partitions]
+        if owners and all(owners):
+            return owners[0].preprocess_multimethod(edge_programs, compile_specs)
+        name_state(partitions)
+        return {
+            method: list(map(cls.preprocess, programs, compile_specs[method]))
+            for method, programs in edge_programs.items()
+        }
 
     @classmethod
     def copy_exported_program_for_preprocess(

@@ -8,6 +8,8 @@ class Verdict:
     accepted: bool
     reason: str
     approximations: tuple[str, ...] = ()
+    # Exact, but worth knowing, such as a slower route.
+    notes: tuple[str, ...] = ()
 
 
 class Refusal(Exception):

@@ -13,34 +13,65 @@ from ptekit.exir_ext.graph.decompose import decompose_if_opaque
 from ptekit.exir_ext.graph.functionalize import functionalize
 from ptekit.exir_ext.graph.programs import copy_program
 from ptekit.exir_ext.graph.provenance import assign_debug_handles
+from ptekit.exir_ext.graph.state import name_state, shared_state
 from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.lists import pin_listed
-from ptekit.exir_ext.partition.plan import Judge, plan_partitions
+from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.program.emit import to_edge_dialect
-from ptekit.exir_ext.program.splice import splice_delegates
+from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.frontend.progress import announce
 
 
 def delegate_directly(
-    method: str, original: ExportedProgram, judges: Sequence[Judge], report: Report
-) -> ExportedProgram:
+    methods: Mapping[str, ExportedProgram], judges: Sequence[Judge], report: Report
+) -> dict[str, ExportedProgram]:
     """Partitions while operators are still whole, and traces as little as it can."""
+    prepared = {method: _prepare(method, program) for method, program in methods.items()}
+    name_state(prepared.items())
+    shared = shared_state(prepared)
+    edge = {}
+    for method, program in prepared.items():
+        for judge in judges:
+            program = _delegate(
+                method, program, Judge(judge.backend, judge.options.for_method(method)), report
+            )
+        report.add_cpu_operators(method, program.graph.nodes)
+        edge[method] = to_edge_dialect(program)
+    report.warnings += [
+        f"in PyTorch {' and '.join(users)} share {name.partition('/')[2]}, but here each has its own"
+        for name, users in shared.items()
+        if not all(_is_held(edge[method], name) for method in users)
+    ]
+    return edge
+
+
+def _is_held(program: ExportedProgram, state: str) -> bool:
+    """Whether state lives in a delegate that shares it with other methods."""
+    return any(
+        state in module.meta[HELD_STATE]
+        for module in program.graph_module.children()
+        if isinstance(module, LoweredBackendModule)
+    )
+
+
+def _prepare(method: str, original: ExportedProgram) -> ExportedProgram:
     announce(f"preparing {method}")
     program = copy_program(original)
     functionalize(program)
     decompose_if_opaque(program)
     assign_debug_handles(program.graph)
-    for judge in judges:
-        announce(f"partitioning {method} for {judge.backend.name}")
-        pin_listed(program.graph, judge.options)
-        apply_transforms(program, judge.backend.transforms)
-        plan = plan_partitions(program.graph, judge.verdicts_after_decomposing(program))
-        report.add_plan(method, judge.backend.name, plan)
-        announce(f"compiling {method} for {judge.backend.name}")
-        program = splice_delegates(program, plan, judge)
-    report.add_cpu_operators(method, program.graph.nodes)
-    return to_edge_dialect(program)
+    return program
+
+
+def _delegate(method: str, program: ExportedProgram, judge: Judge, report: Report) -> ExportedProgram:
+    announce(f"partitioning {method} for {judge.backend.name}")
+    pin_listed(program.graph, judge.options)
+    apply_transforms(program, judge.backend.transforms)
+    plan = judge.plan(program, judge.verdicts_after_decomposing(program), may_edit=True)
+    report.add_plan(method, judge.backend.name, plan)
+    announce(f"compiling {method} for {judge.backend.name}")
+    return splice_delegates(program, plan, judge, report)
 
 
 def delegate_by_standard_flow(
@@ -50,7 +81,9 @@ def delegate_by_standard_flow(
     announce("lowering through ExecuTorch's standard flow")
     partitioners = {
         method: [
-            SharedPartitioner.of(stage.backend, stage.options) if isinstance(stage, Judge) else stage
+            SharedPartitioner.of(stage.backend, stage.options.for_method(method))
+            if isinstance(stage, Judge)
+            else stage
             for stage in stages
         ]
         for method in methods
@@ -69,6 +102,7 @@ def delegate_by_standard_flow(
             report.approximations += [
                 replace(found, method=method) for found in partitioner.report.approximations
             ]
+            report.notes += [replace(found, method=method) for found in partitioner.report.notes]
         reported = {partitioner.backend.delegate_id for partitioner in ours}
         for module in program.graph_module.modules():
             if isinstance(module, LoweredBackendModule) and module.backend_id not in reported:

@@ -2,11 +2,13 @@
 
 import os
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 from ptekit.exir_ext.errors import UsageError
+
+Contents = bytes | Callable[[BinaryIO], object]
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
@@ -30,21 +32,32 @@ def _check_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: its directory is not writable")
 
 
-def write_atomically(path: Path, contents: bytes | Callable[[BinaryIO], object]) -> None:
-    """Whatever happens, `path` holds either its old contents or all of the new."""
-    _check_writable(path)
-    target = path.resolve()
-    partial = target.with_name(f".ptekit-{secrets.token_hex(6)}.partial")
+def data_path(program: Path, suffix: str = ".ptd") -> Path:
+    """Where a program's weights are, if they are not inside it."""
+    return program.parent / (program.name.removesuffix(".pte") + suffix)
+
+
+def write_atomically(path: Path, contents: Contents) -> None:
+    write_together({path: contents})
+
+
+def write_together(files: Mapping[Path, Contents]) -> None:
+    """No file is touched until all are written in full under other names."""
+    check_outputs(files, inputs=())
+    partials = {path: path.resolve().with_name(f".ptekit-{secrets.token_hex(6)}.partial") for path in files}
     try:
-        with partial.open("xb") as file:
-            if isinstance(contents, bytes):
-                file.write(contents)
-            else:
-                contents(file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
+        for path, contents in files.items():
+            with partials[path].open("xb") as file:
+                if isinstance(contents, bytes):
+                    file.write(contents)
+                else:
+                    contents(file)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, partial in partials.items():
+            partial.replace(path.resolve())
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        for partial in partials.values():
+            partial.unlink(missing_ok=True)

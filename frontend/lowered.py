@@ -7,9 +7,9 @@ from typing import Any
 from executorch.exir import ExecutorchProgramManager
 
 from ptekit.exir_ext.device import list_transfers
-from ptekit.exir_ext.executorch_internals import program_size
+from ptekit.exir_ext.executorch_internals import data_files, program_size
 from ptekit.exir_ext.partition import Report
-from ptekit.frontend.files import write_atomically
+from ptekit.frontend.files import check_outputs, data_path, write_together
 
 
 class Lowered:
@@ -20,6 +20,7 @@ class Lowered:
         self.report = report
         report.transfers = list_transfers(program)
         report.size_bytes = program_size(program)
+        report.data_bytes = sum(map(len, data_files(program).values()))
 
     @property
     def buffer(self) -> bytes:
@@ -37,6 +38,12 @@ class Lowered:
         return self._program.delegate_map
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Writes the program atomically, and returns the paths written."""
-        write_atomically(Path(path), self._program.write_to_file)
-        return [Path(path)]
+        """Writes `m.pte`, and `m.ptd` if there are weights outside it: both or neither. Returns the paths."""
+        program, data = Path(path), data_files(self._program)
+        files = [(program, self._program.write_to_file)]
+        for name, contents in data.items():
+            suffix = ".ptd" if len(data) == 1 else f".{name.removesuffix('.ptd')}.ptd"
+            files.append((data_path(program, suffix), contents.write_to_file))
+        check_outputs([path for path, _ in files], inputs=())
+        write_together(dict(files))
+        return [path for path, _ in files]

@@ -75,9 +75,7 @@ def lower(
         report.warnings += [f"the model has no module {entry!r}" for entry in unmatched]
     try:
         if judges == stages:
-            edge = {
-                name: delegate_directly(name, program, judges, report) for name, program in methods.items()
-            }
+            edge = delegate_directly(methods, judges, report)
         else:
             edge = delegate_by_standard_flow(methods, stages, report)
         announce("emitting the program")

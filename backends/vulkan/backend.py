@@ -1,5 +1,6 @@
 """The Vulkan backend's record, and its pipeline from a partition to a payload."""
 
+import os
 from typing import final
 
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
@@ -15,7 +16,8 @@ from ptekit.backends.vulkan.serialize import serialize
 from ptekit.backends.vulkan.validate import validate
 from ptekit.backends.vulkan.wire import ALIGNMENT
 from ptekit.exir_ext import transforms
-from ptekit.exir_ext.backend import Backend
+from ptekit.exir_ext.backend import Backend, Runtime
+from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.executorch_internals import named_data_store
 from ptekit.exir_ext.partition import SharedPartitioner
 from ptekit.exir_ext.preprocessor import Preprocessor
@@ -56,6 +58,14 @@ class VulkanBackend(Preprocessor, BackendDetails):
         )
 
 
+def find_runtime() -> Runtime | None:
+    if not (library := os.environ.get("PTEKIT_VULKAN_RUNTIME")):
+        return None
+    if not os.path.isfile(library):
+        raise UsageError(f"PTEKIT_VULKAN_RUNTIME is set to {library}, which is no file")
+    return Runtime("the real Vulkan runtime", libraries=(os.path.abspath(library),))
+
+
 BACKEND = Backend(
     name="vulkan",
     summary="GPUs, through ExecuTorch's Vulkan runtime",
@@ -63,6 +73,7 @@ BACKEND = Backend(
     transforms=TRANSFORMS,
     verdict=verdict,
     run_payload=run_payload,
+    find_runtime=find_runtime,
 )
 
 

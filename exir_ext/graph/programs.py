@@ -38,15 +38,18 @@ def keep_initial_values(program: ExportedProgram) -> None:
         node.meta[KEEP_INITIAL_VALUE] = True
 
 
-def constants(program: ExportedProgram) -> dict[Node, torch.Tensor]:
-    """The weights that a functional program never changes, by placeholder."""
-    mutated = set(mutated_weights(program))
+def weights(program: ExportedProgram) -> dict[Node, torch.Tensor]:
+    """By placeholder. For a mutated one, its initial value."""
     stored: dict[Any, Any] = {**program.constants, **program.state_dict}
     return {
-        node: stored[spec.target]
-        for node, spec in input_specs(program).items()
-        if spec.kind in WEIGHT_KINDS and node not in mutated
+        node: stored[spec.target] for node, spec in input_specs(program).items() if spec.kind in WEIGHT_KINDS
     }
+
+
+def constants(program: ExportedProgram) -> dict[Node, torch.Tensor]:
+    """The weights that a functional program never changes."""
+    mutated = set(mutated_weights(program))
+    return {node: value for node, value in weights(program).items() if node not in mutated}
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:

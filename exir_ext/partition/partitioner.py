@@ -16,8 +16,9 @@ from ptekit.exir_ext.graph.functionalize import functionalize
 from ptekit.exir_ext.graph.operators import aten_op, may_return_view
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.lists import pin_listed
-from ptekit.exir_ext.partition.plan import Judge, plan_partitions
+from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.partition.report import Report
+from ptekit.exir_ext.partition.sizes import touches_sizes
 from ptekit.exir_ext.preprocessor import TAG_PREFIX
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import Verdict
@@ -61,6 +62,11 @@ class SharedPartitioner(Partitioner):
         if any(map(_is_channels_last, outside)) or any(map(_asks_for_channels_last, verdicts)):
             return [], None
         needed_apart = set(map(aten_op, outside))
+        if not self.backend.passes_sizes:
+            # Which sizes would cross a boundary is not settled until the rest is decomposed.
+            plan = self._judge.plan(ep, verdicts, may_edit=False)
+            if not all(verdict.accepted for verdict in plan.verdicts.values()):
+                needed_apart |= {aten_op(node) for node in verdicts if touches_sizes(node)}
         whole = dict.fromkeys(map(aten_op, verdicts))
         return [
             op for op in whole if op not in needed_apart and is_decomposable(op) and not may_return_view(op)
@@ -74,7 +80,7 @@ class SharedPartitioner(Partitioner):
             neighbours = [node, *(read for read in node.all_input_nodes if read not in constants)]
             if verdict.accepted and any(map(_is_strided, neighbours)):
                 verdicts[node] = _CHANNELS_LAST
-        plan = plan_partitions(exported_program.graph, verdicts)
+        plan = self._judge.plan(exported_program, verdicts, may_edit=False)
 
         spec = DelegationSpec(self.backend.delegate_id, self.options.to_compile_specs())
         tags = {}
@@ -82,8 +88,9 @@ class SharedPartitioner(Partitioner):
             tag = f"{TAG_PREFIX}{self.backend.name}_{number}"
             tags[tag] = spec
             # ExecuTorch gives every other reader of a tagged constant a placeholder of its own.
-            # A mutated buffer is no constant: it stays outside, and is an input like any other.
             weights = [read for node in nodes for read in node.all_input_nodes if read in constants]
+            # Any other mutated buffer stays outside, and is an input like the rest.
+            weights += [buffer for buffer, value in plan.state.items() if value in nodes]
             for node in (*nodes, *weights):
                 node.meta["delegation_tag"] = tag
         programs.keep_initial_values(exported_program)

@@ -1,7 +1,8 @@
 """A verdict for every call of a program, and the partitions that follow from them."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch._ops import HigherOrderOperator
@@ -16,17 +17,25 @@ from ptekit.exir_ext.graph.decompose import definition, inline
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten_op, is_getitem
 from ptekit.exir_ext.graph.provenance import describe
+from ptekit.exir_ext.graph.state import updates
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.grouping import Step, schedule
 from ptekit.exir_ext.partition.lists import objection
+from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import Verdict
+
+_SIZE_CROSSES = Verdict(
+    False, "it would take a size across the boundary of a delegate that passes only tensors"
+)
 
 
 @dataclass(frozen=True)
 class Plan:
     verdicts: dict[Node, Verdict]
     steps: list[Step]
+    # The mutated buffers that go into a partition, each with its next value.
+    state: dict[Node, Node] = field(default_factory=dict)
 
     @property
     def partitions(self) -> list[list[Node]]:
@@ -60,6 +69,8 @@ class Judge:
             return Verdict(False, f"control flow stays on the CPU, with all that is inside it{why}")
         try:
             return self.backend.verdict(node, constants, self.options)
+        except PtekitError:
+            raise
         except Exception as error:
             raise PtekitError(
                 f"backend {self.backend.name} failed to judge {describe(node)}: {first_line(error)}"
@@ -78,6 +89,16 @@ class Judge:
             apply_transforms(program, self.backend.transforms)
             verdicts, _ = self._decompose_refused(program)
         return verdicts
+
+    def plan(self, program: ExportedProgram, verdicts: dict[Node, Verdict], *, may_edit: bool) -> Plan:
+        plan = plan_partitions(program.graph, verdicts)
+        if not self.backend.passes_sizes:
+            if may_edit:
+                plan = Plan(plan.verdicts, recompute_sizes(program.graph, plan.steps, plan.verdicts))
+            while crossing := sizes_at_boundaries(plan.partitions):
+                plan = plan_partitions(program.graph, plan.verdicts | dict.fromkeys(crossing, _SIZE_CROSSES))
+        held = _state_held(program, plan.partitions) if self.backend.holds_state else {}
+        return Plan(plan.verdicts, plan.steps, held)
 
     def _decompose_refused(self, program: ExportedProgram) -> tuple[dict[Node, Verdict], bool]:
         editor = Editor(program)
@@ -109,6 +130,23 @@ def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> Plan:
         else:
             steps.append(step)
     return Plan(verdicts, steps)
+
+
+def _state_held(program: ExportedProgram, partitions: list[list[Node]]) -> dict[Node, Node]:
+    homes = {node: number for number, nodes in enumerate(partitions) for node in nodes}
+    changes = updates(program)
+    results = Counter(programs.outputs(program.graph)) - Counter(changes.values())
+    # A delegate that yields nothing else would be taken for dead code.
+    productive = {
+        home
+        for node, home in homes.items()
+        if node in results or any(user.op != "output" and homes.get(user) != home for user in node.users)
+    }
+    return {
+        buffer: value
+        for buffer, value in changes.items()
+        if homes.get(value) in productive and all(homes.get(user) == homes[value] for user in buffer.users)
+    }
 
 
 def _calls(graph: Graph) -> list[Node]:

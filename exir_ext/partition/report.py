@@ -47,10 +47,14 @@ class Report:
     partitions: list[Partition] = field(default_factory=list)
     cpu_operators: list[CpuOperator] = field(default_factory=list)
     approximations: list[Approximation] = field(default_factory=list)
+    # Like approximations in form, but exact.
+    notes: list[Approximation] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     # These are known once the program is emitted, which a partitioner never sees.
     transfers: list[Transfer] = field(default_factory=list)
     size_bytes: int | None = None
+    # Of the weights that are in `.ptd` files.
+    data_bytes: int = 0
 
     def add_plan(self, method: str, backend: str, plan: Plan) -> None:
         """Lists the partitions. Refusals stay on their nodes, since a later backend may still take them."""
@@ -60,11 +64,10 @@ class Report:
         for nodes in plan.partitions:
             calls = [node for node in nodes if node in plan.verdicts]
             self.add_partition(method, backend, calls)
-            self.approximations += [
-                Approximation(method, _name(node), description, module_path(node), source_line(node))
-                for node in calls
-                for description in plan.verdicts[node].approximations
-            ]
+            for node in calls:
+                verdict = plan.verdicts[node]
+                self.approximations += [_finding(method, node, text) for text in verdict.approximations]
+                self.notes += [_finding(method, node, text) for text in verdict.notes]
 
     def add_partition(self, method: str, backend: str, nodes: Iterable[Node]) -> None:
         names = (_name(node) for node in nodes if node.op == "call_function" and not is_getitem(node))
@@ -94,6 +97,8 @@ class Report:
             *_grouped([(item.operator, item.reason, item.source) for item in self.cpu_operators]),
             f"approximations  {len(self.approximations) or 'none'}",
             *_grouped(_by_description(self.approximations)),
+            *([f"notes           {len(self.notes)}"] if self.notes else []),
+            *_grouped(_by_description(self.notes)),
             *([f"transfers       {len(self.transfers)} per call"] if self.transfers else []),
             *(
                 f"  {item.bytes} bytes, {item.source} to {item.destination}: {item.cause}"
@@ -102,14 +107,21 @@ class Report:
             *(f"warning         {warning}" for warning in self.warnings),
         ]
         if self.size_bytes is not None:
-            megabytes = self.size_bytes / 1e6
-            size = f"{megabytes:.1f} MB" if megabytes >= 0.1 else f"{self.size_bytes} bytes"
-            lines.append(f"size            {size}")
+            data = f", and {readable_size(self.data_bytes)} of weights beside it" if self.data_bytes else ""
+            lines.append(f"size            {readable_size(self.size_bytes)}{data}")
         return "\n".join(lines)
+
+
+def readable_size(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 100_000 else f"{size} bytes"
 
 
 def _name(node: Node) -> str:
     return display_name(aten_op(node))
+
+
+def _finding(method: str, node: Node, description: str) -> Approximation:
+    return Approximation(method, _name(node), description, module_path(node), source_line(node))
 
 
 def _reason(node: Node) -> str:

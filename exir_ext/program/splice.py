@@ -22,30 +22,40 @@ from torch.utils._pytree import tree_structure
 
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.provenance import descent_from
+from ptekit.exir_ext.graph.state import STATE_NAME, state_names
 from ptekit.exir_ext.partition.plan import Judge, Plan
+from ptekit.exir_ext.partition.report import Report
+from ptekit.exir_ext.preprocessor import Compiled
 from ptekit.exir_ext.transforms import drop_dead_code
 
+# In a delegate's meta: the names of the state inside it.
+HELD_STATE = "ptekit_held_state"
 
-def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge) -> ExportedProgram:
+
+def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge, report: Report) -> ExportedProgram:
     """A new program, with a delegate call for each partition. `program` is used up."""
-    constants = judge.constants_held(program)
+    held = {*judge.constants_held(program), *plan.state}
+    values, specs = programs.weights(program), programs.input_specs(program)
+    signature = _without_state(program, plan.state)
     last_handle = max((node.meta.get("debug_handle") or 0 for node in program.graph.nodes), default=0)
     graph = Graph()
     copies: dict[Node, Node] = {}
     for step in plan.steps:
         if isinstance(step, Node):
-            copies[step] = programs.copy_node(graph, step, copies)
+            if step not in plan.state:
+                copies[step] = programs.copy_node(graph, step, copies)
             continue
         members = set(step)
+        updates = {buffer: value for buffer, value in plan.state.items() if value in members}
         reads = dict.fromkeys(read for node in step for read in node.all_input_nodes if read not in members)
-        inputs = [read for read in reads if read not in constants]
+        inputs = [read for read in reads if read not in held]
         results = [node for node in step if any(user not in members for user in node.users)]
-        weights = {read: constants[read] for read in reads if read in constants}
-        partition = _extract(program, step, weights, inputs, results)
+        weights = {read: (specs[read], values[read]) for read in (*reads, *updates) if read in held}
+        partition = _extract(program, step, weights, updates, inputs, results)
 
         last_handle += 1
         name = f"lowered_{judge.backend.name}_{last_handle}"
-        program.graph_module.add_module(name, _compile(partition, judge, results))
+        program.graph_module.add_module(name, _compile(partition, judge, results, report))
         module = graph.create_node("get_attr", name)
         arguments = (module, *(copies[read] for read in inputs))
         call = graph.create_node("call_function", executorch_call_delegate, arguments, name=f"call_{name}")
@@ -57,13 +67,25 @@ def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge) -> Expo
             )
             copies[result].name = result.name
             copies[result].meta = call.meta | {"val": result.meta["val"]}
-    return drop_dead_code(programs.with_graph(program, graph, programs.copy_signature(program)))
+    return drop_dead_code(programs.with_graph(program, graph, signature))
+
+
+def _without_state(program: ExportedProgram, state: Mapping[Node, Node]) -> ExportGraphSignature:
+    """Stops the graph from returning the next values of `state`. Returns the signature to match."""
+    signature = programs.copy_signature(program)
+    targets = {spec.target for node, spec in programs.input_specs(program).items() if node in state}
+    results = zip(signature.output_specs, programs.outputs(program.graph), strict=True)
+    kept = [(spec, result) for spec, result in results if spec.target not in targets]
+    program.graph.output_node().args = (tuple(result for _, result in kept),)
+    inputs = [spec for spec in signature.input_specs if spec.target not in targets]
+    return ExportGraphSignature(inputs, [spec for spec, _ in kept])
 
 
 def _extract(
     program: ExportedProgram,
     nodes: list[Node],
-    weights: Mapping[Node, torch.Tensor],
+    weights: Mapping[Node, tuple[InputSpec, torch.Tensor]],
+    updates: Mapping[Node, Node],
     inputs: list[Node],
     results: list[Node],
 ) -> ExportedProgram:
@@ -72,35 +94,49 @@ def _extract(
     copies: dict[Node, Node] = {}
     for read in (*weights, *inputs):
         copies[read] = graph.placeholder(read.name)
-        copies[read].meta = {"val": read.meta["val"]}
+        copies[read].meta = {key: read.meta[key] for key in ("val", STATE_NAME) if key in read.meta}
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(copies[result] for result in results))
+    graph.output(tuple(copies[result] for result in (*updates.values(), *results)))
 
     def argument(node: Node) -> TensorArgument | SymIntArgument:
         kind = TensorArgument if isinstance(node.meta["val"], torch.Tensor) else SymIntArgument
         return kind(copies[node].name)
 
+    targets = {read: str(spec.target) for read, (spec, _) in weights.items()}
     signature = ExportGraphSignature(
-        [InputSpec(InputKind.CONSTANT_TENSOR, argument(read), read.name) for read in weights]
+        [
+            InputSpec(InputKind.BUFFER, argument(read), target, persistent=True)
+            if read in updates
+            else InputSpec(InputKind.CONSTANT_TENSOR, argument(read), target)
+            for read, target in targets.items()
+        ]
         + [InputSpec(InputKind.USER_INPUT, argument(read), None) for read in inputs],
-        [OutputSpec(OutputKind.USER_OUTPUT, argument(result), None) for result in results],
+        [
+            OutputSpec(OutputKind.BUFFER_MUTATION, argument(value), targets[read])
+            for read, value in updates.items()
+        ]
+        + [OutputSpec(OutputKind.USER_OUTPUT, argument(result), None) for result in results],
     )
     call = ModuleCallSignature([], [], tree_structure((tuple(inputs), {})), tree_structure(tuple(results)))
     return ExportedProgram(
         root=torch.nn.Module(),
         graph=graph,
         graph_signature=signature,
-        state_dict={},
+        state_dict={targets[read]: weights[read][1] for read in updates},
         range_constraints=dict(program.range_constraints),
         module_call_graph=[ModuleCallEntry("", call)],
-        constants={read.name: weight for read, weight in weights.items()},
+        constants={targets[read]: value for read, (_, value) in weights.items() if read not in updates},
         verifiers=program.verifiers,
     )
 
 
-def _compile(partition: ExportedProgram, judge: Judge, results: list[Node]) -> LoweredBackendModule:
+def _compile(
+    partition: ExportedProgram, judge: Judge, results: list[Node], report: Report
+) -> LoweredBackendModule:
+    state = state_names(partition) if judge.backend.holds_state else []
     compiled = judge.backend.details.build(partition, judge.options)
+    report.warnings += compiled.warnings if isinstance(compiled, Compiled) else ()
     module = LoweredBackendModule(
         edge_program=_ShapesOnly(partition.graph, [result.meta["val"] for result in results]),
         backend_id=judge.backend.delegate_id,
@@ -109,7 +145,7 @@ def _compile(partition: ExportedProgram, judge: Judge, results: list[Node]) -> L
         named_data_store_output=compiled.data_store_output,
         scratch_specs=compiled.scratch_specs,
     )
-    module.meta = {"debug_handle_map": compiled.debug_handle_map}
+    module.meta = {"debug_handle_map": compiled.debug_handle_map, HELD_STATE: state}
     return module
 
 

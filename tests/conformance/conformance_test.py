@@ -4,6 +4,7 @@ import copy
 import hashlib
 import os
 from dataclasses import fields
+from functools import cache
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from ptekit.frontend.discovery import backend_names, load_backend
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.models import export, randn, seeded
 from ptekit.tests.support.processes import python
+from ptekit.tests.support.runners import RealRuntime
 
 NAME = os.environ.get("PTEKIT_CONFORMANCE_BACKEND")
 BACKENDS = [load_backend(name) for name in ([NAME] if NAME else backend_names())]
@@ -54,18 +56,16 @@ def partitioner(backend, **options):
 
 
 def by_lower(backend, program, **options):
-    return ptekit.lower(program, backend=partitioner(backend, **options)).buffer
+    return ptekit.lower(program, backend=partitioner(backend, **options))
 
 
 def by_transform_and_lower(backend, program, **options):
     edge = to_edge_transform_and_lower(program, partitioner=[partitioner(backend, **options)])
-    return edge.to_executorch(executorch_config()).buffer
+    return edge.to_executorch(executorch_config())
 
 
 def by_to_backend(backend, program, **options):
-    return (
-        to_edge(program).to_backend(partitioner(backend, **options)).to_executorch(executorch_config()).buffer
-    )
+    return to_edge(program).to_backend(partitioner(backend, **options)).to_executorch(executorch_config())
 
 
 DOORS = (by_lower, by_transform_and_lower, by_to_backend)
@@ -73,7 +73,7 @@ through_each_door = pytest.mark.parametrize("door", DOORS)
 
 
 def digests(backend):
-    return [hashlib.sha256(door(backend, probe())).hexdigest() for door in DOORS]
+    return [hashlib.sha256(door(backend, probe()).buffer).hexdigest() for door in DOORS]
 
 
 def test_bytes_are_the_same_in_another_process_and_directory(backend, tmp_path):
@@ -85,15 +85,21 @@ def test_bytes_are_the_same_in_another_process_and_directory(backend, tmp_path):
 
 @through_each_door
 def test_the_program_calls_the_delegate_and_gives_eagers_answers(backend, door):
-    buffer = door(backend, probe())
-    assert {delegate.id for delegate in parse_pte(buffer).program.execution_plan[0].delegates} == {
-        backend.delegate_id
-    }
-    if backend.run_payload is None:
-        pytest.skip("the backend has no run_payload, so its numbers go unchecked")
-    assert_close(
-        SimulatedMethod(buffer, {backend.delegate_id: backend.run_payload})(X), seeded(Probe())(X), 1e-4
-    )
+    program = door(backend, probe())
+    delegates = parse_pte(program.buffer).program.execution_plan[0].delegates
+    assert {delegate.id for delegate in delegates} == {backend.delegate_id}
+    if backend.run_payload:
+        outputs = SimulatedMethod(program.buffer, {backend.delegate_id: backend.run_payload})(X)
+    elif backend.find_runtime():
+        outputs = runtime_of(backend.name)(program, [(X,)])
+    else:
+        pytest.skip("the backend has no run_payload and no runtime, so its numbers go unchecked")
+    assert_close(outputs, seeded(Probe())(X), 1e-4)
+
+
+@cache
+def runtime_of(name):
+    return RealRuntime(load_backend(name).find_runtime)
 
 
 @through_each_door
@@ -142,7 +148,7 @@ def test_every_verdict_has_a_reason_and_every_refusal_is_reported(backend):
 @through_each_door
 def test_delegates_tensors_carry_the_target_device(backend, door):
     has_device = "target_device" in {option.name for option in fields(backend.options)}
-    buffer = door(backend, probe(), **({"target_device": " CUDA : 1 "} if has_device else {}))
+    buffer = door(backend, probe(), **({"target_device": " CUDA : 1 "} if has_device else {})).buffer
     plan = parse_pte(buffer).program.execution_plan[0]
 
     def devices(indices):

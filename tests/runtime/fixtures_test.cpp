@@ -204,6 +204,26 @@ TEST_F(RuntimeTest, AVulkanProgramHasHostTensorsAndNeedsItsBackend) {
   EXPECT_EQ(module.load_forward(), Error::NotFound);
 }
 
+TEST_F(RuntimeTest, ACudaProgramPlansMemoryOnItsGpuAndHasItsWeightsBesideIt) {
+  Module module(fixture("Cuda.pte"));
+  const auto meta = module.method_meta("forward");
+  ASSERT_EQ(meta.error(), Error::Ok);
+  EXPECT_TRUE(meta->uses_backend("CudaBackend"));
+  EXPECT_EQ(name_of(meta->input_tensor_meta(0)->device()), "cpu");
+  EXPECT_EQ(name_of(meta->output_tensor_meta(0)->device()), "cpu");
+  ASSERT_EQ(meta->num_memory_planned_buffers(), 2);
+  EXPECT_EQ(name_of(*meta->memory_planned_buffer_device(0)), "cpu");
+  EXPECT_EQ(name_of(*meta->memory_planned_buffer_device(1)), "cuda:1");
+
+  auto loader = executorch::extension::FileDataLoader::from(fixture("Cuda.ptd").c_str());
+  ASSERT_EQ(loader.error(), Error::Ok);
+  const auto weights = executorch::extension::FlatTensorDataMap::load(&*loader);
+  ASSERT_EQ(weights.error(), Error::Ok);
+  // A weight and a bias for each of two layers.
+  ASSERT_EQ(*weights->get_num_keys(), 4);
+  EXPECT_EQ(std::string(*weights->get_key(0)).rfind("cuda_fqn_weight:cuda:0.", 0), 0);
+}
+
 TEST_F(RuntimeTest, TheFakeDeviceRejectsAPointerOnTheWrongSide) {
   float host = 0;
   void* memory = *device.allocate(sizeof host, 0);

@@ -2,14 +2,16 @@
 
 import atexit
 import os
-import pickle
-import subprocess
-import sys
+import tempfile
+from functools import cached_property
 from pathlib import Path
 
 import pytest
+from executorch.exir import ExecutorchProgramManager
 
 from ptekit.backends import demo, vulkan
+from ptekit.backends.cuda.simulator import simulator
+from ptekit.exir_ext.program.runtime import RuntimeProcess
 from ptekit.exir_ext.program.simulator import SimulatedMethod
 
 
@@ -21,35 +23,34 @@ def simulate(buffer, calls, method="forward"):
 
 
 class RealRuntime:
-    """Like `simulate`, in a child process, since the Vulkan runtime aborts on a bad graph."""
+    """Like `simulate`, in ExecuTorch's runtime. It takes a `Lowered` or an ExecutorchProgramManager too."""
 
-    def __init__(self):
-        self._worker = None
-        atexit.register(self._stop)
+    def __init__(self, find_runtime):
+        self._find_runtime = find_runtime
 
-    def __call__(self, buffer, calls, method="forward"):
-        if self._worker is None:
-            command = [sys.executable, Path(__file__).with_name("runtime_worker.py")]
-            self._worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        pickle.dump((buffer, method, [list(inputs) for inputs in calls]), self._worker.stdin)
-        self._worker.stdin.flush()
-        try:
-            reply = pickle.load(self._worker.stdout)
-        except EOFError:
-            raise RuntimeError(f"the runtime died with status {self._stop()}") from None
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+    @cached_property
+    def _process(self):
+        process = RuntimeProcess(list(filter(None, [self._find_runtime()])))
+        atexit.register(process.close)
+        return process
 
-    def _stop(self):
-        worker, self._worker = self._worker, None
-        if worker:
-            worker.communicate()
-            return worker.returncode
-        return None
+    def __call__(self, program, calls, method="forward"):
+        return self.methods(program, [(method, inputs) for inputs in calls])
+
+    def methods(self, program, calls):
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "model.pte")
+            if isinstance(program, bytes):
+                path.write_bytes(program)
+            else:
+                program.save(str(path))
+            if isinstance(program, ExecutorchProgramManager):
+                program.write_tensor_data_to_file(scratch)
+            return self._process.run(path, calls, *Path(scratch).glob("*.ptd"))
 
 
-real_runtime = RealRuntime()
+real_runtime = RealRuntime(vulkan.BACKEND.find_runtime)
+cuda_simulator = RealRuntime(simulator)
 HAS_VULKAN_RUNTIME = bool(os.environ.get("PTEKIT_VULKAN_RUNTIME"))
 needs_vulkan_runtime = pytest.mark.skipif(not HAS_VULKAN_RUNTIME, reason="PTEKIT_VULKAN_RUNTIME is not set")
 

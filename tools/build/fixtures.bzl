@@ -13,6 +13,7 @@ def run_hermetically(ctx, tool, arguments, inputs, outputs):
             # Sums, and so eager's outputs, depend on how the work is split.
             "OMP_NUM_THREADS": "1",
             "PATH": "/usr/bin:/bin",
+            "PTEKIT_CUDA_CACHE": "off",
             "PYTHONHASHSEED": "0",
         },
         execution_requirements = {"block-network": ""},
@@ -44,7 +45,7 @@ pte_fixtures = rule(
 )
 
 def _pte_export_impl(ctx):
-    outs = [ctx.outputs.out] + ([ctx.outputs.samples] if ctx.outputs.samples else [])
+    outs = [out for out in (ctx.outputs.out, ctx.outputs.weights, ctx.outputs.samples) if out]
     arguments = ["export", "%s:%s" % (ctx.file.src.path, ctx.attr.function), "-o", ctx.outputs.out.path]
     arguments += ["--backend", ctx.attr.backend, "--io", ctx.attr.io]
     arguments += ["--option=%s=%s" % option for option in ctx.attr.options.items()]
@@ -65,11 +66,12 @@ _pte_export = rule(
         "out": attr.output(mandatory = True),
         "samples": attr.output(),
         "src": attr.label(allow_single_file = [".py"], mandatory = True),
+        "weights": attr.output(),
         "_ptekit": attr.label(default = "//:ptekit", executable = True, cfg = "target"),
     },
 )
 
-def pte_export(name, model, backend, out = None, **kwargs):
+def pte_export(name, model, backend, out = None, has_weights_file = False, **kwargs):
     """Runs `ptekit export`.
 
     Args:
@@ -77,10 +79,13 @@ def pte_export(name, model, backend, out = None, **kwargs):
       model: `FILE.py:FUNCTION`, where FILE.py is a label.
       backend: a backend's name.
       out: the program's file; NAME.pte by default.
+      has_weights_file: whether the backend keeps this model's weights in a .ptd of the program's name.
       **kwargs: `options`, a dict; `io`; `samples`, a .ptd for the example inputs and eager's outputs;
         `data`, the files that the model's file imports or reads; `kernel_yaml`, your own CPU kernels; and the common attributes.
     """
     src, _, function = model.rpartition(":")
     if not src.endswith(".py"):
         fail("model must be FILE.py:FUNCTION, not %r" % model)
-    _pte_export(name = name, src = src, function = function, backend = backend, out = out or name + ".pte", **kwargs)
+    out = out or name + ".pte"
+    weights = out.removesuffix(".pte") + ".ptd" if has_weights_file else None
+    _pte_export(name = name, src = src, function = function, backend = backend, out = out, weights = weights, **kwargs)

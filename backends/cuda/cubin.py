@@ -1,0 +1,113 @@
+"""Compiles one of Inductor's Triton kernels to machine code, for a GPU that need not be there."""
+
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch._inductor.runtime.triton_heuristics import config_to_dict
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
+from triton.compiler.compiler import ASTSource, make_backend
+
+from ptekit.backends.cuda.library import Kernel
+from ptekit.backends.cuda.targets import Target
+from ptekit.backends.cuda.tiles import PROBLEM_ID
+from ptekit.backends.cuda.toolchain import run, wheel_file
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    kernel: Kernel
+    # A fat binary: the cubin, and the PTX if later GPUs can use it.
+    image: bytes
+    # What Inductor needs in order to write the launch.
+    launch: dict[str, Any]
+    # The tiled problem that it solves, if any.
+    problem: int | None
+
+    def cost(self, target: Target) -> tuple[bool, int]:
+        """Whether it is too large for shared memory, then how much it spills."""
+        return self.kernel.shared_bytes > target.shared_memory_budget, self.kernel.spilled_bytes
+
+
+def compile_kernel(name: str, source: str, tuner: Any, target: Target) -> CompiledKernel:
+    """With the first of Inductor's configurations that fits and does not spill, or else the best."""
+    attempts = []
+    for config in tuner.configs:
+        attempts.append(_compile(name, source, tuner, config, target))
+        if not any(attempts[-1].cost(target)):
+            break
+    return min(attempts, key=lambda attempt: attempt.cost(target))
+
+
+def _compile(name: str, source: str, tuner: Any, config: Any, target: Target) -> CompiledKernel:
+    meta = tuner._create_compile_meta(config)
+    signature, constants, names = meta["signature"], meta["constants"], tuner.fn.arg_names
+    function = ASTSource(tuner.fn, signature, constants, meta["configs"][0])
+    ptx, facts = _to_ptx(function, tuner._create_compile_options(config, meta), target)
+    image, report = _assemble(ptx, target, fuse_multiply_add=facts["enable_fp_fusion"])
+
+    parameters = {arg: signature[arg] for arg in names if signature.get(arg, "constexpr") != "constexpr"}
+    kernel = Kernel(
+        name=name,
+        source=source,
+        function=tuner.fn.__name__,
+        parameters=parameters,
+        constants={arg: constants.get(arg) for arg in names if arg not in parameters},
+        warps=facts["num_warps"],
+        shared_bytes=facts["shared"],
+        registers=max(map(int, re.findall(r"Used (\d+) registers", report))),
+        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", report))),
+    )
+    fixed = {*config_to_dict(config), *(names[index] for index in tuner.fn.constexprs)}
+    launch = {
+        "mangled_name": facts["name"],
+        "num_warps": kernel.warps,
+        "shared_mem": kernel.shared_bytes,
+        "config": config_to_dict(config),
+        "inductor_meta": tuner.inductor_meta,
+        "triton_meta": tuner.triton_meta,
+        "def_args": [arg for arg in names if arg not in fixed]
+        + tuner.inductor_meta.get("extra_launcher_args", []),
+        "call_args": list(parameters),
+        "global_scratch": facts["global_scratch_size"],
+        "profile_scratch": facts["profile_scratch_size"],
+        "cubin_path": f"{name}.fatbin",
+    }
+    problem = (tuner.inductor_meta.get("config_args", {}) | constants).get(PROBLEM_ID)
+    return CompiledKernel(kernel, image, launch, problem)
+
+
+def _to_ptx(function: Any, settings: dict[str, Any], target: Target) -> tuple[str, dict[str, Any]]:
+    """`triton.compile` up to its last stage, without the cache whose key alone takes a second."""
+    gpu = GPUTarget("cuda", target.sm, 32)
+    backend, context = make_backend(gpu), ir.context()
+    options = backend.parse_options(settings)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    hooks = backend.get_codegen_implementation(options), backend.get_module_map()
+    code = function.make_ir(gpu, options, *hooks, context)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, function.language)
+    facts = {"target": gpu, **vars(options)}
+    for stage in ("ttir", "ttgir", "llir", "ptx"):
+        code = stages[stage](code, facts)
+    return code, facts
+
+
+def _assemble(ptx: str, target: Target, *, fuse_multiply_add: bool) -> tuple[bytes, str]:
+    """The fat binary, and ptxas's report, which Triton would throw away."""
+    architecture = sm_arch_from_capability(target.sm)
+    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+        folder = Path(scratch)
+        (folder / "kernel.ptx").write_text(ptx)
+        flags = (f"--gpu-name={architecture}", f"--fmad={str(fuse_multiply_add).lower()}", "--verbose")
+        report = run(get_ptxas(target.sm).path, *flags, "kernel.ptx", "-o", "kernel.cubin", cwd=folder)
+        forms = {"elf": "kernel.cubin"} | ({"ptx": "kernel.ptx"} if target.has_portable_ptx else {})
+        images = (f"--image3=kind={kind},sm={architecture[3:]},file={file}" for kind, file in forms.items())
+        fatbinary = wheel_file("nvidia-cuda-nvcc", "nvidia/cu13/bin/fatbinary")
+        run(fatbinary, "--64", "--create=kernel.fatbin", *images, cwd=folder)
+        return (folder / "kernel.fatbin").read_bytes(), report

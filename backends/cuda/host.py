@@ -1,0 +1,84 @@
+"""Builds the host library: AOTInductor's C++, with the kernels and the manifest as data."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from ptekit.backends.cuda.cache import cached
+from ptekit.backends.cuda.library import MANIFEST, Manifest
+from ptekit.backends.cuda.toolchain import compiler_version, cuda_includes, host_compiler, run, wheel_file
+from ptekit.exir_ext.errors import PtekitError
+
+_PRELUDE = "#include <torch/csrc/inductor/aoti_include/cuda.h>\n"
+
+
+def interface_object() -> bytes:
+    """The half of every library that is the same for all models."""
+    return cached("interface", compiler_version(host_compiler()), lambda: _compile(_PRELUDE + _interface()))
+
+
+def model_object(wrapper: str) -> bytes:
+    before, interface, after = wrapper.partition(_interface().strip())
+    if not interface:
+        raise PtekitError("AOTInductor's wrapper does not hold its interface.cpp, as torch 2.15's does")
+    return _compile(before + after)
+
+
+def link(objects: Mapping[str, bytes], images: Mapping[str, bytes], manifest: Manifest) -> bytes:
+    """`objects` are by file name, and `images` by symbol."""
+    # The library has no weights of its own, but refers to where they would start.
+    data = {**images, "_binary_constants_bin_start": bytes(1)}
+    lines = [
+        *('.section .note.GNU-stack, "", @progbits', ".section .rodata"),
+        *(line for symbol in data for line in _embedding(symbol)),
+        *(f'.section {MANIFEST}_section, "a"', *_embedding(MANIFEST)),
+    ]
+    files = {**objects, **data, MANIFEST: manifest.to_json(), "data.s": "\n".join([*lines, ""]).encode()}
+    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+        folder, compiler = Path(scratch), host_compiler()
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        # An empty stand-in is enough to make the library ask for the driver when it is loaded.
+        run(
+            compiler,
+            "-shared",
+            "-xc++",
+            "/dev/null",
+            "-Wl,-soname,libcuda.so.1",
+            "-o",
+            "driver.so",
+            cwd=folder,
+        )
+        inputs = (*objects, "data.s", "-Wl,--no-as-needed", "driver.so")
+        run(compiler, "-shared", "-s", "-Wl,-Bsymbolic", *inputs, "-o", "model.so", cwd=folder)
+        return (folder / "model.so").read_bytes()
+
+
+def _embedding(symbol: str) -> list[str]:
+    return [
+        ".balign 16",
+        f".globl {symbol}",
+        f"{symbol}:",
+        f'.incbin "{symbol}"',
+        f".size {symbol}, . - {symbol}",
+    ]
+
+
+def _interface() -> str:
+    return wheel_file("torch", "torch/_inductor/codegen/aoti_runtime/interface.cpp").read_text()
+
+
+def _compile(source: str) -> bytes:
+    headers = wheel_file("torch", "torch/include")
+    flags = (
+        *("-std=c++20", "-O1", "-fPIC", "-DNDEBUG", "-DUSE_CUDA", "-march=x86-64", "-mtune=generic"),
+        # Each library keeps its own statics, and can be unloaded.
+        "-fno-gnu-unique",
+        *(f"-I{Path(__file__).with_name('include')}", f"-I{headers}", *cuda_includes()),
+        # Error messages hold the paths of headers.
+        f"-ffile-prefix-map={headers}/=",
+    )
+    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+        Path(scratch, "model.cpp").write_text(source)
+        run(host_compiler(), *flags, "-c", "model.cpp", cwd=Path(scratch))
+        return Path(scratch, "model.o").read_bytes()

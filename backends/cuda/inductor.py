@@ -1,0 +1,157 @@
+"""Has AOTInductor write a computation's kernels and the host code that launches them."""
+
+import ast
+import os
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ptekit.backends.cuda import seams
+from ptekit.backends.cuda.computation import Computation
+from ptekit.backends.cuda.library import load_source
+from ptekit.backends.cuda.options import CudaOptions
+from ptekit.backends.cuda.targets import Target
+from ptekit.backends.cuda.tiles import Tiling
+from ptekit.exir_ext.errors import PtekitError, first_line
+from ptekit.exir_ext.verdict import Refusal, require
+
+_SETTINGS = {
+    # What the runtime loads: kernels inside the library, weights outside it.
+    "aot_inductor.embed_kernel_binary": True,
+    "aot_inductor.link_libtorch": False,
+    "aot_inductor.package_constants_in_so": False,
+    # The runtime has no cuBLAS or cuDNN, so these are Triton templates, of which there must be just one.
+    "max_autotune_gemm": True,
+    "max_autotune_gemm_backends": "TRITON",
+    "max_autotune_conv_backends": "TRITON",
+    "conv_1x1_as_mm": True,
+    "triton.num_decompose_k_splits": 0,
+    "force_layout_optimization": True,
+    # Each of these would read a weight, allocate on the GPU or time something.
+    "always_keep_tensor_constants": True,
+    "joint_graph_constant_folding": False,
+    "shape_padding": False,
+    "benchmark_template_fusion": False,
+    "autotune_local_cache": False,
+    "triton.autotune_pointwise": False,
+    # Its patterns mostly lead to kernels of libtorch, and take seconds to prepare.
+    "pattern_matcher": False,
+    # The attention kernel is given strides as they were traced.
+    "comprehensive_padding": False,
+    # Round where eager rounds.
+    "emulate_precision_casts": True,
+    "compile_threads": 1,
+}
+
+
+@dataclass(frozen=True)
+class GeneratedCode:
+    wrapper: str
+    kernels: list[Any]
+    weights: list[str]
+
+
+class _Retile(BaseException):
+    """A tile did not suit, and tiles are part of the code that Inductor has written."""
+
+
+class _Planned(BaseException):
+    """Carries the host code's calls, before any kernel is compiled."""
+
+
+def runtime_calls(computation: Computation, options: CudaOptions, target: Target) -> set[str]:
+    """The functions of the runtime that its library would call. Raises a Refusal if there can be none."""
+
+    def stop(wrapper: Any) -> None:
+        raise _Planned(wrapper.wrapper_call.getvalue())
+
+    try:
+        _run_inductor(computation, options, target, Tiling(target), stop)
+    except _Planned as planned:
+        return set(re.findall(r"\b(aoti_torch_\w+)\(", planned.args[0]))
+    raise PtekitError("Inductor finished without reaching its kernels")
+
+
+def generate(computation: Computation, options: CudaOptions, target: Target) -> GeneratedCode:
+    tiling = Tiling(target)
+    compiled: dict[str, Any] = {}
+    kernels: list[Any] = []
+
+    def compile_kernels(wrapper: Any) -> None:
+        from torch._inductor.codecache import CudaKernelParamCache
+
+        from ptekit.backends.cuda.cubin import compile_kernel
+
+        definitions = list(_definitions(wrapper.kernel_autotune_defs.getvalue()))
+        # Triton and ptxas work outside Python's lock.
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            for name, function, source in definitions:
+                if source not in compiled:
+                    tuner = getattr(load_source(name, source), function)
+                    compiled[source] = pool.submit(compile_kernel, name, source, tuner, target)
+        kernels[:] = [compiled[source].result() for _, _, source in definitions]
+        unsuited = {each.problem for each in kernels if any(each.cost(target))} - {None}
+        if sum(map(tiling.step_down, unsuited)):
+            raise _Retile
+        for each in kernels:
+            require(
+                not each.cost(target)[0], f"{each.kernel.name} does not fit the shared memory of {target}"
+            )
+            CudaKernelParamCache.cache[each.kernel.name] = each.launch
+
+    while True:
+        try:
+            graph, wrapper = _run_inductor(computation, options, target, tiling, compile_kernels)
+        except _Retile:
+            continue
+        names = [graph.dynamo_flat_name_to_original_fqn.get(name) for name in graph.constants]
+        require(all(names), "Inductor made a constant of its own")
+        return GeneratedCode(wrapper, kernels, names)
+
+
+def _run_inductor(
+    computation: Computation,
+    options: CudaOptions,
+    target: Target,
+    tiling: Tiling,
+    on_kernels: Callable[[Any], None],
+) -> tuple[Any, str]:
+    def on_checked_kernels(wrapper: Any) -> None:
+        stand_ins.require_no_assumptions()
+        on_kernels(wrapper)
+
+    with seams.declared_gpu(target, tf32=options.tf32, on_kernels=on_checked_kernels), torch.no_grad():
+        from torch._inductor.virtualized import V
+
+        from ptekit.backends.cuda.choices import RuledChoices
+
+        module, inputs, stand_ins = computation.on_gpu(options, tiling)
+        try:
+            with V.set_choices_handler(RuledChoices(tiling, options.tf32)):
+                torch._inductor.aot_compile(module, tuple(inputs), options=dict(_SETTINGS))
+        except seams.Generated as generated:
+            return generated.args
+        except Exception as error:
+            raise _unwrapped(error) from error
+    raise PtekitError("Inductor finished without writing a wrapper")
+
+
+def _unwrapped(error: BaseException) -> Exception:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, PtekitError | Refusal):
+            return type(cause)(*cause.args)
+        error, cause = cause, cause.__cause__ or cause.__context__
+    return Refusal(f"Inductor cannot compile it: {first_line(error)}")
+
+
+def _definitions(code: str) -> Iterator[tuple[str, str, str]]:
+    """Reads each `NAME = async_compile.triton(FUNCTION, SOURCE, ...)`."""
+    for statement in ast.parse(code).body:
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="triton"), [function, source, *_])):
+                yield name, ast.literal_eval(function), ast.literal_eval(source)

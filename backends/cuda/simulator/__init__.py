@@ -1,0 +1,38 @@
+"""Runs CUDA programs with no GPU: the real runtime and library, a stand-in driver, Triton's interpreter."""
+
+import ctypes
+import tempfile
+from pathlib import Path
+
+from ptekit.backends.cuda.cache import cached
+from ptekit.backends.cuda.toolchain import compiler_version, cuda_includes, host_compiler, run
+from ptekit.exir_ext.program.runtime import Runtime
+
+
+def find_runtime() -> Runtime:
+    return Runtime("CUDA on this machine's GPU") if _has_gpu() else simulator()
+
+
+def simulator(sm: int | None = None) -> Runtime:
+    """As a GPU of that architecture, or else of one that the program is for."""
+    return Runtime(
+        "CUDA in the simulator (the real runtime, with kernels in Triton's interpreter)",
+        preload=(cached("driver", compiler_version(host_compiler()), _build_driver),),
+        environment={"TRITON_INTERPRET": "1"} | ({"PTEKIT_SIMULATED_SM": str(sm)} if sm else {}),
+        prepare="ptekit.backends.cuda.simulator.launches:prepare",
+    )
+
+
+def _has_gpu() -> bool:
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return False
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+def _build_driver() -> bytes:
+    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+        flags = ("-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *cuda_includes())
+        run(host_compiler(), *flags, Path(__file__).with_name("driver.cpp"), "-o", Path(scratch, "driver.so"))
+        return Path(scratch, "driver.so").read_bytes()

@@ -1,0 +1,36 @@
+"""Which of AOTInductor's runtime functions ExecuTorch has."""
+
+import io
+from functools import cache
+
+from elftools.elf.elffile import ELFFile
+
+from ptekit.backends.cuda.toolchain import wheel_file
+
+_PREFIX = "aoti_torch_"
+_RUNTIME = ("executorch/backends/cuda/libaoti_cuda_shims.so", "executorch/lib/libexecutorch_backend_cuda.so")
+
+
+@cache
+def provided() -> frozenset[str]:
+    libraries = (wheel_file("executorch", path).read_bytes() for path in _RUNTIME)
+    return frozenset(name for library in libraries for name in _symbols(library, defined=True))
+
+
+def missing(library: bytes) -> list[str]:
+    """Those that would stop a library from loading."""
+    return sorted(_symbols(library, defined=False) - provided())
+
+
+def is_kernel(name: str) -> bool:
+    """Whether a function computes on the GPU, rather than keeps account of tensors."""
+    return name == "aoti_torch_index_put_out" or (name.startswith(f"{_PREFIX}cuda_") and "guard" not in name)
+
+
+def _symbols(library: bytes, *, defined: bool) -> set[str]:
+    table = ELFFile(io.BytesIO(library)).get_section_by_name(".dynsym")
+    return {
+        symbol.name
+        for symbol in table.iter_symbols()  # type: ignore[union-attr]
+        if symbol.name.startswith(_PREFIX) and (symbol["st_shndx"] != "SHN_UNDEF") == defined
+    }

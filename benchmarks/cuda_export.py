@@ -1,0 +1,85 @@
+"""Times CUDA exports at full size: with an empty cache, then with other weights. Each takes a process."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+MODELS = (
+    "llama",
+    "timm:resnet18.a1_in1k",
+    "hf:sentence-transformers/all-MiniLM-L6-v2",
+    "hf:distilbert/distilgpt2",
+)
+
+
+def traced(name: str, *, pretrained: bool) -> Any:
+    import torch
+
+    from ptekit.frontend.models import load_model
+
+    if name != "llama":
+        model = load_model(name, pretrained=pretrained)
+        return torch.export.export(model.source, model.example_inputs)  # type: ignore[arg-type]
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(int(pretrained))
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    llama = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=2, use_cache=False, **sizes))
+    return torch.export.export(llama.eval(), (torch.ones(1, 16, dtype=torch.int64),), {"return_dict": False})
+
+
+def measure(name: str, *, pretrained: bool) -> dict[str, Any]:
+    from ptekit import lower
+    from ptekit.backends.cuda.library import Manifest
+    from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
+
+    program = traced(name, pretrained=pretrained)
+    start = time.perf_counter()
+    lowered = lower(program, backend="cuda")
+    seconds = time.perf_counter() - start
+    manifests = map(Manifest.of, named_blobs(parse_pte(lowered.buffer).named_data).values())
+    kernels = [kernel for manifest in manifests if manifest for kernel in manifest.kernels]
+    return {
+        "seconds": seconds,
+        "partitions": len(lowered.report.partitions),
+        "on the CPU": len(lowered.report.cpu_operators),
+        "kernels": len(kernels),
+        "most registers": max(kernel.registers for kernel in kernels),
+        "that spill": sum(kernel.spilled_bytes > 0 for kernel in kernels),
+    }
+
+
+def in_new_process(name: str, cache: str, *flags: str) -> dict[str, Any]:
+    command = [sys.executable, __file__, name, "--child", *flags]
+    done = subprocess.run(
+        command, env=os.environ | {"PTEKIT_CUDA_CACHE": cache}, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--random-weights", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        print(json.dumps(measure(arguments.models[0], pretrained=not arguments.random_weights)))
+        return
+    for name in arguments.models:
+        with tempfile.TemporaryDirectory() as cache:
+            facts = in_new_process(name, cache)
+            cold, warm = facts.pop("seconds"), in_new_process(name, cache, "--random-weights")["seconds"]
+        counts = ", ".join(f"{what}: {count}" for what, count in facts.items())
+        print(f"{name}: cold {cold:.1f} s, warm {warm:.1f} s ({warm / cold:.2f}), {counts}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

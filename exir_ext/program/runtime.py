@@ -1,0 +1,106 @@
+"""Runs programs in ExecuTorch's own runtime. That is in a child process, since it aborts on some errors."""
+
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from ptekit.exir_ext.errors import PtekitError
+
+# A method's name, and its inputs.
+Call = tuple[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What the child process needs in order to serve a backend."""
+
+    description: str
+    # The contents of shared libraries to load before any other.
+    preload: tuple[bytes, ...] = ()
+    # The paths of shared libraries to load after ExecuTorch's.
+    libraries: tuple[str, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    # `module:function`, which is called with each program's path before it is loaded.
+    prepare: str | None = None
+
+
+class RuntimeFailure(PtekitError):
+    """The runtime refused a program, or died running it."""
+
+
+class RuntimeProcess:
+    """Starts on first use, and again after a crash."""
+
+    def __init__(self, runtimes: Sequence[Runtime]) -> None:
+        self._runtimes = list(runtimes)
+        self._scratch = tempfile.TemporaryDirectory(prefix="ptekit-")
+        self._log = Path(self._scratch.name, "log")
+        self._child: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop()
+        self._scratch.cleanup()
+
+    def run(self, program: Path, calls: Sequence[Call], data: Path | None = None) -> list[list[Any]]:
+        """The outputs of each call, in order, on one loaded program. `data` is its `.ptd`."""
+        self._log.write_bytes(b"")
+        try:
+            if self._child is None:
+                self._start()
+            self._send((program.resolve(), data and data.resolve(), calls))
+            reply = pickle.load(self._child.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            status = self._child.wait()
+            self._stop()
+            how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
+            raise RuntimeFailure(f"the runtime crashed with {how}{self._last_words()}") from None
+        if isinstance(reply, str):
+            # It may be in any state.
+            self._stop()
+            raise RuntimeFailure(f"the runtime failed: {reply}{self._last_words()}")
+        return reply
+
+    def _start(self) -> None:
+        settings = {name: value for runtime in self._runtimes for name, value in runtime.environment.items()}
+        # The runtime leaves libraries in the temporary folder when it dies.
+        settings |= {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "TMPDIR": self._scratch.name,
+        }
+        command = (sys.executable, "-P", "-m", "ptekit.exir_ext.program.runtime_worker")
+        with self._log.open("ab") as log:
+            self._child = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=os.environ | settings
+            )
+        self._send(self._runtimes)
+
+    def _send(self, message: object) -> None:
+        pickle.dump(message, self._child.stdin)
+        self._child.stdin.flush()
+
+    def _stop(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.kill()
+            child.communicate()
+
+    def _last_words(self) -> str:
+        lines = self._log.read_text(errors="replace").splitlines()
+        errors = [
+            line.strip() for line in lines if re.search(r"Error\b|[Ff]ail|what\(\)|missing|not found", line)
+        ]
+        return "".join(f"\n  {line[:300]}" for line in list(dict.fromkeys(errors))[:5])
