@@ -5,19 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ptekit.exir_ext.errors import PtekitError
+    from ptekit.frontend.inspection import inspect
     from ptekit.frontend.lowered import Lowered
-    from ptekit.frontend.lowering import lower
+    from ptekit.frontend.lowering import explain, lower
     from ptekit.frontend.samples import save_samples
+    from ptekit.frontend.verification import verify
 
-__all__ = ["Lowered", "PtekitError", "lower", "save_samples"]
+__all__ = ["Lowered", "PtekitError", "explain", "inspect", "lower", "save_samples", "verify"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `ptekit --help` does not wait for torch.
 _HOMES = {
     "Lowered": "ptekit.frontend.lowered",
     "PtekitError": "ptekit.exir_ext.errors",
+    "explain": "ptekit.frontend.lowering",
+    "inspect": "ptekit.frontend.inspection",
     "lower": "ptekit.frontend.lowering",
     "save_samples": "ptekit.frontend.samples",
+    "verify": "ptekit.frontend.verification",
 }
 
 

@@ -5,19 +5,34 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.fx import Node
 
 from ptekit.exir_ext.options import Options, boolean, option
+from ptekit.exir_ext.payload_facts import PayloadCall, PayloadFacts
 from ptekit.exir_ext.preprocessor import Compiled, Preprocessor
 from ptekit.exir_ext.program.runtime import Runtime
 from ptekit.exir_ext.transforms import Transform
 from ptekit.exir_ext.verdict import Verdict
 
-__all__ = ["Backend", "Compiled", "Options", "Preprocessor", "Runtime", "Verdict", "boolean", "option"]
+__all__ = [
+    "Backend",
+    "Compiled",
+    "Options",
+    "PayloadCall",
+    "PayloadFacts",
+    "Preprocessor",
+    "Runtime",
+    "Verdict",
+    "boolean",
+    "option",
+]
 
 # Runs a delegate on the CPU: (payload, named data, arguments) -> results.
 # The arguments are those that the runtime passes: inputs, then places for the results.
-PayloadRunner = Callable[[bytes, Mapping[str, bytes], Sequence[Any]], Sequence[Any]]
+PayloadRunner = Callable[[bytes, Mapping[str, Any], Sequence[Any]], Sequence[Any]]
+# (payload, the program's named data, compile specs). The bytes are views of a file that may be damaged.
+PayloadDescriber = Callable[[memoryview, Mapping[str, memoryview], Sequence[CompileSpec]], PayloadFacts]
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,7 @@ class Backend:
     passes_sizes: bool = True
     # What ExecuTorch's runtime needs to run this backend here, or None if it cannot.
     find_runtime: Callable[[], Runtime | None] = lambda: None
+    describe: PayloadDescriber | None = None
 
     @property
     def options(self) -> type[Options]:

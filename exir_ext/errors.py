@@ -7,9 +7,13 @@ from difflib import get_close_matches
 class PtekitError(Exception):
     """Base of every error raised on purpose. Raised itself when a model cannot be lowered."""
 
+    exit_status = 1
+
 
 class UsageError(PtekitError):
     """A bad argument or an unreadable file."""
+
+    exit_status = 2
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import torch
@@ -87,6 +88,17 @@ def named_blobs(store: Any) -> dict[str, bytes]:
 def parse_pte(buffer: bytes) -> Any:
     """A file's `program`, `mutable_data` and `named_data`."""
     return deserialize_pte_binary(buffer)
+
+
+def program_schema() -> str:
+    """The text of the `.pte` format's flatbuffer schema."""
+    return (files("executorch.exir._serialize") / "program.fbs").read_text()
+
+
+def add_named_data(manager: Any, blobs: Mapping[str, bytes]) -> None:
+    """To the program that an EdgeProgramManager will emit."""
+    for key, blob in blobs.items():
+        manager._named_data_store.add_named_data(key, blob)
 
 
 def program_size(program: Any) -> int:

@@ -8,6 +8,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
+from ptekit.exir_ext.channels import announce, record_stage
 from ptekit.exir_ext.executorch_internals import unchecked_edge_config
 from ptekit.exir_ext.graph.decompose import decompose_if_opaque
 from ptekit.exir_ext.graph.functionalize import functionalize
@@ -20,7 +21,6 @@ from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
 from ptekit.exir_ext.transforms import apply_transforms
-from ptekit.frontend.progress import announce
 
 
 def delegate_directly(
@@ -57,10 +57,12 @@ def _is_held(program: ExportedProgram, state: str) -> bool:
 
 def _prepare(method: str, original: ExportedProgram) -> ExportedProgram:
     announce(f"preparing {method}")
+    record_stage(f"{method}-exported", original)
     program = copy_program(original)
     functionalize(program)
     decompose_if_opaque(program)
     assign_debug_handles(program.graph)
+    record_stage(f"{method}-functional", program)
     return program
 
 
@@ -69,9 +71,12 @@ def _delegate(method: str, program: ExportedProgram, judge: Judge, report: Repor
     pin_listed(program.graph, judge.options)
     apply_transforms(program, judge.backend.transforms)
     plan = judge.plan(program, judge.verdicts_after_decomposing(program), may_edit=True)
+    record_stage(f"{method}-decomposed-for-{judge.backend.name}", program)
     report.add_plan(method, judge.backend.name, plan)
     announce(f"compiling {method} for {judge.backend.name}")
-    return splice_delegates(program, plan, judge, report)
+    program = splice_delegates(program, plan, judge, report)
+    record_stage(f"{method}-delegated-to-{judge.backend.name}", program)
+    return program
 
 
 def delegate_by_standard_flow(
@@ -103,6 +108,7 @@ def delegate_by_standard_flow(
                 replace(found, method=method) for found in partitioner.report.approximations
             ]
             report.notes += [replace(found, method=method) for found in partitioner.report.notes]
+        record_stage(f"{method}-delegated", program)
         reported = {partitioner.backend.delegate_id for partitioner in ours}
         for module in program.graph_module.modules():
             if isinstance(module, LoweredBackendModule) and module.backend_id not in reported:

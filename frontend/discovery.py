@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,16 @@ def load_backend(name: str) -> Backend:
     if not isinstance(backend, Backend) or backend.name != name:
         raise PtekitError(f"{where} must be, or export as BACKEND, a Backend record named {name!r}")
     return backend
+
+
+def backend_for(delegate_id: str) -> Backend | None:
+    """The backend whose delegates have this id, if there is one that loads."""
+    # Trying the likeliest first spares importing the others.
+    for name in sorted(backend_names(), key=lambda name: name not in delegate_id.lower()):
+        with suppress(PtekitError):
+            if (backend := load_backend(name)).delegate_id == delegate_id:
+                return backend
+    return None
 
 
 def _entries() -> dict[str, EntryPoint]:

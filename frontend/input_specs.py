@@ -52,9 +52,11 @@ class InputSpec:
             raise UsageError(f"a range in the input {text!r} must rise, from 1 or more")
         return cls(tuple(int(match[2]) for match in found), _DTYPES[dtype], least)
 
-    def example(self) -> torch.Tensor:
-        """Tracing looks at no values. Ones are valid as indices and as masks."""
+    def example(self, seed: int = 0) -> torch.Tensor:
+        """Floats are seeded, between 0 and 1. Ones are valid as indices and as masks."""
         try:
+            if self.dtype.is_floating_point:
+                return torch.rand(self.shape, generator=torch.Generator().manual_seed(seed)).to(self.dtype)
             return torch.ones(self.shape, dtype=self.dtype)
         except (RuntimeError, TypeError) as error:
             raise UsageError(f"an input of shape {list(self.shape)} does not fit in memory") from error

@@ -1,16 +1,20 @@
-"""`ptekit.lower`: checks its arguments, and picks the way to lower."""
+"""`ptekit.lower` and its dry run, `ptekit.explain`: they check their arguments, and pick the way to lower."""
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, TypeAlias
 
 import torch
 from executorch.exir import ExecutorchProgramManager
+from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.schema import Tensor
 from torch.export import ExportedProgram
 
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.device import list_transfers
 from ptekit.exir_ext.device.config import IO_CHOICES
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line, unknown_name
 from ptekit.exir_ext.kernels import KernelLibrary
@@ -18,18 +22,22 @@ from ptekit.exir_ext.options import parse_for_each
 from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.lists import unmatched_modules
 from ptekit.exir_ext.partition.plan import Judge
+from ptekit.exir_ext.preprocessor import Preprocessor
+from ptekit.exir_ext.program import trial_shapes
 from ptekit.exir_ext.program.emit import emit
 from ptekit.frontend.delegation import delegate_by_standard_flow, delegate_directly
 from ptekit.frontend.discovery import load_backend
+from ptekit.frontend.dumps import dumping_stages
 from ptekit.frontend.lowered import Lowered
-from ptekit.frontend.progress import announce
 from ptekit.frontend.tracing import exported_methods
 
 BackendChoice: TypeAlias = str | Partitioner
+Model: TypeAlias = torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram]
+Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def lower(
-    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
+    model: Model,
     example_inputs: Any = None,
     backend: BackendChoice | Sequence[BackendChoice] = "vulkan",
     options: Mapping[str, Any] | None = None,
@@ -37,7 +45,9 @@ def lower(
     io: str = "host",
     constant_methods: Mapping[str, Any] | None = None,
     *,
-    kernel_yaml: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    kernel_yaml: Paths = (),
+    require_full: bool = False,
+    dump: str | os.PathLike[str] | None = None,
 ) -> Lowered:
     """Lowers a model to an ExecuTorch program. The model and its weights are left as they are.
 
@@ -50,8 +60,75 @@ def lower(
         io: where the inputs and outputs of methods live, "host" or "device".
         constant_methods: values by name, each stored as a method that returns it.
         kernel_yaml: files that declare your own CPU kernels, beside those that ExecuTorch ships.
+        require_full: whether an operator that stays on the CPU is an error.
+        dump: a folder in which to write the graph after each stage, as text.
     """
-    stages = _stages(backend, options)
+    report = Report()
+    with dumping_stages(dump):
+        program = _run(
+            _stages(backend, options),
+            model,
+            example_inputs,
+            dynamic_shapes,
+            io,
+            constant_methods,
+            kernel_yaml,
+            report,
+        )
+    if require_full:
+        report.require_full()
+    return Lowered(program, report)
+
+
+def explain(
+    model: Model,
+    example_inputs: Any = None,
+    backend: BackendChoice | Sequence[BackendChoice] = "vulkan",
+    options: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    io: str = "host",
+    *,
+    kernel_yaml: Paths = (),
+) -> Report:
+    """The report that `lower` would give, without compiling anything. It takes ptekit's own backends only."""
+    report, stages = Report(), _stages(backend, options)
+    try:
+        program = _run(
+            list(map(_without_compiler, stages)),
+            model,
+            example_inputs,
+            dynamic_shapes,
+            io,
+            None,
+            kernel_yaml,
+            report,
+        )
+        report.transfers = list_transfers(program)
+    except PtekitError as error:
+        if not (report.partitions or report.cpu_operators):
+            raise
+        report.obstacle = str(error)
+    return report
+
+
+def _without_compiler(stage: Judge | Partitioner) -> Judge:
+    if not isinstance(stage, Judge):
+        raise UsageError(f"{type(stage).__name__} cannot partition without compiling: use ptekit.lower")
+    members = {"options": stage.backend.options, "build": staticmethod(lambda *_: PreprocessResult())}
+    details = type(stage.backend.delegate_id, (Preprocessor,), members)
+    return Judge(replace(stage.backend, details=details), stage.options)
+
+
+def _run(
+    stages: Sequence[Judge | Partitioner],
+    model: Model,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    io: str,
+    constant_methods: Mapping[str, Any] | None,
+    kernel_yaml: Paths,
+    report: Report,
+) -> ExecutorchProgramManager:
     judges = [stage for stage in stages if isinstance(stage, Judge)]
     if io not in IO_CHOICES:
         raise unknown_name("io", io, IO_CHOICES)
@@ -69,7 +146,6 @@ def lower(
     if repeated := sorted(methods.keys() & (constant_methods or {}).keys()):
         raise UsageError(f"{repeated[0]!r} names both a method and a constant method")
 
-    report = Report()
     for judge in judges:
         unmatched = unmatched_modules((program.graph for program in methods.values()), judge.options)
         report.warnings += [f"the model has no module {entry!r}" for entry in unmatched]
@@ -79,14 +155,14 @@ def lower(
         else:
             edge = delegate_by_standard_flow(methods, stages, report)
         announce("emitting the program")
-        program = emit(edge, constant_methods, io, kernels)
+        program = emit(edge, constant_methods, io, kernels, trial_shapes.as_named_data(methods))
     except PtekitError:
         raise
     except Exception as error:
         raise PtekitError(f"cannot lower the model: {first_line(error)}") from error
     if io == "device":
         report.warnings += _left_on_the_host(program)
-    return Lowered(program, report)
+    return program
 
 
 def _stages(

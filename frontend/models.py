@@ -3,9 +3,12 @@
 import copy
 import importlib.util
 import inspect
+import json
+import re
 import sys
 import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -16,9 +19,10 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.frontend.input_specs import InputSpec, dynamic_shapes
-from ptekit.frontend.tracing import split_arguments
+from ptekit.frontend.tracing import LOAD_IT, as_module, buffers_restored, run_eagerly
 
 _FORMS = "FILE.pt2, FILE.py:FUNCTION, timm:NAME, torchvision:NAME or hf:NAME"
+_WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -27,18 +31,12 @@ class Model:
     example_inputs: Any = None
     dynamic_shapes: Any = None
 
-    @torch.no_grad()
     def run_example(self) -> tuple[Any, Any]:
-        """The example inputs and eager's outputs for them. A model with state moves on by one call."""
-        module: torch.nn.Module
-        if isinstance(self.source, ExportedProgram):
-            if self.source.example_inputs is None:
-                raise UsageError("the exported program was saved without its example inputs")
-            module, (args, kwargs) = self.source.module(), self.source.example_inputs
-        else:
-            module, (args, kwargs) = self.source, split_arguments(self.example_inputs)
-        # The model may write to its inputs.
-        return copy.deepcopy((args, kwargs)), module(*args, **kwargs)
+        """The example inputs and eager's outputs for them."""
+        module, inputs = as_module(self.source, self.example_inputs)
+        # The model may write to its inputs, and return its state.
+        with buffers_restored(module):
+            return inputs, copy.deepcopy(run_eagerly(module, *copy.deepcopy(inputs)))
 
 
 def load_model(name: str, inputs: Sequence[InputSpec] = (), *, pretrained: bool = True) -> Model:
@@ -55,9 +53,16 @@ def load_model(name: str, inputs: Sequence[InputSpec] = (), *, pretrained: bool 
         model = _from_archive(Path(name))
     elif file.endswith(".py"):
         model = _from_function(Path(file), function)
+    elif name.lower().endswith(_WEIGHT_FILES):
+        _check_file(Path(name))
+        raise UsageError(
+            f"{name} is no exported program. If it is a state dict, {LOAD_IT}, in a FILE.py:FUNCTION"
+        )
     else:
         raise UsageError(f"cannot tell what model {name!r} is: give {_FORMS}")
-    examples = tuple(spec.example() for spec in inputs)
+    examples = tuple(spec.example(seed) for seed, spec in enumerate(inputs))
+    if examples and isinstance(model.source, _FirstOutput) and not examples[0].is_floating_point():
+        examples = (_token_ids(model.source.model.config, examples[0]), *examples[1:])
     return Model(model.source, examples, dynamic_shapes(inputs, examples)) if inputs else model
 
 
@@ -69,8 +74,22 @@ def _from_archive(path: Path) -> Model:
         return Model(torch.export.load(path))
     except Exception as error:
         raise UsageError(
-            f"torch {torch.__version__} cannot load {path} as an exported program: {first_line(error)}"
+            f"cannot load {path} as an exported program: {_archive_fault(path) or first_line(error)}"
         ) from error
+
+
+def _archive_fault(path: Path) -> str | None:
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/data.pkl") for name in archive.namelist()):
+            return f"torch.save wrote it. If it is a state dict, {LOAD_IT}, in a FILE.py:FUNCTION"
+        name = next(
+            name for name in archive.namelist() if re.search(r"models/.*json$|exported_program.json$", name)
+        )
+        writer = json.loads(archive.read(name)).get("torch_version", "")
+        if writer.split(".")[:2] != torch.__version__.split(".")[:2]:
+            writer = writer or "of another version"
+            return f"torch {writer} wrote it, and this is {torch.__version__}. Export it again"
+    return None
 
 
 def _from_function(path: Path, name: str) -> Model:
@@ -88,8 +107,10 @@ def _from_function(path: Path, name: str) -> Model:
         result = getattr(module, name)()
     except PtekitError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"{path}:{name} failed: {first_line(error)}") from error
+    if isinstance(result, tuple | list) and result and isinstance(result[0], dict):
+        raise UsageError(f"{path}:{name} returns a state dict: {LOAD_IT}")
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], torch.nn.Module)):
         raise UsageError(f"{path}:{name} must return a module and a tuple of example inputs")
     return Model(*result)
@@ -126,7 +147,7 @@ def _from_hub(hub: str, name: str, pretrained: bool) -> Model:
 
 def _timm(timm: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torch.Tensor]:
     module = timm.create_model(name, pretrained=pretrained)
-    return module, torch.ones(1, *module.pretrained_cfg["input_size"])
+    return module, torch.randn(1, *module.pretrained_cfg["input_size"])
 
 
 def _torchvision(torchvision: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torch.Tensor]:
@@ -136,7 +157,7 @@ def _torchvision(torchvision: Any, name: str, pretrained: bool) -> tuple[torch.n
     # Even with no weights of its own, a segmentation model would download those of its backbone.
     backbone = {"weights_backbone": None} if "weights_backbone" in inspect.signature(build).parameters else {}
     module = build(weights=weights if pretrained else None, **backbone)
-    return module, torch.ones(1, 3, size, size)
+    return module, torch.randn(1, 3, size, size)
 
 
 def _hugging_face(transformers: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torch.Tensor]:
@@ -152,10 +173,16 @@ def _hugging_face(transformers: Any, name: str, pretrained: bool) -> tuple[torch
     )
     if module.main_input_name == "pixel_values":
         size = getattr(config, "image_size", 224)
-        example = torch.ones(1, getattr(config, "num_channels", 3), size, size)
+        example = torch.randn(1, getattr(config, "num_channels", 3), size, size)
     else:
-        example = torch.ones(1, 32, dtype=torch.int64)
+        example = _token_ids(config, torch.empty(1, 32, dtype=torch.int64))
     return _FirstOutput(module), example
+
+
+def _token_ids(config: Any, like: torch.Tensor) -> torch.Tensor:
+    """Varied, since equal tokens would hide a fault in attention."""
+    count = getattr(config, "vocab_size", 2)
+    return torch.randint(count, like.shape, generator=torch.Generator().manual_seed(0)).to(like.dtype)
 
 
 class _FirstOutput(torch.nn.Module):

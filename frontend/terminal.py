@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 
 from rich.console import Console
 
-from ptekit.frontend.progress import listening
+from ptekit.exir_ext.channels import announce
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def working(*, debug: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if sys.stderr.isatty():
             spinner = stack.enter_context(Console(file=sys.stderr).status("importing PyTorch"))
-            stack.enter_context(listening(spinner.update))
+            stack.enter_context(announce.listening(spinner.update))
         # Standard output is for the result alone, whatever the model's own code prints.
         stack.enter_context(redirect_stdout(sys.stderr))
         if not debug:

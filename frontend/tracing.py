@@ -1,7 +1,9 @@
 """Turns what the user gave into an ExportedProgram per method."""
 
+import copy
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
+from torch.utils._pytree import tree_leaves
 
+from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.exir_ext.graph.programs import input_specs, tensors_of
 from ptekit.exir_ext.graph.sizes import is_bounded
-from ptekit.frontend.progress import announce
+from ptekit.exir_ext.graph.text import type_text
+
+LOAD_IT = "it holds weights and no model. Build the model, and call its load_state_dict"
 
 
 def exported_methods(model: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
@@ -35,9 +41,68 @@ def split_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any
     return tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,), {}
 
 
+def as_module(model: Any, example_inputs: Any) -> tuple[torch.nn.Module, tuple[Any, Any]]:
+    """Something to call, and its arguments and keyword arguments."""
+    if not isinstance(model, torch.nn.Module | ExportedProgram):
+        raise UsageError(
+            f"the model must be a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}"
+        )
+    inputs = (
+        getattr(model, "example_inputs", None) if example_inputs is None else split_arguments(example_inputs)
+    )
+    if inputs is None:
+        raise UsageError("the model comes with no example inputs, and none were given")
+    return model.module() if isinstance(model, ExportedProgram) else model, inputs
+
+
+@torch.no_grad()
+def run_eagerly(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    try:
+        return module(*args, **kwargs)
+    except Exception as error:
+        raise UsageError(
+            f"the model does not run on the inputs ({describe_inputs((args, kwargs))}): "
+            f"{first_line(error)}{_model_line(error)}"
+        ) from error
+
+
+def describe_inputs(inputs: Any) -> str:
+    leaves = tree_leaves(inputs)
+    return ", ".join(
+        type_text(each.dtype, each.shape) if torch.is_tensor(each) else repr(each) for each in leaves
+    )
+
+
+@contextmanager
+def buffers_restored(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes what calls do to a model's state, whether they write to a buffer or replace it."""
+    saved = [
+        (owner, name, buffer, buffer.clone())
+        for owner in module.modules()
+        for name, buffer in owner.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        for owner, name, buffer, value in saved:
+            if not buffer.equal(value):
+                buffer.detach().copy_(value)
+            setattr(owner, name, buffer)
+
+
+def check_evaluating(module: torch.nn.Module) -> None:
+    for name, child in module.named_modules():
+        is_random = isinstance(child, _DropoutNd) and child.p > 0
+        if child.training and (is_random or (isinstance(child, _NormBase) and child.track_running_stats)):
+            where = f"{type(child).__name__} {name}".strip()
+            raise UsageError(f"the model's {where} is in training mode: call model.eval() first")
+
+
 def _check_exported(methods: Mapping[Any, Any]) -> None:
     if not methods:
         raise UsageError("there is no method to lower: the dict is empty")
+    if all(map(torch.is_tensor, methods.values())):
+        raise UsageError(f"this is a state dict: {LOAD_IT}")
     for name, program in methods.items():
         if not isinstance(name, str) or not isinstance(program, ExportedProgram):
             raise UsageError(
@@ -51,17 +116,15 @@ def _check_exported(methods: Mapping[Any, Any]) -> None:
 def _export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
     if example_inputs is None:
         raise UsageError("a module needs example inputs, as in ptekit.lower(model, (x,))")
-    for name, child in module.named_modules():
-        is_random = isinstance(child, _DropoutNd) and child.p > 0
-        if child.training and (is_random or (isinstance(child, _NormBase) and child.track_running_stats)):
-            where = f"{type(child).__name__} {name}".strip()
-            raise UsageError(f"the model's {where} is in training mode: call model.eval() first")
-
+    check_evaluating(module)
     announce("tracing the model")
     args, kwargs = split_arguments(example_inputs)
     try:
         return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
+        # If eager fails too, the fault is the inputs'.
+        with buffers_restored(module):
+            run_eagerly(module, *copy.deepcopy((args, kwargs)))
         raise PtekitError(
             f"torch.export cannot trace the model: {first_line(error)}{_model_line(error)}"
         ) from error

@@ -66,8 +66,8 @@ def flash_attention(
     )
     queries, keys, key_size, value_size = q.shape[2], k.shape[2], q.shape[3], v.shape[3]
 
-    sizes = map(example_size, (batch * heads, queries, keys, max(key_size, value_size)))
-    number, tile = tiling.choose(Problem(*sizes, q.element_size(), is_attention=True))  # type: ignore[call-arg]
+    count, m, n, k_size = map(example_size, (batch * heads, queries, keys, max(key_size, value_size)))
+    number, tile = tiling.choose(Problem(count, m, n, k_size, q.element_size(), is_attention=True))
     out = q.new_empty(batch, queries, heads, value_size)
     grid = ((queries + tile.m - 1) // tile.m * heads * batch,)
     torch.library.wrap_triton(ptekit_flash_attention)[grid](

@@ -10,12 +10,14 @@ from torch.export import ExportedProgram
 
 from ptekit.backends.cuda.compiler import compile_libraries
 from ptekit.backends.cuda.computation import Computation
+from ptekit.backends.cuda.describe import describe
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.packaging import package
 from ptekit.backends.cuda.simulator import find_runtime
 from ptekit.backends.cuda.support import verdict
 from ptekit.exir_ext import transforms
 from ptekit.exir_ext.backend import Backend, Compiled, Preprocessor
+from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.partition import SharedPartitioner
 
@@ -27,6 +29,7 @@ class CudaBackend(Preprocessor, BackendDetails):
     @staticmethod
     def build(program: ExportedProgram, options: CudaOptions) -> Compiled:
         computation = Computation.of(transforms.drop_dead_code(program))
+        record_stage("partition", program)
         return package(program, computation, compile_libraries(computation, options), options)
 
     @staticmethod
@@ -48,6 +51,7 @@ BACKEND = Backend(
     transforms=[transforms.drop_dead_code],
     verdict=verdict,
     find_runtime=find_runtime,
+    describe=describe,
     holds_state=True,
     passes_sizes=False,
 )

@@ -119,8 +119,8 @@ class Computation:
             node: graph.call_function(_dense, (copies[node],))
             for node in (*self.results, *self.updates.values())
         }
-        for state, value in self.updates.items():
-            graph.call_function(aten.copy_.default, (copies[state], results[value]))
+        for state, update in self.updates.items():
+            graph.call_function(aten.copy_.default, (copies[state], results[update]))
         graph.output(tuple(results[node] for node in self.results))
 
         module = GraphModule(root, graph)

@@ -27,13 +27,10 @@ def model_object(wrapper: str) -> bytes:
 def link(objects: Mapping[str, bytes], images: Mapping[str, bytes], manifest: Manifest) -> bytes:
     """`objects` are by file name, and `images` by symbol."""
     # The library has no weights of its own, but refers to where they would start.
-    data = {**images, "_binary_constants_bin_start": bytes(1)}
-    lines = [
-        *('.section .note.GNU-stack, "", @progbits', ".section .rodata"),
-        *(line for symbol in data for line in _embedding(symbol)),
-        *(f'.section {MANIFEST}_section, "a"', *_embedding(MANIFEST)),
-    ]
-    files = {**objects, **data, MANIFEST: manifest.to_json(), "data.s": "\n".join([*lines, ""]).encode()}
+    data = {**images, MANIFEST: manifest.to_json(), "_binary_constants_bin_start": bytes(1)}
+    lines = ['.section .note.GNU-stack, "", @progbits', ".section .rodata"]
+    lines += [line for symbol in data for line in _embedding(symbol)]
+    files = {**objects, **data, "data.s": "\n".join([*lines, ""]).encode()}
     with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
         folder, compiler = Path(scratch), host_compiler()
         for name, content in files.items():

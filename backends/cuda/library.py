@@ -1,16 +1,18 @@
 """A compiled library, and what it records about itself for reports and for the simulator."""
 
-import io
 import json
 import linecache
+import re
 from dataclasses import asdict, dataclass
 from types import ModuleType
 from typing import Any
 
-from elftools.elf.elffile import ELFFile
+from ptekit.exir_ext.pte.flatbuffer import Damaged
 
 # The symbol of a library's own description: JSON that ends in a zero byte.
 MANIFEST = "ptekit_manifest"
+_OPENING = f'{{"{MANIFEST}": '.encode()
+_LARGEST_MANIFEST = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -43,20 +45,21 @@ class Manifest:
     fallbacks: list[str]
 
     def to_json(self) -> bytes:
-        return json.dumps(asdict(self)).encode() + b"\0"
+        return json.dumps({MANIFEST: asdict(self)}).encode() + b"\0"
 
     @classmethod
     def from_json(cls, text: bytes) -> "Manifest":
-        fields = json.loads(text.rstrip(b"\0"))
+        fields = json.loads(text)[MANIFEST]
         return cls(**fields | {"kernels": [Kernel(**kernel) for kernel in fields["kernels"]]})
 
     @classmethod
-    def of(cls, library: bytes) -> "Manifest | None":
+    def of(cls, library: bytes | memoryview) -> "Manifest | None":
         """Reads it without loading the library. Other exporters' libraries have none."""
-        section = ELFFile(io.BytesIO(library)).get_section_by_name(f"{MANIFEST}_section")
-        if section is None:
-            return None
-        return cls.from_json(library[section["sh_offset"] :][: section["sh_size"]])
+        found = re.search(re.escape(_OPENING) + rb"[^\0]{0,%d}" % _LARGEST_MANIFEST, library)
+        try:
+            return found and cls.from_json(found[0])
+        except (LookupError, RecursionError, TypeError, ValueError):
+            raise Damaged("a CUDA library's description of itself cannot be read") from None
 
 
 def load_source(name: str, source: str) -> ModuleType:

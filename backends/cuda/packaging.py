@@ -12,6 +12,7 @@ from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.payload import Payload, Variant, Weight
 from ptekit.backends.cuda.targets import Target
+from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.executorch_internals import named_data_store
 from ptekit.exir_ext.graph import debug_handles, programs
 from ptekit.exir_ext.graph.state import STATE_NAME
@@ -27,6 +28,10 @@ def package(
     keys = {target: f"{_digest(library)}_so_blob" for target, library in libraries.items()}
     manifests = {target: Manifest.of(library) for target, library in libraries.items()}
     wanted = {name for manifest in manifests.values() if manifest for name in manifest.weights}
+    for target, manifest in manifests.items():
+        record_stage(
+            f"cuda-kernels-{target}", "\n".join(each.source for each in manifest.kernels) if manifest else ""
+        )
     values = programs.weights(program)
     weights, blobs = [], {}
     for node, name in computation.weights.items():

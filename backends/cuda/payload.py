@@ -1,14 +1,14 @@
 """The delegate's bytes: which library serves which GPU, and where each weight is."""
 
-import io
 import struct
 from dataclasses import dataclass
 from typing import Any
 
-from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.pte.flatbuffer import Damaged, Flatbuffer
 
 _MAGIC = b"ETCUDAFQN0"
 _ON_GPU = 1
+_MOST_VARIANTS = 256
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,20 @@ class Payload:
         return b"".join(parts)
 
     @classmethod
-    def parse(cls, data: bytes) -> "Payload":
-        stream = io.BytesIO(data)
+    def parse(cls, data: bytes | memoryview) -> "Payload":
+        source, position = Flatbuffer(data), 0
+
+        def take(size: int) -> memoryview:
+            nonlocal position
+            source.spend(1 + size // 8)
+            position += size
+            return source.bytes(position - size, size)
 
         def numbers(layout: str) -> tuple[Any, ...]:
-            return struct.unpack(layout, stream.read(struct.calcsize(layout)))
+            return struct.unpack(layout, take(struct.calcsize(layout)))
 
         def text() -> str:
-            return numbers(f"{numbers('<I')[0]}s")[0].decode()
+            return str(take(*numbers("<I")), errors="replace")
 
         def variant() -> Variant:
             sm, ptx, flags = numbers("<3I")
@@ -69,10 +75,9 @@ class Payload:
             size, scalar_type, _, _, rank = numbers("<QiiqI")
             return Weight(name, key, size, scalar_type, numbers(f"<{rank}q"), numbers(f"<{rank}q"))
 
-        if stream.read(len(_MAGIC)) != _MAGIC:
-            raise UsageError(f"a CUDA delegate does not start with {_MAGIC.decode()}")
-        try:
-            variants = [variant() for _ in range(*numbers("<I"))]
-            return cls(variants, [weight() for _ in range(*numbers("<I"))])
-        except (struct.error, UnicodeDecodeError) as error:
-            raise UsageError("a CUDA delegate is cut short or damaged") from error
+        if take(len(_MAGIC)) != _MAGIC:
+            raise Damaged(f"a CUDA delegate does not start with {_MAGIC.decode()}")
+        variants = [variant() for _ in range(*numbers("<I"))]
+        if not 0 < len(variants) <= _MOST_VARIANTS:
+            raise Damaged(f"a CUDA delegate has {len(variants)} libraries")
+        return cls(variants, [weight() for _ in range(*numbers("<I"))])

@@ -140,6 +140,7 @@ def _default_settings(tf32: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(config.patch(changed))
         # Templates read TF32 from the flags of cuBLAS and cuDNN.
+        flags: Any
         for flags in (torch.backends.cuda.matmul, torch.backends.cudnn):
             stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
             flags.fp32_precision = "tf32" if tf32 else "ieee"

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ptekit.exir_ext.channels import record_value
+
 OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
     "aten.add.Tensor": torch.add,
     "aten.mm.default": torch.mm,
@@ -48,6 +50,7 @@ def run_blob(
         r"op:demo::([^,]+),[^#]* in:([\d ]+) out:(\d+)#", blob.decode()
     ):
         slots[int(writes)] = OPERATORS[operator](*(slots[int(read)] for read in reads.split()))
+        record_value(slots[int(writes)])
         if int(writes) < len(arguments):
             outputs.append(int(writes))
     return [slots[slot] for slot in sorted(outputs)]

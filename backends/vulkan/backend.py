@@ -6,6 +6,7 @@ from typing import final
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from torch.export import ExportedProgram
 
+from ptekit.backends.vulkan.describe import GraphText, describe
 from ptekit.backends.vulkan.layout import choose_layouts
 from ptekit.backends.vulkan.lowering import lower_program, verdict
 from ptekit.backends.vulkan.memory import plan_memory
@@ -17,6 +18,7 @@ from ptekit.backends.vulkan.validate import validate
 from ptekit.backends.vulkan.wire import ALIGNMENT
 from ptekit.exir_ext import transforms
 from ptekit.exir_ext.backend import Backend, Runtime
+from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.executorch_internals import named_data_store
 from ptekit.exir_ext.partition import SharedPartitioner
@@ -42,12 +44,15 @@ class VulkanBackend(Preprocessor, BackendDetails):
     def build(program: ExportedProgram, options: VulkanOptions) -> PreprocessResult:
         # TRANSFORMS again, because `to_edge(...).to_backend(...)` offers no earlier chance.
         transforms.apply_transforms(program, (*TRANSFORMS, transforms.fuse_conv_with_clamp))
+        record_stage("partition", program)
         graph = lower_program(program, options)
+        record_stage("vulkan-calls", GraphText(graph))
         if options.force_fp16:
             use_half_precision(graph, options.texture_limits)
         choose_layouts(graph, options)
         if not options.skip_memory_planning:
             plan_memory(graph)
+        record_stage("vulkan-layouts-and-memory", GraphText(graph))
         validate(graph, options.texture_limits)
         payload, weights = serialize(graph)
         return PreprocessResult(
@@ -74,6 +79,7 @@ BACKEND = Backend(
     verdict=verdict,
     run_payload=run_payload,
     find_runtime=find_runtime,
+    describe=describe,
 )
 
 

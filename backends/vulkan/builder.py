@@ -8,6 +8,7 @@ import torch
 from ptekit.backends.vulkan.graph import Call, Constant, Graph, Operand, SymInt, Tensor, identity
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.pointwise import CONVERT
+from ptekit.backends.vulkan.kernels.sizes import MEASURE
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.exir_ext.graph.sizes import Dynamic, Shape, bound
 from ptekit.exir_ext.verdict import Refusal, require
@@ -121,7 +122,7 @@ class Builder:
         require(self.knows(arg), f"the size {arg.formula} cannot be worked out on the GPU's side")
         require(abs(bound(arg)) <= _INT32_MAX, "a size does not fit 32 bits")
         if arg not in self._symints:
-            self._append("sym_size.int", self._axes[arg], [SymInt(arg)])
+            self._append(MEASURE, self._axes[arg], [SymInt(arg)])
         return self._symints[arg]
 
     def _narrowed(self, arg: Any) -> Any:

@@ -1,117 +1,139 @@
-"""Reads a payload that ptekit wrote back into a typed graph. Every size is then its upper bound."""
+"""Reads a payload, ptekit's or stock's, into a typed graph. Every size is then its upper bound."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from flatbuffers.number_types import (
-    BoolFlags,
-    Float64Flags,
-    Int8Flags,
-    Int32Flags,
-    Int64Flags,
-    Uint8Flags,
-    Uint32Flags,
-)
-from flatbuffers.table import Table
 
 from ptekit.backends.vulkan import wire
-from ptekit.backends.vulkan.graph import Call, Constant, Graph, SymInt, Tensor
+from ptekit.backends.vulkan.graph import MAX_RANK, Call, Constant, Graph, SymInt, Tensor
 from ptekit.backends.vulkan.wire import BytesField, CallField, GraphField, TensorField, ValueField, ValueType
-from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.pte.flatbuffer import Damaged, Flatbuffer, Table
+
+Bytes = bytes | memoryview
 
 _DTYPES = {number: dtype for dtype, number in wire.DTYPES.items()}
 _LAYOUTS = {numbers: layout for layout, numbers in wire.STORAGE.items()}
+# Each with its default.
+_NUMBERS = {ValueType.INT: ("q", 0), ValueType.DOUBLE: ("d", 0.0), ValueType.BOOL: ("?", False)}
+_LISTS = {ValueType.INT_LIST: "q", ValueType.DOUBLE_LIST: "d", ValueType.BOOL_LIST: "?"}
 
 
-def deserialize(payload: bytes, named_data: Mapping[str, bytes]) -> Graph:
-    if len(payload) < wire.HEADER.size or payload[4:8] != wire.HEADER_MAGIC:
-        raise PtekitError("this is not a Vulkan delegate's payload")
-    _, _, start, size, _, _ = wire.HEADER.unpack_from(payload)
-    flatbuffer = payload[start : start + size]
-    root = _Fields(flatbuffer, Table(flatbuffer, 0).Indirect(0))
-    weights = [named_data[entry.text(BytesField.KEY)] for entry in root.tables(GraphField.CONSTANTS)]
+@dataclass(eq=False)
+class ForeignTensor(Tensor):
+    """Has a layout that ptekit never chooses."""
 
+    storage: str = ""
+
+
+def deserialize(payload: Bytes, named_data: Mapping[str, Bytes] | None) -> Graph:
+    """With no `named_data`, no weight is read, and constants have only their shapes."""
+    root, inline = _open(payload)
+    weights = (
+        None
+        if named_data is None
+        else [_weight(entry, inline, named_data) for entry in root.tables(GraphField.CONSTANTS)]
+    )
     values: list[Any] = []
     for entry in root.tables(GraphField.VALUES):
-        kind = entry.number(ValueField.TYPE, Uint8Flags)
-        values.append(_value(kind, entry.table(ValueField.VALUE), values, weights))
+        values.append(
+            _value(entry.number(ValueField.TYPE, "B"), entry.table(ValueField.VALUE), values, weights)
+        )
 
-    def call(entry: _Fields) -> Call:
-        *args, result = (values[index] for index in entry.numbers(CallField.ARGS, Int32Flags))
-        return Call(entry.text(CallField.NAME), args, result if isinstance(result, list) else [result])
+    def call(entry: Table) -> Call:
+        *args, last = _pick(values, entry.numbers(CallField.ARGS, "i")) or [None]
+        results = last if isinstance(last, list) else [last]
+        return Call(
+            entry.text(CallField.NAME), args, [each for each in results if isinstance(each, Tensor | SymInt)]
+        )
 
     return Graph(
-        inputs=[values[index] for index in root.numbers(GraphField.INPUTS, Uint32Flags)],
+        inputs=_pick(values, root.numbers(GraphField.INPUTS, "I")),
         calls=[call(entry) for entry in root.tables(GraphField.CALLS)],
-        outputs=[values[index] for index in root.numbers(GraphField.OUTPUTS, Uint32Flags)],
+        outputs=_pick(values, root.numbers(GraphField.OUTPUTS, "I")),
     )
 
 
-class _Fields:
-    """A flatbuffer table, read by slot."""
-
-    def __init__(self, buffer: bytes, position: int) -> None:
-        self._table = Table(buffer, position)
-
-    def number(self, slot: int, flags: Any, default: int = 0) -> Any:
-        offset = self._offset(slot)
-        return self._table.Get(flags, self._table.Pos + offset) if offset else default
-
-    def numbers(self, slot: int, flags: Any) -> list[int]:
-        return self._table.GetVectorAsNumpy(flags, self._offset(slot)).tolist()
-
-    def text(self, slot: int) -> str:
-        return self._table.String(self._table.Pos + self._offset(slot)).decode()
-
-    def table(self, slot: int) -> "_Fields":
-        return self._at(self._table.Pos + self._offset(slot))
-
-    def tables(self, slot: int) -> list["_Fields"]:
-        offset = self._offset(slot)
-        return [
-            self._at(self._table.Vector(offset) + 4 * index) for index in range(self._table.VectorLen(offset))
-        ]
-
-    def _at(self, reference: int) -> "_Fields":
-        return _Fields(self._table.Bytes, self._table.Indirect(reference))
-
-    def _offset(self, slot: int) -> int:
-        return self._table.Offset(4 + 2 * slot)
+def is_ours(payload: Bytes) -> bool:
+    return _open(payload)[0].text(GraphField.VERSION) == wire.VERSION
 
 
-def _value(kind: int, fields: _Fields, earlier: list[Any], weights: list[bytes]) -> Any:
-    match kind:
+def weight_keys(payload: Bytes) -> list[str]:
+    keys = (entry.text(BytesField.KEY) for entry in _open(payload)[0].tables(GraphField.CONSTANTS))
+    return list(dict.fromkeys(filter(None, keys)))
+
+
+def _open(payload: Bytes) -> tuple[Table, Flatbuffer]:
+    """The graph, and the weights that follow it."""
+    whole = Flatbuffer(payload)
+    magic, _, start, size, data_start, data_size = wire.HEADER.unpack(whole.bytes(0, wire.HEADER.size))
+    if magic != wire.HEADER_MAGIC:
+        raise Damaged("this is not a Vulkan delegate's payload")
+    return Flatbuffer(whole.bytes(start, size)).root(), Flatbuffer(whole.bytes(data_start, data_size))
+
+
+def _weight(entry: Table, inline: Flatbuffer, named_data: Mapping[str, Bytes]) -> Bytes:
+    if not (key := entry.text(BytesField.KEY)):
+        return inline.bytes(entry.number(BytesField.OFFSET, "Q"), entry.number(BytesField.LENGTH, "Q"))
+    if key not in named_data:
+        raise UsageError(f"the weight {key} is in neither the program nor its data file")
+    return named_data[key]
+
+
+def _pick(values: list[Any], indices: list[int]) -> list[Any]:
+    if not all(0 <= index < len(values) for index in indices):
+        raise Damaged("the Vulkan graph refers to a value that it lacks")
+    return [values[index] for index in indices]
+
+
+def _value(kind: int, fields: Table | None, earlier: list[Any], weights: list[Bytes] | None) -> Any:
+    if fields is None or not ValueType.NULL <= kind <= max(ValueType):
+        raise Damaged("the Vulkan graph has a value of no known type")
+    match kind := ValueType(kind):
         case ValueType.NULL:
             return None
-        case ValueType.INT:
-            return fields.number(0, Int64Flags)
-        case ValueType.DOUBLE:
-            return float(fields.number(0, Float64Flags))
-        case ValueType.BOOL:
-            return bool(fields.number(0, BoolFlags))
         case ValueType.STRING:
             return fields.text(0)
-        case ValueType.INT_LIST:
-            return fields.numbers(0, Int64Flags)
         case ValueType.VALUE_LIST:
-            return [earlier[index] for index in fields.numbers(0, Int32Flags)]
+            items = _pick(earlier, fields.numbers(0, "i"))
+            if any(isinstance(item, list) for item in items):
+                raise Damaged("the Vulkan graph has a list of lists")
+            return items
         case ValueType.SYM_INT:
-            return SymInt(fields.number(0, Int32Flags))
+            return SymInt(fields.number(0, "i"))
         case ValueType.TENSOR:
             return _tensor(fields, weights)
-    raise PtekitError(f"the Vulkan graph has a value of type {kind}, which ptekit does not write")
+    return fields.number(0, *_NUMBERS[kind]) if kind in _NUMBERS else fields.numbers(0, _LISTS[kind])
 
 
-def _tensor(fields: _Fields, weights: list[bytes]) -> Tensor | Constant:
-    if (dtype := _DTYPES.get(fields.number(TensorField.DTYPE, Int8Flags))) is None:
-        raise PtekitError("the Vulkan graph has a tensor of a dtype that ptekit does not write")
-    shape = tuple(fields.numbers(TensorField.DIMS, Uint32Flags))
-    if (constant := fields.number(TensorField.CONSTANT, Int32Flags)) >= 0:
-        return Constant(torch.frombuffer(bytearray(weights[constant]), dtype=dtype).view(shape))
-    storage, packing = (
-        fields.number(slot, Uint8Flags, wire.UNSPECIFIED)
-        for slot in (TensorField.STORAGE, TensorField.PACKING)
+def _tensor(fields: Table, weights: list[Bytes] | None) -> Tensor | Constant:
+    dtype, shape = (
+        _DTYPES.get(fields.number(TensorField.DTYPE, "b")),
+        tuple(fields.numbers(TensorField.DIMS, "I")),
     )
-    memory = fields.number(TensorField.MEMORY, Int32Flags)
-    return Tensor(shape, _LAYOUTS.get((storage, packing)), memory if memory >= 0 else None, dtype)
+    if dtype is None or len(shape) > 2 * MAX_RANK or math.prod(max(size, 1) for size in shape) >= 2**48:
+        raise Damaged("the Vulkan graph has a tensor of an impossible dtype or shape")
+    if (constant := fields.number(TensorField.CONSTANT, "i")) >= 0:
+        return Constant(_constant(shape, dtype, None if weights is None else _pick(weights, [constant])[0]))
+
+    storage, packing = (
+        fields.number(slot, "B", wire.UNSPECIFIED) for slot in (TensorField.STORAGE, TensorField.PACKING)
+    )
+    number = fields.number(TensorField.MEMORY, "i")
+    memory = number if number >= 0 else None
+    if layout := _LAYOUTS.get((storage, packing)):
+        return Tensor(shape, layout, memory, dtype)
+    words = wire.PACKINGS.get(packing, f"layout-{packing}"), wire.STORAGES.get(storage, f"storage {storage}")
+    return ForeignTensor(shape, None, memory, dtype, " ".join(words))
+
+
+def _constant(shape: tuple[int, ...], dtype: torch.dtype, data: Bytes | None) -> torch.Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    if data is None or not size:
+        return torch.empty(shape, dtype=dtype, device="meta" if data is None else "cpu")
+    if len(data) < size:
+        raise Damaged("a weight of the Vulkan graph is shorter than its shape")
+    return torch.frombuffer(bytearray(data[:size]), dtype=dtype).view(shape)

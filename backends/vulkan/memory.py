@@ -1,11 +1,12 @@
 """Lets tensors that are never alive together share an allocation."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ptekit.backends.vulkan.graph import Graph, Layout, Tensor, stored_elements
-from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.movement import PREPACK
+from ptekit.backends.vulkan.kernels.sizes import MEASURE
 
 # The first and the last call that touch a tensor. Both count, so a call's input and output never share.
 Lifetime = tuple[int, int]
@@ -20,7 +21,8 @@ def lifetimes(graph: Graph) -> dict[Tensor, Lifetime]:
             spans[value] = (spans[value][0], time)
 
     for time, call in enumerate(graph.calls):
-        for operand in KERNELS[call.name].operands(call.args):
+        # Measuring a tensor does not read its memory.
+        for operand in call.reads() if call.name != MEASURE else ():
             touch(operand, time)
         if call.name != PREPACK:
             spans |= {result: (time, time) for result in call.results if isinstance(result, Tensor)}
@@ -48,7 +50,7 @@ def plan_memory(graph: Graph) -> None:
     """An allocation is as large as its largest tensor, so the largest go first and the rest fill gaps."""
     spans = lifetimes(graph)
     allocations: list[_Allocation] = []
-    for tensor in sorted(spans, key=_footprint, reverse=True):
+    for tensor in sorted(spans, key=footprint, reverse=True):
         # A device may keep buffers and images in different kinds of memory.
         is_buffer = tensor.layout is Layout.BUFFER
         for number, allocation in enumerate(allocations):
@@ -60,5 +62,15 @@ def plan_memory(graph: Graph) -> None:
             allocations.append(_Allocation(is_buffer, [spans[tensor]]))
 
 
-def _footprint(tensor: Tensor) -> int:
-    return stored_elements(tensor, tensor.layout or Layout.BUFFER)
+def footprint(tensor: Tensor) -> int:
+    """In bytes."""
+    return stored_elements(tensor, tensor.layout or Layout.BUFFER) * tensor.dtype.itemsize
+
+
+def activation_bytes(graph: Graph) -> int:
+    """What the runtime allocates, apart from weights and its kernels' own scratch."""
+    sizes: dict[object, int] = defaultdict(int)
+    for tensor in lifetimes(graph):
+        place = tensor if tensor.memory is None else tensor.memory
+        sizes[place] = max(sizes[place], footprint(tensor))
+    return sum(sizes.values())

@@ -55,7 +55,7 @@ class _Writer:
         outputs = [self._id(value) for value in graph.outputs]
         root = self._table(
             {
-                GraphField.VERSION: self._out.CreateString("0"),
+                GraphField.VERSION: self._out.CreateString(wire.VERSION),
                 GraphField.CALLS: self._tables(calls),
                 GraphField.VALUES: self._tables(self._values),
                 GraphField.INPUTS: self._numbers(inputs, "<u4"),

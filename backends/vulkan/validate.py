@@ -1,11 +1,25 @@
 """Checks a finished graph against the runtime's contract. The runtime itself would abort, or be wrong."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
-from ptekit.backends.vulkan.graph import Call, Constant, Extents, Graph, SymInt, Tensor, fits
-from ptekit.backends.vulkan.kernels import KERNELS
+from ptekit.backends.vulkan.graph import (
+    MAX_TEXTURE_RANK,
+    Call,
+    Constant,
+    Extents,
+    Graph,
+    SymInt,
+    Tensor,
+    fits,
+)
+from ptekit.backends.vulkan.kernels import KERNELS, Kind
+from ptekit.backends.vulkan.kernels.kernel import ANY_DTYPE, TEXTURES, KnownFault, require_no_fault
 from ptekit.backends.vulkan.kernels.movement import PREPACK
+from ptekit.backends.vulkan.kernels.registered import REGISTERED
 from ptekit.backends.vulkan.memory import Lifetime, lifetimes
 from ptekit.backends.vulkan.padding import PaddingTracker
 from ptekit.exir_ext.errors import PtekitError
@@ -17,46 +31,86 @@ class InvalidGraph(PtekitError):
     """A Vulkan graph breaks the runtime's contract."""
 
 
+@dataclass(frozen=True)
+class Breach:
+    text: str
+    # If not, the graph goes beyond what ptekit knows to work, as another exporter's may.
+    is_certain: bool
+
+
 def validate(graph: Graph, limits: Extents) -> None:
-    where = "its inputs"
-    try:
-        defined: set[Tensor | SymInt] = set()
-        _define(graph.inputs, defined, limits)
-        padding = PaddingTracker()
-        for index, call in enumerate(graph.calls):
-            where = f"call {index}, {call.name}"
-            _check_values(call, defined)
-            _define(call.results, defined, limits)
+    for breach in breaches(graph, limits):
+        raise InvalidGraph(f"the Vulkan graph breaks the runtime's contract at {breach.text}")
+
+
+def breaches(graph: Graph, limits: Extents, *, skip_undescribed: bool = False) -> Iterator[Breach]:
+    defined: set[Tensor | SymInt] = set()
+    padding = PaddingTracker()
+
+    def check_call(call: Call) -> None:
+        require_no_fault(call.name in REGISTERED, "the runtime is not known to have this operator")
+        is_ready = all(isinstance(read, Constant) or read in defined for read in call.reads())
+        require_no_fault(is_ready, "it reads a value that nothing has written")
+        _define(call.results, defined, limits)
+        if is_described(call) or not skip_undescribed:
+            _check_values(call)
             _check_layouts(call, limits)
             require(not padding.endangers(call), "its input's padding may hold an infinity")
             padding.record(call)
-        where = "its outputs"
-        require(defined.issuperset(graph.outputs), "the runtime would leave one unwritten")
-        where = "its memory plan"
-        _check_memory(graph)
-    except Refusal as fault:
-        raise InvalidGraph(f"the Vulkan graph breaks the runtime's contract at {where}: {fault}") from None
+
+    def check_outputs() -> None:
+        written = (
+            value in defined for value in graph.outputs if isinstance(value, Tensor | Constant | SymInt)
+        )
+        require_no_fault(all(written), "the runtime would leave one unwritten")
+
+    yield from _breach("its inputs", _define, graph.inputs, defined, limits)
+    for index, call in enumerate(graph.calls):
+        yield from _breach(f"call {index}, {call.name}", check_call, call)
+        defined.update(call.results)
+    yield from _breach("its outputs", check_outputs)
+    yield from _breach("its memory plan", _check_memory, graph)
+
+
+def is_described(call: Call) -> bool:
+    """Whether `kernels/` covers a call: its operator, its kinds of argument, its layouts and dtypes."""
+    if call.name not in KERNELS:
+        return False
+    parameters = KERNELS[call.name].parameters
+    tensors = [value for value in (*call.reads(), *call.results) if isinstance(value, Tensor)]
+    return all(tensor.layout and tensor.dtype in ANY_DTYPE for tensor in tensors) and (
+        len(call.args) != len(parameters) or all(map(Kind.admits, parameters, call.args))
+    )
+
+
+def _breach(where: str, check: Callable[..., None], *args: Any) -> Iterator[Breach]:
+    try:
+        check(*args)
+    except Refusal as refusal:
+        yield Breach(f"{where}: {refusal}", isinstance(refusal, KnownFault))
+    except (ArithmeticError, LookupError, ValueError):
+        yield Breach(f"{where}: its arguments make no sense", is_certain=True)
 
 
 def _define(values: list[Tensor | SymInt], defined: set[Tensor | SymInt], limits: Extents) -> None:
-    for value in values:
+    for value in (value for value in values if isinstance(value, Tensor | SymInt)):
         require(value not in defined, "a value is written twice")
         defined.add(value)
         if isinstance(value, Tensor):
             require(0 not in value.bounds, "a tensor is empty")
+            require_no_fault(
+                value.layout not in TEXTURES or value.rank <= MAX_TEXTURE_RANK,
+                f"a tensor of shape {list(value.bounds)} does not fit a texture",
+            )
             require(
-                value.layout and fits(value, value.layout, limits),
+                not value.layout or fits(value, value.layout, limits),
                 f"a tensor of shape {list(value.bounds)} does not fit its storage",
             )
 
 
-def _check_values(call: Call, defined: set[Tensor | SymInt]) -> None:
+def _check_values(call: Call) -> None:
     require(call.name in KERNELS, "the runtime is not known to have this operator")
     inferred = KERNELS[call.name].infer(call.args)
-    require(
-        all(isinstance(read, Constant) or read in defined for read in call.reads()),
-        "it reads a value that nothing has written",
-    )
     expected = [
         tuple(map(bound, result)) if isinstance(result, tuple) else bound(result)
         for result in (inferred if isinstance(inferred, list) else [inferred])
@@ -80,7 +134,8 @@ def _check_layouts(call: Call, limits: Extents) -> None:
     require(len(read) == len(operands), "a constant is read without being prepacked")
     require(call.name != PREPACK or results[0].memory is None, "a prepacked weight must not share memory")
     written = [result.layout for result in results]
-    require(
+    is_known = kernel.faults_on_other_layouts and all(each.dtype.is_floating_point for each in operands)
+    (require_no_fault if is_known else require)(
         any(
             set(read) <= {takes} and set(written) <= {gives}
             for takes, gives in kernel.options(call.args, results, limits)
@@ -97,7 +152,7 @@ def _check_memory(graph: Graph) -> None:
             users[tensor.memory].append(span)
     for memory, spans in users.items():
         for earlier, later in pairwise(sorted(spans)):
-            require(
+            require_no_fault(
                 earlier[1] < later[0],
                 f"two tensors are alive in allocation {memory} at call {max(later[0], 0)}",
             )

@@ -12,18 +12,31 @@ HEADER = struct.Struct("<4x4sHIIIQ")
 HEADER_MAGIC = b"VH00"
 GRAPH_IDENTIFIER = b"VK00"
 ALIGNMENT = 16
+# The runtime does not read it. It tells `ptekit inspect` that `kernels/` covers every call.
+VERSION = "0+ptekit"
 
-DTYPES = {torch.bool: 0, torch.int32: 3, torch.float16: 4, torch.float32: 5}
+DTYPES = {
+    torch.bool: 0,
+    torch.uint8: 1,
+    torch.int8: 2,
+    torch.int32: 3,
+    torch.float16: 4,
+    torch.float32: 5,
+    torch.float64: 6,
+    torch.int64: 7,
+}
 NO_ID = -1
 # In place of an offset: the constant is named data in the .pte.
 NAMED_DATA = 2**64 - 1
 # Each layout's (VkStorageType, VkMemoryLayout). A field that is left out reads as UNSPECIFIED.
 STORAGE = {Layout.BUFFER: (0, 0), Layout.WIDTH: (1, 0), Layout.CHANNELS: (1, 2)}
 UNSPECIFIED = 255
+STORAGES = {0: "buffer", 1: "texture", 2: "2D texture", UNSPECIFIED: "default storage"}
+PACKINGS = {0: "width-packed", 1: "height-packed", 2: "channels-packed", UNSPECIFIED: "default-packed"}
 
 
 class ValueType(IntEnum):
-    """The members of the union GraphTypes that ptekit writes."""
+    """The members of the union GraphTypes."""
 
     NULL = 1
     INT = 2
@@ -31,6 +44,8 @@ class ValueType(IntEnum):
     BOOL = 4
     TENSOR = 5
     INT_LIST = 6
+    DOUBLE_LIST = 7
+    BOOL_LIST = 8
     VALUE_LIST = 9
     STRING = 10
     SYM_INT = 11

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -23,7 +24,7 @@ def updates(program: ExportedProgram) -> dict[Node, Node]:
 def name_state(methods: Iterable[tuple[str, ExportedProgram]]) -> None:
     """Marks each tensor that some method changes, in every method that has it."""
     names: dict[int, str] = {}
-    weights = []
+    weights: list[tuple[Node, torch.Tensor]] = []
     for method, program in methods:
         values, specs = programs.weights(program), programs.input_specs(program)
         weights += values.items()

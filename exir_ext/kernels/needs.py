@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import yaml
 from executorch.exir import schema
 
-from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
-from ptekit.exir_ext.executorch_internals import parse_pte
+from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.kernels.keys import ETKernelKey, ETKernelKeyOpArgMeta, dtype_name
 from ptekit.exir_ext.kernels.library import Kernel, KernelLibrary
+from ptekit.exir_ext.pte.files import PteFile, steps
 
 # Beside the namespace executorch_prim, the runtime's core has these, whatever kernels are linked.
 _BUILT_IN = ("aten::sym_size.int", "aten::sym_numel", "aten::_local_scalar_dense")
@@ -31,7 +30,7 @@ class Needs:
 
     @staticmethod
     def of_files(paths: Iterable[str | os.PathLike[str]]) -> Needs:
-        return Needs.of_programs([_read_program(Path(path)) for path in paths])
+        return Needs.of_programs([PteFile.open(path).program for path in paths])
 
     @staticmethod
     def of_programs(programs: Iterable[schema.Program]) -> Needs:
@@ -87,7 +86,7 @@ def describe_key(key: ETKernelKey) -> str:
 
 def _calls(plan: schema.ExecutionPlan) -> set[tuple[str, ETKernelKey]]:
     calls = set()
-    for step in (instruction.instr_args for chain in plan.chains for instruction in chain.instructions):
+    for step in steps(plan):
         if isinstance(step, schema.KernelCall):
             operator, values = plan.operators[step.op_index], (plan.values[index].val for index in step.args)
             tensors = (
@@ -98,19 +97,3 @@ def _calls(plan: schema.ExecutionPlan) -> set[tuple[str, ETKernelKey]]:
             name = f"{operator.name}.{operator.overload}" if operator.overload else operator.name
             calls.add((name, ETKernelKey(tuple(tensors))))
     return calls
-
-
-def _read_program(path: Path) -> schema.Program:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    if data[4:6] != b"ET":
-        raise UsageError(f"{path} is not an ExecuTorch program")
-    try:
-        program = parse_pte(data).program
-        for plan in program.execution_plan:
-            _calls(plan)
-    except Exception as error:
-        raise UsageError(f"{path} is damaged or cut short: {first_line(error)}") from error
-    return program

@@ -36,10 +36,28 @@ class Plan:
     steps: list[Step]
     # The mutated buffers that go into a partition, each with its next value.
     state: dict[Node, Node] = field(default_factory=dict)
+    # Those, and the constants that do.
+    held: frozenset[Node] = frozenset()
 
     @property
     def partitions(self) -> list[list[Node]]:
         return [step for step in self.steps if isinstance(step, list)]
+
+    def boundary(self, partition: list[Node]) -> tuple[list[Node], list[Node]]:
+        """What enters a partition on each call, and what leaves it."""
+        members = set(partition)
+        reads = dict.fromkeys(
+            read for node in partition for read in node.all_input_nodes if read not in members
+        )
+        updates = Counter(self.state.values())
+
+        def leaves(node: Node) -> bool:
+            readers = [user for user in node.users if user not in members]
+            if node in updates and [user.op for user in readers] == ["output"]:
+                return programs.outputs(node.graph).count(node) > updates[node]
+            return bool(readers)
+
+        return [read for read in reads if read not in self.held], list(filter(leaves, partition))
 
 
 @dataclass(frozen=True)
@@ -97,8 +115,8 @@ class Judge:
                 plan = Plan(plan.verdicts, recompute_sizes(program.graph, plan.steps, plan.verdicts))
             while crossing := sizes_at_boundaries(plan.partitions):
                 plan = plan_partitions(program.graph, plan.verdicts | dict.fromkeys(crossing, _SIZE_CROSSES))
-        held = _state_held(program, plan.partitions) if self.backend.holds_state else {}
-        return Plan(plan.verdicts, plan.steps, held)
+        state = _state_held(program, plan.partitions) if self.backend.holds_state else {}
+        return Plan(plan.verdicts, plan.steps, state, frozenset({*state, *self.constants_held(program)}))
 
     def _decompose_refused(self, program: ExportedProgram) -> tuple[dict[Node, Verdict], bool]:
         editor = Editor(program)

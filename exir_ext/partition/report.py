@@ -1,18 +1,23 @@
 """What runs where, and why."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.sym_util import eval_shape_upper_bound
 from torch.fx import Node
 
 from ptekit.exir_ext.device import Transfer
+from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.operators import aten_op, display_name, is_getitem
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.graph.provenance import module_path, source_line
 from ptekit.exir_ext.partition.plan import Plan
+from ptekit.exir_ext.partition.report_text import report_text
+from ptekit.exir_ext.wording import counted
 
 _REFUSALS = "ptekit_refusals"
 
@@ -22,6 +27,9 @@ class Partition:
     method: str
     backend: str
     operators: dict[str, int]
+    # On each call, at the upper bounds. Unknown for a partitioner from elsewhere.
+    bytes_in: int | None = None
+    bytes_out: int | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Report:
     size_bytes: int | None = None
     # Of the weights that are in `.ptd` files.
     data_bytes: int = 0
+    # From a dry run: why the export would fail.
+    obstacle: str | None = None
 
     def add_plan(self, method: str, backend: str, plan: Plan) -> None:
         """Lists the partitions. Refusals stay on their nodes, since a later backend may still take them."""
@@ -63,15 +73,15 @@ class Report:
                 node.meta[_REFUSALS] = {**node.meta.get(_REFUSALS, {}), backend: verdict.reason}
         for nodes in plan.partitions:
             calls = [node for node in nodes if node in plan.verdicts]
-            self.add_partition(method, backend, calls)
+            self.add_partition(method, backend, calls, *map(_bytes, plan.boundary(nodes)))
             for node in calls:
                 verdict = plan.verdicts[node]
                 self.approximations += [_finding(method, node, text) for text in verdict.approximations]
                 self.notes += [_finding(method, node, text) for text in verdict.notes]
 
-    def add_partition(self, method: str, backend: str, nodes: Iterable[Node]) -> None:
+    def add_partition(self, method: str, backend: str, nodes: Iterable[Node], *crossing: int) -> None:
         names = (_name(node) for node in nodes if node.op == "call_function" and not is_getitem(node))
-        self.partitions.append(Partition(method, backend, dict(Counter(names))))
+        self.partitions.append(Partition(method, backend, dict(Counter(names)), *crossing))
 
     def add_cpu_operators(self, method: str, nodes: Iterable[Node]) -> None:
         """Lists those of the outer program's nodes that compute tensors."""
@@ -87,33 +97,27 @@ class Report:
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    def require_full(self) -> None:
+        """Raises if anything stays on the CPU."""
+        if count := len(self.cpu_operators):
+            first = self.cpu_operators[0]
+            where = f" at {first.source}" if first.source else ""
+            raise PtekitError(
+                f"{counted(count, 'operator')} would stay on the CPU, "
+                f"first {first.operator}{where}: {first.reason}"
+            )
+
+    def text(self, *, detailed: bool = False) -> str:
+        """`detailed` adds each partition, and every place in the model where a finding arises."""
+        return report_text(self, detailed)
+
     def __str__(self) -> str:
-        delegated = sum(sum(partition.operators.values()) for partition in self.partitions)
-        backends = ", ".join(dict.fromkeys(partition.backend for partition in self.partitions))
-        operators = f"{delegated} operator{'' if delegated == 1 else 's'}"
-        lines = [
-            f"partitions      {len(self.partitions)}" + (f" ({backends}, {operators})" if backends else ""),
-            f"CPU operators   {len(self.cpu_operators) or 'none'}",
-            *_grouped([(item.operator, item.reason, item.source) for item in self.cpu_operators]),
-            f"approximations  {len(self.approximations) or 'none'}",
-            *_grouped(_by_description(self.approximations)),
-            *([f"notes           {len(self.notes)}"] if self.notes else []),
-            *_grouped(_by_description(self.notes)),
-            *([f"transfers       {len(self.transfers)} per call"] if self.transfers else []),
-            *(
-                f"  {item.bytes} bytes, {item.source} to {item.destination}: {item.cause}"
-                for item in self.transfers
-            ),
-            *(f"warning         {warning}" for warning in self.warnings),
-        ]
-        if self.size_bytes is not None:
-            data = f", and {readable_size(self.data_bytes)} of weights beside it" if self.data_bytes else ""
-            lines.append(f"size            {readable_size(self.size_bytes)}{data}")
-        return "\n".join(lines)
+        return self.text()
 
 
-def readable_size(size: int) -> str:
-    return f"{size / 1e6:.1f} MB" if size >= 100_000 else f"{size} bytes"
+def _bytes(nodes: list[Node]) -> int:
+    tensors = (tensor for node in nodes for tensor in tensors_of(node))
+    return sum(math.prod(eval_shape_upper_bound(tensor.shape)) * tensor.element_size() for tensor in tensors)
 
 
 def _name(node: Node) -> str:
@@ -135,31 +139,3 @@ def _reason(node: Node) -> str:
 
 def _is_delegate(node: Node) -> bool:
     return node.target is executorch_call_delegate
-
-
-def _by_description(approximations: list[Approximation]) -> list[tuple[str, str, str]]:
-    """One that touches many operators, such as half precision, is a single finding."""
-    operators: dict[str, set[str]] = {}
-    for item in approximations:
-        operators.setdefault(item.description, set()).add(item.operator)
-    return [
-        (
-            item.operator if len(operators[item.description]) == 1 else "operators",
-            item.description,
-            item.source,
-        )
-        for item in approximations
-    ]
-
-
-def _grouped(findings: list[tuple[str, str, str]]) -> list[str]:
-    """A line for each operator and cause, and one for the first place where it occurs."""
-    sources: dict[tuple[str, str], list[str]] = {}
-    for operator, cause, source in findings:
-        sources.setdefault((operator, cause), []).append(source)
-    lines = []
-    for (operator, cause), places in sources.items():
-        lines.append(f"  {len(places)} x {operator}: {cause}")
-        if places[0]:
-            lines.append(f"      {'first ' if len(set(places)) > 1 else ''}at {places[0]}")
-    return lines

@@ -12,9 +12,10 @@ from executorch.exir.sym_util import eval_shape_upper_bound
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.device import executorch_config
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.exir_ext.executorch_internals import convert_to_edge, unchecked_edge_config
+from ptekit.exir_ext.executorch_internals import add_named_data, convert_to_edge, unchecked_edge_config
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
@@ -32,6 +33,7 @@ def emit(
     constant_methods: Mapping[str, Any] | None,
     io: str,
     kernels: Callable[[], KernelLibrary],
+    named_data: Mapping[str, bytes],
 ) -> ExecutorchProgramManager:
     """`methods` are edge programs, with their delegates in place. `kernels` is called only if needed."""
     for edge in methods.values():
@@ -43,9 +45,11 @@ def emit(
     with warnings.catch_warnings():
         # It says that initial values are dropped, even when they are kept.
         warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
-        program = EdgeProgramManager(dict(methods), constant_methods, unchecked_edge_config()).to_executorch(
-            config
-        )
+        manager = EdgeProgramManager(dict(methods), constant_methods, unchecked_edge_config())
+        add_named_data(manager, named_data)
+        program = manager.to_executorch(config)
+    for method in methods:
+        record_stage(f"{method}-emitted", program.exported_program(method))
     if (needs := Needs.of_programs([program.executorch_program])).operators:
         needs.check(kernels())
     return program

@@ -57,6 +57,16 @@ class RuntimeProcess:
 
     def run(self, program: Path, calls: Sequence[Call], data: Path | None = None) -> list[list[Any]]:
         """The outputs of each call, in order, on one loaded program. `data` is its `.ptd`."""
+        return [outputs for outputs, _ in self._request(program, calls, data)]
+
+    def time(self, program: Path, call: Call, repeats: int = 3) -> tuple[list[Any], float]:
+        """A call's outputs, and its least seconds once a first call has compiled the shaders."""
+        results = self._request(program, [call] * (1 + repeats), None)
+        return results[0][0], min(seconds for _, seconds in results[1:])
+
+    def _request(
+        self, program: Path, calls: Sequence[Call], data: Path | None
+    ) -> list[tuple[list[Any], float]]:
         self._log.write_bytes(b"")
         try:
             if self._child is None:

@@ -1,12 +1,11 @@
 """The child of a `RuntimeProcess`. It must import nothing heavy before it has loaded what comes first."""
 
-import copy
 import ctypes
 import os
 import pickle
 import pkgutil
-import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,14 @@ from ptekit.exir_ext.program.runtime import Call, Runtime
 
 
 def main() -> None:
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     runtimes: list[Runtime] = pickle.load(requests)
     for number, library in enumerate(library for runtime in runtimes for library in runtime.preload):
         path = Path(tempfile.gettempdir(), f"preload-{os.getpid()}-{number}.so")
         path.write_bytes(library)
         ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-    while requests.peek(1):  # type: ignore[attr-defined]
+    while requests.peek(1):
         reply: object
         try:
             reply = _run(runtimes, *pickle.load(requests))
@@ -46,7 +45,34 @@ def _run(runtimes: list[Runtime], path: Path, data: Path | None, calls: Sequence
         # Loading one registers its backend with the core.
         ctypes.CDLL(library)
     program = core.load_program(path, data_path=data)
-    return [copy.deepcopy(program.load_method(method).execute(inputs)) for method, inputs in calls]
+    return [_call(program.load_method(method), inputs) for method, inputs in calls]
+
+
+def _call(method: Any, inputs: Sequence[Any]) -> tuple[list[Any], float]:
+    """The outputs, and the seconds taken. Inputs are put on the device that the method wants."""
+    import numpy
+    import torch
+    from executorch.runtime import ExecuTorchResult
+
+    def placed(position: int, value: Any) -> Any:
+        if (
+            not torch.is_tensor(value)
+            or (device := method.metadata.input_tensor_meta(position).device()) == "cpu"
+        ):
+            return value
+        return ExecuTorchResult.from_host(
+            value.contiguous().numpy(force=True), int(device.partition(":")[2] or 0)
+        )
+
+    def on_host(value: Any) -> Any:
+        if isinstance(value, ExecuTorchResult):
+            return torch.from_numpy(numpy.array(value.to_host()))
+        return value.cpu().clone() if torch.is_tensor(value) else value
+
+    given, start = [placed(*each) for each in enumerate(inputs)], time.perf_counter()
+    outputs = method.execute(given)
+    seconds = time.perf_counter() - start
+    return list(map(on_host, outputs)), seconds
 
 
 if __name__ == "__main__":

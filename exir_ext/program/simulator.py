@@ -9,17 +9,24 @@ from executorch.exir.tensor import get_scalar_type, stride_from_dim_order
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.backend import PayloadRunner
+from ptekit.exir_ext.channels import record_value
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
+from ptekit.exir_ext.pte.files import PteFile, external_key
 
 
 class SimulatedMethod:
     """One method of a program. Tensors lie where the file's memory plan puts them, and state persists."""
 
-    def __init__(self, buffer: bytes, runners: Mapping[str, PayloadRunner], name: str = "forward") -> None:
-        self._file = parse_pte(buffer)
+    def __init__(
+        self,
+        file: PteFile | bytes,
+        runners: Mapping[str, PayloadRunner],
+        name: str = "forward",
+        external_data: Mapping[str, memoryview] | None = None,
+    ) -> None:
+        self._file = file if isinstance(file, PteFile) else PteFile(file)
         self._runners = runners
-        self._named_data = named_blobs(self._file.named_data)
+        self._named_data = {**(external_data or {}), **self._file.named_data}
         self._plan = {plan.name: plan for plan in self._file.program.execution_plan}[name]
         # Memory starts as NaN, so that reading what nothing wrote shows.
         self._arenas = [
@@ -85,7 +92,7 @@ class SimulatedMethod:
     def _call_delegate(self, delegate: Any, indices: Sequence[int]) -> None:
         if delegate.id not in self._runners:
             raise PtekitError(f"delegate {delegate.id} cannot be simulated")
-        payload = self._file.program.backend_delegate_data[delegate.processed.index].data
+        payload = bytes(self._file.payload(delegate))
         # A delegate sees memory, not strides.
         arguments = [_as_it_lies(self._read(index)) for index in indices]
         results = self._runners[delegate.id](payload, self._named_data, arguments)
@@ -110,9 +117,11 @@ class SimulatedMethod:
 
     def _load_tensor(self, spec: Any) -> torch.Tensor:
         tensor = self._place(spec, spec.sizes)
-        if spec.data_buffer_idx and tensor.numel():
-            stored = self._file.mutable_data if spec.allocation_info else self._file.program.constant_buffer
-            data = bytearray(stored[spec.data_buffer_idx].storage[: tensor.nbytes])
+        key = external_key(spec)
+        if (spec.data_buffer_idx or key) and tensor.numel():
+            data = bytearray(
+                (self._named_data[key] if key else self._file.stored_value(spec))[: tensor.nbytes]
+            )
             _as_it_lies(tensor).view(-1).copy_(torch.frombuffer(data, dtype=tensor.dtype))
         return tensor
 
@@ -142,6 +151,7 @@ class SimulatedMethod:
                 )
             value = self._place(spec, value.shape).copy_(value.detach().clone())
         self._values[index] = value
+        record_value(value)
 
 
 def _as_it_lies(value: Any) -> Any:

@@ -34,7 +34,7 @@ HELD_STATE = "ptekit_held_state"
 
 def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge, report: Report) -> ExportedProgram:
     """A new program, with a delegate call for each partition. `program` is used up."""
-    held = {*judge.constants_held(program), *plan.state}
+    boundaries = iter([plan.boundary(partition) for partition in plan.partitions])
     values, specs = programs.weights(program), programs.input_specs(program)
     signature = _without_state(program, plan.state)
     last_handle = max((node.meta.get("debug_handle") or 0 for node in program.graph.nodes), default=0)
@@ -45,12 +45,10 @@ def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge, report:
             if step not in plan.state:
                 copies[step] = programs.copy_node(graph, step, copies)
             continue
-        members = set(step)
-        updates = {buffer: value for buffer, value in plan.state.items() if value in members}
-        reads = dict.fromkeys(read for node in step for read in node.all_input_nodes if read not in members)
-        inputs = [read for read in reads if read not in held]
-        results = [node for node in step if any(user not in members for user in node.users)]
-        weights = {read: (specs[read], values[read]) for read in (*reads, *updates) if read in held}
+        inputs, results = next(boundaries)
+        updates = {buffer: value for buffer, value in plan.state.items() if value in step}
+        reads = (*(read for node in step for read in node.all_input_nodes), *updates)
+        weights = {read: (specs[read], values[read]) for read in reads if read in plan.held}
         partition = _extract(program, step, weights, updates, inputs, results)
 
         last_handle += 1

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch.export import ExportedProgram
 
+from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.functionalize import functionalize
@@ -50,3 +51,4 @@ def _apply(editor: Editor, transform: Transform) -> None:
         raise
     except Exception as error:
         raise PtekitError(f"transform {transform.name} failed: {first_line(error)}") from error
+    record_stage(transform.name, editor.program)

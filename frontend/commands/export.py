@@ -1,89 +1,73 @@
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.errors import PtekitError
+from ptekit.frontend.commands.flags import MODEL_HELP, lowering_flags, model_flags, read_model, read_options
 from ptekit.frontend.commands.result import Result, prints_result
-from ptekit.frontend.discovery import load_backend
-from ptekit.frontend.files import check_outputs
-from ptekit.frontend.progress import announce
+from ptekit.frontend.files import check_outputs, data_path
+
+if TYPE_CHECKING:
+    from ptekit.exir_ext.partition import Report
 
 
-@click.command()
-@click.argument("model")
+@click.command(epilog=MODEL_HELP)
+@model_flags
 @click.option("-o", "--output", required=True, type=Path, metavar="OUT.pte", help="The file to write.")
-@click.option(
-    "--backend",
-    "backend_list",
-    multiple=True,
-    default=["vulkan"],
-    show_default=True,
-    metavar="NAME",
-    help="See `ptekit backends`. Several apply in order.",
-)
-@click.option(
-    "--input", "inputs", multiple=True, metavar="SHAPE:DTYPE", help="One per input: 1x3x224x224:float32."
-)
-@click.option("--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the backend.")
-@click.option(
-    "--io", type=click.Choice(["host", "device"]), default="host", help="Where inputs and outputs live."
-)
+@lowering_flags
 @click.option(
     "--samples", type=Path, metavar="OUT.ptd", help="Also write the example inputs and eager's outputs."
 )
-@click.option(
-    "--yaml",
-    "yamls",
-    multiple=True,
-    type=Path,
-    metavar="FILE",
-    help="Your own CPU kernels, as in functions.yaml.",
-)
-@click.option("--random-weights", is_flag=True, help="Build a hub model without downloading its weights.")
+@click.option("--dump", type=Path, metavar="DIR", help="Also write the graph after each stage, as text.")
+@click.option("--verify", "verifies", is_flag=True, help="Then run the file, and compare it with eager.")
 @prints_result
 def export(
     model: str,
-    output: Path,
-    backend_list: Sequence[str],
     inputs: Sequence[str],
+    random_weights: bool,
+    output: Path,
+    backends: Sequence[str],
     options: Sequence[str],
     io: str,
-    samples: Path | None,
     yamls: Sequence[Path],
-    random_weights: bool,
+    require_full: bool,
+    samples: Path | None,
+    dump: Path | None,
+    verifies: bool,
 ) -> Result:
-    """Lowers MODEL and writes the program.
-
-    MODEL is FILE.pt2, FILE.py:FUNCTION (which returns a module and a tuple of example inputs),
-    timm:NAME, torchvision:NAME or hf:NAME.
-    """
+    """Lowers MODEL and writes the program."""
     start = time.perf_counter()
-    check_outputs([output, samples], inputs=[Path(model), Path(model.rpartition(":")[0]), *yamls])
-    settings = _settings(options)
+    sources = [Path(model), Path(model.rpartition(":")[0]), *yamls]
+    check_outputs([output, samples], sources)
+    settings = read_options(options, backends)
 
-    from ptekit.exir_ext.options import parse_for_each
-    from ptekit.frontend.input_specs import InputSpec
     from ptekit.frontend.lowering import lower
-    from ptekit.frontend.models import load_model
     from ptekit.frontend.samples import save_samples
 
-    # A mistake in the options shows before the model is downloaded.
-    parse_for_each([load_backend(name).options for name in backend_list], settings)
-    announce(f"loading {model}")
-    loaded = load_model(model, [InputSpec.parse(text) for text in inputs], pretrained=not random_weights)
+    loaded = read_model(model, inputs, random_weights)
     lowered = lower(
         loaded.source,
         loaded.example_inputs,
-        backend_list,
+        backends,
         settings,
         loaded.dynamic_shapes,
-        io=io,
+        io,
         kernel_yaml=yamls,
+        dump=dump,
     )
+    report = lowered.report
     if random_weights:
-        lowered.report.warnings.append("the weights are random")
+        report.warnings.append("the weights are random")
+    if require_full and (failure := _not_full(report)):
+        return Result(report.as_dict(), str(report), failure)
+    if report.data_bytes:
+        check_outputs([data_path(output), samples], sources)
     announce(f"writing {output}")
     recorded = {"forward": [loaded.run_example()]} if samples else {}
     files = [str(path) for path in lowered.save(output)]
@@ -91,16 +75,53 @@ def export(
         files.append(str(save_samples(samples, recorded)))
 
     seconds = time.perf_counter() - start
-    data = {"files": files, **lowered.report.as_dict(), "seconds": round(seconds, 2)}
-    return Result(data, f"wrote {', '.join(files)}\n{lowered.report}\ntime            {seconds:.1f} s")
+    data: dict[str, Any] = {"files": files, **report.as_dict(), "seconds": round(seconds, 2)}
+    text = f"wrote {', '.join(files)}\n{report}\ntime            {seconds:.1f} s"
+    if not verifies:
+        return Result(data, text)
+    from ptekit.frontend.verification import verify
+
+    try:
+        verification = verify(output, loaded.source, loaded.example_inputs, loaded.dynamic_shapes)
+    except PtekitError as error:
+        return Result(data, text, error)
+    return Result(
+        {**data, "verification": verification.as_dict()}, f"{text}\n{verification}", verification.error
+    )
 
 
-def _settings(options: Sequence[str]) -> dict[str, str]:
-    settings: dict[str, str] = {}
-    for text in options:
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not equals:
-            raise UsageError(f"cannot read the option {text!r}: write KEY=VALUE")
-        if settings.setdefault(key, value) != value:
-            raise UsageError(f"option {key} is given twice: separate the items of a list with commas")
-    return settings
+@click.command(epilog=MODEL_HELP)
+@model_flags
+@lowering_flags
+@prints_result
+def explain(
+    model: str,
+    inputs: Sequence[str],
+    random_weights: bool,
+    backends: Sequence[str],
+    options: Sequence[str],
+    io: str,
+    yamls: Sequence[Path],
+    require_full: bool,
+) -> Result:
+    """Shows what of MODEL would run where, and why. It compiles and writes nothing."""
+    settings = read_options(options, backends)
+
+    from ptekit.frontend import lowering
+
+    loaded = read_model(model, inputs, random_weights)
+    report = lowering.explain(
+        loaded.source, loaded.example_inputs, backends, settings, loaded.dynamic_shapes, io, kernel_yaml=yamls
+    )
+    failure = PtekitError(f"the export would fail: {report.obstacle}") if report.obstacle else None
+    return Result(
+        report.as_dict(), report.text(detailed=True), failure or (_not_full(report) if require_full else None)
+    )
+
+
+def _not_full(report: Report) -> PtekitError | None:
+    try:
+        report.require_full()
+    except PtekitError as error:
+        return error
+    return None

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from ptekit.exir_ext.errors import PtekitError, UsageError
+from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.frontend.terminal import working
 
 
@@ -32,17 +32,39 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
         try:
             with working(debug=debug):
                 result = command(**arguments)
-        except PtekitError as error:
+        except (Exception, KeyboardInterrupt) as error:
             if debug:
                 raise
-            result = Result({}, "", error)
+            result = Result({}, "", _explained(error))
         if as_json:
             data = {**result.data, "error": str(result.failure)} if result.failure else result.data
             click.echo(json.dumps(data, indent=2, default=str))
         elif result.text:
-            click.echo(result.text)
+            click.echo(_printable(result.text))
         if result.failure:
-            click.echo(f"error: {result.failure}", err=True)
-            sys.exit(2 if isinstance(result.failure, UsageError) else 1)
+            click.echo(_printable(f"error: {result.failure}"), err=True)
+            sys.exit(result.failure.exit_status)
 
     return run
+
+
+class _Interrupted(PtekitError):
+    # As a shell reports SIGINT.
+    exit_status = 130
+
+
+def _explained(error: BaseException) -> PtekitError:
+    cause: BaseException | None = error
+    while cause:
+        # A library may have wrapped it.
+        if isinstance(cause, KeyboardInterrupt):
+            return _Interrupted("interrupted")
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(error, PtekitError):
+        return error
+    return PtekitError(f"ptekit did not expect this: {first_line(error)}. Add --debug for the traceback.")
+
+
+def _printable(text: str) -> str:
+    """A name from a file must not steer the terminal, and a path need not be UTF-8."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)

@@ -1,8 +1,13 @@
 import json
 import os
 import pty
+import resource
+import signal
 import subprocess
 import sys
+import time
+import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +15,7 @@ import torch
 from click.testing import CliRunner
 from torch import nn
 
+from ptekit.backends.vulkan import VulkanBackend
 from ptekit.frontend.cli import commands
 from ptekit.frontend.input_specs import InputSpec
 from ptekit.tests.support.compare import assert_matches_eager
@@ -44,6 +50,21 @@ def branchy():
 
 def no_inputs():
     return Net()
+
+def weights():
+    return torch.nn.Linear(2, 2).state_dict(), (torch.ones(2),)
+
+def training():
+    return torch.nn.Sequential(torch.nn.Dropout()), (torch.ones(2),)
+
+def linear():
+    return torch.nn.Sequential(torch.nn.Linear(3, 4), Net(), Net()), (torch.ones(2, 3),)
+
+def no_kernel():
+    return torch.nn.Sequential(torch.nn.ReLU(), torch.nn.FractionalMaxPool2d(2, 3)), (torch.ones(1, 1, 8, 8),)
+
+def interrupted():
+    raise KeyboardInterrupt
 """
 
 
@@ -52,6 +73,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "models.py").write_text(MODELS)
     (tmp_path / "empty.pt2").touch()
     torch.save({"weight": torch.ones(3)}, tmp_path / "weights.pt2")
+    torch.save({"weight": torch.ones(3)}, tmp_path / "weights.pth")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -94,6 +116,8 @@ def test_a_terminal_shows_progress(folder):
 def test_help_needs_no_torch():
     script = "import sys; sys.modules['torch'] = None; from ptekit.frontend.cli import main; main()"
     assert "--backend" in python("-c", script, "export", "--help").stdout
+    assert "verify" in python("-c", script, "--help").stdout
+    assert python("-c", script, "--version").stdout.startswith("ptekit, version ")
 
 
 def test_json_with_inputs_and_options(folder):
@@ -149,7 +173,14 @@ def test_a_hub_model(folder, model):
         (["models.py"], 2, "give FILE.pt2, FILE.py:FUNCTION"),
         (["missing.pt2"], 2, "there is no file missing.pt2"),
         (["empty.pt2"], 2, "not an archive"),
-        (["weights.pt2"], 2, "cannot load weights.pt2 as an exported program"),
+        (["weights.pt2"], 2, "cannot load weights.pt2 as an exported program: torch.save wrote it"),
+        (["weights.pth"], 2, "If it is a state dict, it holds weights and no model"),
+        (["models.py:weights"], 2, "returns a state dict"),
+        (["models.py:training"], 2, "Dropout 0 is in training mode"),
+        (["models.py:linear", "--input", "2x5"], 2, "does not run on the inputs (float32[2, 5])"),
+        (["models.py:linear", "--input", "2x3", "--input", "2x3"], 2, "takes 2 positional arguments but 3"),
+        (["models.py:interrupted"], 130, "interrupted"),
+        (["models.py:net", "--dump", "models.py"], 2, "cannot make the folder models.py"),
         (["torchvision:resnet19"], 2, "cannot load torchvision:resnet19"),
         (["models.py:branchy"], 1, "models.py:11: return x if x.sum() > 0 else -x"),
     ],
@@ -161,6 +192,101 @@ def test_bad_input_gets_one_message_and_spares_the_output(folder, arguments, sta
     assert result.stderr.startswith("error: ")
     assert message in result.stderr
     assert Path("a.pte").read_text() == "old"
+
+
+def test_a_program_from_another_torch(folder):
+    torch.export.save(export(nn.ReLU(), randn(2)), "new.pt2")
+    with zipfile.ZipFile("new.pt2") as new, zipfile.ZipFile("old.pt2", "w") as old:
+        for name in new.namelist():
+            contents = new.read(name)
+            if name.endswith("models/model.json"):
+                changes = {"torch_version": "2.3.0", "schema_version": {"major": 5, "minor": 1}}
+                contents = json.dumps(json.loads(contents) | changes)
+            old.writestr(name, contents)
+    result = ptekit("export", "old.pt2", "-o", "a.pte")
+    assert result.exit_code == 2 and "torch 2.3.0 wrote it" in result.stderr
+
+
+def test_a_missing_extra(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    result = ptekit("export", "timm:resnet18", "-o", "a.pte")
+    assert result.exit_code == 2 and "install ptekit with its `models` extra" in result.stderr
+
+
+def test_a_full_disk_spares_the_output_and_leaves_nothing_behind(folder):
+    """A limit on the size of files fails a write as a full disk does."""
+    Path("ça va.pte").write_text("old")
+    before, limits = set(folder.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        result = ptekit("export", "models.py:linear", "-o", "ça va.pte")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.exit_code == 2 and "cannot write ça va.pte: File too large" in result.stderr
+    assert (
+        Path("ça va.pte").read_text() == "old" and set(folder.iterdir()) - {folder / "__pycache__"} == before
+    )
+
+
+def test_ctrl_c_ends_an_export_without_a_traceback(folder):
+    Path("slow.py").write_text(
+        "import time\ndef model():\n    open('started', 'w').close()\n    time.sleep(600)"
+    )
+    command = [sys.executable, "-m", "ptekit", "export", "slow.py:model", "-o", "a.pte"]
+    restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=restore) as process:
+        while not Path("started").exists() and process.poll() is None:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert (process.stderr.read(), process.wait()) == ("error: interrupted\n", 130)
+    assert not Path("a.pte").exists()
+
+
+def test_explain_shows_partitions_boundaries_and_every_place(folder, monkeypatch):
+    monkeypatch.setattr(VulkanBackend, "build", lambda *_: pytest.fail("it compiled"))
+    before = set(folder.iterdir())
+    result = ptekit("explain", "models.py:linear", "--option", "exact_gelu=true")
+    assert result.stdout.splitlines() == [
+        "partitions      2 (vulkan, 3 operators)",
+        "  vulkan in forward: 2 operators, 24 bytes in, 32 bytes out",
+        "      1 x aten.linear.default, 1 x aten.gelu.default",
+        "  vulkan in forward: 1 operator, 32 bytes in, 32 bytes out",
+        "      1 x aten.gelu.default",
+        "CPU operators   2",
+        "  2 x aten.cumsum.default: only running sums of whole numbers are lowered",
+        f"      at {folder.resolve()}/models.py:7: return torch.nn.functional.gelu(x).cumsum(0)",
+        "        in 1, 2",
+        "approximations  none",
+    ]
+    assert set(folder.iterdir()) - {folder / "__pycache__"} == before
+
+
+def test_explain_for_cuda_needs_no_compiler(folder, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    data = json.loads(ptekit("explain", "models.py:linear", "--backend", "cuda", "--json").stdout)
+    assert (len(data["partitions"]), data["cpu_operators"], len(data["transfers"])) == (1, [], 2)
+
+
+def test_explain_says_why_an_export_would_fail(folder):
+    result = ptekit("explain", "models.py:no_kernel")
+    assert result.exit_code == 1 and "fractional_max_pool2d" in result.stdout
+    assert "the export would fail" in result.stderr and "no CPU kernel" in result.stderr
+
+
+@pytest.mark.parametrize("command", [["explain"], ["export", "-o", "a.pte"]])
+def test_require_full(folder, command):
+    result = ptekit(*command, "models.py:net", "--require-full")
+    assert result.exit_code == 1 and "1 operator would stay on the CPU, first aten.cumsum" in result.stderr
+    assert not Path("a.pte").exists()
+    assert ptekit(*command, "torchvision:squeezenet1_1", "--random-weights", "--require-full").exit_code == 0
+
+
+def test_dump_writes_each_stage(folder):
+    assert ptekit("export", "models.py:net", "-o", "a.pte", "--dump", "new/stages").exit_code == 0
+    texts = {path.stem[4:]: path.read_text() for path in sorted(Path("new/stages").iterdir())}
+    assert next(iter(texts)) == "forward-exported" and list(texts)[-1] == "forward-emitted"
+    assert "gelu: float32[2, 3] = aten.gelu.default(x)  # models.py:7" in texts["forward-exported"]
+    assert "width-packed texture in allocation" in texts["vulkan-layouts-and-memory"]
 
 
 def test_backends_lists_options():

@@ -19,7 +19,7 @@ from ptekit.backends.cuda.payload import Payload
 from ptekit.backends.cuda.seams import override
 from ptekit.backends.cuda.simulator.corrections import Libdevice, overrides
 from ptekit.exir_ext.errors import PtekitError, first_line
-from ptekit.exir_ext.executorch_internals import parse_pte
+from ptekit.exir_ext.pte.files import PteFile
 
 _LAUNCH_FAILED = 719
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
@@ -39,9 +39,9 @@ def prepare(program: Path) -> None:
 
 
 def _first_target(program: Path) -> int:
-    file = parse_pte(program.read_bytes()).program
-    delegates = (each for plan in file.execution_plan for each in plan.delegates if each.id == "CudaBackend")
-    payloads = (Payload.parse(file.backend_delegate_data[each.processed.index].data) for each in delegates)
+    file = PteFile.open(program)
+    delegates = (each for plan in file.program.execution_plan for each in plan.delegates)
+    payloads = (Payload.parse(file.payload(each)) for each in delegates if each.id == "CudaBackend")
     return next((payload.variants[0].sm for payload in payloads), 0)
 
 

@@ -9,7 +9,16 @@ import torch
 
 from ptekit.backends.vulkan.graph import Constant, Extents, Layout, Operand, Shaped, SymInt, Tensor, fits
 from ptekit.exir_ext.graph.sizes import Dynamic
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.verdict import Refusal, require
+
+
+class KnownFault(Refusal):
+    """The runtime has been seen to fail on this. Any other refusal may only mean that it was never tried."""
+
+
+def require_no_fault(condition: object, fault: str) -> None:
+    if not condition:
+        raise KnownFault(fault)
 
 
 class Kind(Enum):
@@ -100,10 +109,12 @@ class Kernel:
     dtypes: Sequence[torch.dtype]
     # What its results may be, if not that.
     gives: Sequence[torch.dtype]
+    # Whether floats in any other layouts are known to crash it, or to give wrong numbers.
+    faults_on_other_layouts: bool
 
     def infer(self, args: Sequence[Any]) -> Any:
         """Checks the arguments, and returns what `result` does."""
-        require(
+        require_no_fault(
             len(args) == len(self.parameters),
             f"{self.name} takes {len(self.parameters)} arguments, not {len(args)}",
         )
@@ -154,12 +165,23 @@ def kernel(
     reads_padding: bool = False,
     dtypes: Sequence[torch.dtype] = FLOATS,
     gives: Sequence[torch.dtype] = (),
+    faults_on_other_layouts: bool = False,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers operators. The function gives the shape of their result; see `Kernel.result`."""
 
     def register(result: Callable[..., Any]) -> Callable[..., Any]:
         for name in [names] if isinstance(names, str) else names:
-            KERNELS[name] = Kernel(name, parameters, result, layouts, padding, reads_padding, dtypes, gives)
+            KERNELS[name] = Kernel(
+                name,
+                parameters,
+                result,
+                layouts,
+                padding,
+                reads_padding,
+                dtypes,
+                gives,
+                faults_on_other_layouts,
+            )
         return result
 
     return register

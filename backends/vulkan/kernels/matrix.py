@@ -1,5 +1,5 @@
 from ptekit.backends.vulkan.graph import Constant, Layout, Operand
-from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, buffer_for_sums, kernel
+from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, buffer_for_sums, kernel, require_no_fault
 from ptekit.exir_ext.graph.sizes import Shape
 from ptekit.exir_ext.verdict import require
 
@@ -21,7 +21,7 @@ def linear_takes(x: Operand) -> bool:
     reads_padding=True,
 )
 def linear(x: Operand, weight: Constant, bias: Constant | None) -> Shape:
-    require(linear_takes(x), f"linear gives wrong numbers on shape {x.bounds}")
+    require_no_fault(linear_takes(x), f"linear gives wrong numbers on shape {x.bounds}")
     require(weight.rank == 2 and weight.shape[1] == x.bounds[-1], "the weight does not match the input")
     require(bias is None or bias.shape == weight.shape[:1], "the bias does not match the weight")
     return (*x.shape[:-1], weight.shape[0])

@@ -3,7 +3,15 @@ from collections.abc import Sequence
 import torch
 
 from ptekit.backends.vulkan.graph import Layout, Operand
-from ptekit.backends.vulkan.kernels.kernel import ANY_DTYPE, ANY_LAYOUT, NUMBERS, Kind, Padding, kernel
+from ptekit.backends.vulkan.kernels.kernel import (
+    ANY_DTYPE,
+    ANY_LAYOUT,
+    NUMBERS,
+    Kind,
+    Padding,
+    kernel,
+    require_no_fault,
+)
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 from ptekit.exir_ext.verdict import require
 
@@ -18,13 +26,14 @@ def _names(*functions: str, overload: str = "default") -> list[str]:
     _names("abs", "neg", "sin", "cos", "tanh", "sigmoid", "hardsigmoid", "hardswish"),
     Kind.TENSOR,
     padding=_TAME,
+    faults_on_other_layouts=True,
 )
-@kernel(_names("exp", "sqrt", "rsqrt", "log10"), Kind.TENSOR)
+@kernel(_names("exp", "sqrt", "rsqrt", "log10"), Kind.TENSOR, faults_on_other_layouts=True)
 # The shader is the tanh form, whatever the text says.
 @kernel("aten.gelu.default", Kind.TENSOR, Kind.TEXT, padding=_TAME)
 @kernel("aten.leaky_relu.default", Kind.TENSOR, Kind.NUMBER, padding=_TAME)
 def unary(x: Operand, *_: object) -> Shape:
-    require(x.rank <= 4, "a function of one tensor aborts above rank 4")
+    require_no_fault(x.rank <= 4, "a function of one tensor aborts above rank 4")
     return x.shape
 
 
@@ -48,10 +57,17 @@ _BOOL = [torch.bool]
     *_PAIR,
     Kind.NUMBER,
     layouts=_exact_for_integers,
+    faults_on_other_layouts=True,
     padding=_TAME,
     dtypes=NUMBERS,
 )
-@kernel(["aten.mul.Tensor", "aten.minimum.default"], *_PAIR, padding=_TAME, dtypes=NUMBERS)
+@kernel(
+    ["aten.mul.Tensor", "aten.minimum.default"],
+    *_PAIR,
+    padding=_TAME,
+    dtypes=NUMBERS,
+    faults_on_other_layouts=True,
+)
 @kernel("aten.div.Tensor", *_PAIR, padding=Padding.FINITE)
 # The shader is floor(x / y), whatever the text says. That is not PyTorch's floor division, but for y = 1.
 @kernel("aten.div.Tensor_mode", *_PAIR, Kind.TEXT, padding=Padding.FINITE)

@@ -45,6 +45,7 @@ _TAME = Padding.AS_FINITE_AS_INPUTS
 )
 @kernel(["aten.amax.default", "aten.amin.default"], *_REDUCE, layouts=_reduce_layouts, padding=_TAME)
 def reduce(x: Operand, axes: list[int], keepdim: bool, *_: None) -> Shape:
+    axes = sorted(axis + x.rank if axis < 0 else axis for axis in axes)
     for axis in axes:
         require_axis(x, axis)
     require(keepdim, "a texture keeps its reduced axes")

@@ -6,8 +6,10 @@ from ptekit.backends.vulkan.graph import Tensor
 from ptekit.backends.vulkan.kernels.kernel import Kind, kernel, require_axis
 from ptekit.exir_ext.graph.sizes import Size
 
+MEASURE = "sym_size.int"
 
-@kernel("sym_size.int", Kind.MEASURED, Kind.INT)
+
+@kernel(MEASURE, Kind.MEASURED, Kind.INT)
 def size(x: Tensor, axis: int) -> Size:
     require_axis(x, axis)
     return x.shape[axis]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ptekit.backends.vulkan.graph import Constant, Layout, Operand
-from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, kernel
+from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, kernel, require_no_fault
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 from ptekit.exir_ext.verdict import require
 
@@ -47,12 +47,18 @@ _CONVOLUTION = (
 
 
 @kernel(
-    "aten.convolution.default", *_CONVOLUTION, layouts=_IMAGES, padding=Padding.FINITE, reads_padding=True
+    "aten.convolution.default",
+    *_CONVOLUTION,
+    layouts=_IMAGES,
+    faults_on_other_layouts=True,
+    padding=Padding.FINITE,
+    reads_padding=True,
 )
 @kernel(
     "et_vk.conv_with_clamp.default",
     *(*_CONVOLUTION, Kind.NUMBER, Kind.NUMBER),
     layouts=_IMAGES,
+    faults_on_other_layouts=True,
     padding=Padding.FINITE,
     reads_padding=True,
 )
@@ -77,15 +83,15 @@ def convolution(
             groups == 1 and dilation == [1, 1], "a transposed convolution has neither groups nor dilation"
         )
     elif is_depthwise(weight, groups):
-        require(
+        require_no_fault(
             depthwise_can_stride(weight, stride, dilation), "no depthwise shader has this kernel and stride"
         )
-        require(
+        require_no_fault(
             not any(padding) or depthwise_can_pad(x, weight, stride, dilation),
             "this depthwise convolution is wrong at its padded edges",
         )
     else:
-        require(can_group(weight, groups), "this grouped convolution gives wrong numbers")
+        require_no_fault(can_group(weight, groups), "this grouped convolution gives wrong numbers")
     require(x.shape[1] == inputs * groups, "the weight does not match the input")
     require(bias is None or bias.shape == (outputs,), "the bias does not match the weight")
     extents = ((inputs + 3) * width, (outputs + 3) // 4 * height, outputs if height == width == 1 else 0)
@@ -105,7 +111,15 @@ _POOL = (Kind.TENSOR, Kind.INTS, Kind.INTS, Kind.INTS)
 _TAME = Padding.AS_FINITE_AS_INPUTS
 
 
-@kernel("aten.max_pool2d.default", *_POOL, Kind.INTS, Kind.BOOL, layouts=_IMAGES, padding=_TAME)
+@kernel(
+    "aten.max_pool2d.default",
+    *_POOL,
+    Kind.INTS,
+    Kind.BOOL,
+    layouts=_IMAGES,
+    faults_on_other_layouts=True,
+    padding=_TAME,
+)
 def max_pool(
     x: Operand, window: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
 ) -> Shape:
@@ -115,7 +129,14 @@ def max_pool(
 
 
 @kernel(
-    "aten.avg_pool2d.default", *_POOL, Kind.BOOL, Kind.BOOL, Kind.OPTIONAL_INT, layouts=_IMAGES, padding=_TAME
+    "aten.avg_pool2d.default",
+    *_POOL,
+    Kind.BOOL,
+    Kind.BOOL,
+    Kind.OPTIONAL_INT,
+    layouts=_IMAGES,
+    faults_on_other_layouts=True,
+    padding=_TAME,
 )
 def average_pool(
     x: Operand,
@@ -137,6 +158,7 @@ def average_pool(
     Kind.BOOL,
     Kind.NULL,
     layouts=_IMAGES,
+    faults_on_other_layouts=True,
     padding=_TAME,
 )
 def upsample(x: Operand, sizes: list[int], align_corners: bool, _: None) -> Shape:

@@ -10,6 +10,7 @@ from ptekit.backends.vulkan.deserialize import deserialize
 from ptekit.backends.vulkan.graph import Constant, Graph, SymInt, Tensor
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.reference.functions import evaluate
+from ptekit.exir_ext.channels import record_value
 from ptekit.exir_ext.errors import PtekitError, first_line
 
 
@@ -36,6 +37,7 @@ def run_payload(payload: bytes, named_data: Mapping[str, bytes], arguments: Sequ
                 machine.spoil(result)
             for result, value in zip(call.results, evaluate(call.name, machine.read(call.args)), strict=True):
                 machine.write(result, value)
+                record_value(value)
         except (LookupError, RuntimeError, TypeError, ValueError) as error:
             raise PtekitError(f"call {index}, {call.name}, failed: {first_line(error)}") from error
     return machine.read(graph.outputs)

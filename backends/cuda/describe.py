@@ -1,0 +1,42 @@
+"""A payload's targets, kernels and weights. Its libraries are read as data, and never loaded."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+from ptekit.backends.cuda.library import Manifest
+from ptekit.backends.cuda.options import CudaOptions
+from ptekit.backends.cuda.payload import Payload, Variant
+from ptekit.exir_ext.payload_facts import PayloadFacts
+
+
+def describe(
+    data: bytes | memoryview, named_data: Mapping[str, bytes | memoryview], specs: Sequence[CompileSpec]
+) -> PayloadFacts:
+    payload = Payload.parse(data)
+    exact = [variant for variant in payload.variants if not variant.is_fallback]
+    details: dict[str, Any] = {
+        "targets": [f"sm_{variant.sm}" for variant in exact],
+        "PTX": [f"compute_{variant.ptx}" for variant in payload.variants if variant.ptx],
+        "weights": len(payload.weights),
+        "weight bytes": sum({weight.key: weight.bytes for weight in payload.weights}.values()),
+    }
+    libraries = {variant.key: variant for variant in exact if variant.key in named_data}
+    details |= {f"registers on sm_{each.sm}": _registers(each, named_data) for each in libraries.values()}
+    tf32 = CudaOptions.from_compile_specs(spec for spec in specs if spec.key == "tf32").tf32
+    return PayloadFacts(
+        summary=f"for {', '.join(details['targets'])}{', with PTX' * bool(details['PTX'])}",
+        details=details,
+        data_keys=list(dict.fromkeys([each.key for each in exact] + [each.key for each in payload.weights])),
+        problems=[
+            f"the library for sm_{each.sm} is not in the file" for each in exact if each.key not in named_data
+        ],
+        approximations={"TF32": 1e-2} if tf32 else {},
+    )
+
+
+def _registers(variant: Variant, named_data: Mapping[str, bytes | memoryview]) -> dict[str, int]:
+    """By kernel."""
+    manifest = Manifest.of(named_data[variant.key])
+    return {kernel.name: kernel.registers for kernel in manifest.kernels} if manifest else {}

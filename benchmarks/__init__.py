@@ -1,0 +1,1 @@
+"""Full-size measurements, which are no part of the tests."""

@@ -1,0 +1,75 @@
+"""Times ptekit's own stages at 1,000 and at 10,000 nodes, and exports over 2 GiB of weights."""
+
+import gc
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+import ptekit
+from ptekit.exir_ext.partition import Report
+from ptekit.exir_ext.partition.plan import Judge
+from ptekit.frontend.delegation import delegate_directly
+from ptekit.frontend.discovery import load_backend
+
+Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# Each makes two nodes, from the latest value and the input.
+GRAPHS: dict[str, tuple[torch.dtype, Step]] = {
+    "all supported": (torch.float32, lambda y, x: y.sin() + x),
+    "alternating": (torch.float32, lambda y, x: y.sin().atan()),
+    "int64": (torch.int64, lambda y, x: y * 3 - x),
+}
+
+
+class Chain(torch.nn.Module):
+    def __init__(self, step: Step, nodes: int) -> None:
+        super().__init__()
+        self.step, self.nodes = step, nodes
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = x
+        for _ in range(self.nodes // 2):
+            y = self.step(y, x)
+        return y
+
+
+def own_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> float:
+    """From an exported program to an edge program with its delegates. ExecuTorch's emitter comes after."""
+    program = torch.export.export(Chain(step, nodes), (torch.ones(4, 8, dtype=dtype),))
+    backend, seconds = load_backend("vulkan"), []
+    for _ in range(repeats):
+        gc.collect()
+        start = time.process_time()
+        delegate_directly({"forward": program}, [Judge(backend, backend.options())], Report())
+        seconds.append(time.process_time() - start)
+    return min(seconds)
+
+
+def large_model() -> None:
+    model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(36)))
+    loaded, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    with tempfile.TemporaryDirectory() as scratch:
+        (path,) = ptekit.lower(model, (torch.randn(1, 4096),)).save(Path(scratch, "large.pte"))
+        seconds, extra = (
+            time.perf_counter() - start,
+            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - loaded,
+        )
+        size = ptekit.inspect(path).size_bytes
+    print(
+        f"{size / 2**30:.2f} GiB exported in {seconds:.0f} s, with {extra >> 10} MiB above the loaded model"
+    )
+
+
+def main() -> None:
+    ptekit.lower(torch.nn.ReLU(), (torch.ones(1),))
+    large_model()
+    for name, graph in GRAPHS.items():
+        small, large = own_seconds(*graph, 1000, 3), own_seconds(*graph, 10_000, 2)
+        print(f"{name}: {small:.2f} s, then {large:.2f} s: {large / small:.1f} times", flush=True)
+
+
+if __name__ == "__main__":
+    main()

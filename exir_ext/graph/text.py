@@ -1,0 +1,38 @@
+"""A program as text for people: a line a call, with its type and where it came from."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.operators import aten_op, display_name
+from ptekit.exir_ext.graph.provenance import module_path, source_line
+
+
+def program_text(program: ExportedProgram) -> str:
+    return "\n\n".join("\n".join(map(_line, graph.nodes)) for graph in programs.graphs(program))
+
+
+def type_text(dtype: torch.dtype, shape: Any) -> str:
+    return f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
+
+
+def _line(node: Node) -> str:
+    if node.op == "output":
+        return f"return {node.args[0]}"
+    declared = f"{node.name}: {_type(node.meta.get('val'))}"
+    if node.op != "call_function":
+        return f"{declared}  # {'given' if node.op == 'placeholder' else node.target}"
+    arguments = [*map(str, node.args), *(f"{name}={value}" for name, value in node.kwargs.items())]
+    file, colon, rest = source_line(node).partition(":")
+    origin = " ".join(filter(None, (module_path(node), Path(file).name + colon + rest.partition(":")[0])))
+    return f"{declared} = {display_name(aten_op(node))}({', '.join(arguments)}){origin and f'  # {origin}'}"
+
+
+def _type(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_type, value))})"
+    return type_text(value.dtype, value.shape) if isinstance(value, torch.Tensor) else str(value)

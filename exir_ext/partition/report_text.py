@@ -1,0 +1,84 @@
+"""A report as the commands print it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ptekit.exir_ext.wording import counted, readable_size
+
+if TYPE_CHECKING:
+    from ptekit.exir_ext.partition.report import Approximation, CpuOperator, Partition, Report
+
+    # A heading, and a finding that goes under it.
+    Finding = tuple[str, Approximation | CpuOperator]
+
+_MODULES_NAMED = 3
+
+
+def report_text(report: Report, detailed: bool) -> str:
+    delegated = sum(sum(partition.operators.values()) for partition in report.partitions)
+    backends = ", ".join(dict.fromkeys(partition.backend for partition in report.partitions))
+    lines = [
+        f"partitions      {len(report.partitions)}"
+        + (f" ({backends}, {counted(delegated, 'operator')})" if backends else ""),
+        *(line for partition in report.partitions if detailed for line in _partition(partition)),
+        f"CPU operators   {len(report.cpu_operators) or 'none'}",
+        *_grouped([(f"{item.operator}: {item.reason}", item) for item in report.cpu_operators], detailed),
+        f"approximations  {len(report.approximations) or 'none'}",
+        *_grouped(_by_description(report.approximations), detailed),
+        *([f"notes           {len(report.notes)}"] if report.notes else []),
+        *_grouped(_by_description(report.notes), detailed),
+        *([f"transfers       {len(report.transfers)} per call"] if report.transfers else []),
+        *(
+            f"  {item.bytes} bytes, {item.source} to {item.destination}: {item.cause}"
+            for item in report.transfers
+        ),
+        *(f"warning         {warning}" for warning in report.warnings),
+    ]
+    if report.size_bytes is not None:
+        data = f", and {readable_size(report.data_bytes)} of weights beside it" if report.data_bytes else ""
+        lines.append(f"size            {readable_size(report.size_bytes)}{data}")
+    return "\n".join(lines)
+
+
+def _partition(partition: Partition) -> Iterator[str]:
+    operators = Counter(partition.operators)
+    sizes = ((partition.bytes_in, "in"), (partition.bytes_out, "out"))
+    crossing = "".join(f", {readable_size(size)} {way}" for size, way in sizes if size is not None)
+    yield f"  {partition.backend} in {partition.method}: {counted(operators.total(), 'operator')}{crossing}"
+    yield "      " + ", ".join(f"{count} x {name}" for name, count in operators.most_common())
+
+
+def _by_description(approximations: list[Approximation]) -> list[Finding]:
+    """One that touches many operators, such as half precision, is a single finding."""
+    operators = defaultdict(set)
+    for item in approximations:
+        operators[item.description].add(item.operator)
+    return [
+        (
+            f"{item.operator if len(operators[item.description]) == 1 else 'operators'}: {item.description}",
+            item,
+        )
+        for item in approximations
+    ]
+
+
+def _grouped(findings: list[Finding], detailed: bool) -> Iterator[str]:
+    """A line for each heading, then its first source line, or else each with its modules."""
+    groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for heading, item in findings:
+        groups[heading][item.source].append(item.module)
+    for heading, places in groups.items():
+        yield f"  {sum(map(len, places.values()))} x {heading}"
+        if not detailed:
+            if source := next(iter(places)):
+                yield f"      {'first ' if len(places) > 1 else ''}at {source}"
+            continue
+        for source, modules in places.items():
+            if source:
+                yield f"      at {source}"
+            if named := list(dict.fromkeys(filter(None, modules))):
+                more = f" and {len(named) - _MODULES_NAMED} more" if len(named) > _MODULES_NAMED else ""
+                yield f"        in {', '.join(named[:_MODULES_NAMED])}{more}"

@@ -1,0 +1,87 @@
+"""The flags that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.errors import UsageError
+from ptekit.frontend.discovery import load_backend
+
+if TYPE_CHECKING:
+    from ptekit.frontend.models import Model
+
+Command = Callable[..., Any]
+
+MODEL_HELP = """MODEL is FILE.pt2, FILE.py:FUNCTION (which returns a module and a tuple of example inputs),
+timm:NAME, torchvision:NAME or hf:NAME."""
+
+
+def _together(*flags: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return decorate
+
+
+model_flags = _together(
+    click.argument("model"),
+    click.option(
+        "--input", "inputs", multiple=True, metavar="SHAPE:DTYPE", help="One per input: 1x3x224x224:float32."
+    ),
+    click.option("--random-weights", is_flag=True, help="Build a hub model without downloading its weights."),
+)
+lowering_flags = _together(
+    click.option(
+        "--backend",
+        "backends",
+        multiple=True,
+        default=["vulkan"],
+        show_default=True,
+        metavar="NAME",
+        help="See `ptekit backends`. Several apply in order.",
+    ),
+    click.option("--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the backend."),
+    click.option(
+        "--io", type=click.Choice(["host", "device"]), default="host", help="Where inputs and outputs live."
+    ),
+    click.option(
+        "--yaml",
+        "yamls",
+        multiple=True,
+        type=Path,
+        metavar="FILE",
+        help="Your own CPU kernels, as in functions.yaml.",
+    ),
+    click.option("--require-full", is_flag=True, help="Fail if any operator stays on the CPU."),
+)
+
+
+def read_model(model: str, inputs: Sequence[str], random_weights: bool) -> Model:
+    from ptekit.frontend.input_specs import InputSpec
+    from ptekit.frontend.models import load_model
+
+    announce(f"loading {model}")
+    return load_model(model, [InputSpec.parse(text) for text in inputs], pretrained=not random_weights)
+
+
+def read_options(options: Sequence[str], backends: Sequence[str]) -> dict[str, str]:
+    """Checks them too, so that a mistake shows before the model is downloaded."""
+    settings: dict[str, str] = {}
+    for text in options:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise UsageError(f"cannot read the option {text!r}: write KEY=VALUE")
+        if settings.setdefault(key, value) != value:
+            raise UsageError(f"option {key} is given twice: separate the items of a list with commas")
+
+    from ptekit.exir_ext.options import parse_for_each
+
+    parse_for_each([load_backend(name).options for name in backends], settings)
+    return settings

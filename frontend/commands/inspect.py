@@ -1,0 +1,31 @@
+from pathlib import Path
+
+import click
+
+from ptekit.exir_ext.errors import PtekitError
+from ptekit.frontend.commands.result import Result, prints_result
+from ptekit.frontend.files import check_outputs, write_atomically
+
+
+@click.command()
+@click.argument("program", type=Path, metavar="FILE.pte")
+@click.option("--html", type=Path, metavar="OUT.html", help="Also write a page with pictures of the program.")
+@click.option("--calls", is_flag=True, help="List every call, those inside delegates too.")
+@prints_result
+def inspect(program: Path, html: Path | None, calls: bool) -> Result:
+    """Describes any ExecuTorch program, and checks its delegates. It runs nothing from the file."""
+    check_outputs([html], inputs=[program])
+
+    from ptekit.frontend import inspection
+
+    found = inspection.inspect(program)
+    text = found.text(calls=calls)
+    if html:
+        write_atomically(html, found.html().encode(errors="replace"))
+        text += f"\nwrote {html}"
+    failure = (
+        PtekitError(f"the runtime would fail on {program}, or be wrong: {found.problems[0]}")
+        if found.problems
+        else None
+    )
+    return Result(found.as_dict(), text, failure)

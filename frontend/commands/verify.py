@@ -1,0 +1,51 @@
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from ptekit.frontend.commands.flags import MODEL_HELP, model_flags, read_model
+from ptekit.frontend.commands.result import Result, prints_result
+
+
+@click.command(epilog=MODEL_HELP)
+@click.argument("program", type=Path, metavar="FILE.pte")
+@model_flags
+@click.option(
+    "--method", metavar="NAME", help="The method to run, if it is neither the only one nor `forward`."
+)
+@click.option(
+    "--data", type=Path, metavar="FILE.ptd", help="The program's weights, if they are not beside it."
+)
+@click.option(
+    "--rtol", type=float, help="The error allowed, over eager's largest output. By default, by dtype."
+)
+@click.option("--atol", type=float, default=0.0, help="An absolute error that is allowed on top.")
+@prints_result
+def verify(
+    program: Path,
+    model: str,
+    inputs: Sequence[str],
+    random_weights: bool,
+    method: str | None,
+    data: Path | None,
+    rtol: float | None,
+    atol: float,
+) -> Result:
+    """Runs FILE.pte and compares it with MODEL in eager PyTorch. If they differ, it finds where."""
+    from ptekit.exir_ext.pte.files import PteFile
+    from ptekit.frontend import verification
+
+    # A bad file shows before the model is downloaded.
+    PteFile.open(program)
+    loaded = read_model(model, inputs, random_weights)
+    result = verification.verify(
+        program,
+        loaded.source,
+        loaded.example_inputs,
+        loaded.dynamic_shapes,
+        method=method,
+        data=data,
+        rtol=rtol,
+        atol=atol,
+    )
+    return Result(result.as_dict(), str(result), result.error)

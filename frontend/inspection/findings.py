@@ -1,0 +1,113 @@
+"""What an inspection finds."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ptekit.exir_ext.payload_facts import PayloadFacts
+from ptekit.frontend.inspection.page import page
+from ptekit.frontend.inspection.text import inspection_text
+
+
+@dataclass(frozen=True)
+class Value:
+    # A tensor's dtype, or else what the value is.
+    type: str
+    # For a dynamic tensor, its upper bounds.
+    shape: list[int] | None = None
+    is_dynamic: bool = False
+    device: str | None = None
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return self.type
+        return f"{self.type}{self.shape}{' at most' * self.is_dynamic} on {self.device}"
+
+
+@dataclass(frozen=True)
+class Delegate:
+    id: str
+    compile_specs: dict[str, str]
+    payload_bytes: int
+    # None for a backend that ptekit cannot read.
+    facts: PayloadFacts | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call of the method, or one inside a delegate."""
+
+    name: str
+    # CPU, copy, or a delegate's id.
+    place: str
+    result: str
+    # The earlier steps whose results it reads.
+    reads: list[int]
+    live_bytes: int
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    inputs: list[Value]
+    outputs: list[Value]
+    delegates: list[Delegate]
+    # By device.
+    planned_bytes: dict[str, int]
+    steps: list[Step]
+
+    @property
+    def cpu_operators(self) -> dict[str, int]:
+        return dict(Counter(step.name for step in self.steps if step.place == "CPU").most_common())
+
+    @property
+    def allocated_bytes(self) -> int:
+        """For activations, by the runtime and by the delegates that tell."""
+        return sum(self.planned_bytes.values()) + sum(
+            each.facts.working_bytes for each in self.delegates if each.facts
+        )
+
+
+@dataclass(frozen=True)
+class ExternalData:
+    """Blobs that are not in the program. It does not record the names of their files."""
+
+    keys: list[str]
+    # The files beside the program that hold some of them, and how many bytes of those.
+    files: dict[str, int]
+    missing: list[str]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    file: str
+    size_bytes: int
+    # Where the file's bytes go.
+    sizes: dict[str, int]
+    methods: list[Method]
+    external_data: ExternalData
+
+    @property
+    def problems(self) -> list[str]:
+        return [
+            f"{method.name}, delegate {number} ({delegate.id}): {problem}"
+            for method in self.methods
+            for number, delegate in enumerate(method.delegates)
+            for problem in (delegate.facts.problems if delegate.facts else ())
+        ]
+
+    def as_dict(self) -> dict[str, Any]:
+        data = asdict(self)
+        for entry, method in zip(data["methods"], self.methods, strict=True):
+            entry["cpu_operators"] = method.cpu_operators
+        return {**data, "problems": self.problems}
+
+    def text(self, *, calls: bool = False) -> str:
+        return inspection_text(self, calls)
+
+    def html(self) -> str:
+        """One page that needs no other file, and has no script."""
+        return page(self)
+
+    def __str__(self) -> str:
+        return self.text()

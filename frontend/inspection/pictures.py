@@ -1,0 +1,112 @@
+"""The page's pictures, as SVG."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+from xml.etree.ElementTree import Element
+
+from ptekit.exir_ext.wording import readable_size
+
+if TYPE_CHECKING:
+    from ptekit.frontend.inspection.findings import Step
+
+PALETTE = ["#8ec5f0", "#9fd8a8", "#c9b3f0", "#f5d67b", "#8fdad5", "#f2a9c6"]
+_WIDTH = 1040
+_COLUMNS, _COLUMN_WIDTH, _ROW_HEIGHT, _BOX_WIDTH, _BOX_HEIGHT = 10, 104, 46, 90, 22
+
+
+def element(tag: str, *children: Element | str, **attributes: object) -> Element:
+    """A `_` in an attribute's name stands for `-`, or ends a name that Python has taken."""
+    names = (name.rstrip("_").replace("_", "-") for name in attributes)
+    values = (f"{value:.1f}" if isinstance(value, float) else str(value) for value in attributes.values())
+    made = Element(tag, dict(zip(names, values, strict=True)))
+    made.text = "".join(child for child in children if isinstance(child, str))
+    made.extend(child for child in children if not isinstance(child, str))
+    return made
+
+
+def size_picture(sizes: Mapping[str, int], colours: Mapping[str, str]) -> Element:
+    bars, left = [], 0.0
+    for use, size in sizes.items():
+        width = _WIDTH * size / sum(sizes.values())
+        title = element("title", f"{use}: {size} bytes")
+        bars.append(element("rect", title, x=left, width=max(width, 1.0), height=20, fill=colours[use]))
+        left += width
+    return _picture("sizes", 20, bars)
+
+
+def graph_picture(steps: Sequence[Step], colours: Mapping[str, str]) -> Element:
+    """The calls wind from row to row, so that most edges join neighbours. The others are arcs."""
+    edges, boxes = [], []
+    for number, step in enumerate(steps):
+        x, y = _centre(number)
+        for read in step.reads:
+            from_x, from_y = _centre(read)
+            # Along a row or a column, a straight edge would hide behind the boxes between its ends.
+            aside = (110 if x < _WIDTH / 2 else -110) * (x == from_x), -40 * (y == from_y)
+            bend = (
+                "L"
+                if read == number - 1
+                else f"Q {(x + from_x) / 2 + aside[0]} {(y + from_y) / 2 + aside[1]}"
+            )
+            edges.append(
+                element("path", d=f"M {from_x} {from_y} {bend} {x} {y}", fill="none", stroke="#9aa5b1")
+            )
+        corner = {"x": x - _BOX_WIDTH // 2, "y": y - _BOX_HEIGHT // 2}
+        boxes.append(
+            element(
+                "g",
+                element("title", f"{number}: {step.name} on {step.place}\n{step.result}"),
+                element(
+                    "rect", **corner, width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=5, fill=colours[step.place]
+                ),
+                element("text", _short(step.name), x=x, y=y + 4, text_anchor="middle"),
+                class_="call",
+            )
+        )
+    return _picture("graph", _centre(len(steps) - 1)[1] + _BOX_HEIGHT, [*edges, *boxes])
+
+
+def memory_picture(steps: Sequence[Step], colours: Mapping[str, str], allocated: int) -> Element:
+    top, height, width = 18, 110, _WIDTH / len(steps)
+    peak = max(step.live_bytes for step in steps)
+    scale = height / max(peak, allocated, 1)
+    bars = [
+        element(
+            "rect",
+            element("title", f"{number}: {step.name}, {step.live_bytes} bytes"),
+            x=number * width,
+            y=top + height - step.live_bytes * scale,
+            width=width * (0.9 if width > 4 else 1.1),
+            height=step.live_bytes * scale,
+            fill=colours[step.place],
+        )
+        for number, step in enumerate(steps)
+    ]
+    level = top + height - allocated * scale
+    line = element("line", x1=0, x2=_WIDTH, y1=level, y2=level, stroke="#616e7c", stroke_dasharray="4 3")
+    label = f"{readable_size(allocated)} allocated, and at most {readable_size(peak)} alive"
+    return _picture(
+        "memory",
+        top + height,
+        [*bars, line, element("text", label, x=_WIDTH, y=level - 5, text_anchor="end")],
+    )
+
+
+def _picture(name: str, height: int, parts: Sequence[Element]) -> Element:
+    return element("svg", *parts, viewBox=f"0 0 {_WIDTH} {height}", role="img", aria_label=name, class_=name)
+
+
+def _centre(number: int) -> tuple[int, int]:
+    row, column = divmod(number, _COLUMNS)
+    column = _COLUMNS - 1 - column if row % 2 else column
+    return column * _COLUMN_WIDTH + _COLUMN_WIDTH // 2, row * _ROW_HEIGHT + 24
+
+
+def _short(name: str) -> str:
+    """`aten.add.Tensor` and `aten::add.out` are both `add`."""
+    parts = re.split(r"::|\.", name)
+    short = parts[min(1, len(parts) - 1)].strip("_").removesuffix("_copy")
+    return short if len(short) <= 15 else f"{short[:14]}…"

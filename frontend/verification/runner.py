@@ -1,0 +1,68 @@
+"""Chooses what runs a file: ExecuTorch's runtime where it can, and otherwise the interpreters."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.exir_ext.program.runtime import RuntimeFailure, RuntimeProcess
+from ptekit.exir_ext.program.simulator import SimulatedMethod
+from ptekit.exir_ext.pte.files import PteFile, read_data_file
+from ptekit.frontend.discovery import backend_for
+
+
+class Runner:
+    def __init__(self, delegate_ids: Sequence[str]) -> None:
+        backends = {name: backend_for(name) for name in delegate_ids}
+        runtimes = {name: backend.find_runtime() for name, backend in backends.items() if backend}
+        self._interpreters = {
+            name: each.run_payload for name, each in backends.items() if each and each.run_payload
+        }
+        self.can_interpret = self._interpreters.keys() == backends.keys()
+        self._process: RuntimeProcess | None = None
+        if lacking := [name for name, runtime in runtimes.items() if not runtime]:
+            if not self.can_interpret:
+                others = " and ".join(backends.keys() - self._interpreters.keys())
+                raise UsageError(
+                    f"{others} needs ExecuTorch's runtime, and the one here has no {' or '.join(lacking)}"
+                )
+            self.description = (
+                f"ptekit's interpreter, since there is no runtime for {' or '.join(lacking)} here"
+            )
+        else:
+            found = list(filter(None, runtimes.values()))
+            self._process = RuntimeProcess(found)
+            self.description = (
+                " and ".join(runtime.description for runtime in found) or "ExecuTorch's runtime"
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._process:
+            self._process.close()
+
+    def run(
+        self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]
+    ) -> list[list[Any]]:
+        """The outputs of each call, in order, on one loaded method."""
+        if self._process:
+            return self._process.run(program, [(method, inputs) for inputs in calls], data)
+        return list(self.interpret(program, data, method, calls))
+
+    def interpret(
+        self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]
+    ) -> Iterator[list[Any]]:
+        """Like `run`, a call at a time."""
+        try:
+            loaded = SimulatedMethod(
+                PteFile.open(program), self._interpreters, method, read_data_file(data) if data else None
+            )
+            for inputs in calls:
+                yield loaded(*inputs)
+        except UsageError:
+            raise
+        except Exception as error:
+            cause = error if isinstance(error, PtekitError) else first_line(error)
+            raise RuntimeFailure(f"the interpreter failed: {cause}") from error
