@@ -67,7 +67,7 @@ def run_times(name: str, files: dict[str, Path], rounds: int) -> dict[str, float
                     f"{way}'s {name} is within {Tolerance(0, 0).compare(outputs, expected)[0]:.0e} of eager"
                 )
             times[way].append(seconds)
-    return {way: statistics.median(seconds) for way, seconds in times.items() if seconds}
+    return {way: min(seconds) for way, seconds in times.items() if seconds}
 
 
 def measure(name: str, folder: Path, rounds: int) -> dict[str, Figures]:
@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument(
         "models", nargs="*", default=subjects.NAMES, help="also timm:, torchvision: or hf: names"
     )
-    parser.add_argument("--rounds", type=int, default=3, help="turns that each program takes on the runtime")
+    parser.add_argument("--rounds", type=int, default=6, help="turns that each program takes on the runtime")
     arguments = parser.parse_args()
     if not BACKEND.find_runtime():
         print("PTEKIT_VULKAN_RUNTIME is not set, so no program is run")

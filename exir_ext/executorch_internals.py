@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from executorch.exir import EdgeCompileConfig
+from executorch.exir._serialize._cord import FileBackedData
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir._serialize.data_serializer import DataPayload
@@ -68,8 +69,13 @@ def tensor_file(tensors: Mapping[str, torch.Tensor]) -> bytes:
     return bytes(FlatTensorSerializer().serialize(DataPayload(stored.buffers, stored.pte_data)))
 
 
+def file_backed_data(path: str, sha256: bytes) -> Any:
+    """Named data that is read from a file when it is needed. The file is removed with the last reference."""
+    return FileBackedData(path, cleanup=True, sha256=sha256)
+
+
 def named_data_store(
-    blobs: Mapping[str, bytes], alignment: int, external: Mapping[str, Mapping[str, bytes]] | None = None
+    blobs: Mapping[str, Any], alignment: int, external: Mapping[str, Mapping[str, Any]] | None = None
 ) -> Any:
     """The `data_store_output` of a PreprocessResult. `external` has the blobs of each `.ptd`."""
     store = NamedDataStore()

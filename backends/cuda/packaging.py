@@ -12,6 +12,7 @@ from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.payload import Payload, Variant, Weight
 from ptekit.backends.cuda.targets import Target
+from ptekit.exir_ext.blobs import blob_of
 from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.executorch_internals import named_data_store
 from ptekit.exir_ext.graph import debug_handles, programs
@@ -25,7 +26,7 @@ def package(
     libraries: Mapping[Target, bytes],
     options: CudaOptions,
 ) -> Compiled:
-    keys = {target: f"{_digest(library)}_so_blob" for target, library in libraries.items()}
+    keys = {target: f"{hashlib.sha256(library).hexdigest()}_so_blob" for target, library in libraries.items()}
     manifests = {target: Manifest.of(library) for target, library in libraries.items()}
     wanted = {name for manifest in manifests.values() if manifest for name in manifest.weights}
     for target, manifest in manifests.items():
@@ -36,14 +37,13 @@ def package(
     weights, blobs = [], {}
     for node, name in computation.weights.items():
         if name in wanted:
-            tensor = torch.empty_like(values[node], memory_format=computation.memory_format(node)).copy_(
-                values[node].detach()
-            )
-            blob = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().tobytes()
+            tensor = values[node]
+            layout = torch.empty(tensor.shape, device="meta", memory_format=computation.memory_format(node))
+            digest, blob = blob_of(tensor.permute(layout.dim_order()))
             # The runtime gives one allocation to all that have one key, in whichever method.
-            key = f"cuda_fqn_weight:cuda:{node.meta.get(STATE_NAME, name)}:{_digest(blob)}"
+            key = f"cuda_fqn_weight:cuda:{node.meta.get(STATE_NAME, name)}:{digest}"
             scalar_type = int(scalar_type_enum(tensor.dtype))
-            weights.append(Weight(name, key, len(blob), scalar_type, tuple(tensor.shape), tensor.stride()))
+            weights.append(Weight(name, key, len(blob), scalar_type, tuple(tensor.shape), layout.stride()))
             blobs[key] = blob
 
     handles = sorted({handle for call in computation.calls for handle in debug_handles(call)})
@@ -70,7 +70,3 @@ def _variants(keys: Mapping[Target, str]) -> list[Variant]:
         return [Variant(oldest.sm, ptx, False, keys[oldest])]
     exact = [Variant(target.sm, 0, False, key) for target, key in keys.items()]
     return [*exact, Variant(oldest.sm, ptx, True, keys[oldest])] if ptx else exact
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()

@@ -7,6 +7,7 @@ from executorch.exir.backend.backend_details import BackendDetails, PreprocessRe
 from torch.export import ExportedProgram
 
 from ptekit.backends.vulkan.describe import GraphText, describe
+from ptekit.backends.vulkan.fusion import fuse_calls
 from ptekit.backends.vulkan.layout import choose_layouts
 from ptekit.backends.vulkan.lowering import lower_program, verdict
 from ptekit.backends.vulkan.memory import plan_memory
@@ -31,6 +32,7 @@ TRANSFORMS = (
     transforms.fold_constants,
     transforms.fold_batch_norm,
     transforms.fuse_rms_norm,
+    transforms.fuse_tanh_gelu,
     transforms.fuse_views,
     transforms.drop_dead_code,
 )
@@ -47,6 +49,8 @@ class VulkanBackend(Preprocessor, BackendDetails):
         record_stage("partition", program)
         graph = lower_program(program, options)
         record_stage("vulkan-calls", GraphText(graph))
+        fuse_calls(graph, options.texture_limits)
+        record_stage("vulkan-fused", GraphText(graph))
         if options.force_fp16:
             use_half_precision(graph, options.texture_limits)
         choose_layouts(graph, options)

@@ -87,6 +87,12 @@ class Builder:
             self._constants[key] = Constant(data.to(dtype))
         return self._constants[key]
 
+    def reshaped(self, constant: Constant, shape: tuple[int, ...]) -> Constant:
+        """The same object each time, so that calls which read it are recognised as repeats."""
+        if (constant, shape) not in self._constants:
+            self._constants[constant, shape] = Constant(constant.data.reshape(shape))
+        return self._constants[constant, shape]
+
     def gpu_dtype(self, dtype: torch.dtype) -> torch.dtype:
         if dtype == torch.int64:
             require(self.options.downcast_64_bit, "it has an int64 tensor, and downcast_64_bit is off")

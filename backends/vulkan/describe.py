@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from ptekit.backends.vulkan.deserialize import Bytes, ForeignTensor, deserialize, is_ours, weight_keys
 from ptekit.backends.vulkan.graph import Constant, Graph, SymInt, Tensor
 from ptekit.backends.vulkan.kernels.movement import PREPACK
-from ptekit.backends.vulkan.memory import activation_bytes, footprint, lifetimes
+from ptekit.backends.vulkan.memory import activation_bytes, live_bytes
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.validate import breaches, is_described
 from ptekit.exir_ext.graph.text import type_text
@@ -76,13 +75,9 @@ class GraphText:
 
 
 def _calls(graph: Graph) -> list[PayloadCall]:
-    changes = [0] * (len(graph.calls) + 2)
-    for tensor, (first, last) in lifetimes(graph).items():
-        changes[max(first, 0)] += footprint(tensor)
-        changes[last + 1] -= footprint(tensor)
     calls: list[PayloadCall] = []
     makers: dict[Any, int] = {}
-    for call, live in zip(graph.calls, accumulate(changes), strict=False):
+    for call, live in zip(graph.calls, live_bytes(graph), strict=False):
         if call.name != PREPACK:
             reads = sorted({makers[read] for read in call.reads() if read in makers})
             makers |= dict.fromkeys(call.results, len(calls))

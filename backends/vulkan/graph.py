@@ -106,6 +106,16 @@ class Graph:
     outputs: list[Any] = field(default_factory=list)
 
 
+def drop_unused_calls(graph: Graph) -> None:
+    needed = set(graph.outputs)
+    kept = []
+    for call in reversed(graph.calls):
+        if needed.intersection(call.results):
+            kept.append(call)
+            needed.update(call.reads())
+    graph.calls = kept[::-1]
+
+
 def identity(value: Any) -> Any:
     """A key under which equal arguments meet. Plain ones go by text: 1, 1.0 and True differ in type."""
     if isinstance(value, list):

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Constant, Graph, SymInt, Tensor
+from ptekit.backends.vulkan.graph import Constant, Graph, SymInt, Tensor, drop_unused_calls
 from ptekit.backends.vulkan.narrowing import needs_64_bits
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.indexing import INDEXING
@@ -78,7 +78,8 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
                 values[node] = _lower_node(builder, node, values.__getitem__)
         except Refusal as refusal:
             raise PtekitError(f"cannot lower {describe(node)} to Vulkan: {refusal}") from None
-    _drop_unused_calls(builder.graph)
+    # Rules look through views and permutes, which leaves some of those unread.
+    drop_unused_calls(builder.graph)
     return builder.graph
 
 
@@ -147,14 +148,3 @@ def _dynamic_size(value: Any) -> Dynamic:
 
 def _as_lists(arg: Any) -> Any:
     return [_as_lists(item) for item in arg] if isinstance(arg, list | tuple) else arg
-
-
-def _drop_unused_calls(graph: Graph) -> None:
-    """Rules look through views and permutes, which leaves some of those unread."""
-    needed = set(graph.outputs)
-    kept = []
-    for call in reversed(graph.calls):
-        if needed.intersection(call.results):
-            kept.append(call)
-            needed.update(call.reads())
-    graph.calls = kept[::-1]

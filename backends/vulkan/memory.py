@@ -1,10 +1,12 @@
-"""Lets tensors that are never alive together share an allocation."""
+"""Orders calls to keep little alive, and lets tensors that are never alive together share an allocation."""
 
-from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import replace
+from itertools import accumulate
 
-from ptekit.backends.vulkan.graph import Graph, Layout, Tensor, stored_elements
+from ptekit.backends.vulkan.allocation import Need, share_allocations
+from ptekit.backends.vulkan.graph import Call, Graph, Layout, Tensor, stored_elements
+from ptekit.backends.vulkan.kernels.matrix import ATTENTION, attention_scratch
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.kernels.sizes import MEASURE
 
@@ -31,35 +33,43 @@ def lifetimes(graph: Graph) -> dict[Tensor, Lifetime]:
     return spans
 
 
-@dataclass
-class _Allocation:
-    is_buffer: bool
-    busy: list[Lifetime] = field(default_factory=list)
-
-    def reserve(self, span: Lifetime) -> bool:
-        at = bisect_left(self.busy, span)
-        is_free = (at == 0 or self.busy[at - 1][1] < span[0]) and (
-            at == len(self.busy) or span[1] < self.busy[at][0]
-        )
-        if is_free:
-            self.busy.insert(at, span)
-        return is_free
-
-
 def plan_memory(graph: Graph) -> None:
-    """An allocation is as large as its largest tensor, so the largest go first and the rest fill gaps."""
-    spans = lifetimes(graph)
-    allocations: list[_Allocation] = []
-    for tensor in sorted(spans, key=footprint, reverse=True):
-        # A device may keep buffers and images in different kinds of memory.
-        is_buffer = tensor.layout is Layout.BUFFER
-        for number, allocation in enumerate(allocations):
-            if allocation.is_buffer == is_buffer and allocation.reserve(spans[tensor]):
-                tensor.memory = number
-                break
+    graph.calls = min(
+        graph.calls, _on_demand(graph), key=lambda calls: max(live_bytes(replace(graph, calls=calls)))
+    )
+    spans, first_number = lifetimes(graph), 0
+    # A device may keep buffers and images in different kinds of memory.
+    for is_buffer in (False, True):
+        tensors = [tensor for tensor in spans if (tensor.layout is Layout.BUFFER) == is_buffer]
+        numbers = share_allocations([Need(*spans[tensor], footprint(tensor)) for tensor in tensors])
+        for tensor, number in zip(tensors, numbers, strict=True):
+            tensor.memory = first_number + number
+        first_number += max(numbers, default=-1) + 1
+
+
+def live_bytes(graph: Graph) -> list[int]:
+    """During each call, and after the last."""
+    changes = [0] * (len(graph.calls) + 2)
+    for tensor, (first, last) in lifetimes(graph).items():
+        changes[max(first, 0)] += footprint(tensor)
+        changes[last + 1] -= footprint(tensor)
+    return list(accumulate(changes))[:-1]
+
+
+def _on_demand(graph: Graph) -> list[Call]:
+    """The calls in another order: each as late as it can be, just before what first needs it."""
+    makers = {result: call for call in graph.calls for result in call.results}
+    position = {call: index for index, call in enumerate(graph.calls)}
+    ordered: dict[Call, None] = {}
+    pending = [makers[value] for value in reversed(graph.outputs) if value in makers]
+    while pending:
+        needed = (makers[read] for read in pending[-1].reads() if read in makers)
+        if waiting := [call for call in needed if call not in ordered]:
+            # The latest goes first: it tends to end the longest chain, during which the others need not wait.
+            pending += sorted(waiting, key=position.__getitem__)
         else:
-            tensor.memory = len(allocations)
-            allocations.append(_Allocation(is_buffer, [spans[tensor]]))
+            ordered[pending.pop()] = None
+    return list(ordered)
 
 
 def footprint(tensor: Tensor) -> int:
@@ -68,9 +78,13 @@ def footprint(tensor: Tensor) -> int:
 
 
 def activation_bytes(graph: Graph) -> int:
-    """What the runtime allocates, apart from weights and its kernels' own scratch."""
+    """What the runtime allocates for tensors and attention's scores, but not for convolutions' scratch."""
     sizes: dict[object, int] = defaultdict(int)
     for tensor in lifetimes(graph):
         place = tensor if tensor.memory is None else tensor.memory
         sizes[place] = max(sizes[place], footprint(tensor))
-    return sum(sizes.values())
+    attention = (call.args[:2] for call in graph.calls if call.name == ATTENTION)
+    scratch = [
+        attention_scratch(*pair) for pair in attention if [type(each) for each in pair] == [Tensor] * 2
+    ]
+    return sum(sizes.values()) + max(scratch, default=0)

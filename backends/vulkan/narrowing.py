@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch._ops import OpOverload
@@ -14,21 +15,25 @@ from ptekit.exir_ext.graph.operators import arguments, aten_op
 _INT32 = torch.iinfo(torch.int32)
 
 
+# So that a long chain of int64 calls is walked once, and not once for each of them.
+_known: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
+
+
 def needs_64_bits(node: Node, constants: Mapping[Node, torch.Tensor]) -> bool:
     """A large number or constant enters this call, directly or through int64 tensors computed from it."""
-    pending, seen = [node], {node}
+    pending = [node]
     while pending:
-        current = pending.pop()
-        if current in constants:
-            if any(map(_is_large, _extremes(constants[current]))):
-                return True
+        current = pending[-1]
+        sources = list(filter(_is_int64, current.all_input_nodes))
+        if unknown := [source for source in sources if source not in _known]:
+            pending += unknown
             continue
-        sources = set(filter(_is_int64, current.all_input_nodes))
-        if (sources or _is_int64(current)) and any(map(_is_large, _numbers(current))):
-            return True
-        pending += sources - seen
-        seen |= sources
-    return False
+        if current in constants:
+            values = _extremes(constants[current])
+        else:
+            values = _numbers(current) if sources or _is_int64(current) else []
+        _known[pending.pop()] = any(map(_is_large, values)) or any(_known[source] for source in sources)
+    return _known[node]
 
 
 def _is_int64(node: Node) -> bool:

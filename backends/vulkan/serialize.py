@@ -1,6 +1,5 @@
 """Writes a typed graph as the runtime's payload, straight into a flatbuffer."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,13 +20,14 @@ from flatbuffers.number_types import (
 from ptekit.backends.vulkan import wire
 from ptekit.backends.vulkan.graph import Call, Constant, Graph, SymInt, Tensor, identity
 from ptekit.backends.vulkan.wire import BytesField, CallField, GraphField, TensorField, ValueField, ValueType
+from ptekit.exir_ext.blobs import blob_of
 from ptekit.exir_ext.graph.sizes import bound
 
 # A table's field: a number with its flatbuffers type, or the offset of something written earlier.
 Field = tuple[Any, Any] | int
 
 
-def serialize(graph: Graph) -> tuple[bytes, dict[str, bytes]]:
+def serialize(graph: Graph) -> tuple[bytes, dict[str, Any]]:
     """The payload, and its weights by content hash, so that equal ones are stored once per file."""
     writer = _Writer()
     flatbuffer = writer.graph(graph)
@@ -43,7 +43,7 @@ def _aligned(offset: int) -> int:
 
 class _Writer:
     def __init__(self) -> None:
-        self.weights: dict[str, bytes] = {}
+        self.weights: dict[str, Any] = {}
         self._out = flatbuffers.Builder()
         self._ids: dict[Any, int] = {}
         self._values: list[int] = []
@@ -130,8 +130,7 @@ class _Writer:
         return fields
 
     def _constant(self, constant: Constant) -> int:
-        data = constant.data.contiguous().numpy(force=True).tobytes()
-        key = hashlib.sha256(data).hexdigest()
+        key, data = blob_of(constant.data)
         self.weights.setdefault(key, data)
         fields: dict[BytesField, Field] = {
             BytesField.OFFSET: (Uint64Flags, wire.NAMED_DATA),

@@ -9,6 +9,7 @@ from ptekit.exir_ext.transforms.clones import remove_clones
 from ptekit.exir_ext.transforms.constant_folding import fold_constants
 from ptekit.exir_ext.transforms.conv_clamp import fuse_conv_with_clamp
 from ptekit.exir_ext.transforms.dead_code import drop_dead_code
+from ptekit.exir_ext.transforms.gelu import fuse_tanh_gelu
 from ptekit.exir_ext.transforms.linear import addmm_to_linear
 from ptekit.exir_ext.transforms.local_scalar_dense import remove_local_scalar_dense
 from ptekit.exir_ext.transforms.mean import mean_to_sum_div
@@ -25,6 +26,7 @@ __all__ = [
     "fold_constants",
     "fuse_conv_with_clamp",
     "fuse_rms_norm",
+    "fuse_tanh_gelu",
     "fuse_views",
     "mean_to_sum_div",
     "remove_auto_functionalized",

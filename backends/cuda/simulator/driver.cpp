@@ -26,7 +26,7 @@ struct Module {
 using Launcher = int (*)(const char* manifest, const char* name, const unsigned* shape, void** arguments);
 
 constexpr uint32_t kFatBinaryMagic = 0xBA55ED50;
-constexpr int kDeviceCount = 128;
+constexpr int kDeviceCount = 64;
 Launcher launcher;
 int simulated_sm;
 thread_local int current_device;

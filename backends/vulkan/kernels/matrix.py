@@ -1,4 +1,4 @@
-from ptekit.backends.vulkan.graph import Constant, Layout, Operand
+from ptekit.backends.vulkan.graph import Constant, Layout, Operand, Tensor, stored_elements
 from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, buffer_for_sums, kernel, require_no_fault
 from ptekit.exir_ext.graph.sizes import Shape
 from ptekit.exir_ext.verdict import require
@@ -8,13 +8,16 @@ def _rows(x: Operand, *_: object) -> tuple[Layout, ...]:
     return (Layout.WIDTH, *buffer_for_sums(x))
 
 
+LINEAR = "aten.linear.default"
+
+
 def linear_takes(x: Operand) -> bool:
     """The shader covers three axes. A fourth goes unnoticed if it is 1, until a resize drops it."""
     return x.rank in (2, 3) or (x.rank == 4 and x.shape[0] == 1 and x.is_static)
 
 
 @kernel(
-    "aten.linear.default",
+    LINEAR,
     *(Kind.TENSOR, Kind.WEIGHT, Kind.OPTIONAL_WEIGHT),
     layouts=_rows,
     padding=Padding.FINITE,
@@ -44,6 +47,12 @@ def matmul(left: Operand, right: Operand) -> Shape:
 
 
 ATTENTION = "et_vk.sdpa.default"
+
+
+def attention_scratch(query: Tensor, key: Tensor, *_: object) -> int:
+    """In bytes. The kernel allocates its scores, in float32, and their softmax."""
+    scores = Tensor((*query.shape[:-1], key.size(-2)))
+    return stored_elements(scores, Layout.WIDTH) * (4 + query.dtype.itemsize)
 
 
 def attention_takes(query: Operand, key: Operand, value: Operand) -> bool:

@@ -20,6 +20,8 @@ from ptekit.exir_ext.verdict import require
 PREPACK = "et_vk.prepack.default"
 TRANSITION = "aten.clone.default"
 VIEW = "aten.view_copy.default"
+PERMUTE = "aten.permute_copy.default"
+SLICE = "aten.slice_copy.Tensor"
 
 _BETWEEN_LAYOUTS: list[Option] = [
     (read, written) for read, written in pairs_of(Layout, Layout) if read is not written
@@ -55,14 +57,14 @@ def view(x: Operand, sizes: list[Size] | None) -> Shape:
     return shape
 
 
-@kernel("aten.permute_copy.default", Kind.TENSOR, Kind.INTS, dtypes=ANY_DTYPE)
+@kernel(PERMUTE, Kind.TENSOR, Kind.INTS, dtypes=ANY_DTYPE)
 def permute(x: Operand, axes: list[int]) -> Shape:
     require(sorted(axes) == list(range(x.rank)), f"{axes} is not a permutation of {x.rank} axes")
     return tuple(x.shape[axis] for axis in axes)
 
 
 @kernel(
-    "aten.slice_copy.Tensor",
+    SLICE,
     Kind.TENSOR,
     Kind.INT,
     Kind.SIZE,

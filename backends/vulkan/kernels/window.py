@@ -7,6 +7,9 @@ from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, kernel, require
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 from ptekit.exir_ext.verdict import require
 
+CONVOLUTION = "aten.convolution.default"
+CLAMPED_CONVOLUTION = "et_vk.conv_with_clamp.default"
+
 _IMAGES = [Layout.CHANNELS]
 # Weights are rearranged into a 2D texture.
 _MAX_WEIGHT_EXTENT = 16384
@@ -40,23 +43,23 @@ def can_group(weight: Constant, groups: int) -> bool:
     return groups == 1 or (window != [1, 1] and inputs % 4 == 0 and (outputs // groups) % 4 == 0)
 
 
-_CONVOLUTION = (
+_FILTER = (
     *(Kind.TENSOR, Kind.WEIGHT, Kind.OPTIONAL_WEIGHT),
     *(Kind.INTS, Kind.INTS, Kind.INTS, Kind.BOOL, Kind.INTS, Kind.INT),
 )
 
 
 @kernel(
-    "aten.convolution.default",
-    *_CONVOLUTION,
+    CONVOLUTION,
+    *_FILTER,
     layouts=_IMAGES,
     faults_on_other_layouts=True,
     padding=Padding.FINITE,
     reads_padding=True,
 )
 @kernel(
-    "et_vk.conv_with_clamp.default",
-    *(*_CONVOLUTION, Kind.NUMBER, Kind.NUMBER),
+    CLAMPED_CONVOLUTION,
+    *(*_FILTER, Kind.NUMBER, Kind.NUMBER),
     layouts=_IMAGES,
     faults_on_other_layouts=True,
     padding=Padding.FINITE,

@@ -71,8 +71,8 @@ def attention(
 def _additive(graph: Builder, mask: Operand) -> Operand | None:
     """What a mask adds to the scores, if anything."""
     if _is_known(mask):
-        bias = torch.where(mask.data, 0, -math.inf) if mask.dtype == torch.bool else mask.data
-        return Constant(bias) if bias.any() else None
+        bias = Constant(torch.where(mask.data, 0, -math.inf)) if mask.dtype == torch.bool else mask
+        return bias if bias.data.any() else None
     return where(graph, mask, 0, -math.inf) if mask.dtype == torch.bool else mask
 
 

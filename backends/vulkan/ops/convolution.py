@@ -114,9 +114,7 @@ def _convolve(graph: Builder, x: Operand, conv: Filter) -> Operand:
 
 def _call(graph: Builder, x: Operand, conv: Filter) -> Operand:
     *args, bounds = vars(conv).values()
-    return graph.call(
-        "et_vk.conv_with_clamp.default" if bounds else "aten.convolution.default", x, *args, *bounds
-    )
+    return graph.call(window.CLAMPED_CONVOLUTION if bounds else window.CONVOLUTION, x, *args, *bounds)
 
 
 def _with_workable_groups(conv: Filter) -> Filter:

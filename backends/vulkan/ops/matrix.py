@@ -2,7 +2,8 @@
 
 from ptekit.backends.vulkan.builder import Builder
 from ptekit.backends.vulkan.graph import Constant, Operand
-from ptekit.backends.vulkan.kernels.matrix import linear_takes
+from ptekit.backends.vulkan.kernels.matrix import LINEAR, linear_takes
+from ptekit.backends.vulkan.kernels.movement import VIEW
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply
 from ptekit.backends.vulkan.ops.movement import transpose, view
 from ptekit.backends.vulkan.ops.rule import lowers
@@ -19,10 +20,17 @@ def linear(graph: Builder, x: Operand, weight: Operand, bias: Operand | None = N
         rows = view(graph, x, (product(x.shape[:-1]), x.shape[-1]))
         result = graph.call("aten.mm.default", rows, transpose(graph, weight))
     else:
-        if not linear_takes(x):
+        # A view that only regroups rows can come after instead, where it often meets its inverse.
+        if (
+            (viewed := graph.source(x, VIEW))
+            and viewed[0].size(-1) == x.shape[-1]
+            and linear_takes(viewed[0])
+        ):
+            x = viewed[0]
+        elif not linear_takes(x):
             x = view(graph, x, (product(x.shape[:-2]), x.size(-2), x.shape[-1]))
         is_fused = isinstance(bias, Constant) and bias.shape == weight.shape[:1]
-        result = graph.call("aten.linear.default", x, weight, bias if is_fused else None)
+        result = graph.call(LINEAR, x, weight, bias if is_fused else None)
         bias = None if is_fused else bias
     unbiased = view(graph, result, shape)
     return unbiased if bias is None else add(graph, unbiased, bias)

@@ -7,7 +7,7 @@ import torch
 
 from ptekit.backends.vulkan.builder import Builder
 from ptekit.backends.vulkan.graph import Constant, Operand
-from ptekit.backends.vulkan.kernels.movement import VIEW
+from ptekit.backends.vulkan.kernels.movement import PERMUTE, SLICE, VIEW
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten, first_input
 from ptekit.exir_ext.graph.programs import is_contiguous
@@ -15,8 +15,6 @@ from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.transforms.views import RESHAPES
 from ptekit.exir_ext.verdict import require
 
-_PERMUTE = "aten.permute_copy.default"
-_SLICE = "aten.slice_copy.Tensor"
 # PyTorch writes an open end as the largest int64.
 _OPEN_END = 2**62
 
@@ -34,7 +32,7 @@ def view(graph: Builder, x: Operand, shape: Shape) -> Operand:
     if x.shape == shape:
         return x
     if isinstance(x, Constant):
-        return Constant(x.data.reshape([bound(size) for size in shape]))
+        return graph.reshaped(x, tuple(map(bound, shape)))
     # The runtime works out one size for itself, which saves looking it up.
     unknown = [size for size in shape if not graph.knows(size)]
     left_out = unknown or [size for size in shape if not isinstance(size, int)]
@@ -68,13 +66,13 @@ def permute(graph: Builder, x: Operand, axes: Sequence[int]) -> Operand:
     order = [axis % x.rank for axis in axes]
     if isinstance(x, Constant):
         return Constant(x.data.permute(order))
-    if source := graph.source(x, _PERMUTE):
+    if source := graph.source(x, PERMUTE):
         x, order = source[0], [source[1][axis] for axis in order]
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
         # Only axes of size 1 move, and a view merges with those around it.
         return view(graph, x, tuple(x.shape[axis] for axis in order))
-    return graph.call(_PERMUTE, x, order)
+    return graph.call(PERMUTE, x, order)
 
 
 @lowers(aten.transpose.int, aten.t.default)
@@ -89,7 +87,7 @@ def take(graph: Builder, x: Operand, axis: int, start: Size, end: Size | None, s
     """`x[start:end:step]` along an axis, for indices that are in range."""
     if (start, step) == (0, 1) and end in (None, x.shape[axis]):
         return x
-    return graph.call(_SLICE, x, axis % x.rank, start, end, step)
+    return graph.call(SLICE, x, axis % x.rank, start, end, step)
 
 
 @lowers(aten.slice.Tensor)
