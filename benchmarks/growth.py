@@ -2,6 +2,7 @@
 
 import gc
 import resource
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -37,7 +38,7 @@ class Chain(torch.nn.Module):
 
 
 def own_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> float:
-    """From an exported program to an edge program with its delegates. ExecuTorch's emitter comes after."""
+    """From an exported program to one with its delegates in place. ExecuTorch's passes come after."""
     program = torch.export.export(Chain(step, nodes), (torch.ones(4, 8, dtype=dtype),))
     backend, seconds = load_backend("vulkan"), []
     for _ in range(repeats):
@@ -45,7 +46,7 @@ def own_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> flo
         start = time.process_time()
         delegate_directly({"forward": program}, [Judge(backend, backend.options())], Report())
         seconds.append(time.process_time() - start)
-    return min(seconds)
+    return statistics.median(seconds)
 
 
 def large_model() -> None:
@@ -67,7 +68,7 @@ def main() -> None:
     ptekit.lower(torch.nn.ReLU(), (torch.ones(1),))
     large_model()
     for name, graph in GRAPHS.items():
-        small, large = own_seconds(*graph, 1000, 3), own_seconds(*graph, 10_000, 2)
+        small, large = own_seconds(*graph, 1000, 5), own_seconds(*graph, 10_000, 3)
         print(f"{name}: {small:.2f} s, then {large:.2f} s: {large / small:.1f} times", flush=True)
 
 

@@ -1,5 +1,7 @@
 """The `ptekit` command."""
 
+import gc
+
 import click
 
 from ptekit import __version__
@@ -20,4 +22,6 @@ def commands() -> None:
 
 
 def main() -> None:
+    # Importing PyTorch makes a million lasting objects, which the collector would go over again and again.
+    gc.set_threshold(200_000)
     commands(prog_name="ptekit")

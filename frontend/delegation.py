@@ -1,6 +1,8 @@
-"""The two ways from ExportedPrograms to edge programs with delegates."""
+"""The two ways to put delegates into ExportedPrograms."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from executorch.exir import to_edge_transform_and_lower
@@ -18,32 +20,44 @@ from ptekit.exir_ext.graph.state import name_state, shared_state
 from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.lists import pin_listed
 from ptekit.exir_ext.partition.plan import Judge
-from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
 from ptekit.exir_ext.transforms import apply_transforms
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Most of what is made here lasts, and each full collection walks all of PyTorch and the graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def delegate_directly(
     methods: Mapping[str, ExportedProgram], judges: Sequence[Judge], report: Report
 ) -> dict[str, ExportedProgram]:
-    """Partitions while operators are still whole, and traces as little as it can."""
+    """Partitions while operators are still whole, and traces as little as it can. Gives ATen programs."""
     prepared = {method: _prepare(method, program) for method, program in methods.items()}
     name_state(prepared.items())
     shared = shared_state(prepared)
-    edge = {}
+    delegated = {}
     for method, program in prepared.items():
         for judge in judges:
             program = _delegate(
                 method, program, Judge(judge.backend, judge.options.for_method(method)), report
             )
         report.add_cpu_operators(method, program.graph.nodes)
-        edge[method] = to_edge_dialect(program)
+        delegated[method] = program
     report.warnings += [
         f"in PyTorch {' and '.join(users)} share {name.partition('/')[2]}, but here each has its own"
         for name, users in shared.items()
-        if not all(_is_held(edge[method], name) for method in users)
+        if not all(_is_held(delegated[method], name) for method in users)
     ]
-    return edge
+    return delegated
 
 
 def _is_held(program: ExportedProgram, state: str) -> bool:

@@ -24,7 +24,7 @@ from ptekit.exir_ext.partition.lists import unmatched_modules
 from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.preprocessor import Preprocessor
 from ptekit.exir_ext.program import trial_shapes
-from ptekit.exir_ext.program.emit import emit
+from ptekit.exir_ext.program.emit import emit, to_edge_dialect
 from ptekit.frontend.delegation import delegate_by_standard_flow, delegate_directly
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.dumps import dumping_stages
@@ -151,7 +151,8 @@ def _run(
         report.warnings += [f"the model has no module {entry!r}" for entry in unmatched]
     try:
         if judges == stages:
-            edge = delegate_directly(methods, judges, report)
+            delegated = delegate_directly(methods, judges, report)
+            edge = {name: to_edge_dialect(program) for name, program in delegated.items()}
         else:
             edge = delegate_by_standard_flow(methods, stages, report)
         announce("emitting the program")

@@ -23,6 +23,8 @@ from ptekit.exir_ext.graph.sizes import Dynamic, Shape, bound, size_of
 from ptekit.exir_ext.verdict import Refusal, Verdict, require
 
 _NO_RULE = "the Vulkan backend has no lowering for it"
+_MOST_VERDICTS = 4096
+_verdicts: dict[Any, Verdict] = {}
 
 
 def verdict(node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
@@ -31,6 +33,27 @@ def verdict(node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanO
         return Verdict(False, _NO_RULE)
     if options.downcast_64_bit and needs_64_bits(node, constants):
         return Verdict(False, "it has int64 values that are known not to fit 32 bits")
+    # A model repeats its layers, and ExecuTorch asks about each several times.
+    if (likeness := _likeness(node, constants)) is None:
+        return _try_lowering(node, constants, options)
+    if (likeness, options) not in _verdicts:
+        if len(_verdicts) >= _MOST_VERDICTS:
+            _verdicts.clear()
+        _verdicts[likeness, options] = _try_lowering(node, constants, options)
+    return _verdicts[likeness, options]
+
+
+def _likeness(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, ...] | None:
+    """All that a rule can see of a call on tensors of fixed size. None for any other call."""
+    values = [each.meta["val"] for each in (node, *node.all_input_nodes)]
+    if not all(isinstance(value, torch.Tensor) and not value._has_symbolic_sizes_strides for value in values):
+        return None
+    tensors = tuple((value.shape, value.stride(), value.storage_offset(), value.dtype) for value in values)
+    roles = {read: (position, read in constants) for position, read in enumerate(node.all_input_nodes)}
+    return node.target, RULES[aten_op(node)], tensors, repr(map_arg((node.args, node.kwargs), roles.get))
+
+
+def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
     builder = Builder(options)
 
     def operand(read: Node) -> Any:

@@ -9,6 +9,7 @@ from torch._prims_common import is_contiguous_or_false
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.executorch_internals import KEEP_INITIAL_VALUE
@@ -71,18 +72,18 @@ def graphs(program: ExportedProgram) -> Iterable[Graph]:
 
 
 def with_graph(program: ExportedProgram, graph: Graph, signature: Any) -> ExportedProgram:
-    """A program like `program`, on the same weights, with another graph."""
-    return ExportedProgram(
-        root=program.graph_module,
-        graph=graph,
-        graph_signature=signature,
-        state_dict=dict(program.state_dict),
-        range_constraints=dict(program.range_constraints),
-        module_call_graph=copy.deepcopy(program.module_call_graph),
-        example_inputs=program.example_inputs,
-        constants=dict(program.constants),
-        verifiers=program.verifiers,
-    )
+    """A program like `program`, on the same weights, with another graph.
+
+    The constructor would verify the graph and compile it to Python, which takes longer than lowering it.
+    """
+    changed = copy.copy(program)
+    changed._graph_module = _LazyGraphModule(program.graph_module, graph)
+    changed._graph_module.meta.update(program.graph_module.meta)
+    changed._graph_signature = signature
+    changed._state_dict, changed._constants = dict(program.state_dict), dict(program.constants)
+    changed._range_constraints = dict(program.range_constraints)
+    changed._module_call_graph = copy.deepcopy(program.module_call_graph)
+    return changed
 
 
 def copy_program(program: ExportedProgram) -> ExportedProgram:

@@ -18,23 +18,19 @@ def recompute_sizes(graph: Graph, steps: list[Step], verdicts: dict[Node, Verdic
     def with_sizes(nodes: list[Node], copies: dict[Node, Node], verdict: Verdict) -> list[Node]:
         ordered: list[Node] = []
 
-        def own(read: Node) -> Node:
-            if _is_derived_size(read) and read not in copies:
+        for node in (node for node in nodes if node not in originals):
+            for size in _not_yet_copied(node, originals, copies):
                 # Next to the original, which comes before all of its readers.
-                with graph.inserting_before(read):
-                    copies[read] = graph.node_copy(read, own)
-                verdicts[copies[read]] = verdict
-                ordered.append(copies[read])
-            return copies.get(read, read)
-
-        for node in nodes:
-            if node not in originals:
-                for read in node.all_input_nodes:
-                    node.replace_input_with(read, own(read))
-                ordered.append(node)
+                with graph.inserting_before(size):
+                    copies[size] = graph.node_copy(size, lambda read: copies.get(read, read))
+                verdicts[copies[size]] = verdict
+                ordered.append(copies[size])
+            for read in filter(copies.__contains__, node.all_input_nodes):
+                node.replace_input_with(read, copies[read])
+            ordered.append(node)
         return ordered
 
-    originals = dict.fromkeys(filter(_is_derived_size, graph.nodes))
+    originals = {node: position for position, node in enumerate(graph.nodes) if _is_derived_size(node)}
     if not originals:
         return steps
     result: list[Step] = []
@@ -46,6 +42,17 @@ def recompute_sizes(graph: Graph, steps: list[Step], verdicts: dict[Node, Verdic
         del verdicts[node]
         graph.erase_node(node)
     return result
+
+
+def _not_yet_copied(node: Node, originals: dict[Node, int], copies: dict[Node, Node]) -> list[Node]:
+    """The sizes that a node needs, directly or not, in the graph's order."""
+    found: set[Node] = set()
+    pending = [node]
+    while pending:
+        reads = {read for read in pending.pop().all_input_nodes if read in originals and read not in copies}
+        pending += reads - found
+        found |= reads
+    return sorted(found, key=originals.__getitem__)
 
 
 def sizes_at_boundaries(partitions: list[list[Node]]) -> list[Node]:

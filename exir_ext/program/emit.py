@@ -24,6 +24,7 @@ from ptekit.exir_ext.kernels import KernelLibrary, Needs
 from ptekit.exir_ext.program.cpu_kernels import check_cpu_operators
 
 _SAVED_HANDLE = "ptekit_saved_handle"
+_LARGEST_SIZE = 2**31 - 1
 
 
 # Otherwise the emitter refuses tensors that would record gradients.
@@ -71,6 +72,7 @@ def _largest_size(node: Node) -> int:
 def to_edge_dialect(program: ExportedProgram) -> ExportedProgram:
     """Converts a functional ATen program without decomposing it again. `program` is used up."""
     _check_strided_reads(program)
+    _check_sizes(program)
     # The conversion numbers nodes afresh, but the delegates' maps hold the numbers of before.
     for node in program.graph.nodes:
         node.meta[_SAVED_HANDLE] = node.meta.get("debug_handle")
@@ -89,6 +91,16 @@ def _check_strided_reads(program: ExportedProgram) -> None:
             raise PtekitError(
                 f"{describe(node)} reads the storage of a view: call .contiguous() or .clone() first"
             )
+
+
+def _check_sizes(program: ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        sizes = (
+            size for tensor in programs.tensors_of(node) for size in eval_shape_upper_bound(tensor.shape)
+        )
+        # A size with no bound is not a number, and ExecuTorch names it.
+        if large := next((size for size in sizes if isinstance(size, int) and size > _LARGEST_SIZE), None):
+            raise PtekitError(f"{describe(node)} has a size of {large}, and a .pte holds sizes in 32 bits")
 
 
 def _make_inputs_contiguous(edge: ExportedProgram) -> None:

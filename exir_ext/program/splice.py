@@ -38,7 +38,7 @@ def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge, report:
     values, specs = programs.weights(program), programs.input_specs(program)
     signature = _without_state(program, plan.state)
     last_handle = max((node.meta.get("debug_handle") or 0 for node in program.graph.nodes), default=0)
-    graph = Graph()
+    blank, graph = _blank(program), Graph()
     copies: dict[Node, Node] = {}
     for step in plan.steps:
         if isinstance(step, Node):
@@ -49,7 +49,7 @@ def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge, report:
         updates = {buffer: value for buffer, value in plan.state.items() if value in step}
         reads = (*(read for node in step for read in node.all_input_nodes), *updates)
         weights = {read: (specs[read], values[read]) for read in reads if read in plan.held}
-        partition = _extract(program, step, weights, updates, inputs, results)
+        partition = _extract(blank, step, weights, updates, inputs, results)
 
         last_handle += 1
         name = f"lowered_{judge.backend.name}_{last_handle}"
@@ -79,8 +79,16 @@ def _without_state(program: ExportedProgram, state: Mapping[Node, Node]) -> Expo
     return ExportGraphSignature(inputs, [spec for spec, _ in kept])
 
 
+def _blank(program: ExportedProgram) -> ExportedProgram:
+    """With the dialect and the ranges of `program`, and nothing else."""
+    graph = Graph()
+    graph.output(())
+    signature, ranges = ExportGraphSignature([], []), dict(program.range_constraints)
+    return ExportedProgram(torch.nn.Module(), graph, signature, {}, ranges, [], verifiers=program.verifiers)
+
+
 def _extract(
-    program: ExportedProgram,
+    blank: ExportedProgram,
     nodes: list[Node],
     weights: Mapping[Node, tuple[InputSpec, torch.Tensor]],
     updates: Mapping[Node, Node],
@@ -117,16 +125,11 @@ def _extract(
         + [OutputSpec(OutputKind.USER_OUTPUT, argument(result), None) for result in results],
     )
     call = ModuleCallSignature([], [], tree_structure((tuple(inputs), {})), tree_structure(tuple(results)))
-    return ExportedProgram(
-        root=torch.nn.Module(),
-        graph=graph,
-        graph_signature=signature,
-        state_dict={targets[read]: weights[read][1] for read in updates},
-        range_constraints=dict(program.range_constraints),
-        module_call_graph=[ModuleCallEntry("", call)],
-        constants={targets[read]: value for read, (_, value) in weights.items() if read not in updates},
-        verifiers=program.verifiers,
-    )
+    partition = programs.with_graph(blank, graph, signature)
+    partition.module_call_graph.append(ModuleCallEntry("", call))
+    for read, (_, value) in weights.items():
+        (partition.state_dict if read in updates else partition.constants)[targets[read]] = value
+    return partition
 
 
 def _compile(
