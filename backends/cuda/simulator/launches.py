@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
+from torch.utils.dlpack import DLDeviceType, from_dlpack
 from triton.runtime.interpreter import TensorHandle
 
 from ptekit.backends.cuda.library import Kernel, Manifest, load_source
@@ -31,6 +33,8 @@ _NUMBERS = {
     "fp32": np.float32,
     "fp64": np.float64,
 }
+# Where dlpack.h has a tensor's device type and index, in each kind of capsule.
+_DLPACK_DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
 _corrections = ExitStack()
 
 
@@ -56,7 +60,21 @@ def _driver() -> ctypes.CDLL:
     import_module("torch._inductor.runtime.triton_heuristics")
     for name, replacement in overrides(driver.ptekit_is_allocated).items():
         _corrections.enter_context(override(name, replacement))
+    _corrections.enter_context(override("torch:from_dlpack", _result_on_host))
+    _corrections.enter_context(override("torch.cuda:synchronize", lambda *_: None))
     return driver
+
+
+def _result_on_host(capsule: Any) -> torch.Tensor:
+    """Hands PyTorch a result as the host memory that it is here. PyTorch would want a real driver."""
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    name = name_of(capsule)
+    device = (ctypes.c_int32 * 2).from_address(address_of(capsule, name) + _DLPACK_DEVICE_OFFSETS[name])
+    device[:] = [DLDeviceType.kDLCPU, 0]
+    return from_dlpack(capsule)
 
 
 @ctypes.CFUNCTYPE(  # type: ignore[untyped-decorator]

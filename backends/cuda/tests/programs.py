@@ -42,7 +42,9 @@ def payloads(program):
 
 
 def libraries(program):
-    return list(named_blobs(parse_pte(program.buffer).named_data).values())
+    blobs = named_blobs(parse_pte(program.buffer).named_data)
+    keys = {variant.key for payload in payloads(program) for variant in payload.variants}
+    return [blob for key, blob in blobs.items() if key in keys]
 
 
 def kernels(program):
