@@ -53,10 +53,10 @@ def test_fixtures_are_reproducible_and_another_user_takes_them_from_the_cache(tm
         # A new output base is what `bazel clean` leaves.
         fixtures, runners = build_fixtures(root, bazel)
         assert fixtures == built_for_this_test
-        assert len(runners) == 3
+        assert len(runners) == 4
         assert all(runner.endswith("sandbox") for runner in runners)
     with checkout(tmp_path / "another", shared_cache) as (root, bazel):
-        assert build_fixtures(root, bazel) == (fixtures, ["disk cache hit"] * 3)
+        assert build_fixtures(root, bazel) == (fixtures, ["disk cache hit"] * 4)
 
 
 def test_a_scaffolded_backend_works_with_no_other_edit(tmp_path):

@@ -63,7 +63,8 @@ def _fold_arithmetic(context: _Context, call: Call) -> list[Call]:
     """(x·w + b) * s + t = x·(w * s) + (b * s + t), for constants s and t with a value per output channel."""
     operation = call.name.removeprefix("aten.").removesuffix(".Tensor")
     require(operation in ("add", "sub", "mul", "div"), "it is no arithmetic")
-    left, right, alpha = (*call.args, 1)[:3]
+    left, right = call.args[:2]
+    alpha = call.args[2] if operation in ("add", "sub") else 1
     is_reversed = isinstance(left, Constant)
     x, constant = (right, left) if is_reversed else (left, right)
     require(isinstance(constant, Constant) and not (is_reversed and operation == "div"), "it is not affine")

@@ -20,7 +20,7 @@ from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.graph.state import updates
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.grouping import Step, schedule
-from ptekit.exir_ext.partition.lists import objection
+from ptekit.exir_ext.partition.lists import objection, pin_listed
 from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import Verdict
@@ -104,6 +104,7 @@ class Judge:
         verdicts, has_pieces = self._decompose_refused(program)
         if has_pieces:
             # Some pieces are arithmetic on constants, such as the indices of a reflection.
+            pin_listed(program.graph, self.options)
             apply_transforms(program, self.backend.transforms)
             verdicts, _ = self._decompose_refused(program)
         return verdicts

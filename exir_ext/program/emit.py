@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.sym_util import eval_shape_upper_bound
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -49,11 +51,19 @@ def emit(
         manager = EdgeProgramManager(dict(methods), constant_methods, unchecked_edge_config())
         add_named_data(manager, named_data)
         program = manager.to_executorch(config)
+    _forget_delegate_calls()
     for method in methods:
         record_stage(f"{method}-emitted", program.exported_program(method))
     if (needs := Needs.of_programs([program.executorch_program])).operators:
         needs.check(kernels())
     return program
+
+
+def _forget_delegate_calls() -> None:
+    """PyTorch's process-wide cache of traced calls would keep each delegate alive, with its weights."""
+    for call in list(FakeTensorMode.cache):
+        if any(isinstance(part, LoweredBackendModule) for part in call.key):
+            del FakeTensorMode.cache[call]
 
 
 def _views_fit_their_bases(edge: ExportedProgram) -> bool:

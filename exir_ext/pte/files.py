@@ -29,7 +29,8 @@ class PteFile:
         self.size = len(data)
         magic, end, base = _PROGRAM_HEADER.unpack(whole.bytes(0, _PROGRAM_HEADER.size))
         # A program with nothing in its segments has no such header.
-        self.structure_size, base = (end, base) if magic == b"eh00" else (self.size, 0)
+        end, base = (end, base) if magic == b"eh00" else (self.size, 0)
+        self.structure_size: int = end
         self.program: schema.Program = decode(
             Flatbuffer(whole.bytes(0, self.structure_size)).root(), "Program"
         )

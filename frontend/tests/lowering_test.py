@@ -86,9 +86,9 @@ def test_an_operator_without_a_kernel_fails_at_export(function, operator):
         ({"io": "device"}, "with vulkan every tensor between calls is on the host"),
         ({"backend": ["demo", "vulkan"], "options": {"fast": 1}}, "exact_gelu, .*target_device"),
         ({"example_inputs": None}, "needs example inputs"),
-        ({"example_inputs": (randn(2, 4),)}, "torch.export cannot trace the model"),
+        ({"example_inputs": (randn(2, 4),)}, r"does not run on the inputs \(float32\[2, 4\]\)"),
         ({"model": nn.Sequential(nn.Dropout())}, "Dropout 0 is in training mode"),
-        ({"model": nn.Linear(3, 3).state_dict(), "example_inputs": None}, "'weight' is a Tensor"),
+        ({"model": nn.Linear(3, 3).state_dict(), "example_inputs": None}, "this is a state dict"),
         ({"model": export(nn.ReLU(), X)}, "has its inputs and shapes already"),
         (
             {"model": to_edge(export(nn.ReLU(), X)).exported_program(), "example_inputs": None},

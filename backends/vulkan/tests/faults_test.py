@@ -126,7 +126,7 @@ CHANGE_THE_NUMBERS = {
 BREAK_THE_CONTRACT = {
     mix_packings: "cannot read",
     convolve_into_a_buffer: "cannot read",
-    put_rank_5_in_a_texture: "does not fit its storage",
+    put_rank_5_in_a_texture: "does not fit a texture",
     pad_a_large_depthwise_kernel: "padded edges",
     skip_the_prepack: "without being prepacked",
     convolve_infinite_padding: "padding may hold an infinity",
