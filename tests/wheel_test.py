@@ -25,6 +25,11 @@ def test_the_wheel_holds_the_product_and_its_command(tmp_path):
             Path(name).name: wheel.read(name).decode() for name in wheel.namelist() if ".dist-info/" in name
         }
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == product
-    assert "ptekit/backends/vulkan/ops/convolution.py" in product
+    assert product >= {
+        "ptekit/py.typed",
+        "ptekit/backends/vulkan/ops/convolution.py",
+        "ptekit/backends/cuda/include/regex",
+        "ptekit/backends/cuda/simulator/driver.cpp",
+    }
     assert "ptekit = ptekit.frontend.cli:main" in metadata["entry_points.txt"]
     assert "timm; extra == 'models'" in metadata["METADATA"]
