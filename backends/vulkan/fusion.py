@@ -63,6 +63,7 @@ def _fold_arithmetic(context: _Context, call: Call) -> list[Call]:
     """(x·w + b) * s + t = x·(w * s) + (b * s + t), for constants s and t with a value per output channel."""
     operation = call.name.removeprefix("aten.").removesuffix(".Tensor")
     require(operation in ("add", "sub", "mul", "div"), "it is no arithmetic")
+    require(operation != call.name, "it is arithmetic on sizes")
     left, right = call.args[:2]
     alpha = call.args[2] if operation in ("add", "sub") else 1
     is_reversed = isinstance(left, Constant)

@@ -7,9 +7,13 @@ from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.doors import DOORS, by_lower
 from ptekit.tests.support.runners import on_each_runner
 
+# It adds two symbolic sizes, which fusion must not take for arithmetic on tensors.
+ADDS_SIZES = 349
+SEEDS = sorted({*range(int(os.environ.get("PTEKIT_RANDOM_PROGRAMS", "100"))), ADDS_SIZES})
+
 
 @on_each_runner
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PTEKIT_RANDOM_PROGRAMS", "100"))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed, run):
     case = random_case(seed)
     # The standard flow is several times slower, so it gets a sample.
