@@ -14,6 +14,7 @@ from ptekit.backends.vulkan.kernels.window import CLAMPED_CONVOLUTION, CONVOLUTI
 from ptekit.exir_ext.verdict import Refusal, require
 
 _HEADS_FIRST = [0, 2, 1, 3]
+_ARITHMETIC = {f"aten.{operation}.Tensor": operation for operation in ("add", "sub", "mul", "div")}
 
 
 def fuse_calls(graph: Graph, limits: Extents) -> None:
@@ -61,9 +62,8 @@ class _Context:
 
 def _fold_arithmetic(context: _Context, call: Call) -> list[Call]:
     """(x·w + b) * s + t = x·(w * s) + (b * s + t), for constants s and t with a value per output channel."""
-    operation = call.name.removeprefix("aten.").removesuffix(".Tensor")
-    require(operation in ("add", "sub", "mul", "div"), "it is no arithmetic")
-    require(operation != call.name, "it is arithmetic on sizes")
+    require(call.name in _ARITHMETIC, "it is no arithmetic on tensors")
+    operation = _ARITHMETIC[call.name]
     left, right = call.args[:2]
     alpha = call.args[2] if operation in ("add", "sub") else 1
     is_reversed = isinstance(left, Constant)
