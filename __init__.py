@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from ptekit.frontend.verification import verify
 
 __all__ = ["Lowered", "PtekitError", "explain", "inspect", "lower", "save_samples", "verify"]
-__version__ = "0.1.0"
 
 # Imported on first use, so that `ptekit --help` does not wait for torch.
 _HOMES = {
+    "__version__": "ptekit.exir_ext.version",
     "Lowered": "ptekit.frontend.lowered",
     "PtekitError": "ptekit.exir_ext.errors",
     "explain": "ptekit.frontend.lowering",

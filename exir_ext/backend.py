@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
-from torch.fx import Node
 
 from ptekit.exir_ext.options import Options, boolean, option
 from ptekit.exir_ext.payload_facts import PayloadCall, PayloadFacts
 from ptekit.exir_ext.preprocessor import Compiled, Preprocessor
-from ptekit.exir_ext.program.runtime import Runtime
+from ptekit.exir_ext.running import LoadingRunner, PayloadRunner, Runtime
 from ptekit.exir_ext.transforms import Transform
-from ptekit.exir_ext.verdict import Verdict
+from ptekit.exir_ext.verdict import CachingVerdict, Verdict, VerdictFunction
 
 __all__ = [
     "Backend",
+    "CachingVerdict",
     "Compiled",
+    "LoadingRunner",
     "Options",
     "PayloadCall",
     "PayloadFacts",
@@ -28,9 +27,6 @@ __all__ = [
     "option",
 ]
 
-# Runs a delegate on the CPU: (payload, named data, arguments) -> results.
-# The arguments are those that the runtime passes: inputs, then places for the results.
-PayloadRunner = Callable[[bytes, Mapping[str, Any], Sequence[Any]], Sequence[Any]]
 # (payload, the program's named data, compile specs). The bytes are views of a file that may be damaged.
 PayloadDescriber = Callable[[memoryview, Mapping[str, memoryview], Sequence[CompileSpec]], PayloadFacts]
 
@@ -42,8 +38,8 @@ class Backend:
     details: type[Preprocessor]
     # Applied to the whole program before it is partitioned.
     transforms: Sequence[Transform]
-    # (node, the nodes that are constants, options). It may be given fake weights, so it reads none.
-    verdict: Callable[[Node, Mapping[Node, torch.Tensor], Any], Verdict]
+    verdict: VerdictFunction
+    # Runs a delegate on the CPU.
     run_payload: PayloadRunner | None = None
     # If not, weights stay in the outer program and reach the delegate as inputs.
     holds_constants: bool = True

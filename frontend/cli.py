@@ -4,7 +4,7 @@ import gc
 
 import click
 
-from ptekit import __version__
+from ptekit.exir_ext.version import __version__
 from ptekit.frontend.commands.backends import backends, new_backend
 from ptekit.frontend.commands.export import explain, export
 from ptekit.frontend.commands.inspect import inspect

@@ -16,10 +16,11 @@ from ptekit.exir_ext.graph.decompose import decompose_if_opaque
 from ptekit.exir_ext.graph.functionalize import functionalize
 from ptekit.exir_ext.graph.programs import copy_program
 from ptekit.exir_ext.graph.provenance import assign_debug_handles
-from ptekit.exir_ext.graph.state import name_state, shared_state
+from ptekit.exir_ext.graph.state import name_state, state_names
 from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.lists import pin_listed
 from ptekit.exir_ext.partition.plan import Judge
+from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
 from ptekit.exir_ext.transforms import apply_transforms
 
@@ -37,47 +38,37 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
+def make_functional(methods: Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
+    """Copies, which share the originals' weights."""
+    copies = {}
+    for method, original in methods.items():
+        announce(f"preparing {method}")
+        record_stage(f"{method}-exported", original)
+        copies[method] = copy_program(original)
+        functionalize(copies[method])
+    return copies
+
+
+@_collector_paused()
 def delegate_directly(
-    methods: Mapping[str, ExportedProgram], judges: Sequence[Judge], report: Report
+    functional: Mapping[str, ExportedProgram], judges: Sequence[Judge], report: Report
 ) -> dict[str, ExportedProgram]:
-    """Partitions while operators are still whole, and traces as little as it can. Gives ATen programs."""
-    prepared = {method: _prepare(method, program) for method, program in methods.items()}
-    name_state(prepared.items())
-    shared = shared_state(prepared)
+    """Partitions while operators are still whole, and traces as little as it can. Gives edge programs."""
+    for method, program in functional.items():
+        decompose_if_opaque(program)
+        assign_debug_handles(program.graph)
+        record_stage(f"{method}-functional", program)
+    # After any retrace, which makes new nodes.
+    name_state(functional.items())
     delegated = {}
-    for method, program in prepared.items():
+    for method, program in functional.items():
         for judge in judges:
             program = _delegate(
                 method, program, Judge(judge.backend, judge.options.for_method(method)), report
             )
         report.add_cpu_operators(method, program.graph.nodes)
         delegated[method] = program
-    report.warnings += [
-        f"in PyTorch {' and '.join(users)} share {name.partition('/')[2]}, but here each has its own"
-        for name, users in shared.items()
-        if not all(_is_held(delegated[method], name) for method in users)
-    ]
-    return delegated
-
-
-def _is_held(program: ExportedProgram, state: str) -> bool:
-    """Whether state lives in a delegate that shares it with other methods."""
-    return any(
-        state in module.meta[HELD_STATE]
-        for module in program.graph_module.children()
-        if isinstance(module, LoweredBackendModule)
-    )
-
-
-def _prepare(method: str, original: ExportedProgram) -> ExportedProgram:
-    announce(f"preparing {method}")
-    record_stage(f"{method}-exported", original)
-    program = copy_program(original)
-    functionalize(program)
-    decompose_if_opaque(program)
-    assign_debug_handles(program.graph)
-    record_stage(f"{method}-functional", program)
-    return program
+    return {method: to_edge_dialect(program) for method, program in delegated.items()}
 
 
 def _delegate(method: str, program: ExportedProgram, judge: Judge, report: Report) -> ExportedProgram:
@@ -123,9 +114,13 @@ def delegate_by_standard_flow(
             ]
             report.notes += [replace(found, method=method) for found in partitioner.report.notes]
         record_stage(f"{method}-delegated", program)
-        reported = {partitioner.backend.delegate_id for partitioner in ours}
+        backends = {partitioner.backend.delegate_id: partitioner.backend for partitioner in ours}
         for module in program.graph_module.modules():
-            if isinstance(module, LoweredBackendModule) and module.backend_id not in reported:
+            if not isinstance(module, LoweredBackendModule):
+                continue
+            if module.backend_id not in backends:
                 report.add_partition(method, module.backend_id, module.original_module.graph.nodes)
+            elif backends[module.backend_id].holds_state:
+                module.meta[HELD_STATE] = state_names(module.original_module)
         report.add_cpu_operators(method, program.graph.nodes)
     return edge

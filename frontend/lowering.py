@@ -1,8 +1,8 @@
 """`ptekit.lower` and its dry run, `ptekit.explain`: they check their arguments, and pick the way to lower."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -20,20 +20,47 @@ from ptekit.exir_ext.errors import PtekitError, UsageError, first_line, unknown_
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.options import parse_for_each
 from ptekit.exir_ext.partition import Report, SharedPartitioner
-from ptekit.exir_ext.partition.lists import unmatched_modules
 from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.preprocessor import Preprocessor
 from ptekit.exir_ext.program import trial_shapes
-from ptekit.exir_ext.program.emit import emit, to_edge_dialect
-from ptekit.frontend.delegation import delegate_by_standard_flow, delegate_directly
+from ptekit.exir_ext.program.emit import emit
+from ptekit.frontend.delegation import delegate_by_standard_flow, delegate_directly, make_functional
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.dumps import dumping_stages
 from ptekit.frontend.lowered import Lowered
+from ptekit.frontend.method_checks import MethodChecks
 from ptekit.frontend.tracing import exported_methods
 
 BackendChoice: TypeAlias = str | Partitioner
 Model: TypeAlias = torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram]
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What to lower, as `lower` takes it."""
+
+    model: Model
+    example_inputs: Any
+    dynamic_shapes: Any
+    _: KW_ONLY
+    io: str
+    kernel_yaml: Paths
+    constant_methods: Mapping[str, Any] | None = None
+
+    def methods(self) -> dict[str, ExportedProgram]:
+        methods = exported_methods(self.model, self.example_inputs, self.dynamic_shapes)
+        if repeated := sorted(methods.keys() & (self.constant_methods or {}).keys()):
+            raise UsageError(f"{repeated[0]!r} names both a method and a constant method")
+        return methods
+
+    def kernels(self) -> Callable[[], KernelLibrary]:
+        """ExecuTorch's list is read only if something stays on the CPU. The user's are read at once."""
+        paths = [self.kernel_yaml] if isinstance(self.kernel_yaml, str | os.PathLike) else self.kernel_yaml
+        library = cache(lambda: KernelLibrary.shipped().extended(paths))
+        if paths:
+            library()
+        return library
 
 
 def lower(
@@ -63,18 +90,17 @@ def lower(
         require_full: whether an operator that stays on the CPU is an error.
         dump: a folder in which to write the graph after each stage, as text.
     """
-    report = Report()
+    report, stages = Report(), _stages(backend, options)
     with dumping_stages(dump):
-        program = _run(
-            _stages(backend, options),
+        request = _Request(
             model,
             example_inputs,
             dynamic_shapes,
-            io,
-            constant_methods,
-            kernel_yaml,
-            report,
+            io=io,
+            kernel_yaml=kernel_yaml,
+            constant_methods=constant_methods,
         )
+        program = _run(request, stages, report)
     if require_full:
         report.require_full()
     return Lowered(program, report)
@@ -92,17 +118,9 @@ def explain(
 ) -> Report:
     """The report that `lower` would give, without compiling anything. It takes ptekit's own backends only."""
     report, stages = Report(), _stages(backend, options)
+    request = _Request(model, example_inputs, dynamic_shapes, io=io, kernel_yaml=kernel_yaml)
     try:
-        program = _run(
-            list(map(_without_compiler, stages)),
-            model,
-            example_inputs,
-            dynamic_shapes,
-            io,
-            None,
-            kernel_yaml,
-            report,
-        )
+        program = _run(request, list(map(_without_compiler, stages)), report)
         report.transfers = list_transfers(program)
     except PtekitError as error:
         if not (report.partitions or report.cpu_operators):
@@ -120,48 +138,36 @@ def _without_compiler(stage: Judge | Partitioner) -> Judge:
 
 
 def _run(
-    stages: Sequence[Judge | Partitioner],
-    model: Model,
-    example_inputs: Any,
-    dynamic_shapes: Any,
-    io: str,
-    constant_methods: Mapping[str, Any] | None,
-    kernel_yaml: Paths,
-    report: Report,
+    request: _Request, stages: Sequence[Judge | Partitioner], report: Report
 ) -> ExecutorchProgramManager:
     judges = [stage for stage in stages if isinstance(stage, Judge)]
-    if io not in IO_CHOICES:
-        raise unknown_name("io", io, IO_CHOICES)
-    if io == "device" and judges == stages and all(judge.device.is_host for judge in judges):
+    are_all_ours = judges == stages
+    if request.io not in IO_CHOICES:
+        raise unknown_name("io", request.io, IO_CHOICES)
+    if request.io == "device" and are_all_ours and all(judge.device.is_host for judge in judges):
         names = " and ".join(judge.backend.name for judge in judges)
         raise UsageError(
             f'io="device" needs a target_device, and with {names} every tensor between calls is on the host'
         )
-    paths = [kernel_yaml] if isinstance(kernel_yaml, str | os.PathLike) else kernel_yaml
-    # A program that is wholly delegated is spared reading ExecuTorch's list. The user's are read at once.
-    kernels = cache(lambda: KernelLibrary.shipped().extended(paths))
-    if paths:
-        kernels()
-    methods = exported_methods(model, example_inputs, dynamic_shapes)
-    if repeated := sorted(methods.keys() & (constant_methods or {}).keys()):
-        raise UsageError(f"{repeated[0]!r} names both a method and a constant method")
-
-    for judge in judges:
-        unmatched = unmatched_modules((program.graph for program in methods.values()), judge.options)
-        report.warnings += [f"the model has no module {entry!r}" for entry in unmatched]
+    kernels, methods = request.kernels(), request.methods()
     try:
-        if judges == stages:
-            delegated = delegate_directly(methods, judges, report)
-            edge = {name: to_edge_dialect(program) for name, program in delegated.items()}
+        functional = make_functional(methods)
+        checks = MethodChecks(functional, [judge.options for judge in judges])
+        report.warnings += checks.warnings
+        if are_all_ours:
+            edge = delegate_directly(functional, judges, report)
         else:
             edge = delegate_by_standard_flow(methods, stages, report)
+        report.warnings += checks.warnings_after(edge)
         announce("emitting the program")
-        program = emit(edge, constant_methods, io, kernels, trial_shapes.as_named_data(methods))
+        program = emit(
+            edge, request.constant_methods, request.io, kernels, trial_shapes.as_named_data(methods)
+        )
     except PtekitError:
         raise
     except Exception as error:
         raise PtekitError(f"cannot lower the model: {first_line(error)}") from error
-    if io == "device":
+    if request.io == "device":
         report.warnings += _left_on_the_host(program)
     return program
 

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.channels import announce
@@ -18,6 +16,7 @@ from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.exir_ext.graph.programs import input_specs, tensors_of
 from ptekit.exir_ext.graph.sizes import is_bounded
 from ptekit.exir_ext.graph.text import type_text
+from ptekit.exir_ext.torch_internals import DropoutBase, NormBase
 
 LOAD_IT = "it holds weights and no model. Build the model, and call its load_state_dict"
 
@@ -92,8 +91,8 @@ def buffers_restored(module: torch.nn.Module) -> Iterator[None]:
 
 def check_evaluating(module: torch.nn.Module) -> None:
     for name, child in module.named_modules():
-        is_random = isinstance(child, _DropoutNd) and child.p > 0
-        if child.training and (is_random or (isinstance(child, _NormBase) and child.track_running_stats)):
+        is_random = isinstance(child, DropoutBase) and child.p > 0
+        if child.training and (is_random or (isinstance(child, NormBase) and child.track_running_stats)):
             where = f"{type(child).__name__} {name}".strip()
             raise UsageError(f"the model's {where} is in training mode: call model.eval() first")
 

@@ -22,6 +22,7 @@ from ptekit.backends.cuda.tiles import Tiling
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, display_name
 from ptekit.exir_ext.graph.state import STATE_NAME, updates
+from ptekit.exir_ext.torch_internals import schema_of
 
 ATTENTION = aten.scaled_dot_product_attention.default
 CONVOLUTIONS = (aten.convolution.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
@@ -146,7 +147,7 @@ def _arguments(node: Node) -> Any:
         return node.args, node.kwargs
     if op in CONVOLUTIONS:
         return (), arguments(node)
-    keywords = {argument.name for argument in op._schema.arguments if argument.kwarg_only}
+    keywords = {argument.name for argument in schema_of(op).arguments if argument.kwarg_only}
     kwargs = {name: value for name, value in node.kwargs.items() if name != "dim_order"}
     if op is aten.clone.default:
         kwargs = {}

@@ -9,11 +9,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.value_ranges import bound_sympy
 
+from ptekit.exir_ext.torch_internals import ConstantSource, FakeTensorMode, bound_sympy
 from ptekit.exir_ext.verdict import require
 
 GPU = torch.device("cuda", 0)

@@ -19,6 +19,7 @@ from ptekit.backends.cuda.options import CudaOptions
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, is_getitem
 from ptekit.exir_ext.graph.sizes import size_of
+from ptekit.exir_ext.torch_internals import is_contiguous
 from ptekit.exir_ext.verdict import Refusal, Verdict, require
 
 # The runtime's tensors have no others.
@@ -103,9 +104,7 @@ def _check(node: Node, tensors: list[torch.Tensor], options: CudaOptions) -> tup
     require(programs.tensors_of(node) or op is aten._assert_async.msg, "it yields no tensor")
     if op is aten.as_strided.default:
         source = first_input(node).meta["val"]
-        require(
-            programs.is_contiguous(source) and source.storage_offset() == 0, "it reads the storage of a view"
-        )
+        require(is_contiguous(source) and source.storage_offset() == 0, "it reads the storage of a view")
     name = op.overloadpacket.__name__
     require(op in CONVOLUTIONS or not name.startswith("conv"), "only its general form, convolution, is taken")
 

@@ -6,19 +6,19 @@ from typing import final
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from torch.export import ExportedProgram
 
-from ptekit.backends.vulkan.describe import GraphText, describe
-from ptekit.backends.vulkan.fusion import fuse_calls
-from ptekit.backends.vulkan.layout import choose_layouts
-from ptekit.backends.vulkan.lowering import lower_program, verdict
-from ptekit.backends.vulkan.memory import plan_memory
+from ptekit.backends.vulkan.ir import Graph
+from ptekit.backends.vulkan.ir.text import GraphText
+from ptekit.backends.vulkan.ops.lowering import lower_program
+from ptekit.backends.vulkan.ops.verdict import Verdicts
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.backends.vulkan.precision import use_half_precision
+from ptekit.backends.vulkan.passes import PASSES
+from ptekit.backends.vulkan.payload.describe import describe
+from ptekit.backends.vulkan.payload.serialize import serialize
+from ptekit.backends.vulkan.payload.wire import ALIGNMENT
 from ptekit.backends.vulkan.reference import run_payload
-from ptekit.backends.vulkan.serialize import serialize
 from ptekit.backends.vulkan.validate import validate
-from ptekit.backends.vulkan.wire import ALIGNMENT
 from ptekit.exir_ext import transforms
-from ptekit.exir_ext.backend import Backend, Runtime
+from ptekit.exir_ext.backend import Backend, CachingVerdict, Runtime
 from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.executorch_internals import named_data_store
@@ -48,16 +48,7 @@ class VulkanBackend(Preprocessor, BackendDetails):
         transforms.apply_transforms(program, (*TRANSFORMS, transforms.fuse_conv_with_clamp))
         record_stage("partition", program)
         graph = lower_program(program, options)
-        record_stage("vulkan-calls", GraphText(graph))
-        fuse_calls(graph, options.texture_limits)
-        record_stage("vulkan-fused", GraphText(graph))
-        if options.force_fp16:
-            use_half_precision(graph, options.texture_limits)
-        choose_layouts(graph, options)
-        if not options.skip_memory_planning:
-            plan_memory(graph)
-        record_stage("vulkan-layouts-and-memory", GraphText(graph))
-        validate(graph, options.texture_limits)
+        run_passes(graph, options)
         payload, weights = serialize(graph)
         return PreprocessResult(
             processed_bytes=payload,
@@ -65,6 +56,15 @@ class VulkanBackend(Preprocessor, BackendDetails):
             debug_handle_map={index: call.debug_handles for index, call in enumerate(graph.calls)},
             data_store_output=named_data_store(weights, ALIGNMENT),
         )
+
+
+def run_passes(graph: Graph, options: VulkanOptions) -> None:
+    record_stage("vulkan-calls", GraphText(graph))
+    for each in PASSES:
+        if each.is_wanted(options):
+            each.run(graph, options.target)
+            record_stage(f"vulkan-{each.name}", GraphText(graph))
+    validate(graph, options.target)
 
 
 def find_runtime() -> Runtime | None:
@@ -80,7 +80,7 @@ BACKEND = Backend(
     summary="GPUs, through ExecuTorch's Vulkan runtime",
     details=VulkanBackend,
     transforms=TRANSFORMS,
-    verdict=verdict,
+    verdict=CachingVerdict(Verdicts),
     run_payload=run_payload,
     find_runtime=find_runtime,
     describe=describe,

@@ -4,6 +4,9 @@ from typing import Any, Self
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
+from ptekit.backends.vulkan.ir import Layout
+from ptekit.backends.vulkan.ir.storage import TEXTURES
+from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.options import Options, boolean, items, option
 
 # The runtime would misread specs of these names as numbers. It needs neither: every tensor has its layout.
@@ -37,7 +40,7 @@ def _one_of(**names: str) -> Callable[[Any], str | None]:
 class VulkanOptions(Options):
     exact_gelu: bool = option(False, boolean, "compute GELU to float32 precision, in 16 GPU calls and not 1")
     texture_limits: tuple[int, int, int] = option(
-        (16384, 16384, 2048), _extents, "the largest 3D texture of the devices that you deploy to"
+        Target.texture_extents, _extents, "the largest 3D texture of the devices that you deploy to"
     )
     skip_memory_planning: bool = option(False, boolean, "give every tensor memory of its own")
     force_fp16: bool = option(False, boolean, "store and compute in float16 where that cannot overflow a sum")
@@ -52,6 +55,15 @@ class VulkanOptions(Options):
         _one_of(width="TENSOR_WIDTH_PACKED", channels="TENSOR_CHANNELS_PACKED"),
         "width or channels: how textures are packed, wherever an operator allows it",
     )
+
+    @property
+    def target(self) -> Target:
+        preferred: Iterable[Layout] = TEXTURES if self.storage_type_override else Layout
+        if self.storage_type_override == "buffer":
+            preferred = [Layout.BUFFER]
+        elif self.memory_layout_override:
+            preferred = [Layout[self.memory_layout_override.upper()]]
+        return Target(texture_extents=self.texture_limits, preferred_layouts=frozenset(preferred))
 
     def to_compile_specs(self) -> list[CompileSpec]:
         return [

@@ -2,26 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from ptekit.backends.vulkan.graph import (
-    MAX_TEXTURE_RANK,
-    Call,
-    Constant,
-    Extents,
-    Graph,
-    SymInt,
-    Tensor,
-    fits,
-)
-from ptekit.backends.vulkan.kernels import KERNELS, Kind
-from ptekit.backends.vulkan.kernels.kernel import ANY_DTYPE, TEXTURES, KnownFault, require_no_fault
+from ptekit.backends.vulkan.ir import Call, Graph, State, SymInt, Tensor, Value, Weight
+from ptekit.backends.vulkan.ir.storage import TEXTURES
+from ptekit.backends.vulkan.kernels import KERNELS, Option
+from ptekit.backends.vulkan.kernels.kernel import ANY_DTYPE, KnownFault, require_no_fault
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.kernels.registered import REGISTERED
-from ptekit.backends.vulkan.memory import Lifetime, lifetimes
-from ptekit.backends.vulkan.padding import PaddingTracker
+from ptekit.backends.vulkan.passes.memory import Lifetime, lifetimes
+from ptekit.backends.vulkan.passes.padding import PaddingTracker
+from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.sizes import bound
 from ptekit.exir_ext.verdict import Refusal, require
@@ -36,37 +29,37 @@ class Breach:
     text: str
     # If not, the graph goes beyond what ptekit knows to work, as another exporter's may.
     is_certain: bool
+    call: Call | None = None
 
 
-def validate(graph: Graph, limits: Extents) -> None:
-    for breach in breaches(graph, limits):
+def validate(graph: Graph, target: Target) -> None:
+    for breach in breaches(graph, target):
         raise InvalidGraph(f"the Vulkan graph breaks the runtime's contract at {breach.text}")
 
 
-def breaches(graph: Graph, limits: Extents, *, skip_undescribed: bool = False) -> Iterator[Breach]:
+def breaches(graph: Graph, target: Target, *, skip_undescribed: bool = False) -> Iterator[Breach]:
     defined: set[Tensor | SymInt] = set()
     padding = PaddingTracker()
 
     def check_call(call: Call) -> None:
         require_no_fault(call.name in REGISTERED, "the runtime is not known to have this operator")
-        is_ready = all(isinstance(read, Constant) or read in defined for read in call.reads())
+        is_ready = all(isinstance(read, Weight) or read in defined for read in call.reads())
         require_no_fault(is_ready, "it reads a value that nothing has written")
-        _define(call.results, defined, limits)
+        _define(call.results, defined, target)
         if is_described(call) or not skip_undescribed:
-            _check_values(call)
-            _check_layouts(call, limits)
-            require(not padding.endangers(call), "its input's padding may hold an infinity")
+            _check_values(call, target)
+            _check_layouts(call, target)
+            require(not padding.endangered(call), "its input's padding may hold an infinity")
             padding.record(call)
 
     def check_outputs() -> None:
-        written = (
-            value in defined for value in graph.outputs if isinstance(value, Tensor | Constant | SymInt)
-        )
+        written = (value in defined for value in graph.outputs if isinstance(value, Value))
         require_no_fault(all(written), "the runtime would leave one unwritten")
 
-    yield from _breach("its inputs", _define, graph.inputs, defined, limits)
+    yield from _breach("its inputs", _define, graph.inputs, defined, target)
     for index, call in enumerate(graph.calls):
-        yield from _breach(f"call {index}, {call.name}", check_call, call)
+        found = _breach(f"call {index}, {call.name}", check_call, call)
+        yield from (replace(breach, call=call) for breach in found)
         defined.update(call.results)
     yield from _breach("its outputs", check_outputs)
     yield from _breach("its memory plan", _check_memory, graph)
@@ -76,10 +69,10 @@ def is_described(call: Call) -> bool:
     """Whether `kernels/` covers a call: its operator, its kinds of argument, its layouts and dtypes."""
     if call.name not in KERNELS:
         return False
-    parameters = KERNELS[call.name].parameters
+    kernel = KERNELS[call.name]
     tensors = [value for value in (*call.reads(), *call.results) if isinstance(value, Tensor)]
     return all(tensor.layout and tensor.dtype in ANY_DTYPE for tensor in tensors) and (
-        len(call.args) != len(parameters) or all(map(Kind.admits, parameters, call.args))
+        len(call.args) != len(kernel.parameters) or kernel.admits(call.args)
     )
 
 
@@ -92,32 +85,31 @@ def _breach(where: str, check: Callable[..., None], *args: Any) -> Iterator[Brea
         yield Breach(f"{where}: its arguments make no sense", is_certain=True)
 
 
-def _define(values: list[Tensor | SymInt], defined: set[Tensor | SymInt], limits: Extents) -> None:
+def _define(values: list[Tensor | SymInt], defined: set[Tensor | SymInt], target: Target) -> None:
     for value in (value for value in values if isinstance(value, Tensor | SymInt)):
-        require(value not in defined, "a value is written twice")
+        require(value not in defined or isinstance(value, State), "a value is written twice")
         defined.add(value)
         if isinstance(value, Tensor):
             require(0 not in value.bounds, "a tensor is empty")
             require_no_fault(
-                value.layout not in TEXTURES or value.rank <= MAX_TEXTURE_RANK,
+                value.layout not in TEXTURES or value.rank <= target.texture_rank,
                 f"a tensor of shape {list(value.bounds)} does not fit a texture",
             )
             require(
-                not value.layout or fits(value, value.layout, limits),
+                not value.layout or target.holds(value, value.layout),
                 f"a tensor of shape {list(value.bounds)} does not fit its storage",
             )
 
 
-def _check_values(call: Call) -> None:
+def _check_values(call: Call, target: Target) -> None:
     require(call.name in KERNELS, "the runtime is not known to have this operator")
-    inferred = KERNELS[call.name].infer(call.args)
+    inferred = KERNELS[call.name].infer(call.args, target)
     expected = [
-        tuple(map(bound, result)) if isinstance(result, tuple) else bound(result)
-        for result in (inferred if isinstance(inferred, list) else [inferred])
+        tuple(map(bound, result)) if isinstance(result, tuple) else bound(result) for result in inferred
     ]
     dtypes = KERNELS[call.name].result_dtypes(call.args)
     require(
-        all(result.dtype in dtypes for result in call.results if isinstance(result, Tensor)),
+        all(result.dtype in dtypes for result in call.tensor_results),
         "a result has the wrong dtype",
     )
     declared = [
@@ -126,22 +118,23 @@ def _check_values(call: Call) -> None:
     require(declared == expected, f"its results are declared as {declared}, but come out as {expected}")
 
 
-def _check_layouts(call: Call, limits: Extents) -> None:
+def _check_layouts(call: Call, target: Target) -> None:
     kernel = KERNELS[call.name]
-    operands = list(kernel.operands(call.args))
-    results = [result for result in call.results if isinstance(result, Tensor)]
-    read = [operand.layout for operand in operands if isinstance(operand, Tensor)]
+    operands, results = list(kernel.operands(call.args)), call.tensor_results
+    read = [(parameter, x.layout) for parameter, x in operands if isinstance(x, Tensor)]
     require(len(read) == len(operands), "a constant is read without being prepacked")
     require(call.name != PREPACK or results[0].memory is None, "a prepacked weight must not share memory")
-    written = [result.layout for result in results]
-    is_known = kernel.faults_on_other_layouts and all(each.dtype.is_floating_point for each in operands)
+
+    def is_followed(option: Option) -> bool:
+        return all(layout in parameter.layouts(option.read) for parameter, layout in read) and all(
+            result.layout is option.written for result in results
+        )
+
+    is_known = kernel.faults_on_other_layouts and all(x.dtype.is_floating_point for _, x in operands)
     (require_no_fault if is_known else require)(
-        any(
-            set(read) <= {takes} and set(written) <= {gives}
-            for takes, gives in kernel.options(call.args, results, limits)
-        ),
-        f"it cannot read {[layout.value for layout in read if layout]} "
-        f"and write {[layout.value for layout in written if layout]}",
+        any(map(is_followed, kernel.options(call.args, results, target))),
+        f"it cannot read {[layout.value for _, layout in read if layout]} "
+        f"and write {[result.layout.value for result in results if result.layout]}",
     )
 
 

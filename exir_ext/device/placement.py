@@ -26,7 +26,7 @@ from ptekit.exir_ext.graph.operators import (
     is_getitem,
     written_inputs,
 )
-from ptekit.exir_ext.graph.programs import is_contiguous
+from ptekit.exir_ext.torch_internals import is_contiguous
 from ptekit.exir_ext.transforms.views import RESHAPES, sizes_argument
 
 # On the placeholder of a constant's second home: the name of its first.

@@ -4,23 +4,30 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
-from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.executorch_internals import core_decompositions, unwrap_edge_operator
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.functionalize import retrace
-from ptekit.exir_ext.graph.operators import aten_op, is_composite, result_index
+from ptekit.exir_ext.graph.operators import aten_op, result_index
 from ptekit.exir_ext.graph.programs import graphs
 from ptekit.exir_ext.graph.provenance import inherit
+from ptekit.exir_ext.torch_internals import (
+    computing_shapes,
+    fake_mode_of,
+    functionalized,
+    is_composite,
+    is_erased,
+    portable_decompositions,
+    retrace,
+)
+
+_SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def is_decomposable(op: Any) -> bool:
@@ -31,13 +38,25 @@ def is_decomposable(op: Any) -> bool:
 
 
 def decompose_if_opaque(program: ExportedProgram) -> None:
-    """Decomposes at once a program whose nodes cannot be traced one by one.
+    """Decomposes at once the nodes that cannot be traced one by one.
 
     A node's own trace would not reach into control flow, and would give data-dependent sizes new symbols.
     """
-    has_bodies = len(list(graphs(program))) > 1
-    if has_bodies or any(node.meta.get("unbacked_bindings") for node in program.graph.nodes):
-        retrace(program, dict(core_decompositions()))
+    if len(list(graphs(program))) > 1:
+        retrace(program, core_decompositions())
+    elif makers := {node.target for node in program.graph.nodes if node.meta.get("unbacked_bindings")}:
+        table = core_decompositions().items()
+        retrace(program, {op: step if op in makers else _if_data_dependent(step) for op, step in table})
+
+
+def _if_data_dependent(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        values = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _SYMBOLIC))
+        return (
+            decomposition(*args, **kwargs) if any(map(has_free_unbacked_symbols, values)) else NotImplemented
+        )
+
+    return decompose
 
 
 def definition(node: Node, *, fully: bool = False) -> GraphModule | None:
@@ -73,10 +92,9 @@ def trace(
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
     values = [read.meta["val"] for read in inputs]
-    fake_mode = detect_fake_mode([*values, node.meta.get("val")]) or FakeTensorMode()
-    traced = dispatch_functionalize(call, FunctionalTensorMode()) if functional else call
-    # Composites such as `lstm` would otherwise pick an operator of MKL-DNN, which no runtime has.
-    with fake_mode, enable_python_dispatcher(), torch.no_grad(), _ignore_backend_decomps():
+    fake_mode = fake_mode_of([*values, node.meta.get("val")])
+    traced = functionalized(call) if functional else call
+    with computing_shapes(fake_mode), portable_decompositions():
         return make_fx(traced, decomposition_table=decompositions)(*map(stand_in, values))
 
 
@@ -107,6 +125,6 @@ def inline(editor: Editor, node: Node, traced: GraphModule) -> list[Node]:
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     for old in (*replacements, node):
-        if not old._erased:
+        if not is_erased(old):
             editor.erase(old)
-    return [piece for piece in added if not piece._erased]
+    return [piece for piece in added if not is_erased(piece)]

@@ -6,9 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
     ConstantArgument,
@@ -23,6 +20,7 @@ from torch.fx.node import map_arg
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import aten_op, to_edge
 from ptekit.exir_ext.graph.provenance import inherit
+from ptekit.exir_ext.torch_internals import computing_shapes, fake_mode_of, is_erased, set_inputs_and_outputs
 
 # A node with this meta key is one that the user keeps on the CPU. No rewrite may fuse it away.
 PINNED = "ptekit_pinned"
@@ -36,8 +34,7 @@ class Editor:
         self.graph = program.graph
         self.constants = programs.constants(program)
         self.input_specs = programs.input_specs(program)
-        values = [node.meta.get("val") for node in self.graph.nodes]
-        self.fake_mode = detect_fake_mode(values) or FakeTensorMode()
+        self.fake_mode = fake_mode_of(node.meta.get("val") for node in self.graph.nodes)
         self._added: dict[str, torch.Tensor] = {}
         self._taken_names = {node.name for node in self.graph.nodes} | {
             *program.constants,
@@ -52,7 +49,7 @@ class Editor:
 
     def calls(self, *ops: Any) -> Iterator[Node]:
         """The calls of these operators, in order. The graph may change meanwhile."""
-        return (node for node in list(self.graph.nodes) if not node._erased and self.is_call(node, *ops))
+        return (node for node in list(self.graph.nodes) if not is_erased(node) and self.is_call(node, *ops))
 
     def in_dialect(self, op: Any) -> Any:
         return to_edge(op) if self.program.dialect == "EDGE" else op
@@ -64,7 +61,7 @@ class Editor:
             node = self.graph.call_function(target, args, kwargs)
         inherit(node, origin)
         fake_args, fake_kwargs = map_arg((args, kwargs), lambda argument: argument.meta["val"])
-        with self.fake_mode, enable_python_dispatcher(), torch.no_grad():
+        with computing_shapes(self.fake_mode):
             node.meta["val"] = target(*fake_args, **fake_kwargs)
         return node
 
@@ -106,12 +103,11 @@ class Editor:
         results = zip(program.graph_signature.output_specs, programs.outputs(self.graph), strict=True)
         outputs = [replace(spec, arg=_output_argument(spec.arg, result)) for spec, result in results]
         targets = {spec.target for spec in inputs}
-        # New objects, because programs derived from one another share the old ones.
-        program._graph_signature = ExportGraphSignature(inputs, outputs)
-        program._state_dict = {key: value for key, value in program.state_dict.items() if key in targets}
-        program._constants = {
-            key: value for key, value in {**program.constants, **self._added}.items() if key in targets
-        }
+        state_dict, constants = (
+            {key: value for key, value in stored.items() if key in targets}
+            for stored in (program.state_dict, {**program.constants, **self._added})
+        )
+        set_inputs_and_outputs(program, ExportGraphSignature(inputs, outputs), state_dict, constants)
         program.graph_module.recompile()
 
 

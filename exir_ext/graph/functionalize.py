@@ -1,9 +1,6 @@
 """Makes a program functional, so that every node is a value and mutations show in the signature."""
 
-from typing import Any
-
 import torch
-from torch._export.verifier import Verifier
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -11,6 +8,7 @@ from torch.fx import Node
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, may_alias_input, mutates
 from ptekit.exir_ext.graph.programs import tensors_of
+from ptekit.exir_ext.torch_internals import retrace, set_dialect
 
 # `name_(x, ...)` stores what `name(x, ...)` returns.
 _PLAIN_IN_PLACE = frozenset(
@@ -44,13 +42,7 @@ def functionalize(program: ExportedProgram) -> None:
     if any(map(_needs_retrace, editor.graph.nodes)):
         retrace(program, {})
     else:
-        # The verifier is what records the dialect: this one is ATEN, which is functional.
-        program._verifiers = [Verifier]
-
-
-def retrace(program: ExportedProgram, decompositions: dict[Any, Any]) -> None:
-    """`run_decompositions`, in place."""
-    vars(program).update(vars(program.run_decompositions(decompositions)))
+        set_dialect(program, is_functional=True)
 
 
 def _functional_twin(node: Node) -> OpOverload | None:

@@ -1,6 +1,7 @@
 """Operators and their arguments. Rules and transforms are keyed on what `aten_op` returns."""
 
 import operator
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.executorch_internals import edge_operator, unwrap_edge_operator
+from ptekit.exir_ext.torch_internals import is_composite, schema_of
 
 aten = torch.ops.aten
 
@@ -64,6 +66,12 @@ def find_operator(name: str) -> OpOverload | OpOverloadPacket | None:
     return None
 
 
+def find_overload(name: str) -> OpOverload:
+    if not isinstance(found := find_operator(name), OpOverload):
+        raise LookupError("there is no such operator")
+    return found
+
+
 def operator_name(op: Any) -> str:
     """One spelling for an operator given as an object or a name: `aten.add.Tensor`, or `aten.add` for all."""
     found = to_aten(find_operator(op) if isinstance(op, str) else op)
@@ -74,7 +82,7 @@ def operator_name(op: Any) -> str:
 
 def arguments(node: Node) -> dict[str, Any]:
     """A call's arguments by name, in the schema's order, with defaults filled in."""
-    schema = unwrap_edge_operator(node.target)._schema
+    schema = schema_of(unwrap_edge_operator(node.target))
     return {
         argument.name: node.args[index]
         if index < len(node.args)
@@ -83,13 +91,18 @@ def arguments(node: Node) -> dict[str, Any]:
     }
 
 
+def call_in_order(op: OpOverload, args: Sequence[Any]) -> Any:
+    """`args` is the whole schema in order, keyword-only arguments included."""
+    return op(**{parameter.name: arg for parameter, arg in zip(schema_of(op).arguments, args, strict=True)})
+
+
 def first_input(node: Node) -> Node:
     return cast(Node, node.args[0] if node.args else next(iter(arguments(node).values())))
 
 
 def set_arguments(node: Node, **changes: Any) -> None:
     values = arguments(node) | changes
-    schema = unwrap_edge_operator(node.target)._schema
+    schema = schema_of(unwrap_edge_operator(node.target))
     node.args = tuple(values[argument.name] for argument in schema.arguments if not argument.kwarg_only)
     node.kwargs = {
         argument.name: values[argument.name] for argument in schema.arguments if argument.kwarg_only
@@ -111,24 +124,19 @@ def used_results(node: Node) -> set[int]:
 
 def mutates(node: Node) -> bool:
     op = aten_op(node)
-    return isinstance(op, OpOverload) and op._schema.is_mutable
+    return isinstance(op, OpOverload) and schema_of(op).is_mutable
 
 
 def written_inputs(node: Node) -> list[Node]:
     if not mutates(node):
         return []
-    schema, values = unwrap_edge_operator(node.target)._schema, arguments(node)
+    schema, values = schema_of(unwrap_edge_operator(node.target)), arguments(node)
     written = [values[argument.name] for argument in schema.arguments if argument.is_write]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
 
 
-def is_composite(op: OpOverload) -> bool:
-    """Whether PyTorch defines an operator in terms of others."""
-    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-
-
 def may_return_view(op: OpOverload) -> bool:
-    return any(result.alias_info for result in op._schema.returns)
+    return any(result.alias_info for result in schema_of(op).returns)
 
 
 def may_alias_input(node: Node) -> bool:

@@ -5,15 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import torch
-from torch._prims_common import is_contiguous_or_false
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Graph, GraphModule, Node
-from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.executorch_internals import KEEP_INITIAL_VALUE
 from ptekit.exir_ext.graph.provenance import descent_from
+from ptekit.exir_ext.torch_internals import with_graph
 
 WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -53,6 +52,15 @@ def constants(program: ExportedProgram) -> dict[Node, torch.Tensor]:
     return {node: value for node, value in weights(program).items() if node not in mutated}
 
 
+def varying_nodes(program: ExportedProgram) -> set[Node]:
+    """The inputs, the state, and all that is computed from them."""
+    varying = input_specs(program).keys() - constants(program).keys()
+    for node in program.graph.nodes:
+        if not varying.isdisjoint(node.all_input_nodes):
+            varying.add(node)
+    return varying
+
+
 def tensors_of(node: Node) -> list[torch.Tensor]:
     """The fake tensors that stand for a node's results."""
     value = node.meta.get("val")
@@ -61,29 +69,9 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def is_contiguous(tensor: torch.Tensor) -> bool:
-    """`tensor.is_contiguous()`, without a guard on symbolic sizes."""
-    return bool(is_contiguous_or_false(tensor))
-
-
 def graphs(program: ExportedProgram) -> Iterable[Graph]:
     """The main graph, then the bodies of its control flow."""
     return (module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule))
-
-
-def with_graph(program: ExportedProgram, graph: Graph, signature: Any) -> ExportedProgram:
-    """A program like `program`, on the same weights, with another graph.
-
-    The constructor would verify the graph and compile it to Python, which takes longer than lowering it.
-    """
-    changed = copy.copy(program)
-    changed._graph_module = _LazyGraphModule(program.graph_module, graph)
-    changed._graph_module.meta.update(program.graph_module.meta)
-    changed._graph_signature = signature
-    changed._state_dict, changed._constants = dict(program.state_dict), dict(program.constants)
-    changed._range_constraints = dict(program.range_constraints)
-    changed._module_call_graph = copy.deepcopy(program.module_call_graph)
-    return changed
 
 
 def copy_program(program: ExportedProgram) -> ExportedProgram:

@@ -11,9 +11,8 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy.functions import FloorDiv
-from torch.utils._sympy.value_ranges import bound_sympy
 
+from ptekit.exir_ext.torch_internals import FloorDiv, bound_sympy
 from ptekit.exir_ext.verdict import require
 
 

@@ -16,6 +16,7 @@ from ptekit.exir_ext.kernels.index import ETKernelIndex, ETParsedYaml, Kernels
 from ptekit.exir_ext.kernels.keys import DEFAULT_KEY, ETKernelKey, dim_order, dtype_names
 from ptekit.exir_ext.kernels.signature import qualified_name, runtime_key
 from ptekit.exir_ext.kernels.yaml_file import Value, read_yaml
+from ptekit.exir_ext.torch_internals import schema_of
 
 MAX_KEYS_PER_FILE = 65_536
 
@@ -114,7 +115,7 @@ def _function(value: Value, *, is_schema: bool) -> NativeFunction:
         op = getattr(op, "default", None) if isinstance(op, OpOverloadPacket) else op
         if op is None or op.namespace != "aten":
             raise value.error(f"ATen has no operator {name}: declare one of your own with `func`")
-        text = str(op._schema)
+        text = str(schema_of(op))
     # torchgen holds schemas to PyTorch's own rules. It wants this tag on whatever sounds random,
     # and without `dispatch` it assumes a composite kernel, which some operators may not have.
     tags = ["nondeterministic_seeded"] if re.search("rand|dropout|Generator", text) else []

@@ -1,6 +1,7 @@
 """Decides what a backend takes, and says why it leaves the rest."""
 
+from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Partition
 from ptekit.exir_ext.partition.partitioner import SharedPartitioner
-from ptekit.exir_ext.partition.report import Approximation, CpuOperator, Partition, Report
+from ptekit.exir_ext.partition.report import Report
 
 __all__ = ["Approximation", "CpuOperator", "Partition", "Report", "SharedPartitioner"]

@@ -20,6 +20,7 @@ from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.partition.report import Report
 from ptekit.exir_ext.partition.sizes import touches_sizes
 from ptekit.exir_ext.preprocessor import TAG_PREFIX
+from ptekit.exir_ext.torch_internals import is_contiguous
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import Verdict
 
@@ -98,6 +99,8 @@ class SharedPartitioner(Partitioner):
         self.report = Report()
         self.report.add_plan("forward", self.backend.name, plan)
         self.report.add_cpu_operators("forward", (step for step in plan.steps if isinstance(step, Node)))
+        # The next program must not find what was remembered of this one.
+        self._judge = Judge(self.backend, self.options)
         return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
 
 
@@ -106,7 +109,7 @@ def _accepted(verdicts: Mapping[Node, Verdict], node: Node) -> bool:
 
 
 def _is_strided(node: Node) -> bool:
-    return not all(map(programs.is_contiguous, programs.tensors_of(node)))
+    return not all(map(is_contiguous, programs.tensors_of(node)))
 
 
 def _is_channels_last(node: Node) -> bool:

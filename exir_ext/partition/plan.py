@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch._ops import HigherOrderOperator
@@ -22,8 +23,9 @@ from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.grouping import Step, schedule
 from ptekit.exir_ext.partition.lists import objection, pin_listed
 from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries
+from ptekit.exir_ext.torch_internals import is_erased
 from ptekit.exir_ext.transforms import apply_transforms
-from ptekit.exir_ext.verdict import Verdict
+from ptekit.exir_ext.verdict import CachingVerdict, Verdict, VerdictFunction
 
 _SIZE_CROSSES = Verdict(
     False, "it would take a size across the boundary of a delegate that passes only tensors"
@@ -62,7 +64,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Judge:
-    """A backend with its options."""
+    """A backend with its options. Use one for one export, since it may remember its verdicts."""
 
     backend: Backend
     options: Options
@@ -70,6 +72,11 @@ class Judge:
     @property
     def device(self) -> Device:
         return target_device(self.options.to_compile_specs())
+
+    @cached_property
+    def _backend_verdict(self) -> VerdictFunction:
+        verdict = self.backend.verdict
+        return verdict.start() if isinstance(verdict, CachingVerdict) else verdict
 
     def constants_held(self, program: ExportedProgram) -> dict[Node, torch.Tensor]:
         """The weights that go into a partition with their readers."""
@@ -86,7 +93,7 @@ class Judge:
             )
             return Verdict(False, f"control flow stays on the CPU, with all that is inside it{why}")
         try:
-            return self.backend.verdict(node, constants, self.options)
+            return self._backend_verdict(node, constants, self.options)
         except PtekitError:
             raise
         except Exception as error:
@@ -126,7 +133,7 @@ class Judge:
         changed = False
         while pending:
             node = pending.pop()
-            if node._erased or is_getitem(node):
+            if is_erased(node) or is_getitem(node):
                 continue
             verdicts[node] = self.verdict(node, editor.constants)
             if not verdicts[node].accepted and (traced := definition(node)):

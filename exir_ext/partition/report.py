@@ -3,18 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.sym_util import eval_shape_upper_bound
 from torch.fx import Node
 
-from ptekit.exir_ext.device import Transfer
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.operators import aten_op, display_name, is_getitem
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.graph.provenance import module_path, source_line
+from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Findings, Partition
 from ptekit.exir_ext.partition.plan import Plan
 from ptekit.exir_ext.partition.report_text import report_text
 from ptekit.exir_ext.wording import counted
@@ -22,50 +22,7 @@ from ptekit.exir_ext.wording import counted
 _REFUSALS = "ptekit_refusals"
 
 
-@dataclass(frozen=True)
-class Partition:
-    method: str
-    backend: str
-    operators: dict[str, int]
-    # On each call, at the upper bounds. Unknown for a partitioner from elsewhere.
-    bytes_in: int | None = None
-    bytes_out: int | None = None
-
-
-@dataclass(frozen=True)
-class CpuOperator:
-    method: str
-    operator: str
-    reason: str
-    module: str
-    source: str
-
-
-@dataclass(frozen=True)
-class Approximation:
-    method: str
-    operator: str
-    description: str
-    module: str
-    source: str
-
-
-@dataclass
-class Report:
-    partitions: list[Partition] = field(default_factory=list)
-    cpu_operators: list[CpuOperator] = field(default_factory=list)
-    approximations: list[Approximation] = field(default_factory=list)
-    # Like approximations in form, but exact.
-    notes: list[Approximation] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    # These are known once the program is emitted, which a partitioner never sees.
-    transfers: list[Transfer] = field(default_factory=list)
-    size_bytes: int | None = None
-    # Of the weights that are in `.ptd` files.
-    data_bytes: int = 0
-    # From a dry run: why the export would fail.
-    obstacle: str | None = None
-
+class Report(Findings):
     def add_plan(self, method: str, backend: str, plan: Plan) -> None:
         """Lists the partitions. Refusals stay on their nodes, since a later backend may still take them."""
         for node, verdict in plan.verdicts.items():

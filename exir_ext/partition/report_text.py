@@ -1,23 +1,18 @@
 """A report as the commands print it."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Findings, Partition
 from ptekit.exir_ext.wording import counted, readable_size
 
-if TYPE_CHECKING:
-    from ptekit.exir_ext.partition.report import Approximation, CpuOperator, Partition, Report
-
-    # A heading, and a finding that goes under it.
-    Finding = tuple[str, Approximation | CpuOperator]
+# A heading, and a finding that goes under it.
+Finding = tuple[str, Approximation | CpuOperator]
 
 _MODULES_NAMED = 3
 
 
-def report_text(report: Report, detailed: bool) -> str:
+def report_text(report: Findings, detailed: bool) -> str:
     delegated = sum(sum(partition.operators.values()) for partition in report.partitions)
     backends = ", ".join(dict.fromkeys(partition.backend for partition in report.partitions))
     lines = [

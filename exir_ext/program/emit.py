@@ -10,7 +10,6 @@ from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.sym_util import eval_shape_upper_bound
-from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -24,6 +23,7 @@ from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.kernels import KernelLibrary, Needs
 from ptekit.exir_ext.program.cpu_kernels import check_cpu_operators
+from ptekit.exir_ext.torch_internals import forget_traced_calls, is_contiguous
 
 _SAVED_HANDLE = "ptekit_saved_handle"
 _LARGEST_SIZE = 2**31 - 1
@@ -40,6 +40,7 @@ def emit(
 ) -> ExecutorchProgramManager:
     """`methods` are edge programs, with their delegates in place. `kernels` is called only if needed."""
     for edge in methods.values():
+        _check_sizes(edge)
         _make_inputs_contiguous(edge)
         check_cpu_operators(edge, kernels)
         programs.keep_initial_values(edge)
@@ -51,19 +52,13 @@ def emit(
         manager = EdgeProgramManager(dict(methods), constant_methods, unchecked_edge_config())
         add_named_data(manager, named_data)
         program = manager.to_executorch(config)
-    _forget_delegate_calls()
+    # Or each delegate would stay alive, with its weights.
+    forget_traced_calls(LoweredBackendModule)
     for method in methods:
         record_stage(f"{method}-emitted", program.exported_program(method))
     if (needs := Needs.of_programs([program.executorch_program])).operators:
         needs.check(kernels())
     return program
-
-
-def _forget_delegate_calls() -> None:
-    """PyTorch's process-wide cache of traced calls would keep each delegate alive, with its weights."""
-    for call in list(FakeTensorMode.cache):
-        if any(isinstance(part, LoweredBackendModule) for part in call.key):
-            del FakeTensorMode.cache[call]
 
 
 def _views_fit_their_bases(edge: ExportedProgram) -> bool:
@@ -81,8 +76,7 @@ def _largest_size(node: Node) -> int:
 @torch.no_grad()
 def to_edge_dialect(program: ExportedProgram) -> ExportedProgram:
     """Converts a functional ATen program without decomposing it again. `program` is used up."""
-    _check_strided_reads(program)
-    _check_sizes(program)
+    check_strided_reads(program)
     # The conversion numbers nodes afresh, but the delegates' maps hold the numbers of before.
     for node in program.graph.nodes:
         node.meta[_SAVED_HANDLE] = node.meta.get("debug_handle")
@@ -93,11 +87,18 @@ def to_edge_dialect(program: ExportedProgram) -> ExportedProgram:
     return edge
 
 
-def _check_strided_reads(program: ExportedProgram) -> None:
-    """ExecuTorch makes a dense copy of every view, so `as_strided` of one would read other elements."""
-    for node in program.graph.find_nodes(op="call_function", target=aten.as_strided.default):
+def check_strided_reads(program: ExportedProgram, *, may_fold: bool = False) -> None:
+    """ExecuTorch makes a dense copy of every view, so `as_strided` of one would read other elements.
+
+    `may_fold` spares the calls that a transform may yet remove: those on constants, and unread ones.
+    """
+    nodes = program.graph.find_nodes(op="call_function", target=aten.as_strided.default)
+    if nodes and may_fold:
+        varying = programs.varying_nodes(program)
+        nodes = [node for node in nodes if node.users and node in varying]
+    for node in nodes:
         source = first_input(node).meta["val"]
-        if not programs.is_contiguous(source) or source.storage_offset() != 0:
+        if not is_contiguous(source) or source.storage_offset() != 0:
             raise PtekitError(
                 f"{describe(node)} reads the storage of a view: call .contiguous() or .clone() first"
             )
@@ -120,7 +121,7 @@ def _make_inputs_contiguous(edge: ExportedProgram) -> None:
     """
     calls = edge.graph.find_nodes(op="call_function", target=executorch_call_delegate)
     reads = dict.fromkeys(read for call in calls for read in call.all_input_nodes)
-    strided = [read for read in reads if not all(map(programs.is_contiguous, programs.tensors_of(read)))]
+    strided = [read for read in reads if not all(map(is_contiguous, programs.tensors_of(read)))]
     if not strided:
         return
     editor = Editor(edge)

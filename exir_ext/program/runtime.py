@@ -7,29 +7,15 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.running import Runtime
 
 # A method's name, and its inputs.
 Call = tuple[str, Sequence[Any]]
-
-
-@dataclass(frozen=True)
-class Runtime:
-    """What the child process needs in order to serve a backend."""
-
-    description: str
-    # The contents of shared libraries to load before any other.
-    preload: tuple[bytes, ...] = ()
-    # The paths of shared libraries to load after ExecuTorch's.
-    libraries: tuple[str, ...] = ()
-    environment: Mapping[str, str] = field(default_factory=dict)
-    # `module:function`, which is called with each program's path before it is loaded.
-    prepare: str | None = None
 
 
 class RuntimeFailure(PtekitError):

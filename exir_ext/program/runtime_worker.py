@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ptekit.exir_ext.errors import first_line
-from ptekit.exir_ext.program.runtime import Call, Runtime
+from ptekit.exir_ext.program.runtime import Call
+from ptekit.exir_ext.running import Runtime
 
 
 def main() -> None:

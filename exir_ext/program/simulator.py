@@ -1,6 +1,7 @@
 """Runs a `.pte` without ExecuTorch's runtime: CPU calls in PyTorch, delegates by their backends' runners."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +9,11 @@ from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type, stride_from_dim_order
 from torch.utils._pytree import tree_leaves
 
-from ptekit.exir_ext.backend import PayloadRunner
 from ptekit.exir_ext.channels import record_value
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.pte.files import PteFile, external_key
+from ptekit.exir_ext.running import LoadedPayload, LoadingRunner, PayloadRunner
+from ptekit.exir_ext.torch_internals import schema_of
 
 
 class SimulatedMethod:
@@ -26,6 +28,7 @@ class SimulatedMethod:
     ) -> None:
         self._file = file if isinstance(file, PteFile) else PteFile(file)
         self._runners = runners
+        self._delegates: dict[int, LoadedPayload] = {}
         self._named_data = {**(external_data or {}), **self._file.named_data}
         self._plan = {plan.name: plan for plan in self._file.program.execution_plan}[name]
         # Memory starts as NaN, so that reading what nothing wrote shows.
@@ -50,7 +53,7 @@ class SimulatedMethod:
             case schema.KernelCall():
                 self._call_kernel(self._plan.operators[instruction.op_index], instruction.args)
             case schema.DelegateCall():
-                self._call_delegate(self._plan.delegates[instruction.delegate_index], instruction.args)
+                self._call_delegate(instruction.delegate_index, instruction.args)
             case schema.MoveCall():
                 self._values[instruction.move_to] = self._values[instruction.move_from]
             case schema.JumpFalseCall() if not self._read(instruction.cond_value_index):
@@ -67,8 +70,8 @@ class SimulatedMethod:
             return
         namespace, name = operator.name.split("::")
         op = getattr(getattr(getattr(torch.ops, namespace), name), operator.overload or "default")
-        parameters = op._schema.arguments
-        if not op._schema.is_mutable:
+        parameters = schema_of(op).arguments
+        if not schema_of(op).is_mutable:
             self._store(indices[-1], op(*values[: len(parameters)]))
             return
 
@@ -89,13 +92,19 @@ class SimulatedMethod:
             for target, result in zip(targets, tree_leaves(aside[name]), strict=True):
                 self._store(target, result)
 
-    def _call_delegate(self, delegate: Any, indices: Sequence[int]) -> None:
+    def _load_delegate(self, delegate: Any) -> LoadedPayload:
         if delegate.id not in self._runners:
             raise PtekitError(f"delegate {delegate.id} cannot be simulated")
-        payload = bytes(self._file.payload(delegate))
+        runner, payload = self._runners[delegate.id], bytes(self._file.payload(delegate))
+        if isinstance(runner, LoadingRunner):
+            return runner.load(payload, self._named_data)
+        return partial(runner, payload, self._named_data)
+
+    def _call_delegate(self, number: int, indices: Sequence[int]) -> None:
+        if number not in self._delegates:
+            self._delegates[number] = self._load_delegate(self._plan.delegates[number])
         # A delegate sees memory, not strides.
-        arguments = [_as_it_lies(self._read(index)) for index in indices]
-        results = self._runners[delegate.id](payload, self._named_data, arguments)
+        results = self._delegates[number]([_as_it_lies(self._read(index)) for index in indices])
         for index, result in zip(indices[len(indices) - len(results) :], results, strict=True):
             self._store(index, result)
             if isinstance(result, torch.Tensor):

@@ -26,6 +26,7 @@ from ptekit.exir_ext.graph.state import STATE_NAME, state_names
 from ptekit.exir_ext.partition.plan import Judge, Plan
 from ptekit.exir_ext.partition.report import Report
 from ptekit.exir_ext.preprocessor import Compiled
+from ptekit.exir_ext.torch_internals import with_graph
 from ptekit.exir_ext.transforms import drop_dead_code
 
 # In a delegate's meta: the names of the state inside it.
@@ -65,7 +66,7 @@ def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge, report:
             )
             copies[result].name = result.name
             copies[result].meta = call.meta | {"val": result.meta["val"]}
-    return drop_dead_code(programs.with_graph(program, graph, signature))
+    return drop_dead_code(with_graph(program, graph, signature))
 
 
 def _without_state(program: ExportedProgram, state: Mapping[Node, Node]) -> ExportGraphSignature:
@@ -125,7 +126,7 @@ def _extract(
         + [OutputSpec(OutputKind.USER_OUTPUT, argument(result), None) for result in results],
     )
     call = ModuleCallSignature([], [], tree_structure((tuple(inputs), {})), tree_structure(tuple(results)))
-    partition = programs.with_graph(blank, graph, signature)
+    partition = with_graph(blank, graph, signature)
     partition.module_call_graph.append(ModuleCallEntry("", call))
     for read, (_, value) in weights.items():
         (partition.state_dict if read in updates else partition.constants)[targets[read]] = value

@@ -1,30 +1,12 @@
-from functools import partial
-from typing import Any
-
 import torch
-from torch._export.verifier import TrainingIRVerifier
-from torch._higher_order_ops.auto_functionalize import (
-    auto_functionalized_dense,
-    auto_functionalized_v2_dense,
-    get_mutable_args,
-)
 from torch.fx import Node
 
 from ptekit.exir_ext.graph.decompose import inline, trace
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten, is_getitem, may_alias_input
 from ptekit.exir_ext.graph.programs import outputs
+from ptekit.exir_ext.torch_internals import UNWRAPPED, set_dialect, wrapped_writes
 from ptekit.exir_ext.transforms.transform import Transform
-
-# Each wrapper, and its definition with no copies of its own.
-_UNWRAPPED: dict[Any, Any] = {
-    torch.ops.higher_order.auto_functionalized: partial(
-        auto_functionalized_dense, _only_clone_these_tensors=()
-    ),
-    torch.ops.higher_order.auto_functionalized_v2: partial(
-        auto_functionalized_v2_dense, _only_clone_these_bases=()
-    ),
-}
 
 
 @Transform
@@ -34,30 +16,25 @@ def remove_auto_functionalized(editor: Editor) -> None:
     It gets a copy of any tensor whose old value is still needed. The graph stops being functional,
     so this transform runs last.
     """
-    for node in editor.calls(*_UNWRAPPED):
+    for node in editor.calls(*UNWRAPPED):
         for written in _written(node):
             if not _may_overwrite(editor, node, written):
                 _write_to_copy(editor, node, written)
-        inline(editor, node, trace(node, _UNWRAPPED[node.target]))
+        inline(editor, node, trace(node, UNWRAPPED[node.target]))
         if editor.program.dialect == "ATEN":
-            # The dialect that allows in-place calls. The edge dialect does already.
-            editor.program._verifiers = [TrainingIRVerifier]
-
-
-def _written_arguments(node: Node) -> list[str]:
-    wrapped: Any = node.args[0]
-    return ["_all_bases"] if "_all_bases" in node.kwargs else get_mutable_args(wrapped)[0]
+            # The edge dialect allows in-place calls already.
+            set_dialect(editor.program, is_functional=False)
 
 
 def _written(node: Node) -> list[Node]:
     found: list[Node] = []
-    torch.fx.node.map_arg([node.kwargs.get(name) for name in _written_arguments(node)], found.append)
+    torch.fx.node.map_arg([node.kwargs.get(name) for name in wrapped_writes(node)], found.append)
     return list(dict.fromkeys(found))
 
 
 def _write_to_copy(editor: Editor, node: Node, tensor: Node) -> None:
     copy = editor.call(node, aten.clone.default, tensor)
-    for name in _written_arguments(node):
+    for name in wrapped_writes(node):
         node.update_kwarg(
             name, torch.fx.node.map_arg(node.kwargs[name], lambda read: copy if read is tensor else read)
         )

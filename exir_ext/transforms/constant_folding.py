@@ -8,6 +8,7 @@ from torch.fx.node import map_arg
 from ptekit.exir_ext.graph.editor import Editor, is_removable
 from ptekit.exir_ext.graph.operators import aten_op, is_getitem
 from ptekit.exir_ext.graph.programs import tensors_of
+from ptekit.exir_ext.torch_internals import is_erased
 from ptekit.exir_ext.transforms.transform import Transform
 
 # Folding may turn int8 weights into float32, and make small tables, but must not bloat the file.
@@ -23,7 +24,7 @@ def fold_constants(editor: Editor) -> None:
     results far larger than their inputs, and the calls that yield the program's outputs.
     """
     for node in list(editor.graph.nodes):
-        if node._erased or not _is_foldable(editor, node):
+        if is_erased(node) or not _is_foldable(editor, node):
             continue
         args, kwargs = map_arg((node.args, node.kwargs), editor.constants.__getitem__)
         with torch.no_grad():

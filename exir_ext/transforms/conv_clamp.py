@@ -7,6 +7,7 @@ from torch.fx import Node
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import absorb, inherit
+from ptekit.exir_ext.transforms.affine import ARITHMETIC, fold_into_convolution
 from ptekit.exir_ext.transforms.transform import Transform
 
 _library = torch.library.Library("ptekit", "FRAGMENT")
@@ -33,11 +34,15 @@ CLAMPS = (
 def fuse_conv_with_clamp(editor: Editor) -> None:
     """A convolution and the relu, hardtanh or clamp after it become `ptekit::conv_with_clamp`.
 
+    A constant scale or shift per channel between them is folded into the convolution first.
     No CPU kernel has that operator, so run this inside a partition, on a backend that lowers it.
     """
     for clamp in editor.calls(*CLAMPS):
-        conv, bounds = first_input(clamp), clamp_bounds(clamp)
-        if bounds is None or not editor.is_call(conv, *CONVOLUTIONS) or len(conv.users) > 1:
+        if (bounds := clamp_bounds(clamp)) is None:
+            continue
+        _fold_arithmetic_before(editor, clamp)
+        conv = first_input(clamp)
+        if not editor.is_call(conv, *CONVOLUTIONS) or len(conv.users) > 1:
             continue
         args, result = convolution_arguments(conv), conv.meta["val"]
         if result.is_floating_point() and result.dim() == args[1].meta["val"].dim():
@@ -45,6 +50,20 @@ def fuse_conv_with_clamp(editor: Editor) -> None:
             inherit(fused, conv)
             absorb(fused, clamp)
             editor.replace(clamp, fused)
+
+
+def _fold_arithmetic_before(editor: Editor, clamp: Node) -> None:
+    steps, node = [], first_input(clamp)
+    while editor.is_call(node, *ARITHMETIC) and len(node.users) == 1:
+        computed = [read for read in node.all_input_nodes if read not in editor.constants]
+        if len(computed) != 1:
+            return
+        steps.append(node)
+        node = computed[0]
+    if editor.is_call(node, *CONVOLUTIONS) and len(node.users) == 1:
+        for step in reversed(steps):
+            if not fold_into_convolution(editor, node, step):
+                return
 
 
 def convolution_arguments(node: Node) -> list[Any]:

@@ -4,8 +4,8 @@ from torch.fx import Node
 
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
-from ptekit.exir_ext.graph.programs import is_contiguous
 from ptekit.exir_ext.graph.provenance import absorb
+from ptekit.exir_ext.torch_internals import is_contiguous
 from ptekit.exir_ext.transforms.transform import Transform
 
 _WITH_SIZES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)

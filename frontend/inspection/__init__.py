@@ -1,6 +1,6 @@
 """`ptekit.inspect`: what a `.pte` holds, read without running any of it."""
 
-from ptekit.frontend.inspection.findings import Inspection
 from ptekit.frontend.inspection.reading import inspect
+from ptekit.frontend.inspection.result import Inspection
 
 __all__ = ["Inspection", "inspect"]

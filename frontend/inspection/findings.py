@@ -5,8 +5,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ptekit.exir_ext.payload_facts import PayloadFacts
-from ptekit.frontend.inspection.page import page
-from ptekit.frontend.inspection.text import inspection_text
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ class ExternalData:
 
 
 @dataclass(frozen=True)
-class Inspection:
+class Contents:
     file: str
     size_bytes: int
     # Where the file's bytes go.
@@ -101,13 +99,3 @@ class Inspection:
         for entry, method in zip(data["methods"], self.methods, strict=True):
             entry["cpu_operators"] = method.cpu_operators
         return {**data, "problems": self.problems}
-
-    def text(self, *, calls: bool = False) -> str:
-        return inspection_text(self, calls)
-
-    def html(self) -> str:
-        """One page that needs no other file, and has no script."""
-        return page(self)
-
-    def __str__(self) -> str:
-        return self.text()

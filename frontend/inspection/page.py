@@ -1,17 +1,12 @@
 """An inspection as one HTML page. Built as a tree, it cannot take a name from the file for markup."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, tostring
 
 from ptekit.exir_ext.wording import readable_size
+from ptekit.frontend.inspection.findings import Contents, Method
 from ptekit.frontend.inspection.pictures import PALETTE, element, graph_picture, memory_picture, size_picture
 from ptekit.frontend.inspection.text import data_text, method_rows
-
-if TYPE_CHECKING:
-    from ptekit.frontend.inspection.findings import Inspection, Method
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
@@ -25,7 +20,7 @@ svg { width: 100%; display: block } svg text { font-size: 11px; fill: #1f2933 } 
 """  # noqa: E501
 
 
-def page(found: Inspection) -> str:
+def page(found: Contents) -> str:
     name = Path(found.file).name
     head = element(
         "head",

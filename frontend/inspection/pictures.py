@@ -1,16 +1,11 @@
 """The page's pictures, as SVG."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from ptekit.exir_ext.wording import readable_size
-
-if TYPE_CHECKING:
-    from ptekit.frontend.inspection.findings import Step
+from ptekit.frontend.inspection.findings import Step
 
 PALETTE = ["#8ec5f0", "#9fd8a8", "#c9b3f0", "#f5d67b", "#8fdad5", "#f2a9c6"]
 _WIDTH = 1040

@@ -14,7 +14,8 @@ from ptekit.exir_ext.pte.files import PteFile, external_key, read_data_file
 from ptekit.exir_ext.pte.flatbuffer import Damaged
 from ptekit.frontend.discovery import backend_for
 from ptekit.frontend.files import data_path
-from ptekit.frontend.inspection.findings import Delegate, ExternalData, Inspection, Method
+from ptekit.frontend.inspection.findings import Delegate, ExternalData, Method
+from ptekit.frontend.inspection.result import Inspection
 from ptekit.frontend.inspection.steps import describe_value, device_name, list_steps
 
 

@@ -1,17 +1,13 @@
 """An inspection as the command prints it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ptekit.exir_ext.wording import counted, readable_size
-
-if TYPE_CHECKING:
-    from ptekit.frontend.inspection.findings import Delegate, ExternalData, Inspection, Method
+from ptekit.frontend.inspection.findings import Contents, Delegate, ExternalData, Method
 
 
-def inspection_text(found: Inspection, calls: bool) -> str:
+def inspection_text(found: Contents, calls: bool) -> str:
     lines = [f"{found.file}: {readable_size(found.size_bytes)}"]
     lines += [f"  {readable_size(size):>12}  {use}" for use, size in found.sizes.items()]
     lines.append(f"data files      {data_text(found.external_data)}")

@@ -92,14 +92,9 @@ def _up_to(program: ExportedProgram, last: Node) -> ExportedProgram:
 
 def _computed_nodes(program: ExportedProgram) -> list[Node]:
     """The calls that depend on an input or on state. The rest may have been folded into constants."""
-    constants = programs.constants(program)
-    varying = {node for node in programs.input_specs(program) if node not in constants}
-    nodes = []
-    for node in program.graph.nodes:
-        if node.op == "call_function" and not varying.isdisjoint(node.all_input_nodes):
-            varying.add(node)
-            nodes += [node] if programs.tensors_of(node) else []
-    return nodes
+    varying = programs.varying_nodes(program)
+    calls = (node for node in program.graph.nodes if node.op == "call_function")
+    return [node for node in calls if node in varying and programs.tensors_of(node)]
 
 
 @torch.no_grad()

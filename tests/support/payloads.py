@@ -1,7 +1,7 @@
 """Looks inside a `.pte`."""
 
-from ptekit.backends.vulkan.deserialize import deserialize
 from ptekit.backends.vulkan.kernels.movement import PREPACK
+from ptekit.backends.vulkan.payload.deserialize import deserialize
 from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ptekit.backends.cuda.cache import cached
 from ptekit.backends.cuda.toolchain import compiler_version, cuda_includes, host_compiler, run
-from ptekit.exir_ext.program.runtime import Runtime
+from ptekit.exir_ext.running import Runtime
 
 
 def find_runtime() -> Runtime:

@@ -1,15 +1,25 @@
 """How one operator of the runtime is described."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._ops import OpOverload
 
-from ptekit.backends.vulkan.graph import Constant, Extents, Layout, Operand, Shaped, SymInt, Tensor, fits
-from ptekit.exir_ext.graph.sizes import Dynamic
+from ptekit.backends.vulkan.ir import Call, Layout, Operand, Shaped, SymInt, Tensor
+from ptekit.backends.vulkan.kernels.parameter import Kind, Parameter
+from ptekit.backends.vulkan.target import Feature, Target
+from ptekit.exir_ext.graph.operators import call_in_order
 from ptekit.exir_ext.verdict import Refusal, require
+
+Arguments = Mapping[str, Any]
+
+FLOATS = (torch.float32, torch.float16)
+NUMBERS = (*FLOATS, torch.int32)
+ANY_DTYPE = (*NUMBERS, torch.bool)
 
 
 class KnownFault(Refusal):
@@ -19,60 +29,6 @@ class KnownFault(Refusal):
 def require_no_fault(condition: object, fault: str) -> None:
     if not condition:
         raise KnownFault(fault)
-
-
-class Kind(Enum):
-    """What an argument must be."""
-
-    TENSOR = "a tensor"
-    OPTIONAL_TENSOR = "a tensor or nothing"
-    TENSORS = "a list of tensors"
-    INDICES = "a tensor of int32"
-    CONDITION = "a tensor of bool"
-    MEASURED = "a tensor, of which only the shape is read"
-    WEIGHT = "a constant"
-    OPTIONAL_WEIGHT = "a constant or nothing"
-    INT = "a fixed whole number"
-    OPTIONAL_INT = "a fixed whole number or nothing"
-    INTS = "a list of fixed whole numbers"
-    NUMBER = "a fixed number"
-    BOOL = "true or false"
-    SIZE = "a size"
-    OPTIONAL_SIZE = "a size or nothing"
-    SIZES = "a list of sizes"
-    OPTIONAL_SIZES = "a list of sizes or nothing"
-    TEXT = "text"
-    NULL = "nothing"
-
-    def admits(self, value: Any) -> bool:
-        if self.name.startswith("OPTIONAL_"):
-            return value is None or Kind[self.name.removeprefix("OPTIONAL_")].admits(value)
-        if self in (Kind.TENSORS, Kind.INTS, Kind.SIZES):
-            return isinstance(value, list) and all(map(Kind[self.name[:-1]].admits, value))
-        if self in (Kind.INDICES, Kind.CONDITION):
-            return Kind.TENSOR.admits(value) and value.dtype == (
-                torch.int32 if self is Kind.INDICES else torch.bool
-            )
-        return type(value) in _TYPES[self]
-
-    @property
-    def is_operand(self) -> bool:
-        """Whether a shader reads it from GPU memory."""
-        return self in (Kind.TENSOR, Kind.OPTIONAL_TENSOR, Kind.INDICES, Kind.CONDITION)
-
-
-_TYPES: dict[Kind, tuple[type, ...]] = {
-    # The layout pass uploads a constant that stands where a tensor must.
-    Kind.TENSOR: (Tensor, Constant),
-    Kind.MEASURED: (Tensor,),
-    Kind.WEIGHT: (Constant,),
-    Kind.INT: (int,),
-    Kind.NUMBER: (int, float),
-    Kind.BOOL: (bool,),
-    Kind.SIZE: (int, Dynamic, SymInt),
-    Kind.TEXT: (str,),
-    Kind.NULL: (type(None),),
-}
 
 
 class Padding(Enum):
@@ -86,102 +42,146 @@ class Padding(Enum):
     ANYTHING = auto()
 
 
-# The layout of all tensor arguments, and that of all results.
-Option = tuple[Layout, Layout]
-TEXTURES = (Layout.WIDTH, Layout.CHANNELS)
-ANY_LAYOUT = tuple(Layout)
-FLOATS = (torch.float32, torch.float16)
-NUMBERS = (*FLOATS, torch.int32)
-ANY_DTYPE = (*NUMBERS, torch.bool)
+class Precision(Enum):
+    """Whether a kernel may work in float16."""
+
+    # Unless an input had to be float32.
+    INHERITS = auto()
+    # Even then, since its result is no longer on the scale of its inputs.
+    RESCALES = auto()
+    # Never: it could overflow, or it needs every digit.
+    FLOAT32 = auto()
+
+
+class Option(NamedTuple):
+    read: Layout
+    written: Layout
+
+
+# A single layout holds for arguments and results alike.
+Layouts = Sequence[Layout | Option]
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """Each function here takes the arguments by keyword. `limits` and `layouts` are given `target` too."""
+
     name: str
-    parameters: tuple[Kind, ...]
-    # Takes the arguments. Returns a shape, a list of shapes or a size; raises a Refusal if they won't work.
+    parameters: Mapping[str, Parameter]
+    # A shape, a list of shapes or a size. It raises a Refusal if the arguments would not work.
     result: Callable[..., Any]
-    # Or a function of the arguments that gives them. A single layout holds for arguments and results alike.
-    layouts: Sequence[Layout | Option] | Callable[..., Sequence[Layout | Option]]
-    padding: Padding
-    reads_padding: bool
-    # What its tensors and weights may be; they must all be the same.
-    dtypes: Sequence[torch.dtype]
+    # What it writes, in PyTorch: its results, then the new contents of its state.
+    reference: Callable[..., Any]
+    # What its data may be. All of it must be the same.
+    dtypes: Sequence[torch.dtype] = FLOATS
     # What its results may be, if not that.
-    gives: Sequence[torch.dtype]
+    gives: Sequence[torch.dtype] = ()
+    layouts: Layouts | Callable[..., Layouts] = tuple(Layout)
     # Whether floats in any other layouts are known to crash it, or to give wrong numbers.
-    faults_on_other_layouts: bool
+    faults_on_other_layouts: bool = False
+    padding: Padding = Padding.ANYTHING
+    # The parameter whose padding it multiplies by zero.
+    reads_padding_of: str | None = None
+    precision: Precision | Callable[..., Precision] = Precision.INHERITS
+    # Beyond those that storing its tensors takes.
+    features: frozenset[Feature] = frozenset()
+    # Raises a Refusal if something other than a tensor's storage is too much for the target.
+    limits: Callable[..., None] = lambda **_: None
+    # The bytes that it allocates for itself.
+    scratch: Callable[..., int] = lambda **_: 0
+    # For each element that it writes: multiplications, or else elements read.
+    work: Callable[..., int] = lambda **_: 1
+    # Words for what its shaders tell apart, besides dtypes and layouts. See `ledger.py`.
+    variant: Callable[..., Sequence[str]] = lambda **_: ()
 
-    def infer(self, args: Sequence[Any]) -> Any:
-        """Checks the arguments, and returns what `result` does."""
-        require_no_fault(
-            len(args) == len(self.parameters),
-            f"{self.name} takes {len(self.parameters)} arguments, not {len(args)}",
+    def bind(self, *args: Any) -> dict[str, Any]:
+        self._require_count(len(args))
+        return dict(zip(self.parameters, args, strict=True))
+
+    def call(
+        self, args: Arguments, results: Sequence[Tensor | SymInt], debug_handles: tuple[int, ...] = ()
+    ) -> Call:
+        in_place = tuple(name for name, parameter in self.parameters.items() if parameter.kind is Kind.STATE)
+        return Call(self.name, dict(args), list(results), debug_handles, in_place)
+
+    def admits(self, args: Arguments) -> bool:
+        """Whether each argument is of the right kind."""
+        return args.keys() == self.parameters.keys() and all(
+            parameter.admits(args[name]) for name, parameter in self.parameters.items()
         )
-        for position, (kind, arg) in enumerate(zip(self.parameters, args, strict=True)):
-            require(kind.admits(arg), f"argument {position} of {self.name} must be {kind.value}")
-        dtypes = sorted({str(value.dtype) for value in self.data(args)})
-        has_shader = len(dtypes) <= 1 and all(value.dtype in self.dtypes for value in self.data(args))
-        require(has_shader, f"{self.name} has no shader for {' with '.join(dtypes)}")
-        return self.result(*map(_plain_sizes, args))
 
-    def data(self, args: Sequence[Any]) -> Iterator[Operand]:
+    def infer(self, args: Arguments, target: Target) -> list[Any]:
+        """Checks the arguments, and gives the shape or the size of each result."""
+        self._require_count(len(args))
+        for name, parameter in self.parameters.items():
+            if not parameter.admits(args[name]):
+                raise Refusal(f"the argument {name} of {self.name} must be {parameter}")
+        dtypes = {value.dtype for value in self.data(args)}
+        if len(dtypes) > 1 or not dtypes.issubset(self.dtypes):
+            raise Refusal(f"{self.name} has no shader for {' with '.join(sorted(map(str, dtypes)))}")
+        for feature in self.features - target.features:
+            raise Refusal(f"{self.name} needs {feature.value}, which the target lacks")
+        inferred = self.result(**{name: _plain_sizes(arg) for name, arg in args.items()})
+        self.limits(target=target, **args)
+        return inferred if isinstance(inferred, list) else [inferred]
+
+    def data(self, args: Arguments) -> Iterator[Operand]:
         """The arguments that share the dtype which the kernel computes in."""
-        for kind, arg in zip(self.parameters, args, strict=True):
-            if arg is not None and kind.name.removeprefix("OPTIONAL_") in ("TENSOR", "TENSORS", "WEIGHT"):
-                yield from arg if kind is Kind.TENSORS else [arg]
+        for name, parameter in self.parameters.items():
+            if parameter.is_data:
+                yield from parameter.tensors(args[name])
 
-    def result_dtypes(self, args: Sequence[Any]) -> Sequence[torch.dtype]:
+    def operands(self, args: Arguments) -> Iterator[tuple[Parameter, Operand]]:
+        """The arguments that a shader finds in GPU memory."""
+        for name, parameter in self.parameters.items():
+            if parameter.is_operand:
+                yield from ((parameter, operand) for operand in parameter.tensors(args[name]))
+
+    def result_dtypes(self, args: Arguments) -> Sequence[torch.dtype]:
         return self.gives or [value.dtype for value in self.data(args)][:1]
 
-    def operands(self, args: Sequence[Any]) -> Iterator[Operand]:
-        """The arguments that a shader reads from GPU memory."""
-        for kind, arg in zip(self.parameters, args, strict=True):
-            if kind.is_operand and arg is not None:
-                yield arg
-            elif kind is Kind.TENSORS:
-                yield from arg
+    def precision_for(self, args: Arguments) -> Precision:
+        return self.precision(**args) if callable(self.precision) else self.precision
 
-    def options(self, args: Sequence[Any], results: Sequence[Shaped], limits: Extents) -> list[Option]:
-        """The layouts that the kernel takes and these tensors fit."""
-        layouts = self.layouts(*args) if callable(self.layouts) else self.layouts
-        pairs = [(layout, layout) if isinstance(layout, Layout) else layout for layout in layouts]
+    def options(self, args: Arguments, results: Sequence[Shaped], target: Target) -> list[Option]:
+        """The layouts that the kernel takes, and in which the target holds these tensors."""
+        layouts = self.layouts(target=target, **args) if callable(self.layouts) else self.layouts
+        options = [Option(each, each) if isinstance(each, Layout) else each for each in layouts]
+        operands = list(self.operands(args))
         return [
-            (read, written)
-            for read, written in pairs
-            if all(fits(operand, read, limits) for operand in self.operands(args))
-            and all(fits(result, written, limits) for result in results)
+            option
+            for option in options
+            if all(target.holds(x, parameter.layouts(option.read)[0]) for parameter, x in operands)
+            and all(target.holds(result, option.written) for result in results)
         ]
+
+    def cost(self, args: Arguments, results: Sequence[Shaped], target: Target) -> int:
+        """An estimate, in units of one element copied."""
+        written = results[0] if results else next(self.data(args))
+        return target.dispatch_cost + math.prod(written.bounds) * self.work(**args)
+
+    def _require_count(self, count: int) -> None:
+        if count != len(self.parameters):
+            raise KnownFault(f"{self.name} takes {len(self.parameters)} arguments, not {count}")
 
 
 KERNELS: dict[str, Kernel] = {}
 
 
 def kernel(
-    names: str | Sequence[str],
-    *parameters: Kind,
-    layouts: Sequence[Layout | Option] | Callable[..., Sequence[Layout | Option]] = ANY_LAYOUT,
-    padding: Padding = Padding.ANYTHING,
-    reads_padding: bool = False,
-    dtypes: Sequence[torch.dtype] = FLOATS,
-    gives: Sequence[torch.dtype] = (),
-    faults_on_other_layouts: bool = False,
+    operators: OpOverload | str | Sequence[OpOverload | str],
+    parameters: Mapping[str, Parameter],
+    **facts: Any,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Registers operators. The function gives the shape of their result; see `Kernel.result`."""
+    """Registers operators, with the decorated function as their `Kernel.result`.
+
+    One that is given as an ATen operator has its name and, unless `reference` says otherwise, its meaning.
+    """
 
     def register(result: Callable[..., Any]) -> Callable[..., Any]:
-        for name in [names] if isinstance(names, str) else names:
-            KERNELS[name] = Kernel(
-                name,
-                parameters,
-                result,
-                layouts,
-                padding,
-                reads_padding,
-                dtypes,
-                gives,
-                faults_on_other_layouts,
-            )
+        for operator in operators if isinstance(operators, list) else [operators]:
+            meaning = {"reference": _same_as(operator)} if isinstance(operator, OpOverload) else {}
+            KERNELS[str(operator)] = Kernel(str(operator), parameters, result, **meaning | facts)
         return result
 
     return register
@@ -194,6 +194,20 @@ def buffer_for_sums(x: Shaped) -> tuple[Layout, ...]:
 
 def require_axis(x: Shaped, axis: int) -> None:
     require(0 <= axis < x.rank, f"axis {axis} is not one of {x.rank}")
+
+
+def axis_word(x: Shaped, axis: int) -> str:
+    """Shaders count axes from the last."""
+    return f"axis {axis - x.rank if axis >= 0 else axis}"
+
+
+def words(**flags: object) -> list[str]:
+    """For `Kernel.variant`: the names of those that are true."""
+    return [name.replace("_", " ") for name, is_set in flags.items() if is_set]
+
+
+def _same_as(operator: OpOverload) -> Callable[..., Any]:
+    return lambda **args: call_in_order(operator, list(args.values()))
 
 
 def _plain_sizes(arg: Any) -> Any:

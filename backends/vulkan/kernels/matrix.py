@@ -1,14 +1,26 @@
-from ptekit.backends.vulkan.graph import Constant, Layout, Operand, Tensor, stored_elements
-from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, buffer_for_sums, kernel, require_no_fault
-from ptekit.exir_ext.graph.sizes import Shape
+"""Matrix products, and attention."""
+
+from dataclasses import replace
+
+import torch
+
+from ptekit.backends.vulkan.ir import Layout, Operand, Tensor, Weight
+from ptekit.backends.vulkan.ir.storage import stored_elements
+from ptekit.backends.vulkan.kernels.kernel import (
+    Padding,
+    Precision,
+    buffer_for_sums,
+    kernel,
+    require_no_fault,
+    words,
+)
+from ptekit.backends.vulkan.kernels.parameter import NUMBER, TENSOR, WEIGHT, optional
+from ptekit.exir_ext.graph.operators import aten
+from ptekit.exir_ext.graph.sizes import Shape, bound
 from ptekit.exir_ext.verdict import require
 
-
-def _rows(x: Operand, *_: object) -> tuple[Layout, ...]:
-    return (Layout.WIDTH, *buffer_for_sums(x))
-
-
 LINEAR = "aten.linear.default"
+ATTENTION = "et_vk.sdpa.default"
 
 
 def linear_takes(x: Operand) -> bool:
@@ -17,13 +29,16 @@ def linear_takes(x: Operand) -> bool:
 
 
 @kernel(
-    LINEAR,
-    *(Kind.TENSOR, Kind.WEIGHT, Kind.OPTIONAL_WEIGHT),
-    layouts=_rows,
+    aten.linear.default,
+    {"x": TENSOR, "weight": WEIGHT, "bias": optional(WEIGHT)},
+    layouts=lambda x, **_: (Layout.WIDTH, *buffer_for_sums(x)),
     padding=Padding.FINITE,
-    reads_padding=True,
+    reads_padding_of="x",
+    precision=Precision.RESCALES,
+    work=lambda x, **_: x.bounds[-1],
+    variant=lambda x, **_: words(batches_of_batches=x.size(-4) != 1),
 )
-def linear(x: Operand, weight: Constant, bias: Constant | None) -> Shape:
+def linear(x: Operand, weight: Weight, bias: Weight | None) -> Shape:
     require_no_fault(linear_takes(x), f"linear gives wrong numbers on shape {x.bounds}")
     require(weight.rank == 2 and weight.shape[1] == x.bounds[-1], "the weight does not match the input")
     require(bias is None or bias.shape == weight.shape[:1], "the bias does not match the weight")
@@ -31,11 +46,13 @@ def linear(x: Operand, weight: Constant, bias: Constant | None) -> Shape:
 
 
 @kernel(
-    ["aten.mm.default", "aten.bmm.default"],
-    *(Kind.TENSOR, Kind.TENSOR),
-    layouts=_rows,
+    [aten.mm.default, aten.bmm.default],
+    {"left": TENSOR, "right": TENSOR},
+    layouts=lambda left, **_: (Layout.WIDTH, *buffer_for_sums(left)),
     padding=Padding.AS_FINITE_AS_INPUTS,
-    reads_padding=True,
+    reads_padding_of="left",
+    precision=Precision.RESCALES,
+    work=lambda left, **_: left.bounds[-1],
 )
 def matmul(left: Operand, right: Operand) -> Shape:
     require(
@@ -44,15 +61,6 @@ def matmul(left: Operand, right: Operand) -> Shape:
     )
     require((*left.bounds[:-2], left.bounds[-1]) == right.bounds[:-1], "the matrices do not match")
     return (*left.shape[:-1], right.shape[-1])
-
-
-ATTENTION = "et_vk.sdpa.default"
-
-
-def attention_scratch(query: Tensor, key: Tensor, *_: object) -> int:
-    """In bytes. The kernel allocates its scores, in float32, and their softmax."""
-    scores = Tensor((*query.shape[:-1], key.size(-2)))
-    return stored_elements(scores, Layout.WIDTH) * (4 + query.dtype.itemsize)
 
 
 def attention_takes(query: Operand, key: Operand, value: Operand) -> bool:
@@ -66,15 +74,35 @@ def attention_takes(query: Operand, key: Operand, value: Operand) -> bool:
     )
 
 
+def _scores_and_their_softmax(query: Operand, key: Operand, **_: object) -> int:
+    """The scores are float32, whatever the rest is."""
+    scores = Tensor((*query.shape[:-1], key.size(-2)))
+    return stored_elements(scores, Layout.WIDTH) * (4 + query.dtype.itemsize)
+
+
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor | None, scale: float
+) -> torch.Tensor:
+    return (query @ key.mT * scale + (0 if bias is None else bias)).softmax(-1) @ value
+
+
 @kernel(
     ATTENTION,
-    *[Kind.TENSOR] * 3,
-    Kind.OPTIONAL_TENSOR,
-    Kind.NUMBER,
+    {
+        **dict.fromkeys(("query", "key", "value"), TENSOR),
+        # It is added after the product.
+        "bias": replace(optional(TENSOR), keeps_its_scale=True),
+        "scale": NUMBER,
+    },
+    reference=_attend,
     layouts=[Layout.WIDTH],
     padding=Padding.FINITE,
+    precision=Precision.RESCALES,
+    scratch=_scores_and_their_softmax,
+    work=lambda key, **_: 2 * bound(key.size(-2)),
+    variant=lambda query, **_: words(heads_that_split_texels=bound(query.size(-1)) % 4),
 )
-def attention(query: Operand, key: Operand, value: Operand, bias: Operand | None, _: float) -> Shape:
+def attention(query: Operand, key: Operand, value: Operand, bias: Operand | None, **_: float) -> Shape:
     require(
         bias is None or (bias.rank == 4 and bias.bounds[-1] == key.bounds[-2]),
         "the mask must have four axes, and a column for each key",

@@ -3,49 +3,73 @@
 import math
 from itertools import product as pairs_of
 
-from ptekit.backends.vulkan.graph import Constant, Layout, Operand
+from ptekit.backends.vulkan.ir import Layout, Operand, Weight
+from ptekit.backends.vulkan.ir.storage import TEXTURES
 from ptekit.backends.vulkan.kernels.kernel import (
     ANY_DTYPE,
     NUMBERS,
-    TEXTURES,
-    Kind,
     Option,
     Padding,
     kernel,
     require_axis,
+    words,
 )
+from ptekit.backends.vulkan.kernels.parameter import (
+    BOOL,
+    INDICES,
+    INT,
+    INTS,
+    NULL,
+    NUMBER,
+    SIZE,
+    SIZES,
+    TENSOR,
+    WEIGHT,
+    list_of,
+    optional,
+)
+from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.verdict import require
 
 PREPACK = "et_vk.prepack.default"
-TRANSITION = "aten.clone.default"
+COPY = "aten.clone.default"
 VIEW = "aten.view_copy.default"
 PERMUTE = "aten.permute_copy.default"
 SLICE = "aten.slice_copy.Tensor"
 
-_BETWEEN_LAYOUTS: list[Option] = [
-    (read, written) for read, written in pairs_of(Layout, Layout) if read is not written
-]
-_WITHIN_STORAGE: list[Option] = [(read, written) for read, written in pairs_of(TEXTURES, TEXTURES)] + [
-    (Layout.BUFFER, Layout.BUFFER)
-]
+_ANY_TO_ANY = [Option(*pair) for pair in pairs_of(Layout, Layout)]
+_WITHIN_STORAGE = [*(Option(*pair) for pair in pairs_of(TEXTURES, TEXTURES)), Layout.BUFFER]
 
 
-@kernel(PREPACK, Kind.WEIGHT, padding=Padding.FINITE, dtypes=ANY_DTYPE)
-def prepack(weight: Constant) -> Shape:
+@kernel(
+    PREPACK, {"weight": WEIGHT}, reference=lambda weight: weight, padding=Padding.FINITE, dtypes=ANY_DTYPE
+)
+def prepack(weight: Weight) -> Shape:
+    """It runs once, when the graph loads."""
     require(weight.rank <= 4, "prepacking aborts above rank 4")
     return weight.shape
 
 
 @kernel(
-    TRANSITION, Kind.TENSOR, Kind.NULL, layouts=_BETWEEN_LAYOUTS, padding=Padding.FINITE, dtypes=ANY_DTYPE
+    aten.clone.default,
+    {"x": TENSOR, "memory_format": NULL},
+    layouts=_ANY_TO_ANY,
+    padding=Padding.FINITE,
+    dtypes=ANY_DTYPE,
 )
-def transition(x: Operand, _: None) -> Shape:
+def copy(x: Operand, **_: None) -> Shape:
+    """Into another layout, or into state."""
     return x.shape
 
 
 @kernel(
-    VIEW, Kind.TENSOR, Kind.OPTIONAL_SIZES, layouts=_WITHIN_STORAGE, padding=Padding.FINITE, dtypes=ANY_DTYPE
+    VIEW,
+    {"x": TENSOR, "sizes": optional(SIZES)},
+    reference=lambda x, sizes: x if sizes is None else x.reshape(sizes),
+    layouts=_WITHIN_STORAGE,
+    padding=Padding.FINITE,
+    dtypes=ANY_DTYPE,
 )
 def view(x: Operand, sizes: list[Size] | None) -> Shape:
     if sizes is None:
@@ -57,21 +81,18 @@ def view(x: Operand, sizes: list[Size] | None) -> Shape:
     return shape
 
 
-@kernel(PERMUTE, Kind.TENSOR, Kind.INTS, dtypes=ANY_DTYPE)
+@kernel(aten.permute_copy.default, {"x": TENSOR, "axes": INTS}, dtypes=ANY_DTYPE)
 def permute(x: Operand, axes: list[int]) -> Shape:
     require(sorted(axes) == list(range(x.rank)), f"{axes} is not a permutation of {x.rank} axes")
     return tuple(x.shape[axis] for axis in axes)
 
 
 @kernel(
-    SLICE,
-    Kind.TENSOR,
-    Kind.INT,
-    Kind.SIZE,
-    Kind.OPTIONAL_SIZE,
-    Kind.INT,
+    aten.slice_copy.Tensor,
+    {"x": TENSOR, "axis": INT, "start": SIZE, "end": optional(SIZE), "step": INT},
     padding=Padding.FINITE,
     dtypes=ANY_DTYPE,
+    variant=lambda step, **_: words(stepped=step != 1),
 )
 def slice_axis(x: Operand, axis: int, start: Size, end: Size | None, step: int) -> Shape:
     require_axis(x, axis)
@@ -84,7 +105,7 @@ def slice_axis(x: Operand, axis: int, start: Size, end: Size | None, step: int) 
     return (*x.shape[:axis], (last - first + step - 1) // step, *x.shape[axis + 1 :])
 
 
-@kernel("aten.cat.default", Kind.TENSORS, Kind.INT, dtypes=NUMBERS)
+@kernel(aten.cat.default, {"parts": list_of(TENSOR), "axis": INT}, dtypes=NUMBERS)
 def cat(parts: list[Operand], axis: int) -> Shape:
     require(parts, "there is nothing to join")
     require_axis(parts[0], axis)
@@ -94,21 +115,19 @@ def cat(parts: list[Operand], axis: int) -> Shape:
     return (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
 
 
-@kernel("aten.expand_copy.default", Kind.TENSOR, Kind.SIZES, Kind.BOOL, dtypes=ANY_DTYPE)
-def expand(x: Operand, sizes: list[Size], _: bool) -> Shape:
+@kernel(aten.expand_copy.default, {"x": TENSOR, "sizes": SIZES, "implicit": BOOL}, dtypes=ANY_DTYPE)
+def expand(x: Operand, sizes: list[Size], **_: bool) -> Shape:
     require(len(sizes) == x.rank > 0, "an expansion must keep its rank")
     return tuple(old if new == -1 else new for old, new in zip(x.shape, sizes, strict=True))
 
 
 @kernel(
-    "aten.constant_pad_nd.default",
-    Kind.TENSOR,
-    Kind.INTS,
-    Kind.NUMBER,
+    aten.constant_pad_nd.default,
+    {"x": TENSOR, "amounts": INTS, "value": NUMBER},
     layouts=TEXTURES,
     padding=Padding.FINITE,
 )
-def pad(x: Operand, amounts: list[int], _: float) -> Shape:
+def pad(x: Operand, amounts: list[int], **_: float) -> Shape:
     require(len(amounts) % 2 == 0 and len(amounts) <= 2 * x.rank, "padding takes two amounts per axis")
     shape = list(x.shape)
     for axis in range(len(amounts) // 2):
@@ -117,25 +136,22 @@ def pad(x: Operand, amounts: list[int], _: float) -> Shape:
 
 
 @kernel(
-    "aten.gather.default",
-    Kind.TENSOR,
-    Kind.INT,
-    Kind.INDICES,
-    Kind.BOOL,
+    aten.gather.default,
+    {"x": TENSOR, "axis": INT, "indices": INDICES, "sparse_grad": BOOL},
     layouts=[Layout.BUFFER],
     dtypes=ANY_DTYPE,
 )
-def gather(x: Operand, axis: int, indices: Operand, _: bool) -> Shape:
+def gather(x: Operand, axis: int, indices: Operand, **_: bool) -> Shape:
     require_axis(x, axis)
     require(indices.rank == x.rank, "the indices must have the input's rank")
     return indices.shape
 
 
 @kernel(
-    "aten.embedding.default",
-    *(Kind.WEIGHT, Kind.INDICES, Kind.INT, Kind.BOOL, Kind.BOOL),
+    aten.embedding.default,
+    {"table": WEIGHT, "indices": INDICES, "padding_index": INT, "scales_gradient": BOOL, "sparse": BOOL},
     layouts=[Layout.WIDTH, Layout.BUFFER],
 )
-def embedding(table: Constant, indices: Operand, *_: object) -> Shape:
+def embedding(table: Weight, indices: Operand, **_: object) -> Shape:
     require(table.rank == 2, "the table must be a matrix")
     return (*indices.shape, table.shape[1])

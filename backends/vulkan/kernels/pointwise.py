@@ -1,80 +1,113 @@
+"""Kernels that work element by element."""
+
 from collections.abc import Sequence
 
 import torch
 
-from ptekit.backends.vulkan.graph import Layout, Operand
+from ptekit.backends.vulkan.ir import Layout, Operand
 from ptekit.backends.vulkan.kernels.kernel import (
     ANY_DTYPE,
-    ANY_LAYOUT,
     NUMBERS,
-    Kind,
     Padding,
+    Precision,
     kernel,
     require_no_fault,
+    words,
 )
+from ptekit.backends.vulkan.kernels.parameter import MASK, NULL, NUMBER, TENSOR, TEXT
+from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 from ptekit.exir_ext.verdict import require
 
+GELU = "aten.gelu.default"
+CONVERT = "dim_order_ops._to_dim_order_copy.default"
+# Of the conversion, which takes its dtype from its result.
+UNUSED_SETTINGS = dict.fromkeys(("dtype", "layout", "device", "pin_memory", "non_blocking", "dim_order"))
+
 _TAME = Padding.AS_FINITE_AS_INPUTS
-
-
-def _names(*functions: str, overload: str = "default") -> list[str]:
-    return [f"aten.{function}.{overload}" for function in functions]
+_ONE = {"x": TENSOR}
+_PAIR = {"left": TENSOR, "right": TENSOR}
+_BOOL = [torch.bool]
 
 
 @kernel(
-    _names("abs", "neg", "sin", "cos", "tanh", "sigmoid", "hardsigmoid", "hardswish"),
-    Kind.TENSOR,
+    [
+        *(aten.abs.default, aten.neg.default, aten.sin.default, aten.cos.default, aten.tanh.default),
+        *(aten.sigmoid.default, aten.hardsigmoid.default, aten.hardswish.default),
+    ],
+    _ONE,
     padding=_TAME,
     faults_on_other_layouts=True,
 )
-@kernel(_names("exp", "sqrt", "rsqrt", "log10"), Kind.TENSOR, faults_on_other_layouts=True)
+@kernel([aten.sqrt.default, aten.rsqrt.default, aten.log10.default], _ONE, faults_on_other_layouts=True)
+@kernel(aten.exp.default, _ONE, faults_on_other_layouts=True, precision=Precision.FLOAT32)
 # The shader is the tanh form, whatever the text says.
-@kernel("aten.gelu.default", Kind.TENSOR, Kind.TEXT, padding=_TAME)
-@kernel("aten.leaky_relu.default", Kind.TENSOR, Kind.NUMBER, padding=_TAME)
-def unary(x: Operand, *_: object) -> Shape:
+@kernel(
+    GELU, {**_ONE, "form": TEXT}, reference=lambda x, form: aten.gelu(x, approximate="tanh"), padding=_TAME
+)
+@kernel(aten.leaky_relu.default, {**_ONE, "slope": NUMBER}, padding=_TAME)
+def unary(x: Operand, **_: object) -> Shape:
     require_no_fault(x.rank <= 4, "a function of one tensor aborts above rank 4")
     return x.shape
 
 
-@kernel("aten.clamp.default", Kind.TENSOR, Kind.NUMBER, Kind.NUMBER, padding=_TAME)
+@kernel(aten.clamp.default, {**_ONE, "low": NUMBER, "high": NUMBER}, padding=_TAME)
 def clamp(x: Operand, low: float, high: float) -> Shape:
     require(low <= high, "GLSL leaves a clamp with crossed bounds undefined")
     return unary(x)
 
 
-def _exact_for_integers(left: Operand, *_: object) -> Sequence[Layout]:
+def _exact_for_integers(left: Operand, **_: object) -> Sequence[Layout]:
     """A texture's shader multiplies by alpha as a float, which rounds integers above 2**24."""
-    return [Layout.BUFFER] if left.dtype == torch.int32 else ANY_LAYOUT
+    return [Layout.BUFFER] if left.dtype == torch.int32 else list(Layout)
 
 
-_PAIR = (Kind.TENSOR, Kind.TENSOR)
-_BOOL = [torch.bool]
+def _wide_for_squares(left: Operand, right: Operand) -> Precision:
+    return Precision.FLOAT32 if left is right else Precision.INHERITS
+
+
+def _broadcasting(left: Operand, right: Operand, **_: object) -> list[str]:
+    return words(broadcast=left.bounds != right.bounds)
 
 
 @kernel(
-    _names("add", "sub", overload="Tensor"),
-    *_PAIR,
-    Kind.NUMBER,
+    [aten.add.Tensor, aten.sub.Tensor],
+    {**_PAIR, "alpha": NUMBER},
     layouts=_exact_for_integers,
     faults_on_other_layouts=True,
     padding=_TAME,
     dtypes=NUMBERS,
+    variant=_broadcasting,
 )
 @kernel(
-    ["aten.mul.Tensor", "aten.minimum.default"],
-    *_PAIR,
+    aten.mul.Tensor,
+    _PAIR,
     padding=_TAME,
     dtypes=NUMBERS,
     faults_on_other_layouts=True,
+    precision=_wide_for_squares,
+    variant=_broadcasting,
 )
-@kernel("aten.div.Tensor", *_PAIR, padding=Padding.FINITE)
-# The shader is floor(x / y), whatever the text says. That is not PyTorch's floor division, but for y = 1.
-@kernel("aten.div.Tensor_mode", *_PAIR, Kind.TEXT, padding=Padding.FINITE)
+@kernel(aten.minimum.default, _PAIR, padding=_TAME, dtypes=NUMBERS, faults_on_other_layouts=True)
+@kernel(aten.div.Tensor, _PAIR, padding=Padding.FINITE, variant=_broadcasting)
+# Whatever the text says. That is not PyTorch's floor division, but for a divisor of 1.
+@kernel(
+    aten.div.Tensor_mode,
+    {**_PAIR, "rounding": TEXT},
+    reference=lambda left, right, rounding: (left / right).floor(),
+    padding=Padding.FINITE,
+    precision=Precision.FLOAT32,
+)
 # Its `eq` takes floats within 1e-5 for equal.
-@kernel(_names("lt", "le", "gt", "ge", overload="Tensor"), *_PAIR, dtypes=NUMBERS, gives=_BOOL)
-@kernel(_names("bitwise_and", "bitwise_or", overload="Tensor"), *_PAIR, dtypes=_BOOL)
-def binary(left: Operand, right: Operand, *_: object) -> Shape:
+@kernel(
+    [aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor],
+    _PAIR,
+    dtypes=NUMBERS,
+    gives=_BOOL,
+    precision=Precision.FLOAT32,
+)
+@kernel([aten.bitwise_and.Tensor, aten.bitwise_or.Tensor], _PAIR, dtypes=_BOOL)
+def binary(left: Operand, right: Operand, **_: object) -> Shape:
     require(left.rank or right.rank, "the runtime cannot broadcast two tensors of rank 0")
     return broadcast_shape(left, right)
 
@@ -91,7 +124,7 @@ def broadcast_shape(*operands: Operand) -> Shape:
     return tuple(shape)
 
 
-@kernel("aten.where.self", Kind.CONDITION, *_PAIR, padding=Padding.FINITE)
+@kernel(aten.where.self, {"condition": MASK, **_PAIR}, padding=Padding.FINITE)
 def where(condition: Operand, left: Operand, right: Operand) -> Shape:
     require(
         condition.rank == left.rank == right.rank,
@@ -100,14 +133,22 @@ def where(condition: Operand, left: Operand, right: Operand) -> Shape:
     return broadcast_shape(condition, left, right)
 
 
-@kernel(_names("eq", "ne", overload="Scalar"), Kind.TENSOR, Kind.NUMBER, dtypes=NUMBERS, gives=_BOOL)
-def equals_number(x: Operand, _: float) -> Shape:
-    return x.shape
-
-
-CONVERT = "dim_order_ops._to_dim_order_copy.default"
-
-
-@kernel(CONVERT, Kind.TENSOR, *[Kind.NULL] * 6, layouts=[Layout.BUFFER], dtypes=ANY_DTYPE, gives=NUMBERS)
-def convert(x: Operand, *_: None) -> Shape:
+@kernel(
+    [aten.eq.Scalar, aten.ne.Scalar],
+    {**_ONE, "number": NUMBER},
+    dtypes=NUMBERS,
+    gives=_BOOL,
+    precision=Precision.FLOAT32,
+)
+@kernel(
+    CONVERT,
+    _ONE | dict.fromkeys(UNUSED_SETTINGS, NULL),
+    # Storing the result converts it.
+    reference=lambda x, **_: x,
+    layouts=[Layout.BUFFER],
+    dtypes=ANY_DTYPE,
+    gives=NUMBERS,
+    precision=Precision.FLOAT32,
+)
+def same_shape(x: Operand, **_: object) -> Shape:
     return x.shape

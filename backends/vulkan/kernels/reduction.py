@@ -6,18 +6,26 @@ from collections.abc import Sequence
 
 import torch
 
-from ptekit.backends.vulkan.graph import MAX_WORK_GROUPS, Constant, Layout, Operand, texture_extents
+from ptekit.backends.vulkan.ir import Layout, Operand, Tensor, Weight
+from ptekit.backends.vulkan.ir.storage import TEXTURES, texture_extents
 from ptekit.backends.vulkan.kernels.kernel import (
     NUMBERS,
-    TEXTURES,
-    Kind,
     Padding,
+    Precision,
+    axis_word,
     buffer_for_sums,
     kernel,
     require_axis,
+    words,
 )
+from ptekit.backends.vulkan.kernels.parameter import BOOL, INT, INTS, NULL, NUMBER, TENSOR, WEIGHT
+from ptekit.backends.vulkan.target import Target
+from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.verdict import Condition, require
+
+RMS_NORM = "et_vk.rms_norm.default"
+FEW_ENOUGH_ROWS = Condition("it has more rows than there are work groups")
 
 
 def can_reduce(x: Operand, axis: int) -> bool:
@@ -26,25 +34,34 @@ def can_reduce(x: Operand, axis: int) -> bool:
     return x.rank <= 4 and (from_end <= 2 or (from_end == 3 and x.size(-4) == 1))
 
 
-def _buffer_by_rows(x: Operand) -> tuple[Layout, ...]:
+def _has_group_per_row(x: Operand, target: Target) -> bool:
+    return math.prod(x.bounds[:-1]) <= target.work_groups
+
+
+def _buffer_by_rows(x: Operand, target: Target, **_: object) -> tuple[Layout, ...]:
     """A buffer's shader gives each row a work group."""
-    return buffer_for_sums(x) if math.prod(x.bounds[:-1]) <= MAX_WORK_GROUPS else ()
+    return buffer_for_sums(x) if _has_group_per_row(x, target) else ()
 
 
-def _reduce_layouts(_x: Operand, axes: list[int], *_: object) -> Sequence[Layout]:
-    """Never a buffer: its shader clamps every result to ±65504, in float32 too."""
-    return (Layout.CHANNELS,) if len(axes) == 2 else TEXTURES
+def _reduced_axes(x: Operand, axes: list[int], **_: object) -> list[str]:
+    shares_depth = x.size(-4) != 1 and any(axis % x.rank < x.rank - 2 for axis in axes)
+    return [*(axis_word(x, axis) for axis in axes), *words(of_a_batch=shares_depth)]
 
 
-_REDUCE = (Kind.TENSOR, Kind.INTS, Kind.BOOL)
-_TAME = Padding.AS_FINITE_AS_INPUTS
+_REDUCE = {"x": TENSOR, "axes": INTS, "keepdim": BOOL}
+_REDUCING = {
+    # Never a buffer: its shader clamps every result to ±65504, in float32 too.
+    "layouts": lambda axes, **_: (Layout.CHANNELS,) if len(axes) == 2 else TEXTURES,
+    "padding": Padding.AS_FINITE_AS_INPUTS,
+    "work": lambda x, axes, **_: math.prod(x.bounds[axis] for axis in axes),
+    "variant": _reduced_axes,
+}
 
 
-@kernel(
-    ["aten.sum.dim_IntList", "aten.mean.dim"], *_REDUCE, Kind.NULL, layouts=_reduce_layouts, padding=_TAME
-)
-@kernel(["aten.amax.default", "aten.amin.default"], *_REDUCE, layouts=_reduce_layouts, padding=_TAME)
-def reduce(x: Operand, axes: list[int], keepdim: bool, *_: None) -> Shape:
+@kernel(aten.sum.dim_IntList, {**_REDUCE, "dtype": NULL}, **_REDUCING, precision=Precision.FLOAT32)
+@kernel(aten.mean.dim, {**_REDUCE, "dtype": NULL}, **_REDUCING)
+@kernel([aten.amax.default, aten.amin.default], _REDUCE, **_REDUCING)
+def reduce(x: Operand, axes: list[int], keepdim: bool, **_: None) -> Shape:
     axes = sorted(axis + x.rank if axis < 0 else axis for axis in axes)
     for axis in axes:
         require_axis(x, axis)
@@ -57,8 +74,14 @@ def reduce(x: Operand, axes: list[int], keepdim: bool, *_: None) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
 
-def _layer_norm_layouts(x: Operand, *_: object) -> Sequence[Layout]:
-    return (*(layout for layout in TEXTURES if not _may_group_by_three(x, layout)), *_buffer_by_rows(x))
+def _layer_norm_layouts(x: Operand, target: Target, **_: object) -> Sequence[Layout]:
+    textures = (layout for layout in TEXTURES if not _may_group_by_three(x, layout))
+    return (*textures, *_buffer_by_rows(x, target))
+
+
+def _layer_norm_variant(x: Tensor, **_: object) -> list[str]:
+    least, middle, _largest = sorted(texture_extents(x, x.layout or Layout.WIDTH))
+    return words(groups_3_wide=x.layout in TEXTURES and least > 1 and middle == 3)
 
 
 def _may_group_by_three(x: Operand, layout: Layout) -> bool:
@@ -72,11 +95,13 @@ def _may_group_by_three(x: Operand, layout: Layout) -> bool:
 
 
 @kernel(
-    "aten.native_layer_norm.default",
-    *(Kind.TENSOR, Kind.INTS, Kind.WEIGHT, Kind.WEIGHT, Kind.NUMBER),
+    aten.native_layer_norm.default,
+    {"x": TENSOR, "sizes": INTS, "weight": WEIGHT, "bias": WEIGHT, "eps": NUMBER},
     layouts=_layer_norm_layouts,
+    precision=Precision.RESCALES,
+    variant=_layer_norm_variant,
 )
-def layer_norm(x: Operand, sizes: list[int], weight: Constant, bias: Constant, _: float) -> list[Shape]:
+def layer_norm(x: Operand, sizes: list[int], weight: Weight, bias: Weight, **_: float) -> list[Shape]:
     require(
         tuple(sizes) == weight.shape == bias.shape == x.shape[-1:] != (),
         "layer norm covers the last axis only",
@@ -85,29 +110,28 @@ def layer_norm(x: Operand, sizes: list[int], weight: Constant, bias: Constant, _
     return [x.shape, statistics, statistics]
 
 
-RMS_NORM = "et_vk.rms_norm.default"
-
-
 @kernel(
     RMS_NORM,
-    Kind.TENSOR,
-    Kind.WEIGHT,
-    Kind.NUMBER,
+    {"x": TENSOR, "weight": WEIGHT, "eps": NUMBER},
+    reference=lambda x, weight, eps: aten.rms_norm(x, weight.shape, weight, eps),
     layouts=[Layout.WIDTH],
     padding=Padding.AS_FINITE_AS_INPUTS,
+    precision=Precision.RESCALES,
+    limits=lambda x, target, **_: FEW_ENOUGH_ROWS.require(_has_group_per_row(x, target)),
 )
-def rms_norm(x: Operand, weight: Constant, _: float) -> Shape:
+def rms_norm(x: Operand, weight: Weight, **_: float) -> Shape:
     require(weight.shape == x.shape[-1:] != (), "RMS norm covers the last axis only")
-    require(math.prod(x.bounds[:-1]) <= MAX_WORK_GROUPS, "it has more rows than there are work groups")
     return x.shape
 
 
 @kernel(
-    ["aten.argmax.default", "aten.argmin.default"],
-    *(Kind.TENSOR, Kind.INT, Kind.BOOL),
-    layouts=lambda x, *_: _buffer_by_rows(x),
+    [aten.argmax.default, aten.argmin.default],
+    {"x": TENSOR, "axis": INT, "keepdim": BOOL},
+    layouts=_buffer_by_rows,
     dtypes=NUMBERS,
     gives=[torch.int32],
+    precision=Precision.FLOAT32,
+    work=lambda x, **_: x.bounds[-1],
 )
 def position_of_extreme(x: Operand, axis: int, keepdim: bool) -> Shape:
     require(axis == x.rank - 1 >= 0 and keepdim, "the shader searches the last axis only")

@@ -1,35 +1,43 @@
 """Kernels that slide a window over an image: convolutions and pools."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from ptekit.backends.vulkan.graph import Constant, Layout, Operand
-from ptekit.backends.vulkan.kernels.kernel import Kind, Padding, kernel, require_no_fault
+import torch
+
+from ptekit.backends.vulkan.ir import Layout, Operand, Weight
+from ptekit.backends.vulkan.kernels.kernel import Padding, Precision, kernel, require_no_fault, words
+from ptekit.backends.vulkan.kernels.parameter import BOOL, INT, INTS, NULL, NUMBER, TENSOR, WEIGHT, optional
+from ptekit.backends.vulkan.target import Target
+from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.verdict import Condition, require
 
 CONVOLUTION = "aten.convolution.default"
 CLAMPED_CONVOLUTION = "et_vk.conv_with_clamp.default"
+WEIGHT_FITS = Condition("the weight is too large for a texture")
 
-_IMAGES = [Layout.CHANNELS]
-# Weights are rearranged into a 2D texture.
-_MAX_WEIGHT_EXTENT = 16384
+_ON_IMAGES = {"layouts": [Layout.CHANNELS], "faults_on_other_layouts": True}
+# From this many outputs, the runtime turns a plain convolution into a matrix product.
+_LEAST_FOR_IM2COL = 128
 
 
-def is_depthwise(weight: Constant, groups: int) -> bool:
+def is_depthwise(weight: Weight, groups: int) -> bool:
     return weight.shape[:2] == (groups, 1)
 
 
-def is_tiled(weight: Constant) -> bool:
+def is_tiled(weight: Weight) -> bool:
     """Whether a depthwise kernel has shaders of its own. The general one has two faults; see below."""
     return weight.shape[2:] in ((3, 3), (5, 5))
 
 
-def depthwise_can_stride(weight: Constant, stride: list[int], dilation: list[int]) -> bool:
+def depthwise_can_stride(weight: Weight, stride: list[int], dilation: list[int]) -> bool:
     """The general shader has no variant for a stride that differs from the dilation."""
     return is_tiled(weight) or stride == dilation
 
 
-def depthwise_can_pad(x: Operand, weight: Constant, stride: list[int], dilation: list[int]) -> bool:
+def depthwise_can_pad(x: Operand, weight: Weight, stride: list[int], dilation: list[int]) -> bool:
     """The general shader loses its place in the kernel at the right edge.
 
     The strided tiled one takes whatever lies past an image's edge, which is zero only at the full size.
@@ -37,45 +45,89 @@ def depthwise_can_pad(x: Operand, weight: Constant, stride: list[int], dilation:
     return is_tiled(weight) and (stride == dilation or x.is_static)
 
 
-def can_group(weight: Constant, groups: int) -> bool:
+def can_group(weight: Weight, groups: int) -> bool:
     """Groups must fill whole texels, and the 1x1 shader ignores them."""
     outputs, inputs, *window = weight.bounds
     return groups == 1 or (window != [1, 1] and inputs % 4 == 0 and (outputs // groups) % 4 == 0)
 
 
-_FILTER = (
-    *(Kind.TENSOR, Kind.WEIGHT, Kind.OPTIONAL_WEIGHT),
-    *(Kind.INTS, Kind.INTS, Kind.INTS, Kind.BOOL, Kind.INTS, Kind.INT),
-)
+def _require_weight_fits(weight: Weight, transposed: bool, target: Target, **_: object) -> None:
+    outputs, inputs, height, width = weight.shape
+    if transposed:
+        outputs, inputs = inputs, outputs
+    extents = ((inputs + 3) * width, (outputs + 3) // 4 * height, outputs if height == width == 1 else 0)
+    WEIGHT_FITS.require(max(extents) <= target.weight_texture_extent)
 
 
-@kernel(
-    CONVOLUTION,
-    *_FILTER,
-    layouts=_IMAGES,
-    faults_on_other_layouts=True,
-    padding=Padding.FINITE,
-    reads_padding=True,
-)
+def _convolution_variant(
+    x: Operand,
+    weight: Weight,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    groups: int,
+    **_: object,
+) -> list[str]:
+    """The runtime's own choice of shader. It uses no test from above, so that a fault in one shows."""
+    outputs, inputs, *window = weight.shape
+    common = words(of_a_batch=x.shape[0] != 1)
+    if (outputs, inputs) == (groups, 1):
+        size = f"{window[0]}x{window[1]}" if window in ([3, 3], [5, 5]) else "of any size"
+        return [f"depthwise {size}", *common, *words(strided=stride != dilation, padded=any(padding))]
+    splits_texels = groups > 1 and (inputs % 4 or outputs // groups % 4)
+    common += words(grouped=groups > 1, splitting_texels=splits_texels)
+    if transposed:
+        return ["transposed", *common, *words(dilated=dilation != [1, 1])]
+    if window == [1, 1]:
+        return ["pointwise", *common, *words(strided_or_padded=stride != [1, 1] or any(padding))]
+    is_im2col = groups == 1 and dilation == [1, 1] and outputs >= _LEAST_FOR_IM2COL
+    return ["im2col" if is_im2col else "sliding", *common]
+
+
+def _convolve_and_clamp(low: float, high: float, **args: Any) -> torch.Tensor:
+    return aten.convolution(*args.values()).clamp(low, high)
+
+
+_FILTER = {
+    "x": TENSOR,
+    "weight": WEIGHT,
+    "bias": optional(WEIGHT),
+    "stride": INTS,
+    "padding": INTS,
+    "dilation": INTS,
+    "transposed": BOOL,
+    "output_padding": INTS,
+    "groups": INT,
+}
+_CONVOLVING = _ON_IMAGES | {
+    "padding": Padding.FINITE,
+    "reads_padding_of": "x",
+    "precision": Precision.RESCALES,
+    "limits": _require_weight_fits,
+    "work": lambda weight, transposed, **_: math.prod(weight.shape) // weight.shape[transposed],
+    "variant": _convolution_variant,
+}
+
+
+@kernel(aten.convolution.default, _FILTER, **_CONVOLVING)
 @kernel(
     CLAMPED_CONVOLUTION,
-    *(*_FILTER, Kind.NUMBER, Kind.NUMBER),
-    layouts=_IMAGES,
-    faults_on_other_layouts=True,
-    padding=Padding.FINITE,
-    reads_padding=True,
+    {**_FILTER, "low": NUMBER, "high": NUMBER},
+    reference=_convolve_and_clamp,
+    **_CONVOLVING,
 )
 def convolution(
     x: Operand,
-    weight: Constant,
-    bias: Constant | None,
+    weight: Weight,
+    bias: Weight | None,
     stride: list[int],
     padding: list[int],
     dilation: list[int],
     transposed: bool,
     output_padding: list[int],
     groups: int,
-    *_: float,
+    **_: float,
 ) -> Shape:
     require(x.rank == weight.rank == 4 and x.shape[0] == 1, "a convolution takes one image")
     _require_pairs(stride, padding, dilation, output_padding)
@@ -97,8 +149,6 @@ def convolution(
         require_no_fault(can_group(weight, groups), "this grouped convolution gives wrong numbers")
     require(x.shape[1] == inputs * groups, "the weight does not match the input")
     require(bias is None or bias.shape == (outputs,), "the bias does not match the weight")
-    extents = ((inputs + 3) * width, (outputs + 3) // 4 * height, outputs if height == width == 1 else 0)
-    require(max(extents) <= _MAX_WEIGHT_EXTENT, "the weight is too large for a texture")
 
     if not transposed:
         return (1, outputs, *_positions(x, [height, width], stride, padding, dilation, ceil_mode=False))
@@ -110,19 +160,15 @@ def convolution(
     )
 
 
-_POOL = (Kind.TENSOR, Kind.INTS, Kind.INTS, Kind.INTS)
-_TAME = Padding.AS_FINITE_AS_INPUTS
+_POOL = {"x": TENSOR, "window": INTS, "stride": INTS, "padding": INTS}
+_RESAMPLING = _ON_IMAGES | {"padding": Padding.AS_FINITE_AS_INPUTS}
+_POOLING = _RESAMPLING | {
+    "work": lambda window, **_: math.prod(window),
+    "variant": lambda ceil_mode, **_: words(ceil_mode=ceil_mode),
+}
 
 
-@kernel(
-    "aten.max_pool2d.default",
-    *_POOL,
-    Kind.INTS,
-    Kind.BOOL,
-    layouts=_IMAGES,
-    faults_on_other_layouts=True,
-    padding=_TAME,
-)
+@kernel(aten.max_pool2d.default, {**_POOL, "dilation": INTS, "ceil_mode": BOOL}, **_POOLING)
 def max_pool(
     x: Operand, window: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
 ) -> Shape:
@@ -132,14 +178,9 @@ def max_pool(
 
 
 @kernel(
-    "aten.avg_pool2d.default",
-    *_POOL,
-    Kind.BOOL,
-    Kind.BOOL,
-    Kind.OPTIONAL_INT,
-    layouts=_IMAGES,
-    faults_on_other_layouts=True,
-    padding=_TAME,
+    aten.avg_pool2d.default,
+    {**_POOL, "ceil_mode": BOOL, "counts_padding": BOOL, "divisor": optional(INT)},
+    **_POOLING,
 )
 def average_pool(
     x: Operand,
@@ -147,24 +188,19 @@ def average_pool(
     stride: list[int],
     padding: list[int],
     ceil_mode: bool,
-    _: bool,
     divisor: int | None,
+    **_: bool,
 ) -> Shape:
     require(divisor is None or divisor > 0, "the shader ignores a negative divisor")
     return max_pool(x, window, stride, padding, [1, 1], ceil_mode)
 
 
 @kernel(
-    "aten.upsample_bilinear2d.vec",
-    Kind.TENSOR,
-    Kind.INTS,
-    Kind.BOOL,
-    Kind.NULL,
-    layouts=_IMAGES,
-    faults_on_other_layouts=True,
-    padding=_TAME,
+    aten.upsample_bilinear2d.vec,
+    {"x": TENSOR, "sizes": INTS, "align_corners": BOOL, "scales": NULL},
+    **_RESAMPLING,
 )
-def upsample(x: Operand, sizes: list[int], align_corners: bool, _: None) -> Shape:
+def upsample(x: Operand, sizes: list[int], align_corners: bool, **_: None) -> Shape:
     _require_pairs(sizes)
     require(
         x.rank == 4 and all(isinstance(size, int) for size in x.shape[2:]),

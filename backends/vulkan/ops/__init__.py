@@ -1,6 +1,6 @@
 """How ATen operators become the runtime's calls, one family a file.
 
-A rule both decides and lowers: it is refused wherever it, or a kernel that it calls, says `require`.
+A rule both decides and lowers: it is refused wherever one of its conditions fails, or a kernel objects.
 """
 
 from ptekit.backends.vulkan.ops import (  # noqa: F401
@@ -18,6 +18,6 @@ from ptekit.backends.vulkan.ops import (  # noqa: F401
     reduction,
     sizes,
 )
-from ptekit.backends.vulkan.ops.rule import RULES
+from ptekit.backends.vulkan.ops.rule import CONDITIONS, RULES
 
-__all__ = ["RULES"]
+__all__ = ["CONDITIONS", "RULES"]

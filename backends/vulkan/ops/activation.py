@@ -2,13 +2,19 @@
 
 import math
 
-from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Operand
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from ptekit.backends.vulkan.ir import Operand
+from ptekit.backends.vulkan.kernels.pointwise import GELU
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract, unary
+from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.exir_ext.graph.operators import aten, aten_op
+from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.transforms.conv_clamp import CLAMPS, clamp_bounds
-from ptekit.exir_ext.verdict import Refusal
+from ptekit.exir_ext.verdict import Condition, Refusal
+
+_FIXED_BOUNDS = Condition("its bounds must be fixed numbers")
 
 # logit(Φ(x)) / x as a polynomial in x², lowest power first: a minimax fit of the error in x·Φ(x) on [0, 6].
 # With x clamped to ±6 inside Φ, that error is below 7e-8 everywhere, before rounding.
@@ -27,14 +33,14 @@ _NORMAL_LIMIT = 6.0
 @lowers(aten.sqrt.default, aten.rsqrt.default)
 @lowers(aten.exp.default, aten.log10.default, aten.sin.default, aten.cos.default, aten.tanh.default)
 @lowers(aten.sigmoid.default, aten.hardsigmoid.default, aten.hardswish.default, aten.leaky_relu.default)
-def with_own_shader(graph: Builder, x: Operand, *settings: object) -> Operand:
-    return unary(graph, str(aten_op(graph.node)), x, *settings)
+def with_own_shader(graph: Builder, x: Operand, *settings: object, op: OpOverload) -> Operand:
+    return unary(graph, str(op), x, *settings)
 
 
-@lowers(*CLAMPS)
-def clamp(graph: Builder, x: Operand, *_: object) -> Operand:
-    if (bounds := clamp_bounds(graph.node)) is None:
-        raise Refusal("its bounds must be fixed numbers")
+@lowers(*CLAMPS, given=[_FIXED_BOUNDS])
+def clamp(graph: Builder, x: Operand, *_: object, node: Node) -> Operand:
+    if (bounds := clamp_bounds(node)) is None:
+        raise Refusal(_FIXED_BOUNDS.reason)
     return unary(graph, "aten.clamp.default", x, *bounds)
 
 
@@ -59,7 +65,7 @@ def gelu(graph: Builder, x: Operand, approximate: str) -> Operand:
         if graph.options.exact_gelu:
             return multiply(graph, x, _normal_cdf(graph, x))
         graph.approximate("the tanh form of GELU, off by up to 5e-4 (exact_gelu=True avoids it)")
-    return unary(graph, "aten.gelu.default", x, "tanh")
+    return unary(graph, GELU, x, "tanh")
 
 
 def _normal_cdf(graph: Builder, x: Operand) -> Operand:

@@ -4,13 +4,15 @@ import math
 
 import torch
 
-from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Operand
+from ptekit.backends.vulkan.ir import Operand
+from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import product
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.verdict import Condition
+
+_SMALL_POWER = Condition("only roots and small whole powers are lowered")
 
 Term = Operand | float
 
@@ -78,21 +80,22 @@ def minimum(graph: Builder, left: Term, right: Term) -> Operand:
 
 @lowers(aten.maximum.default)
 def maximum(graph: Builder, left: Term, right: Term) -> Operand:
-    if common_dtype(left, right) == torch.int32:
+    if (dtype := common_dtype(left, right)) == torch.int32:
         # Right even where the sum wraps around, which a negation of the lowest integer is not.
         return subtract(graph, add(graph, left, right), minimum(graph, left, right))
-    return negate(graph, minimum(graph, negate(graph, left), negate(graph, right)))
+    negated = (negate(graph, term, dtype=dtype) for term in (left, right))
+    return negate(graph, minimum(graph, *negated), dtype=dtype)
 
 
 @lowers(aten.neg.default)
-def negate(graph: Builder, x: Term) -> Operand:
-    return multiply(graph, x, -1) if graph.dtype == torch.int32 else unary(graph, "aten.neg.default", x)
+def negate(graph: Builder, x: Term, *, dtype: torch.dtype) -> Operand:
+    return multiply(graph, x, -1) if dtype == torch.int32 else unary(graph, "aten.neg.default", x)
 
 
 @lowers(aten.abs.default)
-def absolute(graph: Builder, x: Operand) -> Operand:
-    if graph.dtype == torch.int32:
-        return maximum(graph, x, negate(graph, x))
+def absolute(graph: Builder, x: Operand, *, dtype: torch.dtype) -> Operand:
+    if dtype == torch.int32:
+        return maximum(graph, x, negate(graph, x, dtype=dtype))
     return unary(graph, "aten.abs.default", x)
 
 
@@ -116,13 +119,13 @@ def ceil(graph: Builder, x: Term) -> Operand:
     return unary(graph, "aten.neg.default", binary(graph, "aten.div.Tensor_mode", x, -1.0, "floor"))
 
 
-@lowers(aten.pow.Tensor_Scalar)
-def power(graph: Builder, x: Operand, exponent: float) -> Operand:
+@lowers(aten.pow.Tensor_Scalar, given=[_SMALL_POWER])
+def power(graph: Builder, x: Operand, exponent: float, *, dtype: torch.dtype) -> Operand:
     """By products and roots: the runtime's `pow` is wrong at zero and for negative numbers."""
-    x = graph.cast(x, graph.dtype)
+    x = graph.cast(x, dtype)
     if exponent in (0.5, -0.5):
         return unary(graph, "aten.sqrt.default" if exponent > 0 else "aten.rsqrt.default", x)
-    require(exponent in (-4, -3, -2, -1, 1, 2, 3, 4), "only roots and small whole powers are lowered")
+    _SMALL_POWER.require(exponent in (-4, -3, -2, -1, 1, 2, 3, 4))
     result = x
     for _ in range(int(abs(exponent)) - 1):
         result = multiply(graph, result, x)

@@ -5,23 +5,26 @@ from typing import TypeGuard
 
 import torch
 
-from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Constant, Layout, Operand, Tensor, fits
+from ptekit.backends.vulkan.ir import Layout, Operand, Tensor, Weight
 from ptekit.backends.vulkan.kernels.matrix import ATTENTION, attention_takes
 from ptekit.backends.vulkan.ops.arithmetic import add, divide, multiply, subtract, unary
-from ptekit.backends.vulkan.ops.creation import as_tensor, counting
+from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.creation import SHORT_RANGE, as_tensor, counting
 from ptekit.backends.vulkan.ops.logic import compare, where
 from ptekit.backends.vulkan.ops.movement import broadcast, transpose, view, with_rank
 from ptekit.backends.vulkan.ops.reduction import MAX, SUM, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import bound, product
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.verdict import Condition
+
+_NO_DROPOUT = Condition("it has dropout")
+_SAME_BATCH = Condition("its batch axes must not broadcast")
 
 _LOWEST = torch.finfo(torch.float32).min
 
 
-@lowers(aten.scaled_dot_product_attention.default)
+@lowers(aten.scaled_dot_product_attention.default, given=[_NO_DROPOUT, _SAME_BATCH, SHORT_RANGE])
 def attention(
     graph: Builder,
     query: Operand,
@@ -33,7 +36,7 @@ def attention(
     scale: float | None,
     has_groups: bool,
 ) -> Operand:
-    require(dropout == 0, "it has dropout")
+    _NO_DROPOUT.require(dropout == 0)
     width = query.shape[-1]
     if scale is None and not isinstance(width, int):
         query, scale = (
@@ -43,14 +46,14 @@ def attention(
     scale = bound(width) ** -0.5 if scale is None else scale
     if has_groups:
         key, value = (_per_query_head(graph, x, query) for x in (key, value))
-    require(query.shape[:-2] == key.shape[:-2] == value.shape[:-2], "its batch axes must not broadcast")
+    _SAME_BATCH.require(query.shape[:-2] == key.shape[:-2] == value.shape[:-2])
     rows, columns = query.shape[-2], key.shape[-2]
     if is_causal:
         mask = compare(graph, "ge", view(graph, counting(graph, rows), (rows, 1)), counting(graph, columns))
 
     bias = None if mask is None else _additive(graph, mask)
 
-    scores_fit = fits(Tensor((*query.shape[:-1], columns)), Layout.WIDTH, graph.options.texture_limits)
+    scores_fit = graph.target.holds(Tensor((*query.shape[:-1], columns)), Layout.WIDTH)
     if not (scores_fit and attention_takes(query, key, value)):
         scores = _batched_product(graph, multiply(graph, query, scale), transpose(graph, key, -2, -1))
         weights = safe_softmax(graph, scores if bias is None else add(graph, scores, bias), -1)
@@ -60,25 +63,28 @@ def attention(
 
     bias = with_rank(graph, bias, 4)
     bias = broadcast(graph, bias, (*bias.shape[:-1], columns))
-    if is_causal or (_is_known(bias) and bias.data.amax(-1).isfinite().all()):
+    if is_causal or (_is_known(bias) and bias.dequantize().amax(-1).isfinite().all()):
         return graph.call(ATTENTION, query, key, value, bias, scale)
     # The kernel makes NaN of a wholly masked row, where PyTorch gives zeros. Layers share this preparation.
     sees_a_key = compare(graph, "gt", reduce(graph, MAX, bias, [-1]), -math.inf)
-    attended = graph.call(ATTENTION, query, key, value, where(graph, sees_a_key, bias, 0), scale)
-    return where(graph, sees_a_key, attended, 0)
+    attended = graph.call(
+        ATTENTION, query, key, value, where(graph, sees_a_key, bias, 0, dtype=torch.float32), scale
+    )
+    return where(graph, sees_a_key, attended, 0, dtype=torch.float32)
 
 
 def _additive(graph: Builder, mask: Operand) -> Operand | None:
     """What a mask adds to the scores, if anything."""
     if _is_known(mask):
-        bias = Constant(torch.where(mask.data, 0, -math.inf)) if mask.dtype == torch.bool else mask
-        return bias if bias.data.any() else None
-    return where(graph, mask, 0, -math.inf) if mask.dtype == torch.bool else mask
+        if mask.dtype == torch.bool:
+            mask = Weight.of(torch.where(mask.dequantize(), 0, -math.inf))
+        return mask if mask.dequantize().any() else None
+    return where(graph, mask, 0, -math.inf, dtype=torch.float32) if mask.dtype == torch.bool else mask
 
 
-def _is_known(x: Operand) -> TypeGuard[Constant]:
+def _is_known(x: Operand) -> TypeGuard[Weight]:
     """A verdict sees only the shapes of constants."""
-    return isinstance(x, Constant) and not x.data.is_meta
+    return isinstance(x, Weight) and x.is_known
 
 
 @lowers(aten._safe_softmax.default)

@@ -3,24 +3,34 @@
 import math
 from dataclasses import dataclass, replace
 
-from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Constant, Operand
+import torch
+from torch.fx import Node
+
+from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels import window
 from ptekit.backends.vulkan.ops.arithmetic import add
+from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import pad, permute, take, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import arguments
-from ptekit.exir_ext.graph.sizes import Size, bound
+from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 from ptekit.exir_ext.transforms.conv_clamp import CONVOLUTIONS, conv_with_clamp, convolution_arguments
-from ptekit.exir_ext.verdict import Refusal, require
+from ptekit.exir_ext.verdict import Condition, Refusal
+
+_CONSTANT_WEIGHT = Condition("its weight is computed, and the runtime takes only a constant")
+_NOT_3D = Condition("the runtime has no 3D convolution")
+_FIXED_SETTINGS = Condition("its strides, paddings and groups must be fixed numbers")
+_ONE_TRANSPOSED_IMAGE = Condition("the runtime's transposed convolution takes one image, not a batch")
+_FIXED_HEIGHT = Condition("a strided convolution of a batch needs a fixed height")
+_FEW_GROUPS = Condition("its groups are too many to merge for the shader")
 
 
 @dataclass(frozen=True)
 class Filter:
     """The arguments of `aten.convolution` after the input, in order, then the bounds of a fused clamp."""
 
-    weight: Constant
-    bias: Constant | None
+    weight: Weight
+    bias: Weight | None
     stride: list[int]
     padding: list[int]
     dilation: list[int]
@@ -30,24 +40,38 @@ class Filter:
     bounds: tuple[float, ...]
 
 
-@lowers(*CONVOLUTIONS, conv_with_clamp)
-def convolution(graph: Builder, x: Operand, weight: Operand, bias: Operand | None, *_: object) -> Operand:
-    if not isinstance(weight, Constant):
-        raise Refusal("its weight is computed, and the runtime takes only a constant")
-    require(weight.rank <= 4, "the runtime has no 3D convolution")
-    stride, padding, dilation, transposed, output_padding, groups = convolution_arguments(graph.node)[3:]
+@lowers(
+    *CONVOLUTIONS,
+    conv_with_clamp,
+    given=[
+        _CONSTANT_WEIGHT,
+        _NOT_3D,
+        _FIXED_SETTINGS,
+        _ONE_TRANSPOSED_IMAGE,
+        _FIXED_HEIGHT,
+        _FEW_GROUPS,
+        window.WEIGHT_FITS,
+    ],
+)
+def convolution(
+    graph: Builder, x: Operand, weight: Operand, bias: Operand | None, *_: object, node: Node, shape: Shape
+) -> Operand:
+    if not isinstance(weight, Weight):
+        raise Refusal(_CONSTANT_WEIGHT.reason)
+    _NOT_3D.require(weight.rank <= 4)
+    stride, padding, dilation, transposed, output_padding, groups = convolution_arguments(node)[3:]
     is_fixed = all(
         isinstance(number, int) for number in (*stride, *padding, *dilation, *output_padding, groups)
     )
-    require(is_fixed, "its strides, paddings and groups must be fixed numbers")
-    args = arguments(graph.node)
+    _FIXED_SETTINGS.require(is_fixed)
+    args = arguments(node)
     bounds = (args["min"], args["max"]) if "min" in args else ()
     conv = Filter(weight, None, stride, padding, dilation, transposed, output_padding, groups, ())
-    if isinstance(bias, Constant | None):
-        return view(graph, _convolve_any(graph, x, replace(conv, bias=bias, bounds=bounds)), graph.result)
+    if isinstance(bias, Weight | None):
+        return view(graph, _convolve_any(graph, x, replace(conv, bias=bias, bounds=bounds)), shape)
 
     biased = add(graph, _convolve_any(graph, x, conv), view(graph, bias, (bias.shape[0], 1, 1)))
-    return view(graph, graph.call("aten.clamp.default", biased, *bounds) if bounds else biased, graph.result)
+    return view(graph, graph.call("aten.clamp.default", biased, *bounds) if bounds else biased, shape)
 
 
 def _convolve_any(graph: Builder, x: Operand, conv: Filter) -> Operand:
@@ -62,7 +86,7 @@ def _convolve_any(graph: Builder, x: Operand, conv: Filter) -> Operand:
 def _one_row_high(conv: Filter) -> Filter:
     return replace(
         conv,
-        weight=Constant(conv.weight.data.unsqueeze(2)),
+        weight=Weight.derive(lambda weight: weight.unsqueeze(2), conv.weight),
         stride=[1, *conv.stride],
         padding=[0, *conv.padding],
         dilation=[1, *conv.dilation],
@@ -74,8 +98,8 @@ def _convolve_batch(graph: Builder, x: Operand, conv: Filter) -> Operand:
     """The shaders take one image. So the padded images are stacked into a tall one, and cut apart after."""
     batch, channels, height, width = x.shape
     step, margin = conv.stride[0], conv.padding[0]
-    require(not conv.transposed, "the runtime's transposed convolution takes one image, not a batch")
-    require(isinstance(height, int) or step == 1, "a strided convolution of a batch needs a fixed height")
+    _ONE_TRANSPOSED_IMAGE.require(not conv.transposed)
+    _FIXED_HEIGHT.require(isinstance(height, int) or step == 1)
     # Each image must start on a row that the stride lands on.
     filler = -(bound(height) + 2 * margin) % step
     pitch: Size = height + 2 * margin + filler
@@ -132,15 +156,15 @@ def _merge_groups(conv: Filter, count: int) -> Filter:
     if count == 1:
         return conv
     rows, columns, *taps = conv.weight.bounds
-    require(
-        rows * columns * count * math.prod(taps) <= 2**24, "its groups are too many to merge for the shader"
-    )
-    blocks = conv.weight.data.reshape(conv.groups // count, count, rows // conv.groups, columns, *taps)
-    merged = blocks.new_zeros(*blocks.shape[:3], count, columns, *taps)
-    merged.diagonal(dim1=1, dim2=3).copy_(blocks.movedim(1, -1))
-    return replace(
-        conv, weight=Constant(merged.view(rows, count * columns, *taps)), groups=conv.groups // count
-    )
+    _FEW_GROUPS.require(rows * columns * count * math.prod(taps) <= 2**24)
+
+    def merge(weight: torch.Tensor) -> torch.Tensor:
+        blocks = weight.reshape(conv.groups // count, count, rows // conv.groups, columns, *taps)
+        merged = blocks.new_zeros(*blocks.shape[:3], count, columns, *taps)
+        merged.diagonal(dim1=1, dim2=3).copy_(blocks.movedim(1, -1))
+        return merged.view(rows, count * columns, *taps)
+
+    return replace(conv, weight=Weight.derive(merge, conv.weight), groups=conv.groups // count)
 
 
 def _undilated(conv: Filter) -> Filter:
@@ -148,6 +172,10 @@ def _undilated(conv: Filter) -> Filter:
     if conv.dilation == [1, 1]:
         return conv
     (down, across), (rows, columns, height, width) = conv.dilation, conv.weight.bounds
-    spread = conv.weight.data.new_zeros(rows, columns, (height - 1) * down + 1, (width - 1) * across + 1)
-    spread[:, :, ::down, ::across] = conv.weight.data
-    return replace(conv, weight=Constant(spread), dilation=[1, 1])
+
+    def spread(weight: torch.Tensor) -> torch.Tensor:
+        gapped = weight.new_zeros(rows, columns, (height - 1) * down + 1, (width - 1) * across + 1)
+        gapped[:, :, ::down, ::across] = weight
+        return gapped
+
+    return replace(conv, weight=Weight.derive(spread, conv.weight), dilation=[1, 1])

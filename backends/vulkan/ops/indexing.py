@@ -1,67 +1,74 @@
 """Reading elements by index."""
 
+from functools import partial
+
 import torch
 
-from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Constant, Operand
+from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.pointwise import broadcast_shape
 from ptekit.backends.vulkan.ops.arithmetic import add, binary, multiply
-from ptekit.backends.vulkan.ops.creation import as_tensor
+from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.creation import SHORT_RANGE, as_tensor
 from ptekit.backends.vulkan.ops.movement import broadcast, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
-from ptekit.exir_ext.graph.sizes import bound, product
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.graph.sizes import Shape, bound, product
+from ptekit.exir_ext.verdict import Condition
+
+_HAS_AXIS = Condition("its input has no axis")
+_FIXED_AXES = Condition("the axes that it flips must have fixed sizes")
+_NEIGHBOURS = Condition("its indexed axes must be neighbours")
+_NO_MASK = Condition("a mask is no index")
 
 INDEXING = (aten.embedding.default, aten.index_select.default)
 
 
 @lowers(aten.embedding.default)
-def embedding(graph: Builder, table: Operand, indices: Operand, *_: object) -> Operand:
-    if isinstance(table, Constant) and table.dtype == torch.float32:
+def embedding(graph: Builder, table: Operand, indices: Operand, *_: object, shape: Shape) -> Operand:
+    if isinstance(table, Weight) and table.dtype == torch.float32:
         return graph.call("aten.embedding.default", table, indices, -1, False, False)
-    return view(graph, index_select(graph, table, 0, indices), graph.result)
+    return view(graph, index_select(graph, table, 0, indices), shape)
 
 
-@lowers(aten.gather.default)
+@lowers(aten.gather.default, given=[_HAS_AXIS])
 def gather(graph: Builder, x: Operand, axis: int, indices: Operand, *_: object) -> Operand:
-    require(x.rank > 0, "its input has no axis")
+    _HAS_AXIS.require(x.rank > 0)
     return graph.call("aten.gather.default", x, axis % x.rank, indices, False)
 
 
-@lowers(aten.index_select.default)
+@lowers(aten.index_select.default, given=[_HAS_AXIS])
 def index_select(graph: Builder, x: Operand, axis: int, indices: Operand) -> Operand:
     """By `gather`, since the runtime's own `index_select` never resizes its result."""
-    require(x.rank > 0, "its input has no axis")
+    _HAS_AXIS.require(x.rank > 0)
     axis, count = axis % x.rank, product(indices.shape)
     along = view(graph, indices, (count, *[1] * (x.rank - axis - 1)))
     return gather(graph, x, axis, broadcast(graph, along, (*x.shape[:axis], count, *x.shape[axis + 1 :])))
 
 
-@lowers(aten.flip.default)
+@lowers(aten.flip.default, given=[_FIXED_AXES])
 def flip(graph: Builder, x: Operand, axes: list[int]) -> Operand:
     for axis in axes if x.rank else ():
-        require(isinstance(x.shape[axis], int), "the axes that it flips must have fixed sizes")
+        _FIXED_AXES.require(isinstance(x.shape[axis], int))
         x = index_select(
-            graph, x, axis, Constant(torch.arange(bound(x.shape[axis]), dtype=torch.int32).flip(0))
+            graph, x, axis, Weight.of(torch.arange(bound(x.shape[axis]), dtype=torch.int32).flip(0))
         )
     return x
 
 
-@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, given=[_NEIGHBOURS, _NO_MASK, SHORT_RANGE])
 def index(graph: Builder, x: Operand, given: list[Operand | None]) -> Operand:
     """Index tensors on neighbouring axes become one index into those axes, flattened."""
     axes = [axis for axis, indices in enumerate(given) if indices is not None]
     tensors = [indices for indices in given if indices is not None]
-    require(axes == list(range(axes[0], axes[-1] + 1)), "its indexed axes must be neighbours")
-    require(all(indices.dtype in (torch.int32, torch.int64) for indices in tensors), "a mask is no index")
+    _NEIGHBOURS.require(axes == list(range(axes[0], axes[-1] + 1)))
+    _NO_MASK.require(all(indices.dtype in (torch.int32, torch.int64) for indices in tensors))
     before, indexed, after = x.shape[: axes[0]], x.shape[axes[0] : axes[-1] + 1], x.shape[axes[-1] + 1 :]
 
     flat: Operand | None = None
     for indices, size in zip(tensors, indexed, strict=True):
         length = view(graph, as_tensor(graph, size), ())
-        if isinstance(indices, Constant) and isinstance(size, int):
-            wrapped: Operand = Constant(indices.data % size)
+        if isinstance(indices, Weight) and isinstance(size, int):
+            wrapped: Operand = Weight.derive(partial(torch.remainder, other=size), indices)
         else:
             wrapped = add(
                 graph, indices, multiply(graph, binary(graph, "aten.lt.Tensor", indices, 0), length)

@@ -1,9 +1,9 @@
 """Comparisons, masks, and choosing by a mask."""
 
 import torch
+from torch._ops import OpOverload
 
-from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Operand
+from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.ops.arithmetic import (
     Term,
     add,
@@ -14,16 +14,18 @@ from ptekit.backends.vulkan.ops.arithmetic import (
     multiply,
     subtract,
 )
+from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import view, with_rank
 from ptekit.backends.vulkan.ops.reduction import MAX, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.exir_ext.graph.operators import aten, aten_op
+from ptekit.exir_ext.graph.operators import aten
+from ptekit.exir_ext.graph.sizes import Shape
 
 
 @lowers(aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor)
 @lowers(aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar)
-def order(graph: Builder, left: Term, right: Term) -> Operand:
-    return compare(graph, aten_op(graph.node).overloadpacket.__name__, left, right)
+def order(graph: Builder, left: Term, right: Term, *, op: OpOverload) -> Operand:
+    return compare(graph, op.overloadpacket.__name__, left, right)
 
 
 def compare(graph: Builder, relation: str, left: Term, right: Term) -> Operand:
@@ -57,17 +59,17 @@ def negation(graph: Builder, x: Operand) -> Operand:
 
 
 @lowers(aten.any.dim)
-def any_along(graph: Builder, x: Operand, axis: int, _: bool) -> Operand:
+def any_along(graph: Builder, x: Operand, axis: int, _: bool, *, shape: Shape) -> Operand:
     flags = graph.cast(graph.cast(x, torch.bool), torch.float32)
-    return graph.cast(view(graph, reduce(graph, MAX, flags, [axis]), graph.result), torch.bool)
+    return graph.cast(view(graph, reduce(graph, MAX, flags, [axis]), shape), torch.bool)
 
 
 @lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
-def where(graph: Builder, condition: Operand, chosen: Term, other: Term) -> Operand:
-    if graph.dtype != torch.float32:
+def where(graph: Builder, condition: Operand, chosen: Term, other: Term, *, dtype: torch.dtype) -> Operand:
+    if dtype != torch.float32:
         # The shader takes floats only. Whole numbers have no infinity to spoil a product.
         picked = add(graph, multiply(graph, subtract(graph, chosen, other), condition), other)
-        return graph.cast(picked, graph.dtype)
+        return graph.cast(picked, dtype)
     operands = [
         graph.cast(condition, torch.bool),
         *(graph.cast(term, torch.float32) for term in (chosen, other)),
@@ -77,10 +79,10 @@ def where(graph: Builder, condition: Operand, chosen: Term, other: Term) -> Oper
 
 
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def masked_fill(graph: Builder, x: Operand, mask: Operand, value: Term) -> Operand:
-    return where(graph, mask, value, x)
+def masked_fill(graph: Builder, x: Operand, mask: Operand, value: Term, *, dtype: torch.dtype) -> Operand:
+    return where(graph, mask, value, x, dtype=dtype)
 
 
 @lowers(aten.trunc.default)
-def truncate(graph: Builder, x: Operand) -> Operand:
-    return where(graph, compare(graph, "lt", x, 0), ceil(graph, x), floor(graph, x))
+def truncate(graph: Builder, x: Operand, *, dtype: torch.dtype) -> Operand:
+    return where(graph, compare(graph, "lt", x, 0), ceil(graph, x), floor(graph, x), dtype=dtype)

@@ -1,35 +1,34 @@
 """Linear layers and matrix products."""
 
-from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Constant, Operand
+from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.matrix import LINEAR, linear_takes
 from ptekit.backends.vulkan.kernels.movement import VIEW
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply
+from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import transpose, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import product
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.verdict import Condition
+
+_MATRIX_WEIGHT = Condition("its weight must be a matrix")
 
 
-@lowers(aten.linear.default)
+@lowers(aten.linear.default, given=[_MATRIX_WEIGHT])
 def linear(graph: Builder, x: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
-    require(weight.rank == 2, "its weight must be a matrix")
+    _MATRIX_WEIGHT.require(weight.rank == 2)
     shape = (*x.shape[:-1], weight.shape[0])
-    if not isinstance(weight, Constant):
+    if not isinstance(weight, Weight):
         rows = view(graph, x, (product(x.shape[:-1]), x.shape[-1]))
         result = graph.call("aten.mm.default", rows, transpose(graph, weight))
     else:
         # A view that only regroups rows can come after instead, where it often meets its inverse.
-        if (
-            (viewed := graph.source(x, VIEW))
-            and viewed[0].size(-1) == x.shape[-1]
-            and linear_takes(viewed[0])
-        ):
-            x = viewed[0]
+        viewed = graph.source(x, VIEW)
+        if viewed and viewed["x"].size(-1) == x.shape[-1] and linear_takes(viewed["x"]):
+            x = viewed["x"]
         elif not linear_takes(x):
             x = view(graph, x, (product(x.shape[:-2]), x.size(-2), x.shape[-1]))
-        is_fused = isinstance(bias, Constant) and bias.shape == weight.shape[:1]
+        is_fused = isinstance(bias, Weight) and bias.shape == weight.shape[:1]
         result = graph.call(LINEAR, x, weight, bias if is_fused else None)
         bias = None if is_fused else bias
     unbiased = view(graph, result, shape)
@@ -38,7 +37,7 @@ def linear(graph: Builder, x: Operand, weight: Operand, bias: Operand | None = N
 
 @lowers(aten.mm.default)
 def mm(graph: Builder, left: Operand, right: Operand, bias: Operand | None = None) -> Operand:
-    if isinstance(right, Constant):
+    if isinstance(right, Weight):
         return linear(graph, left, transpose(graph, right), bias)
     result = graph.call("aten.mm.default", left, right)
     return result if bias is None else add(graph, result, bias)

@@ -4,16 +4,23 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
+from torch.fx import Node
 
-from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Constant, Operand
+from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.movement import PERMUTE, SLICE, VIEW
+from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten, first_input
-from ptekit.exir_ext.graph.programs import is_contiguous
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
+from ptekit.exir_ext.torch_internals import is_contiguous
 from ptekit.exir_ext.transforms.views import RESHAPES
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.verdict import Condition
+
+_ONLY_A_VIEW = Condition("only strides that amount to a view are lowered")
+_FIXED_STEP = Condition("its step must be a fixed number")
+_WITHIN_AXIS = Condition("it may reach past a dynamic size")
+_FIXED_INDEX = Condition("its index must be a fixed number")
+_FIXED_SIZES = Condition("its sizes must be fixed numbers")
 
 # PyTorch writes an open end as the largest int64.
 _OPEN_END = 2**62
@@ -21,17 +28,17 @@ _OPEN_END = 2**62
 
 @lowers(aten.clone.default, aten.contiguous.default, aten.alias.default, aten.detach.default)
 @lowers(aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.lift_fresh.default, aten._to_copy.default)
-def identity(graph: Builder, x: Operand, *_: object) -> Operand:
-    """Nothing writes to a tensor twice, so only a change of dtype is work."""
-    return graph.cast(x, graph.dtype)
+def identity(graph: Builder, x: Operand, *_: object, dtype: torch.dtype) -> Operand:
+    """The program is functional, so only a change of dtype is work."""
+    return graph.cast(x, dtype)
 
 
 def view(graph: Builder, x: Operand, shape: Shape) -> Operand:
     if source := graph.source(x, VIEW):
-        x = source[0]
+        x = source["x"]
     if x.shape == shape:
         return x
-    if isinstance(x, Constant):
+    if isinstance(x, Weight):
         return graph.reshaped(x, tuple(map(bound, shape)))
     # The runtime works out one size for itself, which saves looking it up.
     unknown = [size for size in shape if not graph.knows(size)]
@@ -46,28 +53,27 @@ def view(graph: Builder, x: Operand, shape: Shape) -> Operand:
 
 
 @lowers(*RESHAPES)
-def reshape(graph: Builder, x: Operand, *_: object) -> Operand:
-    return view(graph, x, graph.result)
+def reshape(graph: Builder, x: Operand, *_: object, shape: Shape) -> Operand:
+    return view(graph, x, shape)
 
 
-@lowers(aten.as_strided.default)
-def as_strided(graph: Builder, x: Operand, _: object, __: object, offset: int | None) -> Operand:
-    source, result = first_input(graph.node).meta["val"], graph.node.meta["val"]
-    in_order = is_contiguous(source) and is_contiguous(result) and product(x.shape) == product(graph.result)
-    require(
-        in_order and not offset and source.storage_offset() == 0,
-        "only strides that amount to a view are lowered",
-    )
-    return view(graph, x, graph.result)
+@lowers(aten.as_strided.default, given=[_ONLY_A_VIEW])
+def as_strided(
+    graph: Builder, x: Operand, _: object, __: object, offset: int | None, *, node: Node, shape: Shape
+) -> Operand:
+    source, result = first_input(node).meta["val"], node.meta["val"]
+    in_order = is_contiguous(source) and is_contiguous(result) and product(x.shape) == product(shape)
+    _ONLY_A_VIEW.require(in_order and not offset and source.storage_offset() == 0)
+    return view(graph, x, shape)
 
 
 @lowers(aten.permute.default)
 def permute(graph: Builder, x: Operand, axes: Sequence[int]) -> Operand:
     order = [axis % x.rank for axis in axes]
-    if isinstance(x, Constant):
-        return Constant(x.data.permute(order))
+    if isinstance(x, Weight):
+        return Weight.derive(lambda weight: weight.permute(order), x)
     if source := graph.source(x, PERMUTE):
-        x, order = source[0], [source[1][axis] for axis in order]
+        x, order = source["x"], [source["axes"][axis] for axis in order]
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
         # Only axes of size 1 move, and a view merges with those around it.
@@ -90,50 +96,49 @@ def take(graph: Builder, x: Operand, axis: int, start: Size, end: Size | None, s
     return graph.call(SLICE, x, axis % x.rank, start, end, step)
 
 
-@lowers(aten.slice.Tensor)
+@lowers(aten.slice.Tensor, given=[_FIXED_STEP, _WITHIN_AXIS])
 def slice_axis(
-    graph: Builder, x: Operand, axis: int, start: Size | None, end: Size | None, step: int
+    graph: Builder, x: Operand, axis: int, start: Size | None, end: Size | None, step: int, *, shape: Shape
 ) -> Operand:
     start, length = start or 0, x.shape[axis]
-    require(isinstance(step, int), "its step must be a fixed number")
+    _FIXED_STEP.require(isinstance(step, int))
     if isinstance(length, int) and isinstance(start, int) and isinstance(end, int | None):
         return take(graph, x, axis, *slice(start, end, step).indices(length))
     end = None if isinstance(end, int) and end >= _OPEN_END else end
     result = take(graph, x, axis, start, end, step)
     # PyTorch's formula for the length is the plain one only where it has proved that nothing is clipped.
-    require(
-        (start, end) == (0, None) or result.shape[axis] == graph.result[axis],
-        "it may reach past a dynamic size",
-    )
+    _WITHIN_AXIS.require((start, end) == (0, None) or result.shape[axis] == shape[axis])
     return result
 
 
-@lowers(aten.select.int)
-def select(graph: Builder, x: Operand, axis: int, index: Size) -> Operand:
+@lowers(aten.select.int, given=[_FIXED_INDEX])
+def select(graph: Builder, x: Operand, axis: int, index: Size, *, shape: Shape) -> Operand:
     """By a slice, since the runtime's `select` rejects valid shapes."""
-    require(isinstance(index, int), "its index must be a fixed number")
-    return view(graph, take(graph, x, axis, index, None if index == -1 else index + 1), graph.result)
+    _FIXED_INDEX.require(isinstance(index, int))
+    return view(graph, take(graph, x, axis, index, None if index == -1 else index + 1), shape)
 
 
-@lowers(aten.split_with_sizes.default)
+@lowers(aten.split_with_sizes.default, given=[_FIXED_SIZES])
 def split(graph: Builder, x: Operand, sizes: list[Size], axis: int) -> list[Operand]:
-    require(all(isinstance(size, int) for size in sizes), "its sizes must be fixed numbers")
+    _FIXED_SIZES.require(all(isinstance(size, int) for size in sizes))
     return [take(graph, x, axis, end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 @lowers(aten.cat.default)
-def cat(graph: Builder, parts: list[Operand], axis: int) -> Operand:
-    parts = [graph.cast(part, graph.dtype) for part in parts if 0 not in part.shape]
+def cat(graph: Builder, parts: list[Operand], axis: int, *, dtype: torch.dtype, shape: Shape) -> Operand:
+    parts = [graph.cast(part, dtype) for part in parts if 0 not in part.shape]
     if len(parts) == 1:
         return parts[0]
-    if graph.dtype == torch.bool:
+    if dtype == torch.bool:
         parts = [graph.cast(part, torch.int32) for part in parts]
     axis %= parts[0].rank
     if parts[0].rank > 4:
-        shapes = [(product(part.shape[:axis]), product(part.shape[axis:])) for part in parts]
-        parts, axis = [view(graph, part, shape) for part, shape in zip(parts, shapes, strict=True)], 1
-    joined = graph.cast(graph.call("aten.cat.default", parts, axis), graph.dtype)
-    return joined if joined.rank == len(graph.result) else view(graph, joined, graph.result)
+        parts = [
+            view(graph, part, (product(part.shape[:axis]), product(part.shape[axis:]))) for part in parts
+        ]
+        axis = 1
+    joined = graph.cast(graph.call("aten.cat.default", parts, axis), dtype)
+    return joined if joined.rank == len(shape) else view(graph, joined, shape)
 
 
 def broadcast(graph: Builder, x: Operand, shape: Shape) -> Operand:
@@ -149,8 +154,8 @@ def with_rank(graph: Builder, x: Operand, rank: int) -> Operand:
 
 
 @lowers(aten.expand.default)
-def expand(graph: Builder, x: Operand, *_: object) -> Operand:
-    return broadcast(graph, x, graph.result)
+def expand(graph: Builder, x: Operand, *_: object, shape: Shape) -> Operand:
+    return broadcast(graph, x, shape)
 
 
 @lowers(aten.constant_pad_nd.default)

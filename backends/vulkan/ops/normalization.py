@@ -1,20 +1,29 @@
 """Layer norm, and the batch norms that no convolution absorbed."""
 
-import torch
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Constant, Operand
-from ptekit.backends.vulkan.kernels.reduction import RMS_NORM
+import torch
+from torch.fx import Node
+
+from ptekit.backends.vulkan.ir import Operand, Weight
+from ptekit.backends.vulkan.kernels.reduction import FEW_ENOUGH_ROWS, RMS_NORM
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract
+from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import arguments, aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.transforms.batch_norm import BATCH_NORMS, scale_and_shift
-from ptekit.exir_ext.verdict import Refusal, require
+from ptekit.exir_ext.verdict import Condition, Refusal
+
+_FIXED_SIZES = Condition("the sizes that it normalises must be fixed")
+_ONE_FIXED_AXIS = Condition("it must normalise one axis, of fixed size")
+_RUNNING_STATISTICS = Condition("only running statistics are lowered, not those of the batch")
 
 
-@lowers(aten.layer_norm.default, aten.native_layer_norm.default)
+@lowers(aten.layer_norm.default, aten.native_layer_norm.default, given=[_FIXED_SIZES])
 def layer_norm(
     graph: Builder,
     x: Operand,
@@ -25,33 +34,33 @@ def layer_norm(
     *_: object,
 ) -> Operand:
     width = product(tuple(sizes))
-    require(isinstance(width, int), "the sizes that it normalises must be fixed")
+    _FIXED_SIZES.require(isinstance(width, int))
     rows = view(graph, x, (*x.shape[: -len(sizes)], width))
 
     def normalise(weight: Operand | None, bias: Operand | None) -> Operand:
-        weight = view(graph, weight, (width,)) if weight else Constant(torch.ones(bound(width)))
-        bias = view(graph, bias, (width,)) if bias else Constant(torch.zeros(bound(width)))
+        weight = view(graph, weight, (width,)) if weight else Weight.of(torch.ones(bound(width)))
+        bias = view(graph, bias, (width,)) if bias else Weight.of(torch.zeros(bound(width)))
         return view(
             graph, graph.call("aten.native_layer_norm.default", rows, [width], weight, bias, eps), x.shape
         )
 
-    if isinstance(weight, Constant | None) and isinstance(bias, Constant | None):
+    if isinstance(weight, Weight | None) and isinstance(bias, Weight | None):
         return normalise(weight, bias)
     return _affine(graph, normalise(None, None), weight, bias)
 
 
-@lowers(aten.rms_norm.default)
+@lowers(aten.rms_norm.default, given=[_ONE_FIXED_AXIS, FEW_ENOUGH_ROWS])
 def rms_norm(
     graph: Builder, x: Operand, sizes: list[Size], weight: Operand | None, eps: float | None
 ) -> Operand:
-    require(len(sizes) == 1 and isinstance(sizes[0], int), "it must normalise one axis, of fixed size")
-    is_fused = isinstance(weight, Constant)
-    scale = weight if is_fused else Constant(torch.ones(bound(sizes[0])))
+    _ONE_FIXED_AXIS.require(len(sizes) == 1 and isinstance(sizes[0], int))
+    is_fused = isinstance(weight, Weight)
+    scale = weight if is_fused else Weight.of(torch.ones(bound(sizes[0])))
     normalised = graph.call(RMS_NORM, x, scale, torch.finfo(torch.float32).eps if eps is None else eps)
     return _affine(graph, normalised, None if is_fused else weight, None)
 
 
-@lowers(*BATCH_NORMS)
+@lowers(*BATCH_NORMS, given=[_RUNNING_STATISTICS])
 def batch_norm(
     graph: Builder,
     x: Operand,
@@ -60,16 +69,16 @@ def batch_norm(
     mean: Operand | None,
     var: Operand | None,
     *_: object,
+    node: Node,
 ) -> Operand:
-    args = arguments(graph.node)
+    args = arguments(node)
     if mean is None or var is None or args.get("training"):
-        raise Refusal("only running statistics are lowered, not those of the batch")
+        raise Refusal(_RUNNING_STATISTICS.reason)
     per_channel: Shape = (x.shape[1], *[1] * (x.rank - 2))
     statistics = (weight, bias, mean, var)
-    if all(isinstance(value, Constant | None) for value in statistics):
-        data = [value.data if isinstance(value, Constant) else None for value in statistics]
-        folded = scale_and_shift(data, args["eps"])
-        return _affine(graph, x, *(view(graph, Constant(values.float()), per_channel) for values in folded))
+    if all(isinstance(value, Weight | None) for value in statistics):
+        folded = _scale_and_shift(statistics, args["eps"])
+        return _affine(graph, x, *(view(graph, values, per_channel) for values in folded))
 
     centred = subtract(graph, x, view(graph, mean, per_channel))
     scale = graph.call("aten.rsqrt.default", add(graph, var, args["eps"]))
@@ -80,6 +89,17 @@ def batch_norm(
         weight and view(graph, weight, per_channel),
         bias and view(graph, bias, per_channel),
     )
+
+
+def _scale_and_shift(statistics: Sequence[Any], eps: float) -> list[Weight]:
+    """`statistics` are weights, or None."""
+    given = [value for value in statistics if value is not None]
+
+    def compute(index: int, *tensors: torch.Tensor) -> torch.Tensor:
+        values = dict(zip(given, tensors, strict=True))
+        return scale_and_shift([values.get(value) for value in statistics], eps)[index].float()
+
+    return [Weight.derive(partial(compute, index), *given) for index in range(2)]
 
 
 def _affine(graph: Builder, x: Operand, scale: Operand | None, shift: Operand | None) -> Operand:

@@ -4,18 +4,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
-from ptekit.backends.vulkan.builder import Builder
-from ptekit.backends.vulkan.graph import Constant, Operand
+from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.ops.arithmetic import divide
+from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.matrix import linear
 from ptekit.backends.vulkan.ops.movement import transpose, view
 from ptekit.backends.vulkan.ops.reduction import MAX, MEAN, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.exir_ext.graph.operators import aten, aten_op
-from ptekit.exir_ext.graph.sizes import Size, bound, product
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.graph.operators import aten
+from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
+from ptekit.exir_ext.verdict import Condition
+
+_FIXED_IMAGE = Condition("the sizes of its image must be fixed")
+_WINDOWS_ON_IMAGE = Condition("a window lies wholly in the padding")
+
+
+_PLANE, _VOLUME = range(-2, 0), range(-3, 0)
+_ADAPTIVE_IN_3D = (
+    aten.adaptive_avg_pool3d.default,
+    aten._adaptive_avg_pool3d.default,
+    aten.adaptive_max_pool3d.default,
+)
 
 
 @lowers(aten.max_pool2d.default, aten.max_pool2d_with_indices.default)
@@ -41,13 +53,15 @@ def average_pool(
     )
 
 
-@lowers(aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default)
-@lowers(aten.adaptive_avg_pool3d.default, aten._adaptive_avg_pool3d.default)
-def adaptive_average_pool(graph: Builder, x: Operand, _: list[Size]) -> Operand:
-    axes = _image_axes(graph)
-    if all(graph.result[axis] == 1 for axis in axes):
+@lowers(aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default, given=[_FIXED_IMAGE])
+@lowers(aten.adaptive_avg_pool3d.default, aten._adaptive_avg_pool3d.default, given=[_FIXED_IMAGE])
+def adaptive_average_pool(
+    graph: Builder, x: Operand, _: list[Size], *, op: OpOverload, shape: Shape
+) -> Operand:
+    axes = _image_axes(op)
+    if all(shape[axis] == 1 for axis in axes):
         return reduce(graph, MEAN, x, axes)
-    sizes = [_lengths(graph, x, axis) for axis in axes]
+    sizes = [_lengths(x, shape, axis) for axis in axes]
     if len(axes) == 2 and all(old % new == 0 for old, new in sizes):
         window = [old // new for old, new in sizes]
         return x if window == [1, 1] else average_pool(graph, x, window, window, [0], False, True, None)
@@ -56,7 +70,7 @@ def adaptive_average_pool(graph: Builder, x: Operand, _: list[Size]) -> Operand:
     return x
 
 
-@lowers(aten.avg_pool3d.default)
+@lowers(aten.avg_pool3d.default, given=[_FIXED_IMAGE])
 def average_pool_3d(
     graph: Builder,
     x: Operand,
@@ -66,29 +80,33 @@ def average_pool_3d(
     ceil_mode: bool,
     counts_padding: bool,
     divisor: int | None,
+    *,
+    shape: Shape,
 ) -> Operand:
-    for axis in _image_axes(graph):
+    for axis in _VOLUME:
         length, step, margin = (_per_axis(values, 3)[axis] for values in (window, stride or window, padding))
-        units = torch.eye(_lengths(graph, x, axis)[0])[:, None]
+        units = torch.eye(_lengths(x, shape, axis)[0])[:, None]
         settings = [1, length], [1, step], [0, margin], ceil_mode, counts_padding, divisor and 1
         x = _mix_along(graph, x, axis, aten.avg_pool2d(units, *settings)[:, 0])
     return divide(graph, x, divisor) if divisor else x
 
 
-@lowers(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def adaptive_max_pool(graph: Builder, x: Operand, _: list[Size]) -> Operand:
-    for axis in _image_axes(graph):
-        if graph.result[axis] == 1:
+@lowers(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default, given=[_FIXED_IMAGE])
+def adaptive_max_pool(graph: Builder, x: Operand, _: list[Size], *, op: OpOverload, shape: Shape) -> Operand:
+    for axis in _image_axes(op):
+        if shape[axis] == 1:
             x = reduce(graph, MAX, x, [axis])
         else:
-            old, new = _lengths(graph, x, axis)
+            old, new = _lengths(x, shape, axis)
             x = _largest(
                 graph, x, axis, [range(at * old // new, -(-(at + 1) * old // new)) for at in range(new)]
             )
     return x
 
 
-@lowers(aten.max_pool3d.default, aten.max_pool3d_with_indices.default)
+@lowers(
+    aten.max_pool3d.default, aten.max_pool3d_with_indices.default, given=[_FIXED_IMAGE, _WINDOWS_ON_IMAGE]
+)
 def max_pool_3d(
     graph: Builder,
     x: Operand,
@@ -97,12 +115,14 @@ def max_pool_3d(
     padding: list[int],
     dilation: list[int],
     _: bool,
+    *,
+    shape: Shape,
 ) -> Operand:
-    for axis in _image_axes(graph):
+    for axis in _VOLUME:
         length, step, margin, gap = (
             _per_axis(values, 3)[axis] for values in (window, stride or window, padding, dilation)
         )
-        old, new = _lengths(graph, x, axis)
+        old, new = _lengths(x, shape, axis)
         taps = [range(at * step - margin, at * step - margin + gap * length, gap) for at in range(new)]
         x = _largest(graph, x, axis, [[tap for tap in each if 0 <= tap < old] for each in taps])
     return x
@@ -110,31 +130,33 @@ def max_pool_3d(
 
 def _largest(graph: Builder, x: Operand, axis: int, windows: Sequence[Sequence[int]]) -> Operand:
     """The maximum over each window of positions. Short ones repeat their last, which changes nothing."""
-    require(all(windows), "a window lies wholly in the padding")
+    _WINDOWS_ON_IMAGE.require(all(windows))
     longest = max(map(len, windows))
     positions = [window[min(tap, len(window) - 1)] for window in windows for tap in range(longest)]
     rows = transpose(graph, x, axis, -1)
-    taps = index_select(graph, rows, -1, Constant(torch.tensor(positions, dtype=torch.int32)))
+    taps = index_select(graph, rows, -1, Weight.of(torch.tensor(positions, dtype=torch.int32)))
     largest = reduce(graph, MAX, view(graph, taps, (product(rows.shape[:-1]), len(windows), longest)), [-1])
     return transpose(graph, view(graph, largest, (*rows.shape[:-1], len(windows))), axis, -1)
 
 
-def _image_axes(graph: Builder) -> range:
-    return range(-3 if "3d" in aten_op(graph.node).__name__ else -2, 0)
+def _image_axes(op: OpOverload) -> range:
+    return _VOLUME if op in _ADAPTIVE_IN_3D else _PLANE
 
 
-def _lengths(graph: Builder, x: Operand, axis: int) -> tuple[int, int]:
+def _lengths(x: Operand, shape: Shape, axis: int) -> tuple[int, int]:
     """Before and after."""
-    old, new = x.shape[axis], graph.result[axis]
-    require(isinstance(old, int) and isinstance(new, int), "the sizes of its image must be fixed")
+    old, new = x.shape[axis], shape[axis]
+    _FIXED_IMAGE.require(isinstance(old, int) and isinstance(new, int))
     return bound(old), bound(new)
 
 
-@lowers(aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec)
-def upsample(graph: Builder, x: Operand, sizes: list[Size] | None, *settings: Any) -> Operand:
+@lowers(aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec, given=[_FIXED_IMAGE])
+def upsample(
+    graph: Builder, x: Operand, sizes: list[Size] | None, *settings: Any, op: OpOverload, shape: Shape
+) -> Operand:
     """The runtime's nearest shader rounds unlike PyTorch, and its bilinear one ignores a given scale."""
-    op, (*align_corners, scales) = aten_op(graph.node), settings
-    (height, new_height), (width, new_width) = (_lengths(graph, x, axis) for axis in (-2, -1))
+    *align_corners, scales = settings
+    (height, new_height), (width, new_width) = (_lengths(x, shape, axis) for axis in (-2, -1))
     is_plain_scale = scales is None or (height * scales[0], width * scales[1]) == (new_height, new_width)
     if align_corners and is_plain_scale and 1 not in (new_height, new_width):
         return graph.call(str(op), x, [new_height, new_width], *align_corners, None)
@@ -145,13 +167,13 @@ def upsample(graph: Builder, x: Operand, sizes: list[Size] | None, *settings: An
             x = _mix_along(graph, x, axis, op(torch.eye(old)[None, :, None], *along)[0, :, 0])
         else:
             positions = op(torch.arange(float(old)).view(1, 1, 1, old), *along).flatten().int()
-            x = index_select(graph, x, axis, Constant(positions))
+            x = index_select(graph, x, axis, Weight.of(positions))
     return x
 
 
 def _mix_along(graph: Builder, x: Operand, axis: int, responses: torch.Tensor) -> Operand:
     """Applies a linear map to one axis. Row i of `responses` is what it makes of a 1 at position i."""
-    return transpose(graph, linear(graph, transpose(graph, x, axis, -1), Constant(responses.T)), axis, -1)
+    return transpose(graph, linear(graph, transpose(graph, x, axis, -1), Weight.of(responses.T)), axis, -1)
 
 
 def _per_axis(values: list[int] | int, rank: int = 2) -> list[int]:

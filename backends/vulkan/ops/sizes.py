@@ -1,21 +1,22 @@
-"""Dynamic sizes. These rules take the size to compute, then the node's arguments."""
+"""Dynamic sizes."""
 
 import operator
+from typing import Any
 
-from ptekit.backends.vulkan.builder import Builder
+from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.exir_ext.graph.operators import aten, aten_op
+from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Dynamic, Size
 
 
 @lowers(aten.sym_size.int)
-def size(graph: Builder, result: Dynamic, *_: object) -> Dynamic:
+def measure(graph: Builder, *_: object, size: Dynamic) -> Dynamic:
     # Refuses a size that no tensor has. The call is dropped again if nothing needs it.
-    graph.at_run_time(result)
-    return result
+    graph.at_run_time(size)
+    return size
 
 
 @lowers(operator.add, operator.sub, operator.mul, operator.floordiv)
-def arithmetic(graph: Builder, result: Dynamic, left: Size, right: Size) -> Dynamic:
-    graph.compute_size(aten_op(graph.node).__name__, left, right, result)
-    return result
+def arithmetic(graph: Builder, left: Size, right: Size, *, op: Any, size: Dynamic) -> Dynamic:
+    graph.compute_size(op.__name__, left, right, size)
+    return size

@@ -1,5 +1,5 @@
-"""Runs a serialized Vulkan graph on the CPU. It shares ptekit's assumptions about the runtime."""
+"""Runs a Vulkan graph on the CPU. It shares ptekit's assumptions about the runtime."""
 
-from ptekit.backends.vulkan.reference.interpreter import run_payload
+from ptekit.backends.vulkan.reference.interpreter import Interpreter, run_payload
 
-__all__ = ["run_payload"]
+__all__ = ["Interpreter", "run_payload"]

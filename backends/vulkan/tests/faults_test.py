@@ -6,11 +6,12 @@ from executorch.exir import to_edge
 from torch import nn
 
 from ptekit.backends.vulkan import VulkanBackend, backend
-from ptekit.backends.vulkan.deserialize import deserialize
-from ptekit.backends.vulkan.graph import Layout, Tensor
-from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.backends.vulkan.ir import Layout, Tensor, Weight
+from ptekit.backends.vulkan.passes import PASSES, Pass
+from ptekit.backends.vulkan.payload.deserialize import deserialize
+from ptekit.backends.vulkan.payload.serialize import serialize
 from ptekit.backends.vulkan.reference import run_payload
-from ptekit.backends.vulkan.serialize import serialize
+from ptekit.backends.vulkan.target import Target
 from ptekit.backends.vulkan.validate import InvalidGraph, validate
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import named_blobs
@@ -26,7 +27,6 @@ MODEL = seeded(
         linear=nn.Linear(8, 5),
     )
 )
-LIMITS = VulkanOptions().texture_limits
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def overwrite_live_tensor(graph):
 
 def alias_input_and_output(graph):
     tanh = call(graph, "tanh")
-    tanh.results[0].memory = tanh.args[0].memory = 99
+    tanh.results[0].memory = tanh.args["x"].memory = 99
 
 
 def share_a_weights_memory(graph):
@@ -65,7 +65,7 @@ def read_before_writing(graph):
 
 
 def leave_out_a_default(graph):
-    call(graph, "aten.add").args.pop()
+    call(graph, "aten.add").args.popitem()
 
 
 def misname_an_operator(graph):
@@ -82,7 +82,7 @@ def leave_output_unwritten(graph):
 
 def mix_packings(graph):
     tanh = call(graph, "tanh")
-    tanh.results[0].layout = Layout.WIDTH if tanh.args[0].layout is Layout.CHANNELS else Layout.CHANNELS
+    tanh.results[0].layout = Layout.WIDTH if tanh.args["x"].layout is Layout.CHANNELS else Layout.CHANNELS
 
 
 def convolve_into_a_buffer(graph):
@@ -95,18 +95,18 @@ def put_rank_5_in_a_texture(graph):
 
 def pad_a_large_depthwise_kernel(graph):
     conv = call(graph, "convolution")
-    conv.args[1], conv.args[4] = type(conv.args[1])(torch.ones(3, 1, 7, 7)), [3, 3]
+    conv.args |= {"weight": Weight.of(torch.ones(3, 1, 7, 7)), "padding": [3, 3]}
 
 
 def skip_the_prepack(graph):
-    call(graph, "aten.mul").args[1] = call(graph, "prepack").args[0]
+    call(graph, "aten.mul").args["right"] = call(graph, "prepack").args["weight"]
 
 
 def convolve_infinite_padding(graph):
     rsqrt, conv = call(graph, "rsqrt"), call(graph, "convolution")
     between = graph.calls[graph.calls.index(rsqrt) + 1 : graph.calls.index(conv)]
     graph.calls = [call for call in graph.calls if call not in between]
-    conv.args[0] = rsqrt.results[0]
+    conv.args["x"] = rsqrt.results[0]
     for earlier in graph.calls[: graph.calls.index(conv)]:
         for value in (*earlier.reads(), *earlier.results):
             value.layout = Layout.CHANNELS
@@ -134,7 +134,7 @@ BREAK_THE_CONTRACT = {
 
 
 def test_the_graph_is_good_to_begin_with(graph, compiled):
-    validate(graph, LIMITS)
+    validate(graph, Target())
     interpret(graph)
     assert serialize(graph)[0] == compiled.processed_bytes
 
@@ -143,7 +143,7 @@ def test_the_graph_is_good_to_begin_with(graph, compiled):
 def test_the_validator_catches(graph, plant, message):
     plant(graph)
     with pytest.raises(InvalidGraph, match=message):
-        validate(graph, LIMITS)
+        validate(graph, Target())
 
 
 @pytest.mark.parametrize("plant", CHANGE_THE_NUMBERS)
@@ -155,6 +155,7 @@ def test_the_interpreter_catches(graph, plant):
 
 @through_each_door
 def test_every_export_is_validated(door, monkeypatch):
-    monkeypatch.setattr(backend, "plan_memory", alias_input_and_output)
+    planting = Pass("planted", lambda graph, _: alias_input_and_output(graph))
+    monkeypatch.setattr(backend, "PASSES", (*PASSES, planting))
     with pytest.raises(InvalidGraph):
         door(export(MODEL, X))

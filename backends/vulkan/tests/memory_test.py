@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptekit
-from ptekit.backends.vulkan.allocation import Need, least_sizes, share_allocations, total_size
-from ptekit.backends.vulkan.memory import activation_bytes
+from ptekit.backends.vulkan.passes.allocation import Need, least_sizes, share_allocations, total_size
+from ptekit.backends.vulkan.passes.memory import activation_bytes
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.models import Function, randn
 from ptekit.tests.support.payloads import vulkan_graphs

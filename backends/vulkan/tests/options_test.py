@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ptekit.backends.vulkan.graph import Layout, Tensor
+from ptekit.backends.vulkan.ir import Layout, Tensor
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.doors import by_lower, by_transform_and_lower
 from ptekit.tests.support.models import Function, export, randn, seeded

@@ -7,7 +7,7 @@ from importlib.resources import files
 from torch import nn
 
 import ptekit
-from ptekit.backends.vulkan import wire
+from ptekit.backends.vulkan.payload import wire
 from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
 from ptekit.tests.support.doors import by_lower, through_each_door
 from ptekit.tests.support.models import Function, export, randn, seeded

@@ -2,14 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ptekit.backends.vulkan import wire
-from ptekit.backends.vulkan.graph import MAX_RANK, Call, Constant, Graph, SymInt, Tensor
-from ptekit.backends.vulkan.wire import BytesField, CallField, GraphField, TensorField, ValueField, ValueType
+from ptekit.backends.vulkan.ir import Call, Graph, State, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.ir.values import ForeignTensor
+from ptekit.backends.vulkan.kernels import KERNELS
+from ptekit.backends.vulkan.kernels.movement import PREPACK
+from ptekit.backends.vulkan.kernels.parameter import Kind
+from ptekit.backends.vulkan.payload import wire
+from ptekit.backends.vulkan.payload.wire import (
+    BytesField,
+    CallField,
+    GraphField,
+    TensorField,
+    ValueField,
+    ValueType,
+)
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.pte.flatbuffer import Damaged, Flatbuffer, Table
 
@@ -17,16 +27,11 @@ Bytes = bytes | memoryview
 
 _DTYPES = {number: dtype for dtype, number in wire.DTYPES.items()}
 _LAYOUTS = {numbers: layout for layout, numbers in wire.STORAGE.items()}
+# Far above what the runtime takes.
+_HIGHEST_RANK = 16
 # Each with its default.
 _NUMBERS = {ValueType.INT: ("q", 0), ValueType.DOUBLE: ("d", 0.0), ValueType.BOOL: ("?", False)}
 _LISTS = {ValueType.INT_LIST: "q", ValueType.DOUBLE_LIST: "d", ValueType.BOOL_LIST: "?"}
-
-
-@dataclass(eq=False)
-class ForeignTensor(Tensor):
-    """Has a layout that ptekit never chooses."""
-
-    storage: str = ""
 
 
 def deserialize(payload: Bytes, named_data: Mapping[str, Bytes] | None) -> Graph:
@@ -37,22 +42,19 @@ def deserialize(payload: Bytes, named_data: Mapping[str, Bytes] | None) -> Graph
         if named_data is None
         else [_weight(entry, inline, named_data) for entry in root.tables(GraphField.CONSTANTS)]
     )
+    entries = [
+        (entry.text(CallField.NAME), entry.numbers(CallField.ARGS, "i"))
+        for entry in root.tables(GraphField.CALLS)
+    ]
+    state = _state_ids(entries)
     values: list[Any] = []
     for entry in root.tables(GraphField.VALUES):
-        values.append(
-            _value(entry.number(ValueField.TYPE, "B"), entry.table(ValueField.VALUE), values, weights)
-        )
-
-    def call(entry: Table) -> Call:
-        *args, last = _pick(values, entry.numbers(CallField.ARGS, "i")) or [None]
-        results = last if isinstance(last, list) else [last]
-        return Call(
-            entry.text(CallField.NAME), args, [each for each in results if isinstance(each, Tensor | SymInt)]
-        )
+        value = _value(entry.number(ValueField.TYPE, "B"), entry.table(ValueField.VALUE), values, weights)
+        values.append(State(**vars(value)) if len(values) in state and type(value) is Tensor else value)
 
     return Graph(
         inputs=_pick(values, root.numbers(GraphField.INPUTS, "I")),
-        calls=[call(entry) for entry in root.tables(GraphField.CALLS)],
+        calls=[_call(name, _pick(values, ids)) for name, ids in entries],
         outputs=_pick(values, root.numbers(GraphField.OUTPUTS, "I")),
     )
 
@@ -73,6 +75,27 @@ def _open(payload: Bytes) -> tuple[Table, Flatbuffer]:
     if magic != wire.HEADER_MAGIC:
         raise Damaged("this is not a Vulkan delegate's payload")
     return Flatbuffer(whole.bytes(start, size)).root(), Flatbuffer(whole.bytes(data_start, data_size))
+
+
+def _call(name: str, values: list[Any]) -> Call:
+    *args, last = values or [None]
+    results = [
+        each for each in (last if isinstance(last, list) else [last]) if isinstance(each, Tensor | SymInt)
+    ]
+    if (kernel := KERNELS.get(name)) and len(args) == len(kernel.parameters):
+        return kernel.call(kernel.bind(*args), results)
+    return Call(name, {f"argument {position}": arg for position, arg in enumerate(args)}, results)
+
+
+def _state_ids(calls: list[tuple[str, list[int]]]) -> set[int]:
+    """The format has no mark for state. It is what is uploaded at first, and then written again."""
+    uploaded: set[int] = set()
+    written: set[int] = set()
+    for name, ids in calls:
+        (uploaded if name == PREPACK else written).update(ids[-1:])
+        parameters = KERNELS[name].parameters.values() if name in KERNELS else ()
+        written.update(index for index, each in zip(ids, parameters, strict=False) if each.kind is Kind.STATE)
+    return uploaded & written
 
 
 def _weight(entry: Table, inline: Flatbuffer, named_data: Mapping[str, Bytes]) -> Bytes:
@@ -109,15 +132,15 @@ def _value(kind: int, fields: Table | None, earlier: list[Any], weights: list[By
     return fields.number(0, *_NUMBERS[kind]) if kind in _NUMBERS else fields.numbers(0, _LISTS[kind])
 
 
-def _tensor(fields: Table, weights: list[Bytes] | None) -> Tensor | Constant:
+def _tensor(fields: Table, weights: list[Bytes] | None) -> Tensor | Weight:
     dtype, shape = (
         _DTYPES.get(fields.number(TensorField.DTYPE, "b")),
         tuple(fields.numbers(TensorField.DIMS, "I")),
     )
-    if dtype is None or len(shape) > 2 * MAX_RANK or math.prod(max(size, 1) for size in shape) >= 2**48:
+    if dtype is None or len(shape) > _HIGHEST_RANK or math.prod(max(size, 1) for size in shape) >= 2**48:
         raise Damaged("the Vulkan graph has a tensor of an impossible dtype or shape")
     if (constant := fields.number(TensorField.CONSTANT, "i")) >= 0:
-        return Constant(_constant(shape, dtype, None if weights is None else _pick(weights, [constant])[0]))
+        return _constant(shape, dtype, None if weights is None else _pick(weights, [constant])[0])
 
     storage, packing = (
         fields.number(slot, "B", wire.UNSPECIFIED) for slot in (TensorField.STORAGE, TensorField.PACKING)
@@ -130,10 +153,12 @@ def _tensor(fields: Table, weights: list[Bytes] | None) -> Tensor | Constant:
     return ForeignTensor(shape, None, memory, dtype, " ".join(words))
 
 
-def _constant(shape: tuple[int, ...], dtype: torch.dtype, data: Bytes | None) -> torch.Tensor:
+def _constant(shape: tuple[int, ...], dtype: torch.dtype, data: Bytes | None) -> Weight:
     size = math.prod(shape) * dtype.itemsize
-    if data is None or not size:
-        return torch.empty(shape, dtype=dtype, device="meta" if data is None else "cpu")
+    if data is None:
+        return Weight(shape, dtype)
+    if not size:
+        return Weight.of(torch.empty(shape, dtype=dtype))
     if len(data) < size:
         raise Damaged("a weight of the Vulkan graph is shorter than its shape")
-    return torch.frombuffer(bytearray(data[:size]), dtype=dtype).view(shape)
+    return Weight(shape, dtype, lambda: (torch.frombuffer(bytearray(data[:size]), dtype=dtype).view(shape),))

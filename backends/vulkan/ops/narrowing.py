@@ -2,38 +2,38 @@
 
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx import Node
 
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten_op
+from ptekit.exir_ext.torch_internals import is_fake, schema_of
 
 _INT32 = torch.iinfo(torch.int32)
 
 
-# So that a long chain of int64 calls is walked once, and not once for each of them.
-_known: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
+class WideValues:
+    def __init__(self) -> None:
+        # So that a long chain of int64 calls is walked once, and not once for each of them.
+        self._known: dict[Node, bool] = {}
 
-
-def needs_64_bits(node: Node, constants: Mapping[Node, torch.Tensor]) -> bool:
-    """A large number or constant enters this call, directly or through int64 tensors computed from it."""
-    pending = [node]
-    while pending:
-        current = pending[-1]
-        sources = list(filter(_is_int64, current.all_input_nodes))
-        if unknown := [source for source in sources if source not in _known]:
-            pending += unknown
-            continue
-        if current in constants:
-            values = _extremes(constants[current])
-        else:
-            values = _numbers(current) if sources or _is_int64(current) else []
-        _known[pending.pop()] = any(map(_is_large, values)) or any(_known[source] for source in sources)
-    return _known[node]
+    def reach(self, node: Node, constants: Mapping[Node, torch.Tensor]) -> bool:
+        """A large number or constant enters this call, directly or through int64 tensors computed from it."""
+        known, pending = self._known, [node]
+        while pending:
+            current = pending[-1]
+            sources = list(filter(_is_int64, current.all_input_nodes))
+            if unknown := [source for source in sources if source not in known]:
+                pending += unknown
+                continue
+            if current in constants:
+                values = _extremes(constants[current])
+            else:
+                values = _numbers(current) if sources or _is_int64(current) else []
+            known[pending.pop()] = any(map(_is_large, values)) or any(known[source] for source in sources)
+        return known[node]
 
 
 def _is_int64(node: Node) -> bool:
@@ -55,6 +55,6 @@ def _numbers(node: Node) -> list[Any]:
         return []
     args = arguments(node)
     values = (
-        arg.name for arg in op._schema.arguments if "Tensor" in str(arg.type) or "number" in str(arg.type)
+        arg.name for arg in schema_of(op).arguments if "Tensor" in str(arg.type) or "number" in str(arg.type)
     )
     return [args.get(name) for name in values]

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import torch
 
-from ptekit.backends.vulkan.graph import Layout
+from ptekit.backends.vulkan.ir import Layout
 
 # Four zero bytes, the magic, the header's length, then offset and size of the graph and of inline data.
 HEADER = struct.Struct("<4x4sHIIIQ")

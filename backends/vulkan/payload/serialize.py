@@ -17,9 +17,17 @@ from flatbuffers.number_types import (
     Uint64Flags,
 )
 
-from ptekit.backends.vulkan import wire
-from ptekit.backends.vulkan.graph import Call, Constant, Graph, SymInt, Tensor, identity
-from ptekit.backends.vulkan.wire import BytesField, CallField, GraphField, TensorField, ValueField, ValueType
+from ptekit.backends.vulkan.ir import Call, Graph, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.ir.graph import identity
+from ptekit.backends.vulkan.payload import wire
+from ptekit.backends.vulkan.payload.wire import (
+    BytesField,
+    CallField,
+    GraphField,
+    TensorField,
+    ValueField,
+    ValueType,
+)
 from ptekit.exir_ext.blobs import blob_of
 from ptekit.exir_ext.graph.sizes import bound
 
@@ -68,8 +76,9 @@ class _Writer:
         return bytes(self._out.Output())
 
     def _call(self, index: int, call: Call) -> int:
-        result = call.results[0] if len(call.results) == 1 else call.results
-        ids = [self._id(value) for value in (*call.args, result)]
+        # The last argument is the result, a list of several, or nothing.
+        result = call.results[0] if len(call.results) == 1 else call.results or None
+        ids = [self._id(value) for value in (*call.args.values(), result)]
         return self._table(
             {
                 CallField.NODE_ID: (Uint32Flags, index),
@@ -92,7 +101,7 @@ class _Writer:
 
     def _describe(self, value: Any) -> tuple[ValueType, Mapping[Any, Field]]:
         match value:
-            case Tensor() | Constant():
+            case Tensor() | Weight():
                 return ValueType.TENSOR, self._tensor(value)
             case SymInt():
                 return ValueType.SYM_INT, {0: (Int32Flags, bound(value.size))}
@@ -110,14 +119,14 @@ class _Writer:
             return ValueType.INT_LIST, {0: self._numbers(value, "<i8")}
         return ValueType.VALUE_LIST, {0: self._numbers([self._id(item) for item in value], "<i4")}
 
-    def _tensor(self, tensor: Tensor | Constant) -> dict[TensorField, Field]:
+    def _tensor(self, tensor: Tensor | Weight) -> dict[TensorField, Field]:
         memory = tensor.memory if isinstance(tensor, Tensor) else None
         fields: dict[TensorField, Field] = {
             TensorField.DTYPE: (Int8Flags, wire.DTYPES[tensor.dtype]),
             TensorField.DIMS: self._numbers(tensor.bounds, "<u4"),
             TensorField.CONSTANT: (
                 Int32Flags,
-                self._constant(tensor) if isinstance(tensor, Constant) else wire.NO_ID,
+                self._constant(tensor) if isinstance(tensor, Weight) else wire.NO_ID,
             ),
             TensorField.MEMORY: (Int32Flags, wire.NO_ID if memory is None else memory),
         }
@@ -129,8 +138,8 @@ class _Writer:
             fields |= {TensorField.STORAGE: (Uint8Flags, storage), TensorField.PACKING: (Uint8Flags, packing)}
         return fields
 
-    def _constant(self, constant: Constant) -> int:
-        key, data = blob_of(constant.data)
+    def _constant(self, constant: Weight) -> int:
+        key, data = blob_of(constant.dequantize())
         self.weights.setdefault(key, data)
         fields: dict[BytesField, Field] = {
             BytesField.OFFSET: (Uint64Flags, wire.NAMED_DATA),

@@ -1,0 +1,99 @@
+"""What one argument of a kernel must be."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+import torch
+
+from ptekit.backends.vulkan.ir import Layout, Operand, State, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.ir.encodings import Dense, Encoding
+from ptekit.exir_ext.graph.sizes import Dynamic
+
+
+class Kind(Enum):
+    """A description, and the types that fit it."""
+
+    # The layout pass uploads a weight that stands where a tensor must.
+    TENSOR = "a tensor", (Tensor, State, Weight)
+    STATE = "state", (State,)
+    MEASURED = "a tensor, of which only the shape is read", (Tensor, State)
+    WEIGHT = "a constant", (Weight,)
+    INT = "a fixed whole number", (int,)
+    NUMBER = "a fixed number", (int, float)
+    BOOL = "true or false", (bool,)
+    SIZE = "a size", (int, Dynamic, SymInt)
+    TEXT = "text", (str,)
+    NULL = "nothing", (type(None),)
+
+    def __init__(self, description: str, types: tuple[type, ...]) -> None:
+        self.description, self.types = description, types
+
+
+@dataclass(frozen=True)
+class Parameter:
+    kind: Kind
+    is_list: bool = False
+    is_optional: bool = False
+    # None is the dtype that the kernel computes in.
+    dtype: torch.dtype | None = None
+    # From the layout that the kernel works in to those that this argument may have, the best first.
+    layouts: Callable[[Layout], Sequence[Layout]] = lambda layout: (layout,)
+    # The builder decodes a weight that has any other.
+    encodings: tuple[type[Encoding], ...] = (Dense,)
+    # Whether its magnitude shows in the result even of a kernel that rescales.
+    keeps_its_scale: bool = False
+
+    @property
+    def is_operand(self) -> bool:
+        """Whether a shader finds it in GPU memory, in a layout that ptekit chooses."""
+        return self.kind in (Kind.TENSOR, Kind.STATE)
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it has the dtype that the kernel computes in."""
+        return self.dtype is None and (self.is_operand or self.kind is Kind.WEIGHT)
+
+    def admits(self, arg: Any) -> bool:
+        if arg is None and self.is_optional:
+            return True
+        return isinstance(arg, list) == self.is_list and all(
+            type(item) in self.kind.types
+            and (self.dtype is None or item.dtype == self.dtype)
+            and (not isinstance(item, Weight) or isinstance(item.encoding, self.encodings))
+            for item in (arg if self.is_list else [arg])
+        )
+
+    def tensors(self, arg: Any) -> Iterator[Operand]:
+        if arg is not None:
+            yield from arg if self.is_list else [arg]
+
+    def __str__(self) -> str:
+        text = self.kind.description + (f" of {self.dtype}" if self.dtype else "")
+        return f"{'a list, each item ' * self.is_list}{text}{', or nothing' * self.is_optional}"
+
+
+def optional(parameter: Parameter) -> Parameter:
+    return replace(parameter, is_optional=True)
+
+
+def list_of(parameter: Parameter) -> Parameter:
+    return replace(parameter, is_list=True)
+
+
+TENSOR = Parameter(Kind.TENSOR)
+INDICES = Parameter(Kind.TENSOR, dtype=torch.int32)
+MASK = Parameter(Kind.TENSOR, dtype=torch.bool)
+# The kernel writes to it.
+STATE = Parameter(Kind.STATE)
+MEASURED = Parameter(Kind.MEASURED)
+WEIGHT = Parameter(Kind.WEIGHT)
+INT = Parameter(Kind.INT)
+INTS = list_of(INT)
+NUMBER = Parameter(Kind.NUMBER)
+BOOL = Parameter(Kind.BOOL)
+SIZE = Parameter(Kind.SIZE)
+SIZES = list_of(SIZE)
+TEXT = Parameter(Kind.TEXT)
+NULL = Parameter(Kind.NULL)

@@ -1,0 +1,189 @@
+"""Appends calls to a typed graph, refusing any that the runtime would get wrong."""
+
+from typing import Any
+
+import torch
+
+from ptekit.backends.vulkan.ir import Call, Graph, Operand, State, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.ir.encodings import Dense
+from ptekit.backends.vulkan.ir.graph import identity
+from ptekit.backends.vulkan.kernels import KERNELS, Kernel
+from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK
+from ptekit.backends.vulkan.kernels.parameter import Parameter
+from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNUSED_SETTINGS
+from ptekit.backends.vulkan.kernels.sizes import MEASURE
+from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.exir_ext.graph.sizes import Dynamic, bound
+from ptekit.exir_ext.verdict import Refusal, require
+
+_INT32_MAX = 2**31 - 1
+
+
+class Builder:
+    """What a rule writes to. Rules pass sizes as plain values; this finds them at run time."""
+
+    def __init__(self, options: VulkanOptions) -> None:
+        self.options, self.target = options, options.target
+        self.graph = Graph()
+        self.approximations: list[str] = []
+        # Given to each new call.
+        self.debug_handles: tuple[int, ...] = ()
+        # The calls that would give the same result if made now: by that result, and by their request.
+        self._producers: dict[Tensor, Call] = {}
+        self._results: dict[Any, Tensor] = {}
+        self._symints: dict[Dynamic, SymInt] = {}
+        self._axes: dict[Dynamic, tuple[Tensor, int]] = {}
+        self._weights: dict[Any, Weight] = {}
+
+    def add_input(self, value: Tensor | SymInt) -> None:
+        self.graph.inputs.append(value)
+        self.learn_sizes(value)
+
+    def add_state(self, initial: Weight) -> State:
+        state = State(initial.shape, dtype=self.gpu_dtype(initial.dtype))
+        self._checked_call(KERNELS[PREPACK], (initial,), into=state)
+        return state
+
+    def call(self, name: str, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """Calls a kernel, and returns its first result. A call that was made before is not repeated."""
+        key = (name, dtype, identity([*args]))
+        if key not in self._results:
+            call = self._checked_call(KERNELS[name], args, dtype)
+            self._results[key] = result = call.tensor_results[0]
+            self._producers[result] = call
+        return self._results[key]
+
+    def update(self, name: str, *args: Any) -> None:
+        """Calls a kernel that changes state in place."""
+        self._checked_call(KERNELS[name], args)
+
+    def store(self, state: State, value: Operand) -> None:
+        """Replaces all of its contents."""
+        require(value.shape == state.shape, "state cannot change its shape")
+        if value is not state:
+            self._checked_call(KERNELS[COPY], (self.cast(value, state.dtype), None), into=state)
+
+    def compute_size(self, name: str, left: Any, right: Any, size: Dynamic) -> None:
+        """Makes `size`, which is `left name right`, known at run time."""
+        require(abs(size.bound) <= _INT32_MAX, "a size does not fit 32 bits")
+        kernel = KERNELS[name]
+        kernel.infer(args := kernel.bind(left, right), self.target)
+        if not self.knows(size):
+            self._append(kernel, args, [SymInt(size)])
+
+    def cast(self, term: Operand | float, dtype: torch.dtype) -> Operand:
+        """A tensor, a weight or a number as an operand of this dtype."""
+        if isinstance(term, Operand) and term.dtype == dtype:
+            return term
+        if isinstance(term, Tensor):
+            if dtype == torch.bool:
+                return self.call("aten.ne.Scalar", term, 0)
+            return self.call(CONVERT, term, *UNUSED_SETTINGS.values(), dtype=dtype)
+        require(isinstance(term, Weight | int | float), "a size cannot be an operand")
+        if (key := (identity(term), dtype)) not in self._weights:
+            self._weights[key] = _converted(term, dtype)
+        return self._weights[key]
+
+    def reshaped(self, weight: Weight, shape: tuple[int, ...]) -> Weight:
+        """The same object each time, so that calls which read it are recognised as repeats."""
+        if (weight, shape) not in self._weights:
+            self._weights[weight, shape] = weight.reshape(shape)
+        return self._weights[weight, shape]
+
+    def gpu_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype == torch.int64:
+            require(self.options.downcast_64_bit, "it has an int64 tensor, and downcast_64_bit is off")
+            return torch.int32
+        require(dtype in (torch.float32, torch.int32, torch.bool), f"tensors of {dtype} are not lowered")
+        return dtype
+
+    def approximate(self, description: str) -> None:
+        self.approximations.append(description)
+
+    def source(self, x: Operand, name: str) -> dict[str, Any] | None:
+        """The arguments of the call that made `x`, if it called this kernel and none has changed since."""
+        call = self._producers.get(x) if isinstance(x, Tensor) else None
+        return call.args if call and call.name == name else None
+
+    def knows(self, size: int | Dynamic) -> bool:
+        return isinstance(size, int) or size in self._symints or size in self._axes
+
+    def learn_sizes(self, value: Tensor | SymInt) -> None:
+        if isinstance(value, SymInt) and isinstance(value.size, Dynamic):
+            self._symints.setdefault(value.size, value)
+        elif isinstance(value, Tensor):
+            for axis, size in enumerate(value.shape):
+                if isinstance(size, Dynamic):
+                    self._axes.setdefault(size, (value, axis))
+
+    def at_run_time(self, arg: Any) -> Any:
+        """An argument with each dynamic size replaced by the value that holds it."""
+        if isinstance(arg, list):
+            return [self.at_run_time(item) for item in arg]
+        if not isinstance(arg, Dynamic):
+            return arg
+        require(self.knows(arg), f"the size {arg.formula} cannot be worked out on the GPU's side")
+        require(abs(bound(arg)) <= _INT32_MAX, "a size does not fit 32 bits")
+        if arg not in self._symints:
+            measure = KERNELS[MEASURE]
+            self._append(measure, measure.bind(*self._axes[arg]), [SymInt(arg)])
+        return self._symints[arg]
+
+    def _checked_call(
+        self,
+        kernel: Kernel,
+        given: tuple[Any, ...],
+        dtype: torch.dtype | None = None,
+        into: State | None = None,
+    ) -> Call:
+        args = {name: self._usable(arg, kernel.parameters[name]) for name, arg in kernel.bind(*given).items()}
+        shapes = kernel.infer(args, self.target)
+        dtype = dtype or kernel.result_dtypes(args)[0]
+        results = [into] if into else [Tensor(shape, dtype=dtype) for shape in shapes]
+        require(all(size > 0 for result in results for size in result.bounds), "a tensor is empty")
+        if not kernel.options(args, results, self.target):
+            tensors = (*(x for _, x in kernel.operands(args)), *results[:1])
+            sizes = " and ".join(dict.fromkeys(str(list(x.bounds)) for x in tensors))
+            raise Refusal(
+                f"{sizes}: too large, or of too high a rank, for the storage that {kernel.name} takes"
+            )
+        call = self._append(kernel, args, [*results])
+        for state in call.written_state():
+            self._forget_readers(state)
+        return call
+
+    def _usable(self, arg: Any, parameter: Parameter) -> Any:
+        """A weight in a dtype that the GPU has, and an encoding that the parameter takes."""
+        if isinstance(arg, list):
+            return [self._usable(item, parameter) for item in arg]
+        if not isinstance(arg, Weight):
+            return arg
+        if not isinstance(arg.encoding, parameter.encodings):
+            arg = self._weights.setdefault((arg, Dense), arg.encoded(Dense()))
+        return self.cast(arg, self.gpu_dtype(arg.dtype))
+
+    def _append(self, kernel: Kernel, args: dict[str, Any], results: list[Tensor | SymInt]) -> Call:
+        args = {name: self.at_run_time(arg) for name, arg in args.items()}
+        self.graph.calls.append(call := kernel.call(args, results, self.debug_handles))
+        for result in results:
+            self.learn_sizes(result)
+        return call
+
+    def _forget_readers(self, state: State) -> None:
+        self._producers = {x: call for x, call in self._producers.items() if state not in call.reads()}
+        self._results = {key: x for key, x in self._results.items() if x in self._producers}
+
+
+def _converted(term: Weight | float, dtype: torch.dtype) -> Weight:
+    if isinstance(term, Weight):
+        if term.dtype == torch.int64 and term.is_known:
+            _require_fits(term.dequantize(), dtype)
+        return term.to(dtype)
+    number = torch.tensor(term, dtype=torch.float64 if isinstance(term, float) else torch.int64)
+    _require_fits(number, dtype)
+    return Weight.of(number.to(dtype))
+
+
+def _require_fits(values: torch.Tensor, dtype: torch.dtype) -> None:
+    if (values.dtype, dtype) == (torch.int64, torch.int32):
+        require(values.equal(values.int().long()), "a value does not fit 32 bits: set downcast_64_bit=False")

@@ -1,0 +1,120 @@
+"""Runs the rules on a partition, to build its typed graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ptekit.backends.vulkan.ir import Graph, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.ir.graph import drop_unused_calls
+from ptekit.backends.vulkan.ops import RULES
+from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.rule import apply
+from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.operators import arguments, aten_op, is_getitem, used_results
+from ptekit.exir_ext.graph.provenance import debug_handles, describe
+from ptekit.exir_ext.graph.sizes import Dynamic, Shape, bound, size_of
+from ptekit.exir_ext.verdict import Refusal, require
+
+NO_RULE = "the Vulkan backend has no lowering for it"
+
+
+def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
+    if any(spec.kind != OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
+        raise PtekitError(
+            "a Vulkan delegate cannot hold state: use VulkanPartitioner, which keeps it outside"
+        )
+    builder = Builder(options)
+    values: dict[Node, Any] = {
+        node: Weight.of(weight.detach()) for node, weight in programs.constants(program).items()
+    }
+    for node in program.graph.nodes:
+        try:
+            if node.op == "output":
+                results = programs.outputs(program.graph)
+                require(all(isinstance(result, Node) for result in results), "an output is not a tensor")
+                builder.graph.outputs = [_output(builder, values[result]) for result in results]
+            elif node.op == "placeholder":
+                values[node] = values.get(node) or add_input(builder, node)
+            elif is_getitem(node):
+                values[node] = values[node.args[0]][node.args[1]] if node.users else None
+            else:
+                require(aten_op(node) in RULES, NO_RULE)
+                values[node] = lower_node(builder, node, values.__getitem__)
+        except Refusal as refusal:
+            raise PtekitError(f"cannot lower {describe(node)} to Vulkan: {refusal}") from None
+    # Rules look through views and permutes, which leaves some of those unread.
+    drop_unused_calls(builder.graph)
+    return builder.graph
+
+
+def add_input(builder: Builder, node: Node) -> Tensor | Dynamic:
+    value = node.meta["val"]
+    if isinstance(value, torch.Tensor):
+        tensor = Tensor(_shape(value), dtype=builder.gpu_dtype(value.dtype))
+        builder.add_input(tensor)
+        return tensor
+    size = _dynamic_size(value)
+    builder.add_input(SymInt(size))
+    return size
+
+
+def _output(builder: Builder, value: Any) -> Any:
+    if isinstance(value, Weight):
+        return builder.cast(value, builder.gpu_dtype(value.dtype))
+    return builder.at_run_time(value)
+
+
+def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> Any:
+    expected = node.meta["val"]
+    is_list = isinstance(expected, list | tuple)
+    wanted = sorted(used_results(node) | {0}) if is_list else [0]
+    op, builder.debug_handles = aten_op(node), debug_handles(node)
+    if not is_list and not isinstance(expected, torch.Tensor):
+        size = _dynamic_size(expected)
+        return apply(RULES[op], builder, *map_arg(node.args, operand), node=node, op=op, size=size)
+
+    args = [_as_lists(arg) for arg in map_arg(tuple(arguments(node).values()), operand)]
+    first = expected[0] if is_list else expected
+    shape, dtype = _shape(first), builder.gpu_dtype(first.dtype)
+    lowered = apply(RULES[op], builder, *args, node=node, op=op, shape=shape, dtype=dtype)
+    results = lowered if isinstance(lowered, list) else [lowered]
+    for index in wanted:
+        require(index < len(results), f"its result number {index} is read, and only the first is lowered")
+        require(builder.gpu_dtype(results[index].dtype) == dtype, f"it is not lowered for {first.dtype}")
+        _adopt_shape(builder, results[index], _shape(expected[index] if is_list else expected))
+    return results if is_list else results[0]
+
+
+def _adopt_shape(builder: Builder, result: Tensor | Weight, shape: Shape) -> None:
+    """Takes PyTorch's formulas for dynamic sizes, so that the next node's are recognised."""
+    require(
+        result.bounds == tuple(map(bound, shape)),
+        f"the runtime would give it the shape {list(result.bounds)}",
+    )
+    if isinstance(result, Tensor):
+        result.shape = shape
+        builder.learn_sizes(result)
+
+
+def _shape(tensor: torch.Tensor) -> Shape:
+    shape = tuple(map(size_of, tensor.shape))
+    require(0 not in shape, "a tensor is empty")
+    return shape
+
+
+def _dynamic_size(value: Any) -> Dynamic:
+    size = size_of(value) if isinstance(value, torch.SymInt) else None
+    if not isinstance(size, Dynamic):
+        raise Refusal("it has a value that is neither a tensor nor a dynamic size")
+    return size
+
+
+def _as_lists(arg: Any) -> Any:
+    return [_as_lists(item) for item in arg] if isinstance(arg, list | tuple) else arg

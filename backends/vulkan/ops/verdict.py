@@ -1,0 +1,71 @@
+"""Judges a node by lowering it into a graph that is thrown away, so what is accepted is what can be built."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ptekit.backends.vulkan.ir import Weight
+from ptekit.backends.vulkan.ops import RULES
+from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.indexing import INDEXING
+from ptekit.backends.vulkan.ops.lowering import NO_RULE, add_input, lower_node
+from ptekit.backends.vulkan.ops.narrowing import WideValues
+from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.operators import aten_op
+from ptekit.exir_ext.torch_internals import has_symbolic_layout
+from ptekit.exir_ext.verdict import Refusal, Verdict
+
+
+class Verdicts:
+    """For one export. A model repeats its layers, and ExecuTorch asks about each several times."""
+
+    def __init__(self) -> None:
+        self._by_likeness: dict[Any, Verdict] = {}
+        self._wide = WideValues()
+
+    def __call__(self, node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
+        if aten_op(node) not in RULES:
+            return Verdict(False, NO_RULE)
+        if options.downcast_64_bit and self._wide.reach(node, constants):
+            return Verdict(False, "it has int64 values that are known not to fit 32 bits")
+        if (likeness := _likeness(node, constants)) is None:
+            return _try_lowering(node, constants, options)
+        if (likeness, options) not in self._by_likeness:
+            self._by_likeness[likeness, options] = _try_lowering(node, constants, options)
+        return self._by_likeness[likeness, options]
+
+
+def _likeness(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, ...] | None:
+    """All that a rule can see of a call on tensors of fixed size. None for any other call."""
+    values = [each.meta["val"] for each in (node, *node.all_input_nodes)]
+    if not all(isinstance(value, torch.Tensor) and not has_symbolic_layout(value) for value in values):
+        return None
+    tensors = tuple((value.shape, value.stride(), value.storage_offset(), value.dtype) for value in values)
+    roles = {read: (position, read in constants) for position, read in enumerate(node.all_input_nodes)}
+    return node.target, tensors, repr(map_arg((node.args, node.kwargs), roles.get))
+
+
+def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
+    builder = Builder(options)
+
+    def operand(read: Node) -> Any:
+        value = read.meta["val"]
+        return Weight(tuple(value.shape), value.dtype) if read in constants else add_input(builder, read)
+
+    try:
+        lower_node(builder, node, operand)
+    except Refusal as refusal:
+        return Verdict(False, str(refusal))
+    # An index that is in range fits 32 bits, and a constant is checked.
+    computed = [
+        read for read in node.all_input_nodes if read not in constants and aten_op(node) not in INDEXING
+    ]
+    if any(tensor.dtype == torch.int64 for read in computed for tensor in programs.tensors_of(read)):
+        builder.approximate("int64 is narrowed to 32 bits (downcast_64_bit=False avoids it)")
+    if options.force_fp16 and any(tensor.dtype == torch.float32 for tensor in programs.tensors_of(node)):
+        builder.approximate("it may be computed in float16, as force_fp16 asks")
+    return Verdict(True, "the Vulkan backend lowers it", tuple(builder.approximations))

@@ -1,0 +1,33 @@
+"""Everything that happens to a typed graph between the rules and the validator, in order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ptekit.backends.vulkan.ir import Graph
+from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.backends.vulkan.passes.fold import fold_arithmetic
+from ptekit.backends.vulkan.passes.heads import split_after_permuting
+from ptekit.backends.vulkan.passes.layout import choose_layouts
+from ptekit.backends.vulkan.passes.memory import plan_memory
+from ptekit.backends.vulkan.passes.precision import use_half_precision
+from ptekit.backends.vulkan.passes.schedule import order_calls
+from ptekit.backends.vulkan.target import Target
+
+
+@dataclass(frozen=True)
+class Pass:
+    # Of the dump that shows its outcome.
+    name: str
+    # Changes the graph in place. It computes the same afterwards, apart from rounding.
+    run: Callable[[Graph, Target], None]
+    is_wanted: Callable[[VulkanOptions], bool] = lambda _: True
+
+
+PASSES = (
+    Pass("folded", fold_arithmetic),
+    Pass("heads", split_after_permuting),
+    Pass("precision", use_half_precision, lambda options: options.force_fp16),
+    Pass("layouts", choose_layouts),
+    Pass("order", order_calls, lambda options: not options.skip_memory_planning),
+    Pass("layouts-and-memory", plan_memory, lambda options: not options.skip_memory_planning),
+)

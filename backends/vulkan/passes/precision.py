@@ -1,0 +1,117 @@
+"""Moves a float32 graph to float16, apart from the stretches that would overflow there."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ptekit.backends.vulkan.ir import Call, Graph, Layout, Operand, Tensor, Weight
+from ptekit.backends.vulkan.kernels import KERNELS, Precision
+from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNUSED_SETTINGS
+from ptekit.backends.vulkan.target import Target
+
+_HALF = torch.finfo(torch.float16)
+
+
+def use_half_precision(graph: Graph, target: Target) -> None:
+    """Sums, squares, exponentials, state and large constants stay float32, with what follows from them."""
+    dtypes = _choose_dtypes(graph, target)
+    # An input is converted as it is uploaded, unless something needs it whole.
+    needed_whole = {x for call in graph.calls if dtypes[call] == torch.float32 for x in _floats(call)}
+    for value in graph.inputs:
+        if isinstance(value, Tensor) and value.dtype == torch.float32 and value not in needed_whole:
+            value.dtype = torch.float16
+
+    converter = _Converter()
+    for call in graph.calls:
+        converter.append(call, dtypes[call])
+    graph.calls = converter.calls
+
+
+class _Converter:
+    """Rebuilds the list of calls, converting each value once for as long as it is unchanged."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self._copies: dict[Operand, Operand] = {}
+
+    def append(self, call: Call, dtype: torch.dtype) -> None:
+        if data := _floats(call):
+            call.args = _replaced(
+                call, {x: self._other_form(x, dtype, call) for x in data if x.dtype != dtype}
+            )
+            for result in call.tensor_results:
+                if result.dtype == torch.float32:
+                    result.dtype = dtype
+        self.calls.append(call)
+        for state in call.written_state():
+            self._copies.pop(state, None)
+
+    def _other_form(self, x: Operand, dtype: torch.dtype, reader: Call) -> Operand:
+        if x not in self._copies:
+            if isinstance(x, Weight):
+                self._copies[x] = x.to(dtype)
+            else:
+                self._copies[x] = copy = Tensor(x.shape, dtype=dtype)
+                self.calls.append(
+                    KERNELS[CONVERT].call({"x": x, **UNUSED_SETTINGS}, [copy], reader.debug_handles)
+                )
+        return self._copies[x]
+
+
+def _choose_dtypes(graph: Graph, target: Target) -> dict[Call, torch.dtype]:
+    wide: set[Operand] = set()
+    dtypes = {}
+    for call in graph.calls:
+        if (
+            _needs_float32(call)
+            or not wide.isdisjoint(_scale_givers(call))
+            or not _works_in_half(call, target)
+        ):
+            dtypes[call] = torch.float32
+            wide.update(call.tensor_results)
+        else:
+            dtypes[call] = torch.float16
+    return dtypes
+
+
+def _floats(call: Call) -> list[Operand]:
+    return [value for value in KERNELS[call.name].data(call.args) if value.dtype.is_floating_point]
+
+
+def _scale_givers(call: Call) -> list[Operand]:
+    """The arguments whose magnitude shows in the result."""
+    kernel = KERNELS[call.name]
+    if kernel.precision_for(call.args) is not Precision.RESCALES:
+        return _floats(call)
+    return [x for parameter, x in kernel.operands(call.args) if parameter.keeps_its_scale]
+
+
+def _needs_float32(call: Call) -> bool:
+    data = _floats(call)
+    # Rounding errors in state would add up from run to run.
+    if not data or call.written_state() or KERNELS[call.name].precision_for(call.args) is Precision.FLOAT32:
+        return True
+    magnitudes = (x.dequantize().nan_to_num(0, 0, 0).abs().max() for x in data if isinstance(x, Weight))
+    # A mask's constant would become infinite, and an epsilon zero.
+    return any(largest > _HALF.max or 0 < largest < _HALF.tiny for largest in magnitudes)
+
+
+def _works_in_half(call: Call, target: Target) -> bool:
+    """The kernel has a layout for it, and its tensors fit the buffers in which they would be converted."""
+    halves: dict[Any, Tensor] = {
+        x: replace(x, dtype=torch.float16) for x in _floats(call) if isinstance(x, Tensor)
+    }
+    results = [replace(result, dtype=torch.float16) for result in call.tensor_results]
+    return all(target.holds(x, Layout.BUFFER) for x in (*halves.values(), *results)) and bool(
+        KERNELS[call.name].options(_replaced(call, halves), results, target)
+    )
+
+
+def _replaced(call: Call, substitutes: dict[Any, Any]) -> dict[str, Any]:
+    def substitute(arg: Any) -> Any:
+        if isinstance(arg, list):
+            return [substitute(item) for item in arg]
+        return substitutes.get(arg, arg) if isinstance(arg, Operand) else arg
+
+    return {name: substitute(arg) for name, arg in call.args.items()}

@@ -1,0 +1,1 @@
+"""The bytes of a delegate: writing them, reading them, and telling what they hold."""

@@ -1,0 +1,69 @@
+"""A payload's calls, layouts and memory, and where it breaks the runtime's contract."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+from ptekit.backends.vulkan.ir import Call, Graph
+from ptekit.backends.vulkan.ir.text import layout_text, value_text
+from ptekit.backends.vulkan.kernels.movement import PREPACK
+from ptekit.backends.vulkan.kernels.pointwise import GELU
+from ptekit.backends.vulkan.ledger import signature, tried_signatures
+from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.backends.vulkan.passes.memory import activation_bytes, live_bytes
+from ptekit.backends.vulkan.payload.deserialize import Bytes, deserialize, is_ours, weight_keys
+from ptekit.backends.vulkan.validate import breaches, is_described
+from ptekit.exir_ext.payload_facts import PayloadCall, PayloadFacts
+
+
+def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[CompileSpec]) -> PayloadFacts:
+    graph = deserialize(payload, None)
+    options = VulkanOptions.from_compile_specs(
+        spec for spec in specs if spec.key in ("texture_limits", "exact_gelu")
+    )
+    calls = [call for call in graph.calls if call.name != PREPACK]
+    tensors = [result for call in calls for result in call.tensor_results]
+    unchecked = Counter(call.name for call in calls if not is_described(call))
+
+    ours = is_ours(payload)
+    found = list(breaches(graph, options.target, skip_undescribed=not ours))
+    at_fault = {breach.call for breach in found}
+    sound = [call for call in graph.calls if is_described(call) and call not in at_fault]
+    approximations = {}
+    if any(tensor.dtype == torch.float16 for tensor in tensors):
+        approximations["float16"] = 2e-2
+    if not options.exact_gelu and any(call.name == GELU for call in calls):
+        approximations["the tanh form of GELU"] = 2e-2
+    return PayloadFacts(
+        summary=f"{len(calls)} GPU call{'s' * (len(calls) != 1)}",
+        details={
+            "operators": dict(Counter(call.name for call in calls).most_common()),
+            "layouts": dict(Counter(map(layout_text, tensors)).most_common()),
+            **({"arguments not checked": dict(unchecked)} if unchecked else {}),
+        },
+        calls=_calls(graph),
+        working_bytes=activation_bytes(graph),
+        data_keys=weight_keys(payload),
+        problems=[breach.text for breach in found if breach.is_certain or ours],
+        cautions=[breach.text for breach in found if not (breach.is_certain or ours)] + _untried(sound),
+        approximations=approximations,
+    )
+
+
+def _untried(calls: Iterable[Call]) -> list[str]:
+    lacking = dict.fromkeys(text for text in map(signature, calls) if text not in tried_signatures())
+    return [f"ptekit's tests have not run such a call on the real runtime: {text}" for text in lacking]
+
+
+def _calls(graph: Graph) -> list[PayloadCall]:
+    calls: list[PayloadCall] = []
+    makers: dict[Any, int] = {}
+    for call, live in zip(graph.calls, live_bytes(graph), strict=False):
+        if call.name != PREPACK:
+            reads = sorted({makers[read] for read in call.reads() if read in makers})
+            makers |= dict.fromkeys(call.writes(), len(calls))
+            calls.append(PayloadCall(call.name, ", ".join(map(value_text, call.writes()[:1])), reads, live))
+    return calls

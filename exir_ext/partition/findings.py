@@ -1,0 +1,50 @@
+"""What a report holds."""
+
+from dataclasses import dataclass, field
+
+from ptekit.exir_ext.device import Transfer
+
+
+@dataclass(frozen=True)
+class Partition:
+    method: str
+    backend: str
+    operators: dict[str, int]
+    # On each call, at the upper bounds. Unknown for a partitioner from elsewhere.
+    bytes_in: int | None = None
+    bytes_out: int | None = None
+
+
+@dataclass(frozen=True)
+class CpuOperator:
+    method: str
+    operator: str
+    reason: str
+    module: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Approximation:
+    method: str
+    operator: str
+    description: str
+    module: str
+    source: str
+
+
+@dataclass
+class Findings:
+    partitions: list[Partition] = field(default_factory=list)
+    cpu_operators: list[CpuOperator] = field(default_factory=list)
+    approximations: list[Approximation] = field(default_factory=list)
+    # Like approximations in form, but exact.
+    notes: list[Approximation] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # These are known once the program is emitted, which a partitioner never sees.
+    transfers: list[Transfer] = field(default_factory=list)
+    size_bytes: int | None = None
+    # Of the weights that are in `.ptd` files.
+    data_bytes: int = 0
+    # From a dry run: why the export would fail.
+    obstacle: str | None = None

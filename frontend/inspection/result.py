@@ -1,0 +1,17 @@
+"""The result of `ptekit.inspect`."""
+
+from ptekit.frontend.inspection.findings import Contents
+from ptekit.frontend.inspection.page import page
+from ptekit.frontend.inspection.text import inspection_text
+
+
+class Inspection(Contents):
+    def text(self, *, calls: bool = False) -> str:
+        return inspection_text(self, calls)
+
+    def html(self) -> str:
+        """One page that needs no other file, and has no script."""
+        return page(self)
+
+    def __str__(self) -> str:
+        return self.text()
