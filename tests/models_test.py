@@ -38,7 +38,7 @@ def test_one_partition_with_eagers_answers(name, door, run):
     assert (len(vulkan_graphs(buffer)), cpu_kernels(buffer)) == (1, [])
     # A model whose output ignored its input would hide any fault.
     assert (model(X) - model(OTHER)).abs().max() > 0.05 * model(X).abs().max()
-    assert_matches_eager(run, buffer, model, [X], [OTHER], tolerance=1e-3)
+    assert_matches_eager(run, buffer, model, [X], [OTHER])
 
 
 @on_each_runner
@@ -50,7 +50,7 @@ def test_dynamic_batch_and_image_size(run):
     ]:
         buffer, report = by_lower(export(model, x, dynamic=[axes]))
         assert (len(report.partitions), report.cpu_operators) == (1, [])
-        assert_matches_eager(run, buffer, model, [x], [smaller], tolerance=1e-3)
+        assert_matches_eager(run, buffer, model, [x], [smaller])
 
 
 @on_each_runner
@@ -60,4 +60,4 @@ def test_transformer_with_padding_at_three_lengths(family, run):
     calls = [pretrained.tokens(2, length) for length in (32, 17, 2)]
     buffer, report = by_lower(export(model, *calls[0], dynamic=[{1: 32}] * 2), exact_gelu=True)
     assert (len(report.partitions), report.cpu_operators) == (1, [])
-    assert_matches_eager(run, buffer, model, *calls, tolerance=1e-4)
+    assert_matches_eager(run, buffer, model, *calls)

@@ -23,7 +23,7 @@ from ptekit.frontend.discovery import backend_names, load_backend
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.models import export, randn, seeded
 from ptekit.tests.support.processes import python
-from ptekit.tests.support.runners import RealRuntime
+from ptekit.tests.support.real_runtime import RealRuntime
 
 NAME = os.environ.get("PTEKIT_CONFORMANCE_BACKEND")
 BACKENDS = [load_backend(name) for name in ([NAME] if NAME else backend_names())]

@@ -15,7 +15,7 @@ def backend_library(name, data = []):
         data = data,
         # Not to other backends, and to the front end only by discovery.
         visibility = ["//backends:__pkg__", "//tests:__subpackages__"],
-        deps = ["//exir_ext"],
+        deps = ["//backends:package", "//exir_ext"],
     )
 
 def backend_conformance_test(name, backend):
@@ -29,5 +29,5 @@ def backend_conformance_test(name, backend):
         name = name,
         srcs = ["//tests/conformance:conformance_test.py"],
         env = {"PTEKIT_CONFORMANCE_BACKEND": backend},
-        deps = ["//tests/support"],
+        deps = ["//backends/" + backend, "//tests/support:core"],
     )

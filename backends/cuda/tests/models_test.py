@@ -14,9 +14,9 @@ import ptekit
 from ptekit.backends.cuda import CudaPartitioner
 from ptekit.backends.cuda.tests.programs import by_standard_flow, check, is_whole, libraries, payloads
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
+from ptekit.tests.support.cuda_simulator import cuda_simulator
 from ptekit.tests.support.llama import CachedLlama
 from ptekit.tests.support.models import Function, export, randn, seeded
-from ptekit.tests.support.runners import cuda_simulator
 
 A, B = randn(3, 4), randn(3, 4, seed=1)
 HEADS = [randn(1, 2, 20, 16, seed=seed) for seed in range(3)]

@@ -13,8 +13,8 @@ from ptekit.backends.cuda import CudaPartitioner, support, symbols
 from ptekit.backends.cuda.convolution import convolution
 from ptekit.backends.cuda.tests.programs import check, is_whole, lower
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
+from ptekit.tests.support.cuda_simulator import cuda_simulator
 from ptekit.tests.support.models import Function, export, randn, seeded
-from ptekit.tests.support.runners import cuda_simulator
 
 IMAGE = randn(2, 4, 9, 8)
 

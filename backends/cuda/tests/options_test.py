@@ -18,7 +18,7 @@ from ptekit.exir_ext.program.runtime import RuntimeFailure
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.devices import Placement
 from ptekit.tests.support.models import Function, export, randn, seeded
-from ptekit.tests.support.runners import RealRuntime
+from ptekit.tests.support.real_runtime import RealRuntime
 
 ADD, A, B = Function(lambda a, b: a + b), randn(3, 4), randn(3, 4, seed=1)
 LINEAR, X = seeded(nn.Linear(40, 24)), randn(8, 40)

@@ -9,8 +9,8 @@ from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.payload import Payload
 from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
 from ptekit.tests.support.compare import assert_matches_eager
+from ptekit.tests.support.cuda_simulator import cuda_simulator
 from ptekit.tests.support.models import export
-from ptekit.tests.support.runners import cuda_simulator
 
 
 def lower(model, *inputs, dynamic=None, **options):

@@ -12,6 +12,7 @@ from ptekit.tests.support.runners import on_each_runner
 
 # Their rules need an image of fixed size, and ExecuTorch has no CPU kernel to fall back on.
 FIXED_IMAGE = ("adaptive max pool", "3D pools")
+ON_THE_CPU_IF_DYNAMIC = ()
 
 
 def export_dynamic(model, inputs, rank):
@@ -50,4 +51,6 @@ def test_operator_below_its_bounds(name, run):
     model, inputs = as_module(model), [randn(*shape, seed=seed) for seed, shape in enumerate(shapes)]
     program = export_dynamic(model, inputs, 2 if name in FIXED_IMAGE else None)
     smaller = [shrunk(program, shrink) for shrink in (lambda size: size - 1, lambda size: max(size // 3, 2))]
-    assert_matches_eager(run, by_lower(program)[0], model, inputs, *smaller, inputs)
+    buffer, report = by_lower(program)
+    assert bool(report.partitions) == (name not in ON_THE_CPU_IF_DYNAMIC)
+    assert_matches_eager(run, buffer, model, inputs, *smaller, inputs)

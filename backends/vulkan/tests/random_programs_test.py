@@ -18,5 +18,6 @@ def test_random_program(seed, run):
     case = random_case(seed)
     # The standard flow is several times slower, so it gets a sample.
     door = DOORS[seed % 10] if seed % 10 < len(DOORS) else by_lower
-    buffer, _ = door(case.program, **case.options)
+    buffer, report = door(case.program, **case.options)
+    assert report.partitions or not case.must_delegate
     assert_matches_eager(run, buffer, case.model, *case.calls, tolerance=1e-4)

@@ -1,0 +1,43 @@
+"""Runs the tests on the real Vulkan runtime and, if all pass, writes backends/vulkan/ledger.txt."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from ptekit.tests.support import ledger
+from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME
+
+HEAD = "# Written by `tools/bazel run //tests:write_ledger`, from tests that passed on the real runtime."
+
+
+class Recorder:
+    """A pytest plug-in that keeps the tests which `on_each_runner` gives the real runtime."""
+
+    def __init__(self):
+        self.signatures = set()
+
+    def pytest_collection_modifyitems(self, items):
+        items[:] = [item for item in items if item.get_closest_marker("real_vulkan")]
+
+    def record(self, program):
+        self.signatures |= ledger.signatures(program if isinstance(program, bytes) else program.buffer)
+
+
+def main():
+    if not HAS_VULKAN_RUNTIME:
+        sys.exit("PTEKIT_VULKAN_RUNTIME is not set, and only the real runtime may write the ledger")
+    # Far more than CI runs, so that the ledger covers users' programs too.
+    os.environ.setdefault("PTEKIT_RANDOM_PROGRAMS", "1000")
+    recorder = Recorder()
+    with ledger.has_run.listening(recorder.record):
+        status = pytest.main(["-q", "-p", "no:cacheprovider", "backends/vulkan", "tests"], plugins=[recorder])
+    if status or not recorder.signatures:
+        sys.exit("the ledger is unchanged, since the tests did not pass")
+    path = Path(os.environ.get("BUILD_WORKSPACE_DIRECTORY", "."), "backends/vulkan/ledger.txt")
+    path.write_text("\n".join([HEAD, *sorted(recorder.signatures), ""]))
+
+
+if __name__ == "__main__":
+    main()
