@@ -11,7 +11,7 @@ from ptekit.exir_ext.program.runtime import RuntimeProcess
 
 
 class RealRuntime:
-    """Gives the outputs of each call, in order. It takes bytes, a `Lowered` or an ExecutorchProgramManager."""
+    """Gives the outputs of each call. It takes bytes, a `Lowered` or an ExecutorchProgramManager."""
 
     def __init__(self, find_runtime):
         self._find_runtime = find_runtime

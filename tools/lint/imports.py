@@ -1,6 +1,7 @@
 """The rules on what product code may import."""
 
 import ast
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,19 +13,35 @@ _STOCK = (
     "executorch.exir.passes.propagate_device_pass",
 )
 _INTERNALS = Path("exir_ext/executorch_internals.py")
+_TORCH_INTERNALS = Path("exir_ext/torch_internals.py")
+_STABLE_IN_TORCH = ("torch._ops", "torch.utils._pytree")
+# The CUDA backend is built on Inductor's and Triton's internals, and is the only one that is.
+_ON_INDUCTOR = Path("backends/cuda")
+# Operators' own names, and documented parts of Python and transformers.
+_PUBLIC_IN_SPITE_OF_UNDERSCORE = re.compile(
+    r"(self|cls|aten|torch\.ops\.\w+)\._\w+|os\._exit|.*\._from_config"
+)
 
 
 def violations(path: Path, source: str) -> list[str]:
     """`path` is relative to the repository's root."""
-    return [
-        f"{path}:{line}: {name}: {reason}"
-        for line, name in _imported_names(ast.parse(source))
-        if (reason := _objection(path, name))
-    ]
+    found = [(line, name, _objection(path, name)) for line, name in imported_names(source)]
+    if path not in (_INTERNALS, _TORCH_INTERNALS):
+        reason = f"a private attribute of a library belongs in {_TORCH_INTERNALS} or {_INTERNALS}"
+        found += [(line, name, reason) for line, name in _private_attributes(path, source)]
+    return [f"{path}:{line}: {name}: {reason}" for line, name, reason in found if reason]
 
 
-def _imported_names(tree: ast.AST) -> Iterator[tuple[int, str]]:
-    for node in ast.walk(tree):
+def _private_attributes(path: Path, source: str) -> Iterator[tuple[int, str]]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and re.fullmatch(r"_[^_].*", node.attr):
+            is_allowed = path.is_relative_to(_ON_INDUCTOR) and isinstance(node.ctx, ast.Load)
+            if not (is_allowed or _PUBLIC_IN_SPITE_OF_UNDERSCORE.fullmatch(ast.unparse(node))):
+                yield node.lineno, ast.unparse(node)
+
+
+def imported_names(source: str) -> Iterator[tuple[int, str]]:
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from ((node.lineno, alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -44,6 +61,10 @@ def _objection(path: Path, name: str) -> str | None:
         return "product code does not use stock's backends, code generator or device pass"
     if is_under("executorch") and "._" in name and path != _INTERNALS:
         return f"private ExecuTorch names belong in {_INTERNALS}"
+    is_inductor = is_under("torch._inductor") and path.is_relative_to(_ON_INDUCTOR)
+    is_private = is_under("torch") and "._" in name and not (is_inductor or is_under(*_STABLE_IN_TORCH))
+    if is_private and path != _TORCH_INTERNALS:
+        return f"private PyTorch names belong in {_TORCH_INTERNALS}"
     if is_under("ptekit.tests", "ptekit.tools", "ptekit.benchmarks"):
         return "it is not in the wheel"
     if layer in ("exir_ext", "backends") and is_under("ptekit.frontend"):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from ptekit.tools.lint.circles import find_circle
 from ptekit.tools.lint.imports import violations
 
 # Bazel starts a test in a folder named `ptekit` that holds the repository's files.
@@ -50,10 +51,31 @@ def test_buildifier():
     check("../toolchain/buildifier", "--mode=check", "--lint=warn", warnings, *starlark)
 
 
+def product():
+    sources = {path: path.read_text() for path in source_files() if path.parts[0] in PRODUCT}
+    assert len(sources) > 50
+    return sources
+
+
 def test_product_imports():
-    product = [path for path in source_files() if path.parts[0] in PRODUCT]
-    assert len(product) > 50
-    assert [found for path in product for found in violations(path, path.read_text())] == []
+    assert [found for path, source in product().items() for found in violations(path, source)] == []
+
+
+def test_no_imports_run_in_a_circle():
+    assert find_circle(product()) == []
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"a.py": "import ptekit.b", "b.py": "if TYPE_CHECKING:\n    from ptekit.a import A"},
+        {"a.py": "from ptekit import b", "b.py": "def f():\n    import ptekit.a"},
+        {"a.py": "from ptekit.b.x import X", "b/x.py": "", "b/y.py": "from ptekit.a import A"},
+        {"b/__init__.py": "from ptekit.b.x import X", "b/x.py": "from ptekit.b import Y"},
+    ],
+)
+def test_a_circle_is_found(sources):
+    assert len(find_circle({Path(name): source for name, source in sources.items()})) == 3
 
 
 @pytest.mark.parametrize(
@@ -65,6 +87,10 @@ def test_product_imports():
         ("frontend/x.py", "importlib.import_module('executorch.exir.backend.test.demos')"),
         ("exir_ext/x.py", "def f():\n    from executorch.exir.passes import propagate_device_pass"),
         ("exir_ext/x.py", "from executorch.exir._serialize import x"),
+        ("exir_ext/x.py", "from torch._subclasses import FakeTensorMode"),
+        ("exir_ext/x.py", "from torch._inductor import config"),
+        ("exir_ext/x.py", "erased = node._erased"),
+        ("backends/cuda/x.py", "program._state_dict = {}"),
         ("exir_ext/x.py", "import ptekit.backends"),
         ("backends/a/x.py", "from ptekit.backends import ab"),
         ("backends/a/x.py", "from ptekit.frontend.cli import main"),

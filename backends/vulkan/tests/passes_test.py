@@ -29,7 +29,7 @@ X = randn(1, 3, 4, 4)
 
 def forward(m, x):
     early = [(x * scale).sin() for scale in range(2, 8)]
-    parts = m.wide((m.conv(sum(early[1:], early[0])) * 0.1).flatten(2)).split(8, 2)
+    parts = m.wide((m.conv(sum(early[1:], early[0])) * 0.1).flatten(2)).split([8] * 3, 2)
     return F.scaled_dot_product_attention(*(part.view(1, 4, 2, 4).transpose(1, 2) for part in parts))
 
 
@@ -37,7 +37,7 @@ MODEL = seeded(Function(forward, conv=nn.Conv2d(3, 4, 3, padding=1), wide=nn.Lin
 
 
 def typed_graph():
-    program = export(MODEL, X).run_decompositions({})
+    program = export(MODEL, X)
     return lower_program(apply_transforms(program, TRANSFORMS), VulkanOptions())
 
 

@@ -25,7 +25,8 @@ def test_a_derived_weight_is_computed_when_read_and_not_kept():
     derived = Weight.derive(double, Weight.of(VALUES))
     assert (derived.shape, derived.dtype, devices) == ((10, 6), torch.float32, ["meta"])
     assert derived.dequantize().equal(VALUES.T * 2)
-    assert weakref.ref(derived.dequantize())() is None
+    computed = weakref.ref(derived.dequantize())
+    assert computed() is None
 
 
 def test_what_comes_from_a_bare_shape_is_a_bare_shape():

@@ -1,0 +1,88 @@
+"""What a release wrote still opens, and a program written against one still works.
+
+Each folder of `released/` is named after a commit. Its files are that commit's output, and are never remade.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import ptekit
+from ptekit.exir_ext.pte.files import read_data_file
+from ptekit.tests.released import interface, models
+
+RELEASES = sorted(path.parent for path in Path(__file__).with_name("released").glob("*/interface.json"))
+PROGRAMS = [path for release in RELEASES for path in sorted(release.glob("*.pte"))]
+
+
+def stored(release):
+    return json.loads((release / "interface.json").read_text())
+
+
+def test_there_is_something_to_check():
+    assert {path.stem.split("-")[1] for path in PROGRAMS} == {"vulkan", "cuda"}
+
+
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_stored_program_inspects_and_verifies(path):
+    found = ptekit.inspect(path)
+    assert (found.problems, found.external_data.missing) == ([], [])
+    assert all(delegate.facts for delegate in found.methods[0].delegates)
+    result = ptekit.verify(path, *getattr(models, path.stem.split("-")[0])())
+    assert result.passed and result.trials, result
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_stored_samples_hold_eagers_call(release):
+    model, (x,) = models.image()
+    samples = read_data_file(release / "image.samples.ptd")
+    for key, expected in (("forward/0/input/0", x), ("forward/0/output/0", model(x))):
+        torch.testing.assert_close(
+            torch.frombuffer(bytearray(samples[key]), dtype=x.dtype), expected.flatten()
+        )
+
+
+def accepts_old_calls(old, new):
+    if old is None:
+        return True
+    by_position = [each for each in old if each[1].startswith("POSITIONAL")]
+    return (
+        new is not None
+        and new[: len(by_position)] == by_position
+        and all(each in new for each in old)
+        and all(
+            default != "required" or kind.startswith("VAR")
+            for name, kind, default in new
+            if [name, kind, default] not in old
+        )
+    )
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_python_names_and_signatures(release):
+    now = interface.python_names()
+    released = stored(release)["python_names"].items()
+    assert [name for name, old in released if name not in now or not accepts_old_calls(old, now[name])] == []
+
+
+@pytest.mark.parametrize(
+    ("changed", "is_compatible"),
+    [
+        (lambda a, b=1, c=2: 0, True),
+        (lambda a, b=2: 0, False),
+        (lambda a, c=2, b=1: 0, False),
+        (lambda a, *, b=1: 0, False),
+        (lambda a, b=1, *, c: 0, False),
+        (lambda x, b=1: 0, False),
+    ],
+)
+def test_a_changed_signature_is_noticed(changed, is_compatible):
+    assert accepts_old_calls(*map(interface._parameters, (lambda a, b=1: 0, changed))) == is_compatible
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+@pytest.mark.parametrize("listing", interface.LISTS)
+def test_nothing_else_has_gone(release, listing):
+    assert stored(release)[listing.__name__].keys() - set(listing()) == set()
