@@ -25,7 +25,8 @@ _OPTIONS: list[dict[str, Any]] = [
 
 
 def operators(_: int) -> Iterator[Case]:
-    for name, (model, *shapes) in operators_test.CASES.items():
+    cases: Mapping[str, Any] = operators_test.CASES
+    for name, (model, *shapes) in cases.items():
         model = operators_test.as_module(model)
         inputs = [randn(*shape, seed=seed) for seed, shape in enumerate(shapes)]
         program = export(model, *inputs)

@@ -1,12 +1,13 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from torch import nn
 
 import ptekit
 from ptekit.backends.vulkan import VulkanPartitioner
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.models import Function, randn, seeded
+from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.runners import needs_vulkan_runtime, on_each_runner, real_runtime
 
 X = randn(1, 3, 8, 8)
@@ -57,3 +58,45 @@ def test_each_named_backend_gets_its_own_options_and_gives_its_own_reason(run):
         "demo: the demo backend has only add, mm and sin; vulkan: the Vulkan backend has no lowering for it"
     )
     assert_matches_eager(run, lowered.buffer, MODEL, [X])
+
+
+@pytest.mark.parametrize("others", [[], [XnnpackPartitioner()]], ids=["alone", "with a foreign partitioner"])
+def test_state_that_methods_no_longer_share_is_warned_of(others):
+    steps = torch.zeros(3)
+    methods = {
+        "count": export(Function(lambda m, x: x + m.steps.add_(1), steps=steps), randn(3)),
+        "read": export(Function(lambda m, x: x * m.steps, steps=steps), randn(3)),
+    }
+    assert ptekit.lower(methods, backend=["vulkan", *others]).report.warnings == [
+        "in PyTorch count and read share steps, but here each has its own"
+    ]
+
+
+@pytest.mark.parametrize("others", [[], [XnnpackPartitioner()]], ids=["alone", "with a foreign partitioner"])
+def test_reading_the_storage_of_a_view_is_refused(others):
+    with pytest.raises(ptekit.PtekitError, match="reads the storage of a view"):
+        ptekit.lower(Function(lambda x: x.T.as_strided((2, 2), (1, 2))), (randn(3, 4),), ["vulkan", *others])
+
+
+def attend_from(x, position):
+    start = position.item()
+    torch._check(start >= 0)
+    torch._check(start <= 3)
+    return F.scaled_dot_product_attention(x, x, x).narrow(2, start, 2).softmax(-1)
+
+
+ATTENDING = randn(1, 2, 5, 16), torch.tensor(1)
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "cuda"])
+def test_a_number_read_from_a_tensor_leaves_other_calls_whole(backend):
+    report = ptekit.explain(Function(attend_from), ATTENDING, backend)
+    assert report.obstacle is None
+    assert any("aten.scaled_dot_product_attention.default" in each.operators for each in report.partitions)
+
+
+@on_each_runner
+def test_a_number_read_from_a_tensor_gives_eagers_answers(run):
+    model, (x, _) = Function(attend_from), ATTENDING
+    calls = [[x, torch.tensor(start)] for start in (0, 3)]
+    assert_matches_eager(run, ptekit.lower(model, ATTENDING).buffer, model, *calls)

@@ -11,6 +11,7 @@ import pytest
 
 # What this test's runfiles hold beside the sources.
 GENERATED = ("__pycache__", "workspace", "*.pte", "*.ptd", "*.transfers.txt")
+A_QUICK_TEST = "//backends/demo:unit_tests"
 
 
 @contextmanager
@@ -46,53 +47,66 @@ def build_fixtures(root, bazel):
     return {file.name: file.read_bytes() for file in files}, [spawn["runner"] for spawn in spawns]
 
 
-def test_fixtures_are_reproducible_and_another_user_takes_them_from_the_cache(tmp_path):
+@pytest.fixture(scope="module")
+def shared_cache(tmp_path_factory):
+    return f"--disk_cache={tmp_path_factory.mktemp('disk_cache')}"
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory, shared_cache):
+    """One for all tests, since a new server takes long to analyse the environment."""
+    with checkout(tmp_path_factory.mktemp("one"), shared_cache) as found:
+        yield found
+
+
+def test_another_user_takes_fixtures_and_test_results_from_the_cache(workspace, shared_cache, tmp_path):
     built_for_this_test = {file.name: file.read_bytes() for file in Path("tests/fixtures").glob("*.pt[ed]")}
-    shared_cache = f"--disk_cache={tmp_path / 'disk_cache'}"
-    with checkout(tmp_path / "one", shared_cache) as (root, bazel):
-        # A new output base is what `bazel clean` leaves.
-        fixtures, runners = build_fixtures(root, bazel)
-        assert fixtures == built_for_this_test
-        assert len(runners) == 4
-        assert all(runner.endswith("sandbox") for runner in runners)
-    with checkout(tmp_path / "another", shared_cache) as (root, bazel):
+    root, bazel = workspace
+    # A new output base is what `bazel clean` leaves.
+    fixtures, runners = build_fixtures(root, bazel)
+    assert fixtures == built_for_this_test
+    assert len(runners) == 4
+    assert all(runner.endswith("sandbox") for runner in runners)
+    assert "(cached)" not in bazel("test", A_QUICK_TEST).stdout
+    with checkout(tmp_path, shared_cache) as (root, bazel):
         assert build_fixtures(root, bazel) == (fixtures, ["disk cache hit"] * 4)
+        assert "(cached) PASSED" in bazel("test", A_QUICK_TEST).stdout
 
 
-def test_a_scaffolded_backend_works_with_no_other_edit(tmp_path):
-    with checkout(tmp_path) as (root, bazel):
-        bazel("run", "//:ptekit", "--", "new-backend", "my_npu")
-        assert "my_npu: relu and sin" in bazel("run", "//:ptekit", "--", "backends").stdout
+@pytest.mark.parametrize(("edited", "spared"), [("vulkan", "cuda"), ("cuda", "vulkan")])
+def test_one_backends_tests_do_not_depend_on_another(workspace, edited, spared):
+    def dependents(backend):
+        query = f"rdeps(tests(//backends/{backend}/...), //backends/{edited}:*)"
+        return workspace[1]("query", query).stdout.split()
 
-        folder = root / "my models"
-        folder.mkdir()
-        (folder / "m.py").write_text(
-            "import torch\n\n\ndef relu():\n    return torch.nn.ReLU(), (torch.ones(3),)\n"
-        )
-        exported = bazel(
-            "run",
-            "//:ptekit",
-            "--",
-            "export",
-            "m.py:relu",
-            "--backend",
-            "my_npu",
-            "-o",
-            "a b.pte",
-            cwd=folder,
-        )
-        assert "partitions      1 (my_npu" in exported.stdout
-        assert b"MyNpuBackend" in (folder / "a b.pte").read_bytes()
-
-        shutil.rmtree(folder)
-        bazel("test", "//backends/my_npu:all", "//tools/lint")
+    assert dependents(edited)
+    assert dependents(spared) == []
 
 
-def test_a_missing_kernel_fails_the_build(tmp_path):
-    with checkout(tmp_path) as (_, bazel):
-        errors = bazel("build", "//tests/runtime/selective:too_few_kernels", status=1).stderr
+def test_a_missing_kernel_fails_the_build(workspace):
+    errors = workspace[1]("build", "//tests/runtime/selective:too_few_kernels", status=1).stderr
     assert "no kernel serves:" in errors
     assert "et_copy::_h2d_copy.out with the key v1/6;0,1|6;0,1|6;0,1" in errors
+
+
+def test_a_scaffolded_backend_works_with_no_other_edit(workspace, request):
+    root, bazel = workspace
+    bazel("run", "//:ptekit", "--", "new-backend", "my_npu")
+    request.addfinalizer(lambda: shutil.rmtree(root / "backends/my_npu"))
+    assert "my_npu: relu and sin" in bazel("run", "//:ptekit", "--", "backends").stdout
+
+    folder = root / "my models"
+    folder.mkdir()
+    (folder / "m.py").write_text(
+        "import torch\n\n\ndef relu():\n    return torch.nn.ReLU(), (torch.ones(3),)\n"
+    )
+    command = ("export", "m.py:relu", "--backend", "my_npu", "-o", "a b.pte")
+    assert "partitions      1 (my_npu" in bazel("run", "//:ptekit", "--", *command, cwd=folder).stdout
+    assert b"MyNpuBackend" in (folder / "a b.pte").read_bytes()
+
+    shutil.rmtree(folder)
+    # The linter's own run of mypy covers the template.
+    bazel("test", "//backends/my_npu:all", "//tools/lint", "--test_filter=not mypy")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from string import Template
 
 import pytest
 
@@ -36,8 +37,11 @@ def test_ruff_format():
     check(sys.executable, "-m", "ruff", "format", "--no-cache", "--diff", *files("*.py"))
 
 
-def test_mypy():
-    modules = [ROOT.absolute().name / path for path in source_files()]
+def test_mypy(tmp_path):
+    scaffolded = tmp_path / "scaffolded.py"
+    template = Template(Path("frontend/templates/backend.tmpl").read_text())
+    scaffolded.write_text(template.substitute(name="npu", Name="Npu"))
+    modules = [scaffolded, *(ROOT.absolute().name / path for path in source_files())]
     config = ROOT.absolute() / "pyproject.toml"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     command = (sys.executable, "-m", "mypy", f"--config-file={config}", f"--cache-dir={os.devnull}", *modules)

@@ -71,8 +71,8 @@ def prerequisites(graph: Graph) -> dict[Call, list[Call]]:
         for value in call.writes():
             earlier[call] += readers.pop(value, ())
             writers[value] = call
-        for value in call.reads():
-            readers[value].append(call)
+        for read in call.reads():
+            readers[read].append(call)
     return earlier
 
 

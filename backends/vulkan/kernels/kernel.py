@@ -180,7 +180,9 @@ def kernel(
 
     def register(result: Callable[..., Any]) -> Callable[..., Any]:
         for operator in operators if isinstance(operators, list) else [operators]:
-            meaning = {"reference": _same_as(operator)} if isinstance(operator, OpOverload) else {}
+            meaning: dict[str, Any] = (
+                {"reference": _same_as(operator)} if isinstance(operator, OpOverload) else {}
+            )
             KERNELS[str(operator)] = Kernel(str(operator), parameters, result, **meaning | facts)
         return result
 

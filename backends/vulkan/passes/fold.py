@@ -48,7 +48,7 @@ def _fold(context: Context, call: Call) -> list[Call]:
 def _weights_after(affine: Affine, weight: Weight, bias: Weight | None) -> dict[str, Weight | None]:
     if affine.is_scaling:
         weight = Weight.derive(scale_outputs, weight, Weight.of(affine.scale))
-    shifted = affine.bias_after(bias and bias.dequantize(), channels=weight.shape[0])
+    shifted = affine.bias_after(None if bias is None else bias.dequantize(), channels=weight.shape[0])
     is_finite = all(each is None or each.sum().isfinite() for each in (weight.dequantize(), shifted))
     require(is_finite, "an infinity would turn into NaN")
     return {"weight": weight, "bias": None if shifted is None else Weight.of(shifted)}

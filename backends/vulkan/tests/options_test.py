@@ -44,6 +44,9 @@ BEYOND_FLOAT16 = {
     "attention mask": lambda x: F.scaled_dot_product_attention(
         *[x.view(2, 2, 16, 128)] * 3, (x[:, :16] * 0 + 1).view(2, 1, 16, 1) * LOWEST
     ),
+    "upsampled sums": lambda x: (
+        F.interpolate((x + 20).sum(-1).view(1, 1, 1, 2), (2, 4), mode="bilinear") / 1000
+    ),
     "epsilon": lambda x: (x * 0) / (x * 0 + 1e-12) + x,
 }
 
