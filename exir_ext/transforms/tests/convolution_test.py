@@ -113,3 +113,42 @@ def test_clamp_fuses_with_any_bounds(low, high, stride, dialect):
 )
 def test_clamp_stays(function):
     assert "conv_with_clamp" not in count(transformed(fuse_conv_with_clamp, with_conv_and_norm(function), X))
+
+
+def scaled_then_clamped(arithmetic, bias=True):
+    constants = {"channels": randn(4, 1, 1), "row": randn(3), "wide": randn(1, 1, 1, 1, 1)}
+    conv = nn.Conv2d(2, 4, 3, bias=bias)
+    return seeded(Function(lambda m, x: arithmetic(m, m.conv(x)).relu(), conv=conv, **constants))
+
+
+@in_each_dialect
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    "arithmetic",
+    [
+        lambda m, y: y * m.channels + 0.5,
+        lambda m, y: torch.sub(m.channels, y / 4, alpha=3),
+        lambda m, y: torch.add(y, m.channels, alpha=-2) * 3,
+    ],
+)
+def test_arithmetic_by_channel_is_folded_on_the_way_to_a_clamp(arithmetic, bias, dialect):
+    model = scaled_then_clamped(arithmetic, bias)
+    program = transformed(fuse_conv_with_clamp, model, randn(2, 2, 5, 5), dialect=dialect)
+    assert count(program) == {"conv_with_clamp": 1}
+
+
+@pytest.mark.parametrize(
+    "arithmetic",
+    [
+        lambda m, y: y * m.row,
+        lambda m, y: y * m.wide,
+        lambda m, y: m.channels / y,
+        lambda m, y: y * y,
+        lambda m, y: y + y,
+        lambda m, y: y * torch.inf,
+        lambda m, y: y * m.channels.double(),
+    ],
+)
+def test_other_arithmetic_keeps_a_clamp_apart(arithmetic):
+    program = transformed(fuse_conv_with_clamp, scaled_then_clamped(arithmetic), randn(2, 2, 5, 5))
+    assert "conv_with_clamp" not in count(program)
