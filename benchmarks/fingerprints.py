@@ -31,7 +31,7 @@ def operators(_: int) -> Iterator[Case]:
         inputs = [randn(*shape, seed=seed) for seed, shape in enumerate(shapes)]
         program = export(model, *inputs)
         yield from ((name, program, options) for options in _OPTIONS)
-        yield f"{name}, dynamic", bounds_test.export_dynamic(model, inputs, None), {}
+        yield f"{name}, dynamic", bounds_test.export_dynamic(model, inputs), {}
     for name, (model, shape, axes, _smaller) in operators_test.DYNAMIC_CASES.items():
         bounds = [{axis: shape[axis] for axis in axes}]
         program = export(operators_test.as_module(model), randn(*shape), dynamic=bounds)

@@ -14,7 +14,10 @@ UPDATE_CACHE = "update_cache.default"
 
 
 def _with_rows(rows: torch.Tensor, cache: torch.Tensor, position: int) -> torch.Tensor:
-    return cache.slice_scatter(rows, 1, position, position + rows.shape[1])
+    """The shader clears as many later positions as its work groups overhang, so nothing may rely on them."""
+    updated = cache.slice_scatter(rows, 1, position, position + rows.shape[1])
+    updated[:, position + rows.shape[1] :] = 0
+    return updated
 
 
 @kernel(

@@ -10,18 +10,22 @@ from ptekit.tests.support.doors import by_lower
 from ptekit.tests.support.models import randn
 from ptekit.tests.support.runners import on_each_runner
 
-# Their rules need an image of fixed size, and ExecuTorch has no CPU kernel to fall back on.
-FIXED_IMAGE = ("adaptive max pool", "3D pools")
-ON_THE_CPU_IF_DYNAMIC = ()
+# The axes that a case's rule needs to be fixed. It would stay on the CPU otherwise, and test nothing here.
+FIXED_AXES = {
+    **dict.fromkeys(("conv, batch, stride above the kernel", "depthwise, batch"), (2,)),
+    **dict.fromkeys(("adaptive pool, even", "adaptive pool, uneven", "adaptive max pool", "nearest"), (2, 3)),
+    **dict.fromkeys(("bilinear", "bilinear, by a scale", "bilinear, corners"), (2, 3)),
+    "3D pools": (2, 3, 4),
+    "chunks": (1,),
+    "flip": (1, 3),
+}
 
 
-def export_dynamic(model, inputs, rank):
-    """The first `rank` axes may be dynamic."""
+def export_dynamic(model, inputs, fixed=()):
     shapes = torch.export.ShapesCollection()
     for x in inputs:
-        shapes[x] = {
-            axis: torch.export.Dim.AUTO(max=size) for axis, size in enumerate(x.shape[:rank]) if size > 2
-        }
+        free = (axis for axis, size in enumerate(x.shape) if size > 2 and axis not in fixed)
+        shapes[x] = {axis: torch.export.Dim.AUTO(max=x.shape[axis]) for axis in free}
     return torch.export.export(model, tuple(inputs), dynamic_shapes=shapes)
 
 
@@ -49,8 +53,8 @@ def shrunk(program, shrink):
 def test_operator_below_its_bounds(name, run):
     model, *shapes = CASES[name]
     model, inputs = as_module(model), [randn(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-    program = export_dynamic(model, inputs, 2 if name in FIXED_IMAGE else None)
+    program = export_dynamic(model, inputs, FIXED_AXES.get(name, ()))
     smaller = [shrunk(program, shrink) for shrink in (lambda size: size - 1, lambda size: max(size // 3, 2))]
     buffer, report = by_lower(program)
-    assert bool(report.partitions) == (name not in ON_THE_CPU_IF_DYNAMIC)
+    assert report.partitions
     assert_matches_eager(run, buffer, model, inputs, *smaller, inputs)

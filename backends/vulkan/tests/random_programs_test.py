@@ -19,6 +19,6 @@ def test_random_program(seed, run):
     # The standard flow is several times slower, so it gets a sample.
     door = DOORS[seed % 10] if seed % 10 < len(DOORS) else by_lower
     buffer, report = door(case.program, **case.options)
-    if not report.partitions:
-        print("NOPART", seed, case.options, [(o.operator, o.reason) for o in report.cpu_operators])
+    # Running sums are the one step that has nothing for the GPU.
+    assert report.partitions or {each.operator for each in report.cpu_operators} == {"aten.cumsum.default"}
     assert_matches_eager(run, buffer, case.model, *case.calls, tolerance=1e-4)

@@ -47,10 +47,9 @@ class OnTheGpu:
     def store(self, state, x):
         self.graph.store(state, x)
 
-    def store_row(self, state, x, position):
-        self.graph.update(
-            UPDATE_CACHE, self.graph.call("aten.slice_copy.Tensor", x, 1, 0, 1, 1), state, position
-        )
+    def store_from(self, state, x, position):
+        rows = self.graph.call("aten.slice_copy.Tensor", x, 1, position, None, 1)
+        self.graph.update(UPDATE_CACHE, rows, state, position)
 
     def add(self, x, y):
         return add(self.graph, x, y)
@@ -86,8 +85,8 @@ class InEager:
     def store(self, state, x):
         state.copy_(x)
 
-    def store_row(self, state, x, position):
-        state[:, position] = x[:, 0].clone()
+    def store_from(self, state, x, position):
+        state[:, position:] = x[:, position:].clone()
 
     add, tanh = staticmethod(torch.add), staticmethod(torch.tanh)
 
@@ -175,8 +174,8 @@ def delay_line(do, x):
 def cache_rows(do, x):
     cache = do.state(INITIAL)
     before = do.convolve(cache)
-    do.store_row(cache, x, 2)
-    do.store_row(cache, do.tanh(before), 0)
+    do.store_from(cache, x, 2)
+    do.store_from(cache, do.tanh(before), 1)
     return do.add(before, do.convolve(cache))
 
 
@@ -216,7 +215,7 @@ def test_reads_and_writes_in_any_order(seed, lower, run):
             if rng.random() < 0.2:
                 do.store(rng.choice(states), operand)
             elif rng.random() < 0.15:
-                do.store_row(states[0], operand, rng.randrange(3))
+                do.store_from(states[0], operand, rng.randrange(3))
             else:
                 step = rng.choice([do.halve, do.tanh, do.linear, do.convolve, None])
                 values.append(step(operand) if step else do.add(operand, other))

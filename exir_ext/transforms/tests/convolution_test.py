@@ -127,8 +127,8 @@ def scaled_then_clamped(arithmetic, bias=True):
     "arithmetic",
     [
         lambda m, y: y * m.channels + 0.5,
-        lambda m, y: torch.sub(m.channels, y / 4, alpha=3),
-        lambda m, y: torch.add(y, m.channels, alpha=-2) * 3,
+        lambda m, y: torch.sub(m.channels, y / 4.0, alpha=3),
+        lambda m, y: torch.add(y, m.channels, alpha=-2) * 3.0,
     ],
 )
 def test_arithmetic_by_channel_is_folded_on_the_way_to_a_clamp(arithmetic, bias, dialect):
