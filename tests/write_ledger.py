@@ -10,6 +10,8 @@ from ptekit.tests.support import ledger
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME
 
 HEAD = "# Written by `tools/bazel run //tests:write_ledger`, from tests that passed on the real runtime."
+# The fixtures exist only in the runfiles of their own test.
+FOLDERS = ("backends/vulkan", "tests", "--ignore=tests/fixtures")
 
 
 class Recorder:
@@ -32,7 +34,7 @@ def main():
     os.environ.setdefault("PTEKIT_RANDOM_PROGRAMS", "1000")
     recorder = Recorder()
     with ledger.has_run.listening(recorder.record):
-        status = pytest.main(["-q", "-p", "no:cacheprovider", "backends/vulkan", "tests"], plugins=[recorder])
+        status = pytest.main(["-q", "-p", "no:cacheprovider", *FOLDERS], plugins=[recorder])
     if status or not recorder.signatures:
         sys.exit("the ledger is unchanged, since the tests did not pass")
     path = Path(os.environ.get("BUILD_WORKSPACE_DIRECTORY", "."), "backends/vulkan/ledger.txt")
