@@ -27,6 +27,8 @@ class Channel(Generic[Message]):
 
 # What is being done, for a progress display.
 announce: Channel[[str]] = Channel()
+# Something that the user should know before a long wait.
+forewarn: Channel[[str]] = Channel()
 # A stage's name and its outcome: a program, or anything that prints as text.
 record_stage: Channel[[str, Any]] = Channel()
 # Each value that an interpreter computes.

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+# The approximations whose effect on a model `ptekit.verify` can measure.
+FLOAT16, TF32, TANH_GELU = "float16", "TF32", "the tanh form of GELU"
+
 
 @dataclass(frozen=True)
 class PayloadCall:
@@ -29,5 +32,5 @@ class PayloadFacts:
     problems: Sequence[str] = ()
     # Where it goes beyond what is known to work.
     cautions: Sequence[str] = ()
-    # Each with the error that it can cause, over the largest output.
+    # Each with the error that it can cause, over the largest output. That of those above is not used.
     approximations: Mapping[str, float] = field(default_factory=dict)

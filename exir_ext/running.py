@@ -23,6 +23,17 @@ class LoadingRunner:
 
 
 @dataclass(frozen=True)
+class Work:
+    """Of one call of a model, as eager PyTorch does it."""
+
+    operators: int
+    # That those write.
+    elements: int
+    # In matrix products, convolutions and attention.
+    multiplications: int
+
+
+@dataclass(frozen=True)
 class Runtime:
     """What a process that runs ExecuTorch needs in order to serve a backend."""
 
@@ -34,3 +45,5 @@ class Runtime:
     environment: Mapping[str, str] = field(default_factory=dict)
     # `module:function`, which is called with each program's path before it is loaded.
     prepare: str | None = None
+    # For a simulator, which is too slow for large calls: roughly how long one takes.
+    seconds_for: Callable[[Work], float] | None = None

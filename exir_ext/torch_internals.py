@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from traceback import FrameSummary
 from typing import Any
 
 import torch
@@ -26,12 +27,18 @@ from torch._subclasses.fake_tensor import is_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
+from torch.export.dynamic_shapes import (
+    _combine_args_for_tracing,
+    _normalize_dynamic_shapes,
+    _tree_map_with_path,
+)
 from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import Graph, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental import _config as shape_config
 from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.nn.modules.dropout import _DropoutNd as DropoutBase
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.value_ranges import bound_sympy
 
 __all__ = [
@@ -39,6 +46,8 @@ __all__ = [
     "DropoutBase",
     "FakeTensorMode",
     "FloorDiv",
+    "Max",
+    "Min",
     "NormBase",
     "bound_sympy",
     "is_fake",
@@ -116,6 +125,39 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
 
 def has_symbolic_layout(tensor: torch.Tensor) -> bool:
     return tensor._has_symbolic_sizes_strides
+
+
+def guards_of(size: torch.SymInt) -> list[tuple[Any, FrameSummary | None]]:
+    """All that tracing assumed of this size and its fellows, each with the line that made it do so."""
+    environment: Any = size.node.shape_env
+    found = ((guard.expr, guard.sloc.framework_loc) for guard in environment.guards)
+    return [(formula, frame if isinstance(frame, FrameSummary) else None) for formula, frame in found]
+
+
+def assuming_nothing_of_sizes() -> Any:
+    """A context in which PyTorch's own operators write formulas that hold for all sizes, and add no guards."""
+    return shape_config.patch(backed_size_oblivious=True)
+
+
+def dims_of_inputs(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[dict[int, Any]]:
+    """For each input in the order of a program's, what `dynamic_shapes` says of its axes."""
+    found: list[dict[int, Any]] = []
+
+    def collect(_path: Any, _value: Any, dims: Any) -> None:
+        found.append(
+            dims
+            if isinstance(dims, dict)
+            else dict(enumerate(dims))
+            if isinstance(dims, list | tuple)
+            else {}
+        )
+
+    if dynamic_shapes:
+        normalized = _normalize_dynamic_shapes(dynamic_shapes, module, args, kwargs)
+        values, dims = _combine_args_for_tracing(module, args, kwargs, normalized)
+        values = values if isinstance(dims, dict) else type(dims)(values.values())
+        _tree_map_with_path(collect, values, dims, tree_name="inputs")
+    return found
 
 
 def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode:

@@ -22,6 +22,10 @@ from ptekit.exir_ext.partition.lists import pin_listed
 from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
+from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls
+from ptekit.exir_ext.safeguards.dim_orders import store_densely
+from ptekit.exir_ext.safeguards.slices import clip_slices_explicitly
+from ptekit.exir_ext.safeguards.state import make_changes_storable
 from ptekit.exir_ext.transforms import apply_transforms
 
 
@@ -46,6 +50,8 @@ def make_functional(methods: Mapping[str, ExportedProgram]) -> dict[str, Exporte
         record_stage(f"{method}-exported", original)
         copies[method] = copy_program(original)
         functionalize(copies[method])
+        make_changes_storable(copies[method])
+        clip_slices_explicitly(copies[method])
     return copies
 
 
@@ -67,6 +73,9 @@ def delegate_directly(
                 method, program, Judge(judge.backend, judge.options.for_method(method)), report
             )
         report.add_cpu_operators(method, program.graph.nodes)
+        mend_cpu_calls(program, lambda _: "no backend takes it")
+        report.add_kernel_faults(method, program)
+        store_densely(program)
         delegated[method] = program
     return {method: to_edge_dialect(program) for method, program in delegated.items()}
 
@@ -98,9 +107,12 @@ def delegate_by_standard_flow(
         ]
         for method in methods
     }
-    copies = {method: copy_program(program) for method, program in methods.items()}
+    if not any(isinstance(stage, Judge) for stage in stages):
+        # One of ours would see to this.
+        for program in methods.values():
+            mend_cpu_calls(program, lambda _: "no partitioner took it")
     manager = to_edge_transform_and_lower(
-        copies, partitioner=partitioners, compile_config=unchecked_edge_config()
+        dict(methods), partitioner=partitioners, compile_config=unchecked_edge_config()
     )
     edge = {method: manager.exported_program(method) for method in methods}
     for method, program in edge.items():
@@ -123,4 +135,6 @@ def delegate_by_standard_flow(
             elif backends[module.backend_id].holds_state:
                 module.meta[HELD_STATE] = state_names(module.original_module)
         report.add_cpu_operators(method, program.graph.nodes)
+        if not ours:
+            report.add_kernel_faults(method, program)
     return edge

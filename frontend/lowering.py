@@ -1,7 +1,9 @@
 """`ptekit.lower` and its dry run, `ptekit.explain`: they check their arguments, and pick the way to lower."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
 from typing import Any, TypeAlias
@@ -12,6 +14,7 @@ from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.schema import Tensor
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.device import list_transfers
@@ -29,7 +32,7 @@ from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.dumps import dumping_stages
 from ptekit.frontend.lowered import Lowered
 from ptekit.frontend.method_checks import MethodChecks
-from ptekit.frontend.tracing import exported_methods
+from ptekit.frontend.tracing.methods import exported_methods
 
 BackendChoice: TypeAlias = str | Partitioner
 Model: TypeAlias = torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram]
@@ -48,8 +51,8 @@ class _Request:
     kernel_yaml: Paths
     constant_methods: Mapping[str, Any] | None = None
 
-    def methods(self) -> dict[str, ExportedProgram]:
-        methods = exported_methods(self.model, self.example_inputs, self.dynamic_shapes)
+    def methods(self, warnings: list[str]) -> dict[str, ExportedProgram]:
+        methods = exported_methods(self.model, self.example_inputs, self.dynamic_shapes, warnings)
         if repeated := sorted(methods.keys() & (self.constant_methods or {}).keys()):
             raise UsageError(f"{repeated[0]!r} names both a method and a constant method")
         return methods
@@ -149,27 +152,38 @@ def _run(
         raise UsageError(
             f'io="device" needs a target_device, and with {names} every tensor between calls is on the host'
         )
-    kernels, methods = request.kernels(), request.methods()
-    try:
+    kernels, methods = request.kernels(), request.methods(report.warnings)
+    with _failures_explained():
+        shapes = trial_shapes.as_named_data(methods)
         functional = make_functional(methods)
         checks = MethodChecks(functional, [judge.options for judge in judges])
         report.warnings += checks.warnings
         if are_all_ours:
             edge = delegate_directly(functional, judges, report)
         else:
-            edge = delegate_by_standard_flow(methods, stages, report)
+            edge = delegate_by_standard_flow(functional, stages, report)
         report.warnings += checks.warnings_after(edge)
         announce("emitting the program")
-        program = emit(
-            edge, request.constant_methods, request.io, kernels, trial_shapes.as_named_data(methods)
-        )
-    except PtekitError:
-        raise
-    except Exception as error:
-        raise PtekitError(f"cannot lower the model: {first_line(error)}") from error
+        program = emit(edge, request.constant_methods, request.io, kernels, shapes)
     if request.io == "device":
         report.warnings += _left_on_the_host(program)
     return program
+
+
+@contextmanager
+def _failures_explained() -> Iterator[None]:
+    try:
+        yield
+    except PtekitError:
+        raise
+    except GuardOnDataDependentSymNode as error:
+        line = re.findall(r'File "([^"]+)", line (\d+)', str(error).partition("Original traceback")[2])[-1:]
+        raise PtekitError(
+            f"a call{''.join(f' at {file}:{number}' for file, number in line)} has a size or an index that depends on data in a way that PyTorch cannot "
+            f"decompose: {first_line(error)}"
+        ) from error
+    except Exception as error:
+        raise PtekitError(f"cannot lower the model: {first_line(error)}") from error
 
 
 def _stages(

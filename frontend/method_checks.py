@@ -8,8 +8,8 @@ from torch.export import ExportedProgram
 from ptekit.exir_ext.graph.state import name_state, shared_state
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.lists import unmatched_modules
-from ptekit.exir_ext.program.emit import check_strided_reads
 from ptekit.exir_ext.program.splice import HELD_STATE
+from ptekit.exir_ext.safeguards.tensors import check_strided_reads
 
 
 class MethodChecks:

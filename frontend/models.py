@@ -1,6 +1,5 @@
 """Loads the MODEL argument of a command."""
 
-import copy
 import importlib.util
 import inspect
 import json
@@ -19,7 +18,8 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.frontend.input_specs import InputSpec, dynamic_shapes
-from ptekit.frontend.tracing import LOAD_IT, as_module, buffers_restored, run_eagerly
+from ptekit.frontend.tracing.eager import as_module, copied, run_eagerly, state_restored
+from ptekit.frontend.tracing.methods import LOAD_IT
 
 _FORMS = "FILE.pt2, FILE.py:FUNCTION, timm:NAME, torchvision:NAME or hf:NAME"
 _WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
@@ -35,8 +35,8 @@ class Model:
         """The example inputs and eager's outputs for them."""
         module, inputs = as_module(self.source, self.example_inputs)
         # The model may write to its inputs, and return its state.
-        with buffers_restored(module):
-            return inputs, copy.deepcopy(run_eagerly(module, *copy.deepcopy(inputs)))
+        with state_restored(module):
+            return inputs, copied(run_eagerly(module, *copied(inputs)))
 
 
 def load_model(name: str, inputs: Sequence[InputSpec] = (), *, pretrained: bool = True) -> Model:

@@ -6,19 +6,27 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 
 from rich.console import Console
+from rich.text import Text
 
-from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.channels import announce, forewarn
 
 
 @contextmanager
 def working(*, debug: bool) -> Iterator[None]:
     with ExitStack() as stack:
+        console = Console(file=sys.stderr, markup=False, highlight=False, soft_wrap=True)
+        stack.enter_context(forewarn.listening(console.print))
         if sys.stderr.isatty():
-            spinner = stack.enter_context(Console(file=sys.stderr).status("importing PyTorch"))
-            stack.enter_context(announce.listening(spinner.update))
+            spinner = stack.enter_context(console.status("importing PyTorch"))
+            stack.enter_context(announce.listening(lambda text: spinner.update(Text(printable(text)))))
         # Standard output is for the result alone, whatever the model's own code prints.
         stack.enter_context(redirect_stdout(sys.stderr))
         if not debug:
             # Libraries use warnings, logs, progress bars and plain prints. All of them end up here.
             stack.enter_context(redirect_stderr(io.StringIO()))
         yield
+
+
+def printable(text: str) -> str:
+    """A name from a file must not steer the terminal, and a path need not be UTF-8."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)

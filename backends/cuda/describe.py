@@ -8,7 +8,7 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.payload import Payload, Variant
-from ptekit.exir_ext.payload_facts import PayloadFacts
+from ptekit.exir_ext.payload_facts import TF32, PayloadFacts
 
 
 def describe(
@@ -32,7 +32,7 @@ def describe(
         problems=[
             f"the library for sm_{each.sm} is not in the file" for each in exact if each.key not in named_data
         ],
-        approximations={"TF32": 1e-2} if tf32 else {},
+        approximations={TF32: 1e-2} if tf32 else {},
     )
 
 

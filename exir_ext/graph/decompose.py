@@ -44,7 +44,12 @@ def decompose_if_opaque(program: ExportedProgram) -> None:
     """
     if len(list(graphs(program))) > 1:
         retrace(program, core_decompositions())
-    elif makers := {node.target for node in program.graph.nodes if node.meta.get("unbacked_bindings")}:
+    else:
+        decompose_data_dependent(program)
+
+
+def decompose_data_dependent(program: ExportedProgram) -> None:
+    if makers := {node.target for node in program.graph.nodes if node.meta.get("unbacked_bindings")}:
         table = core_decompositions().items()
         retrace(program, {op: step if op in makers else _if_data_dependent(step) for op, step in table})
 

@@ -5,9 +5,10 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ptekit.exir_ext.graph.aliases import keep_values_from_before_assignments, merge_tied_state
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, may_alias_input, mutates
-from ptekit.exir_ext.graph.programs import tensors_of
+from ptekit.exir_ext.graph.programs import graphs, tensors_of
 from ptekit.exir_ext.torch_internals import retrace, set_dialect
 
 # `name_(x, ...)` stores what `name(x, ...)` returns.
@@ -30,6 +31,8 @@ def functionalize(program: ExportedProgram) -> None:
         return
     editor = Editor(program)
     changed = False
+    if any(mutates(node) for graph in graphs(program) for node in graph.nodes):
+        changed = merge_tied_state(editor) | keep_values_from_before_assignments(editor)
     for node in list(editor.graph.nodes):
         if aten_op(node) in _DROPOUTS and not arguments(node)["train"]:
             editor.replace(node, first_input(node))

@@ -69,6 +69,14 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def is_static(node: Node) -> bool:
+    """Whether all that it reads is of fixed size."""
+    values = tree_leaves([read.meta.get("val") for read in node.all_input_nodes])
+    return not any(
+        isinstance(size, torch.SymInt) for value in values for size in getattr(value, "shape", [value])
+    )
+
+
 def graphs(program: ExportedProgram) -> Iterable[Graph]:
     """The main graph, then the bodies of its control flow."""
     return (module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule))

@@ -71,10 +71,14 @@ def module_path(node: Node) -> str:
     return modules(node)[-1][0] if modules(node) else ""
 
 
+def is_in_pytorch(file: str) -> bool:
+    return Path(file).is_relative_to(_TORCH_FOLDER)
+
+
 def source_line(node: Node) -> str:
     """`file:line: code` of the innermost frame that is the model's own rather than PyTorch's."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
-    own = [frame for frame in frames if not Path(frame["file"]).is_relative_to(_TORCH_FOLDER)]
+    own = [frame for frame in frames if not is_in_pytorch(frame["file"])]
     if not frames:
         return ""
     frame = (own or frames)[-1]

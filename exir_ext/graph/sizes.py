@@ -79,6 +79,13 @@ def is_bounded(size: int | torch.SymInt) -> bool:
     return isinstance(size, int) or all(limits.upper.is_Integer for _, limits in _ranges(size))
 
 
+def upper_bound(size: int | torch.SymInt) -> int | None:
+    if isinstance(size, int):
+        return size
+    largest = bound_sympy(size.node.expr, dict(_ranges(size))).upper
+    return int(largest) if largest.is_Integer else None
+
+
 def _ranges(size: torch.SymInt) -> tuple[tuple[sympy.Symbol, Any], ...]:
     environment: Any = size.node.shape_env
     return tuple((symbol, environment.var_to_range[symbol]) for symbol in size.node.expr.free_symbols)

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from ptekit.exir_ext.backend import Backend
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.aliases import check_inputs_are_distinct
 from ptekit.exir_ext.graph.decompose import is_decomposable
 from ptekit.exir_ext.graph.functionalize import functionalize
 from ptekit.exir_ext.graph.operators import aten_op, may_return_view
@@ -20,6 +21,16 @@ from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.partition.report import Report
 from ptekit.exir_ext.partition.sizes import touches_sizes
 from ptekit.exir_ext.preprocessor import TAG_PREFIX
+from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls
+from ptekit.exir_ext.safeguards.dim_orders import require_one_order, store_densely
+from ptekit.exir_ext.safeguards.ranges import check_ranges
+from ptekit.exir_ext.safeguards.signature import check_signature
+from ptekit.exir_ext.safeguards.state import (
+    make_changes_storable,
+    require_storable_changes,
+    turn_changed_parameters_into_buffers,
+)
+from ptekit.exir_ext.safeguards.tensors import check_strided_reads
 from ptekit.exir_ext.torch_internals import is_contiguous
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import Verdict
@@ -39,6 +50,8 @@ class SharedPartitioner(Partitioner):
         super().__init__()
         self.options = self.backend.options.parse(dict(compile_options or {}) | options)
         self.report = Report()
+        # Found before decomposing, for the next report.
+        self._warnings: list[str] = []
         self._judge = Judge(self.backend, self.options)
 
     @staticmethod
@@ -48,10 +61,22 @@ class SharedPartitioner(Partitioner):
         return kind(vars(options))
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        check_inputs_are_distinct(exported_program)
+        self._warnings += check_ranges(exported_program)
         program = programs.copy_program(exported_program)
         functionalize(program)
+        make_changes_storable(program)
+        check_strided_reads(program, may_fold=True)
         pin_listed(program.graph, self.options)
-        return apply_transforms(program, self.backend.transforms)
+        constants = programs.constants(apply_transforms(program, self.backend.transforms))
+
+        def reason_for_cpu(node: Node) -> str | None:
+            verdict = self._judge.verdict(node, constants)
+            return None if verdict.accepted else verdict.reason
+
+        mend_cpu_calls(program, reason_for_cpu)
+        store_densely(program)
+        return program
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
         """The operators whose every call will be delegated: the CPU has no kernel for one left whole."""
@@ -75,6 +100,9 @@ class SharedPartitioner(Partitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         self.backend.details.claim_name()
+        turn_changed_parameters_into_buffers(exported_program)
+        require_storable_changes(exported_program)
+        warnings = [*self._warnings, *check_ranges(exported_program), *check_signature(exported_program)]
         constants = self._judge.constants_held(exported_program)
         verdicts = self._judge.verdicts(exported_program)
         for node, verdict in verdicts.items():
@@ -82,6 +110,8 @@ class SharedPartitioner(Partitioner):
             if verdict.accepted and any(map(_is_strided, neighbours)):
                 verdicts[node] = _CHANNELS_LAST
         plan = self._judge.plan(exported_program, verdicts, may_edit=False)
+
+        require_one_order(step for step in plan.steps if isinstance(step, Node))
 
         spec = DelegationSpec(self.backend.delegate_id, self.options.to_compile_specs())
         tags = {}
@@ -96,9 +126,12 @@ class SharedPartitioner(Partitioner):
                 node.meta["delegation_tag"] = tag
         programs.keep_initial_values(exported_program)
 
-        self.report = Report()
+        self.report, self._warnings = Report(warnings=list(dict.fromkeys(warnings))), []
         self.report.add_plan("forward", self.backend.name, plan)
         self.report.add_cpu_operators("forward", (step for step in plan.steps if isinstance(step, Node)))
+        self.report.add_kernel_faults(
+            "forward", exported_program, {node for nodes in plan.partitions for node in nodes}
+        )
         # The next program must not find what was remembered of this one.
         self._judge = Judge(self.backend, self.options)
         return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)

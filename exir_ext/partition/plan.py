@@ -23,6 +23,7 @@ from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.grouping import Step, schedule
 from ptekit.exir_ext.partition.lists import objection, pin_listed
 from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries
+from ptekit.exir_ext.safeguards.cpu_calls import reason_to_stay
 from ptekit.exir_ext.torch_internals import is_erased
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import CachingVerdict, Verdict, VerdictFunction
@@ -83,7 +84,7 @@ class Judge:
         return programs.constants(program) if self.backend.holds_constants else {}
 
     def verdict(self, node: Node, constants: Mapping[Node, torch.Tensor]) -> Verdict:
-        if reason := objection(node, self.options):
+        if reason := objection(node, self.options) or reason_to_stay(node):
             return Verdict(False, reason)
         if isinstance(aten_op(node), HigherOrderOperator):
             why = (

@@ -2,21 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import asdict
 from typing import Any
 
 from executorch.exir.delegate import executorch_call_delegate
-from executorch.exir.sym_util import eval_shape_upper_bound
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.operators import aten_op, display_name, is_getitem
-from ptekit.exir_ext.graph.programs import tensors_of
+from ptekit.exir_ext.graph.programs import graphs, tensors_of
 from ptekit.exir_ext.graph.provenance import module_path, source_line
+from ptekit.exir_ext.graph.sizes import upper_bound
 from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Findings, Partition
 from ptekit.exir_ext.partition.plan import Plan
 from ptekit.exir_ext.partition.report_text import report_text
+from ptekit.exir_ext.safeguards.cpu_calls import remaining_faults
 from ptekit.exir_ext.wording import counted
 
 _REFUSALS = "ptekit_refusals"
@@ -51,6 +53,12 @@ class Report(Findings):
             and not _is_delegate(node)
         ]
 
+    def add_kernel_faults(
+        self, method: str, program: ExportedProgram, delegated: Container[Node] = ()
+    ) -> None:
+        nodes = (node for graph in graphs(program) for node in graph.nodes if node not in delegated)
+        self.approximations += [_finding(method, *fault) for fault in remaining_faults(nodes)]
+
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -74,7 +82,8 @@ class Report(Findings):
 
 def _bytes(nodes: list[Node]) -> int:
     tensors = (tensor for node in nodes for tensor in tensors_of(node))
-    return sum(math.prod(eval_shape_upper_bound(tensor.shape)) * tensor.element_size() for tensor in tensors)
+    # A size with no bound stops the export later, with its cause.
+    return sum(math.prod(upper_bound(size) or 0 for size in x.shape) * x.element_size() for x in tensors)
 
 
 def _name(node: Node) -> str:

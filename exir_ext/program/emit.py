@@ -15,18 +15,17 @@ from torch.fx import Node
 
 from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.device import executorch_config
-from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import add_named_data, convert_to_edge, unchecked_edge_config
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
-from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.kernels import KernelLibrary, Needs
 from ptekit.exir_ext.program.cpu_kernels import check_cpu_operators
+from ptekit.exir_ext.safeguards.dim_orders import mixes_orders
+from ptekit.exir_ext.safeguards.tensors import check_strided_reads, check_tensors
 from ptekit.exir_ext.torch_internals import forget_traced_calls, is_contiguous
 
 _SAVED_HANDLE = "ptekit_saved_handle"
-_LARGEST_SIZE = 2**31 - 1
 
 
 # Otherwise the emitter refuses tensors that would record gradients.
@@ -40,9 +39,9 @@ def emit(
 ) -> ExecutorchProgramManager:
     """`methods` are edge programs, with their delegates in place. `kernels` is called only if needed."""
     for edge in methods.values():
-        _check_sizes(edge)
         _make_inputs_contiguous(edge)
         check_cpu_operators(edge, kernels)
+        check_tensors(edge)
         programs.keep_initial_values(edge)
     config = executorch_config(io, remove_view_copy=all(map(_views_fit_their_bases, methods.values())))
     constant_methods = dict(constant_methods) if constant_methods else None
@@ -87,41 +86,19 @@ def to_edge_dialect(program: ExportedProgram) -> ExportedProgram:
     return edge
 
 
-def check_strided_reads(program: ExportedProgram, *, may_fold: bool = False) -> None:
-    """ExecuTorch makes a dense copy of every view, so `as_strided` of one would read other elements.
-
-    `may_fold` spares the calls that a transform may yet remove: those on constants, and unread ones.
-    """
-    nodes = program.graph.find_nodes(op="call_function", target=aten.as_strided.default)
-    if nodes and may_fold:
-        varying = programs.varying_nodes(program)
-        nodes = [node for node in nodes if node.users and node in varying]
-    for node in nodes:
-        source = first_input(node).meta["val"]
-        if not is_contiguous(source) or source.storage_offset() != 0:
-            raise PtekitError(
-                f"{describe(node)} reads the storage of a view: call .contiguous() or .clone() first"
-            )
-
-
-def _check_sizes(program: ExportedProgram) -> None:
-    for node in program.graph.nodes:
-        sizes = (
-            size for tensor in programs.tensors_of(node) for size in eval_shape_upper_bound(tensor.shape)
-        )
-        # A size with no bound is not a number, and ExecuTorch names it.
-        if large := next((size for size in sizes if isinstance(size, int) and size > _LARGEST_SIZE), None):
-            raise PtekitError(f"{describe(node)} has a size of {large}, and a .pte holds sizes in 32 bits")
-
-
 def _make_inputs_contiguous(edge: ExportedProgram) -> None:
     """A delegate reads its inputs' memory as it lies, so a channels-last tensor is first rearranged.
 
     Its other readers get the copy too, since CPU kernels refuse to mix it with the delegate's results.
+    If CPU calls mix orders anyway, all of them get contiguous tensors.
     """
     calls = edge.graph.find_nodes(op="call_function", target=executorch_call_delegate)
+    if any(map(mixes_orders, edge.graph.nodes)):
+        calls = [node for node in edge.graph.nodes if node.op == "call_function"]
     reads = dict.fromkeys(read for call in calls for read in call.all_input_nodes)
-    strided = [read for read in reads if not all(map(is_contiguous, programs.tensors_of(read)))]
+    strided = [
+        read for read in reads if torch.is_tensor(value := read.meta.get("val")) and not is_contiguous(value)
+    ]
     if not strided:
         return
     editor = Editor(edge)

@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.running import Runtime
 
@@ -58,7 +60,9 @@ class RuntimeProcess:
             if self._child is None:
                 self._start()
             self._send((program.resolve(), data and data.resolve(), calls))
-            reply = pickle.load(self._child.stdout)
+            # The number of each call as it starts, and then the results.
+            while isinstance(reply := pickle.load(self._child.stdout), int):
+                announce(f"running call {reply} of {len(calls)}")
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = self._child.wait()
             self._stop()
@@ -82,7 +86,8 @@ class RuntimeProcess:
             self._child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=os.environ | settings
             )
-        self._send(self._runtimes)
+        # An estimate is of no use to the child, and its module could be slow to import.
+        self._send([replace(runtime, seconds_for=None) for runtime in self._runtimes])
 
     def _send(self, message: object) -> None:
         pickle.dump(message, self._child.stdin)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ptekit.exir_ext.errors import first_line
-from ptekit.exir_ext.program.runtime import Call
 from ptekit.exir_ext.running import Runtime
 
 
@@ -23,19 +22,29 @@ def main() -> None:
         path = Path(tempfile.gettempdir(), f"preload-{os.getpid()}-{number}.so")
         path.write_bytes(library)
         ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-    while requests.peek(1):
-        reply: object
-        try:
-            reply = _run(runtimes, *pickle.load(requests))
-        except Exception as error:
-            reply = first_line(error)
-        pickle.dump(reply, replies)
+
+    def send(message: object) -> None:
+        pickle.dump(message, replies)
         replies.flush()
+
+    while requests.peek(1):
+        try:
+            path, data, calls = pickle.load(requests)
+            program, results = _load(runtimes, path, data), []
+            for number, (method, inputs) in enumerate(calls, start=1):
+                send(number)
+                results.append(_call(program.load_method(method), inputs))
+        except Exception as error:
+            send(first_line(error))
+        else:
+            send(results)
+        # Before the next is loaded, or they would share what a runtime keeps by name.
+        program = None
     # The runtime's static destructors race with the driver's.
     os._exit(0)
 
 
-def _run(runtimes: list[Runtime], path: Path, data: Path | None, calls: Sequence[Call]) -> list[Any]:
+def _load(runtimes: list[Runtime], path: Path, data: Path | None) -> Any:
     for runtime in runtimes:
         if runtime.prepare:
             pkgutil.resolve_name(runtime.prepare)(path)
@@ -45,8 +54,7 @@ def _run(runtimes: list[Runtime], path: Path, data: Path | None, calls: Sequence
     for library in (library for runtime in runtimes for library in runtime.libraries):
         # Loading one registers its backend with the core.
         ctypes.CDLL(library)
-    program = core.load_program(path, data_path=data)
-    return [_call(program.load_method(method), inputs) for method, inputs in calls]
+    return core.load_program(path, data_path=data)
 
 
 def _call(method: Any, inputs: Sequence[Any]) -> tuple[list[Any], float]:

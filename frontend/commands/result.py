@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ptekit.exir_ext.errors import PtekitError, first_line
-from ptekit.frontend.terminal import working
+from ptekit.frontend.terminal import printable, working
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
             data = {**result.data, "error": str(result.failure)} if result.failure else result.data
             click.echo(json.dumps(data, indent=2, default=str))
         elif result.text:
-            click.echo(_printable(result.text))
+            click.echo(printable(result.text))
         if result.failure:
-            click.echo(_printable(f"error: {result.failure}"), err=True)
+            click.echo(printable(f"error: {result.failure}"), err=True)
             sys.exit(result.failure.exit_status)
 
     return run
@@ -63,8 +63,3 @@ def _explained(error: BaseException) -> PtekitError:
     if isinstance(error, PtekitError):
         return error
     return PtekitError(f"ptekit did not expect this: {first_line(error)}. Add --debug for the traceback.")
-
-
-def _printable(text: str) -> str:
-    """A name from a file must not steer the terminal, and a path need not be UTF-8."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)

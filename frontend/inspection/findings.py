@@ -87,6 +87,14 @@ class Contents:
 
     @property
     def problems(self) -> list[str]:
+        data = self.external_data
+        lacking = f"no .ptd beside the program has {len(data.missing)} of its {len(data.keys)} weights"
+        return self.delegate_problems + [f"{lacking}: that file is missing, or from another export"] * bool(
+            data.missing
+        )
+
+    @property
+    def delegate_problems(self) -> list[str]:
         return [
             f"{method.name}, delegate {number} ({delegate.id}): {problem}"
             for method in self.methods

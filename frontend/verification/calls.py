@@ -1,67 +1,93 @@
-"""The inputs to try: the examples, then the same values cut or repeated to other dynamic sizes."""
+"""The calls to try: the examples, then values of verify's own, at each size that is worth trying."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.program.trial_shapes import Shapes, trial_shapes
+from ptekit.exir_ext.program.trial_shapes import Shapes
+from ptekit.exir_ext.torch_internals import dims_of_inputs
 from ptekit.frontend.inspection.findings import Method
-from ptekit.frontend.tracing import describe_inputs, exported_methods
+from ptekit.frontend.tracing.eager import Inputs, describe_inputs, resized
+from ptekit.frontend.tracing.modules import resolved
+from ptekit.frontend.verification import values
 
-# Positional and keyword arguments.
-Inputs = tuple[Any, Any]
-
-
-def shapes_from_model(model: Any, example_inputs: Any, dynamic_shapes: Any) -> list[Shapes]:
-    if isinstance(model, ExportedProgram):
-        return trial_shapes(model)
-    return (
-        trial_shapes(exported_methods(model, example_inputs, dynamic_shapes)["forward"])
-        if dynamic_shapes
-        else []
-    )
+EXAMPLE, OWN = "the example", "own values"
 
 
-def list_calls(example: Inputs, method: Method, trials: list[Shapes]) -> list[Inputs]:
-    """With no `trials`, only the bounds are known to be valid sizes."""
-    leaves, structure = tree_flatten(example)
+@dataclass
+class Proposal:
+    origin: str
+    # The first that the model accepts is used.
+    candidates: list[Inputs]
+
+
+def asked_shapes(module: torch.nn.Module, example: Inputs, dynamic_shapes: Any) -> list[Shapes]:
+    """The ends of the ranges as the user wrote them, whatever tracing made of those."""
+    dims = dims_of_inputs(module, *example, resolved(dynamic_shapes, module, example))
+
+    def at(end: str, leaf: Any, own: dict[int, Any]) -> list[int] | None:
+        if not torch.is_tensor(leaf):
+            return None
+        ends = (getattr(own.get(axis), end, None) for axis in range(leaf.dim()))
+        return [
+            max(size, 1) if isinstance(size, int) else given
+            for size, given in zip(ends, leaf.shape, strict=True)
+        ]
+
+    leaves = tree_flatten(example)[0]
+    return [[at(end, *pair) for pair in zip(leaves, dims, strict=True)] for end in ("max", "min") if dims]
+
+
+def check_example(example: Inputs, method: Method) -> None:
+    leaves = tree_flatten(example)[0]
     if len(leaves) != len(method.inputs):
         raise UsageError(f"{method.name} takes {len(method.inputs)} inputs, and the model has {len(leaves)}")
-    given: Shapes = [list(leaf.shape) if torch.is_tensor(leaf) else None for leaf in leaves]
     for position, (leaf, value) in enumerate(zip(leaves, method.inputs, strict=True)):
-        if value.shape is not None and not (torch.is_tensor(leaf) and _fits(leaf, value)):
+        if not _fits(leaf, value):
             raise UsageError(
                 f"input {position} of {method.name} is {value}, "
                 f"and the model's is {describe_inputs(leaf)}. Give the inputs that it was exported with"
             )
-    others = [shapes for shapes in trials or [[value.shape for value in method.inputs]] if shapes != given]
-    resized = [list(map(_resized, leaves, shapes)) for shapes in others]
-    fitting = (
-        each
-        for each in resized
-        if all(
-            value.shape is None or _fits(leaf, value) for leaf, value in zip(each, method.inputs, strict=True)
-        )
-    )
-    return [example, *(tree_unflatten(each, structure) for each in fitting)]
 
 
-def _fits(tensor: torch.Tensor, value: Any) -> bool:
-    if str(tensor.dtype) != f"torch.{value.type}" or tensor.dim() != len(value.shape):
+def proposals(example: Inputs, method: Method, trials: list[Shapes]) -> list[Proposal]:
+    """With no `trials`, only the bounds are known to be valid sizes."""
+    leaves = tree_flatten(example)[0]
+    given: Shapes = [list(leaf.shape) if torch.is_tensor(leaf) else None for leaf in leaves]
+    found = [Proposal(EXAMPLE, [example]), own_values(example, 0), own_values(example, 1, is_wide=True)]
+    tried = [given]
+    for shapes in trials or [[value.shape for value in method.inputs]]:
+        other = list(map(resized, leaves, shapes))
+        if shapes not in tried and all(map(_fits, other, method.inputs)):
+            tried.append(shapes)
+            found.append(own_values(tree_unflatten(other, tree_flatten(example)[1]), len(found)))
+    return found
+
+
+def own_values(like: Inputs, seed: int, *, is_wide: bool = False) -> Proposal:
+    leaves, structure = tree_flatten(like)
+    made = values.candidates(leaves, seed, is_wide=is_wide)
+    return Proposal(OWN, [tree_unflatten(each, structure) for each in made])
+
+
+def further(example: Inputs, count: int) -> Iterator[Proposal]:
+    return (own_values(example, 100 + number) for number in range(count))
+
+
+def _fits(leaf: Any, value: Any) -> bool:
+    if value.shape is None:
+        return True
+    if (
+        not torch.is_tensor(leaf)
+        or str(leaf.dtype) != f"torch.{value.type}"
+        or leaf.dim() != len(value.shape)
+    ):
         return False
     return all(
         size <= limit if value.is_dynamic else size == limit
-        for size, limit in zip(tensor.shape, value.shape, strict=True)
+        for size, limit in zip(leaf.shape, value.shape, strict=True)
     )
-
-
-def _resized(value: Any, shape: list[int] | None) -> Any:
-    """Its own elements stay valid as indices and masks, where random ones would not."""
-    if shape is None or not torch.is_tensor(value) or len(shape) != value.dim() or not value.numel():
-        return value
-    for axis, size in enumerate(shape):
-        value = value.index_select(axis, torch.arange(size) % value.shape[axis])
-    return value

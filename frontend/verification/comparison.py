@@ -1,75 +1,106 @@
 """How far two results may differ, and how far they do."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-# Over the largest output. Each is some ten times what whole models lose to rounding.
-_BY_DTYPE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+# Over the largest value: some ten times what whole models lose to rounding in float32.
+DEFAULT_RTOL = 1e-4
+# A GPU's functions, such as tanh, are accurate absolutely, and not relative to a tiny result.
+_LEAST_FOR_A_SLICE = 1e-6
+# How many times as far from eager as its approximated runs an output may be, and a slice.
+_MARGIN, _SLICE_MARGIN = 4, 12
 
 
-def default_rtol(dtypes: Iterable[torch.dtype], approximations: Mapping[str, float]) -> tuple[float, str]:
-    """And the cause of it."""
-    causes = {
-        str(dtype).removeprefix("torch."): _BY_DTYPE[dtype]
-        for dtype in (torch.float32, *dtypes)
-        if dtype in _BY_DTYPE
-    }
-    cause, rtol = max({**causes, **approximations}.items(), key=lambda item: item[1])
-    return rtol, f"for {cause}"
+def is_ordinary(x: torch.Tensor) -> torch.Tensor:
+    """Masks hold the lowest float, beside which no other value would count."""
+    return x.abs() < min(1e30, torch.finfo(x.dtype).max)
+
+
+@dataclass(frozen=True)
+class Difference:
+    # What is wrong, if anything.
+    fault: str | None = None
+    # Over the largest value: the largest difference, and the largest that was allowed.
+    error: float | None = None
+    allowed: float = 0.0
+    cosine: float | None = None
 
 
 @dataclass(frozen=True)
 class Tolerance:
     rtol: float
     atol: float
+    # Whether each slice along each axis is held to its own largest value too.
+    by_slice: bool = False
 
-    def compare(self, actual: Any, expected: Any) -> tuple[float | None, str | None]:
-        """The error over the largest value, and what is wrong, if anything."""
-        if actual is None or isinstance(actual, str) or expected is None or isinstance(expected, str):
-            return None, None if type(actual) is type(
-                expected
-            ) and actual == expected else f"is not {expected!r}"
-        if (
-            isinstance(actual, torch.Tensor)
-            and isinstance(expected, torch.Tensor)
-            and actual.dtype != expected.dtype
-        ):
-            return None, f"is {actual.dtype}, not {expected.dtype}"
+    def compare(self, actual: Any, expected: Any, approximated: Sequence[Any] = ()) -> Difference:
+        """`approximated` has other results that count as right. They widen the tolerance where they stray."""
+        if not all(isinstance(value, torch.Tensor | int | float) for value in (actual, expected)):
+            return Difference(
+                None if type(actual) is type(expected) and actual == expected else f"is not {expected!r}"
+            )
+        if torch.is_tensor(actual) and torch.is_tensor(expected) and actual.dtype != expected.dtype:
+            return Difference(f"is {actual.dtype}, not {expected.dtype}")
         actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
         if actual.shape != expected.shape:
-            return None, f"has the shape {list(actual.shape)}, not {list(expected.shape)}"
-        return self.compare_values(actual, expected)
+            return Difference(f"has the shape {list(actual.shape)}, not {list(expected.shape)}")
+        others = [other for other in map(torch.as_tensor, approximated) if other.shape == expected.shape]
+        return self.compare_values(actual, expected, others)
 
-    def compare_values(self, actual: torch.Tensor, expected: torch.Tensor) -> tuple[float | None, str | None]:
+    def compare_values(
+        self, actual: torch.Tensor, expected: torch.Tensor, approximated: Sequence[torch.Tensor] = ()
+    ) -> Difference:
         if expected.is_complex():
-            actual, expected = torch.view_as_real(actual), torch.view_as_real(expected)
+            actual, expected, *approximated = map(torch.view_as_real, (actual, expected, *approximated))
         if not expected.is_floating_point() or not expected.numel():
-            wrong = int((actual != expected).sum())
-            return (None, f"differs in {wrong} of {expected.numel()} elements") if wrong else (0.0, None)
-        actual, expected = actual.double(), expected.double()
-        # Masks hold the lowest float, beside which no other difference would count.
-        is_ordinary = expected.abs() < 1e30
-        same = torch.isclose(actual, expected, rtol=self.rtol, atol=0, equal_nan=True)
-        if not bool((is_ordinary & actual.isfinite() | same).all()):
-            return None, "has infinities, NaNs or huge values where eager does not, or the reverse"
-        difference = float((actual - expected).where(is_ordinary, 0).abs().max())
-        largest = float(expected.where(is_ordinary, 0).abs().max())
-        error = difference / largest if largest else difference
-        is_close = difference <= self.rtol * largest + self.atol
-        return (
-            error,
-            None if is_close else f"is off by {difference:.3g}, where the largest value is {largest:.3g}",
-        )
+            # Rounding can tip a comparison, or the choice of the largest.
+            wrong, *tipped = (int((other != expected).sum()) for other in (actual, *approximated))
+            if wrong > _MARGIN * max(tipped, default=0):
+                return Difference(f"differs in {wrong} of {expected.numel()} elements")
+            return Difference(error=None if wrong else 0.0)
+        ordinary = is_ordinary(expected)
+        same = torch.isclose(actual.double(), expected.double(), rtol=self.rtol, atol=0, equal_nan=True)
+        if not bool((ordinary & actual.isfinite() | same).all()):
+            return Difference("has infinities, NaNs or huge values where eager does not, or the reverse")
+        actual, expected = (x.where(ordinary, 0).double() for x in (actual, expected))
+        noise = torch.zeros_like(expected)
+        for other in approximated:
+            noise = noise.maximum((other - expected).where(ordinary, 0).abs().nan_to_num(0, 0, 0))
+        gaps, sizes = (actual - expected).abs(), expected.abs()
+        gap, largest = float(gaps.max()), float(sizes.max())
+        allowed = self.rtol * largest + _MARGIN * float(noise.max())
+        if gap > allowed + self.atol:
+            fault: str | None = f"is off by {gap:.3g}, where the largest value is {largest:.3g}"
+        else:
+            fault = (
+                next(self._slice_faults(gaps, sizes, noise, len(approximated)), None)
+                if self.by_slice
+                else None
+            )
+        lengths = float(actual.norm() * expected.norm())
+        cosine = float((actual * expected).sum()) / lengths if lengths else None
+        return Difference(fault, gap / (largest or 1), allowed / largest if largest else self.rtol, cosine)
 
-    def compare_all(self, actual: Sequence[Any], expected: Sequence[Any]) -> tuple[float | None, str | None]:
+    def _slice_faults(
+        self, gaps: torch.Tensor, sizes: torch.Tensor, noise: torch.Tensor, runs: int
+    ) -> Iterator[str]:
+        floor = self.atol + _LEAST_FOR_A_SLICE * min(1, float(sizes.max()))
+        for axis, count in enumerate(gaps.shape):
+            gap, size, strayed = (x.movedim(axis, 0).reshape(count, -1).amax(1) for x in (gaps, sizes, noise))
+            # The fewer the samples of the noise, the further their largest may fall short of it.
+            margin = _SLICE_MARGIN + 800 / max(1, runs * gaps.numel() // count) ** 2
+            for index in (gap > self.rtol * size + margin * strayed + floor).nonzero().flatten()[:1]:
+                yield (
+                    f"is off by {gap[index]:.3g} at index {index} of axis {axis}, "
+                    f"where the largest value is {size[index]:.3g}"
+                )
+
+    def agree(self, actual: Sequence[Any], expected: Sequence[Any]) -> bool:
         """A program also returns the inputs that it writes to, ahead of its results."""
-        if len(actual) < len(expected):
-            return None, f"it returns {len(actual)} values, not {len(expected)}"
-        outcomes = list(map(self.compare, actual[len(actual) - len(expected) :], expected))
-        errors = [error for error, _ in outcomes if error is not None and math.isfinite(error)]
-        faults = (f"output {position} {fault}" for position, (_, fault) in enumerate(outcomes) if fault)
-        return max(errors, default=None), next(faults, None)
+        results = actual[len(actual) - len(expected) :]
+        return len(actual) >= len(expected) and not any(
+            each.fault for each in map(self.compare, results, expected)
+        )

@@ -63,7 +63,7 @@ def by_bisection(
         prefix = _up_to(program, last)
         with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
             actual = run(lower(prefix, backend=partitioners).save(Path(scratch, "prefix.pte")))
-        return bool(tolerance.compare_all(actual, _run(prefix, inputs))[1])
+        return not tolerance.agree(actual, _run(prefix, inputs))
 
     if not nodes or not is_wrong(nodes[-1]):
         return None
@@ -118,9 +118,9 @@ def _is_same(expected: torch.Tensor, actual: torch.Tensor, tolerance: Tolerance)
     # A few elements rule out most candidates.
     step = len(expected) // 61 + 1
     is_near = (
-        step == 1 or not Tolerance(0.5, tolerance.atol).compare_values(actual[::step], expected[::step])[1]
+        step == 1 or not Tolerance(0.5, tolerance.atol).compare_values(actual[::step], expected[::step]).fault
     )
-    return is_near and not tolerance.compare_values(actual, expected)[1]
+    return is_near and not tolerance.compare_values(actual, expected).fault
 
 
 def _blame(node: Node) -> Divergence:

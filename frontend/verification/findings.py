@@ -1,9 +1,11 @@
 """What a verification finds."""
 
+from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.wording import counted
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,13 @@ class Trial:
     error: float | None
     # What is wrong, if anything.
     mismatch: str | None
+    method: str = "forward"
+    # Where the inputs come from.
+    values: str = ""
+    # Of the angle between an output and eager's, for the output where it is least.
+    cosine: float | None = None
+    # The error that would still have passed.
+    allowed: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,8 @@ class Verification:
     failure: str | None = None
     divergence: Divergence | None = None
     notes: list[str] = field(default_factory=list)
+    # What a pass does not vouch for.
+    unchecked: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -56,10 +67,32 @@ class Verification:
             f"ran on          {self.runner}",
             f"tolerance       {self.rtol:g} of the largest output{extra} ({self.basis})",
         ]
-        for trial in self.trials:
-            error = "" if trial.error is None else f", error {trial.error:.1e}"
-            lines.append(f"{'MISMATCH' if trial.mismatch else 'matches':<16}{trial.inputs}{error}")
+        has_several = len({trial.method for trial in self.trials}) > 1
+        for (method, inputs), trials in _grouped(self.trials).items():
+            lines.append(_line(f"{method}: {inputs}" if has_several else inputs, trials))
         if found := self.divergence:
             lines.append(f"first diverges  {found.operator}{found.module and f' in {found.module}'}")
             lines += [f"      at {found.source}"] if found.source else []
+        lines += [f"not checked     {each}" for each in self.unchecked]
         return "\n".join([*lines, *(f"note            {note}" for note in self.notes)])
+
+
+def _grouped(trials: list[Trial]) -> dict[tuple[str, str], list[Trial]]:
+    groups = defaultdict(list)
+    for trial in trials:
+        groups[trial.method, trial.inputs].append(trial)
+    return groups
+
+
+def _line(inputs: str, trials: list[Trial]) -> str:
+    """For the calls on inputs of one shape, with the worst of their figures."""
+    errors = [trial.error for trial in trials if trial.error is not None]
+    cosines = [trial.cosine for trial in trials if trial.cosine is not None]
+    wrong = sum(bool(trial.mismatch) for trial in trials)
+    parts = [
+        inputs,
+        *([f"error {max(errors):.1e}"] if errors else []),
+        *([f"cosine {min(cosines):.6f}"] if cosines else []),
+        f"in {f'{wrong} of ' * bool(wrong)}{counted(len(trials), 'call')}",
+    ]
+    return f"{'MISMATCH' if wrong else 'matches':<16}{', '.join(parts)}"

@@ -1,13 +1,15 @@
 """Chooses what runs a file: ExecuTorch's runtime where it can, and otherwise the interpreters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.exir_ext.program.runtime import RuntimeFailure, RuntimeProcess
 from ptekit.exir_ext.program.simulator import SimulatedMethod
 from ptekit.exir_ext.pte.files import PteFile, read_data_file
+from ptekit.exir_ext.running import Work
 from ptekit.frontend.discovery import backend_for
 
 
@@ -19,6 +21,7 @@ class Runner:
             name: each.run_payload for name, each in backends.items() if each and each.run_payload
         }
         self.can_interpret = self._interpreters.keys() == backends.keys()
+        self._estimates: list[Callable[[Work], float]] = []
         self._process: RuntimeProcess | None = None
         if lacking := [name for name, runtime in runtimes.items() if not runtime]:
             if not self.can_interpret:
@@ -32,9 +35,17 @@ class Runner:
         else:
             found = list(filter(None, runtimes.values()))
             self._process = RuntimeProcess(found)
+            self._estimates = [runtime.seconds_for for runtime in found if runtime.seconds_for]
             self.description = (
                 " and ".join(runtime.description for runtime in found) or "ExecuTorch's runtime"
             )
+
+    @property
+    def is_simulated(self) -> bool:
+        return bool(self._estimates)
+
+    def seconds_for(self, work: Work) -> float:
+        return max(estimate(work) for estimate in self._estimates)
 
     def __enter__(self) -> Self:
         return self
@@ -59,7 +70,8 @@ class Runner:
             loaded = SimulatedMethod(
                 PteFile.open(program), self._interpreters, method, read_data_file(data) if data else None
             )
-            for inputs in calls:
+            for number, inputs in enumerate(calls, start=1):
+                announce(f"running call {number} of {len(calls)}")
                 yield loaded(*inputs)
         except UsageError:
             raise

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ptekit.backends.cuda.cache import cached
 from ptekit.backends.cuda.toolchain import compiler_version, cuda_includes, host_compiler, run
-from ptekit.exir_ext.running import Runtime
+from ptekit.exir_ext.running import Runtime, Work
 
 
 def find_runtime() -> Runtime:
@@ -20,7 +20,13 @@ def simulator(sm: int | None = None) -> Runtime:
         preload=(cached("driver", compiler_version(host_compiler()), _build_driver),),
         environment={"TRITON_INTERPRET": "1"} | ({"PTEKIT_SIMULATED_SM": str(sm)} if sm else {}),
         prepare="ptekit.backends.cuda.simulator.launches:prepare",
+        seconds_for=_seconds_for,
     )
+
+
+def _seconds_for(work: Work) -> float:
+    """Fitted to linear layers, convolutions and chains of functions on one core. It is within a factor of 3."""
+    return work.operators * 0.02 + work.elements * 1e-5 + work.multiplications * 1e-7
 
 
 def _has_gpu() -> bool:

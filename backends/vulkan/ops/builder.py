@@ -26,6 +26,8 @@ class Builder:
         self.options, self.target = options, options.target
         self.graph = Graph()
         self.approximations: list[str] = []
+        # The sizes of inputs whose range starts at 0.
+        self.emptiable: set[Dynamic] = set()
         # Given to each new call.
         self.debug_handles: tuple[int, ...] = ()
         # The calls that would give the same result if made now: by that result, and by their request.

@@ -16,7 +16,7 @@ from ptekit.backends.vulkan.ops.arithmetic import (
 )
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import view, with_rank
-from ptekit.backends.vulkan.ops.reduction import MAX, reduce
+from ptekit.backends.vulkan.ops.reduction import MAX, never_empty, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape
@@ -61,13 +61,18 @@ def negation(graph: Builder, x: Operand) -> Operand:
 @lowers(aten.any.dim)
 def any_along(graph: Builder, x: Operand, axis: int, _: bool, *, shape: Shape) -> Operand:
     flags = graph.cast(graph.cast(x, torch.bool), torch.float32)
-    return graph.cast(view(graph, reduce(graph, MAX, flags, [axis]), shape), torch.bool)
+    return graph.cast(
+        view(graph, reduce(graph, MAX, never_empty(graph, flags, [axis]), [axis]), shape), torch.bool
+    )
 
 
 @lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
 def where(graph: Builder, condition: Operand, chosen: Term, other: Term, *, dtype: torch.dtype) -> Operand:
     if dtype != torch.float32:
         # The shader takes floats only. Whole numbers have no infinity to spoil a product.
+        # A float beside them, as in masked_fill(mask, 0.0), must not make this arithmetic on floats.
+        if common_dtype(chosen, other) == torch.float32:
+            chosen, other = graph.cast(chosen, dtype), graph.cast(other, dtype)
         picked = add(graph, multiply(graph, subtract(graph, chosen, other), condition), other)
         return graph.cast(picked, dtype)
     operands = [
@@ -85,4 +90,6 @@ def masked_fill(graph: Builder, x: Operand, mask: Operand, value: Term, *, dtype
 
 @lowers(aten.trunc.default)
 def truncate(graph: Builder, x: Operand, *, dtype: torch.dtype) -> Operand:
+    if dtype != torch.float32:
+        return x
     return where(graph, compare(graph, "lt", x, 0), ceil(graph, x), floor(graph, x), dtype=dtype)

@@ -31,6 +31,8 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
             "a Vulkan delegate cannot hold state: use VulkanPartitioner, which keeps it outside"
         )
     builder = Builder(options)
+    ranges = program.range_constraints.items()
+    builder.emptiable = {Dynamic(symbol, bound=0) for symbol, span in ranges if span.lower == 0}
     values: dict[Node, Any] = {
         node: Weight.of(weight.detach()) for node, weight in programs.constants(program).items()
     }

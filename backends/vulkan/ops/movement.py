@@ -59,10 +59,18 @@ def reshape(graph: Builder, x: Operand, *_: object, shape: Shape) -> Operand:
 
 @lowers(aten.as_strided.default, given=[_ONLY_A_VIEW])
 def as_strided(
-    graph: Builder, x: Operand, _: object, __: object, offset: int | None, *, node: Node, shape: Shape
+    graph: Builder,
+    x: Operand,
+    _: object,
+    strides: list[Size],
+    offset: int | None,
+    *,
+    node: Node,
+    shape: Shape,
 ) -> Operand:
-    source, result = first_input(node).meta["val"], node.meta["val"]
-    in_order = is_contiguous(source) and is_contiguous(result) and product(x.shape) == product(shape)
+    source = first_input(node).meta["val"]
+    steps = (stride == product(shape[axis + 1 :]) or shape[axis] == 1 for axis, stride in enumerate(strides))
+    in_order = is_contiguous(source) and all(steps) and product(x.shape) == product(shape)
     _ONLY_A_VIEW.require(in_order and not offset and source.storage_offset() == 0)
     return view(graph, x, shape)
 

@@ -1,20 +1,22 @@
 """Sums, means, extremes and softmax."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch._ops import OpOverload
 
 from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.kernels import KERNELS
+from ptekit.backends.vulkan.kernels.movement import SLICE
 from ptekit.backends.vulkan.kernels.reduction import can_reduce
 from ptekit.backends.vulkan.ops.arithmetic import add, divide, log, subtract, unary
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.movement import broadcast, permute, take, view
+from ptekit.backends.vulkan.ops.movement import broadcast, pad, permute, take, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, bound, product
-from ptekit.exir_ext.verdict import Condition
+from ptekit.exir_ext.verdict import Condition, Refusal
 
 _WHOLE_NUMBERS = Condition("only running sums of whole numbers are lowered")
 
@@ -35,7 +37,20 @@ def reduction(
 ) -> Operand:
     # No axes means all of them. In the overloads that take none, the second argument is a dtype.
     chosen = axes if isinstance(axes, list) and axes else range(x.rank)
-    return view(graph, reduce(graph, _KERNELS[op], graph.cast(x, dtype), chosen), shape)
+    x = graph.cast(x, dtype)
+    summed = never_empty(graph, x, chosen) if _KERNELS[op] == SUM else x
+    return view(graph, reduce(graph, _KERNELS[op], summed, chosen), shape)
+
+
+def never_empty(graph: Builder, x: Operand, axes: Sequence[int]) -> Operand:
+    """With a zero after each of these axes that may be empty, where a reduction would write nothing."""
+    for axis in (axis % x.rank for axis in axes if x.rank and x.shape[axis] in graph.emptiable):
+        # If it is too large for this, the report's warning about empty inputs stands.
+        with suppress(Refusal):
+            # Broadcasting makes an empty axis 1 long, so it is cut to its true size first.
+            exact = graph.call(SLICE, x, axis, 0, x.shape[axis], 1)
+            x = pad(graph, exact, [0, 0] * (x.rank - 1 - axis) + [0, 1])
+    return x
 
 
 @lowers(aten.argmax.default, aten.argmin.default)

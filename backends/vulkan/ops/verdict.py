@@ -12,7 +12,9 @@ from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.indexing import INDEXING
 from ptekit.backends.vulkan.ops.lowering import NO_RULE, add_input, lower_node
+from ptekit.backends.vulkan.ops.movement import identity
 from ptekit.backends.vulkan.ops.narrowing import WideValues
+from ptekit.backends.vulkan.ops.reduction import running_sum
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import aten_op
@@ -49,6 +51,12 @@ def _likeness(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, 
     return node.target, tensors, repr(map_arg((node.args, node.kwargs), roles.get))
 
 
+def _widens(node: Node) -> bool:
+    """Whether it makes int64 numbers that are no positions, as a cast of floats or a running sum does."""
+    is_wide = any(tensor.dtype == torch.int64 for tensor in programs.tensors_of(node)[:1])
+    return is_wide and RULES[aten_op(node)] in (identity, running_sum)
+
+
 def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
     builder = Builder(options)
 
@@ -64,7 +72,8 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
     computed = [
         read for read in node.all_input_nodes if read not in constants and aten_op(node) not in INDEXING
     ]
-    if any(tensor.dtype == torch.int64 for read in computed for tensor in programs.tensors_of(read)):
+    dtypes = {tensor.dtype for read in computed for tensor in programs.tensors_of(read)}
+    if torch.int64 in dtypes or (_widens(node) and dtypes - {torch.bool}):
         builder.approximate("int64 is narrowed to 32 bits (downcast_64_bit=False avoids it)")
     if options.force_fp16 and any(tensor.dtype == torch.float32 for tensor in programs.tensors_of(node)):
         builder.approximate("it may be computed in float16, as force_fp16 asks")

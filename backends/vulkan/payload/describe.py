@@ -16,7 +16,7 @@ from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.memory import activation_bytes, live_bytes
 from ptekit.backends.vulkan.payload.deserialize import Bytes, deserialize, is_ours, weight_keys
 from ptekit.backends.vulkan.validate import breaches, is_described
-from ptekit.exir_ext.payload_facts import PayloadCall, PayloadFacts
+from ptekit.exir_ext.payload_facts import FLOAT16, TANH_GELU, PayloadCall, PayloadFacts
 
 
 def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[CompileSpec]) -> PayloadFacts:
@@ -34,9 +34,9 @@ def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[Co
     sound = [call for call in graph.calls if is_described(call) and call not in at_fault]
     approximations = {}
     if any(tensor.dtype == torch.float16 for tensor in tensors):
-        approximations["float16"] = 2e-2
+        approximations[FLOAT16] = 2e-2
     if not options.exact_gelu and any(call.name == GELU for call in calls):
-        approximations["the tanh form of GELU"] = 2e-2
+        approximations[TANH_GELU] = 2e-2
     return PayloadFacts(
         summary=f"{len(calls)} GPU call{'s' * (len(calls) != 1)}",
         details={

@@ -1,0 +1,205 @@
+"""The calls that ExecuTorch's CPU kernels get wrong or refuse, each with an equal form that they get right."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op
+from ptekit.exir_ext.graph.programs import tensors_of
+from ptekit.exir_ext.graph.sizes import upper_bound
+
+_LARGEST_UNROLLED_POWER = 63
+_INDEX_DTYPE = torch.int64
+
+
+@dataclass(frozen=True)
+class KernelFault:
+    ops: Sequence[Any]
+    # Given the call's result and its arguments by name, with fake tensors.
+    applies: Callable[[Any, dict[str, Any]], object]
+    description: str
+    # Given the operator, the dtype of the result, and the arguments by keyword. None if there is no such form.
+    instead: Callable[..., Any] | None = None
+    # If not, the program runs, and is right for ordinary values.
+    is_fatal: bool = False
+
+
+def fault_of(node: Node) -> KernelFault | None:
+    if not (faults := _BY_OPERATOR.get(aten_op(node))) or not (results := tensors_of(node)):
+        return None
+    values: Any = map_arg(arguments(node), lambda read: read.meta["val"])
+    return next((fault for fault in faults if fault.applies(results[0], values)), None)
+
+
+def _is_whole(x: Any) -> bool:
+    return not (x.is_floating_point() or x.is_complex())
+
+
+def _may_outgrow_float32(result: torch.Tensor, args: dict[str, Any]) -> bool:
+    x = args["self"]
+    if (
+        not _is_whole(result)
+        or result.dtype == torch.bool
+        or any(isinstance(size, int) and size == 0 for size in x.shape)
+    ):
+        return False
+    largest = 1 if x.dtype == torch.bool else 2 ** (8 * x.element_size())
+    return largest * math.prod(upper_bound(size) or 2**24 for size in x.shape) > 2**24
+
+
+def _sum_by_running_sums(
+    _op: Any, result: torch.dtype, self: torch.Tensor, dim: Any = None, keepdim: bool = False, **_: Any
+) -> torch.Tensor:
+    axes = [axis % self.dim() for axis in dim or range(self.dim())] if self.dim() else []
+    total = self.to(result, copy=not axes)
+    for axis in axes:
+        # The zero in front is the sum of an axis that turns out to be empty.
+        zero = total.new_zeros([1 if index == axis else size for index, size in enumerate(total.shape)])
+        total = torch.cat([zero, total], axis).cumsum(axis, dtype=result).narrow(axis, -1, 1)
+    return (
+        total
+        if keepdim
+        else total.reshape([size for axis, size in enumerate(total.shape) if axis not in axes])
+    )
+
+
+def _remainder(_op: Any, result: torch.dtype, self: torch.Tensor, other: Any) -> torch.Tensor:
+    return (self - torch.div(self, other, rounding_mode="floor") * other).to(result)
+
+
+def _truncated_quotient(
+    _op: Any, result: torch.dtype, self: torch.Tensor, other: Any, **_: Any
+) -> torch.Tensor:
+    floored = torch.div(self, other, rounding_mode="floor")
+    return (floored + ((floored < 0) & (floored * other != self)).to(floored.dtype)).to(result)
+
+
+def _fmod(op: Any, result: torch.dtype, self: torch.Tensor, other: Any) -> torch.Tensor:
+    return (self - _truncated_quotient(op, result, self, other) * other).to(result)
+
+
+def _power(_op: Any, result: torch.dtype, self: torch.Tensor, exponent: int) -> torch.Tensor:
+    """By squaring."""
+    base = self.to(result)
+    power = torch.ones_like(base)
+    for bit in f"{exponent:b}":
+        power = power * power * base if bit == "1" else power * power
+    return power
+
+
+def _with(**changes: Callable[..., Any]) -> Callable[..., Any]:
+    """The same operator, with some arguments made from the result's dtype and their old values."""
+
+    def call(op: Any, result: torch.dtype, **args: Any) -> Any:
+        return op(**args | {name: change(result, args[name]) for name, change in changes.items()})
+
+    return call
+
+
+_THROUGH_FLOAT64 = "ExecuTorch's CPU kernel computes it in float64, which rounds whole numbers above 2**53"
+
+_FAULTS = (
+    KernelFault(
+        [aten.sum.dim_IntList, aten.sum.default],
+        _may_outgrow_float32,
+        "ExecuTorch's CPU kernel adds whole numbers in float32, which rounds those above 2**24",
+        _sum_by_running_sums,
+    ),
+    KernelFault(
+        [aten.floor.default, aten.ceil.default, aten.trunc.default, aten.round.default],
+        lambda result, _: _is_whole(result),
+        "ExecuTorch's CPU kernel takes whole numbers through a float, which rounds large ones",
+        lambda _op, _result, self: self.clone(),
+    ),
+    KernelFault(
+        [aten.remainder.Tensor, aten.remainder.Scalar],
+        lambda result, _: _is_whole(result),
+        "ExecuTorch's CPU kernel gives a remainder of whole numbers the sign of the dividend",
+        _remainder,
+    ),
+    KernelFault(
+        [aten.fmod.Tensor, aten.fmod.Scalar],
+        lambda result, _: result.dtype == torch.int64,
+        _THROUGH_FLOAT64,
+        _fmod,
+    ),
+    KernelFault(
+        [aten.div.Tensor_mode, aten.div.Scalar_mode],
+        lambda result, args: result.dtype == torch.int64 and args["rounding_mode"] == "trunc",
+        _THROUGH_FLOAT64,
+        _truncated_quotient,
+    ),
+    KernelFault(
+        [aten.pow.Tensor_Scalar],
+        lambda result, args: (
+            _is_whole(result)
+            and result.dtype != torch.bool
+            and type(args["exponent"]) is int
+            and 0 <= args["exponent"] <= _LARGEST_UNROLLED_POWER
+        ),
+        _THROUGH_FLOAT64,
+        _power,
+    ),
+    KernelFault(
+        [aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar],
+        lambda result, _: _is_whole(result),
+        "ExecuTorch's CPU kernel takes whole powers in floats: large ones are rounded, and negative ones undefined",
+    ),
+    KernelFault(
+        [aten.cumsum.default],
+        lambda result, _: result.dim() == 0,
+        "ExecuTorch's CPU kernel fails on a tensor with no axes",
+        lambda _op, result, self, **_: self.to(result, copy=True),
+        is_fatal=True,
+    ),
+    KernelFault(
+        [aten.add.Scalar, aten.sub.Scalar, aten.mul.Scalar],
+        lambda result, args: args["self"].dtype != result.dtype,
+        "ExecuTorch's CPU kernel fails if the number changes the dtype",
+        _with(self=lambda result, x: x.to(result)),
+        is_fatal=True,
+    ),
+    KernelFault(
+        [aten.gather.default, aten.scatter.src, aten.scatter.value, aten.scatter_add.default],
+        lambda _, args: args["index"].dtype != _INDEX_DTYPE,
+        "ExecuTorch's CPU kernel takes int64 indices only",
+        _with(index=lambda _, index: index.to(_INDEX_DTYPE)),
+        is_fatal=True,
+    ),
+    KernelFault(
+        [aten._to_copy.default, aten.copy.default],
+        lambda _, args: args["non_blocking"],
+        "ExecuTorch's CPU kernel refuses non_blocking=True",
+        _with(non_blocking=lambda *_: False),
+        is_fatal=True,
+    ),
+    KernelFault(
+        [aten._to_copy.default],
+        lambda result, args: result.is_complex() and _is_whole(args["self"]),
+        "ExecuTorch's CPU kernel makes complex numbers of floats only",
+        _with(self=lambda result, x: x.to(result.to_real())),
+        is_fatal=True,
+    ),
+    KernelFault(
+        [aten.masked_select.default],
+        lambda _, args: (
+            upper_bound(torch.broadcast_shapes(args["self"].shape, args["mask"].shape).numel())
+            != upper_bound(args["self"].numel())
+        ),
+        "its result is planned for the size of its input: expand that to the mask's shape first",
+        is_fatal=True,
+    ),
+    # `cpu_calls.py` mends this one, since a trace would give its length a new symbol.
+    KernelFault(
+        [aten.nonzero.default],
+        lambda _, args: args["self"].dim() > 1,
+        "ExecuTorch's CPU kernel writes rows, where the program is planned for columns",
+        is_fatal=True,
+    ),
+)
+_BY_OPERATOR = {op: [fault for fault in _FAULTS if op in fault.ops] for each in _FAULTS for op in each.ops}

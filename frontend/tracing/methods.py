@@ -1,0 +1,67 @@
+"""Accepts a module, an ExportedProgram, or several of those by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from ptekit.exir_ext.errors import PtekitError, UsageError
+from ptekit.exir_ext.graph.aliases import check_inputs_are_distinct
+from ptekit.exir_ext.graph.programs import input_specs, tensors_of
+from ptekit.exir_ext.graph.sizes import is_bounded
+from ptekit.exir_ext.safeguards.ranges import check_ranges
+from ptekit.exir_ext.safeguards.signature import check_signature
+from ptekit.frontend.tracing.modules import trace_module
+
+LOAD_IT = "it holds weights and no model. Build the model, and call its load_state_dict"
+
+
+def exported_methods(
+    model: Any, example_inputs: Any, dynamic_shapes: Any, warnings: list[str]
+) -> dict[str, ExportedProgram]:
+    """Adds to `warnings` whatever the programs will do otherwise than the model."""
+    is_module = isinstance(model, torch.nn.Module)
+    if is_module:
+        methods = {"forward": trace_module(model, example_inputs, dynamic_shapes, warnings)}
+    else:
+        methods = dict(model) if isinstance(model, Mapping) else {"forward": model}
+        _check_exported(methods)
+        if example_inputs is not None or dynamic_shapes is not None:
+            raise UsageError("an ExportedProgram has its inputs and shapes already: give neither again")
+    for name, program in methods.items():
+        _check_bounded(program)
+        check_inputs_are_distinct(program)
+        found = check_signature(program) + ([] if is_module else check_ranges(program))
+        warnings += [f"in {name}, {text}" if len(methods) > 1 else text for text in found]
+    return methods
+
+
+def _check_exported(methods: Mapping[Any, Any]) -> None:
+    if not methods:
+        raise UsageError("there is no method to lower: the dict is empty")
+    if all(map(torch.is_tensor, methods.values())):
+        raise UsageError(f"this is a state dict: {LOAD_IT}")
+    for name, program in methods.items():
+        if not isinstance(name, str) or not isinstance(program, ExportedProgram):
+            raise UsageError(
+                "the model must be a torch.nn.Module, an ExportedProgram, or a dict of ExportedPrograms by "
+                f"method name, but {name!r} is a {type(program).__name__}"
+            )
+        if program.dialect == "EDGE":
+            raise UsageError(f"{name!r} is an edge program: give the one that torch.export returned")
+
+
+def _check_bounded(program: ExportedProgram) -> None:
+    for node in input_specs(program):
+        for tensor in tensors_of(node):
+            if tensor.device.type != "cpu":
+                raise UsageError(
+                    f"{node.name} is on {tensor.device}: move the model and its inputs to the CPU"
+                )
+            for axis, size in enumerate(tensor.shape):
+                if not is_bounded(size):
+                    raise PtekitError(
+                        f"dimension {axis} of input {node.name} has no upper bound, and ExecuTorch plans "
+                        'memory ahead: export it with one, as in torch.export.Dim("n", max=512)'
+                    )
