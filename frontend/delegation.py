@@ -13,8 +13,6 @@ from torch.export import ExportedProgram
 from ptekit.exir_ext.channels import announce, record_stage
 from ptekit.exir_ext.executorch_internals import unchecked_edge_config
 from ptekit.exir_ext.graph.decompose import decompose_if_opaque
-from ptekit.exir_ext.graph.functionalize import functionalize
-from ptekit.exir_ext.graph.programs import copy_program
 from ptekit.exir_ext.graph.provenance import assign_debug_handles
 from ptekit.exir_ext.graph.state import name_state, state_names
 from ptekit.exir_ext.partition import Report, SharedPartitioner
@@ -24,8 +22,7 @@ from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
 from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls
 from ptekit.exir_ext.safeguards.dim_orders import store_densely
-from ptekit.exir_ext.safeguards.slices import clip_slices_explicitly
-from ptekit.exir_ext.safeguards.state import make_changes_storable
+from ptekit.exir_ext.safeguards.functional import functional_copy
 from ptekit.exir_ext.transforms import apply_transforms
 
 
@@ -48,10 +45,7 @@ def make_functional(methods: Mapping[str, ExportedProgram]) -> dict[str, Exporte
     for method, original in methods.items():
         announce(f"preparing {method}")
         record_stage(f"{method}-exported", original)
-        copies[method] = copy_program(original)
-        functionalize(copies[method])
-        make_changes_storable(copies[method])
-        clip_slices_explicitly(copies[method])
+        copies[method] = functional_copy(original)
     return copies
 
 

@@ -1,12 +1,16 @@
 """Writes files atomically."""
 
+import fcntl
 import os
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.frontend.signals import cleaning_up_first, uninterrupted
 
 Contents = bytes | Callable[[BinaryIO], object]
 
@@ -41,23 +45,69 @@ def write_atomically(path: Path, contents: Contents) -> None:
     write_together({path: contents})
 
 
+def check_data_file_is_free(program: Path, data: Path) -> None:
+    """`m` and `m.pte` both keep their weights in `m.ptd`."""
+    stem = program.name.removesuffix(".pte")
+    other = program.with_name(f"{stem}.pte" if program.name == stem else stem or program.name)
+    if other != program and other.is_file() and data.exists() and not other.samefile(data):
+        raise UsageError(f"cannot write {program}: its weights would replace {data}, which goes with {other}")
+
+
 def write_together(files: Mapping[Path, Contents]) -> None:
-    """No file is touched until all are written in full under other names."""
+    """No file is touched until all are written in full under other names. Then all are replaced, or none."""
     check_outputs(files, inputs=())
-    partials = {path: path.resolve().with_name(f".ptekit-{secrets.token_hex(6)}.partial") for path in files}
-    try:
-        for path, contents in files.items():
-            with partials[path].open("xb") as file:
-                if isinstance(contents, bytes):
-                    file.write(contents)
-                else:
-                    contents(file)
-                file.flush()
-                os.fsync(file.fileno())
+    with cleaning_up_first(), ExitStack() as cleanup:
+        partials = {}
+        try:
+            for path, contents in files.items():
+                partials[path.resolve()] = partial = _spare_name(path.resolve(), cleanup)
+                _write(partial, contents, like=path)
+            with _folders_locked(partials), uninterrupted():
+                _replace_all(partials, cleanup)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _spare_name(path: Path, cleanup: ExitStack) -> Path:
+    spare = path.with_name(f".ptekit-{secrets.token_hex(6)}.partial")
+    cleanup.callback(spare.unlink, missing_ok=True)
+    return spare
+
+
+def _write(path: Path, contents: Contents, like: Path) -> None:
+    with path.open("xb") as file:
+        # Before there is anything to read.
+        with suppress(FileNotFoundError, PermissionError):
+            shutil.copymode(like, path)
+        if isinstance(contents, bytes):
+            file.write(contents)
+        else:
+            contents(file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _replace_all(partials: Mapping[Path, Path], cleanup: ExitStack) -> None:
+    with ExitStack() as undo:
         for path, partial in partials.items():
-            partial.replace(path.resolve())
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        for partial in partials.values():
-            partial.unlink(missing_ok=True)
+            if not path.exists():
+                undo.callback(path.unlink, missing_ok=True)
+            else:
+                # Not every file system has hard links.
+                with suppress(OSError):
+                    (old := _spare_name(path, cleanup)).hardlink_to(path)
+                    undo.callback(old.replace, path)
+            partial.replace(path)
+        undo.pop_all()
+
+
+@contextmanager
+def _folders_locked(paths: Iterable[Path]) -> Iterator[None]:
+    """Against other saves, and in one order, so that two cannot wait for each other."""
+    with ExitStack() as locks:
+        for folder in sorted({path.parent for path in paths}):
+            # Nor has every file system locks.
+            with suppress(OSError):
+                locks.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield

@@ -1,6 +1,7 @@
 """The result of `ptekit.lower`."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from executorch.exir import ExecutorchProgramManager
 from ptekit.exir_ext.device import list_transfers
 from ptekit.exir_ext.executorch_internals import data_files, program_size
 from ptekit.exir_ext.partition import Report
-from ptekit.frontend.files import check_outputs, data_path, write_together
+from ptekit.frontend.files import Contents, check_data_file_is_free, check_outputs, data_path, write_together
 
 
 class Lowered:
@@ -37,13 +38,18 @@ class Lowered:
         """Per method and delegate call, from the backend's own identifiers to debug handles."""
         return self._program.delegate_map
 
-    def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Writes `m.pte`, and `m.ptd` if there are weights outside it: both or neither. Returns the paths."""
+    def save(self, path: str | os.PathLike[str], *, beside: Mapping[Path, bytes] | None = None) -> list[Path]:
+        """Writes `m.pte`, `m.ptd` if there are weights outside it, and any files `beside`: all or none.
+
+        Returns the paths.
+        """
         program, data = Path(path), data_files(self._program)
-        files = [(program, self._program.write_to_file)]
+        files: list[tuple[Path, Contents]] = [(program, self._program.write_to_file)]
         for name, contents in data.items():
             suffix = ".ptd" if len(data) == 1 else f".{name.removesuffix('.ptd')}.ptd"
+            check_data_file_is_free(program, data_path(program, suffix))
             files.append((data_path(program, suffix), contents.write_to_file))
+        files += (beside or {}).items()
         check_outputs([path for path, _ in files], inputs=())
         write_together(dict(files))
         return [path for path, _ in files]

@@ -9,15 +9,12 @@ from ptekit.exir_ext.graph.state import name_state, shared_state
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.lists import unmatched_modules
 from ptekit.exir_ext.program.splice import HELD_STATE
-from ptekit.exir_ext.safeguards.tensors import check_strided_reads
 
 
 class MethodChecks:
-    """Made before delegating. It raises on what no flow can lower, and marks the methods' state."""
+    """Made before delegating. It marks the methods' state."""
 
     def __init__(self, functional: Mapping[str, ExportedProgram], options: Iterable[Options]) -> None:
-        for program in functional.values():
-            check_strided_reads(program, may_fold=True)
         name_state(functional.items())
         self._shared = shared_state(functional)
         graphs = [program.graph for program in functional.values()]

@@ -18,6 +18,11 @@ def save_samples(path: str | os.PathLike[str], calls: Mapping[str, Sequence[tupl
 
     The keys are `METHOD/CALL/input/POSITION` and `METHOD/CALL/output/POSITION`, counted from 0.
     """
+    write_atomically(Path(path), samples_file(calls))
+    return Path(path)
+
+
+def samples_file(calls: Mapping[str, Sequence[tuple[Any, Any]]]) -> bytes:
     tensors = {}
     for method, pairs in calls.items():
         for number, pair in enumerate(pairs):
@@ -28,5 +33,4 @@ def save_samples(path: str | os.PathLike[str], calls: Mapping[str, Sequence[tupl
                             f"{role} {position} of {method} is {value!r}: samples hold tensors and numbers"
                         )
                     tensors[f"{method}/{number}/{role}/{position}"] = torch.as_tensor(value)
-    write_atomically(Path(path), tensor_file(tensors))
-    return Path(path)
+    return tensor_file(tensors)

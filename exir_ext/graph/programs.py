@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.executorch_internals import KEEP_INITIAL_VALUE
@@ -67,6 +68,11 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def depends_on_data(node: Node) -> bool:
+    """Whether a size of what it reads or gives does."""
+    return has_free_unbacked_symbols([x for each in (node, *node.all_input_nodes) for x in tensors_of(each)])
 
 
 def is_static(node: Node) -> bool:

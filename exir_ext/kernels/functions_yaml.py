@@ -30,6 +30,15 @@ _IGNORED_FIELDS = (
 _IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 _OPERATOR = re.compile(rf"({_IDENTIFIER}::)?{_IDENTIFIER}(\.{_IDENTIFIER})?")
 _KERNEL = re.compile(rf"{_IDENTIFIER}(::{_IDENTIFIER})*")
+_CPP_KEYWORDS = frozenset(
+    """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
+    class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue
+    decltype default delete do double dynamic_cast else enum explicit export extern false float for friend
+    goto if inline int long mutable namespace new noexcept not not_eq nullptr operator or or_eq private
+    protected public register reinterpret_cast requires return short signed sizeof static static_assert
+    static_cast struct switch template this thread_local throw true try typedef typeid typename union
+    unsigned using virtual void volatile wchar_t while xor xor_eq""".split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -141,6 +150,8 @@ def _kernel(value: Value) -> BackendMetadata:
     """`mine::scale_out` stands for the C++ function `mine::native::scale_out`."""
     if not _KERNEL.fullmatch(name := value.text("a kernel's name")):
         raise value.error(f"{name!r} is not a C++ function's name")
+    if reserved := [part for part in name.split("::") if part in _CPP_KEYWORDS]:
+        raise value.error(f"{name!r} is not a C++ function's name: {reserved[0]} is a keyword")
     namespace, _, function = name.rpartition("::")
     return BackendMetadata(function, structured=False, cpp_namespace=f"{namespace or 'at'}::native")
 

@@ -54,7 +54,7 @@ class ETKernelKey:
         if text == "default":
             return DEFAULT_KEY
         tensor = r"\d{1,3};(?:\d{1,3}(?:,\d{1,3})*)?"
-        if not (match := re.fullmatch(rf"v(\d{{1,9}})/({tensor}(?:\|{tensor})*)?", text, re.ASCII)):
+        if not (match := re.fullmatch(rf"v(\d{{1,9}})(?:/({tensor}(?:\|{tensor})*)?)?", text, re.ASCII)):
             raise UsageError(f"{text!r} is not a kernel key, such as 'v1/6;0,1|6;0,1' or 'default'")
         fields = [part.split(";") for part in match[2].split("|")] if match[2] else []
         tensors = (

@@ -68,7 +68,9 @@ class Needs:
                 "include_all_non_op_selectives": False,
                 "operators": {name: dict(flags) for name in self.operators},
                 "et_kernel_metadata": {
-                    name: [key.to_native_string() for key in keys] for name, keys in self.operators.items()
+                    # The generator cannot read a key that ends in a slash, as that of a call with no tensors does.
+                    name: [key.to_native_string().removesuffix("/") for key in keys]
+                    for name, keys in self.operators.items()
                 },
                 "kernel_metadata": {},
                 "custom_classes": [],

@@ -1,6 +1,8 @@
 """Reads YAML as people save it, within limits, and knows the line of every value."""
 
 import json
+import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ MAX_FILE_BYTES = 4 << 20
 MAX_DEPTH = 32
 # With every anchor written out at each of its uses.
 MAX_VALUES = 200_000
+_LONGEST_MESSAGE = 1000
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -23,6 +26,8 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 class Value:
     path: Path
     node: yaml.Node
+    # About the whole file, for any error in it.
+    hint: str = ""
 
     @property
     def line(self) -> int:
@@ -33,7 +38,8 @@ class Value:
         return self.node.tag == "tag:yaml.org,2002:null"
 
     def error(self, message: object) -> UsageError:
-        return UsageError(f"{self.path}:{self.line}: {message}")
+        # It may quote a value of any size.
+        return UsageError(f"{self.path}:{self.line}: {_shortened(str(message))}{self.hint}")
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -51,7 +57,7 @@ class Value:
     def items(self, what: str) -> list["Value"]:
         if not (self.is_null or isinstance(self.node, yaml.SequenceNode)):
             raise self.error(f"{what} must be a list")
-        return [] if self.is_null else [Value(self.path, item) for item in self.node.value]
+        return [] if self.is_null else [Value(self.path, item, self.hint) for item in self.node.value]
 
     def fields(self, what: str) -> dict[str, "Value"]:
         if not (self.is_null or isinstance(self.node, yaml.MappingNode)):
@@ -59,7 +65,7 @@ class Value:
         own: dict[str, Value] = {}
         merged: dict[str, Value] = {}
         for pair in [] if self.is_null else self.node.value:
-            key, value = (Value(self.path, node) for node in pair)
+            key, value = (Value(self.path, node, self.hint) for node in pair)
             if (name := key.text("a key")) == "<<":
                 for source in value.items(name) if isinstance(value.node, yaml.SequenceNode) else [value]:
                     merged = source.fields(name) | merged
@@ -93,13 +99,27 @@ def read_yaml(path: Path) -> Value | None:
         root = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(
-            f"{path}:{line}: broken YAML: {error.problem} {error.context or ''}".rstrip()
-        ) from None
+        problem = _shortened(f"{error.problem} {error.context or ''}".rstrip())
+        raise UsageError(f"{path}:{line}: broken YAML: {problem}{_blank_hint(text)}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, text.find(chr(error.character))) + 1
         raise UsageError(f"{path}:{line}: broken YAML: {error.reason}") from None
-    return Value(path, root) if root else None
+    return Value(path, root, _blank_hint(text)) if root else None
+
+
+def _shortened(message: str) -> str:
+    half = _LONGEST_MESSAGE // 2
+    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]} … {message[-half:]}"
+
+
+def _blank_hint(text: str) -> str:
+    """Editors and web pages put these where YAML takes spaces only, and they cannot be seen."""
+    if not (found := re.search(r"^ *\t|^[^#\n]*?[^\S \t\r\n]", text, re.MULTILINE)):
+        return ""
+    blank = (
+        "a tab" if found[0].endswith("\t") else f"a {unicodedata.name(found[0][-1], 'control code').lower()}"
+    )
+    return f". Line {text.count(chr(10), 0, found.start()) + 1} has {blank}: use plain spaces"
 
 
 def _check_limits(path: Path, text: str) -> None:

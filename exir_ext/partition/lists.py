@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from ptekit.exir_ext.graph.decompose import definition
 from ptekit.exir_ext.graph.editor import PINNED
 from ptekit.exir_ext.graph.operators import aten, aten_op, find_operator, operator_name
+from ptekit.exir_ext.graph.programs import depends_on_data
 from ptekit.exir_ext.graph.provenance import ancestor_operators, modules
 from ptekit.exir_ext.options import Options
 
@@ -57,7 +58,7 @@ def _names(node: Node) -> list[str]:
 
 def _pieces(node: Node) -> list[str]:
     """The operators that a call comes down to, apart from those that only move data."""
-    traced = definition(node, fully=True)
+    traced = None if depends_on_data(node) else definition(node, fully=True)
     ops = [aten_op(piece) for piece in traced.graph.nodes] if traced else []
     return [
         str(op) for op in ops if isinstance(op, OpOverload) and not (op.is_view or op is aten.clone.default)

@@ -13,7 +13,6 @@ from ptekit.exir_ext.backend import Backend
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.aliases import check_inputs_are_distinct
 from ptekit.exir_ext.graph.decompose import is_decomposable
-from ptekit.exir_ext.graph.functionalize import functionalize
 from ptekit.exir_ext.graph.operators import aten_op, may_return_view
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.lists import pin_listed
@@ -23,14 +22,13 @@ from ptekit.exir_ext.partition.sizes import touches_sizes
 from ptekit.exir_ext.preprocessor import TAG_PREFIX
 from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls
 from ptekit.exir_ext.safeguards.dim_orders import require_one_order, store_densely
+from ptekit.exir_ext.safeguards.functional import functional_copy
 from ptekit.exir_ext.safeguards.ranges import check_ranges
 from ptekit.exir_ext.safeguards.signature import check_signature
 from ptekit.exir_ext.safeguards.state import (
-    make_changes_storable,
     require_storable_changes,
     turn_changed_parameters_into_buffers,
 )
-from ptekit.exir_ext.safeguards.tensors import check_strided_reads
 from ptekit.exir_ext.torch_internals import is_contiguous
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import Verdict
@@ -63,10 +61,7 @@ class SharedPartitioner(Partitioner):
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         check_inputs_are_distinct(exported_program)
         self._warnings += check_ranges(exported_program)
-        program = programs.copy_program(exported_program)
-        functionalize(program)
-        make_changes_storable(program)
-        check_strided_reads(program, may_fold=True)
+        program = functional_copy(exported_program)
         pin_listed(program.graph, self.options)
         constants = programs.constants(apply_transforms(program, self.backend.transforms))
 

@@ -1,6 +1,7 @@
 """Finds, at export, the CPU operators that the runtime would fail to load."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from executorch.exir.operator.convert import to_out_variant
@@ -34,6 +35,9 @@ def _kernel_name(target: Any) -> str | None:
     op = unwrap_edge_operator(target)
     if not isinstance(op, OpOverload):
         return None
+    if op.namespace == "quantized_decomposed":
+        # It tells PyTorch of their `out` forms.
+        import_module("executorch.kernels.quantized")
     try:
         # Kernels write into memory that the program plans, so it is an operator's `out` form that they have.
         return (to_out_variant(op)[0] if target is op else target.to_out_variant()).name()

@@ -7,6 +7,7 @@ import pkgutil
 import tempfile
 import time
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,8 @@ def _load(runtimes: list[Runtime], path: Path, data: Path | None) -> Any:
     import executorch.runtime
 
     core = executorch.runtime.Runtime.get()
+    # It registers their kernels with the core.
+    import_module("executorch.kernels.quantized")
     for library in (library for runtime in runtimes for library in runtime.libraries):
         # Loading one registers its backend with the core.
         ctypes.CDLL(library)

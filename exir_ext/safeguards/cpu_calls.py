@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import core_decompositions
@@ -72,10 +70,7 @@ def _has_fault(node: Node) -> bool:
     """Or one of its pieces will, once ExecuTorch has decomposed it."""
     if fault_of(node):
         return True
-    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
-    if not is_decomposable(aten_op(node)) or has_free_unbacked_symbols(
-        [x for x in tree_leaves(values) if torch.is_tensor(x)]
-    ):
+    if not is_decomposable(aten_op(node)) or programs.depends_on_data(node):
         return False
     tensors = (x for each in (node, *node.all_input_nodes) for x in programs.tensors_of(each))
     # Tracing is slow, and these are what all faults have.

@@ -5,25 +5,32 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, set_arguments
+from ptekit.exir_ext.graph.programs import graphs
 from ptekit.exir_ext.torch_internals import Max, Min
 
 # PyTorch writes an open end as the largest int64.
 _OPEN_END = 2**62
 
 
+def has_clipped_slices(program: ExportedProgram) -> bool:
+    return any(map(_clipped_slices, graphs(program)))
+
+
 def clip_slices_explicitly(program: ExportedProgram) -> None:
     """Computes their ends at run time, so that each lies within its axis."""
-    if nodes := list(
-        filter(_is_clipped, program.graph.find_nodes(op="call_function", target=aten.slice.Tensor))
-    ):
+    if nodes := _clipped_slices(program.graph):
         editor = Editor(program)
         for node in nodes:
             _clip(editor, node)
         editor.commit()
+
+
+def _clipped_slices(graph: Graph) -> list[Node]:
+    return list(filter(_is_clipped, graph.find_nodes(op="call_function", target=aten.slice.Tensor)))
 
 
 def _is_clipped(node: Node) -> bool:

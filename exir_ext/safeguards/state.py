@@ -42,7 +42,7 @@ def require_storable_changes(program: ExportedProgram) -> None:
         # A view that is returned, or that is no plain reshape, is a copy by now.
         target = program.graph_signature.output_specs[position].target
         if len(chain) == 1 or (target and all(aten_op(node) is aten.view.default for node in chain[:-1])):
-            name = programs.input_specs(program)[source].target or source.name
+            name = getattr(programs.input_specs(program).get(source), "target", None) or source.name
             raise PtekitError(
                 f"{target or 'a result'} takes the value of {name}, and ExecuTorch would lose it while storing changes. "
                 "Use ptekit.lower or to_edge_transform_and_lower, or take a .clone() of it"
@@ -72,18 +72,22 @@ def turn_changed_parameters_into_buffers(program: ExportedProgram) -> None:
 
 
 def _hazards(program: ExportedProgram) -> dict[int, Node]:
-    """The results that must be copied before anything is stored: by position, with the input that each is."""
+    """The results that must be copied before anything is stored: by position, with the value that each is."""
     specs, output_specs = programs.input_specs(program), program.graph_signature.output_specs
     targets = {spec.target for spec in output_specs} - {None}
-    hazards = {}
+    hazards, stored = {}, set()
     for position, (spec, result) in enumerate(
         zip(output_specs, programs.outputs(program.graph), strict=True)
     ):
-        if targets and isinstance(result, Node) and (source := _chain(result)[-1]) in specs:
-            name = specs[source].target or source.name
-            is_skipped = (specs[source].kind, spec.kind) in _TAKEN_FOR_IN_PLACE
-            if name != spec.target and (name in targets or is_skipped):
-                hazards[position] = source
+        if not (targets and isinstance(result, Node)):
+            continue
+        source = _chain(result)[-1]
+        changes = source in specs and (specs[source].target or source.name) in targets
+        is_skipped = source in specs and (specs[source].kind, spec.kind) in _TAKEN_FOR_IN_PLACE
+        # A signature looks a change up by the name of its value.
+        if changes or is_skipped or (spec.target and result in stored):
+            hazards[position] = source
+        stored |= {result} if spec.target else set()
     return hazards
 
 

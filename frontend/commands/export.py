@@ -48,7 +48,7 @@ def export(
     settings = read_options(options, backends)
 
     from ptekit.frontend.lowering import lower
-    from ptekit.frontend.samples import save_samples
+    from ptekit.frontend.samples import samples_file
 
     loaded = read_model(model, inputs, random_weights)
     lowered = lower(
@@ -69,10 +69,8 @@ def export(
     if report.data_bytes:
         check_outputs([data_path(output), samples], sources)
     announce(f"writing {output}")
-    recorded = {"forward": [loaded.run_example()]} if samples else {}
-    files = [str(path) for path in lowered.save(output)]
-    if samples:
-        files.append(str(save_samples(samples, recorded)))
+    beside = {samples: samples_file({"forward": [loaded.run_example()]})} if samples else {}
+    files = [str(path) for path in lowered.save(output, beside=beside)]
 
     seconds = time.perf_counter() - start
     data: dict[str, Any] = {"files": files, **report.as_dict(), "seconds": round(seconds, 2)}

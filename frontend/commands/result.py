@@ -1,6 +1,7 @@
 """How a command ends: its result on standard output, an error on standard error, and an exit status."""
 
 import json
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import click
 
 from ptekit.exir_ext.errors import PtekitError, first_line
+from ptekit.frontend.signals import Stopped, stopping_by_exception
 from ptekit.frontend.terminal import printable, working
 
 
@@ -30,7 +32,7 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
     @wraps(command)
     def run(as_json: bool, debug: bool, **arguments: Any) -> None:
         try:
-            with working(debug=debug):
+            with stopping_by_exception(), working(debug=debug):
                 result = command(**arguments)
         except (Exception, KeyboardInterrupt) as error:
             if debug:
@@ -49,8 +51,10 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
 
 
 class _Interrupted(PtekitError):
-    # As a shell reports SIGINT.
-    exit_status = 130
+    def __init__(self, number: int) -> None:
+        super().__init__("interrupted")
+        # As a shell reports a signal.
+        self.exit_status = 128 + number
 
 
 def _explained(error: BaseException) -> PtekitError:
@@ -58,7 +62,7 @@ def _explained(error: BaseException) -> PtekitError:
     while cause:
         # A library may have wrapped it.
         if isinstance(cause, KeyboardInterrupt):
-            return _Interrupted("interrupted")
+            return _Interrupted(cause.number if isinstance(cause, Stopped) else signal.SIGINT)
         cause = cause.__cause__ or cause.__context__
     if isinstance(error, PtekitError):
         return error

@@ -107,9 +107,11 @@ def _plain(inputs: Inputs, module: torch.nn.Module) -> Inputs:
 
 def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     try:
-        with _assignments_copied(module):
-            return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
+        return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
+        if "copy__default" in str(error):
+            with suppress(Exception), _assignments_copied(module):
+                return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
         # If eager fails too, the fault is the inputs'.
         with state_restored(module):
             run_eagerly(module, *copied(inputs))

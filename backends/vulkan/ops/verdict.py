@@ -17,7 +17,7 @@ from ptekit.backends.vulkan.ops.narrowing import WideValues
 from ptekit.backends.vulkan.ops.reduction import running_sum
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.exir_ext.graph import programs
-from ptekit.exir_ext.graph.operators import aten_op
+from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
 from ptekit.exir_ext.torch_internals import has_symbolic_layout
 from ptekit.exir_ext.verdict import Refusal, Verdict
 
@@ -34,6 +34,8 @@ class Verdicts:
             return Verdict(False, NO_RULE)
         if options.downcast_64_bit and self._wide.reach(node, constants):
             return Verdict(False, "it has int64 values that are known not to fit 32 bits")
+        if _only_copies_int64(node):
+            return Verdict(False, "a copy of an input or of state keeps all 64 bits on the CPU")
         if (likeness := _likeness(node, constants)) is None:
             return _try_lowering(node, constants, options)
         if (likeness, options) not in self._by_likeness:
@@ -49,6 +51,13 @@ def _likeness(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, 
     tensors = tuple((value.shape, value.stride(), value.storage_offset(), value.dtype) for value in values)
     roles = {read: (position, read in constants) for position, read in enumerate(node.all_input_nodes)}
     return node.target, tensors, repr(map_arg((node.args, node.kwargs), roles.get))
+
+
+def _only_copies_int64(node: Node) -> bool:
+    is_copy = aten_op(node) is aten.clone.default and first_input(node).op == "placeholder"
+    return (
+        is_copy and node.meta["val"].dtype == torch.int64 and all(user.op == "output" for user in node.users)
+    )
 
 
 def _widens(node: Node) -> bool:

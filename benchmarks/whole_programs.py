@@ -1,0 +1,31 @@
+"""Runs random programs with writes, aliases, several calls and dynamic sizes on the real runtime."""
+
+import argparse
+import sys
+from collections import Counter
+
+from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
+from ptekit.tests.support.whole_programs import FAULTS, RIGHT, outcome
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=5000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    settings = parser.parse_args()
+    if not HAS_VULKAN_RUNTIME:
+        sys.exit("PTEKIT_VULKAN_RUNTIME is not set")
+    counts: Counter[str] = Counter()
+    for seed in range(settings.first, settings.first + settings.count):
+        found, detail = outcome(seed, real_runtime)
+        counts[found] += 1
+        if found != RIGHT:
+            print(f"seed {seed}: {found}: {detail}", flush=True)
+    print("| Outcome | Programs |\n|---|---|")
+    for found in dict.fromkeys([*counts, *FAULTS]):
+        print(f"| {found} | {counts[found]} |")
+    sys.exit(any(counts[fault] for fault in FAULTS))
+
+
+if __name__ == "__main__":
+    main()
