@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._export.verifier import TrainingIRVerifier, Verifier
+from torch._export.verifier import SpecViolationError, TrainingIRVerifier, Verifier
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import (
     auto_functionalized_dense,
@@ -49,6 +49,7 @@ __all__ = [
     "Max",
     "Min",
     "NormBase",
+    "SpecViolationError",
     "bound_sympy",
     "is_fake",
 ]

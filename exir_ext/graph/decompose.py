@@ -69,6 +69,9 @@ def definition(node: Node, *, fully: bool = False) -> GraphModule | None:
     op = aten_op(node)
     if not is_decomposable(op) or op is not unwrap_edge_operator(node.target):
         return None
+    results = node.meta.get("val")
+    if isinstance(results, list | tuple) and any(isinstance(result, list | tuple) for result in results):
+        return None
     table = core_decompositions()
     steps = table if fully else {op: table[op]} if op in table else {}
     traced = trace(node, op, decompositions=steps, functional=True)

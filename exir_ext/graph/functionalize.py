@@ -9,7 +9,7 @@ from ptekit.exir_ext.graph.aliases import keep_values_from_before_assignments, m
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, may_alias_input, mutates
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
-from ptekit.exir_ext.torch_internals import retrace, set_dialect
+from ptekit.exir_ext.torch_internals import SpecViolationError, retrace, set_dialect
 
 # `name_(x, ...)` stores what `name(x, ...)` returns.
 _PLAIN_IN_PLACE = frozenset(
@@ -43,9 +43,17 @@ def functionalize(program: ExportedProgram) -> None:
     if changed:
         editor.commit()
     if any(map(_needs_retrace, editor.graph.nodes)):
-        retrace(program, {})
+        try:
+            retrace(program, {})
+        except SpecViolationError:
+            # PyTorch drops copies, and then cannot tell apart two buffers that are given one value.
+            retrace(program, {aten.copy.default: _as_clone})
     else:
         set_dialect(program, is_functional=True)
+
+
+def _as_clone(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    return source.to(target.dtype).expand(target.shape).clone(memory_format=torch.contiguous_format)
 
 
 def _functional_twin(node: Node) -> OpOverload | None:

@@ -33,7 +33,8 @@ def check_cpu_operators(edge_program: ExportedProgram, library: Callable[[], Ker
 
 def _kernel_name(target: Any) -> str | None:
     op = unwrap_edge_operator(target)
-    if not isinstance(op, OpOverload):
+    # The edge dialect has a copy in the place of each view.
+    if not isinstance(op, OpOverload) or op.is_view:
         return None
     if op.namespace == "quantized_decomposed":
         # It tells PyTorch of their `out` forms.

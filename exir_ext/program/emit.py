@@ -79,7 +79,12 @@ def to_edge_dialect(program: ExportedProgram) -> ExportedProgram:
     # The conversion numbers nodes afresh, but the delegates' maps hold the numbers of before.
     for node in program.graph.nodes:
         node.meta[_SAVED_HANDLE] = node.meta.get("debug_handle")
-    edge = convert_to_edge(program)
+    try:
+        edge = convert_to_edge(program)
+    except Exception:
+        # Some operators that have no kernel trip the conversion first.
+        check_cpu_operators(program, KernelLibrary.shipped)
+        raise
     for node in edge.graph.nodes:
         if handle := node.meta.pop(_SAVED_HANDLE, None):
             node.meta["debug_handle"] = handle

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.graph.sizes import upper_bound
+from ptekit.exir_ext.torch_internals import is_contiguous
 
 _LARGEST_UNROLLED_POWER = 63
 _INDEX_DTYPE = torch.int64
@@ -192,6 +193,12 @@ _FAULTS = (
             != upper_bound(args["self"].numel())
         ),
         "its result is planned for the size of its input: expand that to the mask's shape first",
+        is_fatal=True,
+    ),
+    KernelFault(
+        [aten._fft_r2c.default],
+        lambda result, args: not (args["onesided"] and is_contiguous(result)),
+        "ExecuTorch's CPU kernel gives only rfft along the last axis",
         is_fatal=True,
     ),
     # `cpu_calls.py` mends this one, since a trace would give its length a new symbol.

@@ -107,7 +107,7 @@ class Ranges:
 
     def shape_fault(self, point: Point) -> str | None:
         """The first call whose result would differ in shape from what was traced. Only views clip or drop axes."""
-        for node in self._program.graph.nodes:
+        for node in (node for graph in programs.graphs(self._program) for node in graph.nodes):
             op = aten_op(node)
             if hasattr(op, "is_view") and may_return_view(op) and not programs.is_static(node):
                 # A call that fails here is for the caller to find, and a size that depends on data stays unknown.

@@ -60,12 +60,14 @@ def _sample(name, op, given):
 
 
 def _enlarged(sample, large):
-    """With its first input far from zero, unless the values decide the size of the result."""
+    """With its first input far from zero, if the result is whole too, and its size is fixed."""
     if not sample.inputs or sample.inputs[0].dtype != torch.int64:
         return None
     try:
-        sample.model(*(x.to("meta") for x in sample.inputs))
+        results = tree_leaves(sample.model(*(x.to("meta") for x in sample.inputs)))
     except Exception:
+        return None
+    if any(torch.is_tensor(result) and result.is_floating_point() for result in results):
         return None
     first, *others = sample.inputs
     return replace(sample, name=f"{sample.name}, large", inputs=[first + first.sign() * large, *others])
