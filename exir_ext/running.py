@@ -26,8 +26,7 @@ class LoadingRunner:
 class Work:
     """Of one call of a model, as eager PyTorch does it."""
 
-    operators: int
-    # That those write.
+    # That its operators write.
     elements: int
     # In matrix products, convolutions and attention.
     multiplications: int

@@ -177,9 +177,10 @@ def _failures_explained() -> Iterator[None]:
     except PtekitError:
         raise
     except GuardOnDataDependentSymNode as error:
-        line = re.findall(r'File "([^"]+)", line (\d+)', str(error).partition("Original traceback")[2])[-1:]
+        lines = re.findall(r'File "([^"]+)", line (\d+)', str(error).partition("Original traceback")[2])
+        where = "".join(f" at {file}:{number}" for file, number in lines[-1:])
         raise PtekitError(
-            f"a call{''.join(f' at {file}:{number}' for file, number in line)} has a size or an index that depends on data in a way that PyTorch cannot "
+            f"a call{where} has a size or an index that depends on data in a way that PyTorch cannot "
             f"decompose: {first_line(error)}"
         ) from error
     except Exception as error:

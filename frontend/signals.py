@@ -1,4 +1,4 @@
-"""Lets a process that is told to stop first remove its temporary files, or finish replacing a set of files."""
+"""Lets a process that is told to stop first remove its temporary files, or finish replacing files."""
 
 import signal
 import threading
@@ -16,7 +16,7 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def stopping_by_exception() -> Iterator[None]:
-    """A signal that would kill the process raises `Stopped`. One with a handler, or ignored, is left alone."""
+    """A signal that would kill the process raises `Stopped`. Any other is left alone."""
 
     def stop(number: int) -> None:
         raise Stopped(number)

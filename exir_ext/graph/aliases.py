@@ -66,7 +66,7 @@ def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def keep_values_from_before_assignments(editor: Editor) -> bool:
-    """`self.buffer = x` is traced as a copy at the very end, which would change what still names the old one."""
+    """`self.buffer = x` is traced as a final copy, which would change what still names the old tensor."""
     assignments = list(_assignments(editor))
     old = {storage_of(first_input(node).meta["val"]) for node in assignments}
     output = editor.graph.output_node()
@@ -106,5 +106,5 @@ def check_inputs_are_distinct(program: ExportedProgram) -> None:
         if len(nodes) > 1 and (is_lost or not set(nodes).isdisjoint(written_placeholders(program))):
             raise PtekitError(
                 f"the example inputs {' and '.join(node.name for node in nodes)} shared their memory, so "
-                "torch.export took them for one. Export again with a .clone() of each, or give ptekit the module"
+                "torch.export took them for one. Export with a .clone() of each, or give ptekit the module"
             )

@@ -68,7 +68,7 @@ class Needs:
                 "include_all_non_op_selectives": False,
                 "operators": {name: dict(flags) for name in self.operators},
                 "et_kernel_metadata": {
-                    # The generator cannot read a key that ends in a slash, as that of a call with no tensors does.
+                    # The generator fails on the final slash in the key of a call with no tensors.
                     name: [key.to_native_string().removesuffix("/") for key in keys]
                     for name, keys in self.operators.items()
                 },

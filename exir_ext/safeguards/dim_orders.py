@@ -22,7 +22,7 @@ _STRICT = (aten.cumsum.default, aten.addmm.default, aten.mm.default, aten.bmm.de
 
 
 def store_densely(program: ExportedProgram) -> None:
-    """Makes weights contiguous, and inputs too unless they are channels-last. The next trace carries it on."""
+    """Makes weights contiguous, and inputs unless they are channels-last. The next trace carries it on."""
     weights, specs = programs.weights(program), programs.input_specs(program)
     dense = {}
     for node, spec in specs.items():
@@ -57,8 +57,8 @@ def mixes_orders(node: Node) -> bool:
 def require_one_order(nodes: Iterable[Node]) -> None:
     for node in filter(mixes_orders, nodes):
         raise PtekitError(
-            f"{describe(node)} would run on the CPU with tensors in different memory orders, which its kernel "
-            "refuses. Use ptekit.lower, or make the weights and the example inputs contiguous"
+            f"{describe(node)} would run on the CPU with tensors in different memory orders, which its "
+            "kernel refuses. Use ptekit.lower, or make the weights and the example inputs contiguous"
         )
 
 

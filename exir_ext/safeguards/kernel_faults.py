@@ -1,4 +1,4 @@
-"""The calls that ExecuTorch's CPU kernels get wrong or refuse, each with an equal form that they get right."""
+"""The calls that ExecuTorch's CPU kernels get wrong or refuse, and equal forms that they get right."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ class KernelFault:
     # Given the call's result and its arguments by name, with fake tensors.
     applies: Callable[[Any, dict[str, Any]], object]
     description: str
-    # Given the operator, the dtype of the result, and the arguments by keyword. None if there is no such form.
+    # Given the operator, the dtype of the result, and the arguments by keyword. None if there is none.
     instead: Callable[..., Any] | None = None
     # If not, the program runs, and is right for ordinary values.
     is_fatal: bool = False
@@ -149,7 +149,7 @@ _FAULTS = (
     KernelFault(
         [aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar],
         lambda result, _: _is_whole(result),
-        "ExecuTorch's CPU kernel takes whole powers in floats: large ones are rounded, and negative ones undefined",
+        "ExecuTorch's CPU kernel takes whole powers in floats, and gets large and negative ones wrong",
     ),
     KernelFault(
         [aten.cumsum.default],

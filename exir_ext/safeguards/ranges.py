@@ -106,11 +106,11 @@ class Ranges:
             yield from found.values()
 
     def shape_fault(self, point: Point) -> str | None:
-        """The first call whose result would differ in shape from what was traced. Only views clip or drop axes."""
+        """The first call whose result would not have the traced shape. Only views clip or drop axes."""
         for node in (node for graph in programs.graphs(self._program) for node in graph.nodes):
             op = aten_op(node)
             if hasattr(op, "is_view") and may_return_view(op) and not programs.is_static(node):
-                # A call that fails here is for the caller to find, and a size that depends on data stays unknown.
+                # A call that fails is for the caller to find. A size that depends on data stays unknown.
                 with suppress(Exception):
                     args, kwargs = map_arg(
                         (node.args, node.kwargs), lambda read: _outline(read.meta["val"], point)
@@ -120,7 +120,8 @@ class Ranges:
                         for value in (op(*args, **kwargs), _outline(node.meta["val"], point))
                     )
                     if actual != traced:
-                        return f"{describe(node)} gives the shape {str(actual)[1:-1]}, but was traced to give {str(traced)[1:-1]}"
+                        shape, expected = (str(shapes)[1:-1] for shapes in (actual, traced))
+                        return f"{describe(node)} gives the shape {shape}, but was traced to give {expected}"
         return None
 
     def runs_at(self, point: Point) -> bool:
@@ -147,7 +148,8 @@ def check_ranges(program: ExportedProgram) -> list[str]:
         fault = ranges.shape_fault(doubt.point)
         if fault and doubt.guard is None and ranges.runs_at(doubt.point):
             raise PtekitError(
-                f"the program would be wrong where {ranges.size_text(doubt)}: {fault}. Start its range at 2 or more"
+                f"the program would be wrong where {ranges.size_text(doubt)}: {fault}. "
+                "Start its range at 2 or more"
             )
         if doubt.guard is not None and (doubt.source or (fault and ranges.runs_at(doubt.point))):
             warnings[doubt.guard] = (

@@ -22,12 +22,13 @@ def check_signature(program: ExportedProgram) -> list[str]:
         check_rank(node)
         if spec.kind == InputKind.USER_INPUT and isinstance(node.meta.get("val"), torch.SymInt):
             raise PtekitError(
-                f"input {node.name} is a dynamic number, and ExecuTorch's runtime takes only the one that was traced. "
-                "Pass a tensor, and use its size or its .item()"
+                f"input {node.name} is a dynamic number, and ExecuTorch's runtime takes only the one that "
+                "was traced. Pass a tensor, and use its size or its .item()"
             )
         if isinstance(spec.arg, ConstantArgument) and spec.arg.value is not None:
             warnings.append(
-                f"input {node.name} is fixed at {spec.arg.value!r}, the value that was traced: pass a tensor to vary it"
+                f"input {node.name} is fixed at {spec.arg.value!r}, the value that was traced: "
+                "pass a tensor to vary it"
             )
     for node in program.graph.find_nodes(op="call_function", target=_FLASH_ATTENTION):
         if used_results(node) - {0}:

@@ -44,8 +44,8 @@ def require_storable_changes(program: ExportedProgram) -> None:
         if len(chain) == 1 or (target and all(aten_op(node) is aten.view.default for node in chain[:-1])):
             name = getattr(programs.input_specs(program).get(source), "target", None) or source.name
             raise PtekitError(
-                f"{target or 'a result'} takes the value of {name}, and ExecuTorch would lose it while storing changes. "
-                "Use ptekit.lower or to_edge_transform_and_lower, or take a .clone() of it"
+                f"{target or 'a result'} takes the value of {name}, and ExecuTorch would lose it while "
+                "storing changes. Use ptekit.lower or to_edge_transform_and_lower, or take a .clone() of it"
             )
 
 

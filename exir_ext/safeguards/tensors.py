@@ -23,8 +23,8 @@ def check_tensors(outer: ExportedProgram) -> None:
         for size in (upper_bound(size) for tensor in programs.tensors_of(node) for size in tensor.shape):
             if size is None:
                 raise PtekitError(
-                    f"the size of what {describe(node)} gives depends on data, and has no upper bound. ExecuTorch "
-                    "plans memory ahead: state one, as in torch._check(result.shape[0] <= 1000)"
+                    f"the size of what {describe(node)} gives depends on data, and has no upper bound. "
+                    "ExecuTorch plans memory ahead: state one, as in torch._check(result.shape[0] <= 1000)"
                 )
             if size > _LARGEST_SIZE:
                 raise PtekitError(f"{describe(node)} has a size of {size}, and a .pte holds sizes in 32 bits")

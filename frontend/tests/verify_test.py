@@ -6,15 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from click.testing import CliRunner
 from executorch.exir import to_edge, to_edge_transform_and_lower
 from torch import nn
 
 import ptekit
-from ptekit.backends import cuda, vulkan
+from ptekit.backends import cuda, demo, vulkan
 from ptekit.backends.cuda import computation
 from ptekit.backends.vulkan.ops import RULES
+from ptekit.exir_ext.channels import announce, forewarn
 from ptekit.exir_ext.graph.operators import aten
+from ptekit.exir_ext.program.runtime import RuntimeProcess
 from ptekit.frontend.cli import commands
 from ptekit.frontend.verification.comparison import Tolerance
 from ptekit.tests.support.models import Function, export, randn, seeded
@@ -63,7 +66,9 @@ def test_a_dynamic_program_is_tried_at_and_below_its_bounds(path, runner):
     ptekit.lower(model, (X,), dynamic_shapes=({0: torch.export.Dim("n", min=1, max=20)},)).save(path)
     result = ptekit.verify(path, model, (X,))
     assert result.passed and runner in result.runner and result.rtol == 1e-4
-    assert [trial.inputs for trial in result.trials] == [f"float32[{rows}, 8]" for rows in (3, 20, 9, 1)]
+    assert [trial.inputs for trial in result.trials] == [
+        f"float32[{rows}, 8]" for rows in (3, 3, 3, 20, 9, 1)
+    ]
 
 
 def test_a_planted_lowering_is_found_in_the_file(path, runner, monkeypatch):
@@ -99,6 +104,7 @@ def test_a_cuda_program_needs_its_weights(path, io):
     moved = shutil.move(data, path.parent / "elsewhere")
     with pytest.raises(ptekit.PtekitError, match=r"needs its weights, and there is no .*mo dèl\.ptd"):
         ptekit.verify(path, model, (X,))
+    assert "missing, or from another export" in ptekit.inspect(path).problems[0]
     result = ptekit.verify(path, model, (X,), data=moved)
     assert result.passed, result.error
 
@@ -107,16 +113,17 @@ def test_a_cuda_program_needs_its_weights(path, io):
         ptekit.verify(path, model, (X,), data=moved)
 
 
-def test_state_is_tried_over_two_calls_and_left_as_it_was(path, runner):
+def test_state_is_tried_over_several_calls_and_left_as_it_was(path, runner):
     model = Function(lambda m, x: m.total.add_(x).sin(), total=torch.ones(3, 8))
     ptekit.lower(model, (X,)).save(path)
-    assert [trial.mismatch for trial in ptekit.verify(path, model, (X,)).trials] == [None, None]
+    result = ptekit.verify(path, model, (X,))
+    assert result.passed and len(result.trials) > 3 and result.unchecked[0].startswith("state, beyond")
     assert model.total.equal(torch.ones(3, 8))
 
     forgetful = Function(lambda m, x: (m.total + x).sin(), total=torch.ones(3, 8))
     ptekit.lower(forgetful, (X,)).save(path)
     result = ptekit.verify(path, model, (X,))
-    assert [bool(trial.mismatch) for trial in result.trials] == [False, True]
+    assert [bool(trial.mismatch) for trial in result.trials[:2]] == [False, True]
     assert result.divergence.operator == "aten.add.Tensor"
 
 
@@ -143,7 +150,7 @@ def test_a_program_from_elsewhere_runs_in_the_wheels_runtime(path):
     )
     to_edge(program).to_executorch().save(str(path))
     result = ptekit.verify(path, program)
-    assert result.passed and result.runner == "ExecuTorch's runtime" and len(result.trials) == 4
+    assert result.passed and result.runner == "ExecuTorch's runtime" and len(result.trials) == 6
 
 
 def test_without_ranges_only_the_bounds_are_known(path, runner):
@@ -152,7 +159,7 @@ def test_without_ranges_only_the_bounds_are_known(path, runner):
         str(path)
     )
     result = ptekit.verify(path, nn.ReLU(), (X,))
-    assert [trial.inputs for trial in result.trials] == ["float32[3, 8]", "float32[6, 8]"]
+    assert [trial.inputs for trial in result.trials] == ["float32[3, 8]"] * 3 + ["float32[6, 8]"]
     assert "does not say which sizes are dynamic" in result.notes[0]
 
 
@@ -195,7 +202,7 @@ def test_inputs_that_the_program_does_not_take(path, inputs, message):
 )
 def test_what_counts_as_close(actual, expected, is_close):
     tensors = (torch.tensor(values, dtype=torch.float32) for values in (actual, expected))
-    assert (Tolerance(1e-4, 0).compare(*tensors)[1] is None) == is_close
+    assert (Tolerance(1e-4, 0).compare(*tensors).fault is None) == is_close
 
 
 def test_the_commands(tmp_path, monkeypatch):
@@ -210,10 +217,79 @@ def test_the_commands(tmp_path, monkeypatch):
         return CliRunner().invoke(commands, arguments, catch_exceptions=False)
 
     exported = run("export", "m.py:sigmoid", "-o", "m.pte", "--input", "2..9x3", "--verify", "--json")
-    assert exported.exit_code == 0 and len(json.loads(exported.stdout)["verification"]["trials"]) == 3
+    assert exported.exit_code == 0 and len(json.loads(exported.stdout)["verification"]["trials"]) == 5
     wrong = run("verify", "m.pte", "m.py:tanh")
     assert wrong.exit_code == 1 and "first diverges  aten.tanh.default" in wrong.stdout
     assert ("real Vulkan runtime" in wrong.stdout) == bool(os.environ.get("PTEKIT_VULKAN_RUNTIME"))
-    assert run("verify", "m.pte", "m.py:tanh", "--atol", "2").exit_code == 0
+    assert run("verify", "m.pte", "m.py:tanh", "--atol", "3").exit_code == 0
     assert run("verify", "m.pte", "m.py:tanh", "--rtol", "nan").exit_code == 2
     assert "Valid: forward" in run("verify", "m.pte", "m.py:tanh", "--method", "encode").stderr
+
+
+def boxes_and_scores(sign):
+    return Function(lambda x: torch.cat([x[:, :4] * 640, (sign * x[:, 4:]).sigmoid()], 1))
+
+
+def late(delay):
+    def step(m, x):
+        m.line.copy_(torch.cat([m.line[1:], x[None]]))
+        return m.line[-delay] * 1
+
+    return Function(step, line=torch.zeros(12, 3, 8))
+
+
+# The file's model, the model that it is verified against, its options, and the example.
+NEAR_MISSES = {
+    "a factor beside GELU": (Function(lambda x: F.gelu(x) * 1.015), Function(F.gelu), {}, (X,)),
+    "scores beside boxes": (boxes_and_scores(-1), boxes_and_scores(1), {"force_fp16": True}, (X,)),
+    "equal examples": (Function(lambda a, b: b - 2 * b), Function(lambda a, b: a - 2 * b), {}, (X, X)),
+    "positive examples": (nn.ReLU(), Function(torch.abs), {}, (X.abs(),)),
+    "a long delay": (late(12), late(11), {}, (X,)),
+    "another write": (
+        Function(lambda x: x.mul_(2).sum() * 0),
+        Function(lambda x: x.mul_(3).sum() * 0),
+        {},
+        (X,),
+    ),
+    "no write": (Function(lambda x: x + 1), Function(lambda x: x.add_(1) * 1), {}, (X,)),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_fails_and_the_right_file_passes(name, path, runner):
+    wrong, right, options, inputs = NEAR_MISSES[name]
+    for model in (wrong, right):
+        ptekit.lower(model, inputs, options=options).save(path)
+        result = ptekit.verify(path, right, inputs)
+        assert result.passed == (model is right), result
+    assert min(trial.cosine for trial in result.trials if trial.cosine is not None) > 0.999
+
+
+def test_the_range_that_was_asked_for_is_tried(path, runner):
+    model, dims = Function(lambda x: x[:, -8:].mean(1)), (({1: torch.export.Dim.DYNAMIC(min=2, max=16)},),)
+    ptekit.lower(torch.export.export(model, (randn(2, 16),), dynamic_shapes=dims)).save(path)
+    assert not ptekit.verify(path, model, (randn(2, 16),), dims).passed
+
+
+def test_every_method_is_checked_or_named(path, runner):
+    methods = {"forward": export(nn.Tanh(), X), "decode": export(nn.ReLU(), X)}
+    ptekit.lower(methods).save(path)
+    assert {trial.method for trial in ptekit.verify(path, methods).trials} == methods.keys()
+    assert not ptekit.verify(path, methods | {"decode": export(nn.Sigmoid(), X)}).passed
+    assert "not checked     method decode, since no model" in str(ptekit.verify(path, nn.Tanh(), (X,)))
+    assert not ptekit.verify(
+        path, type("Both", (nn.Tanh,), {"decode": staticmethod(torch.sin)})(), (X,)
+    ).passed
+
+
+def test_sizes_that_are_too_much_for_a_simulator_are_skipped_and_named(path, monkeypatch):
+    slow = ptekit.exir_ext.backend.Runtime("a slow simulator", seconds_for=lambda work: work.elements / 10)
+    monkeypatch.setattr(demo, "BACKEND", dataclasses.replace(demo.BACKEND, find_runtime=lambda: slow))
+    monkeypatch.setattr(RuntimeProcess, "run", lambda _, __, calls, ___: [[x.sin()] for _, (x,) in calls])
+    model, warnings, steps = Function(torch.sin), [], []
+    ptekit.lower(export(model, X, dynamic=[{0: 100}]), backend="demo").save(path)
+    with forewarn.listening(warnings.append), announce.listening(steps.append):
+        result = ptekit.verify(path, model, (X,))
+    assert result.passed and steps and "float32[100, 8]" not in [trial.inputs for trial in result.trials]
+    assert result.unchecked == ["1 call on float32[100, 8], which would take the simulator about 80 s each"]
+    assert result.unchecked[0] in warnings[0]

@@ -1,1 +1,1 @@
-"""Turns what the user gave into an ExportedProgram per method, and checks that it does what the model does."""
+"""Turns what the user gave into an ExportedProgram per method, and checks it against the model."""

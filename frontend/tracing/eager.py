@@ -127,7 +127,7 @@ class _Attributes:
         }
 
     def restore(self, owner: torch.nn.Module) -> list[str]:
-        """Returns the names of those that had changed. One that is new is no state: nothing read it before."""
+        """Returns the names of those that had changed. A new one is no state: nothing read it before."""
         changed = [name for name, value in self._values.items() if not _is_same(vars(owner).get(name), value)]
         for name in vars(owner).keys() - self._values.keys() - _MODULES_OWN:
             del vars(owner)[name]

@@ -46,10 +46,11 @@ class Fidelity:
         if self._state and expected and not changed and not self._agrees(calls[: len(expected)], expected):
             raise PtekitError(
                 f"torch.export does not trace how the model changes {', '.join(sorted(self._state))}: over "
-                f"{len(expected)} calls, their results differ. Write to a buffer in place, and give it one name"
+                f"{len(expected)} calls, their results differ. Write to buffers in place, by one name"
             )
         return [
-            f"the model changes its attribute {name}, and the program keeps the value that was traced: make it a buffer"
+            f"the model changes its attribute {name}, and the program keeps the value that was traced: "
+            "make it a buffer"
             for name in changed
         ]
 
@@ -85,7 +86,7 @@ class Fidelity:
     def _spans(
         ranges: Ranges, dims: Sequence[dict[int, Any]]
     ) -> tuple[dict[sympy.Symbol, Span], dict[sympy.Symbol, Span]]:
-        """Those that were asked for, and the same with each end that was left open taken as far as it goes."""
+        """Those that were asked for, and the same with each open end taken as far as it goes."""
         asked, widest = dict(ranges.spans), dict(ranges.spans)
         by_input = dict(zip(ranges.inputs, dims, strict=False))
         for node, axis, size in ranges.dynamic_axes():
@@ -105,7 +106,7 @@ class Fidelity:
                 try:
                     results.append(copied(tree_leaves(run_eagerly(self.module, *copied(inputs)))))
                 except UsageError as error:
-                    # A custom operator may have no kernel but the runtime's. A cache may be full after one call.
+                    # A custom operator may run in the runtime alone. A cache may be full after one call.
                     if not results and not isinstance(error.__cause__, NotImplementedError):
                         raise
                     break

@@ -40,7 +40,7 @@ def verify(
         path: the `.pte`. It is executed, so it must be one that you trust.
         model: what it was exported from, as for `lower`. It is left as it is.
         example_inputs: as for `lower`.
-        dynamic_shapes: as for `lower`. The ends of its ranges are tried, besides the sizes that the file records.
+        dynamic_shapes: as for `lower`. The ends of its ranges are tried, besides the sizes in the file.
         method: the one to check. By default, each that the model has.
         data: the `.ptd`, if it is not beside the program.
         rtol: the error allowed, over eager's largest output. By default it is measured on the model.

@@ -54,11 +54,11 @@ class Oracle:
         return []
 
     def work(self, inputs: Inputs) -> Work:
-        with state_restored(self.module), FlopCounterMode(display=False) as flops, _Counting() as counting:
-            # Control flow cannot be counted, and rejected inputs are never run.
-            with suppress(UsageError):
-                self.call(inputs)
-        return Work(counting.calls, counting.elements, flops.get_total_flops() // 2)
+        given, flops, counting = copied(inputs), FlopCounterMode(display=False), _Counting()
+        # Control flow cannot be counted, and rejected inputs are never run.
+        with state_restored(self.module), suppress(UsageError), flops, counting:
+            run_eagerly(self._function, *given)
+        return Work(counting.elements, flops.get_total_flops() // 2)
 
     def accepted(self, proposals: Iterable[Proposal], has_state: bool, unchecked: list[str]) -> list[Call]:
         """One call for each proposal, in turn, as far as the model takes any of its candidates."""
@@ -105,12 +105,12 @@ def _is_finite(call: Call) -> bool:
 
 
 class _Counting(TorchFunctionMode):
-    calls = elements = 0
+    elements = 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if torch.is_tensor(result) and storage_of(result) not in map(storage_of, args):
-            self.calls, self.elements = self.calls + 1, self.elements + result.numel()
+        if torch.is_tensor(result) and storage_of(result) not in set(map(storage_of, args)):
+            self.elements += result.numel()
         return result

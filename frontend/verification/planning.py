@@ -60,7 +60,8 @@ def _affordable(
             kept.append(index)
             total += seconds[labels[index]]
     skipped = [
-        f"{counted(count, 'call')} on {label}, which would take the simulator about {seconds[label]:.0f} s each"
+        f"{counted(count, 'call')} on {label}, "
+        f"which would take the simulator about {seconds[label]:.0f} s each"
         for label in seconds
         if (count := sum(labels[index] == label for index in order if index not in kept))
     ]

@@ -17,7 +17,7 @@ from ptekit.tests.support.doors import by_transform_and_lower
 RIGHT, REFUSED = "right", "refused, with the cause"
 FAULTS = ("wrong", "fails at run time", "fails to export, with no cause")
 
-# Every tensor is 3x4, apart from `rows`, which is n x 4. None of these grows without bound, or overflows int32.
+# Every tensor is 3x4, apart from `rows`, which is n x 4. None of these overflows int32.
 _FLOAT_VALUES = [
     *("{f} + {f}", "{f} - 2 * {f}", "({f} * {f}).tanh()", "{f}.sin()", "{f}.flip(0)", "{f}.clone()"),
     *("self.linear({f}).tanh()", "{f}.atan()", "{f}.cumsum(1) / 4", "{f} + ({i} % 5)", "{f} * ({i} > {i})"),

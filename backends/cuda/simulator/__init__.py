@@ -25,8 +25,8 @@ def simulator(sm: int | None = None) -> Runtime:
 
 
 def _seconds_for(work: Work) -> float:
-    """Fitted to linear layers, convolutions and chains of functions on one core. It is within a factor of 3."""
-    return work.operators * 0.02 + work.elements * 1e-5 + work.multiplications * 1e-7
+    """Fitted to a linear layer, a convolution and a softmax, each timed on one core."""
+    return work.elements * 8e-6 + work.multiplications * 2e-7
 
 
 def _has_gpu() -> bool:

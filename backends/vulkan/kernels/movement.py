@@ -3,6 +3,8 @@
 import math
 from itertools import product as pairs_of
 
+import torch
+
 from ptekit.backends.vulkan.ir import Layout, Operand, Weight
 from ptekit.backends.vulkan.ir.storage import TEXTURES
 from ptekit.backends.vulkan.kernels.kernel import (
@@ -87,9 +89,17 @@ def permute(x: Operand, axes: list[int]) -> Shape:
     return tuple(x.shape[axis] for axis in axes)
 
 
+def _slice_within(x: torch.Tensor, axis: int, start: int, end: int | None, step: int) -> torch.Tensor:
+    # Another exporter may write an open end as a huge number.
+    if any(x.shape[axis] < abs(index) < 2**31 - 1 for index in (start, end or 0)):
+        raise IndexError(f"the runtime does not clip {start}:{end} to an axis of {x.shape[axis]}")
+    return aten.slice_copy(x, axis, start, end, step)
+
+
 @kernel(
     aten.slice_copy.Tensor,
     {"x": TENSOR, "axis": INT, "start": SIZE, "end": optional(SIZE), "step": INT},
+    reference=_slice_within,
     padding=Padding.FINITE,
     dtypes=ANY_DTYPE,
     variant=lambda step, **_: words(stepped=step != 1),

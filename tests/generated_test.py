@@ -1,0 +1,37 @@
+"""Samples of the three generated suites. Each has a benchmark of its name that runs far more."""
+
+import pytest
+
+from ptekit.tests.support import mutations, op_info, whole_programs
+from ptekit.tests.support.runners import on_each_runner, real_runtime
+
+# Each of these once gave a wrong file, or none.
+FOUND_A_FAULT = (7, 10, 17, 32, 86)
+
+
+@on_each_runner
+@pytest.mark.parametrize("seed", sorted({*range(25), *FOUND_A_FAULT}))
+def test_a_whole_program_is_right(seed, run):
+    found, detail = whole_programs.outcome(seed, run)
+    assert found == whole_programs.RIGHT, detail
+
+
+@on_each_runner
+def test_op_info_on_vulkan(run):
+    names = ("abs", "add", "as_strided_copy", "cat", "masked_fill", "maximum", "trunc", "where")
+    operators = [info for info in op_info.op_db if info.name in names]
+    results = list(op_info.outcomes(run, "vulkan", 1, operators))
+    assert [result for result in results if result[1] in op_info.FAULTS] == []
+    assert sum(outcome == "wholly on the GPU" for _, outcome, _ in results) > 15
+
+
+def test_op_info_on_the_cpu():
+    results = list(op_info.outcomes(real_runtime, "cpu", 1, op_info.op_db[::25]))
+    assert [result for result in results if result[1] in op_info.FAULTS] == []
+    assert sum(outcome == "on the CPU" for _, outcome, _ in results) > 25
+
+
+def test_verify_catches_damage():
+    results = [mutations.outcome(seed) for seed in range(20)]
+    assert [damage for damage, differs, is_caught in results if differs and not is_caught] == []
+    assert sum(differs for _, differs, _ in results) > 14
