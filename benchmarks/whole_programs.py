@@ -1,6 +1,7 @@
 """Runs random programs with writes, aliases, several calls and dynamic sizes on the real runtime."""
 
 import argparse
+import gc
 import sys
 from collections import Counter
 
@@ -15,6 +16,8 @@ def main() -> None:
     settings = parser.parse_args()
     if not HAS_VULKAN_RUNTIME:
         sys.exit("PTEKIT_VULKAN_RUNTIME is not set")
+    # Otherwise the collector goes over all of PyTorch again and again.
+    gc.freeze()
     counts: Counter[str] = Counter()
     for seed in range(settings.first, settings.first + settings.count):
         found, detail = outcome(seed, real_runtime)

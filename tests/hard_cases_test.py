@@ -120,10 +120,21 @@ def test_state_on_cuda(function):
 
 
 @on_each_runner
-def test_buffers_that_are_assigned_an_input_and_each_other(run):
-    model = stateful(delay_line_by_assignment)
-    assert_steps_match(run, ptekit.lower(model, STEPS[0]).buffer, delay_line_by_assignment)
+@pytest.mark.parametrize("place", [lambda model: model, nn.Sequential], ids=["outermost", "inner"])
+@pytest.mark.parametrize("function", [delay_line_by_assignment, old_value_of_an_assigned_buffer])
+def test_buffers_that_are_assigned(function, place, run):
+    model = stateful(function)
+    assert_steps_match(run, ptekit.lower(place(model), STEPS[0]).buffer, function)
     assert (model.a.tolist(), model.b.tolist()) == ([0] * 3, [1] * 3)
+
+
+def test_a_buffer_that_grows_is_refused():
+    def remember(m, x):
+        m.seen = torch.cat([m.seen, x])
+        return m.seen.sum()
+
+    with pytest.raises(ptekit.PtekitError, match=r"does not trace how the model changes 0\.seen"):
+        ptekit.lower(nn.Sequential(Function(remember, seen=torch.ones(1))), STEPS[0])
 
 
 @on_each_runner

@@ -4,6 +4,7 @@ import copy
 import traceback
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -86,14 +87,22 @@ def model_line(error: BaseException) -> str:
     return ""
 
 
+@dataclass
+class Changes:
+    """By name."""
+
+    weights: list[str] = field(default_factory=list)
+    attributes: list[str] = field(default_factory=list)
+
+
 @contextmanager
-def state_restored(module: torch.nn.Module, parameters: Container[str] | None = None) -> Iterator[list[str]]:
+def state_restored(module: torch.nn.Module, parameters: Container[str] | None = None) -> Iterator[Changes]:
     """Undoes what calls do to buffers, to parameters (all, or those named) and to plain attributes.
 
-    The random number generator is put back too. The list is filled with the attributes that had changed.
+    The random number generator is put back too. What had changed is known after the block.
     """
     weights = [
-        (owner, name, tensor, tensor.detach().clone())
+        (path, owner, name, tensor, tensor.detach().clone())
         for path, owner in module.named_modules()
         for name, tensor in (*owner.named_buffers(recurse=False), *owner.named_parameters(recurse=False))
         if parameters is None
@@ -101,16 +110,18 @@ def state_restored(module: torch.nn.Module, parameters: Container[str] | None = 
         or not isinstance(tensor, torch.nn.Parameter)
     ]
     attributes = [(path, owner, _Attributes(owner)) for path, owner in module.named_modules()]
-    changed: list[str] = []
+    changed = Changes()
     try:
         with torch.random.fork_rng(devices=[]):
             yield changed
     finally:
-        for owner, name, tensor, value in weights:
+        for path, owner, name, tensor, value in weights:
+            if not _is_same(getattr(owner, name), value):
+                changed.weights.append(f"{path}.{name}".lstrip("."))
             if not tensor.equal(value):
                 tensor.data.copy_(value)
             setattr(owner, name, tensor)
-        changed += (
+        changed.attributes += (
             f"{path}.{name}".lstrip(".") for path, owner, saved in attributes for name in saved.restore(owner)
         )
 
@@ -147,11 +158,8 @@ def _is_same(one: Any, other: Any) -> bool:
     if one is other:
         return True
     if torch.is_tensor(one) and torch.is_tensor(other):
-        return (
-            one.shape == other.shape
-            and one.dtype == other.dtype
-            and bool(one.isclose(other, 0, 0, True).all())
-        )
+        is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
+        return is_alike and (one.equal(other) or bool(one.isclose(other, 0, 0, equal_nan=True).all()))
     if isinstance(one, dict) and isinstance(other, dict):
         return _is_same(list(one.items()), list(other.items()))
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):

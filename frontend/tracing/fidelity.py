@@ -17,7 +17,7 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.aliases import keep_values_from_before_assignments, written_placeholders
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.safeguards.ranges import Ranges, Span
-from ptekit.frontend.tracing.eager import Inputs, copied, resized, run_eagerly, state_restored
+from ptekit.frontend.tracing.eager import Changes, Inputs, copied, resized, run_eagerly, state_restored
 
 # Enough for what one buffer hands to another to reach a result.
 _CALLS_WITH_STATE = 3
@@ -41,17 +41,18 @@ class Fidelity:
     def check_calls(self) -> list[str]:
         """Refuses inputs that eager does, and state that the trace treats otherwise. Returns warnings."""
         announce("running the model in eager PyTorch")
-        calls = [self._inputs] * (_CALLS_WITH_STATE if self._state else 1)
-        expected, changed = self._eager(calls)
-        if self._state and expected and not changed and not self._agrees(calls[: len(expected)], expected):
-            raise PtekitError(
-                f"torch.export does not trace how the model changes {', '.join(sorted(self._state))}: over "
-                f"{len(expected)} calls, their results differ. Write to buffers in place, by one name"
-            )
+        _, changed = self._eager([self._inputs])
+        if (state := self._state | set(changed.weights)) and not changed.attributes:
+            expected, _ = self._eager(calls := [self._inputs] * _CALLS_WITH_STATE)
+            if expected and not self._agrees(calls[: len(expected)], expected):
+                raise PtekitError(
+                    f"torch.export does not trace how the model changes {', '.join(sorted(state))}: over "
+                    f"{len(expected)} calls, their results differ. Write to buffers in place, by one name"
+                )
         return [
             f"the model changes its attribute {name}, and the program keeps the value that was traced: "
             "make it a buffer"
-            for name in changed
+            for name in changed.attributes
         ]
 
     def range_fault(self, dims: Sequence[dict[int, Any]]) -> RangeFault | None:
@@ -97,8 +98,8 @@ class Fidelity:
                 widest[symbol] = (2 if low is None else low, high)
         return asked, widest
 
-    def _eager(self, calls: Sequence[Inputs]) -> tuple[list[Any], list[str]]:
-        """The results of as many calls as succeed, and the plain attributes that changed."""
+    def _eager(self, calls: Sequence[Inputs]) -> tuple[list[Any], Changes]:
+        """The results of as many calls as succeed, and what they changed."""
         results = []
         with state_restored(self.module, self._state) as changed:
             torch.manual_seed(0)

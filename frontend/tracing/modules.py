@@ -1,12 +1,10 @@
 """Traces a module, in such a way that the program does what the module does."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils._pytree import tree_map_only
 
 from ptekit.exir_ext.channels import announce
@@ -15,6 +13,7 @@ from ptekit.exir_ext.graph.aliases import storage_of
 from ptekit.exir_ext.graph.provenance import describe, modules
 from ptekit.exir_ext.safeguards.signature import training_calls
 from ptekit.exir_ext.torch_internals import DropoutBase, NormBase, assuming_nothing_of_sizes, dims_of_inputs
+from ptekit.frontend.tracing.assignments import assignments_copied, inner_assignments_stored
 from ptekit.frontend.tracing.eager import (
     Inputs,
     copied,
@@ -107,10 +106,11 @@ def _plain(inputs: Inputs, module: torch.nn.Module) -> Inputs:
 
 def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     try:
-        return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
+        with inner_assignments_stored(module):
+            return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         if "copy__default" in str(error):
-            with suppress(Exception), _assignments_copied(module):
+            with suppress(Exception), assignments_copied(module), inner_assignments_stored(module):
                 return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
         # If eager fails too, the fault is the inputs'.
         with state_restored(module):
@@ -118,19 +118,6 @@ def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> Exp
         raise PtekitError(
             f"torch.export cannot trace the model: {first_line(error)}{model_line(error)}"
         ) from error
-
-
-@contextmanager
-def _assignments_copied(module: torch.nn.Module) -> Iterator[None]:
-    """`torch.export` fails on `self.buffer = x` where x is an input, or another buffer."""
-    own = set(module.modules())
-
-    def copy(owner: torch.nn.Module, name: str, value: Any) -> Any:
-        is_new = owner in own and value is not None and value is not getattr(owner, name, None)
-        return value.clone() if is_new else None
-
-    with register_module_buffer_registration_hook(copy):
-        yield
 
 
 def _refuse_training(module: torch.nn.Module, program: ExportedProgram) -> None:
