@@ -2,7 +2,9 @@
 
 import argparse
 import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +30,12 @@ def row(label: str, model: Any, *calls: Any, options: dict[str, bool] = EXACT, d
     ).max()
     count = sum(len(gpu_calls(graph)) for graph in vulkan_graphs(lowered.buffer))
     report = lowered.report
-    return f"| {label} | {len(report.partitions)} | {len(report.cpu_operators)} | {count} | {error:.0e} |"
+    with tempfile.TemporaryDirectory() as scratch:
+        (path,) = lowered.save(Path(scratch, "model.pte"))
+        result = ptekit.verify(path, model, tuple(calls[0]))
+    verdict = f"passes at {result.rtol:.0e}" if result.passed else f"FAILS: {result.error}"
+    cells = (label, len(report.partitions), len(report.cpu_operators), count, f"{error:.0e}", verdict)
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def rows(name: str) -> Iterator[str]:
@@ -59,7 +66,7 @@ def main() -> None:
     names = parser.parse_args().models
     if not HAS_VULKAN_RUNTIME:
         sys.exit("set PTEKIT_VULKAN_RUNTIME to the Vulkan runtime's shared library")
-    print("| Model | Partitions | CPU operators | GPU calls | Error |\n|---|---|---|---|---|")
+    print("| Model | Partitions | CPU operators | GPU calls | Error | `verify` |\n|---|---|---|---|---|---|")
     for name in names:
         for line in rows(name):
             print(line, flush=True)

@@ -137,7 +137,7 @@ def guards_of(size: torch.SymInt) -> list[tuple[Any, FrameSummary | None]]:
 
 def assuming_nothing_of_sizes() -> Any:
     """A context in which PyTorch's operators write formulas that hold for all sizes, and add no guards."""
-    return shape_config.patch(backed_size_oblivious=True)
+    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def dims_of_inputs(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[dict[int, Any]]:

@@ -1,6 +1,7 @@
 """Plain programs that tracing or ExecuTorch would get wrong. Each is right, or refused with its cause."""
 
 import copy
+from importlib import import_module
 
 import pytest
 import torch
@@ -413,3 +414,12 @@ def test_to_backend_refuses_strides_that_a_kernel_would(name):
 def test_a_channels_last_input_that_meets_a_contiguous_one_on_the_cpu():
     model, inputs = Function(lambda x, y: (x.sin() + y).cumsum(1)), [channels_last(IMAGE), IMAGE * 2]
     assert_matches_eager(real_runtime, by_lower(export(model, *inputs), **ON_THE_CPU)[0], model, inputs)
+
+
+def test_a_quantized_operator_on_the_cpu_needs_no_import():
+    import_module("torch.ao.quantization.fx._decomposed")
+    dequantize = torch.ops.quantized_decomposed.dequantize_per_channel
+    state = {"scales": torch.tensor([0.5, 2.0]), "zeros": torch.tensor([0, 1])}
+    model = Function(lambda m, q: dequantize(q, m.scales, m.zeros, 0, -128, 127, torch.int8), **state)
+    q = torch.arange(6, dtype=torch.int8).view(2, 3)
+    assert_matches_eager(real_runtime, ptekit.lower(model, (q,)).buffer, model, [q])

@@ -131,7 +131,7 @@ class _Attributes:
 
     def __init__(self, owner: torch.nn.Module) -> None:
         self._values = {name: value for name, value in vars(owner).items() if name not in _MODULES_OWN}
-        self._contents = {
+        self._contents: dict[str, Any] = {
             name: value.detach().clone() if torch.is_tensor(value) else copy.copy(value)
             for name, value in self._values.items()
             if isinstance(value, torch.Tensor | list | dict)

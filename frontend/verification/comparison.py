@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,12 +19,12 @@ def is_ordinary(x: torch.Tensor) -> torch.Tensor:
     return x.abs() < min(1e30, torch.finfo(x.dtype).max)
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(NamedTuple):
+    # The largest difference, over the largest value.
+    error: float | None = None
     # What is wrong, if anything.
     fault: str | None = None
-    # Over the largest value: the largest difference, and the largest that was allowed.
-    error: float | None = None
+    # The error that would still have passed.
     allowed: float = 0.0
     cosine: float | None = None
 
@@ -40,13 +40,15 @@ class Tolerance:
         """`approximated` has other results that count as right. They widen the tolerance where they stray."""
         if not all(isinstance(value, torch.Tensor | int | float) for value in (actual, expected)):
             return Difference(
-                None if type(actual) is type(expected) and actual == expected else f"is not {expected!r}"
+                fault=None
+                if type(actual) is type(expected) and actual == expected
+                else f"is not {expected!r}"
             )
         if torch.is_tensor(actual) and torch.is_tensor(expected) and actual.dtype != expected.dtype:
-            return Difference(f"is {actual.dtype}, not {expected.dtype}")
+            return Difference(fault=f"is {actual.dtype}, not {expected.dtype}")
         actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
         if actual.shape != expected.shape:
-            return Difference(f"has the shape {list(actual.shape)}, not {list(expected.shape)}")
+            return Difference(fault=f"has the shape {list(actual.shape)}, not {list(expected.shape)}")
         others = [other for other in map(torch.as_tensor, approximated) if other.shape == expected.shape]
         return self.compare_values(actual, expected, others)
 
@@ -59,12 +61,14 @@ class Tolerance:
             # Rounding can tip a comparison, or the choice of the largest.
             wrong, *tipped = (int((other != expected).sum()) for other in (actual, *approximated))
             if wrong > _MARGIN * max(tipped, default=0):
-                return Difference(f"differs in {wrong} of {expected.numel()} elements")
+                return Difference(fault=f"differs in {wrong} of {expected.numel()} elements")
             return Difference(error=None if wrong else 0.0)
         ordinary = is_ordinary(expected)
         same = torch.isclose(actual.double(), expected.double(), rtol=self.rtol, atol=0, equal_nan=True)
         if not bool((ordinary & actual.isfinite() | same).all()):
-            return Difference("has infinities, NaNs or huge values where eager does not, or the reverse")
+            return Difference(
+                fault="has infinities, NaNs or huge values where eager does not, or the reverse"
+            )
         actual, expected = (x.where(ordinary, 0).double() for x in (actual, expected))
         noise = torch.zeros_like(expected)
         for other in approximated:
@@ -82,7 +86,7 @@ class Tolerance:
             )
         lengths = float(actual.norm() * expected.norm())
         cosine = float((actual * expected).sum()) / lengths if lengths else None
-        return Difference(fault, gap / (largest or 1), allowed / largest if largest else self.rtol, cosine)
+        return Difference(gap / (largest or 1), fault, allowed / largest if largest else self.rtol, cosine)
 
     def _slice_faults(
         self, gaps: torch.Tensor, sizes: torch.Tensor, noise: torch.Tensor, runs: int

@@ -78,7 +78,7 @@ class Judge:
             )
         written = dict(zip(self._plan.outputs[:extra], returned, strict=False))
         if not written.keys() <= set(self._plan.inputs):
-            yield "it", Difference(f"returns {len(returned)} values, not {len(call.outputs)}")
+            yield "it", Difference(fault=f"returns {len(returned)} values, not {len(call.outputs)}")
         for position, (index, before) in enumerate(
             zip(self._plan.inputs, tree_leaves(call.inputs), strict=True)
         ):

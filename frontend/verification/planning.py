@@ -54,7 +54,7 @@ def _affordable(
     order = sorted(
         range(len(labels)), key=lambda index: (labels[:index].count(labels[index]), seconds[labels[index]])
     )
-    kept, total = [], 0.0
+    kept, total = list[int](), 0.0
     for index in order:
         if not kept or total + seconds[labels[index]] <= _SIMULATOR_SECONDS:
             kept.append(index)

@@ -1,0 +1,18 @@
+import io
+import sys
+
+from ptekit.exir_ext.channels import announce, forewarn
+from ptekit.frontend.terminal import working
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_path_is_not_taken_for_markup(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    with working(debug=False):
+        announce("loading [/old]/model.py")
+        forewarn("skipping float32[bold]")
+    assert "skipping float32[bold]" in terminal.getvalue()
