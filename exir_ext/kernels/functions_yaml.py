@@ -19,6 +19,8 @@ from ptekit.exir_ext.kernels.yaml_file import Value, read_yaml
 from ptekit.exir_ext.torch_internals import schema_of
 
 MAX_KEYS_PER_FILE = 65_536
+# torchgen takes minutes over a far longer one that is broken.
+MAX_SCHEMA_LENGTH = 4096
 
 _FIELDS = ("op", "func", "kernels", "type_alias", "dim_order_alias", "dispatch")
 # Fields of PyTorch's own format, which say nothing about kernels.
@@ -116,6 +118,8 @@ def _known_fields(
 
 def _function(value: Value, *, is_schema: bool) -> NativeFunction:
     text = " ".join(value.text("an operator").split())
+    if len(text) > MAX_SCHEMA_LENGTH:
+        raise value.error(f"the schema is longer than the limit of {MAX_SCHEMA_LENGTH} characters")
     name = text.partition("(")[0] if is_schema else text
     if not _OPERATOR.fullmatch(name):
         raise value.error(f"{name!r} is not an operator's name, such as add.out or mine::scale.out")

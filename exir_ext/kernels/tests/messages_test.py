@@ -17,7 +17,8 @@ ENTRY = "- op: add.out\n  kernels:\n    - kernel_name: mine::add_out\n"
         (ENTRY.replace("  kernels", "\xa0\xa0kernels"), "Line 2 has a no-break space"),
         (ENTRY.replace("name: ", "name:\xa0"), "Line 3 has a no-break space"),
         (ENTRY.replace("mine::add_out", "class::new"), "class is a keyword"),
-        (f"- func: mine::f({'Tensor x, ' * 50_000}", "cannot read the schema"),
+        (f"- func: mine::f({'Tensor x, ' * 50_000}", "longer than the limit"),
+        (f"- func: mine::f({'Tensor x, ' * 400}", "cannot read the schema"),
     ],
     ids=lambda text: text[:20],
 )
