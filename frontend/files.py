@@ -45,14 +45,6 @@ def write_atomically(path: Path, contents: Contents) -> None:
     write_together({path: contents})
 
 
-def check_data_file_is_free(program: Path, data: Path) -> None:
-    """`m` and `m.pte` both keep their weights in `m.ptd`."""
-    stem = program.name.removesuffix(".pte")
-    other = program.with_name(f"{stem}.pte" if program.name == stem else stem or program.name)
-    if other != program and other.is_file() and data.exists() and not other.samefile(data):
-        raise UsageError(f"cannot write {program}: its weights would replace {data}, which goes with {other}")
-
-
 def write_together(files: Mapping[Path, Contents]) -> None:
     """No file is touched until all are written in full under other names. Then all are replaced, or none."""
     check_outputs(files, inputs=())

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
 
 from ptekit.exir_ext.device import list_transfers
+from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.executorch_internals import data_files, program_size
 from ptekit.exir_ext.partition import Report
-from ptekit.frontend.files import Contents, check_data_file_is_free, check_outputs, data_path, write_together
+from ptekit.frontend.files import Contents, check_outputs, data_path, write_together
+from ptekit.frontend.inspection import inspect
 
 
 class Lowered:
@@ -47,9 +50,19 @@ class Lowered:
         files: list[tuple[Path, Contents]] = [(program, self._program.write_to_file)]
         for name, contents in data.items():
             suffix = ".ptd" if len(data) == 1 else f".{name.removesuffix('.ptd')}.ptd"
-            check_data_file_is_free(program, data_path(program, suffix))
+            _check_data_file_is_free(program, data_path(program, suffix))
             files.append((data_path(program, suffix), contents.write_to_file))
         files += (beside or {}).items()
         check_outputs([path for path, _ in files], inputs=())
         write_together(dict(files))
         return [path for path, _ in files]
+
+
+def _check_data_file_is_free(program: Path, data: Path) -> None:
+    """`m` and `m.pte` both keep their weights in `m.ptd`."""
+    stem = program.name.removesuffix(".pte")
+    other, needed = program.parent / (f"{stem}.pte" if program.name == stem else stem), list[str]()
+    with suppress(UsageError):
+        needed += inspect(other).external_data.files
+    if str(data) in needed:
+        raise UsageError(f"cannot write {program}: its weights would replace {data}, which {other} needs")

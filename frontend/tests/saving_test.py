@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.frontend.files import check_data_file_is_free, write_together
+from ptekit.frontend.files import write_together
 from ptekit.tests.support.processes import python
 
 NAMES = ("m.pte", "m.ptd")
@@ -90,12 +90,6 @@ def test_a_private_file_stays_private(old):
     (old / "m.pte").chmod(0o600)
     write_together({old / "m.pte": b"new"})
     assert (old / "m.pte").stat().st_mode & 0o777 == 0o600
-
-
-def test_one_programs_weights_do_not_replace_anothers(old):
-    check_data_file_is_free(old / "m.pte", old / "m.ptd")
-    with pytest.raises(UsageError, match=r"would replace .*m\.ptd, which goes with .*m\.pte"):
-        check_data_file_is_free(old / "m", old / "m.ptd")
 
 
 STALLING = """

@@ -108,7 +108,10 @@ def test_a_cuda_program_needs_its_weights(path, io):
     result = ptekit.verify(path, model, (X,), data=moved)
     assert result.passed, result.error
 
-    ptekit.lower(seeded(nn.Linear(8, 4), seed=1), (X,), backend="cuda").save(path)
+    other = ptekit.lower(seeded(nn.Linear(8, 4), seed=1), (X,), backend="cuda")
+    other.save(path)
+    with pytest.raises(ptekit.PtekitError, match=r"would replace .*\.ptd, which .*\.pte needs"):
+        other.save(path.with_suffix(""))
     with pytest.raises(ptekit.PtekitError, match="is it from another export"):
         ptekit.verify(path, model, (X,), data=moved)
 

@@ -102,7 +102,7 @@ class Fidelity:
         """The results of as many calls as succeed, and what they changed."""
         results = []
         with state_restored(self.module, self._state) as changed:
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             for inputs in calls:
                 try:
                     results.append(copied(tree_leaves(run_eagerly(self.module, *copied(inputs)))))
@@ -116,7 +116,7 @@ class Fidelity:
     def _agrees(self, calls: Sequence[Inputs], expected: list[Any]) -> bool:
         run = self._traced_function()
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             try:
                 actual = [copied(run(tree_leaves(copied(inputs)))) for inputs in calls]
                 torch.testing.assert_close(

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from ptekit.exir_ext.errors import PtekitError, UsageError
+from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.aliases import check_inputs_are_distinct
-from ptekit.exir_ext.graph.programs import input_specs, tensors_of
-from ptekit.exir_ext.graph.sizes import is_bounded
 from ptekit.exir_ext.safeguards.ranges import check_ranges
 from ptekit.exir_ext.safeguards.signature import check_signature
-from ptekit.frontend.tracing.modules import trace_module
+from ptekit.frontend.tracing.modules import check_inputs, trace_module
 
 LOAD_IT = "it holds weights and no model. Build the model, and call its load_state_dict"
 
@@ -30,7 +28,7 @@ def exported_methods(
         if example_inputs is not None or dynamic_shapes is not None:
             raise UsageError("an ExportedProgram has its inputs and shapes already: give neither again")
     for name, program in methods.items():
-        _check_bounded(program)
+        check_inputs(program)
         check_inputs_are_distinct(program)
         found = check_signature(program) + ([] if is_module else check_ranges(program))
         warnings += [f"in {name}, {text}" if len(methods) > 1 else text for text in found]
@@ -50,18 +48,3 @@ def _check_exported(methods: Mapping[Any, Any]) -> None:
             )
         if program.dialect == "EDGE":
             raise UsageError(f"{name!r} is an edge program: give the one that torch.export returned")
-
-
-def _check_bounded(program: ExportedProgram) -> None:
-    for node in input_specs(program):
-        for tensor in tensors_of(node):
-            if tensor.device.type != "cpu":
-                raise UsageError(
-                    f"{node.name} is on {tensor.device}: move the model and its inputs to the CPU"
-                )
-            for axis, size in enumerate(tensor.shape):
-                if not is_bounded(size):
-                    raise PtekitError(
-                        f"dimension {axis} of input {node.name} has no upper bound, and ExecuTorch plans "
-                        'memory ahead: export it with one, as in torch.export.Dim("n", max=512)'
-                    )

@@ -1,5 +1,6 @@
 """Traces a module, in such a way that the program does what the module does."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch.utils._pytree import tree_map_only
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.exir_ext.graph.aliases import storage_of
+from ptekit.exir_ext.graph.programs import input_specs, tensors_of
 from ptekit.exir_ext.graph.provenance import describe, modules
+from ptekit.exir_ext.graph.sizes import is_bounded
 from ptekit.exir_ext.safeguards.signature import training_calls
 from ptekit.exir_ext.torch_internals import DropoutBase, NormBase, assuming_nothing_of_sizes, dims_of_inputs
 from ptekit.frontend.tracing.assignments import assignments_copied, inner_assignments_stored
@@ -36,8 +39,9 @@ def trace_module(
     inputs = _plain(given, module)
 
     def attempt() -> tuple[Fidelity, RangeFault | None]:
-        fidelity = Fidelity(module, program := _export(module, inputs, by_name), inputs)
+        check_inputs(program := _export(module, inputs, by_name))
         _refuse_training(module, program)
+        fidelity = Fidelity(module, program, inputs)
         return fidelity, fidelity.range_fault(dims_of_inputs(module, *inputs, by_name))
 
     by_name = resolved(dynamic_shapes, module, given)
@@ -77,7 +81,22 @@ def check_evaluating(module: torch.nn.Module) -> None:
             raise UsageError(f"the model's {where} is in training mode: call model.eval() first")
 
 
-def _without_assumptions(attempt: Any) -> Fidelity | None:
+def check_inputs(program: ExportedProgram) -> None:
+    for node in input_specs(program):
+        for tensor in tensors_of(node):
+            if tensor.device.type != "cpu":
+                raise UsageError(
+                    f"{node.name} is on {tensor.device}: move the model and its inputs to the CPU"
+                )
+            for axis, size in enumerate(tensor.shape):
+                if not is_bounded(size):
+                    raise PtekitError(
+                        f"dimension {axis} of input {node.name} has no upper bound, and ExecuTorch plans "
+                        'memory ahead: export it with one, as in torch.export.Dim("n", max=512)'
+                    )
+
+
+def _without_assumptions(attempt: Callable[[], tuple[Fidelity, RangeFault | None]]) -> Fidelity | None:
     """Slices then clip by formula. It comes second, since such formulas keep calls on the CPU."""
     with suppress(PtekitError), assuming_nothing_of_sizes():
         fidelity, fault = attempt()

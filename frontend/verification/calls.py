@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.exir_ext.program.trial_shapes import Shapes
 from ptekit.exir_ext.torch_internals import dims_of_inputs
 from ptekit.frontend.inspection.findings import Method
@@ -27,7 +27,10 @@ class Proposal:
 
 def asked_shapes(module: torch.nn.Module, example: Inputs, dynamic_shapes: Any) -> list[Shapes]:
     """The ends of the ranges as the user wrote them, whatever tracing made of those."""
-    dims = dims_of_inputs(module, *example, resolved(dynamic_shapes, module, example))
+    try:
+        dims = dims_of_inputs(module, *example, resolved(dynamic_shapes, module, example))
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(f"dynamic_shapes does not match the inputs: {first_line(error)}") from error
 
     def at(end: str, leaf: Any, own: dict[int, Any]) -> list[int] | None:
         if not torch.is_tensor(leaf):
