@@ -5,6 +5,7 @@ import re
 import sys
 from collections import Counter
 
+from ptekit.benchmarks.tally import finish
 from ptekit.tests.support.op_info import FAULTS, PLACEMENTS, op_db, outcomes
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
 
@@ -24,10 +25,7 @@ def main() -> None:
         counts[outcome] += 1
         if outcome in FAULTS or settings.verbose:
             print(f"{name} | {outcome} | {' '.join(detail.split())[:400]}", flush=True)
-    print("| Outcome | Samples |\n|---|---|")
-    for outcome in dict.fromkeys([*sorted(counts), *FAULTS]):
-        print(f"| {outcome} | {counts[outcome]} |")
-    sys.exit(any(counts[fault] for fault in FAULTS))
+    finish(counts, "Samples", FAULTS)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Runs the operator suite that ships in ExecuTorch's wheel, and counts where its programs end up."""
 
 import argparse
-import sys
 from collections import Counter
 
+from ptekit.benchmarks.tally import finish
 from ptekit.tests.support.operator_suite import FAULTS, outcomes
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime, simulate
 
@@ -20,10 +20,7 @@ def main() -> None:
         counts[outcome] += 1
         if outcome in FAULTS or (verbose and detail):
             print(f"{name}: {outcome}: {detail}", flush=True)
-    print("| Outcome | Programs |\n|---|---|")
-    for outcome in dict.fromkeys([*counts, *FAULTS]):
-        print(f"| {outcome} | {counts[outcome]} |")
-    sys.exit(any(counts[fault] for fault in FAULTS))
+    finish(counts, "Programs", FAULTS)
 
 
 if __name__ == "__main__":

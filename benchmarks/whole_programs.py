@@ -5,6 +5,7 @@ import gc
 import sys
 from collections import Counter
 
+from ptekit.benchmarks.tally import finish
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
 from ptekit.tests.support.whole_programs import FAULTS, RIGHT, outcome
 
@@ -24,10 +25,7 @@ def main() -> None:
         counts[found] += 1
         if found != RIGHT:
             print(f"seed {seed}: {found}: {detail}", flush=True)
-    print("| Outcome | Programs |\n|---|---|")
-    for found in dict.fromkeys([*counts, *FAULTS]):
-        print(f"| {found} | {counts[found]} |")
-    sys.exit(any(counts[fault] for fault in FAULTS))
+    finish(counts, "Programs", FAULTS)
 
 
 if __name__ == "__main__":
