@@ -369,6 +369,11 @@ def test_an_operator_whose_result_has_no_bound_is_named():
         ptekit.lower(model, (randn(5, 4), randn(5)))
 
 
+def test_linear_algebra_that_checks_its_result_is_refused_with_its_line():
+    with pytest.raises(ptekit.PtekitError, match=r"(?s)no CPU kernel.*linalg_inv.*\.py:\d+"):
+        ptekit.lower(Function(lambda x: torch.linalg.inv(x)), (torch.eye(3),))
+
+
 @on_each_runner
 def test_a_quote_in_a_modules_name(run):
     model = nn.Sequential()

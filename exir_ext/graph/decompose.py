@@ -74,7 +74,13 @@ def definition(node: Node, *, fully: bool = False) -> GraphModule | None:
         return None
     table = core_decompositions()
     steps = table if fully else {op: table[op]} if op in table else {}
-    traced = trace(node, op, decompositions=steps, functional=True)
+    try:
+        traced = trace(node, op, decompositions=steps, functional=True)
+    except AssertionError as error:
+        # A piece has an effect, as the error checks of `torch.linalg` do, which no graph of values can hold.
+        if "token for effect" not in str(error):
+            raise
+        return None
     # A decomposition may decline some arguments, and leave the call as it was.
     return None if any(piece.target is op for piece in traced.graph.nodes) else traced
 

@@ -128,7 +128,9 @@ def _outcome(run, sample, program, expected, options):
         if _is_excused(report, [*sample.inputs, *expected]):
             return "differs, as the report says", report.approximations[0].description
         return WRONG, f"{error} ({left})"
-    return ("partly on the GPU" if report.partitions else "on the CPU") if left else "wholly on the GPU", left
+    if left:
+        return "partly on the GPU" if report.partitions else "on the CPU", left
+    return "wholly on the GPU" if report.partitions else "needs no operator", ""
 
 
 def _assert_close(actual, expected):
