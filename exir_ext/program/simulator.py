@@ -86,6 +86,9 @@ class SimulatedMethod:
         }
         # PyTorch would move an output that it resizes, so results are computed aside and then stored.
         aside = {name: _empty_like(args[name]) for name in outs}
+        if name == "as_strided_copy":
+            # Its offset counts from the tensor's start, and not from that of the planned memory.
+            args["self"] = args["self"].clone()
         op(**args | aside)
         for name, index in outs.items():
             targets = self._values[index].items if isinstance(aside[name], list) else [index]
