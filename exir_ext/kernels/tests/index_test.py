@@ -60,7 +60,7 @@ def test_parsing_goes_the_other_way(key):
     assert ETKernelKey.from_native_string(key.to_native_string()) == key
 
 
-@pytest.mark.parametrize("text", ["", "v1", "v1/6;0,", "v1/99;0", "v1/6;1", "v1/6;0|", "1/6;0"])
+@pytest.mark.parametrize("text", ["", "v", "v1/6;0,", "v1/99;0", "v1/6;1", "v1/6;0|", "1/6;0"])
 def test_a_bad_key_is_refused(text):
     with pytest.raises(PtekitError):
         ETKernelKey.from_native_string(text)
