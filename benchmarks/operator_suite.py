@@ -4,8 +4,9 @@ import argparse
 from collections import Counter
 
 from ptekit.benchmarks.tally import finish
+from ptekit.tests.support.judges import judges
 from ptekit.tests.support.operator_suite import FAULTS, outcomes
-from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime, simulate
+from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, judged_runtime, simulate
 
 
 def main() -> None:
@@ -14,9 +15,9 @@ def main() -> None:
         "--verbose", action="store_true", help="list each program that is not wholly on the GPU"
     )
     verbose = parser.parse_args().verbose
-    print(f"on the {'real runtime' if HAS_VULKAN_RUNTIME else 'reference interpreter'}")
+    print(f"on the real runtime, and {', '.join(judges())}" if HAS_VULKAN_RUNTIME else "on the interpreter")
     counts: Counter[str] = Counter()
-    for name, outcome, detail in outcomes(real_runtime if HAS_VULKAN_RUNTIME else simulate):
+    for name, outcome, detail in outcomes(judged_runtime if HAS_VULKAN_RUNTIME else simulate):
         counts[outcome] += 1
         if outcome in FAULTS or (verbose and detail):
             print(f"{name}: {outcome}: {detail}", flush=True)

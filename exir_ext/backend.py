@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from ptekit.exir_ext.options import Options, boolean, option
@@ -22,6 +24,7 @@ __all__ = [
     "PayloadFacts",
     "Preprocessor",
     "Runtime",
+    "Targets",
     "Verdict",
     "boolean",
     "option",
@@ -29,6 +32,16 @@ __all__ = [
 
 # (payload, the program's named data, compile specs). The bytes are views of a file that may be damaged.
 PayloadDescriber = Callable[[memoryview, Mapping[str, memoryview], Sequence[CompileSpec]], PayloadFacts]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """For `--target`. Each function takes a target's name, and raises a UsageError on an unknown one."""
+
+    # Where a payload, which comes first, is beyond the target.
+    misfits: Callable[[memoryview, str], Sequence[str]]
+    # Like `Backend.find_runtime`, but as near to that device as this machine can come.
+    runtime_as: Callable[[str], Runtime]
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,9 @@ class Backend:
     # What ExecuTorch's runtime needs to run this backend here, or None if it cannot.
     find_runtime: Callable[[], Runtime | None] = lambda: None
     describe: PayloadDescriber | None = None
+    # (a fake tensor, options) -> why it could not enter or leave a delegate, though it may live inside one.
+    reason_not_to_cross: Callable[[torch.Tensor, Any], str | None] | None = None
+    targets: Targets | None = None
 
     @property
     def options(self) -> type[Options]:

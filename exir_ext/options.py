@@ -120,11 +120,27 @@ def parse_for_each(kinds: Sequence[type[Options]], values: Mapping[str, Any] | N
     """Gives each backend the options that it has. One that none of them has is an error."""
     if len(kinds) == 1 or not isinstance(values, Mapping):
         return [kind.parse(values) for kind in kinds]
-    known = [{declared.name for declared in fields(kind)} for kind in kinds]
+    known = [{declared.name: declared.metadata["parse"] for declared in fields(kind)} for kind in kinds]
     for name in values:
         if not any(name in names for names in known):
             raise unknown_name("option", name, set().union(*known))
-    return [
-        kind.parse({name: values[name] for name in values if name in names})
-        for kind, names in zip(kinds, known, strict=True)
-    ]
+    shares = [{name: values[name] for name in values if name in names} for names in known]
+    if len(takers := [each for each in zip(shares, known, strict=True) if "targets" in each[0]]) > 1:
+        _share_out(items(values["targets"]), takers)
+    return [kind.parse(share) for kind, share in zip(kinds, shares, strict=True)]
+
+
+def _share_out(targets: list[Any], takers: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    """Each backend keeps the targets that it knows. `takers` have its values, and its parsers."""
+    for share, _ in takers:
+        del share["targets"]
+    for target in targets:
+        objections = []
+        for share, parsers in takers:
+            try:
+                parsers["targets"](target)
+                share.setdefault("targets", []).append(target)
+            except ValueError as error:
+                objections.append(str(error))
+        if len(objections) == len(takers):
+            raise UsageError(f"bad value {target!r} for option targets: {'; or '.join(objections)}")

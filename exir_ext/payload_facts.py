@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ptekit.exir_ext.wording import readable_size
+
 # The approximations whose effect on a model `ptekit.verify` can measure.
 FLOAT16, TF32, TANH_GELU = "float16", "TF32", "the tanh form of GELU"
 
@@ -16,6 +18,43 @@ class PayloadCall:
     reads: Sequence[int] = ()
     # Of the activations that are alive while it runs.
     live_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class DeviceNeeds:
+    """The most that a delegate asks of a GPU, what the runtime makes for it included."""
+
+    # Along each axis of a 3D one.
+    largest_texture: list[int]
+    largest_2d_texture: int
+    largest_buffer_bytes: int
+    # Along one axis of a dispatch.
+    work_groups: int
+    features: list[str]
+    # The backend's named targets that have all of this.
+    fits: list[str]
+
+    def __or__(self, other: "DeviceNeeds") -> "DeviceNeeds":
+        return DeviceNeeds(
+            list(map(max, self.largest_texture, other.largest_texture)),
+            max(self.largest_2d_texture, other.largest_2d_texture),
+            max(self.largest_buffer_bytes, other.largest_buffer_bytes),
+            max(self.work_groups, other.work_groups),
+            sorted({*self.features, *other.features}),
+            [name for name in self.fits if name in other.fits],
+        )
+
+    def rows(self) -> dict[str, str]:
+        sizes = {
+            f"3D textures of {'x'.join(map(str, self.largest_texture))}": any(self.largest_texture),
+            f"2D textures of {self.largest_2d_texture}": self.largest_2d_texture,
+            f"buffers of {readable_size(self.largest_buffer_bytes)}": True,
+        }
+        features = " and ".join(self.features) or "no optional feature"
+        return {
+            "needs": ", ".join([*filter(sizes.get, sizes), features]),
+            "fits": ", ".join(self.fits) or "no named target",
+        }
 
 
 @dataclass(frozen=True)
@@ -34,3 +73,4 @@ class PayloadFacts:
     cautions: Sequence[str] = ()
     # Each with the error that it can cause, over the largest output. That of those above is not used.
     approximations: Mapping[str, float] = field(default_factory=dict)
+    needs: DeviceNeeds | None = None

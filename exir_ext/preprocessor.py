@@ -18,6 +18,7 @@ from ptekit.exir_ext.graph.programs import copy_program
 from ptekit.exir_ext.graph.provenance import assign_debug_handles
 from ptekit.exir_ext.graph.state import name_state
 from ptekit.exir_ext.options import Options
+from ptekit.exir_ext.payload_facts import DeviceNeeds
 
 TAG_PREFIX = "ptekit_"
 
@@ -27,6 +28,7 @@ class Compiled(PreprocessResult):
     """What `build` may return if it has findings for the report."""
 
     warnings: list[str] = field(default_factory=list)
+    needs: DeviceNeeds | None = None
 
 
 class Preprocessor:

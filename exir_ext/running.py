@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+FOLDER = "<folder>"
+
 # From the arguments that the runtime passes (inputs, then places for the results) to the results.
 LoadedPayload = Callable[[Sequence[Any]], Sequence[Any]]
 # (payload, named data, arguments) -> results.
@@ -46,3 +48,5 @@ class Runtime:
     prepare: str | None = None
     # For a simulator, which is too slow for large calls: roughly how long one takes.
     seconds_for: Callable[[Work], float] | None = None
+    # Contents by name. They are put into a folder, for which FOLDER stands in `environment`.
+    files: Mapping[str, bytes] = field(default_factory=dict)

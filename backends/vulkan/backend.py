@@ -6,19 +6,23 @@ from typing import final
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from torch.export import ExportedProgram
 
+from ptekit.backends.vulkan.families import target_named
 from ptekit.backends.vulkan.ir import Graph
 from ptekit.backends.vulkan.ir.text import GraphText
+from ptekit.backends.vulkan.needs import Assessment, reason_not_to_cross
 from ptekit.backends.vulkan.ops.lowering import lower_program
-from ptekit.backends.vulkan.ops.verdict import Verdicts
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes import PASSES
-from ptekit.backends.vulkan.payload.describe import describe
+from ptekit.backends.vulkan.payload.describe import describe, misfits
 from ptekit.backends.vulkan.payload.serialize import serialize
 from ptekit.backends.vulkan.payload.wire import ALIGNMENT
 from ptekit.backends.vulkan.reference import run_payload
+from ptekit.backends.vulkan.stand_in import standing_in
+from ptekit.backends.vulkan.target import Target
 from ptekit.backends.vulkan.validate import validate
+from ptekit.backends.vulkan.verdict import Verdicts
 from ptekit.exir_ext import transforms
-from ptekit.exir_ext.backend import Backend, CachingVerdict, Runtime
+from ptekit.exir_ext.backend import Backend, CachingVerdict, Compiled, Runtime, Targets
 from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.executorch_internals import named_data_store
@@ -50,11 +54,14 @@ class VulkanBackend(Preprocessor, BackendDetails):
         graph = lower_program(program, options)
         run_passes(graph, options)
         payload, weights = serialize(graph)
-        return PreprocessResult(
+        assessment = Assessment(graph)
+        return Compiled(
             processed_bytes=payload,
             # The runtime's profiler reports each call's index as its `delegate_node_id`.
             debug_handle_map={index: call.debug_handles for index, call in enumerate(graph.calls)},
             data_store_output=named_data_store(weights, ALIGNMENT),
+            warnings=_beyond(options.target, assessment.misfits(options.target)),
+            needs=assessment.summary(),
         )
 
 
@@ -65,6 +72,21 @@ def run_passes(graph: Graph, options: VulkanOptions) -> None:
             each.run(graph, options.target)
             record_stage(f"vulkan-{each.name}", GraphText(graph))
     validate(graph, options.target)
+
+
+def _beyond(target: Target, found: list[str]) -> list[str]:
+    more = f", and {len(found) - 1} more" if len(found) > 1 else ""
+    return [
+        f"a delegate is beyond the target ({target.name}), and may fail there: {last}{more}"
+        for last in found[-1:]
+    ]
+
+
+def runtime_as(name: str) -> Runtime:
+    target = target_named(name)
+    if not (runtime := find_runtime()):
+        raise UsageError("running as a target needs the real Vulkan runtime: set PTEKIT_VULKAN_RUNTIME")
+    return standing_in(runtime, target)
 
 
 def find_runtime() -> Runtime | None:
@@ -84,6 +106,8 @@ BACKEND = Backend(
     run_payload=run_payload,
     find_runtime=find_runtime,
     describe=describe,
+    reason_not_to_cross=reason_not_to_cross,
+    targets=Targets(misfits, runtime_as),
 )
 
 

@@ -1,16 +1,21 @@
+import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
 from typing import Any, Self
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
+from ptekit.backends.vulkan.families import FAMILIES, find_target, parse_targets
 from ptekit.backends.vulkan.ir import Layout
 from ptekit.backends.vulkan.ir.storage import TEXTURES
-from ptekit.backends.vulkan.target import Target
+from ptekit.backends.vulkan.target import Feature, Target
+from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.options import Options, boolean, items, option
 
 # The runtime would misread specs of these names as numbers. It needs neither: every tensor has its layout.
 _SPEC_KEYS = {"storage_type_override": "preferred_storage", "memory_layout_override": "preferred_packing"}
+_AS_THE_TARGETS_HAVE: Any = ()
 
 
 def _extents(value: Any) -> tuple[int, int, int]:
@@ -40,7 +45,7 @@ def _one_of(**names: str) -> Callable[[Any], str | None]:
 class VulkanOptions(Options):
     exact_gelu: bool = option(False, boolean, "compute GELU to float32 precision, in 16 GPU calls and not 1")
     texture_limits: tuple[int, int, int] = option(
-        Target.texture_extents, _extents, "the largest 3D texture of the devices that you deploy to"
+        _AS_THE_TARGETS_HAVE, _extents, "the largest 3D texture, in place of that of the targets"
     )
     skip_memory_planning: bool = option(False, boolean, "give every tensor memory of its own")
     force_fp16: bool = option(False, boolean, "store and compute in float16 where that cannot overflow a sum")
@@ -55,19 +60,30 @@ class VulkanOptions(Options):
         _one_of(width="TENSOR_WIDTH_PACKED", channels="TENSOR_CHANNELS_PACKED"),
         "width or channels: how textures are packed, wherever an operator allows it",
     )
+    targets: tuple[str, ...] = option(
+        (), parse_targets, f"the GPUs to fit, of {', '.join(FAMILIES)}, or files from `vulkaninfo --json`"
+    )
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "texture_limits", self.texture_limits or _common_to(self.targets).texture_extents
+        )
+        for target in map(find_target, self.targets if self.force_fp16 else ()):
+            if Feature.FLOAT16 not in target.features:
+                raise UsageError(
+                    f"force_fp16 needs 16-bit floats, which {target.name} is not known to have. "
+                    "If your device has them, give its `vulkaninfo --json` as the target"
+                )
 
     @property
     def target(self) -> Target:
-        preferred: Iterable[Layout] = TEXTURES if self.storage_type_override else Layout
-        if self.storage_type_override == "buffer":
-            preferred = [Layout.BUFFER]
-        elif self.memory_layout_override:
-            preferred = [Layout[self.memory_layout_override.upper()]]
-        return Target(texture_extents=self.texture_limits, preferred_layouts=frozenset(preferred))
+        return _target_for(self)
 
     def to_compile_specs(self) -> list[CompileSpec]:
         return [
-            CompileSpec(_SPEC_KEYS.get(spec.key, spec.key), spec.value) for spec in super().to_compile_specs()
+            CompileSpec(_SPEC_KEYS.get(spec.key, spec.key), spec.value)
+            for spec in super().to_compile_specs()
+            if spec.key != "texture_limits" or self.texture_limits != _common_to(self.targets).texture_extents
         ]
 
     @classmethod
@@ -76,3 +92,25 @@ class VulkanOptions(Options):
         return super().from_compile_specs(
             CompileSpec(names.get(spec.key, spec.key), spec.value) for spec in specs
         )
+
+
+def _common_to(targets: tuple[str, ...]) -> Target:
+    return reduce(operator.and_, map(find_target, targets)) if targets else Target()
+
+
+@lru_cache(maxsize=16)
+def _target_for(options: VulkanOptions) -> Target:
+    preferred: Iterable[Layout] = TEXTURES if options.storage_type_override else Layout
+    if options.storage_type_override == "buffer":
+        preferred = [Layout.BUFFER]
+    elif options.memory_layout_override:
+        preferred = [Layout[options.memory_layout_override.upper()]]
+    # Asking for float16 vouches for it, unless the devices are named.
+    vouched = {Feature.FLOAT16} if options.force_fp16 and not options.targets else set()
+    devices = _common_to(options.targets)
+    return replace(
+        devices,
+        texture_extents=options.texture_limits,
+        features=devices.features | vouched,
+        preferred_layouts=frozenset(preferred),
+    )

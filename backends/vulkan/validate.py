@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 from ptekit.backends.vulkan.ir import Call, Graph, State, SymInt, Tensor, Value, Weight
@@ -47,7 +47,7 @@ def breaches(graph: Graph, target: Target, *, skip_undescribed: bool = False) ->
         require_no_fault(is_ready, "it reads a value that nothing has written")
         _define(call.results, defined, target)
         if is_described(call) or not skip_undescribed:
-            _check_values(call, target)
+            _check_values(call)
             _check_layouts(call, target)
             require(not padding.endangered(call), "its input's padding may hold an infinity")
             padding.record(call)
@@ -95,22 +95,19 @@ def _define(values: list[Tensor | SymInt], defined: set[Tensor | SymInt], target
                 value.layout not in TEXTURES or value.rank <= target.texture_rank,
                 f"a tensor of shape {list(value.bounds)} does not fit a texture",
             )
-            require(
-                not value.layout or target.holds(value, value.layout),
-                f"a tensor of shape {list(value.bounds)} does not fit its storage",
-            )
+            require(value.rank <= target.buffer_rank, f"a tensor has {value.rank} axes")
 
 
-def _check_values(call: Call, target: Target) -> None:
+def _check_values(call: Call) -> None:
     require(call.name in KERNELS, "the runtime is not known to have this operator")
-    inferred = KERNELS[call.name].infer(call.args, target)
+    inferred = KERNELS[call.name].infer(call.args)
     expected = [
         tuple(map(bound, result)) if isinstance(result, tuple) else bound(result) for result in inferred
     ]
     dtypes = KERNELS[call.name].result_dtypes(call.args)
+    allowed = chain([dtypes], ([each] for each in KERNELS[call.name].also_gives), repeat(dtypes))
     require(
-        all(result.dtype in dtypes for result in call.tensor_results),
-        "a result has the wrong dtype",
+        all(result.dtype in next(allowed) for result in call.tensor_results), "a result has the wrong dtype"
     )
     declared = [
         result.bounds if isinstance(result, Tensor) else bound(result.size) for result in call.results
@@ -132,7 +129,7 @@ def _check_layouts(call: Call, target: Target) -> None:
 
     is_known = kernel.faults_on_other_layouts and all(x.dtype.is_floating_point for _, x in operands)
     (require_no_fault if is_known else require)(
-        any(map(is_followed, kernel.options(call.args, results, target))),
+        any(map(is_followed, kernel.takes(call.args, results, target))),
         f"it cannot read {[layout.value for _, layout in read if layout]} "
         f"and write {[result.layout.value for result in results if result.layout]}",
     )

@@ -23,6 +23,10 @@ class Dynamic:
     formula: sympy.Expr
     # Its value when every input is as large as it may be.
     bound: int = field(compare=False)
+    # The operation and the two sizes that gave it, if it came from arithmetic here.
+    origin: tuple[Callable[[Any, Any], Any], Size, Size] | None = field(
+        default=None, compare=False, repr=False
+    )
 
     def __add__(self, other: Size) -> Size:
         return _combine(operator.add, self, other)
@@ -100,4 +104,6 @@ def _extremes(formula: sympy.Expr, ranges: tuple[tuple[sympy.Symbol, Any], ...])
 def _combine(operation: Callable[[Any, Any], Any], left: Size, right: Size) -> Size:
     formulas = [size.formula if isinstance(size, Dynamic) else sympy.Integer(size) for size in (left, right)]
     formula = FloorDiv(*formulas) if operation is operator.floordiv else sympy.expand(operation(*formulas))
-    return int(formula) if formula.is_number else Dynamic(formula, operation(bound(left), bound(right)))
+    if formula.is_number:
+        return int(formula)
+    return Dynamic(formula, operation(bound(left), bound(right)), (operation, left, right))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ptekit.exir_ext.device import Transfer
+from ptekit.exir_ext.payload_facts import DeviceNeeds
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,5 @@ class Findings:
     data_bytes: int = 0
     # From a dry run: why the export would fail.
     obstacle: str | None = None
+    # Of all the partitions together. Known once they are compiled.
+    needs: DeviceNeeds | None = None

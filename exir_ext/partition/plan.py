@@ -16,7 +16,7 @@ from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.decompose import definition, inline
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import aten_op, is_getitem
+from ptekit.exir_ext.graph.operators import aten_op, first_input, is_getitem
 from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.graph.state import updates
 from ptekit.exir_ext.options import Options
@@ -124,8 +124,25 @@ class Judge:
                 plan = Plan(plan.verdicts, recompute_sizes(program.graph, plan.steps, plan.verdicts))
             while crossing := sizes_at_boundaries(plan.partitions):
                 plan = plan_partitions(program.graph, plan.verdicts | dict.fromkeys(crossing, _SIZE_CROSSES))
+        while stranded := self._at_closed_boundaries(program, plan):
+            plan = plan_partitions(program.graph, plan.verdicts | stranded)
         state = _state_held(program, plan.partitions) if self.backend.holds_state else {}
         return Plan(plan.verdicts, plan.steps, state, frozenset({*state, *self.constants_held(program)}))
+
+    def _at_closed_boundaries(self, program: ExportedProgram, plan: Plan) -> dict[Node, Verdict]:
+        """Refuses the calls that would take a tensor across a boundary which it cannot cross."""
+        if not (reason_for := self.backend.reason_not_to_cross):
+            return {}
+        held, refused = self.constants_held(program), dict[Node, Verdict]()
+        for partition in plan.partitions:
+            entering, leaving = plan.boundary(partition)
+            for node in (node for node in (*entering, *leaving) if node not in held):
+                reasons = (reason_for(tensor, self.options) for tensor in programs.tensors_of(node))
+                if reason := next(filter(None, reasons), None):
+                    maker = first_input(node) if is_getitem(node) else node
+                    calls = [maker] if node in leaving else set(node.users).intersection(partition)
+                    refused |= dict.fromkeys(calls, Verdict(False, reason))
+        return refused
 
     def _decompose_refused(self, program: ExportedProgram) -> tuple[dict[Node, Verdict], bool]:
         editor = Editor(program)

@@ -30,6 +30,7 @@ def report_text(report: Findings, detailed: bool) -> str:
             f"  {item.bytes} bytes, {item.source} to {item.destination}: {item.cause}"
             for item in report.transfers
         ),
+        *(f"{label:<16}{text}" for label, text in (report.needs.rows() if report.needs else {}).items()),
         *(f"warning         {warning}" for warning in report.warnings),
     ]
     if report.size_bytes is not None:

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.exir_ext.running import Runtime
+from ptekit.exir_ext.running import FOLDER, Runtime
 
 # A method's name, and its inputs.
 Call = tuple[str, Sequence[Any]]
@@ -75,7 +75,13 @@ class RuntimeProcess:
         return reply
 
     def _start(self) -> None:
-        settings = {name: value for runtime in self._runtimes for name, value in runtime.environment.items()}
+        settings: dict[str, str] = {}
+        for runtime in self._runtimes:
+            settings |= {
+                name: value.replace(FOLDER, self._scratch.name) for name, value in runtime.environment.items()
+            }
+            for name, contents in runtime.files.items():
+                Path(self._scratch.name, name).write_bytes(contents)
         # The runtime leaves libraries in the temporary folder when it dies.
         settings |= {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

@@ -138,7 +138,10 @@ def _compile(
 ) -> LoweredBackendModule:
     state = state_names(partition) if judge.backend.holds_state else []
     compiled = judge.backend.details.build(partition, judge.options)
-    report.warnings += compiled.warnings if isinstance(compiled, Compiled) else ()
+    if isinstance(compiled, Compiled):
+        report.warnings += compiled.warnings
+        if compiled.needs:
+            report.needs = compiled.needs | (report.needs or compiled.needs)
     module = LoweredBackendModule(
         edge_program=_ShapesOnly(partition.graph, [result.meta["val"] for result in results]),
         backend_id=judge.backend.delegate_id,

@@ -11,21 +11,24 @@ from ptekit.frontend.files import check_outputs, write_atomically
 @click.argument("program", type=Path, metavar="FILE.pte")
 @click.option("--html", type=Path, metavar="OUT.html", help="Also write a page with pictures of the program.")
 @click.option("--calls", is_flag=True, help="List every call, those inside delegates too.")
+@click.option(
+    "--target",
+    metavar="NAME",
+    help="Fail unless it fits this family of GPUs, or file from `vulkaninfo --json`.",
+)
 @prints_result
-def inspect(program: Path, html: Path | None, calls: bool) -> Result:
+def inspect(program: Path, html: Path | None, calls: bool, target: str | None) -> Result:
     """Describes any ExecuTorch program, and checks its delegates. It runs nothing from the file."""
     check_outputs([html], inputs=[program])
 
     from ptekit.frontend import inspection
 
-    found = inspection.inspect(program)
+    found = inspection.inspect(program, target=target)
     text = found.text(calls=calls)
     if html:
         write_atomically(html, found.html().encode(errors="replace"))
         text += f"\nwrote {html}"
-    failure = (
-        PtekitError(f"the runtime would fail on {program}, or be wrong: {found.problems[0]}")
-        if found.problems
-        else None
-    )
+    failures = [f"the runtime would fail on {program}, or be wrong: {each}" for each in found.problems]
+    failures += [f"{program} does not fit {target}: {each}" for each in found.misfits]
+    failure = PtekitError(failures[0]) if failures else None
     return Result(found.as_dict(), text, failure)

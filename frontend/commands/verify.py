@@ -10,16 +10,19 @@ from ptekit.frontend.commands.result import Result, prints_result
 @click.command(epilog=MODEL_HELP)
 @click.argument("program", type=Path, metavar="FILE.pte")
 @model_flags
-@click.option(
-    "--method", metavar="NAME", help="The method to run, if it is neither the only one nor `forward`."
-)
+@click.option("--method", metavar="NAME", help="The one method to check. By default, each that MODEL has.")
 @click.option(
     "--data", type=Path, metavar="FILE.ptd", help="The program's weights, if they are not beside it."
 )
 @click.option(
-    "--rtol", type=float, help="The error allowed, over eager's largest output. By default, by dtype."
+    "--rtol", type=float, help="The error allowed, over eager's largest output. By default, it is measured."
 )
 @click.option("--atol", type=float, default=0.0, help="An absolute error that is allowed on top.")
+@click.option(
+    "--target",
+    metavar="NAME",
+    help="Run it with the limits of this family of GPUs, or file from `vulkaninfo --json`.",
+)
 @prints_result
 def verify(
     program: Path,
@@ -30,6 +33,7 @@ def verify(
     data: Path | None,
     rtol: float | None,
     atol: float,
+    target: str | None,
 ) -> Result:
     """Runs FILE.pte and compares it with MODEL in eager PyTorch. If they differ, it finds where."""
     from ptekit.exir_ext.pte.files import PteFile
@@ -47,5 +51,6 @@ def verify(
         data=data,
         rtol=rtol,
         atol=atol,
+        target=target,
     )
     return Result(result.as_dict(), str(result), result.error)

@@ -1,6 +1,7 @@
 """What an inspection finds."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -84,6 +85,9 @@ class Contents:
     sizes: dict[str, int]
     methods: list[Method]
     external_data: ExternalData
+    # If one was asked about, and where the delegates are beyond it.
+    target: str | None = None
+    misfits: Sequence[str] = ()
 
     @property
     def problems(self) -> list[str]:

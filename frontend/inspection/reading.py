@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,11 @@ from ptekit.frontend.inspection.result import Inspection
 from ptekit.frontend.inspection.steps import describe_value, device_name, list_steps
 
 
-def inspect(path: str | os.PathLike[str]) -> Inspection:
-    """Describes any ExecuTorch program. It reads no weight, and runs nothing from the file."""
+def inspect(path: str | os.PathLike[str], *, target: str | os.PathLike[str] | None = None) -> Inspection:
+    """Describes any ExecuTorch program. It reads no weight, and runs nothing from the file.
+
+    With a `target`, a family of GPUs or a file from `vulkaninfo --json`, `misfits` says what is beyond it.
+    """
     file = PteFile.open(path)
     try:
         reader = _Reader(file)
@@ -32,9 +36,24 @@ def inspect(path: str | os.PathLike[str]) -> Inspection:
     values = (value.val for plan in file.program.execution_plan for value in plan.values)
     keys += filter(None, map(external_key, values))
     outside = [key for key in dict.fromkeys(keys) if key not in file.named_data]
-    return Inspection(
+    found = Inspection(
         os.fspath(path), file.size, _sizes(file, delegates), methods, _find_data(Path(path), outside)
     )
+    if target is None:
+        return found
+    return replace(found, target=os.fspath(target), misfits=_misfits(file, os.fspath(target)))
+
+
+def _misfits(file: PteFile, target: str) -> list[str]:
+    checks = [
+        (f"{plan.name}, delegate {number}", backend.targets.misfits(file.payload(delegate), target))
+        for plan in file.program.execution_plan
+        for number, delegate in enumerate(plan.delegates)
+        if (backend := backend_for(delegate.id)) and backend.targets
+    ]
+    if not checks:
+        raise UsageError("the program has no delegate that can be held to a target, as Vulkan's can")
+    return [f"{where}: {text}" for where, found in checks for text in found]
 
 
 class _Reader:

@@ -6,6 +6,8 @@ from typing import Any
 from ptekit.exir_ext.wording import counted, readable_size
 from ptekit.frontend.inspection.findings import Contents, Delegate, ExternalData, Method
 
+_MISFITS_LISTED = 5
+
 
 def inspection_text(found: Contents, calls: bool) -> str:
     lines = [f"{found.file}: {readable_size(found.size_bytes)}"]
@@ -20,6 +22,14 @@ def inspection_text(found: Contents, calls: bool) -> str:
             f"  {number:>5} {step.place}  {step.name} -> {step.result}"
             for number, step in enumerate(method.steps)
             if calls
+        ]
+    if found.target:
+        lines.append(f"target          {found.target}: it {'does not fit' if found.misfits else 'fits'}")
+        lines += [f"  {each}" for each in found.misfits[:_MISFITS_LISTED]]
+        lines += [
+            f"  and {rest} more that --json lists"
+            for rest in [len(found.misfits) - _MISFITS_LISTED]
+            if rest > 0
         ]
     return "\n".join(
         [
@@ -59,6 +69,7 @@ def _delegate_rows(delegate: Delegate) -> Iterator[tuple[str, str]]:
     details: dict[str, Any] = {"compile specs": delegate.compile_specs}
     if facts:
         details |= {**facts.details, "approximations": list(facts.approximations)}
+        details |= facts.needs.rows() if facts.needs else {}
         details["untried"] = _untried(facts.cautions)
         details["activations"] = facts.working_bytes and readable_size(facts.working_bytes)
     yield from (

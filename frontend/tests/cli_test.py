@@ -93,6 +93,8 @@ def test_export_prints_a_summary_and_nothing_else(folder):
     ]
     assert [line.split()[0] for line in lines[5:] if not line.startswith(" ")] == [
         "approximations",
+        "needs",
+        "fits",
         "size",
         "time",
     ]

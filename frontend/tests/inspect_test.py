@@ -102,6 +102,27 @@ def test_other_exporters_programs(tmp_path):
     assert (len(found["cpu"].external_data.keys), found["cpu"].external_data.missing) == (4, [])
 
 
+def test_a_target_that_stocks_program_does_not_fit(tmp_path):
+    program = export(seeded(nn.Conv2d(3, 4, 3)), randn(1, 3, 3, 2500))
+    stock = to_edge_transform_and_lower(program, partitioner=[StockPartitioner()]).to_executorch()
+    (tmp_path / "stock.pte").write_bytes(stock.buffer)
+    result = run("inspect", tmp_path / "stock.pte", "--target", "adreno6")
+    assert result.exit_code == 1
+    assert "aten.convolution.default, needs a 3D texture of 2498x1x1" in result.stdout
+    assert "fits: no named target" in result.stdout
+    ours = run("inspect", *ptekit.lower(program).save(tmp_path / "ours.pte"), "--target", "adreno6")
+    assert (ours.exit_code, "adreno6: it fits" in ours.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("file", "target", "cause"),
+    [("vulkan.pte", "adreno9", "adreno8, mali, powervr"), ("cuda.pte", "mali", "has no delegate that")],
+)
+def test_a_bad_target(folder, file, target, cause):
+    result = run("inspect", folder / file, "--target", target)
+    assert result.exit_code == 2 and cause in result.stderr
+
+
 def test_a_fault_of_the_runtime_is_found_in_stocks_program(tmp_path):
     program = export(nn.Conv2d(4, 4, 7, padding=3, groups=4), randn(1, 4, 8, 8))
     to_edge_transform_and_lower(program, partitioner=[StockPartitioner()]).to_executorch().save(

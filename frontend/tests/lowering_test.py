@@ -7,7 +7,9 @@ from executorch.exir import to_edge
 from torch import nn
 
 import ptekit
+from ptekit.backends import cuda, vulkan
 from ptekit.backends.vulkan import VulkanPartitioner
+from ptekit.exir_ext.options import parse_for_each
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.runners import on_each_runner, real_runtime, simulate
@@ -135,3 +137,14 @@ def test_a_cpu_operator_may_mix_a_channels_last_input_with_a_delegates_result(ru
     model = Function(lambda x: torch.atan2(x * 2, x))
     x = randn(1, 4, 3, 5).contiguous(memory_format=torch.channels_last)
     assert_matches_eager(run, ptekit.lower(model, (x,)).buffer, model, [x])
+
+
+def test_each_backend_takes_the_targets_that_it_knows():
+    def targets(value):
+        shares = parse_for_each([cuda.BACKEND.options, vulkan.BACKEND.options], {"targets": value})
+        return [[str(target) for target in share.targets] for share in shares]
+
+    assert targets("sm_90") == [["sm_90"], []]
+    assert targets("mali, sm_86,adreno7") == [["sm_86"], ["adreno7", "mali"]]
+    with pytest.raises(ptekit.PtekitError, match=r"'sm_9'.*sm_120; or expected adreno6"):
+        targets(["mali", "sm_9"])

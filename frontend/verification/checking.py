@@ -33,6 +33,7 @@ def verify(
     data: str | os.PathLike[str] | None = None,
     rtol: float | None = None,
     atol: float = 0.0,
+    target: str | os.PathLike[str] | None = None,
 ) -> Verification:
     """Runs a program and compares it with eager. A mismatch or a crash is in the result, and is not raised.
 
@@ -45,17 +46,21 @@ def verify(
         data: the `.ptd`, if it is not beside the program.
         rtol: the error allowed, over eager's largest output. By default it is measured on the model.
         atol: an absolute error that is allowed on top.
+        target: a device that the file must fit, as for `inspect`. The runtime is told its name and limits.
     """
     if not all(0 <= limit < math.inf for limit in (rtol or 0, atol)):
         raise UsageError("a tolerance must be a finite number, 0 or more")
-    found = inspect(path)
+    found = inspect(path, target=target)
     subjects, unchecked = find_subjects(found, model, example_inputs, method, data)
-    with Runner([delegate.id for subject in subjects for delegate in subject.method.delegates]) as runner:
+    delegate_ids = [delegate.id for subject in subjects for delegate in subject.method.delegates]
+    with Runner(delegate_ids, found.target) as runner:
         result = Verification(
             runner.description, rtol or 0, atol, "", notes=found.delegate_problems, unchecked=unchecked
         )
         for subject in subjects:
             _check(subject, runner, _shapes(subject, dynamic_shapes, result), rtol, result)
+    if found.misfits:
+        result.failure = f"it does not fit {found.target}: {found.misfits[0]}"
     result.unchecked = list(dict.fromkeys(result.unchecked))
     return result
 

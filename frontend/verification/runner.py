@@ -14,9 +14,13 @@ from ptekit.frontend.discovery import backend_for
 
 
 class Runner:
-    def __init__(self, delegate_ids: Sequence[str]) -> None:
+    def __init__(self, delegate_ids: Sequence[str], target: str | None = None) -> None:
         backends = {name: backend_for(name) for name in delegate_ids}
-        runtimes = {name: backend.find_runtime() for name, backend in backends.items() if backend}
+        runtimes = {
+            name: backend.targets.runtime_as(target) if target and backend.targets else backend.find_runtime()
+            for name, backend in backends.items()
+            if backend
+        }
         self._interpreters = {
             name: each.run_payload for name, each in backends.items() if each and each.run_payload
         }

@@ -7,6 +7,7 @@ import pytest
 from ptekit.backends import demo, vulkan
 from ptekit.exir_ext.program.simulator import SimulatedMethod
 from ptekit.tests.support import ledger
+from ptekit.tests.support.judges import assert_all_agree
 from ptekit.tests.support.real_runtime import RealRuntime
 
 
@@ -18,14 +19,20 @@ def simulate(buffer, calls, method="forward"):
     return [loaded(*inputs) for inputs in calls]
 
 
-class VulkanRuntime(RealRuntime):
+class JudgedRuntime:
+    """The real runtime, which must give the same answers as each other judge."""
+
+    def __call__(self, program, calls, method="forward"):
+        return self.methods(program, [(method, inputs) for inputs in calls])
+
     def methods(self, program, calls):
-        outputs = super().methods(program, calls)
+        outputs = real_runtime.methods(program, calls)
+        assert_all_agree(program, calls, outputs)
         ledger.has_run(program)
         return outputs
 
 
-real_runtime = VulkanRuntime(vulkan.BACKEND.find_runtime)
+real_runtime, judged_runtime = RealRuntime(vulkan.BACKEND.find_runtime), JudgedRuntime()
 HAS_VULKAN_RUNTIME = bool(os.environ.get("PTEKIT_VULKAN_RUNTIME"))
 needs_vulkan_runtime = pytest.mark.skipif(not HAS_VULKAN_RUNTIME, reason="PTEKIT_VULKAN_RUNTIME is not set")
 
@@ -34,6 +41,6 @@ on_each_runner = pytest.mark.parametrize(
     "run",
     [
         pytest.param(simulate, id="interpreter"),
-        pytest.param(real_runtime, id="runtime", marks=[needs_vulkan_runtime, pytest.mark.real_vulkan]),
+        pytest.param(judged_runtime, id="runtime", marks=[needs_vulkan_runtime, pytest.mark.real_vulkan]),
     ],
 )

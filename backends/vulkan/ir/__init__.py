@@ -1,7 +1,19 @@
 """The typed graph: the runtime's own calls and values, as objects."""
 
 from ptekit.backends.vulkan.ir.graph import Call, Graph, Operand, Value
-from ptekit.backends.vulkan.ir.values import Layout, Shaped, State, SymInt, Tensor
+from ptekit.backends.vulkan.ir.values import Joined, Layout, Shaped, State, SymInt, Tensor
 from ptekit.backends.vulkan.ir.weights import Weight
 
-__all__ = ["Call", "Graph", "Layout", "Operand", "Shaped", "State", "SymInt", "Tensor", "Value", "Weight"]
+__all__ = [
+    "Call",
+    "Graph",
+    "Joined",
+    "Layout",
+    "Operand",
+    "Shaped",
+    "State",
+    "SymInt",
+    "Tensor",
+    "Value",
+    "Weight",
+]

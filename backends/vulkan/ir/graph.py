@@ -1,7 +1,7 @@
 """Calls, what each reads and writes, and what follows from that."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,3 +81,9 @@ def identity(value: Any) -> Any:
     if isinstance(value, list):
         return tuple(map(identity, value))
     return value if isinstance(value, Value) else repr(value)
+
+
+def substituted(arg: Any, values: Mapping[Any, Any]) -> Any:
+    if isinstance(arg, list):
+        return [substituted(item, values) for item in arg]
+    return values.get(arg, arg) if isinstance(arg, Value) else arg

@@ -3,15 +3,18 @@
 import math
 
 from ptekit.backends.vulkan.ir.values import Layout, Shaped, Tensor
-from ptekit.exir_ext.graph.sizes import bound
 
 Extents = tuple[int, int, int]
 TEXTURES = (Layout.WIDTH, Layout.CHANNELS)
 
 
 def texture_extents(tensor: Shaped, layout: Layout) -> Extents:
-    sizes = [bound(tensor.size(axis)) for axis in (-4, -3, -2, -1)]
-    sizes[layout.packed_axis] = -(-sizes[layout.packed_axis] // 4)
+    return packed_extents(tensor, layout.packed_axis)
+
+
+def packed_extents(tensor: Shaped, packed_axis: int) -> Extents:
+    sizes = [1, 1, 1, 1, *tensor.bounds][-4:]
+    sizes[packed_axis] = -(-sizes[packed_axis] // 4)
     batch, channels, height, width = sizes
     return width, height, channels * batch
 

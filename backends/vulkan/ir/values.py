@@ -1,7 +1,10 @@
 """The values that calls write: tensors, state and sizes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -50,6 +53,8 @@ class Tensor(Shaped):
     # Tensors with one number share an allocation. None is an allocation of its own.
     memory: int | None = None
     dtype: torch.dtype = torch.float32
+    # Uploading or reading back a texture of bools needs 8-bit storage, so ptekit declares them as bytes.
+    is_declared_bool: bool = False
 
 
 class State(Tensor):
@@ -64,6 +69,24 @@ class ForeignTensor(Tensor):
     """From another exporter's file, in a layout that ptekit never chooses."""
 
     storage: str = ""
+    # Of a texture, counted from the last.
+    packed_axis: int | None = None
+    is_2d: bool = False
+
+
+@dataclass(eq=False)
+class Joined(Tensor):
+    """While calls are being split: parts side by side, which may be Joined in turn. No call keeps one.
+
+    Along a dynamic axis the parts have fixed sizes that cover its bound, and hold anything past its end.
+    """
+
+    parts: Sequence[Any] = ()
+    axis: int = 0
+
+    @property
+    def edges(self) -> list[int]:
+        return [0, *accumulate(part.bounds[self.axis] for part in self.parts)]
 
 
 @dataclass(eq=False)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from ptekit.backends.vulkan.ir import Call, Layout, Operand, Shaped, SymInt, Tensor
+from ptekit.backends.vulkan.ir import Call, Layout, Operand, Shaped, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.kernels.parameter import Kind, Parameter
-from ptekit.backends.vulkan.target import Feature, Target
+from ptekit.backends.vulkan.target import Feature, Needs, Target, to_store
 from ptekit.exir_ext.graph.operators import call_in_order
 from ptekit.exir_ext.verdict import Refusal, require
 
@@ -64,7 +64,7 @@ Layouts = Sequence[Layout | Option]
 
 @dataclass(frozen=True)
 class Kernel:
-    """Each function here takes the arguments by keyword. `limits` and `layouts` are given `target` too."""
+    """Each function here takes the arguments by keyword."""
 
     name: str
     parameters: Mapping[str, Parameter]
@@ -76,17 +76,21 @@ class Kernel:
     dtypes: Sequence[torch.dtype] = FLOATS
     # What its results may be, if not that.
     gives: Sequence[torch.dtype] = ()
+    # The dtypes of the results after the first, if they differ from its own.
+    also_gives: Sequence[torch.dtype] = ()
     layouts: Layouts | Callable[..., Layouts] = tuple(Layout)
     # Whether floats in any other layouts are known to crash it, or to give wrong numbers.
     faults_on_other_layouts: bool = False
+    # Whether each element of its result follows from those at the same place in its operands, broadcast.
+    is_pointwise: bool = False
     padding: Padding = Padding.ANYTHING
     # The parameter whose padding it multiplies by zero.
     reads_padding_of: str | None = None
     precision: Precision | Callable[..., Precision] = Precision.INHERITS
     # Beyond those that storing its tensors takes.
     features: frozenset[Feature] = frozenset()
-    # Raises a Refusal if something other than a tensor's storage is too much for the target.
-    limits: Callable[..., None] = lambda **_: None
+    # Beyond its tensors and uploads. It is also given its `result`, the layout `written`, and the `target`.
+    needs: Callable[..., Sequence[Needs]] = lambda **_: ()
     # The bytes that it allocates for itself.
     scratch: Callable[..., int] = lambda **_: 0
     # For each element that it writes: multiplications, or else elements read.
@@ -110,7 +114,7 @@ class Kernel:
             parameter.admits(args[name]) for name, parameter in self.parameters.items()
         )
 
-    def infer(self, args: Arguments, target: Target) -> list[Any]:
+    def infer(self, args: Arguments) -> list[Any]:
         """Checks the arguments, and gives the shape or the size of each result."""
         self._require_count(len(args))
         for name, parameter in self.parameters.items():
@@ -119,10 +123,7 @@ class Kernel:
         dtypes = {value.dtype for value in self.data(args)}
         if len(dtypes) > 1 or not dtypes.issubset(self.dtypes):
             raise Refusal(f"{self.name} has no shader for {' with '.join(sorted(map(str, dtypes)))}")
-        for feature in self.features - target.features:
-            raise Refusal(f"{self.name} needs {feature.value}, which the target lacks")
         inferred = self.result(**{name: _plain_sizes(arg) for name, arg in args.items()})
-        self.limits(target=target, **args)
         return inferred if isinstance(inferred, list) else [inferred]
 
     def data(self, args: Arguments) -> Iterator[Operand]:
@@ -143,17 +144,50 @@ class Kernel:
     def precision_for(self, args: Arguments) -> Precision:
         return self.precision(**args) if callable(self.precision) else self.precision
 
-    def options(self, args: Arguments, results: Sequence[Shaped], target: Target) -> list[Option]:
-        """The layouts that the kernel takes, and in which the target holds these tensors."""
-        layouts = self.layouts(target=target, **args) if callable(self.layouts) else self.layouts
+    def takes(self, args: Arguments, results: Sequence[Shaped], target: Target) -> list[Option]:
+        """The layouts that would work on a device of any size."""
+        layouts = self.layouts(**args) if callable(self.layouts) else self.layouts
         options = [Option(each, each) if isinstance(each, Layout) else each for each in layouts]
         operands = list(self.operands(args))
         return [
             option
             for option in options
-            if all(target.holds(x, parameter.layouts(option.read)[0]) for parameter, x in operands)
-            and all(target.holds(result, option.written) for result in results)
+            if all(target.has_rank_for(x, parameter.layouts(option.read)[0]) for parameter, x in operands)
+            and all(target.has_rank_for(result, option.written) for result in results)
         ]
+
+    def all_needs(
+        self, args: Arguments, results: Sequence[Shaped], option: Option, target: Target
+    ) -> list[Needs]:
+        weights = (arg for arg in args.values() if isinstance(arg, Weight))
+        return [
+            *(
+                to_store(x, parameter.layouts(option.read)[0], is_written=isinstance(x, Weight))
+                for parameter, x in self.operands(args)
+            ),
+            *(to_store(result, option.written, is_written=True) for result in results),
+            *map(to_upload, weights),
+            *(
+                self.needs(written=option.written, result=results[0], target=target, **args)
+                if results
+                else ()
+            ),
+            Needs(features=self.features),
+        ]
+
+    def fits(self, args: Arguments, results: Sequence[Shaped], target: Target) -> bool:
+        options = self.takes(args, results, target)
+        return any(
+            not any(map(target.excess, self.all_needs(args, results, each, target))) for each in options
+        )
+
+    def options(self, args: Arguments, results: Sequence[Shaped], target: Target) -> list[Option]:
+        """The layouts in which the call fits the target, or else those that come closest."""
+        excesses = {
+            option: sum(map(target.excess, self.all_needs(args, results, option, target)))
+            for option in self.takes(args, results, target)
+        }
+        return [option for option, excess in excesses.items() if excess == min(excesses.values())]
 
     def cost(self, args: Arguments, results: Sequence[Shaped], target: Target) -> int:
         """An estimate, in units of one element copied."""
@@ -187,6 +221,11 @@ def kernel(
         return result
 
     return register
+
+
+def to_upload(weight: Weight) -> Needs:
+    """Every weight passes through one buffer."""
+    return Needs(buffer_bytes=math.prod(weight.shape) * weight.dtype.itemsize)
 
 
 def buffer_for_sums(x: Shaped) -> tuple[Layout, ...]:

@@ -1,5 +1,6 @@
 """Matrix products, and attention."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -15,8 +16,9 @@ from ptekit.backends.vulkan.kernels.kernel import (
     words,
 )
 from ptekit.backends.vulkan.kernels.parameter import NUMBER, TENSOR, WEIGHT, optional
+from ptekit.backends.vulkan.target import Needs, Quirk, groups_for, to_store
 from ptekit.exir_ext.graph.operators import aten
-from ptekit.exir_ext.graph.sizes import Shape, bound
+from ptekit.exir_ext.graph.sizes import Shape, bound, product
 from ptekit.exir_ext.verdict import require
 
 LINEAR = "aten.linear.default"
@@ -28,6 +30,33 @@ def linear_takes(x: Operand) -> bool:
     return x.rank in (2, 3) or (x.rank == 4 and x.shape[0] == 1 and x.is_static)
 
 
+def has_wide_groups(shape: Shape, outputs: int) -> bool:
+    """Whether the runtime gives `linear` on an input of this shape work groups of 16x4, at every size."""
+    batch, rows, across = product(shape[:-2]), bound(shape[-2]), groups_for(outputs, 4)
+    # A thread takes as many rows as leave 4,096 threads.
+    least = batch if isinstance(batch, int) and isinstance(shape[-2], int) else 0
+    tile = next((each for each in (4, 2) if across * groups_for(rows, each) * least >= 4096), 1)
+    return across >= 6 > groups_for(rows, tile)
+
+
+def _product_needs(left: Operand, result: Tensor, layout: Layout) -> Needs:
+    """Each matrix of a batch has work groups of its own."""
+    tiles = zip((*result.bounds, left.bounds[-1]), (64, 64, 32), strict=False)
+    is_cooperative = (
+        layout is Layout.BUFFER and result.rank == 2 and not any(size % tile for size, tile in tiles)
+    )
+    return Needs(
+        work_groups=math.prod(result.bounds[:-2]),
+        harmed_by=frozenset([Quirk.HALF_PRODUCTS] if is_cooperative else []),
+    )
+
+
+def _linear_needs(x: Operand, weight: Weight, result: Tensor, written: Layout, **_: object) -> list[Needs]:
+    """The weight is padded to blocks of 4x4. If that is beyond a 2D texture, it goes into a buffer."""
+    blocks = math.prod(groups_for(size, 4) for size in weight.shape)
+    return [_product_needs(x, result, written), Needs(buffer_bytes=16 * blocks * weight.dtype.itemsize)]
+
+
 @kernel(
     aten.linear.default,
     {"x": TENSOR, "weight": WEIGHT, "bias": optional(WEIGHT)},
@@ -35,6 +64,7 @@ def linear_takes(x: Operand) -> bool:
     padding=Padding.FINITE,
     reads_padding_of="x",
     precision=Precision.RESCALES,
+    needs=_linear_needs,
     work=lambda x, **_: x.bounds[-1],
     variant=lambda x, **_: words(batches_of_batches=x.size(-4) != 1),
 )
@@ -52,6 +82,7 @@ def linear(x: Operand, weight: Weight, bias: Weight | None) -> Shape:
     padding=Padding.AS_FINITE_AS_INPUTS,
     reads_padding_of="left",
     precision=Precision.RESCALES,
+    needs=lambda left, result, written, **_: [_product_needs(left, result, written)],
     work=lambda left, **_: left.bounds[-1],
 )
 def matmul(left: Operand, right: Operand) -> Shape:
@@ -74,10 +105,13 @@ def attention_takes(query: Operand, key: Operand, value: Operand) -> bool:
     )
 
 
+def _scores(query: Operand, key: Operand) -> Tensor:
+    return Tensor((*query.shape[:-1], key.size(-2)))
+
+
 def _scores_and_their_softmax(query: Operand, key: Operand, **_: object) -> int:
     """The scores are float32, whatever the rest is."""
-    scores = Tensor((*query.shape[:-1], key.size(-2)))
-    return stored_elements(scores, Layout.WIDTH) * (4 + query.dtype.itemsize)
+    return stored_elements(_scores(query, key), Layout.WIDTH) * (4 + query.dtype.itemsize)
 
 
 def _attend(
@@ -98,6 +132,7 @@ def _attend(
     layouts=[Layout.WIDTH],
     padding=Padding.FINITE,
     precision=Precision.RESCALES,
+    needs=lambda query, key, **_: [to_store(_scores(query, key), Layout.WIDTH)],
     scratch=_scores_and_their_softmax,
     work=lambda key, **_: 2 * bound(key.size(-2)),
     variant=lambda query, **_: words(heads_that_split_texels=bound(query.size(-1)) % 4),

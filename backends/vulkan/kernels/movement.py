@@ -1,12 +1,13 @@
 """Kernels that copy elements without changing them."""
 
 import math
+from dataclasses import replace
 from itertools import product as pairs_of
 
 import torch
 
-from ptekit.backends.vulkan.ir import Layout, Operand, Weight
-from ptekit.backends.vulkan.ir.storage import TEXTURES
+from ptekit.backends.vulkan.ir import Layout, Operand, Shaped, Tensor, Weight
+from ptekit.backends.vulkan.ir.storage import TEXTURES, stored_elements
 from ptekit.backends.vulkan.kernels.kernel import (
     ANY_DTYPE,
     NUMBERS,
@@ -30,6 +31,7 @@ from ptekit.backends.vulkan.kernels.parameter import (
     list_of,
     optional,
 )
+from ptekit.backends.vulkan.target import Needs, groups_for, to_store
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.verdict import require
@@ -39,6 +41,11 @@ COPY = "aten.clone.default"
 VIEW = "aten.view_copy.default"
 PERMUTE = "aten.permute_copy.default"
 SLICE = "aten.slice_copy.Tensor"
+CAT = "aten.cat.default"
+EXPAND = "aten.expand_copy.default"
+PAD = "aten.constant_pad_nd.default"
+GATHER = "aten.gather.default"
+EMBEDDING = "aten.embedding.default"
 
 _ANY_TO_ANY = [Option(*pair) for pair in pairs_of(Layout, Layout)]
 _WITHIN_STORAGE = [*(Option(*pair) for pair in pairs_of(TEXTURES, TEXTURES)), Layout.BUFFER]
@@ -57,6 +64,7 @@ def prepack(weight: Weight) -> Shape:
     aten.clone.default,
     {"x": TENSOR, "memory_format": NULL},
     layouts=_ANY_TO_ANY,
+    is_pointwise=True,
     padding=Padding.FINITE,
     dtypes=ANY_DTYPE,
 )
@@ -115,7 +123,24 @@ def slice_axis(x: Operand, axis: int, start: Size, end: Size | None, step: int) 
     return (*x.shape[:axis], (last - first + step - 1) // step, *x.shape[axis + 1 :])
 
 
-@kernel(aten.cat.default, {"parts": list_of(TENSOR), "axis": INT}, dtypes=NUMBERS)
+def to_join(whole: Shaped, layout: Layout) -> Needs:
+    """A texture's texels get one row of work groups too, with a spare texel for each line of them."""
+    if layout is Layout.BUFFER:
+        return to_store(whole, layout, is_written=True)
+    lines = math.prod(whole.bounds) // bound(whole.size(layout.packed_axis))
+    return Needs(work_groups=groups_for(stored_elements(whole, layout) // 4 + lines))
+
+
+def _three_at_a_time(
+    parts: list[Operand], axis: int, result: Tensor, written: Layout, **_: object
+) -> list[Needs]:
+    longest = max(sum(part.bounds[axis] for part in parts[at : at + 3]) for at in range(0, len(parts), 3))
+    return [
+        to_join(replace(result, shape=(*result.shape[:axis], longest, *result.shape[axis + 1 :])), written)
+    ]
+
+
+@kernel(aten.cat.default, {"parts": list_of(TENSOR), "axis": INT}, dtypes=NUMBERS, needs=_three_at_a_time)
 def cat(parts: list[Operand], axis: int) -> Shape:
     require(parts, "there is nothing to join")
     require_axis(parts[0], axis)
@@ -161,6 +186,7 @@ def gather(x: Operand, axis: int, indices: Operand, **_: bool) -> Shape:
     aten.embedding.default,
     {"table": WEIGHT, "indices": INDICES, "padding_index": INT, "scales_gradient": BOOL, "sparse": BOOL},
     layouts=[Layout.WIDTH, Layout.BUFFER],
+    needs=lambda table, **_: [to_store(table, Layout.BUFFER, is_written=True)],
 )
 def embedding(table: Weight, indices: Operand, **_: object) -> Shape:
     require(table.rank == 2, "the table must be a matrix")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ptekit.backends.vulkan.ir import Layout, Operand, State, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.ir import Joined, Layout, Operand, State, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.ir.encodings import Dense, Encoding
 from ptekit.exir_ext.graph.sizes import Dynamic
 
@@ -16,7 +16,7 @@ class Kind(Enum):
     """A description, and the types that fit it."""
 
     # The layout pass uploads a weight that stands where a tensor must.
-    TENSOR = "a tensor", (Tensor, State, Weight)
+    TENSOR = "a tensor", (Tensor, State, Weight, Joined)
     STATE = "state", (State,)
     MEASURED = "a tensor, of which only the shape is read", (Tensor, State)
     WEIGHT = "a constant", (Weight,)

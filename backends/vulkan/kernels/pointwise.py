@@ -1,6 +1,7 @@
 """Kernels that work element by element."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -10,10 +11,10 @@ from ptekit.backends.vulkan.kernels.kernel import (
     NUMBERS,
     Padding,
     Precision,
-    kernel,
     require_no_fault,
     words,
 )
+from ptekit.backends.vulkan.kernels.kernel import kernel as any_kernel
 from ptekit.backends.vulkan.kernels.parameter import MASK, NULL, NUMBER, TENSOR, TEXT
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
@@ -24,6 +25,7 @@ CONVERT = "dim_order_ops._to_dim_order_copy.default"
 # Of the conversion, which takes its dtype from its result.
 UNUSED_SETTINGS = dict.fromkeys(("dtype", "layout", "device", "pin_memory", "non_blocking", "dim_order"))
 
+kernel = partial(any_kernel, is_pointwise=True)
 _TAME = Padding.AS_FINITE_AS_INPUTS
 _ONE = {"x": TENSOR}
 _PAIR = {"left": TENSOR, "right": TENSOR}

@@ -19,13 +19,12 @@ from ptekit.backends.vulkan.kernels.kernel import (
     words,
 )
 from ptekit.backends.vulkan.kernels.parameter import BOOL, INT, INTS, NULL, NUMBER, TENSOR, WEIGHT
-from ptekit.backends.vulkan.target import Target
+from ptekit.backends.vulkan.target import Needs
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape
-from ptekit.exir_ext.verdict import Condition, require
+from ptekit.exir_ext.verdict import require
 
 RMS_NORM = "et_vk.rms_norm.default"
-FEW_ENOUGH_ROWS = Condition("it has more rows than there are work groups")
 
 
 def can_reduce(x: Operand, axis: int) -> bool:
@@ -34,13 +33,9 @@ def can_reduce(x: Operand, axis: int) -> bool:
     return x.rank <= 4 and (from_end <= 2 or (from_end == 3 and x.size(-4) == 1))
 
 
-def _has_group_per_row(x: Operand, target: Target) -> bool:
-    return math.prod(x.bounds[:-1]) <= target.work_groups
-
-
-def _buffer_by_rows(x: Operand, target: Target, **_: object) -> tuple[Layout, ...]:
+def _group_per_row(x: Operand, written: Layout, **_: object) -> list[Needs]:
     """A buffer's shader gives each row a work group."""
-    return buffer_for_sums(x) if _has_group_per_row(x, target) else ()
+    return [Needs(work_groups=math.prod(x.bounds[:-1]))] if written is Layout.BUFFER else []
 
 
 def _reduced_axes(x: Operand, axes: list[int], **_: object) -> list[str]:
@@ -74,9 +69,9 @@ def reduce(x: Operand, axes: list[int], keepdim: bool, **_: None) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
 
-def _layer_norm_layouts(x: Operand, target: Target, **_: object) -> Sequence[Layout]:
+def _layer_norm_layouts(x: Operand, **_: object) -> Sequence[Layout]:
     textures = (layout for layout in TEXTURES if not _may_group_by_three(x, layout))
-    return (*textures, *_buffer_by_rows(x, target))
+    return (*textures, *buffer_for_sums(x))
 
 
 def _layer_norm_variant(x: Tensor, **_: object) -> list[str]:
@@ -99,6 +94,7 @@ def _may_group_by_three(x: Operand, layout: Layout) -> bool:
     {"x": TENSOR, "sizes": INTS, "weight": WEIGHT, "bias": WEIGHT, "eps": NUMBER},
     layouts=_layer_norm_layouts,
     precision=Precision.RESCALES,
+    needs=_group_per_row,
     variant=_layer_norm_variant,
 )
 def layer_norm(x: Operand, sizes: list[int], weight: Weight, bias: Weight, **_: float) -> list[Shape]:
@@ -117,7 +113,7 @@ def layer_norm(x: Operand, sizes: list[int], weight: Weight, bias: Weight, **_: 
     layouts=[Layout.WIDTH],
     padding=Padding.AS_FINITE_AS_INPUTS,
     precision=Precision.RESCALES,
-    limits=lambda x, target, **_: FEW_ENOUGH_ROWS.require(_has_group_per_row(x, target)),
+    needs=lambda x, **_: _group_per_row(x, Layout.BUFFER),
 )
 def rms_norm(x: Operand, weight: Weight, **_: float) -> Shape:
     require(weight.shape == x.shape[-1:] != (), "RMS norm covers the last axis only")
@@ -127,7 +123,8 @@ def rms_norm(x: Operand, weight: Weight, **_: float) -> Shape:
 @kernel(
     [aten.argmax.default, aten.argmin.default],
     {"x": TENSOR, "axis": INT, "keepdim": BOOL},
-    layouts=_buffer_by_rows,
+    layouts=lambda x, **_: buffer_for_sums(x),
+    needs=_group_per_row,
     dtypes=NUMBERS,
     gives=[torch.int32],
     precision=Precision.FLOAT32,

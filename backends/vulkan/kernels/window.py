@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
-from ptekit.backends.vulkan.ir import Layout, Operand, Weight
+from ptekit.backends.vulkan.ir import Layout, Operand, Tensor, Weight
 from ptekit.backends.vulkan.kernels.kernel import Padding, Precision, kernel, require_no_fault, words
 from ptekit.backends.vulkan.kernels.parameter import BOOL, INT, INTS, NULL, NUMBER, TENSOR, WEIGHT, optional
-from ptekit.backends.vulkan.target import Target
+from ptekit.backends.vulkan.target import Needs, Quirk, Target, groups_for
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
-from ptekit.exir_ext.verdict import Condition, require
+from ptekit.exir_ext.verdict import require
 
 CONVOLUTION = "aten.convolution.default"
 CLAMPED_CONVOLUTION = "et_vk.conv_with_clamp.default"
-WEIGHT_FITS = Condition("the weight is too large for a texture")
+MAX_POOL = "aten.max_pool2d_with_indices.default"
 
 _ON_IMAGES = {"layouts": [Layout.CHANNELS], "faults_on_other_layouts": True}
 # From this many outputs, the runtime turns a plain convolution into a matrix product.
@@ -51,12 +53,44 @@ def can_group(weight: Weight, groups: int) -> bool:
     return groups == 1 or (window != [1, 1] and inputs % 4 == 0 and (outputs // groups) % 4 == 0)
 
 
-def _require_weight_fits(weight: Weight, transposed: bool, target: Target, **_: object) -> None:
-    outputs, inputs, height, width = weight.shape
-    if transposed:
-        outputs, inputs = inputs, outputs
-    extents = ((inputs + 3) * width, (outputs + 3) // 4 * height, outputs if height == width == 1 else 0)
-    WEIGHT_FITS.require(max(extents) <= target.weight_texture_extent)
+@cache
+def divides_exactly(stride: int) -> bool:
+    """The transposed shader divides by its stride in floats, which a GPU may do by the reciprocal."""
+    multiples = np.arange(1, 2**14, dtype=np.float32)
+    return bool((multiples * stride * (np.float32(1) / np.float32(stride)) == multiples).all())
+
+
+def is_plain(weight: Weight, dilation: list[int], transposed: bool, groups: int, **_: object) -> bool:
+    """Whether the runtime may turn it into a matrix product, by im2col."""
+    is_dense = groups == 1 and not transposed and not is_depthwise(weight, groups)
+    return is_dense and weight.shape[2:] != (1, 1) and dilation == [1, 1]
+
+
+def _convolution_needs(result: Tensor, target: Target, **args: Any) -> list[Needs]:
+    """Of the 2D texture that the weight is rearranged into, and of the dispatch."""
+    weight, pixels = args["weight"], math.prod(result.bounds[2:])
+    outputs, inputs = (groups_for(size, 4) for size in weight.shape[:2][:: -1 if args["transposed"] else 1])
+    height, width = weight.shape[2:]
+    if not args["transposed"] and is_depthwise(weight, args["groups"]):
+        threads = pixels if is_tiled(weight) else pixels * outputs
+        return [Needs(weight_texture_extent=max(outputs, height * width), work_groups=groups_for(threads))]
+    is_pointwise = not args["transposed"] and height == width == 1
+    is_im2col = is_plain(**args) and (
+        weight.shape[0] >= _LEAST_FOR_IM2COL or Quirk.ALWAYS_IM2COL in target.quirks
+    )
+    needs = []
+    if is_pointwise or is_im2col:
+        taps = height * width * inputs
+        # At least one row of the result is gathered at a time, and otherwise up to 16 MiB.
+        texel = 4 * weight.dtype.itemsize
+        gathered = min(pixels, max(result.bounds[3], 2**24 // (taps * texel))) if is_im2col else 0
+        needs += [
+            Needs(weight_texture_extent=4 * outputs, buffer_bytes=gathered * taps * texel),
+            Needs(weight_texture_extent=taps, work_groups=groups_for(gathered or groups_for(pixels, 4), 8)),
+        ]
+    if not is_pointwise and not (is_im2col and weight.shape[0] >= _LEAST_FOR_IM2COL):
+        needs += [Needs(weight_texture_extent=extent) for extent in (4 * inputs * width, outputs * height)]
+    return needs
 
 
 def _convolution_variant(
@@ -104,7 +138,7 @@ _CONVOLVING = _ON_IMAGES | {
     "padding": Padding.FINITE,
     "reads_padding_of": "x",
     "precision": Precision.RESCALES,
-    "limits": _require_weight_fits,
+    "needs": _convolution_needs,
     "work": lambda weight, transposed, **_: math.prod(weight.shape) // weight.shape[transposed],
     "variant": _convolution_variant,
 }
@@ -175,6 +209,17 @@ def max_pool(
     require(x.rank in (3, 4), "a pool takes an image, or a batch of them")
     _require_pairs(window, stride, padding, dilation)
     return (*x.shape[:-2], *_positions(x, window, stride, padding, dilation, ceil_mode))
+
+
+@kernel(
+    aten.max_pool2d_with_indices.default,
+    {**_POOL, "dilation": INTS, "ceil_mode": BOOL},
+    also_gives=[torch.int32],
+    **_POOLING,
+)
+def max_pool_and_indices(**args: Any) -> list[Shape]:
+    """The form without them binds a float image where the shader declares one of integers."""
+    return [max_pool(**args)] * 2
 
 
 @kernel(

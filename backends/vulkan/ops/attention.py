@@ -53,8 +53,11 @@ def attention(
 
     bias = None if mask is None else _additive(graph, mask)
 
-    scores_fit = graph.target.holds(Tensor((*query.shape[:-1], columns)), Layout.WIDTH)
-    if not (scores_fit and attention_takes(query, key, value)):
+    # The kernel can be split by head and by query, but it reads all of a head's keys.
+    keys_fit = all(
+        graph.target.holds(Tensor(shape), Layout.WIDTH) for shape in ((columns, width), (columns,))
+    )
+    if not (keys_fit and attention_takes(query, key, value)):
         scores = _batched_product(graph, multiply(graph, query, scale), transpose(graph, key, -2, -1))
         weights = safe_softmax(graph, scores if bias is None else add(graph, scores, bias), -1)
         return _batched_product(graph, weights, value)

@@ -1,5 +1,6 @@
 """Appends calls to a typed graph, refusing any that the runtime would get wrong."""
 
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ptekit.backends.vulkan.kernels.parameter import Parameter
 from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNUSED_SETTINGS
 from ptekit.backends.vulkan.kernels.sizes import MEASURE
 from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.graph.sizes import Dynamic, bound
 from ptekit.exir_ext.verdict import Refusal, require
 
@@ -22,10 +24,11 @@ _INT32_MAX = 2**31 - 1
 class Builder:
     """What a rule writes to. Rules pass sizes as plain values; this finds them at run time."""
 
-    def __init__(self, options: VulkanOptions) -> None:
-        self.options, self.target = options, options.target
+    def __init__(self, options: VulkanOptions, target: Target | None = None) -> None:
+        self.options, self.target = options, target or options.target
         self.graph = Graph()
         self.approximations: list[str] = []
+        self.notes: list[str] = []
         # The sizes of inputs whose range starts at 0.
         self.emptiable: set[Dynamic] = set()
         # Given to each new call.
@@ -59,6 +62,14 @@ class Builder:
         """Calls a kernel that changes state in place."""
         self._checked_call(KERNELS[name], args)
 
+    def adopt(self, call: Call) -> None:
+        """Takes over a call of another graph, with its results."""
+        self.graph.calls.append(call)
+        for result in call.results:
+            self.learn_sizes(result)
+        for state in call.written_state():
+            self._forget_readers(state)
+
     def store(self, state: State, value: Operand) -> None:
         """Replaces all of its contents."""
         require(value.shape == state.shape, "state cannot change its shape")
@@ -69,7 +80,7 @@ class Builder:
         """Makes `size`, which is `left name right`, known at run time."""
         require(abs(size.bound) <= _INT32_MAX, "a size does not fit 32 bits")
         kernel = KERNELS[name]
-        kernel.infer(args := kernel.bind(left, right), self.target)
+        kernel.infer(args := kernel.bind(left, right))
         if not self.knows(size):
             self._append(kernel, args, [SymInt(size)])
 
@@ -107,6 +118,10 @@ class Builder:
         call = self._producers.get(x) if isinstance(x, Tensor) else None
         return call.args if call and call.name == name else None
 
+    def name_size(self, size: Dynamic, value: SymInt) -> None:
+        """Says that a formula is equal to one that is known."""
+        self._symints.setdefault(size, value)
+
     def knows(self, size: int | Dynamic) -> bool:
         return isinstance(size, int) or size in self._symints or size in self._axes
 
@@ -139,20 +154,16 @@ class Builder:
         into: State | None = None,
     ) -> Call:
         args = {name: self._usable(arg, kernel.parameters[name]) for name, arg in kernel.bind(*given).items()}
-        shapes = kernel.infer(args, self.target)
+        shapes = kernel.infer(args)
         dtype = dtype or kernel.result_dtypes(args)[0]
-        results = [into] if into else [Tensor(shape, dtype=dtype) for shape in shapes]
+        dtypes = chain([dtype], kernel.also_gives, repeat(dtype))
+        results = [into] if into else [Tensor(shape, dtype=next(dtypes)) for shape in shapes]
         require(all(size > 0 for result in results for size in result.bounds), "a tensor is empty")
-        if not kernel.options(args, results, self.target):
+        if not kernel.takes(args, results, self.target):
             tensors = (*(x for _, x in kernel.operands(args)), *results[:1])
             sizes = " and ".join(dict.fromkeys(str(list(x.bounds)) for x in tensors))
-            raise Refusal(
-                f"{sizes}: too large, or of too high a rank, for the storage that {kernel.name} takes"
-            )
-        call = self._append(kernel, args, [*results])
-        for state in call.written_state():
-            self._forget_readers(state)
-        return call
+            raise Refusal(f"{sizes}: of too high a rank for the storage that {kernel.name} takes")
+        return self._append(kernel, args, [*results])
 
     def _usable(self, arg: Any, parameter: Parameter) -> Any:
         """A weight in a dtype that the GPU has, and an encoding that the parameter takes."""
@@ -166,9 +177,7 @@ class Builder:
 
     def _append(self, kernel: Kernel, args: dict[str, Any], results: list[Tensor | SymInt]) -> Call:
         args = {name: self.at_run_time(arg) for name, arg in args.items()}
-        self.graph.calls.append(call := kernel.call(args, results, self.debug_handles))
-        for result in results:
-            self.learn_sizes(result)
+        self.adopt(call := kernel.call(args, results, self.debug_handles))
         return call
 
     def _forget_readers(self, state: State) -> None:

@@ -2,16 +2,20 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels import window
+from ptekit.backends.vulkan.kernels.movement import CAT
 from ptekit.backends.vulkan.ops.arithmetic import add
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import pad, permute, take, view
 from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.backends.vulkan.target import Quirk
 from ptekit.exir_ext.graph.operators import arguments
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 from ptekit.exir_ext.transforms.conv_clamp import CONVOLUTIONS, conv_with_clamp, convolution_arguments
@@ -50,7 +54,6 @@ class Filter:
         _ONE_TRANSPOSED_IMAGE,
         _FIXED_HEIGHT,
         _FEW_GROUPS,
-        window.WEIGHT_FITS,
     ],
 )
 def convolution(
@@ -120,9 +123,9 @@ def _convolve_batch(graph: Builder, x: Operand, conv: Filter) -> Operand:
 
 def _convolve(graph: Builder, x: Operand, conv: Filter) -> Operand:
     if conv.transposed:
-        return _call(graph, x, _undilated(_merge_groups(conv, conv.groups)))
+        return _transpose(graph, x, _undilated(_merge_groups(conv, conv.groups)))
     if not window.is_depthwise(conv.weight, conv.groups):
-        return _call(graph, x, _with_workable_groups(conv))
+        return _call_steadily(graph, x, _with_workable_groups(conv))
 
     steps = [1, 1]
     if not window.depthwise_can_stride(conv.weight, conv.stride, conv.dilation):
@@ -134,6 +137,52 @@ def _convolve(graph: Builder, x: Operand, conv: Filter) -> Operand:
     for axis, step in enumerate(steps, start=2):
         result = take(graph, result, axis, 0, None, step)
     return result
+
+
+def _transpose(graph: Builder, x: Operand, conv: Filter) -> Operand:
+    """A stride that the shader cannot divide by becomes a power of two, and the gaps are cut out after."""
+    if (
+        at := next((at for at, step in enumerate(conv.stride) if not window.divides_exactly(step)), None)
+    ) is None:
+        return _call(graph, x, conv)
+    axis, stride, padding = at + 2, conv.stride[at], conv.padding[at]
+    taps, wide = conv.weight.shape[axis], 1 << stride.bit_length()
+    rounds = -(-(taps + conv.output_padding[at]) // stride)
+
+    def widen(weight: torch.Tensor) -> torch.Tensor:
+        rows = F.pad(weight.movedim(axis, -1), (0, rounds * stride - taps)).unflatten(-1, (rounds, stride))
+        return F.pad(rows, (0, wide - stride)).flatten(-2).movedim(-1, axis)
+
+    changes: dict[str, Any] = {
+        name: [value if index == at else old for index, old in enumerate(getattr(conv, name))]
+        for name, value in (("stride", wide), ("padding", 0), ("output_padding", 0))
+    }
+    gapped = _transpose(graph, x, replace(conv, weight=Weight.derive(widen, conv.weight), **changes))
+    before, after, steps = gapped.shape[1:axis], gapped.shape[axis + 1 :], x.shape[axis] - 1 + rounds
+    kept = take(graph, view(graph, gapped, (*before, steps, wide, *after)), axis, 0, stride)
+    whole = view(graph, kept, (1, *before, steps * stride, *after))
+    return take(
+        graph, whole, axis, padding, taps + conv.output_padding[at] - padding - rounds * stride or None
+    )
+
+
+def _call_steadily(graph: Builder, x: Operand, conv: Filter) -> Operand:
+    """An Adreno 840's im2col has varied between runs with 168 to 192 outputs, and not with 160 or 200."""
+    outputs, is_plain = conv.weight.shape[0], window.is_plain(**vars(conv))
+    if is_plain and graph.options.force_fp16 and Quirk.ALWAYS_IM2COL in graph.target.quirks:
+        graph.approximate("on Mali its sums are float16 too: off by 2e-2 over 4,608 terms, against 1e-3")
+    if not (is_plain and 160 < outputs < 200 and Quirk.UNSTEADY_PRODUCTS in graph.target.quirks):
+        return _call(graph, x, conv)
+    graph.notes.append("for Adreno 8xx it is two convolutions, which avoids im2col; untested on the device")
+
+    def half(weight: Weight, part: slice) -> Weight:
+        return Weight.derive(lambda values: values[part], weight)
+
+    halves = [
+        replace(conv, weight=half(conv.weight, part), bias=conv.bias and half(conv.bias, part))
+        for part in (slice(100), slice(100, None))
+    ]
+    return graph.call(CAT, [_call(graph, x, each) for each in halves], 1)
 
 
 def _call(graph: Builder, x: Operand, conv: Filter) -> Operand:

@@ -3,7 +3,7 @@
 import torch
 from torch._ops import OpOverload
 
-from ptekit.backends.vulkan.ir import Operand
+from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.ops.arithmetic import (
     Term,
     add,
@@ -81,6 +81,17 @@ def where(graph: Builder, condition: Operand, chosen: Term, other: Term, *, dtyp
     ]
     rank = max(operand.rank for operand in operands)
     return graph.call("aten.where.self", *(with_rank(graph, operand, rank) for operand in operands))
+
+
+def as_numbers(graph: Builder, mask: Operand) -> Operand:
+    """Ones and zeros. Unlike a conversion, this works on a texture."""
+    if isinstance(mask, Weight):
+        return graph.cast(mask, torch.float32)
+    return where(graph, mask, 1.0, 0.0, dtype=torch.float32)
+
+
+def as_flags(graph: Builder, numbers: Operand) -> Operand:
+    return graph.cast(numbers, torch.bool)
 
 
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)

@@ -1,12 +1,13 @@
 """Linear layers and matrix products."""
 
 from ptekit.backends.vulkan.ir import Operand, Weight
-from ptekit.backends.vulkan.kernels.matrix import LINEAR, linear_takes
+from ptekit.backends.vulkan.kernels.matrix import LINEAR, has_wide_groups, linear_takes
 from ptekit.backends.vulkan.kernels.movement import VIEW
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import transpose, view
 from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.backends.vulkan.target import Quirk
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import product
 from ptekit.exir_ext.verdict import Condition
@@ -28,11 +29,27 @@ def linear(graph: Builder, x: Operand, weight: Operand, bias: Operand | None = N
             x = viewed["x"]
         elif not linear_takes(x):
             x = view(graph, x, (product(x.shape[:-2]), x.size(-2), x.shape[-1]))
+        if Quirk.UNSTEADY_PRODUCTS in graph.target.quirks:
+            x = _in_short_batches(graph, x, weight.shape[0])
         is_fused = isinstance(bias, Weight) and bias.shape == weight.shape[:1]
         result = graph.call(LINEAR, x, weight, bias if is_fused else None)
         bias = None if is_fused else bias
     unbiased = view(graph, result, shape)
     return unbiased if bias is None else add(graph, unbiased, bias)
+
+
+def _in_short_batches(graph: Builder, x: Operand, outputs: int) -> Operand:
+    """An Adreno 840 has corrupted products in work groups of 8x8 and 4x16, and not in those of 16x4."""
+    rows = product(x.shape[:-1])
+    if has_wide_groups(x.shape, outputs):
+        return x
+    for count in range(20, 0, -1):
+        shape = (rows // count, count, x.shape[-1])
+        if shape[0] * count == rows and has_wide_groups(shape, outputs):
+            graph.notes.append("for Adreno 8xx its rows go in batches of 20 or fewer; untested on the device")
+            return view(graph, x, shape)
+    graph.notes.append("with 20 outputs or fewer, it has work groups that an Adreno 840 may get wrong")
+    return x
 
 
 @lowers(aten.mm.default)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Operand, Weight
-from ptekit.backends.vulkan.kernels.reduction import FEW_ENOUGH_ROWS, RMS_NORM
+from ptekit.backends.vulkan.kernels.reduction import RMS_NORM
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import view
@@ -49,7 +49,7 @@ def layer_norm(
     return _affine(graph, normalise(None, None), weight, bias)
 
 
-@lowers(aten.rms_norm.default, given=[_ONE_FIXED_AXIS, FEW_ENOUGH_ROWS])
+@lowers(aten.rms_norm.default, given=[_ONE_FIXED_AXIS])
 def rms_norm(
     graph: Builder, x: Operand, sizes: list[Size], weight: Operand | None, eps: float | None
 ) -> Operand:

@@ -7,6 +7,7 @@ import torch
 from torch._ops import OpOverload
 
 from ptekit.backends.vulkan.ir import Operand, Weight
+from ptekit.backends.vulkan.kernels.window import MAX_POOL
 from ptekit.backends.vulkan.ops.arithmetic import divide
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.indexing import index_select
@@ -41,7 +42,7 @@ def max_pool(
     ceil_mode: bool,
 ) -> Operand:
     settings = map(_per_axis, (window, stride or window, padding, dilation))
-    return graph.call("aten.max_pool2d.default", x, *settings, ceil_mode)
+    return graph.call(MAX_POOL, x, *settings, ceil_mode)
 
 
 @lowers(aten.avg_pool2d.default)

@@ -8,9 +8,11 @@ from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.fold import fold_arithmetic
 from ptekit.backends.vulkan.passes.heads import split_after_permuting
 from ptekit.backends.vulkan.passes.layout import choose_layouts
+from ptekit.backends.vulkan.passes.masks import keep_masks_in_textures
 from ptekit.backends.vulkan.passes.memory import plan_memory
 from ptekit.backends.vulkan.passes.precision import use_half_precision
 from ptekit.backends.vulkan.passes.schedule import order_calls
+from ptekit.backends.vulkan.passes.split import split_to_fit
 from ptekit.backends.vulkan.target import Target
 
 
@@ -26,7 +28,9 @@ class Pass:
 PASSES = (
     Pass("folded", fold_arithmetic),
     Pass("heads", split_after_permuting),
+    Pass("masks", keep_masks_in_textures),
     Pass("precision", use_half_precision, lambda options: options.force_fp16),
+    Pass("split", split_to_fit),
     Pass("layouts", choose_layouts),
     Pass("order", order_calls, lambda options: not options.skip_memory_planning),
     Pass("layouts-and-memory", plan_memory, lambda options: not options.skip_memory_planning),

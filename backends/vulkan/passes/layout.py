@@ -9,6 +9,7 @@ from ptekit.backends.vulkan.ir.storage import stored_elements
 from ptekit.backends.vulkan.kernels import KERNELS, Option
 from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK, VIEW
 from ptekit.backends.vulkan.kernels.parameter import Parameter
+from ptekit.backends.vulkan.needs import crossing_excesses
 from ptekit.backends.vulkan.passes.padding import PaddingTracker
 from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.errors import PtekitError
@@ -25,7 +26,8 @@ def choose_layouts(graph: Graph, target: Target) -> None:
     placer = _Placer(target)
 
     def cheapest(tensor: Operand) -> Layout:
-        fitting = [layout for layout in Layout if target.holds(tensor, layout)] or [Layout.BUFFER]
+        excesses = crossing_excesses(tensor, target)
+        fitting = [layout for layout, excess in excesses.items() if excess == min(excesses.values())]
         fitting = [layout for layout in fitting if layout in target.preferred_layouts] or fitting
         return min(fitting, key=lambda layout: _storage_cost(tensor, layout) + future[tensor][layout])
 
@@ -39,10 +41,15 @@ def choose_layouts(graph: Graph, target: Target) -> None:
             for option in _preferred(usable, target)
         }
         placer.place(call, min(costs, key=costs.__getitem__))
-    graph.outputs = [
-        placer.in_layout(value, [cheapest(value)], ()) if isinstance(value, Weight) else value
-        for value in graph.outputs
-    ]
+
+    def readable(value: Any) -> Any:
+        if isinstance(value, Weight):
+            return placer.in_layout(value, [cheapest(value)], ())
+        excesses = crossing_excesses(value, target, is_output=True) if isinstance(value, Tensor) else {}
+        fitting = [layout for layout, excess in excesses.items() if not excess]
+        return placer.in_layout(value, fitting, ()) if fitting else value
+
+    graph.outputs = list(map(readable, graph.outputs))
     graph.calls = placer.calls
 
 

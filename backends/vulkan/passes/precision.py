@@ -5,16 +5,20 @@ from typing import Any
 
 import torch
 
-from ptekit.backends.vulkan.ir import Call, Graph, Layout, Operand, Tensor, Weight
+from ptekit.backends.vulkan.ir import Call, Graph, Operand, Tensor, Weight
+from ptekit.backends.vulkan.ir.graph import substituted
 from ptekit.backends.vulkan.kernels import KERNELS, Precision
 from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNUSED_SETTINGS
-from ptekit.backends.vulkan.target import Target
+from ptekit.backends.vulkan.passes.split import can_split
+from ptekit.backends.vulkan.target import Feature, Target
 
 _HALF = torch.finfo(torch.float16)
 
 
 def use_half_precision(graph: Graph, target: Target) -> None:
     """Sums, squares, exponentials, state and large constants stay float32, with what follows from them."""
+    if Feature.FLOAT16 not in target.features:
+        return
     dtypes = _choose_dtypes(graph, target)
     # An input is converted as it is uploaded, unless something needs it whole.
     needed_whole = {x for call in graph.calls if dtypes[call] == torch.float32 for x in _floats(call)}
@@ -98,20 +102,17 @@ def _needs_float32(call: Call) -> bool:
 
 
 def _works_in_half(call: Call, target: Target) -> bool:
-    """The kernel has a layout for it, and its tensors fit the buffers in which they would be converted."""
-    halves: dict[Any, Tensor] = {
-        x: replace(x, dtype=torch.float16) for x in _floats(call) if isinstance(x, Tensor)
+    """The kernel has a layout for it, in which it fits the target or can be split to fit."""
+    halves = {
+        x: replace(x, dtype=torch.float16) if isinstance(x, Tensor) else Weight(x.shape, torch.float16)
+        for x in _floats(call)
     }
-    results = [replace(result, dtype=torch.float16) for result in call.tensor_results]
-    return all(target.holds(x, Layout.BUFFER) for x in (*halves.values(), *results)) and bool(
-        KERNELS[call.name].options(_replaced(call, halves), results, target)
-    )
+    results = [
+        replace(x, dtype=torch.float16) if x.dtype == torch.float32 else x for x in call.tensor_results
+    ]
+    half = KERNELS[call.name].call(_replaced(call, halves), results)
+    return bool(KERNELS[call.name].takes(half.args, results, target)) and can_split(half, target)
 
 
 def _replaced(call: Call, substitutes: dict[Any, Any]) -> dict[str, Any]:
-    def substitute(arg: Any) -> Any:
-        if isinstance(arg, list):
-            return [substitute(item) for item in arg]
-        return substitutes.get(arg, arg) if isinstance(arg, Operand) else arg
-
-    return {name: substitute(arg) for name, arg in call.args.items()}
+    return {name: substituted(arg, substitutes) for name, arg in call.args.items()}

@@ -30,8 +30,8 @@ class Context:
     def call(self, name: str, args: dict[str, Any], replaced: list[Call], result: Any) -> Call:
         """A new call, if the runtime can make it, that does the work of `replaced`."""
         kernel = KERNELS[name]
-        kernel.infer(args, self._target)
-        require(kernel.options(args, [result], self._target), "it fits no storage")
+        kernel.infer(args)
+        require(kernel.takes(args, [result], self._target), "it fits no storage")
         handles = sorted({handle for call in replaced for handle in call.debug_handles})
         return kernel.call(args, [result], tuple(handles))
 

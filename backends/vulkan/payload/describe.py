@@ -2,36 +2,37 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
+from ptekit.backends.vulkan.families import target_named
 from ptekit.backends.vulkan.ir import Call, Graph
 from ptekit.backends.vulkan.ir.text import layout_text, value_text
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.kernels.pointwise import GELU
 from ptekit.backends.vulkan.ledger import signature, tried_signatures
+from ptekit.backends.vulkan.needs import Assessment
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.memory import activation_bytes, live_bytes
 from ptekit.backends.vulkan.payload.deserialize import Bytes, deserialize, is_ours, weight_keys
-from ptekit.backends.vulkan.validate import breaches, is_described
+from ptekit.backends.vulkan.validate import Breach, breaches, is_described
 from ptekit.exir_ext.payload_facts import FLOAT16, TANH_GELU, PayloadCall, PayloadFacts
 
 
 def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[CompileSpec]) -> PayloadFacts:
     graph = deserialize(payload, None)
-    options = VulkanOptions.from_compile_specs(
-        spec for spec in specs if spec.key in ("texture_limits", "exact_gelu")
-    )
+    options = VulkanOptions.from_compile_specs(spec for spec in specs if spec.key == "exact_gelu")
     calls = [call for call in graph.calls if call.name != PREPACK]
     tensors = [result for call in calls for result in call.tensor_results]
     unchecked = Counter(call.name for call in calls if not is_described(call))
 
     ours = is_ours(payload)
     found = list(breaches(graph, options.target, skip_undescribed=not ours))
-    at_fault = {breach.call for breach in found}
-    sound = [call for call in graph.calls if is_described(call) and call not in at_fault]
+    unsound = _unsound(graph, found)
+    sound = [call for call in graph.calls if call not in unsound]
     approximations = {}
     if any(tensor.dtype == torch.float16 for tensor in tensors):
         approximations[FLOAT16] = 2e-2
@@ -50,7 +51,17 @@ def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[Co
         problems=[breach.text for breach in found if breach.is_certain or ours],
         cautions=[breach.text for breach in found if not (breach.is_certain or ours)] + _untried(sound),
         approximations=approximations,
+        needs=Assessment(graph, unsound).summary(),
     )
+
+
+def misfits(payload: Bytes, name: str) -> list[str]:
+    target, graph = target_named(name), deserialize(payload, None)
+    return Assessment(graph, _unsound(graph, breaches(graph, target, skip_undescribed=True))).misfits(target)
+
+
+def _unsound(graph: Graph, found: Iterable[Breach]) -> set[Call]:
+    return {breach.call for breach in found if breach.call} | set(filterfalse(is_described, graph.calls))
 
 
 def _untried(calls: Iterable[Call]) -> list[str]:

@@ -147,10 +147,21 @@ def _tensor(fields: Table, weights: list[Bytes] | None) -> Tensor | Weight:
     )
     number = fields.number(TensorField.MEMORY, "i")
     memory = number if number >= 0 else None
+    is_bool = dtype == torch.bool
+    if (
+        dtype == torch.uint8
+        and fields.number(TensorField.STAGING, "b", wire.NO_DTYPE) == wire.DTYPES[torch.bool]
+    ):
+        dtype = torch.bool
     if layout := _LAYOUTS.get((storage, packing)):
-        return Tensor(shape, layout, memory, dtype)
+        return Tensor(shape, layout, memory, dtype, is_bool)
     words = wire.PACKINGS.get(packing, f"layout-{packing}"), wire.STORAGES.get(storage, f"storage {storage}")
-    return ForeignTensor(shape, None, memory, dtype, " ".join(words))
+    # Left to itself, the runtime packs the channels if there are several.
+    axis = -1 - packing if packing < 3 else -3 if shape[-3:-2] > (1,) else -1
+    in_texture = wire.STORAGES.get(storage, "buffer") != "buffer"
+    return ForeignTensor(
+        shape, None, memory, dtype, is_bool, " ".join(words), axis if in_texture else None, "2D" in words[1]
+    )
 
 
 def _constant(shape: tuple[int, ...], dtype: torch.dtype, data: Bytes | None) -> Weight:

@@ -133,6 +133,9 @@ class _Writer:
         if isinstance(tensor, Tensor) and tensor.dtype == torch.float16:
             # The caller's tensors are float32 all the same.
             fields[TensorField.STAGING] = (Int8Flags, wire.DTYPES[torch.float32])
+        if isinstance(tensor, Tensor) and tensor.dtype == torch.bool and not tensor.is_declared_bool:
+            fields[TensorField.STAGING] = fields[TensorField.DTYPE]
+            fields[TensorField.DTYPE] = (Int8Flags, wire.DTYPES[torch.uint8])
         if isinstance(tensor, Tensor) and tensor.layout:
             storage, packing = wire.STORAGE[tensor.layout]
             fields |= {TensorField.STORAGE: (Uint8Flags, storage), TensorField.PACKING: (Uint8Flags, packing)}

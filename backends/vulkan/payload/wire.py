@@ -25,6 +25,7 @@ DTYPES = {
     torch.float64: 6,
     torch.int64: 7,
 }
+NO_DTYPE = 127
 NO_ID = -1
 # In place of an offset: the constant is named data in the .pte.
 NAMED_DATA = 2**64 - 1

@@ -5,7 +5,6 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from ptekit.backends.vulkan import BACKEND
 from ptekit.backends.vulkan.operator_table import operator_table
@@ -23,7 +22,6 @@ DECLINED = [
     (aten.clamp.default, lambda x: x.clamp(torch.nan, 1), IMAGE),
     (aten.batch_norm.default, lambda x: F.batch_norm(x, None, None, training=True), IMAGE),
     (aten.conv2d.default, lambda x: F.conv2d(x, x), IMAGE),
-    (aten.conv2d.default, nn.Conv2d(1, 16400, 1), randn(1, 1, 1, 1)),
     (aten.pow.Tensor_Scalar, lambda x: x**2.5, IMAGE),
     (aten.cumsum.default, lambda x: x.cumsum(0), IMAGE),
     (aten.rms_norm.default, lambda x: F.rms_norm(x, (5, 5)), IMAGE),

@@ -5,8 +5,7 @@ from executorch.exir import to_edge
 from torch import nn
 
 import ptekit
-from ptekit.backends.vulkan import VulkanPartitioner
-from ptekit.backends.vulkan.ops import verdict
+from ptekit.backends.vulkan import VulkanPartitioner, verdict
 from ptekit.backends.vulkan.reference import interpreter
 from ptekit.tests.support.models import export, randn
 from ptekit.tests.support.runners import simulate

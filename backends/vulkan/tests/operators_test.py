@@ -306,12 +306,6 @@ REFUSALS = {
         "no ",
     ),
     "empty": (lambda x: x + 1, randn(0, 3), "aten.add.Tensor", "empty"),
-    "texture limits": (
-        nn.MaxPool2d((1, 2)),
-        randn(1, 1, 1, 16390),
-        "aten.max_pool2d_with_indices.default",
-        "too large",
-    ),
 }
 
 

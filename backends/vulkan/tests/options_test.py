@@ -29,7 +29,7 @@ def test_force_fp16_halves_the_weights_and_is_reported(run):
     buffer, report = by_lower(export(model, x), force_fp16=True)
     assert {tensor.dtype for tensor in tensors(buffer)} == {torch.float16}
     assert len(buffer) < 0.6 * len(by_lower(export(model, x))[0])
-    assert str(report).count("float16") == 1
+    assert str(report).count("as force_fp16 asks") == 1
     assert_matches_eager(run, buffer, model, [x], tolerance=HALF_TOLERANCE)
 
 

@@ -12,12 +12,14 @@ from ptekit.backends.vulkan.ir import Layout, Tensor, Weight
 from ptekit.backends.vulkan.ir.text import GraphText
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.matrix import LINEAR
+from ptekit.backends.vulkan.needs import Assessment
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.lowering import lower_program
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes import PASSES
+from ptekit.backends.vulkan.passes.split import require_splittable
 from ptekit.backends.vulkan.reference import Interpreter
-from ptekit.backends.vulkan.target import Feature, Target
+from ptekit.backends.vulkan.target import Feature, Target, to_store
 from ptekit.backends.vulkan.validate import InvalidGraph, validate
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import Refusal
@@ -25,10 +27,11 @@ from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.models import Function, export, randn, seeded
 
 X = randn(1, 3, 4, 4)
+SMALL = Target(texture_extents=(4, 4, 4), weight_texture_extent=12, features=frozenset([Feature.FLOAT16]))
 
 
 def forward(m, x):
-    early = [(x * scale).sin() for scale in range(2, 8)]
+    early = [(x * scale).sin() for scale in range(2, 8)] + [(x > 0).float()]
     parts = m.wide((m.conv(sum(early[1:], early[0])) * 0.1).flatten(2)).split([8] * 3, 2)
     return F.scaled_dot_product_attention(*(part.view(1, 4, 2, 4).transpose(1, 2) for part in parts))
 
@@ -52,52 +55,40 @@ def test_each_pass_changes_the_graph_and_keeps_its_answers():
     graph, tolerance = typed_graph(), 1e-5
     for each in PASSES:
         before = str(GraphText(graph))
-        each.run(graph, Target())
+        each.run(graph, SMALL)
         assert str(GraphText(graph)) != before, each.name
         tolerance = 5e-3 if each.name == "precision" else tolerance
         assert_close(Interpreter(graph)([X]), MODEL(X), tolerance)
-    validate(graph, Target())
+    validate(graph, SMALL)
 
 
 def test_a_target_without_16_bit_floats_gets_none():
-    plain = Target(features=frozenset())
-    graph = compiled_for(plain)
-    validate(graph, plain)
-    assert {x.dtype for call in graph.calls for x in call.tensor_results} == {torch.float32}
-    with pytest.raises(InvalidGraph, match="does not fit its storage"):
-        validate(compiled_for(Target()), plain)
+    graph = compiled_for(Target())
+    assert torch.float16 not in {x.dtype for call in graph.calls for x in call.tensor_results}
+    assert Assessment(graph).misfits(Target()) == []
+    assert "needs 16-bit floats" in Assessment(compiled_for(SMALL)).misfits(Target())[0]
 
 
-@pytest.mark.parametrize(
-    ("limit", "message"),
-    [
-        ({"weight_texture_extent": 8}, "weight is too large"),
-        ({"texture_extents": (2, 2, 2)}, "does not fit its storage"),
-        ({"texture_rank": 3}, "does not fit a texture"),
-    ],
-)
-def test_the_validator_holds_a_graph_to_the_target(limit, message):
-    with pytest.raises(InvalidGraph, match=message):
-        validate(compiled_for(Target()), Target(**limit))
+def test_the_validator_holds_a_graph_to_the_ranks_of_the_target():
+    with pytest.raises(InvalidGraph, match="does not fit a texture"):
+        validate(compiled_for(Target()), Target(texture_rank=3))
 
 
-def test_a_buffer_holds_what_a_row_of_work_groups_covers():
-    small = Target(work_groups=2)
-    assert [small.holds(Tensor((size,)), Layout.BUFFER) for size in (128, 129)] == [True, False]
+def test_a_shader_writes_what_a_row_of_work_groups_covers():
+    needs = [to_store(Tensor((size,)), Layout.BUFFER, is_written=True) for size in (128, 129)]
+    assert [bool(Target(work_groups=2).excess(each)) for each in needs] == [False, True]
 
 
 def test_two_targets_combine_into_what_both_can_do():
-    one = Target(texture_extents=(8, 64, 8), features=frozenset([Feature.FLOAT16]))
-    other = Target(texture_extents=(64, 8, 4), work_groups=100)
-    assert one & other == replace(one, texture_extents=(8, 8, 4), work_groups=100)
+    one = Target("one", texture_extents=(8, 64, 8), features=frozenset([Feature.FLOAT16]))
+    other = Target("other", texture_extents=(64, 8, 4), work_groups=100, features=frozenset(Feature))
+    assert one & other == replace(one, name="one and other", texture_extents=(8, 8, 4), work_groups=100)
 
 
 def test_a_kernel_is_refused_where_its_feature_is_lacking(monkeypatch):
     monkeypatch.setitem(KERNELS, LINEAR, replace(KERNELS[LINEAR], features=frozenset([Feature.BYTE_STORAGE])))
-    builder = Builder(VulkanOptions())
-    builder.target = Target(features=frozenset())
     with pytest.raises(Refusal, match="needs 8-bit storage"):
-        builder.call(LINEAR, Tensor((2, 4)), Weight((3, 4), torch.float32), None)
+        require_splittable(lower_program(export(nn.Linear(4, 3), X), VulkanOptions()), Target())
 
 
 def test_a_refusal_names_the_parameter():

@@ -100,7 +100,7 @@ def movement(rng, x):
                 lambda x: torch.cat([x * 2, *[x] * copies], axis),
                 lambda x: F.pad(x, amounts, value=-1),
                 lambda x: x.unsqueeze(axis).expand(*x.shape[:axis], 3, *x.shape[axis:]),
-                lambda x: x @ x.mT.tanh(),
+                lambda x: x @ x.mT.tanh() if x.numel() * x.size(-2) < 10**7 else x.mT @ x.tanh() / x.size(-2),
                 lambda x: x.flip(axis),
                 lambda x: x.index_select(axis, torch.tensor([1, 0, 1])),
             ]
@@ -147,6 +147,8 @@ _STEPS = (
     + [pool, layer, layer, attention, on_cpu]
 )
 
+# Small programs are split for it in every way: textures of 12 and 64, buffers of 64 KiB and 2,048 elements.
+TINY = "tiny@12/64/65536/32+ALWAYS_IM2COL+FLAT_READBACK+FLOAT16"
 _OVERRIDES = [{"storage_type_override": "buffer"}, {"memory_layout_override": "width"}]
 
 
@@ -163,14 +165,21 @@ def random_case(seed):
     shape = [rng.choice([1, 1, 2, 3]), *(rng.choice([1, 3, 4, 5, 8, 11]) for _ in range(3))][
         rng.choice([0, 0, 0, 1, 2]) :
     ]
-    inputs = [randn(*shape, seed=seed)]
     axis = rng.randrange(len(shape))
+    if seed % 8 == 3:
+        shape = [min(size, 3) for size in shape]
+        shape[rng.choice([axis, rng.randrange(len(shape))])] = rng.choice([2049, 2500, 4100, 8400])
+    inputs = [randn(*shape, seed=seed)]
     is_dynamic = shape[axis] > 2 and rng.random() < 0.5
     if is_dynamic:
         inputs.append(randn(*shape[:axis], rng.randint(2, shape[axis] - 1), *shape[axis + 1 :]))
     model = _random_model(rng, inputs)
     options = {"exact_gelu": True} | ({"texture_limits": (4, 8, 8)} if rng.random() < 0.15 else {})
     options |= rng.choice([{}] * 6 + _OVERRIDES)
+    if seed % 8 == 3:
+        options.pop("texture_limits", None)
+    elif seed % 8 in (1, 6):
+        options |= {"targets": TINY if seed % 8 == 6 else "adreno8"}
     dynamic_shapes = ({axis: torch.export.Dim.AUTO(max=shape[axis])},) if is_dynamic else None
     program = torch.export.export(model, (inputs[0],), dynamic_shapes=dynamic_shapes)
     return Case(model, program, [[x] for x in (*inputs, inputs[0]) if is_admitted(program, x)], options)
@@ -179,15 +188,17 @@ def random_case(seed):
 @torch.no_grad()
 def _random_model(rng, inputs):
     """Steps are tried on every input, and those that do not apply are passed over."""
-    steps, length = [], rng.randint(2, 6)
+    steps, length, most = [], rng.randint(2, 6), max(50_000, 4 * inputs[0].numel())
     while len(steps) < length and inputs[0].dim():
         try:
             kind = mixed_dtypes if not steps and rng.random() < 0.3 else rng.choice(_STEPS)
+            if kind is attention and inputs[0].numel() * inputs[0].size(-2) > 10**7:
+                continue
             step = seeded(kind(rng, inputs[0]), rng.randrange(1000))
             outputs = [step(x) for x in inputs]
         except (IndexError, RuntimeError, ValueError):
             continue
-        if all(0 < y.numel() < 50_000 and y.dim() <= 6 and y.abs().max() < 100 for y in outputs):
+        if all(0 < y.numel() < most and y.dim() <= 6 and y.abs().max() < 100 for y in outputs):
             steps.append(step)
             inputs = outputs
     return nn.Sequential(*steps).eval()

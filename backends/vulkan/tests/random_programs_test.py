@@ -9,7 +9,9 @@ from ptekit.tests.support.runners import on_each_runner
 
 # It adds two symbolic sizes, which fusion must not take for arithmetic on tensors.
 ADDS_SIZES = 349
-SEEDS = sorted({*range(int(os.environ.get("PTEKIT_RANDOM_PROGRAMS", "100"))), ADDS_SIZES})
+# A piece of its transposed convolution is as large as the whole.
+CANNOT_SHRINK = 193
+SEEDS = sorted({*range(int(os.environ.get("PTEKIT_RANDOM_PROGRAMS", "100"))), ADDS_SIZES, CANNOT_SHRINK})
 
 
 @on_each_runner

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ptekit.backends.vulkan.ir import Weight
+from ptekit.backends.vulkan.ir import Graph, Weight
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.indexing import INDEXING
@@ -16,6 +16,9 @@ from ptekit.backends.vulkan.ops.movement import identity
 from ptekit.backends.vulkan.ops.narrowing import WideValues
 from ptekit.backends.vulkan.ops.reduction import running_sum
 from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.backends.vulkan.passes.masks import keep_masks_in_textures
+from ptekit.backends.vulkan.passes.split import require_splittable
+from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
 from ptekit.exir_ext.torch_internals import has_symbolic_layout
@@ -66,6 +69,13 @@ def _widens(node: Node) -> bool:
     return is_wide and RULES[aten_op(node)] in (identity, running_sum)
 
 
+def _require_fits(graph: Graph, results: Any, target: Target) -> None:
+    """As if its operands and results stayed inside the delegate. `reason_not_to_cross` judges that."""
+    graph.outputs = results if isinstance(results, list) else [results]
+    keep_masks_in_textures(graph, target, may_cross=False)
+    require_splittable(graph, target)
+
+
 def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
     builder = Builder(options)
 
@@ -74,7 +84,8 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
         return Weight(tuple(value.shape), value.dtype) if read in constants else add_input(builder, read)
 
     try:
-        lower_node(builder, node, operand)
+        results = lower_node(builder, node, operand)
+        _require_fits(builder.graph, results, options.target)
     except Refusal as refusal:
         return Verdict(False, str(refusal))
     # An index that is in range fits 32 bits, and a constant is checked.
@@ -86,4 +97,4 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
         builder.approximate("int64 is narrowed to 32 bits (downcast_64_bit=False avoids it)")
     if options.force_fp16 and any(tensor.dtype == torch.float32 for tensor in programs.tensors_of(node)):
         builder.approximate("it may be computed in float16, as force_fp16 asks")
-    return Verdict(True, "the Vulkan backend lowers it", tuple(builder.approximations))
+    return Verdict(True, "the Vulkan backend lowers it", tuple(builder.approximations), tuple(builder.notes))

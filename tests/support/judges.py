@@ -1,0 +1,135 @@
+"""Other ways to run the real Vulkan runtime, since one driver forgives what another does not."""
+
+import atexit
+import os
+import re
+import tempfile
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from ptekit.backends.vulkan import BACKEND
+from ptekit.backends.vulkan.kernels.pointwise import GELU
+from ptekit.backends.vulkan.payload.deserialize import deserialize
+from ptekit.exir_ext.pte.files import PteFile
+from ptekit.tests.support.compare import assert_close
+from ptekit.tests.support.real_runtime import RealRuntime
+
+_SWIFTSHADER = Path(os.environ.get("PTEKIT_SWIFTSHADER", "/usr/lib/chromium/vk_swiftshader_icd.json"))
+_LAYER_FOLDERS = [
+    *os.environ.get("VK_LAYER_PATH", "").split(os.pathsep),
+    "/usr/share/vulkan/explicit_layer.d",
+]
+# The runtime replays its commands, and so finds state in the image layout that the run before left it in.
+_OF_STATE_IN_TEXTURES = "VUID-vkCmdDraw-None-09600"
+# A whole classifier would take SwiftShader minutes.
+_LARGEST_FOR_SWIFTSHADER = 2**24
+
+
+class Judge(RealRuntime):
+    """`target` stands for what it can run."""
+
+    def __init__(self, target, find_runtime):
+        super().__init__(find_runtime)
+        self.target = target
+
+    def takes(self, buffer):
+        """Every judge runs too many work groups."""
+        return all("work groups" in text for text in misfits(buffer, self.target))
+
+
+class SwiftShader(Judge):
+    def __init__(self):
+        driver = {"VK_DRIVER_FILES": str(_SWIFTSHADER)}
+        limits = "SwiftShader@2048/16384/1073741824/65535"
+        super().__init__(limits, lambda: replace(BACKEND.find_runtime(), environment=driver))
+
+    def takes(self, buffer):
+        """Its tanh overflows, as a Mali's does, so the pinned runtime's GELU gives NaN on large inputs."""
+        has_gelu = any(call.name == GELU for call in _calls(buffer))
+        return len(buffer) <= _LARGEST_FOR_SWIFTSHADER and not has_gelu and super().takes(buffer)
+
+
+class Validating(Judge):
+    def __init__(self):
+        scratch = tempfile.TemporaryDirectory()
+        atexit.register(scratch.cleanup)
+        self._log, self._read = Path(scratch.name, "log"), 0
+        settings = {
+            "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+            "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
+            "VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT": "false",
+            "VK_KHRONOS_VALIDATION_DEBUG_ACTION": "VK_DBG_LAYER_ACTION_LOG_MSG",
+            "VK_KHRONOS_VALIDATION_LOG_FILENAME": str(self._log),
+        }
+        super().__init__("desktop", lambda: replace(BACKEND.find_runtime(), environment=settings))
+
+    def methods(self, program, calls):
+        outputs = super().methods(program, calls)
+        log = self._log.read_text()
+        # A new process starts the file again.
+        fresh, self._read = log[self._read if self._read <= len(log) else 0 :], len(log)
+        errors = set(re.findall(r"Validation Error: \[ (\S+) \]", fresh))
+        if any(call.written_state() for call in _calls(as_buffer(program))):
+            errors.discard(_OF_STATE_IN_TEXTURES)
+        if misfits(as_buffer(program), self.target):
+            errors = {error for error in errors if "groupCount" not in error}
+        assert not errors, fresh[:3000]
+        return outputs
+
+
+@cache
+def judges():
+    """By name, those that are installed."""
+    found = {
+        name: Judge(name, lambda name=name: BACKEND.targets.runtime_as(name)) for name in ("adreno6", "mali")
+    }
+    if _SWIFTSHADER.exists():
+        found["SwiftShader"] = SwiftShader()
+    if any(Path(folder, "VkLayer_khronos_validation.json").exists() for folder in _LAYER_FOLDERS):
+        found["validation"] = Validating()
+    return found
+
+
+def assert_all_agree(program, calls, outputs):
+    """With `outputs`, which the caller holds to eager."""
+    buffer = as_buffer(program)
+    for name, judge in judges().items():
+        if _payloads(buffer) and judge.takes(buffer):
+            try:
+                assert_close(judge.methods(program, calls), outputs, _tolerance(name, buffer))
+            except Exception as error:
+                error.add_note(f"The judge was {name}.")
+                raise
+
+
+def _tolerance(judge, buffer):
+    calls = _calls(buffer)
+    if judge == "mali" and any(x.dtype == torch.float16 for call in calls for x in call.tensor_results):
+        # It sums in float16, as the report says.
+        return 2e-2
+    # Vulkan lets a sine or a cosine be off by 2**-11, and SwiftShader's are nearly that.
+    is_rough = judge == "SwiftShader" and any(
+        call.name in ("aten.sin.default", "aten.cos.default") for call in calls
+    )
+    return 1e-3 if is_rough else 1e-4
+
+
+def as_buffer(program):
+    return program if isinstance(program, bytes) else program.buffer
+
+
+def misfits(buffer, target):
+    return [text for payload in _payloads(buffer) for text in BACKEND.targets.misfits(payload, target)]
+
+
+def _calls(buffer):
+    return [call for payload in _payloads(buffer) for call in deserialize(payload, None).calls]
+
+
+def _payloads(buffer):
+    file = PteFile(buffer)
+    delegates = (delegate for plan in file.program.execution_plan for delegate in plan.delegates)
+    return [file.payload(delegate) for delegate in delegates if delegate.id == BACKEND.delegate_id]
