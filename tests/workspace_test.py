@@ -77,7 +77,7 @@ def test_another_user_takes_fixtures_and_test_results_from_the_cache(workspace, 
 def test_one_backends_tests_do_not_depend_on_another(workspace, edited, spared):
     def dependents(backend):
         query = f"rdeps(tests(//backends/{backend}/...), //backends/{edited}:*)"
-        return workspace[1]("query", query).stdout.split()
+        return workspace[1]("query", "--noimplicit_deps", query).stdout.split()
 
     assert dependents(edited)
     assert dependents(spared) == []
