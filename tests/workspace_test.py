@@ -76,7 +76,8 @@ def test_another_user_takes_fixtures_and_test_results_from_the_cache(workspace, 
 @pytest.mark.parametrize(("edited", "spared"), [("vulkan", "cuda"), ("cuda", "vulkan")])
 def test_one_backends_tests_do_not_depend_on_another(workspace, edited, spared):
     def dependents(backend):
-        query = f"rdeps(tests(//backends/{backend}/...), //backends/{edited}:*)"
+        # From the tests' libraries, since a test itself depends on coverage tools that are not installed.
+        query = f"deps(labels(deps, tests(//backends/{backend}/...))) intersect //backends/{edited}:*"
         return workspace[1]("query", "--noimplicit_deps", query).stdout.split()
 
     assert dependents(edited)
