@@ -26,11 +26,8 @@ def inspection_text(found: Contents, calls: bool) -> str:
     if found.target:
         lines.append(f"target          {found.target}: it {'does not fit' if found.misfits else 'fits'}")
         lines += [f"  {each}" for each in found.misfits[:_MISFITS_LISTED]]
-        lines += [
-            f"  and {rest} more that --json lists"
-            for rest in [len(found.misfits) - _MISFITS_LISTED]
-            if rest > 0
-        ]
+        if (rest := len(found.misfits) - _MISFITS_LISTED) > 0:
+            lines.append(f"  and {rest} more that --json lists")
     return "\n".join(
         [
             *lines,

@@ -123,7 +123,7 @@ class Kernel:
         dtypes = {value.dtype for value in self.data(args)}
         if len(dtypes) > 1 or not dtypes.issubset(self.dtypes):
             raise Refusal(f"{self.name} has no shader for {' with '.join(sorted(map(str, dtypes)))}")
-        inferred = self.result(**{name: _plain_sizes(arg) for name, arg in args.items()})
+        inferred = self.result(**{name: plain_sizes(arg) for name, arg in args.items()})
         return inferred if isinstance(inferred, list) else [inferred]
 
     def data(self, args: Arguments) -> Iterator[Operand]:
@@ -251,7 +251,7 @@ def _same_as(operator: OpOverload) -> Callable[..., Any]:
     return lambda **args: call_in_order(operator, list(args.values()))
 
 
-def _plain_sizes(arg: Any) -> Any:
+def plain_sizes(arg: Any) -> Any:
     if isinstance(arg, list):
-        return [_plain_sizes(item) for item in arg]
+        return [plain_sizes(item) for item in arg]
     return arg.size if isinstance(arg, SymInt) else arg

@@ -10,6 +10,7 @@ import torch
 from ptekit.backends.vulkan.ir import Call, Graph, Joined, Operand, State, SymInt, Weight
 from ptekit.backends.vulkan.ir.graph import drop_unused_calls, identity, substituted
 from ptekit.backends.vulkan.kernels import KERNELS
+from ptekit.backends.vulkan.kernels.kernel import plain_sizes
 from ptekit.backends.vulkan.kernels.matrix import LINEAR
 from ptekit.backends.vulkan.kernels.movement import CAT, COPY, EMBEDDING, GATHER, SLICE
 from ptekit.backends.vulkan.splitting.choice import Plan, Sizing
@@ -83,7 +84,7 @@ class _Splitter(Cutter):
             self.values[old] = self.at_run_time(size := args["x"].shape[args["axis"]])
             self._equate(old.size, size)
         else:
-            self.values[old] = new = self.call(call.name, *map(_plain, args.values()), dtype=old.dtype)
+            self.values[old] = new = self.call(call.name, *map(plain_sizes, args.values()), dtype=old.dtype)
             for theirs, ours in zip(old.shape, new.shape, strict=True):
                 self._equate(theirs, ours)
             new.shape = old.shape
@@ -147,9 +148,3 @@ def _require_tolerable(sizing: Sizing, args: dict[str, Any]) -> None:
     if kernel.name != GATHER and replace(sizing, target=target).measure(args)[0]:
         shapes = " and ".join(str(list(x.bounds)) for _, x in kernel.operands(args))
         raise Refusal(f"{shapes}: too large for the target, however {kernel.name} is split")
-
-
-def _plain(arg: Any) -> Any:
-    if isinstance(arg, list):
-        return list(map(_plain, arg))
-    return arg.size if isinstance(arg, SymInt) else arg
