@@ -1,12 +1,15 @@
 """The record that describes a backend. Its partitioner, options and commands derive from it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch.export import ExportedProgram
 
+from ptekit.exir_ext.encodings.layers import Layer
+from ptekit.exir_ext.encodings.packed import BITS
 from ptekit.exir_ext.options import Options, boolean, option
 from ptekit.exir_ext.payload_facts import PayloadCall, PayloadFacts
 from ptekit.exir_ext.preprocessor import Compiled, Preprocessor
@@ -66,6 +69,11 @@ class Backend:
     # (a fake tensor, options) -> why it could not enter or leave a delegate, though it may live inside one.
     reason_not_to_cross: Callable[[torch.Tensor, Any], str | None] | None = None
     targets: Targets | None = None
+    # Those of "int4", "int8" and "fp16" that `quantize` may give a layer's weight.
+    encodings: Callable[[Layer], Container[str]] = lambda _: BITS
+    # (a transformed program, options, each calibration call's inputs). It may mark nodes.
+    # Returns warnings, or None if these options have no use for calibration.
+    calibrate: Callable[[ExportedProgram, Any, Sequence[list[Any]]], Sequence[str] | None] = lambda *_: None
 
     @property
     def options(self) -> type[Options]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from importlib import import_module
 from importlib.resources import files
 from typing import Any
 
 import torch
 from executorch.exir import EdgeCompileConfig
-from executorch.exir._serialize._cord import FileBackedData
+from executorch.exir._serialize._cord import Cord, FileBackedData
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir._serialize.data_serializer import DataPayload
@@ -15,6 +16,7 @@ from executorch.exir.dialects._ops import ops as dialect_ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.passes.replace_view_copy_with_view_pass import _ViewSpec
 from executorch.exir.program._program import _generate_edge_program
+from executorch.exir.tensor import get_scalar_type
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 from torch._ops import OpOverload
@@ -55,6 +57,12 @@ def copy_operator(*, to_host: bool) -> OpOverload:
     return (torch.ops.et_copy._d2h_copy if to_host else torch.ops.et_copy._h2d_copy).default
 
 
+def quantized_operators() -> Any:
+    """Those of the wheel's quantized kernels."""
+    import_module("executorch.exir.passes._quant_patterns_and_replacements")
+    return torch.ops.quantized_decomposed
+
+
 def view_spec(base: Any, shape: Sequence[Any]) -> Any:
     """The TensorSpec of a tensor that shares the memory of `base`."""
     return _ViewSpec(base, shape)
@@ -67,6 +75,18 @@ def tensor_file(tensors: Mapping[str, torch.Tensor]) -> bytes:
         store.add_named_data(key, tensor.detach().contiguous(), alignment=16)
     stored = store.get_named_data_store_output()
     return bytes(FlatTensorSerializer().serialize(DataPayload(stored.buffers, stored.pte_data)))
+
+
+def tensors_in(contents: bytes) -> dict[str, torch.Tensor]:
+    """The reverse of `tensor_file`."""
+    payload = FlatTensorSerializer().deserialize(Cord(contents))
+    return {
+        key: torch.frombuffer(
+            bytearray(payload.buffers[entry.buffer_index]), dtype=get_scalar_type(layout.scalar_type)
+        ).view(layout.sizes)
+        for key, entry in payload.named_data.items()
+        if (layout := entry.tensor_layout)
+    }
 
 
 def file_backed_data(path: str, sha256: bytes) -> Any:

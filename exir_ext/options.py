@@ -37,15 +37,30 @@ def _operators(value: Any) -> tuple[str, ...]:
     return () if value is None else tuple(sorted(map(operator_name, items(value))))
 
 
-def _modules(value: Any) -> tuple[str, ...]:
-    def name(module: Any) -> str:
-        if isinstance(module, type):
-            return f"{module.__module__}.{module.__qualname__}"
-        if not isinstance(module, str):
-            raise ValueError("expected module paths, classes or class names")
-        return module
+def module_name(module: Any) -> str:
+    if isinstance(module, type):
+        return f"{module.__module__}.{module.__qualname__}"
+    if not isinstance(module, str):
+        raise ValueError("expected module paths, classes or class names")
+    return module
 
-    return () if value is None else tuple(sorted(map(name, items(value))))
+
+def module_names(value: Any) -> tuple[str, ...]:
+    return () if value is None else tuple(sorted(map(module_name, items(value))))
+
+
+def parse_fields(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Values for the options of a dataclass."""
+    parsers = {declared.name: declared.metadata["parse"] for declared in fields(kind) if declared.metadata}
+    parsed = {}
+    for name, value in values.items():
+        if name not in parsers:
+            raise unknown_name("option", name, parsers)
+        try:
+            parsed[name] = parsers[name](value)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"bad value {value!r} for option {name}: {error}") from error
+    return parsed
 
 
 def _unless_none(parse: Callable[[Any], T]) -> Callable[[Any], T | None]:
@@ -68,26 +83,17 @@ class Options:
         None, _unless_none(_operators), "if given, the only operators to delegate"
     )
     nn_module_blocklist: tuple[str, ...] = option(
-        (), _modules, "modules to keep on the CPU, by path or class"
+        (), module_names, "modules to keep on the CPU, by path or class"
     )
     nn_module_allowlist: tuple[str, ...] | None = option(
-        None, _unless_none(_modules), "if given, the only modules to delegate"
+        None, _unless_none(module_names), "if given, the only modules to delegate"
     )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any] | None) -> Self:
         if not isinstance(values, Mapping | None):
             raise UsageError(f"options must be a dict, not {type(values).__name__}")
-        parsers = {declared.name: declared.metadata["parse"] for declared in fields(cls)}
-        parsed = {}
-        for name, value in (values or {}).items():
-            if name not in parsers:
-                raise unknown_name("option", name, parsers)
-            try:
-                parsed[name] = parsers[name](value)
-            except (TypeError, ValueError) as error:
-                raise UsageError(f"bad value {value!r} for option {name}: {error}") from error
-        return cls(**parsed)
+        return cls(**parse_fields(cls, values or {}))
 
     @classmethod
     def from_compile_specs(cls, specs: Iterable[CompileSpec]) -> Self:
@@ -101,6 +107,11 @@ class Options:
             if cls.parse({spec.key: earlier}) != cls.parse({spec.key: value}):
                 raise UsageError(f"the {spec.key} specs disagree: {earlier!r} and {value!r}")
         return cls.parse(values)
+
+    @property
+    def named_modules(self) -> tuple[str, ...]:
+        """Any that the model lacks is warned of."""
+        return (*self.nn_module_blocklist, *(self.nn_module_allowlist or ()))
 
     def for_method(self, name: str) -> Self:
         """The options for one method of a program."""

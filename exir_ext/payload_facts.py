@@ -21,6 +21,16 @@ class PayloadCall:
 
 
 @dataclass(frozen=True)
+class WeightPart:
+    """One blob. A weight may have several: its integers and its scales, or its pieces."""
+
+    # The model's name for the weight.
+    name: str
+    key: str
+    dtype: str
+
+
+@dataclass(frozen=True)
 class DeviceNeeds:
     """The most that a delegate asks of a GPU, what the runtime makes for it included."""
 
@@ -74,3 +84,5 @@ class PayloadFacts:
     # Each with the error that it can cause, over the largest output. That of those above is not used.
     approximations: Mapping[str, float] = field(default_factory=dict)
     needs: DeviceNeeds | None = None
+    # Those of `data_keys` whose weights the file names.
+    weights: Sequence[WeightPart] = ()

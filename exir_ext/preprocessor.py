@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.programs import copy_program
@@ -29,6 +30,8 @@ class Compiled(PreprocessResult):
 
     warnings: list[str] = field(default_factory=list)
     needs: DeviceNeeds | None = None
+    # About single calls of the partition, for what only compiling shows.
+    notes: list[tuple[Node, str]] = field(default_factory=list)
 
 
 class Preprocessor:

@@ -119,6 +119,11 @@ def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
+def kernel_in_python(op: OpOverload) -> Callable[..., Any]:
+    """Of an operator that its library defines by others. Unlike the operator, it can be traced into."""
+    return partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
+
+
 def is_contiguous(tensor: torch.Tensor) -> bool:
     """`tensor.is_contiguous()`, without a guard on symbolic sizes."""
     return bool(is_contiguous_or_false(tensor))

@@ -11,8 +11,9 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.channels import announce, record_stage
+from ptekit.exir_ext.encodings.on_cpu import use_quantized_kernels
 from ptekit.exir_ext.executorch_internals import unchecked_edge_config
-from ptekit.exir_ext.graph.decompose import decompose_if_opaque
+from ptekit.exir_ext.graph.decompose import decompose_if_opaque, decompose_remaining
 from ptekit.exir_ext.graph.provenance import assign_debug_handles
 from ptekit.exir_ext.graph.state import name_state, state_names
 from ptekit.exir_ext.partition import Report, SharedPartitioner
@@ -67,7 +68,9 @@ def delegate_directly(
                 method, program, Judge(judge.backend, judge.options.for_method(method)), report
             )
         report.add_cpu_operators(method, program.graph.nodes)
+        use_quantized_kernels(program, lambda _: True)
         mend_cpu_calls(program, lambda _: "no backend takes it")
+        decompose_remaining(program)
         report.add_kernel_faults(method, program)
         store_densely(program)
         delegated[method] = program
@@ -81,8 +84,9 @@ def _delegate(method: str, program: ExportedProgram, judge: Judge, report: Repor
     plan = judge.plan(program, judge.verdicts_after_decomposing(program), may_edit=True)
     record_stage(f"{method}-decomposed-for-{judge.backend.name}", program)
     report.add_plan(method, judge.backend.name, plan)
+    report.add_small_weights(program)
     announce(f"compiling {method} for {judge.backend.name}")
-    program = splice_delegates(program, plan, judge, report)
+    program = splice_delegates(program, plan, judge, report, method)
     record_stage(f"{method}-delegated-to-{judge.backend.name}", program)
     return program
 

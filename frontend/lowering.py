@@ -27,11 +27,13 @@ from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.preprocessor import Preprocessor
 from ptekit.exir_ext.program import trial_shapes
 from ptekit.exir_ext.program.emit import emit
+from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.frontend.delegation import delegate_by_standard_flow, delegate_directly, make_functional
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.dumps import dumping_stages
 from ptekit.frontend.lowered import Lowered
 from ptekit.frontend.method_checks import MethodChecks
+from ptekit.frontend.shrinking import shrink
 from ptekit.frontend.tracing.methods import exported_methods
 
 BackendChoice: TypeAlias = str | Partitioner
@@ -50,6 +52,8 @@ class _Request:
     io: str
     kernel_yaml: Paths
     constant_methods: Mapping[str, Any] | None = None
+    recipe: Recipe | None = None
+    calibration: Any = None
 
     def methods(self, warnings: list[str]) -> dict[str, ExportedProgram]:
         methods = exported_methods(self.model, self.example_inputs, self.dynamic_shapes, warnings)
@@ -78,6 +82,8 @@ def lower(
     kernel_yaml: Paths = (),
     require_full: bool = False,
     dump: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
+    calibration: Any = None,
 ) -> Lowered:
     """Lowers a model to an ExecuTorch program. The model and its weights are left as they are.
 
@@ -92,7 +98,10 @@ def lower(
         kernel_yaml: files that declare your own CPU kernels, beside those that ExecuTorch ships.
         require_full: whether an operator that stays on the CPU is an error.
         dump: a folder in which to write the graph after each stage, as text.
+        quantize: "int8", "int4" or "fp16", for the weights of linear layers, convolutions and embeddings.
+        calibration: typical inputs, each like `example_inputs`, for `quantize` and for `force_fp16`.
     """
+    recipe, options = Recipe.take_from(quantize, options)
     report, stages = Report(), _stages(backend, options)
     with dumping_stages(dump):
         request = _Request(
@@ -102,6 +111,8 @@ def lower(
             io=io,
             kernel_yaml=kernel_yaml,
             constant_methods=constant_methods,
+            recipe=recipe,
+            calibration=calibration,
         )
         program = _run(request, stages, report)
     if require_full:
@@ -118,10 +129,21 @@ def explain(
     io: str = "host",
     *,
     kernel_yaml: Paths = (),
+    quantize: str | None = None,
+    calibration: Any = None,
 ) -> Report:
     """The report that `lower` would give, without compiling anything. It takes ptekit's own backends only."""
+    recipe, options = Recipe.take_from(quantize, options)
     report, stages = Report(), _stages(backend, options)
-    request = _Request(model, example_inputs, dynamic_shapes, io=io, kernel_yaml=kernel_yaml)
+    request = _Request(
+        model,
+        example_inputs,
+        dynamic_shapes,
+        io=io,
+        kernel_yaml=kernel_yaml,
+        recipe=recipe,
+        calibration=calibration,
+    )
     try:
         program = _run(request, list(map(_without_compiler, stages)), report)
         report.transfers = list_transfers(program)
@@ -154,17 +176,18 @@ def _run(
         )
     kernels, methods = request.kernels(), request.methods(report.warnings)
     with _failures_explained():
-        shapes = trial_shapes.as_named_data(methods)
+        records = trial_shapes.as_named_data(methods)
         functional = make_functional(methods)
         checks = MethodChecks(functional, [judge.options for judge in judges])
         report.warnings += checks.warnings
+        records |= shrink(functional, judges, request.recipe, request.calibration, report)
         if are_all_ours:
             edge = delegate_directly(functional, judges, report)
         else:
             edge = delegate_by_standard_flow(functional, stages, report)
         report.warnings += checks.warnings_after(edge)
         announce("emitting the program")
-        program = emit(edge, request.constant_methods, request.io, kernels, shapes)
+        program = emit(edge, request.constant_methods, request.io, kernels, records)
     if request.io == "device":
         report.warnings += _left_on_the_host(program)
     return program

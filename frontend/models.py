@@ -39,14 +39,18 @@ class Model:
             return inputs, copied(run_eagerly(module, *copied(inputs)))
 
 
-def load_model(name: str, inputs: Sequence[InputSpec] = (), *, pretrained: bool = True) -> Model:
+def load_model(
+    name: str, inputs: Sequence[InputSpec] = (), *, pretrained: bool = True, dtype: torch.dtype | None = None
+) -> Model:
     """`inputs`, if any, replace the model's own example inputs."""
     prefix, _, rest = name.partition(":")
     file, _, function = name.rpartition(":")
     if prefix in _HUBS and rest:
-        model = _from_hub(prefix, rest, pretrained)
-    elif not pretrained:
-        raise UsageError("--random-weights is for timm:, torchvision: and hf: models")
+        model = _from_hub(prefix, rest, pretrained, dtype or torch.float32)
+    elif dtype or not pretrained:
+        raise UsageError(
+            f"{'--dtype' if dtype else '--random-weights'} is for timm:, torchvision: and hf: models"
+        )
     elif name.lower().endswith(".pt2"):
         if inputs:
             raise UsageError(f"{name} has its input shapes already: leave out --input")
@@ -121,7 +125,7 @@ def _check_file(path: Path) -> None:
         raise UsageError(f"there is no file {path}")
 
 
-def _from_hub(hub: str, name: str, pretrained: bool) -> Model:
+def _from_hub(hub: str, name: str, pretrained: bool, dtype: torch.dtype) -> Model:
     package, load = _HUBS[hub]
     try:
         library = import_module(package)
@@ -131,7 +135,7 @@ def _from_hub(hub: str, name: str, pretrained: bool) -> Model:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         try:
-            module, example = load(library, name, pretrained)
+            module, example = load(library, name, pretrained, dtype)
         except PtekitError:
             raise
         except Exception as error:
@@ -142,34 +146,38 @@ def _from_hub(hub: str, name: str, pretrained: bool) -> Model:
                 else ""
             )
             raise UsageError(f"cannot load {hub}:{name}: {first_line(error)}{hint}") from error
-    return Model(module.eval(), (example,))
+    return Model(module.eval(), (example.to(dtype) if example.is_floating_point() else example,))
 
 
-def _timm(timm: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torch.Tensor]:
+def _timm(timm: Any, name: str, pretrained: bool, dtype: torch.dtype) -> tuple[torch.nn.Module, torch.Tensor]:
     module = timm.create_model(name, pretrained=pretrained)
-    return module, torch.randn(1, *module.pretrained_cfg["input_size"])
+    return module.to(dtype), torch.randn(1, *module.pretrained_cfg["input_size"])
 
 
-def _torchvision(torchvision: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torch.Tensor]:
+def _torchvision(
+    torchvision: Any, name: str, pretrained: bool, dtype: torch.dtype
+) -> tuple[torch.nn.Module, torch.Tensor]:
     weights = torchvision.models.get_model_weights(name).DEFAULT
     size = getattr(weights.transforms(), "crop_size", [224])[0]
     build = torchvision.models.get_model_builder(name)
     # Even with no weights of its own, a segmentation model would download those of its backbone.
     backbone = {"weights_backbone": None} if "weights_backbone" in inspect.signature(build).parameters else {}
     module = build(weights=weights if pretrained else None, **backbone)
-    return module, torch.randn(1, 3, size, size)
+    return module.to(dtype), torch.randn(1, 3, size, size)
 
 
-def _hugging_face(transformers: Any, name: str, pretrained: bool) -> tuple[torch.nn.Module, torch.Tensor]:
+def _hugging_face(
+    transformers: Any, name: str, pretrained: bool, dtype: torch.dtype
+) -> tuple[torch.nn.Module, torch.Tensor]:
     config = transformers.AutoConfig.from_pretrained(name)
     declared = (config.architectures or ["AutoModel"])[0]
     kind = getattr(transformers, declared, transformers.AutoModel)
     if hasattr(config, "use_cache"):
         config.use_cache = False
     module = (
-        kind.from_pretrained(name, config=config, dtype=torch.float32)
+        kind.from_pretrained(name, config=config, dtype=dtype)
         if pretrained
-        else kind._from_config(config)
+        else kind._from_config(config, dtype=dtype)
     )
     if module.main_input_name == "pixel_values":
         size = getattr(config, "image_size", 224)
@@ -200,7 +208,9 @@ class _FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(names, inputs, strict=False)))[0]
 
 
-_HUBS: dict[str, tuple[str, Callable[[Any, str, bool], tuple[torch.nn.Module, torch.Tensor]]]] = {
+_HUBS: dict[
+    str, tuple[str, Callable[[Any, str, bool, torch.dtype], tuple[torch.nn.Module, torch.Tensor]]]
+] = {
     "timm": ("timm", _timm),
     "torchvision": ("torchvision", _torchvision),
     "hf": ("transformers", _hugging_face),

@@ -48,7 +48,11 @@ BACKEND = Backend(
     summary="NVIDIA GPUs, through AOTInductor, compiled with no GPU",
     details=CudaBackend,
     # Nothing is folded: Inductor fuses, and weights that stay as they are stay tied and shared.
-    transforms=[transforms.drop_dead_code],
+    transforms=[
+        transforms.adopt_quantized_activations,
+        transforms.adopt_quantized_weights,
+        transforms.drop_dead_code,
+    ],
     verdict=verdict,
     find_runtime=find_runtime,
     describe=describe,

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,9 @@ from ptekit.backends.cuda.convolution import convolution, is_depthwise
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.shapes import GPU, StandIns, dynamic_sizes, example_size, size_range
 from ptekit.backends.cuda.tiles import Tiling
+from ptekit.exir_ext.encodings.layers import Kind, layer_reading, weight_name
+from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight, round_to_grid, rounded_to_grid
+from ptekit.exir_ext.encodings.packed import decode
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, display_name
 from ptekit.exir_ext.graph.state import STATE_NAME, updates
@@ -41,7 +45,13 @@ class Computation:
     @classmethod
     def of(cls, program: ExportedProgram) -> "Computation":
         specs = programs.input_specs(program)
-        names = {node: str(spec.target) for node, spec in specs.items() if spec.kind in programs.WEIGHT_KINDS}
+        names = {
+            node: weight_name(node, specs)
+            for node, spec in specs.items()
+            if spec.kind in programs.WEIGHT_KINDS
+        }
+        # The parts of a small weight have one name.
+        counts = Counter(names.values())
         outputs = zip(program.graph_signature.output_specs, programs.outputs(program.graph), strict=True)
         return cls(
             calls=[node for node in program.graph.nodes if node.op == "call_function"],
@@ -49,7 +59,9 @@ class Computation:
             results=[node for spec, node in outputs if spec.kind == OutputKind.USER_OUTPUT],
             # A name goes into C++ source unescaped.
             weights={
-                node: name if re.fullmatch(r"[\w.]+", name, re.ASCII) else f"weight-{number}"
+                node: (f"{name}-{number}" if counts[name] > 1 else name)
+                if re.fullmatch(r"[\w.]+", name, re.ASCII)
+                else f"weight-{number}"
                 for number, (node, name) in enumerate(names.items())
             },
             updates=updates(program),
@@ -169,7 +181,23 @@ def _implementation(node: Node, options: CudaOptions, tiling: Tiling) -> Callabl
         return aten.reshape.default
     if op is aten.as_strided.default:
         return _as_strided
+    if op is dequantize:
+        layer = layer_reading(node, *node.users) if is_small_weight(node) else None
+        if layer and layer.kind is Kind.LINEAR:
+            return _decode_right_operand if layer.is_transposed else _decode_for_linear
+        return decode
+    if op is round_to_grid:
+        return rounded_to_grid
     return convolution if op in CONVOLUTIONS else op
+
+
+def _decode_right_operand(*args: Any) -> torch.Tensor:
+    """Inductor fuses the decoding into a product's loads only if it yields just that operand, and no view."""
+    return _dense(decode(*args))
+
+
+def _decode_for_linear(*args: Any) -> torch.Tensor:
+    return _dense(decode(*args).T).T
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

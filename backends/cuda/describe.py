@@ -1,14 +1,17 @@
 """A payload's targets, kernels and weights. Its libraries are read as data, and never loaded."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.scalar_type import ScalarType
+from executorch.exir.tensor import get_scalar_type
 
 from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.options import CudaOptions
-from ptekit.backends.cuda.payload import Payload, Variant
-from ptekit.exir_ext.payload_facts import TF32, PayloadFacts
+from ptekit.backends.cuda.payload import Payload, Variant, Weight
+from ptekit.exir_ext.payload_facts import TF32, PayloadFacts, WeightPart
 
 
 def describe(
@@ -33,7 +36,16 @@ def describe(
             f"the library for sm_{each.sm} is not in the file" for each in exact if each.key not in named_data
         ],
         approximations={TF32: 1e-2} if tf32 else {},
+        weights=[
+            WeightPart(each.name.partition("-")[0], each.key, _dtype_name(each)) for each in payload.weights
+        ],
     )
+
+
+def _dtype_name(weight: Weight) -> str:
+    with suppress(KeyError, RuntimeError, ValueError):
+        return str(get_scalar_type(ScalarType(weight.scalar_type))).removeprefix("torch.")
+    return "unknown"
 
 
 def _registers(variant: Variant, named_data: Mapping[str, bytes | memoryview]) -> dict[str, int]:

@@ -78,6 +78,15 @@ def _overrides(target: Target, on_kernels: Callable[[Any], None]) -> dict[str, A
     def stop(graph: Any, wrapper: str, *_: Any, **__: Any) -> None:
         raise Generated(graph, wrapper)
 
+    fusing = "torch._inductor.scheduler:Scheduler.check_prologue_fusion_heuristics_fusable"
+    is_worth_fusing = pkgutil.resolve_name(fusing)
+
+    def fuses_decoding(scheduler: Any, prologue: Any, *rest: Any) -> bool:
+        reads = {read.name for read in prologue.read_writes.reads}
+        weights = pkgutil.resolve_name("torch._inductor.virtualized:V").graph.constants
+        is_small = any(weights[name].element_size() <= 2 for name in reads & weights.keys())
+        return (is_small and reads <= weights.keys()) or is_worth_fusing(scheduler, prologue, *rest)
+
     properties = SimpleNamespace(
         name=f"declared {target}",
         major=target.sm // 10,
@@ -117,6 +126,8 @@ def _overrides(target: Target, on_kernels: Callable[[Any], None]) -> dict[str, A
         "torch._inductor.cpu_vec_isa:valid_vec_isa_list": list,
         # Inductor can use a load outside the reduction loop that defines it (pytorch/pytorch#193988).
         "torch._inductor.codegen.triton:IndexingOptions.has_rmask": lambda _: True,
+        # In 16 bits it would decode a small weight into memory, and not in the product that reads it.
+        fusing: fuses_decoding,
         # It would load the kernels and time them.
         "torch._inductor.codegen.wrapper:PythonWrapperCodegen.generate_and_run_autotune_block": (
             lambda wrapper: on_kernels(wrapper)

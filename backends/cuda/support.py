@@ -16,6 +16,7 @@ from ptekit.backends.cuda.attention import MATRIX_DTYPES, reason_for_math
 from ptekit.backends.cuda.cache import cached
 from ptekit.backends.cuda.computation import ATTENTION, CONVOLUTIONS, Computation
 from ptekit.backends.cuda.options import CudaOptions
+from ptekit.exir_ext.encodings.operators import dequantize, round_to_grid
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, is_getitem
 from ptekit.exir_ext.graph.sizes import size_of
@@ -93,6 +94,8 @@ def _check(node: Node, tensors: list[torch.Tensor], options: CudaOptions) -> tup
     if not isinstance(op, OpOverload) or op is aten.sym_size.int or op in _SIZE_CHECKS:
         is_size = isinstance(node.meta.get("val"), int | torch.SymInt | torch.SymBool | torch.SymFloat | None)
         require(is_size, "it is no PyTorch operator")
+        return ()
+    if op in (dequantize, round_to_grid):
         return ()
     require(op.namespace == "aten", "Inductor would call a custom operator through libtorch")
     if op in (aten._local_scalar_dense.default, aten.item.default):

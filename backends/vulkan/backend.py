@@ -5,11 +5,14 @@ from typing import final
 
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from ptekit.backends.vulkan.families import target_named
+from ptekit.backends.vulkan.half_budget import keep_within_budget
 from ptekit.backends.vulkan.ir import Graph
 from ptekit.backends.vulkan.ir.text import GraphText
 from ptekit.backends.vulkan.needs import Assessment, reason_not_to_cross
+from ptekit.backends.vulkan.ops.encoded import encodings_for
 from ptekit.backends.vulkan.ops.lowering import lower_program
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes import PASSES
@@ -26,15 +29,20 @@ from ptekit.exir_ext.backend import Backend, CachingVerdict, Compiled, Runtime, 
 from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.executorch_internals import named_data_store
+from ptekit.exir_ext.graph import debug_handles
 from ptekit.exir_ext.partition import SharedPartitioner
 from ptekit.exir_ext.preprocessor import Preprocessor
 
 # What these leave can run on the CPU too, so they come before partitioning.
 TRANSFORMS = (
     transforms.remove_clones,
+    transforms.adopt_quantized_activations,
+    transforms.adopt_quantized_weights,
     transforms.addmm_to_linear,
     transforms.fold_constants,
     transforms.fold_batch_norm,
+    transforms.compute_in_float32,
+    transforms.drop_dead_code,
     transforms.fuse_rms_norm,
     transforms.fuse_tanh_gelu,
     transforms.fuse_views,
@@ -62,6 +70,7 @@ class VulkanBackend(Preprocessor, BackendDetails):
             data_store_output=named_data_store(weights, ALIGNMENT),
             warnings=_beyond(options.target, assessment.misfits(options.target)),
             needs=assessment.summary(),
+            notes=_left_in_float32(program, graph) if options.force_fp16 else [],
         )
 
 
@@ -72,6 +81,12 @@ def run_passes(graph: Graph, options: VulkanOptions) -> None:
             each.run(graph, options.target)
             record_stage(f"vulkan-{each.name}", GraphText(graph))
     validate(graph, options.target)
+
+
+def _left_in_float32(program: ExportedProgram, graph: Graph) -> list[tuple[Node, str]]:
+    nodes = {handle: node for node in program.graph.nodes for handle in debug_handles(node)}
+    reasons = {nodes[handle]: reason for handle, reason in graph.kept_wide.items() if handle in nodes}
+    return [(node, f"it stays float32: {reason}") for node, reason in reasons.items()]
 
 
 def _beyond(target: Target, found: list[str]) -> list[str]:
@@ -108,6 +123,8 @@ BACKEND = Backend(
     describe=describe,
     reason_not_to_cross=reason_not_to_cross,
     targets=Targets(misfits, runtime_as),
+    encodings=encodings_for,
+    calibrate=keep_within_budget,
 )
 
 

@@ -11,7 +11,7 @@ from ptekit.backends.vulkan.ir import Layout
 from ptekit.backends.vulkan.ir.storage import TEXTURES
 from ptekit.backends.vulkan.target import Feature, Target
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.options import Options, boolean, items, option
+from ptekit.exir_ext.options import Options, boolean, items, module_names, option
 
 # The runtime would misread specs of these names as numbers. It needs neither: every tensor has its layout.
 _SPEC_KEYS = {"storage_type_override": "preferred_storage", "memory_layout_override": "preferred_packing"}
@@ -24,6 +24,12 @@ def _extents(value: Any) -> tuple[int, int, int]:
         raise ValueError("expected three positive whole numbers, as in 2048,2048,2048")
     width, height, depth = map(int, sizes)
     return width, height, depth
+
+
+def _fraction(value: Any) -> float:
+    if not 0 < float(value) <= 1:
+        raise ValueError("expected a number above 0 and up to 1, such as 1e-3")
+    return float(value)
 
 
 def _one_of(**names: str) -> Callable[[Any], str | None]:
@@ -64,6 +70,11 @@ class VulkanOptions(Options):
         (), parse_targets, f"the GPUs to fit, of {', '.join(FAMILIES)}, or files from `vulkaninfo --json`"
     )
 
+    float32_modules: tuple[str, ...] = option((), module_names, "modules that force_fp16 leaves in float32")
+    fp16_error_budget: float = option(
+        1e-2, _fraction, "with force_fp16 and calibration, the error allowed, over the largest output"
+    )
+
     def __post_init__(self) -> None:
         object.__setattr__(
             self, "texture_limits", self.texture_limits or _common_to(self.targets).texture_extents
@@ -78,6 +89,10 @@ class VulkanOptions(Options):
     @property
     def target(self) -> Target:
         return _target_for(self)
+
+    @property
+    def named_modules(self) -> tuple[str, ...]:
+        return (*super().named_modules, *self.float32_modules)
 
     def to_compile_specs(self) -> list[CompileSpec]:
         return [
@@ -105,8 +120,8 @@ def _target_for(options: VulkanOptions) -> Target:
         preferred = [Layout.BUFFER]
     elif options.memory_layout_override:
         preferred = [Layout[options.memory_layout_override.upper()]]
-    # Asking for float16 vouches for it, unless the devices are named.
-    vouched = {Feature.FLOAT16} if options.force_fp16 and not options.targets else set()
+    # Nothing is float16 unless the user asks or the model is. That vouches for it, if no device is named.
+    vouched = set() if options.targets else {Feature.FLOAT16}
     devices = _common_to(options.targets)
     return replace(
         devices,

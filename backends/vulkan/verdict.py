@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 from ptekit.backends.vulkan.ir import Graph, Weight
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.encoded import Encoded
 from ptekit.backends.vulkan.ops.indexing import INDEXING
 from ptekit.backends.vulkan.ops.lowering import NO_RULE, add_input, lower_node
 from ptekit.backends.vulkan.ops.movement import identity
@@ -19,8 +20,9 @@ from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.masks import keep_masks_in_textures
 from ptekit.backends.vulkan.passes.split import require_splittable
 from ptekit.backends.vulkan.target import Target
+from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight
 from ptekit.exir_ext.graph import programs
-from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
+from ptekit.exir_ext.graph.operators import CASTS, aten, aten_op, first_input
 from ptekit.exir_ext.torch_internals import has_symbolic_layout
 from ptekit.exir_ext.verdict import Refusal, Verdict
 
@@ -33,8 +35,12 @@ class Verdicts:
         self._wide = WideValues()
 
     def __call__(self, node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
-        if aten_op(node) not in RULES:
+        if aten_op(node) not in RULES and aten_op(node) is not dequantize:
             return Verdict(False, NO_RULE)
+        if reason := _objection_to_halves(node):
+            return Verdict(False, reason)
+        if aten_op(node) is dequantize:
+            return Verdict(True, "the call that reads it decodes it")
         if options.downcast_64_bit and self._wide.reach(node, constants):
             return Verdict(False, "it has int64 values that are known not to fit 32 bits")
         if _only_copies_int64(node):
@@ -46,9 +52,26 @@ class Verdicts:
         return self._by_likeness[likeness, options]
 
 
+def _objection_to_halves(node: Node) -> str | None:
+    """What `compute_in_float32` leaves is casts, at the edges of the program or as the model's own."""
+    reads = [] if aten_op(node) is dequantize else node.all_input_nodes
+    dtypes = {tensor.dtype for each in (node, *reads) for tensor in programs.tensors_of(each)}
+    if torch.bfloat16 in dtypes:
+        return "the runtime has no bfloat16 tensors"
+    if torch.float16 not in dtypes:
+        return None
+    if aten_op(node) not in CASTS or dtypes != {torch.float16, torch.float32}:
+        return "a call on float16 is lowered only if ptekit may first rewrite it for float32"
+    if node.meta["val"].dtype == torch.float16 and any(aten_op(user) in CASTS for user in node.users):
+        return "it rounds to float16 for a later cast, and the runtime may round otherwise"
+    return None
+
+
 def _likeness(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, ...] | None:
     """All that a rule can see of a call on tensors of fixed size. None for any other call."""
     values = [each.meta["val"] for each in (node, *node.all_input_nodes)]
+    if any(map(is_small_weight, node.all_input_nodes)):
+        return None
     if not all(isinstance(value, torch.Tensor) and not has_symbolic_layout(value) for value in values):
         return None
     tensors = tuple((value.shape, value.stride(), value.storage_offset(), value.dtype) for value in values)
@@ -81,6 +104,8 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
 
     def operand(read: Node) -> Any:
         value = read.meta["val"]
+        if is_small_weight(read):
+            return Encoded.of(read, operand)
         return Weight(tuple(value.shape), value.dtype) if read in constants else add_input(builder, read)
 
     try:
@@ -97,4 +122,8 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
         builder.approximate("int64 is narrowed to 32 bits (downcast_64_bit=False avoids it)")
     if options.force_fp16 and any(tensor.dtype == torch.float32 for tensor in programs.tensors_of(node)):
         builder.approximate("it may be computed in float16, as force_fp16 asks")
-    return Verdict(True, "the Vulkan backend lowers it", tuple(builder.approximations), tuple(builder.notes))
+    return Verdict(
+        True,
+        "the Vulkan backend lowers it",
+        *(tuple(dict.fromkeys(each)) for each in (builder.approximations, builder.notes)),
+    )

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from ptekit.exir_ext.executorch_internals import core_decompositions, unwrap_edge_operator
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten_op, result_index
-from ptekit.exir_ext.graph.programs import graphs
+from ptekit.exir_ext.graph.programs import depends_on_data, graphs
 from ptekit.exir_ext.graph.provenance import inherit
 from ptekit.exir_ext.torch_internals import (
     computing_shapes,
@@ -46,6 +46,16 @@ def decompose_if_opaque(program: ExportedProgram) -> None:
         retrace(program, core_decompositions())
     else:
         decompose_data_dependent(program)
+
+
+def decompose_remaining(program: ExportedProgram) -> None:
+    """For the calls that a backend took whole, and then could not keep, such as at a boundary."""
+    editor = None
+    for node in list(program.graph.nodes):
+        if not is_erased(node) and not depends_on_data(node) and (traced := definition(node, fully=True)):
+            inline(editor := editor or Editor(program), node, traced)
+    if editor:
+        editor.commit()
 
 
 def decompose_data_dependent(program: ExportedProgram) -> None:

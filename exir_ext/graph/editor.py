@@ -36,6 +36,7 @@ class Editor:
         self.input_specs = programs.input_specs(program)
         self.fake_mode = fake_mode_of(node.meta.get("val") for node in self.graph.nodes)
         self._added: dict[str, torch.Tensor] = {}
+        self._by_tensor: dict[int, Node] = {}
         self._taken_names = {node.name for node in self.graph.nodes} | {
             *program.constants,
             *program.state_dict,
@@ -78,6 +79,12 @@ class Editor:
         self.input_specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), node.name)
         self.constants[node] = self._added[node.name] = value
         return node
+
+    def constant_for(self, value: torch.Tensor, stem: str) -> Node:
+        """Like `add_constant`, but once for each tensor."""
+        if self._by_tensor.get(id(value)) not in self.constants:
+            self._by_tensor[id(value)] = self.add_constant(value, stem)
+        return self._by_tensor[id(value)]
 
     def replace(self, old: Node, new: Any) -> None:
         """Gives `old`'s readers a node or a number in its place, and erases it."""

@@ -9,6 +9,7 @@ from ptekit.exir_ext.graph.aliases import keep_values_from_before_assignments, m
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, may_alias_input, mutates
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
+from ptekit.exir_ext.graph.subclasses import unwrap_subclasses
 from ptekit.exir_ext.torch_internals import SpecViolationError, retrace, set_dialect
 
 # `name_(x, ...)` stores what `name(x, ...)` returns.
@@ -29,6 +30,7 @@ def functionalize(program: ExportedProgram) -> None:
     """In place. Most models only overwrite fresh tensors, and are spared PyTorch's slow retrace."""
     if program.dialect != "TRAINING":
         return
+    unwrap_subclasses(program)
     editor = Editor(program)
     changed = False
     if any(mutates(node) for graph in graphs(program) for node in graph.nodes):

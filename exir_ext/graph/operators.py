@@ -14,6 +14,7 @@ from ptekit.exir_ext.executorch_internals import edge_operator, unwrap_edge_oper
 from ptekit.exir_ext.torch_internals import is_composite, schema_of
 
 aten = torch.ops.aten
+CASTS = (aten._to_copy.default, aten.to.dtype, aten.to.dtype_layout, aten.to.device)
 
 # The edge dialect's forms that take a dim order in place of a memory format.
 _DIM_ORDER_FORMS = {

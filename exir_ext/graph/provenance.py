@@ -12,6 +12,7 @@ from torch.fx.traceback import NodeSource, NodeSourceAction
 from ptekit.exir_ext.graph.operators import aten_op, display_name
 
 _ABSORBED_HANDLES = "ptekit_absorbed_handles"
+_APPROXIMATION = "ptekit_approximation"
 _INHERITED = (
     *("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom"),
     *("debug_handle", _ABSORBED_HANDLES, "delegation_tag"),
@@ -34,6 +35,15 @@ def absorb(node: Node, *fused: Node) -> None:
     """Records that `node` now does the work of other nodes too."""
     handles = {handle for source in (node, *fused) for handle in debug_handles(source)}
     node.meta[_ABSORBED_HANDLES] = tuple(sorted(handles))
+
+
+def approximate(node: Node, description: str) -> None:
+    """For the report, wherever the call ends up. PyTorch's retracing keeps `meta["custom"]`."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), _APPROXIMATION: description}
+
+
+def approximations_of(node: Node) -> list[str]:
+    return list(filter(None, [node.meta.get("custom", {}).get(_APPROXIMATION)]))
 
 
 def debug_handles(node: Node) -> tuple[int, ...]:

@@ -34,6 +34,19 @@ class Approximation:
     source: str
 
 
+@dataclass(frozen=True)
+class StoredWeight:
+    name: str
+    # Those whose calls read it. A tied weight has several.
+    modules: tuple[str, ...]
+    encoding: str
+    bytes: int
+    # The root mean square of what it lost, over its own. None if it came quantized.
+    error: float | None
+    # Why it has not the encoding that was asked for.
+    note: str = ""
+
+
 @dataclass
 class Findings:
     partitions: list[Partition] = field(default_factory=list)
@@ -51,3 +64,5 @@ class Findings:
     obstacle: str | None = None
     # Of all the partitions together. Known once they are compiled.
     needs: DeviceNeeds | None = None
+    # Listed if any are small.
+    weights: list[StoredWeight] = field(default_factory=list)

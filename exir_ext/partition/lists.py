@@ -17,9 +17,9 @@ def objection(node: Node, options: Options) -> str | None:
     """Why the lists keep a call on the CPU, if they do."""
     if not isinstance(aten_op(node), OpOverload):
         return None
-    if listed := _listed_module(node, options.nn_module_blocklist):
+    if listed := listed_module(node, options.nn_module_blocklist):
         return f"nn_module_blocklist has {listed}"
-    if options.nn_module_allowlist is not None and not _listed_module(node, options.nn_module_allowlist):
+    if options.nn_module_allowlist is not None and not listed_module(node, options.nn_module_allowlist):
         return "its module is not in nn_module_allowlist"
     if not options.operator_blocklist and options.operator_allowlist is None:
         return None
@@ -45,9 +45,9 @@ def pin_listed(graph: Graph, options: Options) -> None:
 
 def unmatched_modules(graphs: Iterable[Graph], options: Options) -> list[str]:
     """The listed modules that the model does not have, which are likely typing mistakes."""
-    unmatched = [*options.nn_module_blocklist, *(options.nn_module_allowlist or ())]
+    unmatched = list(options.named_modules)
     for node in (node for graph in graphs for node in graph.nodes):
-        unmatched = [entry for entry in unmatched if not _listed_module(node, [entry])]
+        unmatched = [entry for entry in unmatched if not listed_module(node, [entry])]
     return unmatched
 
 
@@ -69,7 +69,7 @@ def _listed_operator(names: Sequence[str], entries: Sequence[str]) -> str | None
     return next((entry for entry in entries for name in names if _is_within(name, entry)), None)
 
 
-def _listed_module(node: Node, entries: Sequence[str]) -> str | None:
+def listed_module(node: Node, entries: Sequence[str]) -> str | None:
     for entry in entries:
         for path, kind in modules(node):
             if _is_within(path, entry) or kind == entry or kind.endswith(f".{entry}"):

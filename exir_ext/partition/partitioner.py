@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.backend import Backend
+from ptekit.exir_ext.encodings.on_cpu import use_quantized_kernels
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.aliases import check_inputs_are_distinct
 from ptekit.exir_ext.graph.decompose import is_decomposable
@@ -69,6 +70,8 @@ class SharedPartitioner(Partitioner):
             verdict = self._judge.verdict(node, constants)
             return None if verdict.accepted else verdict.reason
 
+        use_quantized_kernels(program, reason_for_cpu)
+        constants |= programs.constants(program)
         mend_cpu_calls(program, reason_for_cpu)
         store_densely(program)
         return program
@@ -82,12 +85,12 @@ class SharedPartitioner(Partitioner):
         # Strides are not final yet. Where channels-last tensors may arise, `partition` could refuse anything.
         if any(map(_is_channels_last, outside)) or any(map(_asks_for_channels_last, verdicts)):
             return [], None
-        needed_apart = set(map(aten_op, outside))
-        if not self.backend.passes_sizes:
+        plan = self._judge.plan(ep, verdicts, may_edit=False)
+        refused = [node for node, verdict in plan.verdicts.items() if not verdict.accepted]
+        needed_apart = set(map(aten_op, (*outside, *refused)))
+        if refused and not self.backend.passes_sizes:
             # Which sizes would cross a boundary is not settled until the rest is decomposed.
-            plan = self._judge.plan(ep, verdicts, may_edit=False)
-            if not all(verdict.accepted for verdict in plan.verdicts.values()):
-                needed_apart |= {aten_op(node) for node in verdicts if touches_sizes(node)}
+            needed_apart |= {aten_op(node) for node in verdicts if touches_sizes(node)}
         whole = dict.fromkeys(map(aten_op, verdicts))
         return [
             op for op in whole if op not in needed_apart and is_decomposable(op) and not may_return_view(op)

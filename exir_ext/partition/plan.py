@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from ptekit.exir_ext.backend import Backend
 from ptekit.exir_ext.device import Device, target_device
+from ptekit.exir_ext.encodings.operators import is_small_weight
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.decompose import definition, inline
@@ -163,11 +164,18 @@ class Judge:
 
 
 def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> Plan:
+    # A small weight is decoded where it is read, or it would cross a boundary as floats on every call.
+    pairs = {node: next(iter(node.users)) for node in verdicts if is_small_weight(node)}
+    verdicts = verdicts | {
+        node: verdicts[reader] for node, reader in pairs.items() if not verdicts[reader].accepted
+    }
+    followers = {
+        node for node, reader in pairs.items() if verdicts[node].accepted == verdicts[reader].accepted
+    }
     accepted = {node for node, verdict in verdicts.items() if verdict.accepted}
     accepted |= {user for node in accepted for user in node.users if is_getitem(user)}
     steps: list[Step] = []
-    verdicts = dict(verdicts)
-    for step in schedule(graph, accepted):
+    for step in schedule(graph, accepted, followers):
         if isinstance(step, list) and not any(map(programs.tensors_of, step)):
             verdicts |= dict.fromkeys(step, Verdict(False, "sizes alone are not worth a partition"))
             steps += step

@@ -1,7 +1,7 @@
 """What runs where, and why."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import asdict
 from typing import Any
@@ -10,18 +10,23 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ptekit.exir_ext.encodings.layers import weight_name
+from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import aten_op, display_name, is_getitem
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
-from ptekit.exir_ext.graph.provenance import module_path, source_line
+from ptekit.exir_ext.graph.provenance import approximations_of, module_path, source_line
 from ptekit.exir_ext.graph.sizes import upper_bound
-from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Findings, Partition
+from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Findings, Partition, StoredWeight
 from ptekit.exir_ext.partition.plan import Plan
 from ptekit.exir_ext.partition.report_text import report_text
 from ptekit.exir_ext.safeguards.cpu_calls import remaining_faults
+from ptekit.exir_ext.transforms.constant_folding import WIDENED
 from ptekit.exir_ext.wording import counted
 
 _REFUSALS = "ptekit_refusals"
+_WIDENED = "it reads bytes that are no plain weight of a layer, so they are stored as floats"
 
 
 class Report(Findings):
@@ -37,6 +42,30 @@ class Report(Findings):
                 verdict = plan.verdicts[node]
                 self.approximations += [_finding(method, node, text) for text in verdict.approximations]
                 self.notes += [_finding(method, node, text) for text in verdict.notes]
+                self._add_rewritten(method, node)
+
+    def add_notes(self, method: str, notes: Iterable[tuple[Node, str]]) -> None:
+        self.notes += [_finding(method, *note) for note in notes]
+
+    def add_small_weights(self, program: ExportedProgram) -> None:
+        """Those that it came with. Any that are listed already stay as they are."""
+        constants, specs = programs.constants(program), programs.input_specs(program)
+        listed = {module for weight in self.weights for module in weight.modules}
+        readers: dict[Any, list[Node]] = defaultdict(list)
+        for node in program.graph.nodes:
+            if packed_in(node, constants):
+                readers[node.args[0]].append(node)
+        for nodes in readers.values():
+            modules, packed = tuple(dict.fromkeys(map(module_path, nodes))), packed_in(nodes[0], constants)
+            if packed and not listed.issuperset(modules):
+                name = weight_name(nodes[0], specs)
+                self.weights.append(StoredWeight(name, modules, packed.encoding, packed.bytes, None))
+
+    def _add_rewritten(self, method: str, node: Node) -> None:
+        """What transforms have done to a call, wherever it runs."""
+        self.approximations += [_finding(method, node, text) for text in approximations_of(node)]
+        if any(WIDENED in read.meta for read in node.all_input_nodes):
+            self.notes.append(_finding(method, node, _WIDENED))
 
     def add_partition(self, method: str, backend: str, nodes: Iterable[Node], *crossing: int) -> None:
         names = (_name(node) for node in nodes if node.op == "call_function" and not is_getitem(node))
@@ -44,14 +73,16 @@ class Report(Findings):
 
     def add_cpu_operators(self, method: str, nodes: Iterable[Node]) -> None:
         """Lists those of the outer program's nodes that compute tensors."""
-        self.cpu_operators += [
-            CpuOperator(method, _name(node), _reason(node), module_path(node), source_line(node))
-            for node in nodes
-            if node.op == "call_function"
-            and tensors_of(node)
-            and not is_getitem(node)
-            and not _is_delegate(node)
-        ]
+        for node in nodes:
+            if (
+                node.op == "call_function"
+                and tensors_of(node)
+                and not (is_getitem(node) or _is_delegate(node))
+            ):
+                self.cpu_operators.append(
+                    CpuOperator(method, _name(node), _reason(node), module_path(node), source_line(node))
+                )
+                self._add_rewritten(method, node)
 
     def add_kernel_faults(
         self, method: str, program: ExportedProgram, delegated: Container[Node] = ()

@@ -3,13 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Findings, Partition
+from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Findings, Partition, StoredWeight
 from ptekit.exir_ext.wording import counted, readable_size
 
 # A heading, and a finding that goes under it.
 Finding = tuple[str, Approximation | CpuOperator]
 
 _MODULES_NAMED = 3
+_WEIGHTS_LISTED = 12
 
 
 def report_text(report: Findings, detailed: bool) -> str:
@@ -25,6 +26,7 @@ def report_text(report: Findings, detailed: bool) -> str:
         *_grouped(_by_description(report.approximations), detailed),
         *([f"notes           {len(report.notes)}"] if report.notes else []),
         *_grouped(_by_description(report.notes), detailed),
+        *_weights(report.weights, detailed),
         *([f"transfers       {len(report.transfers)} per call"] if report.transfers else []),
         *(
             f"  {item.bytes} bytes, {item.source} to {item.destination}: {item.cause}"
@@ -45,6 +47,24 @@ def _partition(partition: Partition) -> Iterator[str]:
     crossing = "".join(f", {readable_size(size)} {way}" for size, way in sizes if size is not None)
     yield f"  {partition.backend} in {partition.method}: {counted(operators.total(), 'operator')}{crossing}"
     yield "      " + ", ".join(f"{count} x {name}" for name, count in operators.most_common())
+
+
+def _weights(weights: list[StoredWeight], detailed: bool) -> Iterator[str]:
+    """Each of them or, of many, a line for each encoding with the one that lost most."""
+    if not weights:
+        return
+    yield f"weights         {len(weights)}, in {readable_size(sum(each.bytes for each in weights))}"
+    groups = defaultdict(list)
+    for position, weight in enumerate(weights):
+        is_alone = detailed or len(weights) <= _WEIGHTS_LISTED
+        groups[position if is_alone else (weight.encoding, weight.note)].append(weight)
+    for group in groups.values():
+        worst, size = max(group, key=lambda each: each.error or 0), sum(each.bytes for each in group)
+        label = f"{worst.name}: " if len(group) == 1 else f"{len(group)} x "
+        text = f"{label}{worst.encoding}, {readable_size(size)}"
+        if worst.error:
+            text += f", error {worst.error:.1e}" + f" at most, in {worst.name}" * (len(group) > 1)
+        yield f"  {text}{worst.note and f' ({worst.note})'}"
 
 
 def _by_description(approximations: list[Approximation]) -> list[Finding]:

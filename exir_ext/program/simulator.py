@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.channels import record_value
 from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.executorch_internals import quantized_operators
 from ptekit.exir_ext.pte.files import PteFile, external_key
 from ptekit.exir_ext.running import LoadedPayload, LoadingRunner, PayloadRunner
 from ptekit.exir_ext.torch_internals import schema_of
@@ -69,6 +70,9 @@ class SimulatedMethod:
             self._store(indices[1], values[0])
             return
         namespace, name = operator.name.split("::")
+        if namespace == "quantized_decomposed":
+            self._call_quantized(name, operator.overload, indices)
+            return
         op = getattr(getattr(getattr(torch.ops, namespace), name), operator.overload or "default")
         parameters = schema_of(op).arguments
         if not schema_of(op).is_mutable:
@@ -94,6 +98,19 @@ class SimulatedMethod:
             targets = self._values[index].items if isinstance(aside[name], list) else [index]
             for target, result in zip(targets, tree_leaves(aside[name]), strict=True):
                 self._store(target, result)
+
+    def _call_quantized(self, name: str, overload: str, indices: Sequence[int]) -> None:
+        """By its plain form. The `out` form is the runtime's kernel, which aborts where it would resize."""
+        op = getattr(
+            getattr(quantized_operators(), name),
+            overload.lower().removesuffix("out").rstrip("_") or "default",
+        )
+        given = zip(schema_of(op).arguments, map(self._read, indices), strict=False)
+        results = tree_leaves(
+            op(**(args := {parameter.name: _decode(parameter, value) for parameter, value in given}))
+        )
+        for index, result in zip(indices[len(args) :], results, strict=False):
+            self._store(index, result)
 
     def _load_delegate(self, delegate: Any) -> LoadedPayload:
         if delegate.id not in self._runners:

@@ -33,7 +33,9 @@ from ptekit.exir_ext.transforms import drop_dead_code
 HELD_STATE = "ptekit_held_state"
 
 
-def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge, report: Report) -> ExportedProgram:
+def splice_delegates(
+    program: ExportedProgram, plan: Plan, judge: Judge, report: Report, method: str
+) -> ExportedProgram:
     """A new program, with a delegate call for each partition. `program` is used up."""
     boundaries = iter([plan.boundary(partition) for partition in plan.partitions])
     values, specs = programs.weights(program), programs.input_specs(program)
@@ -54,7 +56,7 @@ def splice_delegates(program: ExportedProgram, plan: Plan, judge: Judge, report:
 
         last_handle += 1
         name = f"lowered_{judge.backend.name}_{last_handle}"
-        program.graph_module.add_module(name, _compile(partition, judge, results, report))
+        program.graph_module.add_module(name, _compile(partition, judge, results, report, method))
         module = graph.create_node("get_attr", name)
         arguments = (module, *(copies[read] for read in inputs))
         call = graph.create_node("call_function", executorch_call_delegate, arguments, name=f"call_{name}")
@@ -134,12 +136,13 @@ def _extract(
 
 
 def _compile(
-    partition: ExportedProgram, judge: Judge, results: list[Node], report: Report
+    partition: ExportedProgram, judge: Judge, results: list[Node], report: Report, method: str
 ) -> LoweredBackendModule:
     state = state_names(partition) if judge.backend.holds_state else []
     compiled = judge.backend.details.build(partition, judge.options)
     if isinstance(compiled, Compiled):
         report.warnings += compiled.warnings
+        report.add_notes(method, compiled.notes)
         if compiled.needs:
             report.needs = compiled.needs | (report.needs or compiled.needs)
     module = LoweredBackendModule(

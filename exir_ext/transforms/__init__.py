@@ -10,9 +10,12 @@ from ptekit.exir_ext.transforms.constant_folding import fold_constants
 from ptekit.exir_ext.transforms.conv_clamp import fuse_conv_with_clamp
 from ptekit.exir_ext.transforms.dead_code import drop_dead_code
 from ptekit.exir_ext.transforms.gelu import fuse_tanh_gelu
+from ptekit.exir_ext.transforms.half_precision import compute_in_float32
 from ptekit.exir_ext.transforms.linear import addmm_to_linear
 from ptekit.exir_ext.transforms.local_scalar_dense import remove_local_scalar_dense
 from ptekit.exir_ext.transforms.mean import mean_to_sum_div
+from ptekit.exir_ext.transforms.quantized_activations import adopt_quantized_activations
+from ptekit.exir_ext.transforms.quantized_weights import adopt_quantized_weights
 from ptekit.exir_ext.transforms.rms_norm import fuse_rms_norm
 from ptekit.exir_ext.transforms.transform import Transform, apply_transforms
 from ptekit.exir_ext.transforms.views import fuse_views
@@ -20,7 +23,10 @@ from ptekit.exir_ext.transforms.views import fuse_views
 __all__ = [
     "Transform",
     "addmm_to_linear",
+    "adopt_quantized_activations",
+    "adopt_quantized_weights",
     "apply_transforms",
+    "compute_in_float32",
     "drop_dead_code",
     "fold_batch_norm",
     "fold_constants",

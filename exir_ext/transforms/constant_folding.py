@@ -14,6 +14,9 @@ from ptekit.exir_ext.transforms.transform import Transform
 # Folding may turn int8 weights into float32, and make small tables, but must not bloat the file.
 _GROWTH_FACTOR = 4
 _GROWTH_BYTES = 4 << 20
+_WORTH_A_NOTE = 1024
+# The meta key of a constant that was bytes in the model, and is wider now.
+WIDENED = "ptekit_widened"
 
 
 @Transform
@@ -29,9 +32,23 @@ def fold_constants(editor: Editor) -> None:
         args, kwargs = map_arg((node.args, node.kwargs), editor.constants.__getitem__)
         with torch.no_grad():
             value = node.target(*args, **kwargs)
+        widens = _widens_integers(editor, node)
         for result in _results(node):
             tensor = value[result.args[1]] if is_getitem(result) else value
-            editor.replace(result, editor.add_constant(_storable(tensor), result.name))
+            folded = editor.add_constant(_storable(tensor), result.name)
+            if widens:
+                folded.meta[WIDENED] = True
+            editor.replace(result, folded)
+
+
+def _widens_integers(editor: Editor, node: Node) -> bool:
+    def is_bytes(read: Node) -> bool:
+        value = editor.constants[read]
+        return value.dtype in (torch.int8, torch.uint8) and value.numel() >= _WORTH_A_NOTE
+
+    return tensors_of(node)[0].element_size() > 1 and any(
+        WIDENED in read.meta or is_bytes(read) for read in node.all_input_nodes
+    )
 
 
 def _results(node: Node) -> list[Node]:

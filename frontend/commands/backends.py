@@ -15,6 +15,7 @@ from ptekit.frontend.scaffold import scaffold
 def backends() -> Result:
     """Lists each backend and its options."""
     from ptekit.exir_ext.options import as_text
+    from ptekit.exir_ext.quantization.recipe import Recipe
 
     data: list[dict[str, Any]] = []
     lines = []
@@ -43,6 +44,8 @@ def backends() -> Result:
                 f" (default: {as_text(option['default'])})" if option["default"] not in (None, ()) else ""
             )
             lines.append(f"  {option['name']:<22}{option['description']}{default}")
+    lines.append("with --quantize, for any backend:")
+    lines += [f"  {each.name:<22}{each.metadata['description']}" for each in fields(Recipe) if each.metadata]
     return Result(data, "\n".join(lines))
 
 

@@ -9,7 +9,14 @@ import click
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.frontend.commands.flags import MODEL_HELP, lowering_flags, model_flags, read_model, read_options
+from ptekit.frontend.commands.flags import (
+    MODEL_HELP,
+    lowering_flags,
+    model_flags,
+    read_calibration,
+    read_model,
+    read_options,
+)
 from ptekit.frontend.commands.result import Result, prints_result
 from ptekit.frontend.files import check_outputs, data_path
 
@@ -31,11 +38,14 @@ def export(
     model: str,
     inputs: Sequence[str],
     random_weights: bool,
+    dtype: str | None,
+    calibrate: Path | None,
     output: Path,
     backends: Sequence[str],
     options: Sequence[str],
     io: str,
     yamls: Sequence[Path],
+    quantize: str | None,
     require_full: bool,
     samples: Path | None,
     dump: Path | None,
@@ -43,14 +53,15 @@ def export(
 ) -> Result:
     """Lowers MODEL and writes the program."""
     start = time.perf_counter()
-    sources = [Path(model), Path(model.rpartition(":")[0]), *yamls]
+    sources = [Path(model), Path(model.rpartition(":")[0]), *yamls, *filter(None, [calibrate])]
     check_outputs([output, samples], sources)
-    settings = read_options(options, backends)
+    settings = read_options(options, backends, quantize)
 
     from ptekit.frontend.lowering import lower
     from ptekit.frontend.samples import samples_file
 
-    loaded = read_model(model, inputs, random_weights)
+    calibration = read_calibration(calibrate)
+    loaded = read_model(model, inputs, random_weights, dtype)
     lowered = lower(
         loaded.source,
         loaded.example_inputs,
@@ -60,6 +71,8 @@ def export(
         io,
         kernel_yaml=yamls,
         dump=dump,
+        quantize=quantize,
+        calibration=calibration,
     )
     report = lowered.report
     if random_weights:
@@ -80,7 +93,9 @@ def export(
     from ptekit.frontend.verification import verify
 
     try:
-        verification = verify(output, loaded.source, loaded.example_inputs, loaded.dynamic_shapes)
+        verification = verify(
+            output, loaded.source, loaded.example_inputs, loaded.dynamic_shapes, calibration=calibration
+        )
     except PtekitError as error:
         return Result(data, text, error)
     return Result(
@@ -96,20 +111,32 @@ def explain(
     model: str,
     inputs: Sequence[str],
     random_weights: bool,
+    dtype: str | None,
+    calibrate: Path | None,
     backends: Sequence[str],
     options: Sequence[str],
     io: str,
     yamls: Sequence[Path],
+    quantize: str | None,
     require_full: bool,
 ) -> Result:
     """Shows what of MODEL would run where, and why. It compiles and writes nothing."""
-    settings = read_options(options, backends)
+    settings = read_options(options, backends, quantize)
 
     from ptekit.frontend import lowering
 
-    loaded = read_model(model, inputs, random_weights)
+    calibration = read_calibration(calibrate)
+    loaded = read_model(model, inputs, random_weights, dtype)
     report = lowering.explain(
-        loaded.source, loaded.example_inputs, backends, settings, loaded.dynamic_shapes, io, kernel_yaml=yamls
+        loaded.source,
+        loaded.example_inputs,
+        backends,
+        settings,
+        loaded.dynamic_shapes,
+        io,
+        kernel_yaml=yamls,
+        quantize=quantize,
+        calibration=calibration,
     )
     failure = PtekitError(f"the export would fail: {report.obstacle}") if report.obstacle else None
     return Result(

@@ -20,6 +20,9 @@ Command = Callable[..., Any]
 MODEL_HELP = """MODEL is FILE.pt2, FILE.py:FUNCTION (which returns a module and a tuple of example inputs),
 timm:NAME, torchvision:NAME or hf:NAME."""
 
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_DTYPES |= {name: name for name in _DTYPES.values()}
+
 
 def _together(*flags: Callable[[Command], Command]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
@@ -36,6 +39,17 @@ model_flags = _together(
         "--input", "inputs", multiple=True, metavar="SHAPE:DTYPE", help="One per input: 1x3x224x224:float32."
     ),
     click.option("--random-weights", is_flag=True, help="Build a hub model without downloading its weights."),
+    click.option(
+        "--dtype",
+        type=click.Choice(list(_DTYPES)),
+        help="Convert a hub model and its inputs. By default, float32.",
+    ),
+    click.option(
+        "--calibrate",
+        type=Path,
+        metavar="FILE",
+        help="Typical inputs, for --quantize and force_fp16: .pt, .npy, .npz, or a samples file.",
+    ),
 )
 lowering_flags = _together(
     click.option(
@@ -59,19 +73,33 @@ lowering_flags = _together(
         metavar="FILE",
         help="Your own CPU kernels, as in functions.yaml.",
     ),
+    click.option("--quantize", metavar="int8|int4|fp16", help="Store the weights of layers in fewer bits."),
     click.option("--require-full", is_flag=True, help="Fail if any operator stays on the CPU."),
 )
 
 
-def read_model(model: str, inputs: Sequence[str], random_weights: bool) -> Model:
+def read_model(model: str, inputs: Sequence[str], random_weights: bool, dtype: str | None = None) -> Model:
+    import torch
+
     from ptekit.frontend.input_specs import InputSpec
     from ptekit.frontend.models import load_model
 
     announce(f"loading {model}")
-    return load_model(model, [InputSpec.parse(text) for text in inputs], pretrained=not random_weights)
+    specs = [InputSpec.parse(text) for text in inputs]
+    return load_model(
+        model, specs, pretrained=not random_weights, dtype=getattr(torch, _DTYPES[dtype]) if dtype else None
+    )
 
 
-def read_options(options: Sequence[str], backends: Sequence[str]) -> dict[str, str]:
+def read_calibration(path: Path | None) -> list[Any] | None:
+    from ptekit.frontend.calibration_files import load_calibration
+
+    return None if path is None else load_calibration(path)
+
+
+def read_options(
+    options: Sequence[str], backends: Sequence[str], quantize: str | None = None
+) -> dict[str, str]:
     """Checks them too, so that a mistake shows before the model is downloaded."""
     settings: dict[str, str] = {}
     for text in options:
@@ -82,6 +110,8 @@ def read_options(options: Sequence[str], backends: Sequence[str]) -> dict[str, s
             raise UsageError(f"option {key} is given twice: separate the items of a list with commas")
 
     from ptekit.exir_ext.options import parse_for_each
+    from ptekit.exir_ext.quantization.recipe import Recipe
 
-    parse_for_each([load_backend(name).options for name in backends], settings)
+    _, rest = Recipe.take_from(quantize, settings)
+    parse_for_each([load_backend(name).options for name in backends], rest)
     return settings

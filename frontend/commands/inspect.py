@@ -11,20 +11,21 @@ from ptekit.frontend.files import check_outputs, write_atomically
 @click.argument("program", type=Path, metavar="FILE.pte")
 @click.option("--html", type=Path, metavar="OUT.html", help="Also write a page with pictures of the program.")
 @click.option("--calls", is_flag=True, help="List every call, those inside delegates too.")
+@click.option("--weights", is_flag=True, help="List the bytes of every weight and module.")
 @click.option(
     "--target",
     metavar="NAME",
     help="Fail unless it fits this family of GPUs, or file from `vulkaninfo --json`.",
 )
 @prints_result
-def inspect(program: Path, html: Path | None, calls: bool, target: str | None) -> Result:
+def inspect(program: Path, html: Path | None, calls: bool, weights: bool, target: str | None) -> Result:
     """Describes any ExecuTorch program, and checks its delegates. It runs nothing from the file."""
     check_outputs([html], inputs=[program])
 
     from ptekit.frontend import inspection
 
     found = inspection.inspect(program, target=target)
-    text = found.text(calls=calls)
+    text = found.text(calls=calls, weights=weights)
     if html:
         write_atomically(html, found.html().encode(errors="replace"))
         text += f"\nwrote {html}"

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from ptekit.frontend.commands.flags import MODEL_HELP, model_flags, read_model
+from ptekit.frontend.commands.flags import MODEL_HELP, model_flags, read_calibration, read_model
 from ptekit.frontend.commands.result import Result, prints_result
 
 
@@ -29,6 +29,8 @@ def verify(
     model: str,
     inputs: Sequence[str],
     random_weights: bool,
+    dtype: str | None,
+    calibrate: Path | None,
     method: str | None,
     data: Path | None,
     rtol: float | None,
@@ -41,7 +43,8 @@ def verify(
 
     # A bad file shows before the model is downloaded.
     PteFile.open(program)
-    loaded = read_model(model, inputs, random_weights)
+    calibration = read_calibration(calibrate)
+    loaded = read_model(model, inputs, random_weights, dtype)
     result = verification.verify(
         program,
         loaded.source,
@@ -52,5 +55,6 @@ def verify(
         rtol=rtol,
         atol=atol,
         target=target,
+        calibration=calibration,
     )
     return Result(result.as_dict(), str(result), result.error)

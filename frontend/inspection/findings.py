@@ -7,6 +7,9 @@ from typing import Any
 
 from ptekit.exir_ext.payload_facts import PayloadFacts
 
+# Of the modules whose bytes are added up.
+_DEEPEST = 16
+
 
 @dataclass(frozen=True)
 class Value:
@@ -78,6 +81,14 @@ class ExternalData:
 
 
 @dataclass(frozen=True)
+class NamedWeight:
+    name: str
+    # Of its parts, such as integers and scales.
+    dtypes: list[str]
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Contents:
     file: str
     size_bytes: int
@@ -88,6 +99,17 @@ class Contents:
     # If one was asked about, and where the delegates are beyond it.
     target: str | None = None
     misfits: Sequence[str] = ()
+    # Those that delegates name, the largest first. What several share is counted for the first.
+    weights: Sequence[NamedWeight] = ()
+
+    @property
+    def module_bytes(self) -> dict[str, int]:
+        """Of the weights in each module, and in those inside it."""
+        sizes: Counter[str] = Counter()
+        for weight in self.weights:
+            path = weight.name.split(".")[:-1][:_DEEPEST]
+            sizes.update({".".join(path[: depth + 1]): weight.bytes for depth in range(len(path))})
+        return dict(sizes.most_common())
 
     @property
     def problems(self) -> list[str]:
@@ -110,4 +132,4 @@ class Contents:
         data = asdict(self)
         for entry, method in zip(data["methods"], self.methods, strict=True):
             entry["cpu_operators"] = method.cpu_operators
-        return {**data, "problems": self.problems}
+        return {**data, "module_bytes": self.module_bytes, "problems": self.problems}

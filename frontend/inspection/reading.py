@@ -1,7 +1,7 @@
 """Gathers the findings from a file."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -15,7 +15,7 @@ from ptekit.exir_ext.pte.files import PteFile, external_key, read_data_file
 from ptekit.exir_ext.pte.flatbuffer import Damaged
 from ptekit.frontend.discovery import backend_for
 from ptekit.frontend.files import data_path
-from ptekit.frontend.inspection.findings import Delegate, ExternalData, Method
+from ptekit.frontend.inspection.findings import Delegate, ExternalData, Method, NamedWeight
 from ptekit.frontend.inspection.result import Inspection
 from ptekit.frontend.inspection.steps import describe_value, device_name, list_steps
 
@@ -36,9 +36,9 @@ def inspect(path: str | os.PathLike[str], *, target: str | os.PathLike[str] | No
     values = (value.val for plan in file.program.execution_plan for value in plan.values)
     keys += filter(None, map(external_key, values))
     outside = [key for key in dict.fromkeys(keys) if key not in file.named_data]
-    found = Inspection(
-        os.fspath(path), file.size, _sizes(file, delegates), methods, _find_data(Path(path), outside)
-    )
+    data, outer_sizes = _find_data(Path(path), outside)
+    weights = _weights(delegates, {key: len(blob) for key, blob in file.named_data.items()} | outer_sizes)
+    found = Inspection(os.fspath(path), file.size, _sizes(file, delegates), methods, data, weights=weights)
     if target is None:
         return found
     return replace(found, target=os.fspath(target), misfits=_misfits(file, os.fspath(target)))
@@ -119,13 +119,23 @@ def _sizes(file: PteFile, delegates: list[Delegate]) -> dict[str, int]:
     return {use: size for use, size in sizes.most_common() if size > 0}
 
 
-def _find_data(program: Path, keys: list[str]) -> ExternalData:
-    """Looks first in the file of the program's own name, then in each `.ptd` beside it."""
-    missing, files = dict.fromkeys(keys), {}
+def _weights(delegates: list[Delegate], sizes: dict[str, int]) -> list[NamedWeight]:
+    """`sizes` are those of the blobs, by key. It is used up."""
+    bytes_by_dtype: dict[str, Counter[str]] = defaultdict(Counter)
+    for part in (part for delegate in delegates if delegate.facts for part in delegate.facts.weights):
+        if part.key in sizes:
+            bytes_by_dtype[part.name][part.dtype] += sizes.pop(part.key)
+    found = (NamedWeight(name, list(parts), parts.total()) for name, parts in bytes_by_dtype.items())
+    return sorted(found, key=lambda weight: -weight.bytes)
+
+
+def _find_data(program: Path, keys: list[str]) -> tuple[ExternalData, dict[str, int]]:
+    """Looks first in the file of the program's own name, then in each `.ptd` beside it. Gives sizes too."""
+    sizes, files = dict[str, int](), {}
     for path in [data_path(program), *sorted(program.parent.glob("*.ptd"))] if keys else ():
         with suppress(UsageError):
-            blobs = read_data_file(path) if missing else {}
-            if found := [key for key in missing if key in blobs]:
-                files[str(path)] = sum(len(blobs[key]) for key in found)
-                missing = {key: None for key in missing if key not in blobs}
-    return ExternalData(keys, files, list(missing))
+            blobs = read_data_file(path) if len(sizes) < len(keys) else {}
+            if found := {key: len(blobs[key]) for key in keys if key in blobs and key not in sizes}:
+                files[str(path)] = sum(found.values())
+                sizes |= found
+    return ExternalData(keys, files, [key for key in keys if key not in sizes]), sizes

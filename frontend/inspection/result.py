@@ -6,8 +6,8 @@ from ptekit.frontend.inspection.text import inspection_text
 
 
 class Inspection(Contents):
-    def text(self, *, calls: bool = False) -> str:
-        return inspection_text(self, calls)
+    def text(self, *, calls: bool = False, weights: bool = False) -> str:
+        return inspection_text(self, calls, weights)
 
     def html(self) -> str:
         """One page that needs no other file, and has no script."""

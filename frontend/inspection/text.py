@@ -6,13 +6,14 @@ from typing import Any
 from ptekit.exir_ext.wording import counted, readable_size
 from ptekit.frontend.inspection.findings import Contents, Delegate, ExternalData, Method
 
-_MISFITS_LISTED = 5
+_MISFITS_LISTED = _WEIGHTS_LISTED = 5
 
 
-def inspection_text(found: Contents, calls: bool) -> str:
+def inspection_text(found: Contents, calls: bool, weights: bool) -> str:
     lines = [f"{found.file}: {readable_size(found.size_bytes)}"]
     lines += [f"  {readable_size(size):>12}  {use}" for use, size in found.sizes.items()]
     lines.append(f"data files      {data_text(found.external_data)}")
+    lines += _weight_lines(found, None if weights else _WEIGHTS_LISTED)
     for method in found.methods:
         lines += [
             f"method          {method.name}",
@@ -35,6 +36,19 @@ def inspection_text(found: Contents, calls: bool) -> str:
             *(f"  {each}" for each in found.problems),
         ]
     )
+
+
+def _weight_lines(found: Contents, most: int | None) -> Iterator[str]:
+    rows = {
+        "by weight": [(f"{each.name} ({', '.join(each.dtypes)})", each.bytes) for each in found.weights],
+        "by module": list(found.module_bytes.items()),
+    }
+    for heading, sizes in rows.items():
+        if sizes:
+            yield f"{heading:<16}{len(sizes)}" + ", which --weights lists. The largest:" * (
+                sizes[:most] != sizes
+            )
+            yield from (f"  {readable_size(size):>12}  {label}" for label, size in sizes[:most])
 
 
 def data_text(data: ExternalData) -> str:

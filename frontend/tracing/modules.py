@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -61,6 +62,12 @@ def trace_module(
         warnings.append(f"the program is not valid where {fault.text}")
     warnings += fidelity.check_calls()
     return fidelity.program
+
+
+def trace_call(module: torch.nn.Module, method: str, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
+    """Any method of a module, with no check of the trace."""
+    with mock.patch.object(module, "forward", getattr(module, method)):
+        return _export(module, _plain(inputs, module), resolved(dynamic_shapes or None, module, inputs))
 
 
 def resolved(dynamic_shapes: Any, module: torch.nn.Module, inputs: Inputs) -> Any:

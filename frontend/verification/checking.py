@@ -21,6 +21,10 @@ from ptekit.frontend.verification.locating import locate
 from ptekit.frontend.verification.planning import plan_calls
 from ptekit.frontend.verification.runner import Runner
 from ptekit.frontend.verification.subjects import Subject, find_subjects
+from ptekit.frontend.verification.twins import Twin, quantized_twins
+
+# How many times as far from eager as its twin a file may be, if the twin has not the same weights.
+_LOOSE_MARGIN = 3
 
 
 def verify(
@@ -34,6 +38,7 @@ def verify(
     rtol: float | None = None,
     atol: float = 0.0,
     target: str | os.PathLike[str] | None = None,
+    calibration: Any = None,
 ) -> Verification:
     """Runs a program and compares it with eager. A mismatch or a crash is in the result, and is not raised.
 
@@ -47,6 +52,7 @@ def verify(
         rtol: the error allowed, over eager's largest output. By default it is measured on the model.
         atol: an absolute error that is allowed on top.
         target: a device that the file must fit, as for `inspect`. The runtime is told its name and limits.
+        calibration: that of `lower`, if it quantized with any. Without it such a file is held loosely.
     """
     if not all(0 <= limit < math.inf for limit in (rtol or 0, atol)):
         raise UsageError("a tolerance must be a finite number, 0 or more")
@@ -57,8 +63,10 @@ def verify(
         result = Verification(
             runner.description, rtol or 0, atol, "", notes=found.delegate_problems, unchecked=unchecked
         )
-        for subject in subjects:
-            _check(subject, runner, _shapes(subject, dynamic_shapes, result), rtol, result)
+        shapes = [_shapes(subject, dynamic_shapes, result) for subject in subjects]
+        twins = quantized_twins(subjects, shapes, model, calibration, result.unchecked)
+        for subject, own_shapes in zip(subjects, shapes, strict=True):
+            _check(subject, twins.get(subject.method.name), runner, own_shapes, rtol, result)
     if found.misfits:
         result.failure = f"it does not fit {found.target}: {found.misfits[0]}"
     result.unchecked = list(dict.fromkeys(result.unchecked))
@@ -81,6 +89,7 @@ def _shapes(subject: Subject, dynamic_shapes: Any, result: Verification) -> list
 
 def _check(
     subject: Subject,
+    twin: Twin | None,
     runner: Runner,
     shapes: list[trial_shapes.Shapes],
     rtol: float | None,
@@ -88,6 +97,20 @@ def _check(
 ) -> None:
     method = subject.method
     calls = plan_calls(subject.oracle, subject.example, method, shapes, runner, result.unchecked)
+    basis = None
+    if twin and twin.lacks_ranges:
+        calls = calls[:1]
+        result.unchecked.append("any input but the example, since it may be beyond the calibrated ranges")
+    if twin:
+        own_calls, loss = twin.repeat(calls)
+        if twin.is_the_files:
+            subject, calls = twin.subject, own_calls
+            result.quantization = max(loss, result.quantization or loss, key=lambda each: each.error)
+        elif rtol is None:
+            rtol, basis = (
+                float(f"{max(_LOOSE_MARGIN * loss.error, 0.1 if twin.lacks_ranges else 1e-2):.2g}"),
+                "for quantization",
+            )
     facts = filter(None, (delegate.facts for delegate in method.delegates))
     approximations = {name: error for each in facts for name, error in each.approximations.items()}
     judge = Judge(subject.oracle, calls, subject.plan, approximations, rtol=rtol, atol=result.atol)
@@ -100,7 +123,7 @@ def _check(
     trials = [judge.trial(number, returned) for number, returned in enumerate(outputs)]
     allowed = max([judge.tolerance.rtol, *(trial.allowed for trial in trials)])
     if allowed >= result.rtol:
-        result.rtol, result.basis = float(f"{allowed:.2g}") if rtol is None else rtol, judge.basis
+        result.rtol, result.basis = float(f"{allowed:.2g}") if rtol is None else rtol, basis or judge.basis
     failed = next((number for number, trial in enumerate(trials) if trial.mismatch), None)
     if failed is not None and result.passed:
         locate(subject, runner, judge, failed, result)

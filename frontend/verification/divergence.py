@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
-from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
-from torch.fx import Interpreter, Node
-from torch.utils._pytree import tree_leaves, tree_structure
+from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+from torch.fx import Node
+from torch.utils._pytree import tree_structure
 
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.evaluation import evaluate
 from ptekit.exir_ext.graph.operators import aten_op, display_name, first_input, is_getitem
 from ptekit.exir_ext.graph.provenance import module_path, source_line
 from ptekit.exir_ext.transforms import drop_dead_code
@@ -35,13 +36,14 @@ def by_values(
         by_size[value.numel()].append(value.flatten())
     found = set()
 
-    def look_for(node: Node, value: Any) -> None:
+    def look_for(node: Node, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and any(
             _is_same(value.flatten(), other, tolerance) for other in by_size[value.numel()]
         ):
             found.add(node)
+        return value
 
-    _run(program, inputs, look_for)
+    evaluate(program, inputs, look_for)
     wrong: dict[Node, None] = {}
     for node in reversed(_computed_nodes(program)):
         if node not in found and any(user.op == "output" or user in wrong for user in node.users):
@@ -63,7 +65,7 @@ def by_bisection(
         prefix = _up_to(program, last)
         with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
             actual = run(lower(prefix, backend=partitioners).save(Path(scratch, "prefix.pte")))
-        return not tolerance.agree(actual, _run(prefix, inputs))
+        return not tolerance.agree(actual, evaluate(prefix, inputs))
 
     if not nodes or not is_wrong(nodes[-1]):
         return None
@@ -95,21 +97,6 @@ def _computed_nodes(program: ExportedProgram) -> list[Node]:
     varying = programs.varying_nodes(program)
     calls = (node for node in program.graph.nodes if node.op == "call_function")
     return [node for node in calls if node in varying and programs.tensors_of(node)]
-
-
-@torch.no_grad()
-def _run(
-    program: ExportedProgram, inputs: Sequence[Any], watch: Callable[[Node, Any], None] = lambda *_: None
-) -> list[Any]:
-    class Watched(Interpreter):
-        def run_node(self, n: Node) -> Any:
-            watch(n, value := super().run_node(n))
-            return value
-
-    weights, given = programs.weights(program), iter(inputs)
-    specs = programs.input_specs(program).items()
-    arguments = [next(given) if spec.kind == InputKind.USER_INPUT else weights[node] for node, spec in specs]
-    return tree_leaves(Watched(program.graph_module).run(*arguments, enable_io_processing=False))
 
 
 def _is_same(expected: torch.Tensor, actual: torch.Tensor, tolerance: Tolerance) -> bool:

@@ -33,6 +33,14 @@ class Divergence:
     source: str
 
 
+@dataclass(frozen=True)
+class Loss:
+    """Of the quantized weights against the model's own, both in PyTorch. As in a `Trial`."""
+
+    error: float
+    cosine: float | None
+
+
 @dataclass
 class Verification:
     runner: str
@@ -47,6 +55,8 @@ class Verification:
     notes: list[str] = field(default_factory=list)
     # What a pass does not vouch for.
     unchecked: list[str] = field(default_factory=list)
+    # If set, the trials compare the file with the quantized weights.
+    quantization: Loss | None = None
 
     @property
     def passed(self) -> bool:
@@ -70,6 +80,10 @@ class Verification:
         has_several = len({trial.method for trial in self.trials}) > 1
         for (method, inputs), trials in _grouped(self.trials).items():
             lines.append(_line(f"{method}: {inputs}" if has_several else inputs, trials))
+        if loss := self.quantization:
+            cosine = "" if loss.cosine is None else f", cosine {loss.cosine:.6f}"
+            lines[1] += ", against the same quantized weights in eager"
+            lines.append(f"quantization    those against the float model: error {loss.error:.1e}{cosine}")
         if found := self.divergence:
             lines.append(f"first diverges  {found.operator}{found.module and f' in {found.module}'}")
             lines += [f"      at {found.source}"] if found.source else []

@@ -46,6 +46,8 @@ class Graph:
     calls: list[Call] = field(default_factory=list)
     # They are read after the last call.
     outputs: list[Any] = field(default_factory=list)
+    # By debug handle: why `force_fp16` is to leave its calls in float32, or has left some.
+    kept_wide: dict[int, str] = field(default_factory=dict)
 
 
 def drop_unused_calls(graph: Graph) -> None:

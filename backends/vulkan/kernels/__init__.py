@@ -8,6 +8,7 @@ from ptekit.backends.vulkan.kernels import (  # noqa: F401
     matrix,
     movement,
     pointwise,
+    quantized,
     reduction,
     sizes,
     state,

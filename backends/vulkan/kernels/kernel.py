@@ -130,7 +130,8 @@ class Kernel:
         """The arguments that share the dtype which the kernel computes in."""
         for name, parameter in self.parameters.items():
             if parameter.is_data:
-                yield from parameter.tensors(args[name])
+                tensors = parameter.tensors(args[name])
+                yield from (x for x in tensors if not (parameter.may_be_half and x.dtype == torch.float16))
 
     def operands(self, args: Arguments) -> Iterator[tuple[Parameter, Operand]]:
         """The arguments that a shader finds in GPU memory."""
@@ -226,6 +227,11 @@ def kernel(
 def to_upload(weight: Weight) -> Needs:
     """Every weight passes through one buffer."""
     return Needs(buffer_bytes=math.prod(weight.shape) * weight.dtype.itemsize)
+
+
+def to_pack(weight: Weight) -> Needs:
+    """Without 16-bit storage, the runtime's shaders that pack a matrix misread a float16 one."""
+    return Needs(features=frozenset([Feature.FLOAT16] * (weight.dtype == torch.float16)))
 
 
 def buffer_for_sums(x: Shaped) -> tuple[Layout, ...]:

@@ -13,9 +13,10 @@ from ptekit.backends.vulkan.kernels.kernel import (
     buffer_for_sums,
     kernel,
     require_no_fault,
+    to_pack,
     words,
 )
-from ptekit.backends.vulkan.kernels.parameter import NUMBER, TENSOR, WEIGHT, optional
+from ptekit.backends.vulkan.kernels.parameter import NUMBER, TENSOR, WEIGHT, WEIGHT_OR_HALF, optional
 from ptekit.backends.vulkan.target import Needs, Quirk, groups_for, to_store
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, bound, product
@@ -52,14 +53,21 @@ def _product_needs(left: Operand, result: Tensor, layout: Layout) -> Needs:
 
 
 def _linear_needs(x: Operand, weight: Weight, result: Tensor, written: Layout, **_: object) -> list[Needs]:
-    """The weight is padded to blocks of 4x4. If that is beyond a 2D texture, it goes into a buffer."""
+    """The weight is padded to blocks of 4x4. If that is beyond a 2D texture, it goes into a buffer.
+
+    A shader reads that as its own dtype, so a float16 weight of a float32 layer must fit the texture.
+    """
     blocks = math.prod(groups_for(size, 4) for size in weight.shape)
-    return [_product_needs(x, result, written), Needs(buffer_bytes=16 * blocks * weight.dtype.itemsize)]
+    extent = max(4 * groups_for(weight.shape[0], 4), groups_for(weight.shape[1], 4)) * (
+        weight.dtype != x.dtype
+    )
+    stored = Needs(weight_texture_extent=extent, buffer_bytes=16 * blocks * weight.dtype.itemsize)
+    return [_product_needs(x, result, written), stored, to_pack(weight)]
 
 
 @kernel(
     aten.linear.default,
-    {"x": TENSOR, "weight": WEIGHT, "bias": optional(WEIGHT)},
+    {"x": TENSOR, "weight": WEIGHT_OR_HALF, "bias": optional(WEIGHT)},
     layouts=lambda x, **_: (Layout.WIDTH, *buffer_for_sums(x)),
     padding=Padding.FINITE,
     reads_padding_of="x",

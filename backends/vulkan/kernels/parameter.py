@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ptekit.backends.vulkan.ir import Joined, Layout, Operand, State, SymInt, Tensor, Weight
-from ptekit.backends.vulkan.ir.encodings import Dense, Encoding
 from ptekit.exir_ext.graph.sizes import Dynamic
 
 
@@ -40,8 +39,8 @@ class Parameter:
     dtype: torch.dtype | None = None
     # From the layout that the kernel works in to those that this argument may have, the best first.
     layouts: Callable[[Layout], Sequence[Layout]] = lambda layout: (layout,)
-    # The builder decodes a weight that has any other.
-    encodings: tuple[type[Encoding], ...] = (Dense,)
+    # Whether it may be float16 in a kernel that computes in float32. A sampler then widens it.
+    may_be_half: bool = False
     # Whether its magnitude shows in the result even of a kernel that rescales.
     keeps_its_scale: bool = False
 
@@ -59,9 +58,7 @@ class Parameter:
         if arg is None and self.is_optional:
             return True
         return isinstance(arg, list) == self.is_list and all(
-            type(item) in self.kind.types
-            and (self.dtype is None or item.dtype == self.dtype)
-            and (not isinstance(item, Weight) or isinstance(item.encoding, self.encodings))
+            type(item) in self.kind.types and (self.dtype is None or item.dtype == self.dtype)
             for item in (arg if self.is_list else [arg])
         )
 
@@ -89,6 +86,7 @@ MASK = Parameter(Kind.TENSOR, dtype=torch.bool)
 STATE = Parameter(Kind.STATE)
 MEASURED = Parameter(Kind.MEASURED)
 WEIGHT = Parameter(Kind.WEIGHT)
+WEIGHT_OR_HALF = Parameter(Kind.WEIGHT, may_be_half=True)
 INT = Parameter(Kind.INT)
 INTS = list_of(INT)
 NUMBER = Parameter(Kind.NUMBER)

@@ -43,6 +43,8 @@ _BOOL = [torch.bool]
 )
 @kernel([aten.sqrt.default, aten.rsqrt.default, aten.log10.default], _ONE, faults_on_other_layouts=True)
 @kernel(aten.exp.default, _ONE, faults_on_other_layouts=True, precision=Precision.FLOAT32)
+# Which way a tie goes is left to the GPU.
+@kernel(aten.round.default, _ONE, padding=_TAME, faults_on_other_layouts=True, precision=Precision.FLOAT32)
 # The shader is the tanh form, whatever the text says.
 @kernel(
     GELU, {**_ONE, "form": TEXT}, reference=lambda x, form: aten.gelu(x, approximate="tanh"), padding=_TAME

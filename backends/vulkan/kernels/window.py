@@ -9,8 +9,17 @@ import numpy as np
 import torch
 
 from ptekit.backends.vulkan.ir import Layout, Operand, Tensor, Weight
-from ptekit.backends.vulkan.kernels.kernel import Padding, Precision, kernel, require_no_fault, words
-from ptekit.backends.vulkan.kernels.parameter import BOOL, INT, INTS, NULL, NUMBER, TENSOR, WEIGHT, optional
+from ptekit.backends.vulkan.kernels.kernel import Padding, Precision, kernel, require_no_fault, to_pack, words
+from ptekit.backends.vulkan.kernels.parameter import (
+    BOOL,
+    INT,
+    INTS,
+    NULL,
+    NUMBER,
+    TENSOR,
+    WEIGHT_OR_HALF,
+    optional,
+)
 from ptekit.backends.vulkan.target import Needs, Quirk, Target, groups_for
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
@@ -82,9 +91,10 @@ def _convolution_needs(result: Tensor, target: Target, **args: Any) -> list[Need
     if is_pointwise or is_im2col:
         taps = height * width * inputs
         # At least one row of the result is gathered at a time, and otherwise up to 16 MiB.
-        texel = 4 * weight.dtype.itemsize
+        texel = 4 * result.dtype.itemsize
         gathered = min(pixels, max(result.bounds[3], 2**24 // (taps * texel))) if is_im2col else 0
         needs += [
+            to_pack(weight),
             Needs(weight_texture_extent=4 * outputs, buffer_bytes=gathered * taps * texel),
             Needs(weight_texture_extent=taps, work_groups=groups_for(gathered or groups_for(pixels, 4), 8)),
         ]
@@ -125,8 +135,8 @@ def _convolve_and_clamp(low: float, high: float, **args: Any) -> torch.Tensor:
 
 _FILTER = {
     "x": TENSOR,
-    "weight": WEIGHT,
-    "bias": optional(WEIGHT),
+    "weight": WEIGHT_OR_HALF,
+    "bias": optional(WEIGHT_OR_HALF),
     "stride": INTS,
     "padding": INTS,
     "dilation": INTS,
@@ -183,9 +193,10 @@ def convolution(
         require_no_fault(can_group(weight, groups), "this grouped convolution gives wrong numbers")
     require(x.shape[1] == inputs * groups, "the weight does not match the input")
     require(bias is None or bias.shape == (outputs,), "the bias does not match the weight")
+    require_no_fault(bias is None or bias.dtype == weight.dtype, "the bias is uploaded in its weight's dtype")
 
     if not transposed:
-        return (1, outputs, *_positions(x, [height, width], stride, padding, dilation, ceil_mode=False))
+        return (1, outputs, *window_counts(x, [height, width], stride, padding, dilation, ceil_mode=False))
     axes = zip(x.shape[2:], (height, width), stride, padding, output_padding, strict=True)
     return (
         1,
@@ -208,7 +219,7 @@ def max_pool(
 ) -> Shape:
     require(x.rank in (3, 4), "a pool takes an image, or a batch of them")
     _require_pairs(window, stride, padding, dilation)
-    return (*x.shape[:-2], *_positions(x, window, stride, padding, dilation, ceil_mode))
+    return (*x.shape[:-2], *window_counts(x, window, stride, padding, dilation, ceil_mode))
 
 
 @kernel(
@@ -259,7 +270,7 @@ def _require_pairs(*lists: Sequence[int]) -> None:
     require(all(len(values) == 2 for values in lists), "a window's settings take one number per image axis")
 
 
-def _positions(
+def window_counts(
     x: Operand, window: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
 ) -> list[Size]:
     """How many places a window takes along the height and the width."""

@@ -66,7 +66,7 @@ def attention(
 
     bias = with_rank(graph, bias, 4)
     bias = broadcast(graph, bias, (*bias.shape[:-1], columns))
-    if is_causal or (_is_known(bias) and bias.dequantize().amax(-1).isfinite().all()):
+    if is_causal or (_is_known(bias) and bias.read().amax(-1).isfinite().all()):
         return graph.call(ATTENTION, query, key, value, bias, scale)
     # The kernel makes NaN of a wholly masked row, where PyTorch gives zeros. Layers share this preparation.
     sees_a_key = compare(graph, "gt", reduce(graph, MAX, bias, [-1]), -math.inf)
@@ -80,8 +80,8 @@ def _additive(graph: Builder, mask: Operand) -> Operand | None:
     """What a mask adds to the scores, if anything."""
     if _is_known(mask):
         if mask.dtype == torch.bool:
-            mask = Weight.of(torch.where(mask.dequantize(), 0, -math.inf))
-        return mask if mask.dequantize().any() else None
+            mask = Weight.of(torch.where(mask.read(), 0, -math.inf))
+        return mask if mask.read().any() else None
     return where(graph, mask, 0, -math.inf, dtype=torch.float32) if mask.dtype == torch.bool else mask
 
 

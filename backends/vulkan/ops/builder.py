@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from ptekit.backends.vulkan.ir import Call, Graph, Operand, State, SymInt, Tensor, Weight
-from ptekit.backends.vulkan.ir.encodings import Dense
 from ptekit.backends.vulkan.ir.graph import identity
 from ptekit.backends.vulkan.kernels import KERNELS, Kernel
 from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK
@@ -14,7 +13,7 @@ from ptekit.backends.vulkan.kernels.parameter import Parameter
 from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNUSED_SETTINGS
 from ptekit.backends.vulkan.kernels.sizes import MEASURE
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.backends.vulkan.target import Target
+from ptekit.backends.vulkan.target import Feature, Target
 from ptekit.exir_ext.graph.sizes import Dynamic, bound
 from ptekit.exir_ext.verdict import Refusal, require
 
@@ -166,13 +165,18 @@ class Builder:
         return self._append(kernel, args, [*results])
 
     def _usable(self, arg: Any, parameter: Parameter) -> Any:
-        """A weight in a dtype that the GPU has, and an encoding that the parameter takes."""
+        """A weight in a dtype that the GPU has, unless the parameter takes it as it is."""
         if isinstance(arg, list):
             return [self._usable(item, parameter) for item in arg]
         if not isinstance(arg, Weight):
             return arg
-        if not isinstance(arg.encoding, parameter.encodings):
-            arg = self._weights.setdefault((arg, Dense), arg.encoded(Dense()))
+        if arg.dtype == parameter.dtype:
+            return arg
+        if parameter.may_be_half and arg.dtype == torch.float16:
+            if Feature.FLOAT16 in self.target.features:
+                return arg
+            self.notes.append("the target lacks 16-bit floats, so its weight is stored in float32")
+            return self.cast(arg, torch.float32)
         return self.cast(arg, self.gpu_dtype(arg.dtype))
 
     def _append(self, kernel: Kernel, args: dict[str, Any], results: list[Tensor | SymInt]) -> Call:
@@ -188,7 +192,7 @@ class Builder:
 def _converted(term: Weight | float, dtype: torch.dtype) -> Weight:
     if isinstance(term, Weight):
         if term.dtype == torch.int64 and term.is_known:
-            _require_fits(term.dequantize(), dtype)
+            _require_fits(term.read(), dtype)
         return term.to(dtype)
     number = torch.tensor(term, dtype=torch.float64 if isinstance(term, float) else torch.int64)
     _require_fits(number, dtype)

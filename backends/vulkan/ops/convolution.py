@@ -11,12 +11,15 @@ from torch.fx import Node
 from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels import window
 from ptekit.backends.vulkan.kernels.movement import CAT
-from ptekit.backends.vulkan.ops.arithmetic import add
+from ptekit.backends.vulkan.ops.arithmetic import add, multiply
 from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.encoded import Encoded
 from ptekit.backends.vulkan.ops.movement import pad, permute, take, view
+from ptekit.backends.vulkan.ops.quantized import Grid, convolve_with_integers, grid_of
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.backends.vulkan.target import Quirk
-from ptekit.exir_ext.graph.operators import arguments
+from ptekit.exir_ext.encodings.packed import integers_in
+from ptekit.exir_ext.graph.operators import arguments, first_input
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 from ptekit.exir_ext.transforms.conv_clamp import CONVOLUTIONS, conv_with_clamp, convolution_arguments
 from ptekit.exir_ext.verdict import Condition, Refusal
@@ -31,7 +34,7 @@ _FEW_GROUPS = Condition("its groups are too many to merge for the shader")
 
 @dataclass(frozen=True)
 class Filter:
-    """The arguments of `aten.convolution` after the input, in order, then the bounds of a fused clamp."""
+    """The arguments of `aten.convolution` after the input, in order, and then more."""
 
     weight: Weight
     bias: Weight | None
@@ -41,7 +44,12 @@ class Filter:
     transposed: bool
     output_padding: list[int]
     groups: int
-    bounds: tuple[float, ...]
+    # Of a fused clamp.
+    bounds: tuple[float, ...] = ()
+    # For each output, if the weight is int8.
+    scales: Weight | None = None
+    # Of the input, if that is int8 too.
+    grid: Grid | None = None
 
 
 @lowers(
@@ -57,11 +65,17 @@ class Filter:
     ],
 )
 def convolution(
-    graph: Builder, x: Operand, weight: Operand, bias: Operand | None, *_: object, node: Node, shape: Shape
+    graph: Builder,
+    x: Operand,
+    weight: Operand | Encoded,
+    bias: Operand | None,
+    *_: object,
+    node: Node,
+    shape: Shape,
 ) -> Operand:
-    if not isinstance(weight, Weight):
+    if not isinstance(weight, Weight | Encoded):
         raise Refusal(_CONSTANT_WEIGHT.reason)
-    _NOT_3D.require(weight.rank <= 4)
+    _NOT_3D.require(len(weight.shape) <= 4)
     stride, padding, dilation, transposed, output_padding, groups = convolution_arguments(node)[3:]
     is_fixed = all(
         isinstance(number, int) for number in (*stride, *padding, *dilation, *output_padding, groups)
@@ -69,12 +83,51 @@ def convolution(
     _FIXED_SETTINGS.require(is_fixed)
     args = arguments(node)
     bounds = (args["min"], args["max"]) if "min" in args else ()
-    conv = Filter(weight, None, stride, padding, dilation, transposed, output_padding, groups, ())
-    if isinstance(bias, Weight | None):
+    factors = None
+    if isinstance(weight, Encoded):
+        conv = Filter(weight.unscaled(), None, stride, padding, dilation, transposed, output_padding, groups)
+        conv, factors = _with_small_weight(graph, x, conv, weight, grid_of(first_input(node)))
+    else:
+        conv = Filter(weight, None, stride, padding, dilation, transposed, output_padding, groups)
+    if isinstance(bias, Weight) and conv.weight.dtype == torch.float16 and not factors:
+        bias = bias.to(torch.float16) if _is_exact_in_half(bias) else bias
+    is_fusable = isinstance(bias, Weight) and (bias.dtype == torch.float16) == (
+        conv.weight.dtype == torch.float16
+    )
+    if not factors and (bias is None or (isinstance(bias, Weight) and is_fusable)):
         return view(graph, _convolve_any(graph, x, replace(conv, bias=bias, bounds=bounds)), shape)
+    result = _convolve_any(graph, x, conv)
+    for operation, term in ((multiply, factors), (add, bias)):
+        result = operation(graph, result, view(graph, term, (term.shape[0], 1, 1))) if term else result
+    return view(graph, graph.call("aten.clamp.default", result, *bounds) if bounds else result, shape)
 
-    biased = add(graph, _convolve_any(graph, x, conv), view(graph, bias, (bias.shape[0], 1, 1)))
-    return view(graph, graph.call("aten.clamp.default", biased, *bounds) if bounds else biased, shape)
+
+def _is_exact_in_half(bias: Weight) -> bool:
+    return not bias.is_known or bool(((values := bias.read()).half() - values).abs().max() <= 2**-25)
+
+
+def _with_small_weight(
+    graph: Builder, x: Operand, conv: Filter, weight: Encoded, grid: Grid | None
+) -> tuple[Filter, Weight | None]:
+    """And what each output is still to be multiplied by, if anything."""
+    if weight.scales is None:
+        return conv, None
+    if weight.groups > 1 or weight.is_transposed != conv.transposed:
+        graph.notes.append("its scales are not one for each output, so its weight is stored in float32")
+        return replace(conv, weight=weight.widened()), None
+    if x.is_static and not (weight.zeros or conv.transposed or window.is_depthwise(conv.weight, conv.groups)):
+        return replace(conv, scales=weight.scales.reshape((-1,)), grid=grid), None
+    graph.notes.append("no int8 kernel fits it, so its integers are stored in float16, and scaled afterwards")
+
+    def centred(values: torch.Tensor, zeros: torch.Tensor | int = 0) -> torch.Tensor:
+        # Below 1, so that sums of them stay in float16's range.
+        return ((integers_in(values) - zeros) / 256).half()
+
+    halves = weight.in_shape(centred, *filter(None, (weight.values, weight.zeros)))
+    copies = conv.groups if conv.transposed else 1
+    return replace(conv, weight=halves), Weight.derive(
+        lambda scales: 256 * scales.flatten().repeat(copies), weight.scales
+    )
 
 
 def _convolve_any(graph: Builder, x: Operand, conv: Filter) -> Operand:
@@ -168,7 +221,7 @@ def _transpose(graph: Builder, x: Operand, conv: Filter) -> Operand:
 
 def _call_steadily(graph: Builder, x: Operand, conv: Filter) -> Operand:
     """An Adreno 840's im2col has varied between runs with 168 to 192 outputs, and not with 160 or 200."""
-    outputs, is_plain = conv.weight.shape[0], window.is_plain(**vars(conv))
+    outputs, is_plain = conv.weight.shape[0], window.is_plain(**vars(conv)) and not conv.scales
     if is_plain and graph.options.force_fp16 and Quirk.ALWAYS_IM2COL in graph.target.quirks:
         graph.approximate("on Mali its sums are float16 too: off by 2e-2 over 4,608 terms, against 1e-3")
     if not (is_plain and 160 < outputs < 200 and Quirk.UNSTEADY_PRODUCTS in graph.target.quirks):
@@ -186,7 +239,11 @@ def _call_steadily(graph: Builder, x: Operand, conv: Filter) -> Operand:
 
 
 def _call(graph: Builder, x: Operand, conv: Filter) -> Operand:
-    *args, bounds = vars(conv).values()
+    if conv.scales:
+        settings = (conv.stride, conv.padding, conv.dilation, conv.groups)
+        result = convolve_with_integers(graph, x, conv.weight, conv.scales, conv.bias, conv.grid, *settings)
+        return graph.call("aten.clamp.default", result, *conv.bounds) if conv.bounds else result
+    *args, bounds, _, _ = vars(conv).values()
     return graph.call(window.CLAMPED_CONVOLUTION if bounds else window.CONVOLUTION, x, *args, *bounds)
 
 

@@ -12,7 +12,7 @@ from ptekit.backends.vulkan.ops.creation import SHORT_RANGE, as_tensor
 from ptekit.backends.vulkan.ops.movement import broadcast, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
-from ptekit.exir_ext.graph.sizes import Shape, bound, product
+from ptekit.exir_ext.graph.sizes import bound, product
 from ptekit.exir_ext.verdict import Condition
 
 _HAS_AXIS = Condition("its input has no axis")
@@ -21,13 +21,6 @@ _NEIGHBOURS = Condition("its indexed axes must be neighbours")
 _NO_MASK = Condition("a mask is no index")
 
 INDEXING = (aten.embedding.default, aten.index_select.default)
-
-
-@lowers(aten.embedding.default)
-def embedding(graph: Builder, table: Operand, indices: Operand, *_: object, shape: Shape) -> Operand:
-    if isinstance(table, Weight) and table.dtype == torch.float32:
-        return graph.call("aten.embedding.default", table, indices, -1, False, False)
-    return view(graph, index_select(graph, table, 0, indices), shape)
 
 
 @lowers(aten.gather.default, given=[_HAS_AXIS])

@@ -13,6 +13,7 @@ from ptekit.backends.vulkan.ops.arithmetic import (
     floor,
     multiply,
     subtract,
+    unary,
 )
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import view, with_rank
@@ -97,6 +98,16 @@ def as_flags(graph: Builder, numbers: Operand) -> Operand:
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def masked_fill(graph: Builder, x: Operand, mask: Operand, value: Term, *, dtype: torch.dtype) -> Operand:
     return where(graph, mask, value, x, dtype=dtype)
+
+
+@lowers(aten.round.default)
+def round_to_even(graph: Builder, x: Operand, *, dtype: torch.dtype) -> Operand:
+    """Half of a tie is no tie, and rounds to half of the even neighbour."""
+    if dtype != torch.float32:
+        return x
+    nearest, halved = (unary(graph, "aten.round.default", each) for each in (x, multiply(graph, x, 0.5)))
+    is_tie = compare(graph, "ge", unary(graph, "aten.abs.default", subtract(graph, x, nearest)), 0.5)
+    return where(graph, is_tie, multiply(graph, halved, 2), nearest, dtype=dtype)
 
 
 @lowers(aten.trunc.default)

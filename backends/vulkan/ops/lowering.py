@@ -13,16 +13,23 @@ from ptekit.backends.vulkan.ir import Graph, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.ir.graph import drop_unused_calls
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.decoding import decoded
+from ptekit.backends.vulkan.ops.encoded import Encoded
 from ptekit.backends.vulkan.ops.rule import apply
 from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.exir_ext.encodings.layers import layer_reading, weight_name
+from ptekit.exir_ext.encodings.operators import dequantize
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
-from ptekit.exir_ext.graph.operators import arguments, aten_op, is_getitem, used_results
+from ptekit.exir_ext.graph.operators import CASTS, arguments, aten_op, is_getitem, used_results
 from ptekit.exir_ext.graph.provenance import debug_handles, describe
 from ptekit.exir_ext.graph.sizes import Dynamic, Shape, bound, size_of
+from ptekit.exir_ext.partition.lists import listed_module
+from ptekit.exir_ext.transforms.conv_clamp import conv_with_clamp
 from ptekit.exir_ext.verdict import Refusal, require
 
 NO_RULE = "the Vulkan backend has no lowering for it"
+_KEPT_WIDE = "ptekit_kept_in_float32"
 
 
 def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
@@ -33,8 +40,9 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
     builder = Builder(options)
     ranges = program.range_constraints.items()
     builder.emptiable = {Dynamic(symbol, bound=0) for symbol, span in ranges if span.lower == 0}
+    specs, constants = programs.input_specs(program), programs.constants(program)
     values: dict[Node, Any] = {
-        node: Weight.of(weight.detach()) for node, weight in programs.constants(program).items()
+        node: Weight.of(weight.detach(), weight_name(node, specs)) for node, weight in constants.items()
     }
     for node in program.graph.nodes:
         try:
@@ -46,8 +54,12 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
                 values[node] = values.get(node) or add_input(builder, node)
             elif is_getitem(node):
                 values[node] = values[node.args[0]][node.args[1]] if node.users else None
+            elif aten_op(node) is dequantize:
+                values[node] = Encoded.of(node, values.__getitem__)
             else:
                 require(aten_op(node) in RULES, NO_RULE)
+                if reason := _reason_for_float32(node, options):
+                    builder.graph.kept_wide |= dict.fromkeys(debug_handles(node), reason)
                 values[node] = lower_node(builder, node, values.__getitem__)
         except Refusal as refusal:
             raise PtekitError(f"cannot lower {describe(node)} to Vulkan: {refusal}") from None
@@ -56,10 +68,27 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
     return builder.graph
 
 
+def keep_in_float32(node: Node, reason: str) -> None:
+    """In `meta["custom"]`, which PyTorch's retracing keeps."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), _KEPT_WIDE: reason}
+
+
+def _reason_for_float32(node: Node, options: VulkanOptions) -> str | None:
+    if listed := listed_module(node, options.float32_modules):
+        return f"float32_modules has {listed}"
+    return node.meta.get("custom", {}).get(_KEPT_WIDE)
+
+
+def _on_gpu(builder: Builder, dtype: torch.dtype, reader: Node | None) -> torch.dtype:
+    """The runtime converts float16 as it enters and leaves, so a cast there is no work."""
+    is_cast = reader is None or aten_op(reader) in CASTS
+    return torch.float32 if dtype == torch.float16 and is_cast else builder.gpu_dtype(dtype)
+
+
 def add_input(builder: Builder, node: Node) -> Tensor | Dynamic:
     value = node.meta["val"]
     if isinstance(value, torch.Tensor):
-        tensor = Tensor(_shape(value), dtype=builder.gpu_dtype(value.dtype))
+        tensor = Tensor(_shape(value), dtype=_on_gpu(builder, value.dtype, None))
         builder.add_input(tensor)
         return tensor
     size = _dynamic_size(value)
@@ -68,6 +97,8 @@ def add_input(builder: Builder, node: Node) -> Tensor | Dynamic:
 
 
 def _output(builder: Builder, value: Any) -> Any:
+    if isinstance(value, Encoded):
+        return decoded(builder, value)
     if isinstance(value, Weight):
         return builder.cast(value, builder.gpu_dtype(value.dtype))
     return builder.at_run_time(value)
@@ -82,9 +113,15 @@ def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> 
         size = _dynamic_size(expected)
         return apply(RULES[op], builder, *map_arg(node.args, operand), node=node, op=op, size=size)
 
-    args = [_as_lists(arg) for arg in map_arg(tuple(arguments(node).values()), operand)]
+    def usable(read: Node) -> Any:
+        if not isinstance(value := operand(read), Encoded):
+            return value
+        is_weight = layer_reading(read, node) or (op is conv_with_clamp and read is node.args[1])
+        return value if is_weight else decoded(builder, value)
+
+    args = [_as_lists(arg) for arg in map_arg(tuple(arguments(node).values()), usable)]
     first = expected[0] if is_list else expected
-    shape, dtype = _shape(first), builder.gpu_dtype(first.dtype)
+    shape, dtype = _shape(first), _on_gpu(builder, first.dtype, node)
     lowered = apply(RULES[op], builder, *args, node=node, op=op, shape=shape, dtype=dtype)
     results = lowered if isinstance(lowered, list) else [lowered]
     for index in wanted:

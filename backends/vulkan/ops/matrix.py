@@ -2,10 +2,13 @@
 
 from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.matrix import LINEAR, has_wide_groups, linear_takes
-from ptekit.backends.vulkan.kernels.movement import VIEW
+from ptekit.backends.vulkan.kernels.movement import CAT, VIEW
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.movement import transpose, view
+from ptekit.backends.vulkan.ops.decoding import decoded
+from ptekit.backends.vulkan.ops.encoded import Encoded, Piece
+from ptekit.backends.vulkan.ops.movement import take, transpose, view
+from ptekit.backends.vulkan.ops.quantized import has_linear_kernel, times_integers
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.backends.vulkan.target import Quirk
 from ptekit.exir_ext.graph.operators import aten
@@ -16,7 +19,9 @@ _MATRIX_WEIGHT = Condition("its weight must be a matrix")
 
 
 @lowers(aten.linear.default, given=[_MATRIX_WEIGHT])
-def linear(graph: Builder, x: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
+def linear(graph: Builder, x: Operand, weight: Operand | Encoded, bias: Operand | None = None) -> Operand:
+    if isinstance(weight, Encoded):
+        return _linear_on_small_weight(graph, x, weight, bias)
     _MATRIX_WEIGHT.require(weight.rank == 2)
     shape = (*x.shape[:-1], weight.shape[0])
     if not isinstance(weight, Weight):
@@ -38,6 +43,26 @@ def linear(graph: Builder, x: Operand, weight: Operand, bias: Operand | None = N
     return unbiased if bias is None else add(graph, unbiased, bias)
 
 
+def _linear_on_small_weight(graph: Builder, x: Operand, weight: Encoded, bias: Operand | None) -> Operand:
+    if weight.bits == 16 and (weight.is_transposed or not weight.is_tied):
+        return linear(graph, x, weight.unscaled(), bias)
+    if weight.is_transposed or not has_linear_kernel(weight):
+        return linear(graph, x, decoded(graph, weight), bias)
+    outputs = weight.shape[0]
+    rows = view(graph, x, (product(x.shape[:-1]), x.shape[-1]))
+    fused = bias if isinstance(bias, Weight) and bias.shape == (outputs,) else None
+
+    def by_piece(piece: Piece) -> Operand:
+        if weight.scales:
+            return times_integers(graph, rows, piece, weight.scales, fused and piece.of(fused))
+        return linear(graph, rows, piece.values, fused and piece.of(fused))
+
+    parts = list(map(by_piece, weight.pieces(graph.target)))
+    joined = graph.call(CAT, parts, 1) if len(parts) > 1 else parts[0]
+    result = view(graph, take(graph, joined, 1, 0, outputs), (*x.shape[:-1], outputs))
+    return result if bias is fused or bias is None else add(graph, result, bias)
+
+
 def _in_short_batches(graph: Builder, x: Operand, outputs: int) -> Operand:
     """An Adreno 840 has corrupted products in work groups of 8x8 and 4x16, and not in those of 16x4."""
     rows = product(x.shape[:-1])
@@ -53,7 +78,9 @@ def _in_short_batches(graph: Builder, x: Operand, outputs: int) -> Operand:
 
 
 @lowers(aten.mm.default)
-def mm(graph: Builder, left: Operand, right: Operand, bias: Operand | None = None) -> Operand:
+def mm(graph: Builder, left: Operand, right: Operand | Encoded, bias: Operand | None = None) -> Operand:
+    if isinstance(right, Encoded):
+        return linear(graph, left, right.transposed(), bias)
     if isinstance(right, Weight):
         return linear(graph, left, transpose(graph, right), bias)
     result = graph.call("aten.mm.default", left, right)
@@ -61,7 +88,9 @@ def mm(graph: Builder, left: Operand, right: Operand, bias: Operand | None = Non
 
 
 @lowers(aten.addmm.default)
-def addmm(graph: Builder, bias: Operand, left: Operand, right: Operand, beta: float, alpha: float) -> Operand:
+def addmm(
+    graph: Builder, bias: Operand, left: Operand, right: Operand | Encoded, beta: float, alpha: float
+) -> Operand:
     if alpha == beta == 1:
         return mm(graph, left, right, bias)
     scaled = multiply(graph, mm(graph, left, right), alpha)

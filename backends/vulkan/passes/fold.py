@@ -34,7 +34,7 @@ def _fold(context: Context, call: Call) -> list[Call]:
     count = torch.Size(constant.shape).numel()
     is_per_channel = axis is not None and count == constant.size(axis) == channels
     require(constant.rank <= x.rank and (is_per_channel or count == 1), "it varies along other axes")
-    affine = Affine.of(_OPERATORS[call.name], constant.dequantize(), call.args.get("alpha", 1), is_reversed)
+    affine = Affine.of(_OPERATORS[call.name], constant.read(), call.args.get("alpha", 1), is_reversed)
     if affine is None:
         raise Refusal("it is not affine")
 
@@ -46,12 +46,17 @@ def _fold(context: Context, call: Call) -> list[Call]:
 
 
 def _weights_after(affine: Affine, weight: Weight, bias: Weight | None) -> dict[str, Weight | None]:
+    if weight.dtype == torch.float16:
+        raise Refusal("a weight that is stored in float16 would be rounded again")
     if affine.is_scaling:
         weight = Weight.derive(scale_outputs, weight, Weight.of(affine.scale))
-    shifted = affine.bias_after(None if bias is None else bias.dequantize(), channels=weight.shape[0])
-    is_finite = all(each is None or each.sum().isfinite() for each in (weight.dequantize(), shifted))
+    shifted = affine.bias_after(None if bias is None else bias.read(), channels=weight.shape[0])
+    is_finite = all(each is None or each.sum().isfinite() for each in (weight.read(), shifted))
     require(is_finite, "an infinity would turn into NaN")
-    return {"weight": weight, "bias": None if shifted is None else Weight.of(shifted)}
+    return {
+        "weight": weight,
+        "bias": None if shifted is None else Weight.of(shifted, bias.name if bias else ""),
+    }
 
 
 def _channel_axis(layer: Call, last: Call) -> int | None:

@@ -64,18 +64,17 @@ class _Converter:
 
 
 def _choose_dtypes(graph: Graph, target: Target) -> dict[Call, torch.dtype]:
-    wide: set[Operand] = set()
-    dtypes = {}
+    asked, wide, dtypes = dict(graph.kept_wide), set[Operand](), {}
     for call in graph.calls:
-        if (
-            _needs_float32(call)
-            or not wide.isdisjoint(_scale_givers(call))
-            or not _works_in_half(call, target)
-        ):
-            dtypes[call] = torch.float32
+        reason = next((asked[handle] for handle in call.debug_handles if handle in asked), None)
+        if reason := reason or _reason_for_float32(call, wide, target):
             wide.update(call.tensor_results)
-        else:
-            dtypes[call] = torch.float16
+            graph.kept_wide |= {
+                handle: reason
+                for handle in call.debug_handles
+                if _floats(call) and handle not in graph.kept_wide
+            }
+        dtypes[call] = torch.float32 if reason else torch.float16
     return dtypes
 
 
@@ -91,14 +90,25 @@ def _scale_givers(call: Call) -> list[Operand]:
     return [x for parameter, x in kernel.operands(call.args) if parameter.keeps_its_scale]
 
 
-def _needs_float32(call: Call) -> bool:
-    data = _floats(call)
-    # Rounding errors in state would add up from run to run.
-    if not data or call.written_state() or KERNELS[call.name].precision_for(call.args) is Precision.FLOAT32:
-        return True
-    magnitudes = (x.dequantize().nan_to_num(0, 0, 0).abs().max() for x in data if isinstance(x, Weight))
+def _reason_for_float32(call: Call, wide: set[Operand], target: Target) -> str | None:
+    kernel, data = KERNELS[call.name], _floats(call)
+    if call.written_state():
+        return "rounding errors in state would add up from run to run"
+    if not data or kernel.precision_for(call.args) is Precision.FLOAT32:
+        return "float16 could overflow in it, or has too few digits for it"
+    if torch.float16 not in kernel.dtypes:
+        return "the runtime has no float16 shader for it"
+    magnitudes = (x.read().nan_to_num(0, 0, 0).abs().max() for x in data if isinstance(x, Weight))
     # A mask's constant would become infinite, and an epsilon zero.
-    return any(largest > _HALF.max or 0 < largest < _HALF.tiny for largest in magnitudes)
+    if any(largest > _HALF.max or 0 < largest < _HALF.tiny for largest in magnitudes):
+        return "it has a constant beyond float16's range"
+    if not wide.isdisjoint(_scale_givers(call)):
+        return "it reads a result that does"
+    return (
+        None
+        if _works_in_half(call, target)
+        else "in float16 it fits no texture, and a buffer's sums lose more"
+    )
 
 
 def _works_in_half(call: Call, target: Target) -> bool:

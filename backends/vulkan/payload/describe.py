@@ -13,11 +13,12 @@ from ptekit.backends.vulkan.ir import Call, Graph
 from ptekit.backends.vulkan.ir.text import layout_text, value_text
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.kernels.pointwise import GELU
+from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT4
 from ptekit.backends.vulkan.ledger import signature, tried_signatures
 from ptekit.backends.vulkan.needs import Assessment
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.memory import activation_bytes, live_bytes
-from ptekit.backends.vulkan.payload.deserialize import Bytes, deserialize, is_ours, weight_keys
+from ptekit.backends.vulkan.payload.deserialize import Bytes, deserialize, is_ours, weight_keys, weight_parts
 from ptekit.backends.vulkan.validate import Breach, breaches, is_described
 from ptekit.exir_ext.payload_facts import FLOAT16, TANH_GELU, PayloadCall, PayloadFacts
 
@@ -36,6 +37,11 @@ def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[Co
     approximations = {}
     if any(tensor.dtype == torch.float16 for tensor in tensors):
         approximations[FLOAT16] = 2e-2
+    halves = (
+        call.args["x"] for call in sound if call.name == LINEAR_INT4 and call.args["x"].dtype == torch.float16
+    )
+    if terms := max((x.bounds[-1] for x in halves), default=0):
+        approximations["float16 sums of int4 products"] = 2e-2 * (terms / 4096) ** 0.5
     if not options.exact_gelu and any(call.name == GELU for call in calls):
         approximations[TANH_GELU] = 2e-2
     return PayloadFacts(
@@ -52,6 +58,7 @@ def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[Co
         cautions=[breach.text for breach in found if not (breach.is_certain or ours)] + _untried(sound),
         approximations=approximations,
         needs=Assessment(graph, unsound).summary(),
+        weights=weight_parts(payload),
     )
 
 

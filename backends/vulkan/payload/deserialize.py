@@ -1,5 +1,6 @@
 """Reads a payload, ptekit's or stock's, into a typed graph. Every size is then its upper bound."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +22,7 @@ from ptekit.backends.vulkan.payload.wire import (
     ValueType,
 )
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.payload_facts import WeightPart
 from ptekit.exir_ext.pte.flatbuffer import Damaged, Flatbuffer, Table
 
 Bytes = bytes | memoryview
@@ -66,6 +68,22 @@ def is_ours(payload: Bytes) -> bool:
 def weight_keys(payload: Bytes) -> list[str]:
     keys = (entry.text(BytesField.KEY) for entry in _open(payload)[0].tables(GraphField.CONSTANTS))
     return list(dict.fromkeys(filter(None, keys)))
+
+
+def weight_parts(payload: Bytes) -> list[WeightPart]:
+    """Nothing, for a payload that does not name its weights."""
+    root = _open(payload)[0]
+    keys = [entry.text(BytesField.KEY) for entry in root.tables(GraphField.CONSTANTS)]
+    for entry in list(root.tables(GraphField.VALUES))[-1:]:
+        fields = entry.table(ValueField.VALUE)
+        text = fields.text(0) if fields and entry.number(ValueField.TYPE, "B") == ValueType.STRING else ""
+        if text.startswith(wire.WEIGHT_NAMES):
+            try:
+                labels = zip(keys, json.loads(text.removeprefix(wire.WEIGHT_NAMES)), strict=True)
+                return [WeightPart(str(name), key, str(dtype)) for key, (name, dtype) in labels if name]
+            except (RecursionError, TypeError, ValueError):
+                raise Damaged("the names of the Vulkan graph's weights cannot be read") from None
+    return []
 
 
 def _open(payload: Bytes) -> tuple[Table, Flatbuffer]:
@@ -172,4 +190,4 @@ def _constant(shape: tuple[int, ...], dtype: torch.dtype, data: Bytes | None) ->
         return Weight.of(torch.empty(shape, dtype=dtype))
     if len(data) < size:
         raise Damaged("a weight of the Vulkan graph is shorter than its shape")
-    return Weight(shape, dtype, lambda: (torch.frombuffer(bytearray(data[:size]), dtype=dtype).view(shape),))
+    return Weight(shape, dtype, lambda: torch.frombuffer(bytearray(data[:size]), dtype=dtype).view(shape))

@@ -1,5 +1,6 @@
 """Writes a typed graph as the runtime's payload, straight into a flatbuffer."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -56,11 +57,14 @@ class _Writer:
         self._ids: dict[Any, int] = {}
         self._values: list[int] = []
         self._constants: list[int] = []
+        self._labels: list[tuple[str, str]] = []
 
     def graph(self, graph: Graph) -> bytes:
         inputs = [self._id(value) for value in graph.inputs]
         calls = [self._call(index, call) for index, call in enumerate(graph.calls)]
         outputs = [self._id(value) for value in graph.outputs]
+        if any(name for name, _ in self._labels):
+            self._id(wire.WEIGHT_NAMES + json.dumps(self._labels, separators=(",", ":")))
         root = self._table(
             {
                 GraphField.VERSION: self._out.CreateString(wire.VERSION),
@@ -142,13 +146,14 @@ class _Writer:
         return fields
 
     def _constant(self, constant: Weight) -> int:
-        key, data = blob_of(constant.dequantize())
+        key, data = blob_of(constant.read())
         self.weights.setdefault(key, data)
         fields: dict[BytesField, Field] = {
             BytesField.OFFSET: (Uint64Flags, wire.NAMED_DATA),
             BytesField.LENGTH: (Uint64Flags, len(data)),
             BytesField.KEY: self._out.CreateSharedString(key),
         }
+        self._labels.append((constant.name, str(constant.dtype).removeprefix("torch.")))
         self._constants.append(self._table(fields))
         return len(self._constants) - 1
 

@@ -15,6 +15,9 @@ ALIGNMENT = 16
 # The runtime does not read it. It tells `ptekit inspect` that `kernels/` covers every call.
 VERSION = "0+ptekit"
 
+# How a last value starts, which no call reads. JSON follows, with a name and a dtype for each constant.
+WEIGHT_NAMES = "ptekit weights: "
+
 DTYPES = {
     torch.bool: 0,
     torch.uint8: 1,

@@ -18,7 +18,7 @@ class Memory:
         self._shapes: dict[Tensor, tuple[int, ...]] = {}
         self._sizes: dict[SymInt, Any] = {}
         values = [*graph.inputs, *(value for call in graph.calls for value in (*call.reads(), *call.results))]
-        self._weights = {x: x.dequantize() for x in dict.fromkeys(values) if isinstance(x, Weight)}
+        self._weights = {x: x.read() for x in dict.fromkeys(values) if isinstance(x, Weight)}
         lengths: dict[Any, int] = {}
         for value in values:
             if isinstance(value, Tensor):
@@ -43,7 +43,7 @@ class Memory:
                 stored = self._places[_place(value)][: math.prod(shape)]
                 return stored.view(shape).to(_computed_as(value.dtype), copy=True)
             case Weight():
-                values = self._weights[value] if value in self._weights else value.dequantize()
+                values = self._weights[value] if value in self._weights else value.read()
                 return values.to(_computed_as(value.dtype))
             case SymInt():
                 return self._sizes.get(value, bound(value.size))

@@ -9,6 +9,7 @@ from typing import Any
 from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.matrix import ATTENTION, LINEAR
+from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT4, LINEAR_INT8
 from ptekit.backends.vulkan.kernels.reduction import RMS_NORM
 from ptekit.backends.vulkan.ops.arithmetic import add, divide, maximum, minimum, multiply
 from ptekit.backends.vulkan.ops.creation import as_tensor
@@ -70,6 +71,12 @@ def linear(shape: Shape, x: Operand, **_: object) -> Iterator[Cut]:
     yield from by_rows(shape, x)
     yield Cut(shape[last], {"weight": 0, "bias": 0}, last, step=4)
     yield Cut(x.shape[last], {"x": last, "weight": 1}, None, step=4, settings=bias_only_once)
+
+
+@cuts(LINEAR_INT4, LINEAR_INT8)
+def linear_on_integers(shape: Shape, x: Operand, scales: Operand, **_: object) -> Iterator[Cut]:
+    yield from by_rows(shape, x)
+    yield Cut(shape[-1], {"weight": 0, "scales": scales.rank - 1, "bias": 0}, x.rank - 1, step=4)
 
 
 def bias_only_once(start: int, _: int) -> dict[str, None]:

@@ -108,9 +108,9 @@ class Cutter(Builder):
 
     def _cut_weight(self, x: Weight, axis: int, start: int, stop: int) -> Weight:
         # The whole may be costly to compute, so all its pieces are views of one result.
-        read = self._once(("values", x), lambda: cache(x.dequantize))
-        load = (lambda: (read().narrow(axis, start, stop - start),)) if x.is_known else None
-        return Weight((*x.shape[:axis], stop - start, *x.shape[axis + 1 :]), x.dtype, load)
+        read = self._once(("values", x), lambda: cache(x.read))
+        load = (lambda: read().narrow(axis, start, stop - start)) if x.is_known else None
+        return Weight((*x.shape[:axis], stop - start, *x.shape[axis + 1 :]), x.dtype, load, x.name)
 
     def _gather(self, x: Tensor, axis: int, start: int, stop: int) -> Operand:
         """A slice may not reach past the end, but indices can repeat the last place."""

@@ -34,7 +34,7 @@ def _look_up_in_pieces(graph: Cutter, table: Weight, indices: Operand, *settings
     """Every piece is read at the index's place within a piece, and all but one are multiplied by zero."""
     rows, step = table.shape[0], rows_in_a_piece(table, graph.target)
     # Zero times infinity is no zero.
-    if step == rows or (table.is_known and not torch.stack(table.dequantize().aminmax()).isfinite().all()):
+    if step == rows or (table.is_known and not torch.stack(table.read().aminmax()).isfinite().all()):
         return graph.emit(EMBEDDING, table, indices, *settings)
     require(rows <= 2**24, "its table has more rows than a float can count")
     numbers = graph.cast(indices, torch.float32)

@@ -7,11 +7,12 @@ from fractions import Fraction
 from typing import Any
 
 from ptekit.backends.vulkan.ir import Operand, Weight
+from ptekit.backends.vulkan.kernels.quantized import CONVOLUTION_INT8, CONVOLUTION_OF_INT8
 from ptekit.backends.vulkan.kernels.window import CLAMPED_CONVOLUTION, CONVOLUTION, MAX_POOL
 from ptekit.backends.vulkan.splitting.arithmetic import bias_only_once
 from ptekit.backends.vulkan.splitting.cut import Cut, cuts, total
 from ptekit.backends.vulkan.splitting.pieces import Cutter
-from ptekit.exir_ext.graph.sizes import Shape
+from ptekit.exir_ext.graph.sizes import Shape, bound
 
 
 def _sliding(shape: Shape, x: Operand, axis: int, span: int, stride: int, padding: int, fill: float) -> Cut:
@@ -72,15 +73,7 @@ def convolution(
         else:
             yield _sliding(shape, x, axis, span, args["stride"][axis - 2], args["padding"][axis - 2], 0)
     if groups > 1:
-        outputs, inputs = weight.shape[0] // groups, weight.shape[1]
-        yield Cut(
-            shape[1],
-            {"x": 1, "weight": 0, "bias": 0},
-            1,
-            step=math.lcm(outputs, 4),
-            ratios={"x": Fraction(inputs, outputs)},
-            settings=lambda start, stop: {"groups": (stop - start) // outputs},
-        )
+        yield _by_groups(shape, x, groups, {"weight": 0, "bias": 0})
         return
     yield Cut(shape[1], {"weight": int(transposed), "bias": 0}, 1, step=4)
     unclamped = {"low": -math.inf, "high": math.inf} if "low" in args else {}
@@ -96,6 +89,26 @@ def convolution(
         step=4,
         settings=lambda start, stop: {**bias_only_once(start, stop), **unclamped},
         combine=clamped_total,
+    )
+
+
+@cuts(CONVOLUTION_INT8, CONVOLUTION_OF_INT8)
+def convolution_on_integers(shape: Shape, x: Operand, groups: int, **args: Any) -> Iterator[Cut]:
+    for at, (size, gap) in enumerate(zip(args["window"], args["dilation"], strict=True)):
+        yield _sliding(shape, x, 2 + at, gap * (size - 1) + 1, args["stride"][at], args["padding"][at], 0)
+    per_output: dict[str, int] = {name: 0 for name in ("weight", "sums", "scales", "bias") if name in args}
+    yield _by_groups(shape, x, groups, per_output) if groups > 1 else Cut(shape[1], per_output, 1, step=4)
+
+
+def _by_groups(shape: Shape, x: Operand, groups: int, per_output: dict[str, int]) -> Cut:
+    outputs, inputs = bound(shape[1]) // groups, x.bounds[1] // groups
+    return Cut(
+        shape[1],
+        {"x": 1, **per_output},
+        1,
+        step=math.lcm(outputs, 4),
+        ratios={"x": Fraction(inputs, outputs)},
+        settings=lambda start, stop: {"groups": (stop - start) // outputs},
     )
 
 

@@ -1,0 +1,25 @@
+"""Looking up rows of a table."""
+
+import torch
+
+from ptekit.backends.vulkan.ir import Operand, Weight
+from ptekit.backends.vulkan.kernels.movement import EMBEDDING
+from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.decoding import look_up
+from ptekit.backends.vulkan.ops.encoded import Encoded
+from ptekit.backends.vulkan.ops.indexing import index_select
+from ptekit.backends.vulkan.ops.movement import view
+from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.exir_ext.graph.operators import aten
+from ptekit.exir_ext.graph.sizes import Shape
+
+
+@lowers(aten.embedding.default)
+def embedding(
+    graph: Builder, table: Operand | Encoded, indices: Operand, *_: object, shape: Shape
+) -> Operand:
+    if isinstance(table, Encoded):
+        return view(graph, look_up(graph, table, indices), shape)
+    if isinstance(table, Weight) and table.dtype == torch.float32:
+        return graph.call(EMBEDDING, table, indices, -1, False, False)
+    return view(graph, index_select(graph, table, 0, indices), shape)

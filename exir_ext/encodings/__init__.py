@@ -1,0 +1,1 @@
+"""How a graph holds weights in few bits, and activations that are rounded to a grid."""

@@ -1,0 +1,1 @@
+"""Makes the weights of a float model small."""

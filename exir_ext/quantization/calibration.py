@@ -1,0 +1,167 @@
+"""Runs a program on the user's sample inputs, to see what each layer is given."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.encodings.layers import Kind, Layer
+from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.evaluation import evaluate
+from ptekit.exir_ext.graph.operators import arguments
+from ptekit.exir_ext.graph.provenance import describe
+from ptekit.exir_ext.graph.text import type_text
+from ptekit.exir_ext.quantization.rounding import InputMoments
+from ptekit.exir_ext.wording import counted
+
+# The inputs of one call, flat.
+Sample = list[Any]
+
+_LONGEST_FOR_FEEDBACK = 8192
+# Of an image's windows, a sample gives about this many.
+_MOST_WINDOWS = 8192
+
+
+def samples_by_method(calibration: Any, methods: Mapping[str, ExportedProgram]) -> dict[str, list[Sample]]:
+    """Each call goes to every method that takes it."""
+    if isinstance(calibration, str | bytes | Mapping | torch.Tensor) or not isinstance(calibration, Iterable):
+        raise UsageError(
+            f"calibration must be a list with the inputs of each call, not a {type(calibration).__name__}"
+        )
+    found: dict[str, list[Sample]] = {name: [] for name in methods}
+    for number, inputs in enumerate(calibration):
+        faults = []
+        for name, program in methods.items():
+            sample = _flattened(inputs, program)
+            if fault := _misfit(sample, program):
+                faults.append(f"{name} {fault}")
+            else:
+                found[name].append(sample)
+        if len(faults) == len(methods):
+            raise UsageError(f"calibration call {number} does not fit the model: {'; '.join(faults)}")
+    if not any(found.values()):
+        raise UsageError("calibration has no inputs")
+    return found
+
+
+def _flattened(inputs: Any, program: ExportedProgram) -> Sample:
+    """Keywords go in the order in which the program takes them."""
+    keywords = program.call_spec.in_spec.child(1).context
+    if isinstance(inputs, Mapping) and set(inputs) == set(keywords):
+        return tree_leaves([inputs[name] for name in keywords])
+    return tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs)
+
+
+def _misfit(sample: Sample, program: ExportedProgram) -> str | None:
+    specs = programs.input_specs(program).items()
+    wanted = [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    if len(sample) != len(wanted):
+        return f"takes {counted(len(wanted), 'input')}, not {len(sample)}"
+    for position, (given, like) in enumerate(zip(sample, wanted, strict=True)):
+        if not torch.is_tensor(like):
+            continue
+        shape = [size if isinstance(size, int) else "any" for size in like.shape]
+        if not (
+            torch.is_tensor(given)
+            and (given.dtype, given.dim()) == (like.dtype, like.dim())
+            and all(size in (own, "any") for own, size in zip(given.shape, shape, strict=True))
+        ):
+            found = (
+                type_text(given.dtype, given.shape) if torch.is_tensor(given) else f"a {type(given).__name__}"
+            )
+            return f"takes {type_text(like.dtype, shape)} as input {position}, not {found}"
+        if given.isnan().any():
+            return f"is given NaN in input {position}"
+    return None
+
+
+@dataclass
+class Observations:
+    # By the layer's call.
+    moments: dict[Node, InputMoments] = field(default_factory=dict)
+    # Of its input, taken to include zero.
+    ranges: dict[Node, tuple[float, float]] = field(default_factory=dict)
+
+
+@torch.no_grad()
+def observe(program: ExportedProgram, layers: Iterable[Layer], samples: Sequence[Sample]) -> Observations:
+    readers: dict[Node, list[Layer]] = {}
+    for layer in layers:
+        if layer.kind is Kind.LINEAR or (
+            layer.kind is Kind.CONVOLUTION and "padding" in arguments(layer.call)
+        ):
+            readers.setdefault(layer.input, []).append(layer)
+    found = Observations()
+
+    def watch(node: Node, x: Any) -> Any:
+        counted: dict[Any, InputMoments] = {}
+        for layer in readers.get(node, ()):
+            low, high = (float(end) for end in x.aminmax())
+            if not math.isfinite(high - low):
+                raise UsageError(f"calibration gives {describe(layer.call)} an infinity or a NaN")
+            before = found.ranges.get(layer.call, (0.0, 0.0))
+            found.ranges[layer.call] = min(before[0], low), max(before[1], high)
+            # Linear layers that read one tensor share their moments.
+            key = Kind.LINEAR if layer.kind is Kind.LINEAR else layer
+            if key not in counted and layer.groups == 1:
+                counted[key] = _with_more(found.moments.get(layer.call), _vectors(layer, x.float()))
+            if key in counted:
+                found.moments[layer.call] = counted[key]
+        return x
+
+    for _ in runs(program, samples, watch):
+        pass
+    return found
+
+
+def runs(program: ExportedProgram, samples: Sequence[Sample], watch: Any) -> Iterator[list[Any]]:
+    """The results of each sample, from the initial state."""
+    for number, sample in enumerate(samples):
+        announce(f"calibrating, on call {number + 1} of {len(samples)}")
+        try:
+            yield evaluate(program, sample, watch)
+        except PtekitError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"the model does not run on calibration call {number}: {first_line(error)}"
+            ) from error
+
+
+def _with_more(earlier: InputMoments | None, vectors: torch.Tensor) -> InputMoments:
+    products = vectors.T @ vectors if vectors.shape[1] <= _LONGEST_FOR_FEEDBACK else vectors.square().sum(0)
+    return InputMoments(products.add_(earlier.products) if earlier else products)
+
+
+def _vectors(layer: Layer, x: torch.Tensor) -> torch.Tensor:
+    if layer.kind is Kind.LINEAR:
+        return x.reshape(-1, x.shape[-1])
+    args, window = arguments(layer.call), layer.weight.meta["val"].shape[2:]
+
+    def per_axis(name: str) -> list[int]:
+        values = [0] if isinstance(args[name], str) else list(args[name])
+        return values * (len(window) // len(values))
+
+    x = x.reshape(-1, *x.shape[-1 - len(window) :])
+    spans = [gap * (size - 1) + 1 for size, gap in zip(window, per_axis("dilation"), strict=True)]
+    margins = [
+        max(pad, span - size) for pad, span, size in zip(per_axis("padding"), spans, x.shape[2:], strict=True)
+    ]
+    x = F.pad(x, [margin for margin in reversed(margins) for _ in range(2)])
+    for axis, (span, step, gap) in enumerate(
+        zip(spans, per_axis("stride"), per_axis("dilation"), strict=True)
+    ):
+        x = x.unfold(2 + axis, span, step)[..., ::gap]
+    windows = x.movedim(1, 1 + len(window))
+    places = windows.shape[: 1 + len(window)]
+    chosen = torch.arange(0, places.numel(), places.numel() // _MOST_WINDOWS | 1)
+    return windows[torch.unravel_index(chosen, places)].flatten(1)

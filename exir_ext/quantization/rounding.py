@@ -1,0 +1,121 @@
+"""Chooses the integers and the scales that stand for a weight."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from ptekit.exir_ext.encodings.packed import Packed, padded_width, stored
+
+# The integers at which a group's largest magnitude is tried. Int4 has one more below zero than above.
+_PEAKS = {4: (-8.0, -7.0, -7.4, -7.7, -8.3, -8.6, -9.0, 7.0), 8: (127.0, 124.0, 130.0, 136.0)}
+_RANGES = {4: (-8, 7), 8: (-127, 127)}
+# Rows are taken a few at a time, so that the work stays in the processor's cache, and no copy is whole.
+_CHUNK = 2**16
+_CHUNK_WITH_FEEDBACK = 2**22
+_BLOCK = 128
+# Of the mean energy, added to each input's. It keeps a fit to few samples from chasing them.
+_DAMPING = 0.05
+
+
+@dataclass(frozen=True)
+class InputMoments:
+    """Of the vectors that a weight's rows are multiplied by."""
+
+    # The sum of their outer products. For very long ones, its diagonal alone.
+    products: torch.Tensor
+
+    @property
+    def energies(self) -> torch.Tensor:
+        energies = self.products.diagonal() if self.products.dim() == 2 else self.products
+        return energies / (float(energies.mean()) or 1) + _DAMPING
+
+
+@torch.no_grad()
+def quantize(
+    weight: torch.Tensor, bits: int, group: int | None, moments: InputMoments | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`Packed.values` and `Packed.scales`, with no zero points. With no `group`, a row has one scale."""
+    width = weight[0].numel()
+    group = group if group and group < width else None
+    padded = padded_width(width, bits, group)
+    importance = F.pad(moments.energies, (0, padded - width)).view(-1, group or padded) if moments else None
+    feedback = _Feedback(moments) if moments and moments.products.dim() == 2 else None
+    values = torch.empty(len(weight), padded * bits // 8, dtype=torch.int8 if bits == 8 else torch.uint8)
+    scales = torch.empty(len(weight), padded // (group or padded))
+    count = max((_CHUNK_WITH_FEEDBACK if feedback else _CHUNK) // padded, 1)
+    for rows, own_values, own_scales in zip(*(x.split(count) for x in (weight, values, scales)), strict=True):
+        groups = F.pad(rows.flatten(1).float(), (0, padded - width)).unflatten(1, (scales.shape[1], -1))
+        steps = _best_scales(groups, bits, importance)
+        own_scales.copy_(steps.squeeze(-1))
+        steps = steps.where(steps != 0, 1).expand_as(groups).flatten(1)
+        integers = (groups.flatten(1) / steps).round_().clamp_(*_RANGES[bits])
+        if feedback:
+            integers[:, :width] = feedback.rounded(groups.flatten(1)[:, :width], steps[:, :width], bits)
+        own_values.copy_(stored(integers.to(torch.int8), bits))
+    return values, scales
+
+
+def _best_scales(groups: torch.Tensor, bits: int, importance: torch.Tensor | None) -> torch.Tensor:
+    """Each trial's integers get the scale that fits them best. The trial with the least error wins."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    peak = low.where(-low > high, high) if bits == 4 else high.maximum(-low)
+    unit = groups / peak.where(peak != 0, 1)
+    best_fit, best_scale = torch.zeros_like(peak), torch.zeros_like(peak)
+    for place in _PEAKS[bits]:
+        integers = (unit * place).round_().clamp_(*_RANGES[bits])
+        weighted = integers if importance is None else integers * importance
+        overlap = (weighted * unit).sum(-1, keepdim=True)
+        scale = overlap / (weighted * integers).sum(-1, keepdim=True)
+        if bits == 4:
+            fit = overlap * scale
+        else:
+            # At 8 bits the error is lost in the rounding of that product.
+            errors = (integers * scale - unit).square_()
+            fit = 1 / (errors if importance is None else errors * importance).sum(-1, keepdim=True)
+        best_scale, best_fit = scale.where(fit > best_fit, best_scale), fit.fmax(best_fit)
+    scales = best_scale * peak
+    # A float16 graph holds them in float16, and must stand for the same weight.
+    halves = scales.half().float()
+    return halves.where(halves.isfinite() & (halves.abs() >= torch.finfo(torch.float16).tiny), scales)
+
+
+class _Feedback:
+    """Rounds a column at a time, and moves those after it to make up for the error, as GPTQ does."""
+
+    def __init__(self, moments: InputMoments) -> None:
+        self._order = moments.energies.argsort(descending=True, stable=True)
+        products = moments.products / (float(moments.products.diagonal().mean()) or 1)
+        products = products[self._order][:, self._order].double()
+        products.diagonal().add_(_DAMPING)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(products))
+        factor = torch.linalg.cholesky(inverse, upper=True)
+        self._shares = (factor / factor.diagonal()[:, None]).float().contiguous()
+
+    def rounded(self, rows: torch.Tensor, steps: torch.Tensor, bits: int) -> torch.Tensor:
+        columns, steps = (x.T[self._order].contiguous() for x in (rows, steps))
+        integers = torch.empty_like(columns)
+        for start in range(0, len(columns), _BLOCK):
+            end = min(start + _BLOCK, len(columns))
+            for at in range(start, end):
+                integers[at] = (columns[at] / steps[at]).round_().clamp_(*_RANGES[bits])
+                # From here on, the column holds its error.
+                columns[at] -= integers[at] * steps[at]
+                columns[at + 1 : end].addr_(self._shares[at, at + 1 : end], columns[at], alpha=-1)
+            columns[end:] -= self._shares[start:end, end:].T @ columns[start:end]
+        return integers[self._order.argsort()].T
+
+
+@torch.no_grad()
+def relative_error(packed: Packed, weight: torch.Tensor) -> float:
+    """The root mean square of the difference, over that of `weight`, which has the rows of `packed`."""
+    count, lost, whole = max(_CHUNK // weight[0].numel(), 1), 0.0, 0.0
+    for start in range(0, len(weight), count):
+        rows = weight[start : start + count]
+        values, scales, zeros = (
+            part if part is None else part[start : start + count] for part in packed.parts
+        )
+        decoded = Packed(values, scales, zeros, tuple(rows.shape)).decode()  # type: ignore[arg-type]
+        lost += float((decoded - rows).norm()) ** 2
+        whole += float(rows.float().norm()) ** 2
+    return (lost / whole) ** 0.5 if whole else 0.0

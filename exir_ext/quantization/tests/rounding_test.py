@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from ptekit.exir_ext.encodings.packed import Packed
+from ptekit.exir_ext.quantization.rounding import quantize, relative_error
+from ptekit.tests.support.models import randn
+
+
+def packed(weight, bits, group):
+    return Packed(*quantize(weight, bits, group), None, tuple(weight.shape))
+
+
+@pytest.mark.parametrize(("bits", "group", "gain"), [(4, 32, 0.87), (8, None, 1)])
+def test_the_search_beats_plain_rounding(bits, group, gain):
+    weight = randn(300, 256)
+    groups = weight.view(300, -1, group or 256)
+    steps = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
+    plain = ((groups / steps).round() * steps - groups).norm() / weight.norm()
+    assert relative_error(packed(weight, bits, group), weight) < gain * plain
+
+
+@pytest.mark.parametrize("magnitude", [1e-30, 1e-6, 1, 1e30])
+@pytest.mark.parametrize(("bits", "group", "limit"), [(4, 8, 0.12), (4, 12, 0.12), (8, None, 0.01)])
+def test_rows_of_any_size_and_scale_keep_their_values(bits, group, limit, magnitude):
+    weight = randn(5, 7, 3) * torch.tensor([0, 1, 10, 100, 1000]).view(5, 1, 1)
+    errors = (packed(weight * magnitude, bits, group).decode() / magnitude - weight).flatten(1).norm(dim=1)
+    assert (errors <= limit * weight.flatten(1).norm(dim=1)).all()
+
+
+def test_two_integers_share_a_byte_with_the_first_in_its_low_half():
+    integers = torch.tensor([[-8, 7, 0, 1]], dtype=torch.int8)
+    found = Packed.of_integers(integers, torch.tensor([[2.0]]), None)
+    assert found.values.tolist() == [[0xF0, 0x98, 0x88, 0x88]]
+    assert found.decode().tolist() == [[-16, 14, 0, 2]]
