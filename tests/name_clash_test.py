@@ -19,6 +19,8 @@ homes = {
 }
 sides = {side: importlib.import_module(homes[side]) for side in sys.argv[1:]}
 
+# Stock would take seconds to export its fusion patterns, for each call.
+importlib.import_module("executorch.backends.vulkan.patterns.pattern_registry").fusable_patterns.clear()
 built_by = []
 
 def watch(side, cls, method):

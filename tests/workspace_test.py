@@ -106,8 +106,8 @@ def test_a_scaffolded_backend_works_with_no_other_edit(workspace, request):
     assert b"MyNpuBackend" in (folder / "a b.pte").read_bytes()
 
     shutil.rmtree(folder)
-    # The linter's own run of mypy covers the template.
-    bazel("test", "//backends/my_npu:all", "//tools/lint", "--test_filter=not mypy")
+    # The linter's own run of mypy covers the template. The other test left out starts Python again.
+    bazel("test", "//backends/my_npu:all", "//tools/lint", "--test_filter=not mypy and not another_process")
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,9 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
     if torch.int64 in dtypes or (_widens(node) and dtypes - {torch.bool}):
         builder.approximate("int64 is narrowed to 32 bits (downcast_64_bit=False avoids it)")
     if options.force_fp16 and any(tensor.dtype == torch.float32 for tensor in programs.tensors_of(node)):
-        builder.approximate("it may be computed in float16, as force_fp16 asks")
+        builder.approximate(
+            "it may be computed in float16, as force_fp16 asks (calibration bounds the error)"
+        )
     return Verdict(
         True,
         "the Vulkan backend lowers it",

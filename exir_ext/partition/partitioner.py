@@ -126,6 +126,7 @@ class SharedPartitioner(Partitioner):
 
         self.report, self._warnings = Report(warnings=list(dict.fromkeys(warnings))), []
         self.report.add_plan("forward", self.backend.name, plan)
+        self.report.add_small_weights(exported_program)
         self.report.add_cpu_operators("forward", (step for step in plan.steps if isinstance(step, Node)))
         self.report.add_kernel_faults(
             "forward", exported_program, {node for nodes in plan.partitions for node in nodes}

@@ -1,6 +1,7 @@
 """The child of a `RuntimeProcess`. It must import nothing heavy before it has loaded what comes first."""
 
 import ctypes
+import gc
 import os
 import pickle
 import pkgutil
@@ -18,6 +19,8 @@ from ptekit.exir_ext.running import Runtime
 def main() -> None:
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    # Most objects here come from importing PyTorch, and last.
+    gc.set_threshold(200_000)
     runtimes: list[Runtime] = pickle.load(requests)
     for number, library in enumerate(library for runtime in runtimes for library in runtime.preload):
         path = Path(tempfile.gettempdir(), f"preload-{os.getpid()}-{number}.so")

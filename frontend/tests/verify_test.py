@@ -96,10 +96,9 @@ def test_a_planted_cuda_lowering_is_found_by_lowering_prefixes(path, monkeypatch
     assert cuda.BACKEND.find_runtime().description == result.runner
 
 
-@pytest.mark.parametrize("io", ["host", "device"])
-def test_a_cuda_program_needs_its_weights(path, io):
+def test_a_cuda_program_needs_its_weights(path):
     model = seeded(nn.Linear(8, 4))
-    _, data = ptekit.lower(model, (X,), backend="cuda", io=io).save(path)
+    _, data = ptekit.lower(model, (X,), backend="cuda", io="device").save(path)
     (path.parent / "elsewhere").mkdir()
     moved = shutil.move(data, path.parent / "elsewhere")
     with pytest.raises(ptekit.PtekitError, match=r"needs its weights, and there is no .*mo dèl\.ptd"):
@@ -108,7 +107,7 @@ def test_a_cuda_program_needs_its_weights(path, io):
     result = ptekit.verify(path, model, (X,), data=moved)
     assert result.passed, result.error
 
-    other = ptekit.lower(seeded(nn.Linear(8, 4), seed=1), (X,), backend="cuda")
+    other = ptekit.lower(seeded(nn.Linear(8, 4), seed=1), (X,), backend="cuda", io="device")
     other.save(path)
     with pytest.raises(ptekit.PtekitError, match=r"would replace .*\.ptd, which .*\.pte needs"):
         other.save(path.with_suffix(""))

@@ -1,5 +1,6 @@
 """The entry point of every pytest_test target."""
 
+import gc
 import os
 import sys
 
@@ -16,6 +17,8 @@ def main() -> int:
     # Bazel runs one test per core.
     os.environ["OMP_NUM_THREADS"] = "1"
     sys.dont_write_bytecode = True
+    # PyTorch makes a million lasting objects, which the collector would go over again and again.
+    gc.set_threshold(200_000)
     selection = os.environ.get("TESTBRIDGE_TEST_ONLY", "")
     report = f"--junitxml={os.environ['XML_OUTPUT_FILE']}"
     return pytest.main(

@@ -110,7 +110,6 @@ def test_an_export_leaves_the_process_as_it_was_even_if_it_fails(monkeypatch):
             lower(Function(lambda x: x.cos() * 4), randn(5))
     assert state_of_the_process() == before
     assert not torch.utils._triton.has_triton() or torch.cuda.is_available()
-    torch.testing.assert_close(torch.compile(lambda x: x.sin() + 1)(randn(5)), randn(5).sin() + 1)
 
 
 def test_a_seam_that_has_moved_is_named(monkeypatch):

@@ -131,7 +131,7 @@ CASES = {
     "pad and crop": (lambda x: F.pad(x, (1, 2, -1, 3, 2, 1), value=0.5), IMAGE),
     "padding modes": (lambda x: [F.pad(x, (1, 2, 3, 0), mode) for mode in ("reflect", "replicate")], IMAGE),
     "ELU and SELU": (lambda x: (F.elu(x * 9, 0.7), F.selu(x)), IMAGE),
-    "rounding": (lambda x: [f(x * 9) for f in (torch.floor, torch.ceil, torch.trunc)], IMAGE),
+    "rounding": (lambda x: [f(x * 9) for f in (torch.floor, torch.ceil, torch.trunc, torch.round)], IMAGE),
     "log2": (lambda x: x.abs().log2(), (3, 5)),
     "comparisons": (lambda x, y: (x < y, x >= 0.5, (x > y) & (y <= 0) | ~(x < 1)), (2, 3, 5), (5,)),
     "close floats are unequal": (lambda x: (x == x + 1e-6, x != x + 1e-6, x == x * 1), (3, 5)),

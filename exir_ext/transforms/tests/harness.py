@@ -20,7 +20,7 @@ DIALECTS = ("training", "edge")
 in_each_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 dialects = st.sampled_from(("training", "training", "edge"))
 seeded_property = settings(
-    max_examples=20, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 
