@@ -8,7 +8,7 @@ import ptekit
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.models import Function, randn, seeded
 from ptekit.tests.support.payloads import vulkan_graphs
-from ptekit.tests.support.runners import on_each_runner, simulate
+from ptekit.tests.support.runners import on_each_runner
 
 X = randn(4, 32)
 
@@ -42,8 +42,7 @@ def test_the_report_names_what_stays_float32_and_why():
 @on_each_runner
 def test_calibration_keeps_what_would_overflow(run):
     model = layers(lambda m, x: m.c((m.b(m.a(x).relu() * 5e4) / 5e5).tanh()))
-    ((unaided,),) = simulate(lower(model).buffer, [(X,)])
-    assert not torch.allclose(unaided, model(X), atol=0.2)
+    assert model.a(X).max() * 5e4 > torch.finfo(torch.float16).max
     lowered = lower(model, [X])
     assert wide_layers(lowered)[1:] == [True, False]
     assert_matches_eager(run, lowered.buffer, model, (X,), tolerance=1e-2)

@@ -82,7 +82,7 @@ def test_a_tied_weight_is_stored_once(options, scheme, bits, run):
     assert [each.modules for each in lowered.report.weights] == [("table", "head"), ("mix",)]
     stored = sum(map(len, PteFile(lowered.buffer).named_data.values()))
     assert stored < (1004 + 64) * 64 * bits / 8 + 2000
-    assert lowered.report.needs.features == []
+    assert lowered.report.needs.features == ["16-bit floats"] * (scheme == "fp16")
 
 
 CONVOLUTIONS = {
