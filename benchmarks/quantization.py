@@ -23,9 +23,10 @@ Calls = list[tuple[torch.Tensor, ...]]
 
 
 def passages(name: str, topic: str, count: int) -> Calls:
-    """Of 64 tokens each, from Python's own manual."""
-    ids = transformers.AutoTokenizer.from_pretrained(name)(topics[topic], verbose=False).input_ids
-    return [(row[None],) for row in torch.tensor(ids[: 64 * count]).view(-1, 64)]
+    """Paragraphs of Python's own manual, each cut to 64 tokens, the special ones included."""
+    tokenize = transformers.AutoTokenizer.from_pretrained(name)
+    paragraphs = tokenize(topics[topic].split("\n\n"), max_length=64, truncation=True).input_ids
+    return [(torch.tensor([ids]),) for ids in paragraphs if len(ids) == 64][:count]
 
 
 def pictures(first: int, count: int) -> Calls:

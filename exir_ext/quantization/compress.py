@@ -3,9 +3,8 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -14,7 +13,7 @@ from torch.fx import Node
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_of, weight_name
 from ptekit.exir_ext.encodings.operators import add_small_weight, packed_in, round_to_grid
-from ptekit.exir_ext.encodings.packed import BITS, Packed, padded_width, survives_in_half
+from ptekit.exir_ext.encodings.packed import BITS, Packed, survives_in_half
 from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, set_arguments
@@ -22,29 +21,13 @@ from ptekit.exir_ext.graph.provenance import module_path
 from ptekit.exir_ext.partition.findings import StoredWeight
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.quantization.calibration import Observations, Sample, observe
+from ptekit.exir_ext.quantization.choice import Choice, Encodings, Use, choose
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.exir_ext.quantization.rounding import InputMoments, quantize, relative_error
 from ptekit.exir_ext.transforms import drop_dead_code
 
-# The encodings for which a backend has a kernel for this layer.
-Encodings = Callable[[Layer], Container[str]]
-
 # A constant from this size up is listed even if no layer reads it.
 _WORTH_LISTING = 2**16
-
-
-@dataclass(frozen=True)
-class _Use:
-    editor: Editor
-    layer: Layer
-    name: str
-    # With the layer's outputs first.
-    rows: torch.Tensor
-
-    @property
-    def identity(self) -> Any:
-        """Equal for the uses of a tied weight."""
-        return self.rows.data_ptr(), self.rows.shape, self.rows.stride(), self.rows.dtype
 
 
 @dataclass(frozen=True)
@@ -71,21 +54,22 @@ def compress(
     _check_modules(recipe, [use.layer for found in tied.values() for use in found])
     for found in tied.values():
         _check_finite(found[0])
+    choices = dict(zip(tied, choose(list(tied.values()), recipe, encodings), strict=True))
     for name, calls in samples.items():
-        layers = [use.layer for use in uses[name] if BITS[recipe.encoding_for(use.layer.call)] <= 8]
+        layers = [use.layer for use in uses[name] if BITS[choices[use.identity].encoding] <= 8]
         observed = observe(methods[name], layers, calls if layers else [])
         seen = Observations(seen.moments | observed.moments, seen.ranges | observed.ranges)
     digest, weights = hashlib.sha256(), []
     for number, found in enumerate(tied.values(), start=1):
         announce(f"quantizing weight {number} of {len(tied)}")
-        encoding, note = _choose(found, recipe, encodings)
-        packed = _packed(found, encoding, recipe, seen)
-        weights.append(_listing(found, packed, note))
+        choice = choices[found[0].identity]
+        packed = _packed(found, choice, seen)
+        weights.append(_listing(found, packed, choice.note))
         for part in filter(torch.is_tensor, packed.parts if packed else ()):
             digest.update(part.numpy().data)
         for use in found if packed else ():
             _substitute(use, packed)  # type: ignore[arg-type]
-            if recipe.activations == "int8" and encoding != "fp16" and use.layer.kind is Kind.CONVOLUTION:
+            if recipe.activations == "int8" and use.layer.kind is Kind.CONVOLUTION:
                 digest.update(repr(_round_input(use, seen)).encode())
     for editor in editors.values():
         editor.commit()
@@ -93,7 +77,7 @@ def compress(
     return Compression(list(dict.fromkeys(weights)), digest.hexdigest())
 
 
-def _uses(editor: Editor) -> list[_Use]:
+def _uses(editor: Editor) -> list[Use]:
     uses = []
     for layer in filter(None, map(layer_of, editor.graph.nodes)):
         weight = editor.constants.get(layer.weight)
@@ -102,7 +86,7 @@ def _uses(editor: Editor) -> list[_Use]:
             weight = weight.transpose(0, 1) if packed.is_transposed else weight
         if weight is not None and weight.dtype != torch.float64:
             name = weight_name(layer.weight, editor.input_specs)
-            uses.append(_Use(editor, layer, name, weight.detach().transpose(0, int(layer.is_transposed))))
+            uses.append(Use(editor, layer, name, weight.detach().transpose(0, int(layer.is_transposed))))
     return uses
 
 
@@ -114,36 +98,15 @@ def _check_modules(recipe: Recipe, layers: Sequence[Layer]) -> None:
             )
 
 
-def _check_finite(use: _Use) -> None:
+def _check_finite(use: Use) -> None:
     ends = [float(end) for end in (use.rows.amin(), use.rows.amax())]
     if not all(map(math.isfinite, ends)):
         kind = "NaN" if any(map(math.isnan, ends)) else "an infinity"
         raise PtekitError(f"cannot quantize the weight {use.name}: it holds {kind}")
 
 
-def _choose(uses: Sequence[_Use], recipe: Recipe, encodings: Encodings) -> tuple[str, str]:
-    """The smallest encoding that suits every use, from the one asked for, and why not that one."""
-    asked = max((recipe.encoding_for(use.layer.call) for use in uses), key=BITS.__getitem__)
-    rows, reasons = uses[0].rows, []
-    width = rows[0].numel()
-    for encoding, bits in BITS.items():
-        if bits < BITS[asked] or bits == 32:
-            continue
-        group = recipe.group_size if bits == 4 and recipe.group_size < width else None
-        padded = padded_width(width, bits, group)
-        if lacking := [use.layer.kind.value for use in uses if encoding not in encodings(use.layer)]:
-            reasons.append(f"no {encoding} kernel fits this {lacking[0]}")
-        elif bits < 16 and padded * bits // 8 + 4 * (padded // (group or padded)) > 2 * width:
-            reasons.append(f"its rows are too short to gain from {encoding}")
-        elif bits == 16 and not survives_in_half(rows):
-            reasons.append("its values are beyond float16's range")
-        else:
-            return encoding, "".join(reasons[-1:])
-    return "float32", "".join(reasons[-1:])
-
-
-def _packed(uses: Sequence[_Use], encoding: str, recipe: Recipe, seen: Observations) -> Packed | None:
-    rows, bits = uses[0].rows, BITS[encoding]
+def _packed(uses: Sequence[Use], choice: Choice, seen: Observations) -> Packed | None:
+    rows, bits = uses[0].rows, BITS[choice.encoding]
     if bits >= 16:
         return Packed.of_halves(rows) if bits == 16 else None
     found = [seen.moments.pop(use.layer.call, None) for use in uses]
@@ -151,11 +114,11 @@ def _packed(uses: Sequence[_Use], encoding: str, recipe: Recipe, seen: Observati
     is_read_whole = any(use.layer.kind is Kind.TABLE for use in uses)
     products = [each.products for each in found if each and not is_read_whole]
     moments = InputMoments(sum(products[1:], products[0])) if products else None
-    values, scales = quantize(rows, bits, recipe.group_size if bits == 4 else None, moments)
+    values, scales = quantize(rows, bits, choice.group, moments)
     return Packed(values, scales, None, tuple(rows.shape))
 
 
-def _listing(uses: Sequence[_Use], packed: Packed | None, note: str) -> StoredWeight:
+def _listing(uses: Sequence[Use], packed: Packed | None, note: str) -> StoredWeight:
     use, modules = uses[0], tuple(dict.fromkeys(module_path(use.layer.call) for use in uses))
     if packed is None:
         return StoredWeight(use.name, modules, _dtype_name(use.rows), use.rows.nbytes, 0.0, note)
@@ -163,7 +126,7 @@ def _listing(uses: Sequence[_Use], packed: Packed | None, note: str) -> StoredWe
     return StoredWeight(use.name, modules, packed.encoding, packed.bytes, error, note)
 
 
-def _substitute(use: _Use, packed: Packed) -> None:
+def _substitute(use: Use, packed: Packed) -> None:
     editor, layer, old = use.editor, use.layer, use.layer.weight
     own = replace(packed, is_transposed=layer.is_transposed)
     changes = {layer.weight_name: add_small_weight(editor, layer.call, own, old.meta["val"].dtype)}
@@ -174,7 +137,7 @@ def _substitute(use: _Use, packed: Packed) -> None:
     set_arguments(layer.call, **changes)
 
 
-def _round_input(use: _Use, seen: Observations) -> tuple[float, int] | None:
+def _round_input(use: Use, seen: Observations) -> tuple[float, int] | None:
     """To the int8 grid that covers all that calibration gave it."""
     low, high = seen.ranges.get(use.layer.call, (0, 0))
     if low == high or use.layer.input.meta["val"].dtype != torch.float32:

@@ -15,7 +15,9 @@ SCHEMES = ("int8", "int4", "fp16")
 _LARGEST_GROUP = 4096
 
 
-def _group_size(value: Any) -> int:
+def _group_size(value: Any) -> int | None:
+    if value is None:
+        return None
     text = str(value).strip()
     if not (text.isdecimal() and 0 < int(text) <= _LARGEST_GROUP and int(text) % 4 == 0):
         raise ValueError(f"expected a multiple of 4, up to {_LARGEST_GROUP}")
@@ -43,7 +45,9 @@ def _activations(value: Any) -> str:
 @dataclass(frozen=True)
 class Recipe:
     scheme: str
-    group_size: int = option(32, _group_size, "how many neighbouring int4 weights share a scale")
+    group_size: int | None = option(
+        None, _group_size, "how many neighbouring int4 weights share a scale; usually 32"
+    )
     module_encodings: tuple[str, ...] = option(
         (), _module_encodings, "other encodings for some modules, as in head:int8,stem:float32"
     )
@@ -71,7 +75,7 @@ class Recipe:
     def modules(self) -> dict[str, str]:
         return dict(entry.rsplit(":", 1) for entry in self.module_encodings)
 
-    def encoding_for(self, call: Node) -> str:
+    def listed_for(self, call: Node) -> str | None:
         """Of several entries that cover its module, the longest counts."""
         listed = listed_module(call, sorted(self.modules, key=len, reverse=True))
-        return self.modules[listed] if listed else self.scheme
+        return self.modules[listed] if listed else None

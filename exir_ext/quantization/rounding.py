@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from ptekit.exir_ext.encodings.packed import Packed, padded_width, stored
 
 # The integers at which a group's largest magnitude is tried. Int4 has one more below zero than above.
-_PEAKS = {4: (-8.0, -7.0, -7.4, -7.7, -8.3, -8.6, -9.0, 7.0), 8: (127.0, 124.0, 130.0, 136.0)}
+_PEAKS = {4: (-8.0, -7.3, -8.6), 8: (127.0, 124.0, 131.0)}
 _RANGES = {4: (-8, 7), 8: (-127, 127)}
 # Rows are taken a few at a time, so that the work stays in the processor's cache, and no copy is whole.
-_CHUNK = 2**16
+_CHUNK = 2**17
 _CHUNK_WITH_FEEDBACK = 2**22
 _BLOCK = 128
 # Of the mean energy, added to each input's. It keeps a fit to few samples from chasing them.
@@ -58,23 +58,27 @@ def quantize(
 
 def _best_scales(groups: torch.Tensor, bits: int, importance: torch.Tensor | None) -> torch.Tensor:
     """Each trial's integers get the scale that fits them best. The trial with the least error wins."""
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    # With a group's elements first, its sums run along whole vectors.
+    groups = groups.permute(2, 0, 1).contiguous() if bits == 4 else groups.permute(2, 0, 1)
+    importance = importance if importance is None else importance.T.unsqueeze(1)
+    low, high = groups.amin(0), groups.amax(0)
     peak = low.where(-low > high, high) if bits == 4 else high.maximum(-low)
     unit = groups / peak.where(peak != 0, 1)
     best_fit, best_scale = torch.zeros_like(peak), torch.zeros_like(peak)
+    integers, products = torch.empty_like(unit), torch.empty_like(unit)
     for place in _PEAKS[bits]:
-        integers = (unit * place).round_().clamp_(*_RANGES[bits])
+        torch.mul(unit, place, out=integers).round_().clamp_(*_RANGES[bits])
         weighted = integers if importance is None else integers * importance
-        overlap = (weighted * unit).sum(-1, keepdim=True)
-        scale = overlap / (weighted * integers).sum(-1, keepdim=True)
+        overlap = torch.mul(weighted, unit, out=products).sum(0)
+        scale = overlap / torch.mul(weighted, integers, out=products).sum(0)
         if bits == 4:
             fit = overlap * scale
         else:
             # At 8 bits the error is lost in the rounding of that product.
-            errors = (integers * scale - unit).square_()
-            fit = 1 / (errors if importance is None else errors * importance).sum(-1, keepdim=True)
+            errors = integers.mul_(scale).sub_(unit).square_()
+            fit = 1 / (errors if importance is None else errors * importance).sum(0)
         best_scale, best_fit = scale.where(fit > best_fit, best_scale), fit.fmax(best_fit)
-    scales = best_scale * peak
+    scales = (best_scale * peak).unsqueeze(-1)
     # A float16 graph holds them in float16, and must stand for the same weight.
     halves = scales.half().float()
     return halves.where(halves.isfinite() & (halves.abs() >= torch.finfo(torch.float16).tiny), scales)

@@ -53,6 +53,14 @@ def test_the_innermost_choice_for_a_module_counts(choices):
     ]
 
 
+def test_tables_give_their_scales_to_the_products_unless_a_size_is_given():
+    tables = {"words": nn.Embedding(500, 128), "kinds": nn.Embedding(2, 128)}
+    model = Function(lambda m, ids: m.mix(m.words(ids) + m.kinds(ids % 2)), **tables, mix=nn.Linear(128, 64))
+    for size, (words, mix) in ((None, (64, 16)), (32, (32, 32))):
+        found = encodings(model, token_ids(500, 1, 4), quantize="int4", options={"group_size": size})
+        assert found == [f"int4 in groups of {words}", "int8", f"int4 in groups of {mix}"]
+
+
 def test_what_is_not_made_small_says_why():
     model = Function(lambda m, x: m.huge(x) + m.offsets, huge=nn.Linear(64, 1024), offsets=randn(16, 1024))
     model.huge.weight.data[0, 0] = 1e6
