@@ -3,7 +3,7 @@
 import argparse
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -19,7 +19,7 @@ from ptekit.tests.support.models import export, randn
 from ptekit.tests.support.quantized import lower_quantized
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
 
-Calls = list[tuple[torch.Tensor, ...]]
+Calls = Sequence[tuple[torch.Tensor, ...]]
 
 
 def passages(name: str, topic: str, count: int) -> Calls:
