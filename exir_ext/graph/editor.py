@@ -52,6 +52,16 @@ class Editor:
         """The calls of these operators, in order. The graph may change meanwhile."""
         return (node for node in list(self.graph.nodes) if not is_erased(node) and self.is_call(node, *ops))
 
+    def viewed_constant(self, node: Node) -> torch.Tensor | None:
+        """The value of a constant, or of views of one."""
+        op, reads = aten_op(node), node.all_input_nodes
+        is_view = getattr(op, "is_view", False) and len(reads) == 1 and torch.is_tensor(node.meta["val"])
+        if not is_view or (source := self.viewed_constant(reads[0])) is None:
+            return self.constants.get(node)
+        # A reshape or a cast may copy.
+        view = op(source.detach(), *node.args[1:], **node.kwargs)
+        return view if view.untyped_storage().data_ptr() == source.untyped_storage().data_ptr() else None
+
     def in_dialect(self, op: Any) -> Any:
         return to_edge(op) if self.program.dialect == "EDGE" else op
 

@@ -56,14 +56,27 @@ def samples_by_method(calibration: Any, methods: Mapping[str, ExportedProgram]) 
 def _flattened(inputs: Any, program: ExportedProgram) -> Sample:
     """Keywords go in the order in which the program takes them."""
     keywords = program.call_spec.in_spec.child(1).context
-    if isinstance(inputs, Mapping) and set(inputs) == set(keywords):
-        return tree_leaves([inputs[name] for name in keywords])
-    return tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs)
+    if isinstance(inputs, Mapping):
+        inputs = [inputs[name] for name in keywords] if set(inputs) == set(keywords) else dict(inputs)
+    leaves, wanted = tree_leaves(inputs), _input_values(program)
+    return list(map(_like, leaves, wanted)) if len(leaves) == len(wanted) else leaves
+
+
+def _like(given: Any, wanted: Any) -> Any:
+    """Samples are often kept without a batch axis, or in a wider dtype."""
+    if not (torch.is_tensor(given) and torch.is_tensor(wanted)):
+        return given
+    given = given.unsqueeze(0) if given.dim() == wanted.dim() - 1 else given
+    return given.to(wanted.dtype) if given.is_floating_point() and wanted.is_floating_point() else given
+
+
+def _input_values(program: ExportedProgram) -> list[Any]:
+    specs = programs.input_specs(program).items()
+    return [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
 
 
 def _misfit(sample: Sample, program: ExportedProgram) -> str | None:
-    specs = programs.input_specs(program).items()
-    wanted = [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    wanted = _input_values(program)
     if len(sample) != len(wanted):
         return f"takes {counted(len(wanted), 'input')}, not {len(sample)}"
     for position, (given, like) in enumerate(zip(sample, wanted, strict=True)):

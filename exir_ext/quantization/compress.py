@@ -80,7 +80,7 @@ def compress(
 def _uses(editor: Editor) -> list[Use]:
     uses = []
     for layer in filter(None, map(layer_of, editor.graph.nodes)):
-        weight = editor.constants.get(layer.weight)
+        weight = editor.viewed_constant(layer.weight)
         if (packed := packed_in(layer.weight, editor.constants)) and packed.bits == 16:
             weight = packed.values.view(packed.shape)
             weight = weight.transpose(0, 1) if packed.is_transposed else weight

@@ -135,13 +135,13 @@ def _is_transpose(editor: Editor, node: Node) -> bool:
 
 def _adopt_cast(editor: Editor, cast: Node) -> None:
     """`bytes.float()` or `bytes.float() * scales`, as the weight of layers."""
-    integers = _viewed_constant(editor, first_input(cast))
+    integers = editor.viewed_constant(first_input(cast))
     if integers is None or integers.dtype not in _BYTES or integers.dim() < 2:
         return
     last, scales = cast, torch.ones(())
     if len(cast.users) == 1 and editor.is_call(product := next(iter(cast.users)), aten.mul.Tensor):
         other: Any = product.args[product.args[0] is cast]
-        factor = _viewed_constant(editor, other) if isinstance(other, Node) else torch.tensor(other)
+        factor = editor.viewed_constant(other) if isinstance(other, Node) else torch.tensor(other)
         if factor is None or product.meta["val"].shape != integers.shape:
             return
         last, scales = product, factor
@@ -154,17 +154,6 @@ def _adopt_cast(editor: Editor, cast: Node) -> None:
     block = [size // count for size, count in zip(integers.shape, scales.shape, strict=True)]
     if packed := _from_blocks(integers, block, scales, None):
         _substitute(editor, last, packed)
-
-
-def _viewed_constant(editor: Editor, node: Node) -> torch.Tensor | None:
-    if (
-        node in editor.constants
-        or not getattr(aten_op(node), "is_view", False)
-        or len(node.all_input_nodes) != 1
-    ):
-        return editor.constants.get(node)
-    source = _viewed_constant(editor, first_input(node)) if torch.is_tensor(node.meta["val"]) else None
-    return None if source is None else aten_op(node)(source, *node.args[1:], **node.kwargs)
 
 
 def _layers_after(editor: Editor, weight: Node) -> list[bool]:

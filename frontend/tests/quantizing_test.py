@@ -189,6 +189,19 @@ def test_inspect_gives_bytes_by_weight_and_module(tmp_path):
     assert "2.1.bias" in found.text(weights=True) and "2.1.bias" not in found.text()
 
 
+def test_a_sample_needs_neither_its_batch_axis_nor_its_dtype():
+    plain, loose = (
+        ptekit.lower(small_cnn(), (IMAGE,), quantize="int8", calibration=[x])
+        for x in (IMAGE, IMAGE[0].double())
+    )
+    assert plain.buffer == loose.buffer
+
+
+def test_a_view_of_a_weight_is_quantized_by_a_backend_that_folds_nothing():
+    model = Function(lambda m, x: x @ m.w.t(), w=randn(8, 64))
+    assert encodings(model, X, backend="demo", quantize="int8") == ["int8"]
+
+
 def test_each_kind_of_calibration_file_gives_the_same_calls(tmp_path):
     calls = [(X + step, torch.tensor([step])) for step in range(11)]
     torch.save(calls, tmp_path / "a.pt")
