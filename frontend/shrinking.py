@@ -59,12 +59,12 @@ def shrink(
         raise UsageError("quantize and calibration need one of ptekit's backends")
     judge, records = judges[0], {}
     samples = {} if calibration is None else samples_by_method(calibration, methods)
-    if compression := quantized(methods, judge, recipe, samples):
+    if (compression := quantized(methods, judge, recipe, samples)) and recipe:
         report.weights += compression.weights
         if all(weight.encoding == "float32" for weight in compression.weights):
             report.warnings.append("nothing was quantized: no layer has a float weight that could be")
         lists = {declared.name: getattr(judge.options, declared.name) for declared in fields(Options)}
-        record = Record(judge.backend.name, lists, asdict(recipe), bool(samples), compression.digest)  # type: ignore[arg-type]
+        record = Record(judge.backend.name, lists, asdict(recipe), bool(samples), compression.digest)
         records[KEY] = json.dumps(asdict(record)).encode()
     outcomes = [
         judge.backend.calibrate(methods[name], judge.options, calls)

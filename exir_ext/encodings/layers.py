@@ -61,6 +61,10 @@ class Layer:
         return self.kind is Kind.TRANSPOSED_CONVOLUTION or self.weight_name != "weight"
 
     @property
+    def is_convolution(self) -> bool:
+        return self.kind in (Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION)
+
+    @property
     def groups(self) -> int:
         return arguments(self.call).get("groups", 1)
 

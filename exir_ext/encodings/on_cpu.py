@@ -13,7 +13,7 @@ from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight, pac
 from ptekit.exir_ext.encodings.packed import Packed
 from ptekit.exir_ext.executorch_internals import quantized_operators
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import aten, aten_op
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op
 
 
 def use_quantized_kernels(program: ExportedProgram, is_on_cpu: Callable[[Node], object]) -> None:
@@ -33,10 +33,10 @@ def use_quantized_kernels(program: ExportedProgram, is_on_cpu: Callable[[Node], 
 
 
 def _round(editor: Editor, node: Node) -> None:
-    x, *grid = node.args
+    x, *grid = arguments(node).values()
     low, high = grid[2:]
     dtypes = (torch.int8, torch.uint8, torch.int16, torch.int32)
-    dtype = next(each for each in dtypes if torch.iinfo(each).min <= low and high <= torch.iinfo(each).max)  # type: ignore[operator]
+    dtype = next(each for each in dtypes if torch.iinfo(each).min <= low and high <= torch.iinfo(each).max)
     integers = editor.call(node, quantized_operators().quantize_per_tensor.default, x, *grid, dtype)
     editor.replace(
         node, editor.call(node, quantized_operators().dequantize_per_tensor.default, integers, *grid, dtype)

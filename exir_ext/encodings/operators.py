@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from ptekit.exir_ext.encodings.packed import Packed, decode
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import aten_op
+from ptekit.exir_ext.graph.operators import arguments, aten_op
 
 
 def rounded_to_grid(x: torch.Tensor, scale: float, zero: int, low: int, high: int) -> torch.Tensor:
@@ -39,9 +39,9 @@ def is_small_weight(node: Any) -> bool:
 def packed_in(node: Any, constants: Mapping[Node, torch.Tensor]) -> Packed | None:
     if not isinstance(node, Node) or aten_op(node) is not dequantize:
         return None
-    values, scales, zeros = map(constants.get, node.args[:3])  # type: ignore[arg-type]
-    shape: Any = node.args[3]
-    return None if values is None else Packed(values, scales, zeros, tuple(shape), bool(node.args[4]))
+    *parts, shape, is_transposed, _ = arguments(node).values()
+    values, scales, zeros = map(constants.get, parts)
+    return None if values is None else Packed(values, scales, zeros, tuple(shape), is_transposed)
 
 
 def add_small_weight(editor: Editor, reader: Node, packed: Packed, dtype: torch.dtype) -> Node:

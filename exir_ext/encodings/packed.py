@@ -80,6 +80,11 @@ class Packed:
         grouping = f" in groups of {self.values.shape[1] * 8 // self.bits // groups}" if groups > 1 else ""
         return f"int{self.bits}{grouping}{', asymmetric' * (self.zeros is not None)}"
 
+    def rows(self, start: int, stop: int) -> "Packed":
+        values = self.values[start:stop]
+        scales, zeros = (part if part is None else part[start:stop] for part in (self.scales, self.zeros))
+        return Packed(values, scales, zeros, (len(values), *self.shape[1:]))
+
     def decode(self) -> torch.Tensor:
         return decode(*self.parts, self.shape, self.is_transposed, torch.float32)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
+from ptekit.exir_ext.encodings.operators import is_small_weight
 from ptekit.exir_ext.graph.decompose import definition
 from ptekit.exir_ext.graph.editor import PINNED
 from ptekit.exir_ext.graph.operators import aten, aten_op, find_operator, operator_name
@@ -15,7 +16,7 @@ from ptekit.exir_ext.options import Options
 
 def objection(node: Node, options: Options) -> str | None:
     """Why the lists keep a call on the CPU, if they do."""
-    if not isinstance(aten_op(node), OpOverload):
+    if not isinstance(aten_op(node), OpOverload) or is_small_weight(node):
         return None
     if listed := listed_module(node, options.nn_module_blocklist):
         return f"nn_module_blocklist has {listed}"

@@ -26,7 +26,7 @@ from ptekit.exir_ext.transforms.constant_folding import WIDENED
 from ptekit.exir_ext.wording import counted
 
 _REFUSALS = "ptekit_refusals"
-_WIDENED = "it reads bytes that are no plain weight of a layer, so they are stored as floats"
+_WIDENED = "it reads integers in a form that cannot be kept, so they are stored as floats"
 
 
 class Report(Findings):

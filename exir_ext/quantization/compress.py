@@ -65,10 +65,12 @@ def compress(
         choice = choices[found[0].identity]
         packed = _packed(found, choice, seen)
         weights.append(_listing(found, packed, choice.note))
-        for part in filter(torch.is_tensor, packed.parts if packed else ()):
+        if packed is None:
+            continue
+        for part in filter(torch.is_tensor, packed.parts):
             digest.update(part.numpy().data)
-        for use in found if packed else ():
-            _substitute(use, packed)  # type: ignore[arg-type]
+        for use in found:
+            _substitute(use, packed)
             if recipe.activations == "int8" and use.layer.kind is Kind.CONVOLUTION:
                 digest.update(repr(_round_input(use, seen)).encode())
     for editor in editors.values():
@@ -130,9 +132,9 @@ def _substitute(use: Use, packed: Packed) -> None:
     editor, layer, old = use.editor, use.layer, use.layer.weight
     own = replace(packed, is_transposed=layer.is_transposed)
     changes = {layer.weight_name: add_small_weight(editor, layer.call, own, old.meta["val"].dtype)}
-    bias = editor.constants.get(arguments(layer.call).get("bias"))  # type: ignore[arg-type]
+    bias = editor.constants.get(arguments(layer.call)["bias"]) if layer.is_convolution else None
     # A runtime may take a convolution's bias only in its weight's dtype.
-    if packed.bits == 16 and layer.kind is not Kind.LINEAR and bias is not None and survives_in_half(bias):
+    if packed.bits == 16 and bias is not None and survives_in_half(bias):
         changes["bias"] = editor.add_constant(bias.detach().half().to(bias.dtype), f"{layer.call.name}_bias")
     set_arguments(layer.call, **changes)
 

@@ -116,10 +116,7 @@ def relative_error(packed: Packed, weight: torch.Tensor) -> float:
     count, lost, whole = max(_CHUNK // weight[0].numel(), 1), 0.0, 0.0
     for start in range(0, len(weight), count):
         rows = weight[start : start + count]
-        values, scales, zeros = (
-            part if part is None else part[start : start + count] for part in packed.parts
-        )
-        decoded = Packed(values, scales, zeros, tuple(rows.shape)).decode()  # type: ignore[arg-type]
+        decoded = packed.rows(start, start + count).decode()
         lost += float((decoded - rows).norm()) ** 2
         whole += float(rows.float().norm()) ** 2
     return (lost / whole) ** 0.5 if whole else 0.0

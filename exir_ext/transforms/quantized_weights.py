@@ -13,9 +13,12 @@ from ptekit.exir_ext.encodings.packed import Packed
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import CASTS, arguments, aten, aten_op, first_input
 from ptekit.exir_ext.torch_internals import is_erased
+from ptekit.exir_ext.transforms.constant_folding import WIDENED
 from ptekit.exir_ext.transforms.transform import Transform
 
 _BYTES = (torch.int8, torch.uint8)
+# Below this, the scales would outweigh the integers.
+_LEAST_GROUP = 4
 _TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default, aten.numpy_T.default)
 # The integers, the extents of a block that shares a scale, and the blocks' scales and zero points.
 Blocks = tuple[torch.Tensor, Sequence[int], Any, Any]
@@ -61,7 +64,10 @@ def adopt_quantized_weights(editor: Editor) -> None:
             key = name, repr(map_arg(node.args, lambda read: id(editor.constants[read])))
             if key not in known:
                 known[key] = _from_blocks(*_FORMS[name](*args))
-            _substitute(editor, node, known[key]) if known[key] else _compute_now(editor, node)  # type: ignore[arg-type]
+            if packed := known[key]:
+                _substitute(editor, node, packed)
+            elif (widened := _compute_now(editor, node)).meta["val"].dim() > 1:
+                widened.meta[WIDENED] = True
         elif editor.is_call(node, *CASTS) and node.meta["val"].is_floating_point():
             _adopt_cast(editor, node)
 
@@ -72,10 +78,13 @@ def library_name(node: Node) -> str:
 
 
 @torch.no_grad()
-def _compute_now(editor: Editor, node: Node) -> None:
+def _compute_now(editor: Editor, node: Node) -> Node:
     """For a float weight that is still to be quantized, a bias, and blocks that are no runs of a row."""
     args, kwargs = map_arg((node.args, node.kwargs), editor.constants.__getitem__)
-    editor.replace(node, editor.add_constant(aten_op(node)(*args, **kwargs).contiguous(), node.name))
+    editor.replace(
+        node, constant := editor.add_constant(aten_op(node)(*args, **kwargs).contiguous(), node.name)
+    )
+    return constant
 
 
 def _from_blocks(integers: torch.Tensor, block: Sequence[int], scales: Any, zeros: Any) -> Packed | None:
@@ -91,13 +100,16 @@ def _from_blocks(integers: torch.Tensor, block: Sequence[int], scales: Any, zero
         .view(counts)
         for each in (scales, zeros)
     )
-    is_transposed = counts[0] == 1 < counts[1] and block[1] == 1
+    is_transposed = block[0] > block[1] == 1 < counts[1]
     integers, scales, zeros = (x.detach().transpose(0, int(is_transposed)) for x in (integers, scales, zeros))
     # After the first axis along which a block has several elements, it must have them all.
     inner = next(
         (at for at in range(1, integers.dim()) if scales.shape[at] < integers.shape[at]), integers.dim()
     )
-    if math.prod(scales.shape[inner + 1 :]) > 1 or integers[0].numel() < 4 * scales[0].numel() > 4:
+    groups = scales[0].numel()
+    if math.prod(scales.shape[inner + 1 :]) > 1 or (
+        groups > 1 and integers[0].numel() < _LEAST_GROUP * groups
+    ):
         return None
     if integers.dtype == torch.uint8 or (integers.min() >= 0 and 7 < integers.max() < 16):
         middle = 8 if integers.max() < 16 else 128

@@ -19,7 +19,7 @@ from ptekit.backends.vulkan.ops.movement import pad, take, view
 from ptekit.backends.vulkan.ops.reduction import SUM, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.encodings.operators import round_to_grid
-from ptekit.exir_ext.graph.operators import aten_op
+from ptekit.exir_ext.graph.operators import arguments, aten_op
 from ptekit.exir_ext.verdict import Condition
 
 _FEW_LEVELS = Condition("its grid has more levels than a float can count")
@@ -42,8 +42,8 @@ def grid_of(node: Node) -> Grid | None:
     """If its values are known to be int8 ones."""
     if aten_op(node) is not round_to_grid:
         return None
-    scale, zero, low, high = map(float, node.args[1:])  # type: ignore[arg-type]
-    return (scale, int(zero - low) - 128) if high - low < 256 and low <= zero <= high else None
+    _, scale, zero, low, high = arguments(node).values()
+    return (scale, zero - low - 128) if high - low < 256 and low <= zero <= high else None
 
 
 def has_linear_kernel(weight: Encoded) -> bool:

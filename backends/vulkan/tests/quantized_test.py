@@ -171,6 +171,12 @@ def test_a_small_weight_goes_with_its_layer_into_a_later_partition(run):
     assert_matches_eager(run, lowered.buffer, expected, (x,))
 
 
+@on_each_runner
+def test_an_allowed_layer_takes_its_small_weight_with_it(run):
+    options = {"operator_allowlist": "aten.convolution"}
+    check(run, seeded(nn.Conv2d(4, 8, 3)), (randn(1, 4, 5, 5),), quantize="int8", options=options)
+
+
 def test_the_model_is_left_as_it_was():
     model = small_cnn()
     before = {name: value.clone() for name, value in model.state_dict().items()}
