@@ -9,11 +9,11 @@ import ptekit
 from ptekit.backends.vulkan.tests.operators_test import as_module
 from ptekit.backends.vulkan.tests.random_programs import TINY
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import through_each_door
+from ptekit.tests.support.doors import DOORS, through_each_door
 from ptekit.tests.support.judges import misfits
 from ptekit.tests.support.models import Function, export, randn, seeded
-from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
-from ptekit.tests.support.runners import on_each_runner
+from ptekit.tests.support.payloads import cpu_kernels, gpu_calls, vulkan_graphs
+from ptekit.tests.support.runners import on_each_runner, simulate
 
 ROOMY = "roomy@65536/65536/4294967295/2147483647+FLOAT16"
 
@@ -172,6 +172,14 @@ def test_what_cannot_leave_a_delegate_is_made_on_the_cpu(function, shape, target
     assert [cause in each.reason for each in lowered.report.cpu_operators] == [True, True]
     assert lowered.report.partitions[0].operators == {"aten.sin.default": 1}
     assert_matches_eager(run, lowered.buffer, model, [x])
+
+
+@pytest.mark.parametrize("door", DOORS[:2])
+def test_a_layer_that_cannot_leave_a_delegate_is_decomposed_for_the_cpu(door):
+    model, x = seeded(nn.Linear(8, 300)), randn(60, 8)
+    buffer, _ = door(export(model, x), targets=TINY)
+    assert "aten::addmm" in cpu_kernels(buffer)
+    assert_matches_eager(simulate, buffer, model, [x])
 
 
 def test_too_many_work_groups_are_reported():
