@@ -38,6 +38,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import _config as shape_config
 from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.nn.modules.dropout import _DropoutNd as DropoutBase
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.value_ranges import bound_sympy
 
@@ -52,6 +53,7 @@ __all__ = [
     "SpecViolationError",
     "bound_sympy",
     "is_fake",
+    "is_traceable_wrapper_subclass",
 ]
 
 # Each of PyTorch's functional wrappers around an in-place call, and its definition with no copies of its own.

@@ -44,9 +44,10 @@ def adopt_quantized_activations(editor: Editor) -> None:
             )
         elif editor.is_call(node, aten._int_mm.default):
             _multiply_in_floats(editor, node, exact)
-    for node in editor.calls(*CASTS, aten.add.Tensor, aten.sub.Tensor) if exact else ():
+    for node in editor.calls(*CASTS, aten.add.Tensor, aten.sub.Tensor, aten.sym_size.int) if exact else ():
         # Arithmetic that gives floats casts its operands too.
-        if node.meta["val"].dtype in (_WIDE if aten_op(node) in CASTS else (torch.float32,)):
+        dtypes = _WIDE if aten_op(node) in CASTS else (torch.float32,)
+        if aten_op(node) is aten.sym_size.int or node.meta["val"].dtype in dtypes:
             for read in node.all_input_nodes:
                 if whole := _before_narrowing(editor, read, exact):
                     node.replace_input_with(read, whole)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from torch import nn
+from torchao.quantization import Int8WeightOnlyConfig
 
 import ptekit
 from ptekit.exir_ext.pte.files import PteFile
@@ -15,7 +16,7 @@ from ptekit.frontend.calibration_files import load_calibration
 from ptekit.frontend.cli import commands
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.models import Function, export, randn, seeded
-from ptekit.tests.support.quantized import TiedDecoder, lower_quantized, small_cnn, token_ids
+from ptekit.tests.support.quantized import TiedDecoder, by_torchao, lower_quantized, small_cnn, token_ids
 from ptekit.tests.support.runners import simulate
 
 X, IMAGE = randn(16, 64), randn(1, 3, 8, 8)
@@ -154,6 +155,13 @@ def test_verify_gives_the_two_errors_apart(scheme, tmp_path):
     assert "int64[1, 9]" in {trial.inputs for trial in result.trials}
     assert max(trial.error for trial in result.trials) < 1e-5 < result.quantization.error
     assert 0.9 < result.quantization.cosine < 1
+
+
+@pytest.mark.parametrize("options", [{}, {"force_fp16": True}])
+def test_verify_takes_a_torchao_model(options, tmp_path):
+    model, other = (by_torchao(seeded(nn.Linear(64, 8), seed), Int8WeightOnlyConfig()) for seed in range(2))
+    (path,) = ptekit.lower(model, (X,), options=options).save(tmp_path / "m.pte")
+    assert [ptekit.verify(path, each, (X,)).passed for each in (model, other)] == [True, False]
 
 
 def test_verify_catches_one_damaged_integer(tmp_path):

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import shutil
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,14 @@ def test_a_cuda_program_needs_its_weights(path):
         other.save(path.with_suffix(""))
     with pytest.raises(ptekit.PtekitError, match="is it from another export"):
         ptekit.verify(path, model, (X,), data=moved)
+
+
+@needs_vulkan_runtime
+def test_a_driver_that_rounds_float16_toward_zero_passes(path):
+    model = Function(lambda x: reduce(lambda y, _: y * 1.01, range(30), x))
+    ptekit.lower(model, (X,), options={"force_fp16": True, "storage_type_override": "texture"}).save(path)
+    result = ptekit.verify(path, model, (X,))
+    assert result.passed and result.trials[0].error > 5e-3
 
 
 def test_state_is_tried_over_several_calls_and_left_as_it_was(path, runner):

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.exir_ext.graph.provenance import is_in_pytorch
 from ptekit.exir_ext.graph.text import type_text
+from ptekit.exir_ext.torch_internals import is_traceable_wrapper_subclass
 
 # Positional and keyword arguments.
 Inputs = tuple[Any, Any]
@@ -40,6 +41,11 @@ def as_module(model: Any, example_inputs: Any) -> tuple[torch.nn.Module, Inputs]
     if inputs is None:
         raise UsageError("the model comes with no example inputs, and none were given")
     return model.module() if isinstance(model, ExportedProgram) else model, inputs
+
+
+def is_plain(weight: torch.Tensor) -> bool:
+    """A subclass such as torchao's has few operators, and is never state."""
+    return not is_traceable_wrapper_subclass(weight)
 
 
 def copied(values: Any) -> Any:
@@ -105,6 +111,7 @@ def state_restored(module: torch.nn.Module, parameters: Container[str] | None = 
         (path, owner, name, tensor, tensor.detach().clone())
         for path, owner in module.named_modules()
         for name, tensor in (*owner.named_buffers(recurse=False), *owner.named_parameters(recurse=False))
+        if is_plain(tensor)
         if parameters is None
         or f"{path}.{name}".lstrip(".") in parameters
         or not isinstance(tensor, torch.nn.Parameter)

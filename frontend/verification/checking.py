@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.program import trial_shapes
 from ptekit.exir_ext.program.runtime import RuntimeFailure
+from ptekit.exir_ext.wording import counted
 from ptekit.frontend.inspection import inspect
 from ptekit.frontend.tracing.eager import copied
 from ptekit.frontend.verification.calls import asked_shapes
@@ -25,6 +26,8 @@ from ptekit.frontend.verification.twins import Twin, quantized_twins
 
 # How many times as far from eager as its twin a file may be, if the twin has not the same weights.
 _LOOSE_MARGIN = 3
+# A match within more than this says little.
+_VAGUE = 0.2
 
 
 def verify(
@@ -124,6 +127,9 @@ def _check(
     allowed = max([judge.tolerance.rtol, *(trial.allowed for trial in trials)])
     if allowed >= result.rtol:
         result.rtol, result.basis = float(f"{allowed:.2g}") if rtol is None else rtol, basis or judge.basis
+    if vague := sum(trial.allowed > _VAGUE for trial in trials) * (rtol is None):
+        cause = "since rounding alone moves their results far"
+        result.unchecked.append(f"{counted(vague, 'call')} of {method.name} closely, {cause}")
     failed = next((number for number, trial in enumerate(trials) if trial.mismatch), None)
     if failed is not None and result.passed:
         locate(subject, runner, judge, failed, result)

@@ -12,12 +12,22 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.aliases import storage_of
+from ptekit.exir_ext.payload_facts import FLOAT16
 from ptekit.exir_ext.running import Work
-from ptekit.frontend.tracing.eager import Inputs, copied, describe_inputs, run_eagerly, state_restored
+from ptekit.frontend.tracing.eager import (
+    Inputs,
+    copied,
+    describe_inputs,
+    is_plain,
+    run_eagerly,
+    state_restored,
+)
 from ptekit.frontend.verification.calls import EXAMPLE, Proposal
+from ptekit.frontend.verification.comparison import Tolerance
 from ptekit.frontend.verification.emulation import Approximating
 
 _APPROXIMATED_RUNS = 4
+_STILL_USEFUL = Tolerance(2.5e-2, 0)
 
 
 @dataclass
@@ -45,7 +55,7 @@ class Oracle:
         """The weights that calls change. Zeros, say, may leave them as they are, so give other inputs too."""
 
         def weights() -> list[torch.Tensor]:
-            return [*self.module.buffers(), *self.module.parameters()]
+            return list(filter(is_plain, (*self.module.buffers(), *self.module.parameters())))
 
         before = copied(weights())
         with state_restored(self.module), suppress(UsageError):
@@ -90,14 +100,26 @@ class Oracle:
         """For each call, what it gives in several runs with the approximations."""
         runs: list[list[Call]] = [[] for _ in calls]
         for seed in range(_APPROXIMATED_RUNS):
-            mode = Approximating(approximations, seed)
-            # If rounding makes the model fail, the tolerance is left without this run.
-            with state_restored(self.module), suppress(UsageError), torch.compiler.set_stance("force_eager"):
-                for call, found in zip(calls, runs, strict=True):
-                    inputs = tree_map_only(torch.Tensor, mode.rounded, copied(call.inputs))
-                    with mode:
-                        found.append(self.call(inputs))
+            for found, call in zip(
+                runs, self._under(Approximating(approximations, seed), calls), strict=False
+            ):
+                found.append(call)
+        if FLOAT16 in approximations:
+            # A driver may round so, and those errors add up. Where they ruin a result, they excuse nothing.
+            shrunk = self._under(Approximating(approximations, _APPROXIMATED_RUNS, toward_zero=True), calls)
+            for found, call, exact in zip(runs, shrunk, calls, strict=False):
+                found += [call] * _STILL_USEFUL.agree(call.outputs, exact.outputs)
         return runs
+
+    def _under(self, mode: Approximating, calls: list[Call]) -> list[Call]:
+        """If rounding makes the model fail, the tolerance is left without the rest of the run."""
+        made = []
+        with state_restored(self.module), suppress(UsageError), torch.compiler.set_stance("force_eager"):
+            for call in calls:
+                inputs = tree_map_only(torch.Tensor, mode.rounded, copied(call.inputs))
+                with mode:
+                    made.append(self.call(inputs))
+        return made
 
 
 def _is_finite(call: Call) -> bool:

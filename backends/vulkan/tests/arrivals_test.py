@@ -45,7 +45,7 @@ def assert_whole(report):
 def test_torchao_linear(name, run):
     config, bits = CONFIGS[name]
     model, x = by_torchao(seeded(nn.Sequential(nn.Linear(128, 62))), config), randn(2, 3, 128)
-    lowered = ptekit.lower(model, (x,))
+    lowered = ptekit.lower(export(model, x, dynamic=[{1: 5}] if name == "8da4w" else None))
     assert_whole(lowered.report)
     assert stored_bytes(lowered.buffer) < 64 * 128 * bits / 8 + 500
     assert [(each.name, each.error) for each in lowered.report.weights] == [("0.weight", None)]
