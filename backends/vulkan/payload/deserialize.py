@@ -54,6 +54,8 @@ def deserialize(payload: Bytes, named_data: Mapping[str, Bytes] | None) -> Graph
         value = _value(entry.number(ValueField.TYPE, "B"), entry.table(ValueField.VALUE), values, weights)
         values.append(State(**vars(value)) if len(values) in state and type(value) is Tensor else value)
 
+    for weight, (name, _) in zip((x for x in values if isinstance(x, Weight)), _labels(root), strict=False):
+        weight.name = name
     return Graph(
         inputs=_pick(values, root.numbers(GraphField.INPUTS, "I")),
         calls=[_call(name, _pick(values, ids)) for name, ids in entries],
@@ -71,16 +73,22 @@ def weight_keys(payload: Bytes) -> list[str]:
 
 
 def weight_parts(payload: Bytes) -> list[WeightPart]:
-    """Nothing, for a payload that does not name its weights."""
     root = _open(payload)[0]
-    keys = [entry.text(BytesField.KEY) for entry in root.tables(GraphField.CONSTANTS)]
+    pairs = zip(root.tables(GraphField.CONSTANTS), _labels(root), strict=False)
+    return [WeightPart(name, entry.text(BytesField.KEY), dtype) for entry, (name, dtype) in pairs if name]
+
+
+def _labels(root: Table) -> list[tuple[str, str]]:
+    """Each constant's name and dtype. Nothing, for a payload that does not name its weights."""
     for entry in list(root.tables(GraphField.VALUES))[-1:]:
         fields = entry.table(ValueField.VALUE)
         text = fields.text(0) if fields and entry.number(ValueField.TYPE, "B") == ValueType.STRING else ""
         if text.startswith(wire.WEIGHT_NAMES):
             try:
-                labels = zip(keys, json.loads(text.removeprefix(wire.WEIGHT_NAMES)), strict=True)
-                return [WeightPart(str(name), key, str(dtype)) for key, (name, dtype) in labels if name]
+                return [
+                    (str(name), str(dtype))
+                    for name, dtype in json.loads(text.removeprefix(wire.WEIGHT_NAMES))
+                ]
             except (RecursionError, TypeError, ValueError):
                 raise Damaged("the names of the Vulkan graph's weights cannot be read") from None
     return []

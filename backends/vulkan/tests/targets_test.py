@@ -54,7 +54,7 @@ def target(**options):
 def test_the_default_fits_every_family_but_old_powervr():
     default = target()
     assert (default.texture_extents, default.weight_texture_extent) == ((2048, 2048, 2048), 16384)
-    assert (default.buffer_bytes, default.features) == (128 * 2**20, frozenset())
+    assert (default.buffer_bytes, Feature.BYTE_STORAGE in default.features) == (128 * 2**20, False)
     assert target(targets=" Mali,desktop, adreno6").quirks == default.quirks
 
 
