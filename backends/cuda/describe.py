@@ -11,6 +11,7 @@ from executorch.exir.tensor import get_scalar_type
 from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.payload import Payload, Variant, Weight
+from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.payload_facts import TF32, PayloadFacts, WeightPart
 
 
@@ -44,7 +45,7 @@ def describe(
 
 def _dtype_name(weight: Weight) -> str:
     with suppress(KeyError, RuntimeError, ValueError):
-        return str(get_scalar_type(ScalarType(weight.scalar_type))).removeprefix("torch.")
+        return dtype_name(get_scalar_type(ScalarType(weight.scalar_type)))
     return "unknown"
 
 

@@ -16,7 +16,7 @@ from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.evaluation import evaluate
 from ptekit.exir_ext.partition.lists import listed_module
-from ptekit.exir_ext.quantization.calibration import Sample, runs
+from ptekit.exir_ext.quantization.calibration import Sample, watch_each
 
 # Half of float16's largest, since later inputs may go further than the samples.
 _OVERFLOWING = 2.0**15
@@ -69,8 +69,7 @@ def _overflowing(program: ExportedProgram, samples: Sequence[Sample]) -> set[Nod
             found.update((node, *node.users))
         return value
 
-    for _ in runs(program, samples, watch):
-        pass
+    watch_each(program, samples, watch)
     return found
 
 

@@ -23,11 +23,15 @@ class Kind(Enum):
     TABLE = "embedding"
 
 
-_CONVOLUTIONS = (
+FORWARD_CONVOLUTIONS = (
     *(aten.convolution.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default),
     *(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding),
 )
-_TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
+TRANSPOSED_CONVOLUTIONS = (
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+    aten.conv_transpose3d.input,
+)
 # Each with the names of its input and of its weight.
 _LAYERS: dict[Any, tuple[Kind, str, str]] = {
     aten.linear.default: (Kind.LINEAR, "input", "weight"),
@@ -35,8 +39,8 @@ _LAYERS: dict[Any, tuple[Kind, str, str]] = {
     aten.addmm.default: (Kind.LINEAR, "mat1", "mat2"),
     aten.matmul.default: (Kind.LINEAR, "self", "other"),
     aten.embedding.default: (Kind.TABLE, "indices", "weight"),
-    **dict.fromkeys(_CONVOLUTIONS, (Kind.CONVOLUTION, "input", "weight")),
-    **dict.fromkeys(_TRANSPOSED, (Kind.TRANSPOSED_CONVOLUTION, "input", "weight")),
+    **dict.fromkeys(FORWARD_CONVOLUTIONS, (Kind.CONVOLUTION, "input", "weight")),
+    **dict.fromkeys(TRANSPOSED_CONVOLUTIONS, (Kind.TRANSPOSED_CONVOLUTION, "input", "weight")),
 }
 
 

@@ -37,13 +37,22 @@ def absorb(node: Node, *fused: Node) -> None:
     node.meta[_ABSORBED_HANDLES] = tuple(sorted(handles))
 
 
+def mark(node: Node, key: str, text: str) -> None:
+    """In `meta["custom"]`, which PyTorch's retracing keeps."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), key: text}
+
+
+def marked(node: Node, key: str) -> str | None:
+    return node.meta.get("custom", {}).get(key)
+
+
 def approximate(node: Node, description: str) -> None:
-    """For the report, wherever the call ends up. PyTorch's retracing keeps `meta["custom"]`."""
-    node.meta["custom"] = {**node.meta.get("custom", {}), _APPROXIMATION: description}
+    """For the report, wherever the call ends up."""
+    mark(node, _APPROXIMATION, description)
 
 
 def approximations_of(node: Node) -> list[str]:
-    return list(filter(None, [node.meta.get("custom", {}).get(_APPROXIMATION)]))
+    return list(filter(None, [marked(node, _APPROXIMATION)]))
 
 
 def debug_handles(node: Node) -> tuple[int, ...]:

@@ -16,8 +16,12 @@ def program_text(program: ExportedProgram) -> str:
     return "\n\n".join("\n".join(map(_line, graph.nodes)) for graph in programs.graphs(program))
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def type_text(dtype: torch.dtype, shape: Any) -> str:
-    return f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
+    return f"{dtype_name(dtype)}[{', '.join(map(str, shape))}]"
 
 
 def _line(node: Node) -> str:

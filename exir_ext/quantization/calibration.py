@@ -1,7 +1,7 @@
 """Runs a program on the user's sample inputs, to see what each layer is given."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,9 +109,7 @@ class Observations:
 def observe(program: ExportedProgram, layers: Iterable[Layer], samples: Sequence[Sample]) -> Observations:
     readers: dict[Node, list[Layer]] = {}
     for layer in layers:
-        if layer.kind is Kind.LINEAR or (
-            layer.kind is Kind.CONVOLUTION and "padding" in arguments(layer.call)
-        ):
+        if layer.kind in (Kind.LINEAR, Kind.CONVOLUTION):
             readers.setdefault(layer.input, []).append(layer)
     found = Observations()
 
@@ -131,17 +129,16 @@ def observe(program: ExportedProgram, layers: Iterable[Layer], samples: Sequence
                 found.moments[layer.call] = counted[key]
         return x
 
-    for _ in runs(program, samples, watch):
-        pass
+    watch_each(program, samples, watch)
     return found
 
 
-def runs(program: ExportedProgram, samples: Sequence[Sample], watch: Any) -> Iterator[list[Any]]:
-    """The results of each sample, from the initial state."""
+def watch_each(program: ExportedProgram, samples: Sequence[Sample], watch: Any) -> None:
+    """Runs each sample, from the initial state."""
     for number, sample in enumerate(samples):
         announce(f"calibrating, on call {number + 1} of {len(samples)}")
         try:
-            yield evaluate(program, sample, watch)
+            evaluate(program, sample, watch)
         except PtekitError:
             raise
         except Exception as error:

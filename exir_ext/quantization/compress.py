@@ -11,13 +11,14 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_of, weight_name
+from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_of, layer_reading, weight_name
 from ptekit.exir_ext.encodings.operators import add_small_weight, packed_in, round_to_grid
 from ptekit.exir_ext.encodings.packed import BITS, Packed, survives_in_half
 from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, set_arguments
 from ptekit.exir_ext.graph.provenance import module_path
+from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.partition.findings import StoredWeight
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.quantization.calibration import Observations, Sample, observe
@@ -123,7 +124,7 @@ def _packed(uses: Sequence[Use], choice: Choice, seen: Observations) -> Packed |
 def _listing(uses: Sequence[Use], packed: Packed | None, note: str) -> StoredWeight:
     use, modules = uses[0], tuple(dict.fromkeys(module_path(use.layer.call) for use in uses))
     if packed is None:
-        return StoredWeight(use.name, modules, _dtype_name(use.rows), use.rows.nbytes, 0.0, note)
+        return StoredWeight(use.name, modules, dtype_name(use.rows.dtype), use.rows.nbytes, 0.0, note)
     error = float(f"{relative_error(packed, use.rows):.3g}")
     return StoredWeight(use.name, modules, packed.encoding, packed.bytes, error, note)
 
@@ -155,16 +156,13 @@ def _other_constants(program: ExportedProgram) -> list[StoredWeight]:
     editor = Editor(program)
 
     def is_listed(node: Node) -> bool:
-        return any(
-            packed_in(user, editor.constants) or ((layer := layer_of(user)) and layer.weight is node)
-            for user in node.users
-        )
+        return any(packed_in(user, editor.constants) or layer_reading(node, user) for user in node.users)
 
     return [
         StoredWeight(
             weight_name(node, editor.input_specs),
             tuple(dict.fromkeys(map(module_path, node.users))),
-            _dtype_name(value),
+            dtype_name(value.dtype),
             value.nbytes,
             0.0,
             "it is no weight of a linear layer, a convolution or an embedding",
@@ -172,7 +170,3 @@ def _other_constants(program: ExportedProgram) -> list[StoredWeight]:
         for node, value in editor.constants.items()
         if value.nbytes >= _WORTH_LISTING and value.is_floating_point() and not is_listed(node)
     ]
-
-
-def _dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")

@@ -19,11 +19,11 @@ from ptekit.exir_ext.graph.decompose import (
 )
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
-from ptekit.exir_ext.graph.provenance import describe, inherit
+from ptekit.exir_ext.graph.provenance import describe, inherit, mark, marked
 from ptekit.exir_ext.safeguards.kernel_faults import fault_of
 from ptekit.exir_ext.torch_internals import computing_shapes, is_erased
 
-# In `meta["custom"]`, which PyTorch's retracing keeps: why the call that this one stands for is on the CPU.
+# A mark: why the call that this one stands for is on the CPU.
 _STAYS = "ptekit_stays_on_the_cpu"
 
 
@@ -43,7 +43,7 @@ def mend_cpu_calls(program: ExportedProgram, reason_for_cpu: Callable[[Node], st
             or (reason := reason_to_stay(node) or reason_for_cpu(node)) is None
         ):
             continue
-        node.meta["custom"] = {**node.meta.get("custom", {}), _STAYS: reason}
+        mark(node, _STAYS, reason)
         editor = editor or Editor(program)
         pending += reversed(_mend(editor, node))
     if editor:
@@ -52,7 +52,7 @@ def mend_cpu_calls(program: ExportedProgram, reason_for_cpu: Callable[[Node], st
 
 def reason_to_stay(node: Node) -> str | None:
     """A delegate might take the pieces of a mended call, but with less precision than they were made for."""
-    return node.meta.get("custom", {}).get(_STAYS)
+    return marked(node, _STAYS)
 
 
 def remaining_faults(nodes: Iterable[Node]) -> Iterator[tuple[Node, str]]:

@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ptekit.exir_ext.encodings.layers import FORWARD_CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, set_arguments, used_results
 from ptekit.exir_ext.graph.provenance import absorb
@@ -13,11 +14,6 @@ BATCH_NORMS = (
     aten.batch_norm.default,
     aten.native_batch_norm.default,
     aten._native_batch_norm_legit_no_training.default,
-)
-_TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
-_CONVOLUTIONS = (
-    *(aten.convolution.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default),
-    *(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding, *_TRANSPOSED),
 )
 
 
@@ -30,7 +26,9 @@ def fold_batch_norm(editor: Editor) -> None:
     """
     for norm in editor.calls(*BATCH_NORMS):
         conv = arguments(norm)["input"]
-        if editor.is_call(conv, *_CONVOLUTIONS) and _can_fold(editor, conv, norm):
+        if editor.is_call(conv, *FORWARD_CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS) and _can_fold(
+            editor, conv, norm
+        ):
             _fold(editor, conv, norm)
 
 
@@ -68,7 +66,7 @@ def _fold(editor: Editor, conv: Node, norm: Node) -> None:
         shift = shift + bias.double() * scale
 
     factors = scale[:, None]
-    if conv_args.get("transposed") or aten_op(conv) in _TRANSPOSED:
+    if conv_args.get("transposed") or aten_op(conv) in TRANSPOSED_CONVOLUTIONS:
         # The weight is (inputs, outputs per group, ...): each input's row takes its group's factors.
         groups = conv_args["groups"]
         factors = scale.view(groups, -1).repeat_interleave(weight.shape[0] // groups, dim=0)

@@ -22,7 +22,7 @@ from ptekit.exir_ext.encodings.operators import dequantize
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import CASTS, arguments, aten_op, is_getitem, used_results
-from ptekit.exir_ext.graph.provenance import debug_handles, describe
+from ptekit.exir_ext.graph.provenance import debug_handles, describe, mark, marked
 from ptekit.exir_ext.graph.sizes import Dynamic, Shape, bound, size_of
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.transforms.conv_clamp import conv_with_clamp
@@ -69,14 +69,13 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
 
 
 def keep_in_float32(node: Node, reason: str) -> None:
-    """In `meta["custom"]`, which PyTorch's retracing keeps."""
-    node.meta["custom"] = {**node.meta.get("custom", {}), _KEPT_WIDE: reason}
+    mark(node, _KEPT_WIDE, reason)
 
 
 def _reason_for_float32(node: Node, options: VulkanOptions) -> str | None:
     if listed := listed_module(node, options.float32_modules):
         return f"float32_modules has {listed}"
-    return node.meta.get("custom", {}).get(_KEPT_WIDE)
+    return marked(node, _KEPT_WIDE)
 
 
 def _on_gpu(builder: Builder, dtype: torch.dtype, reader: Node | None) -> torch.dtype:

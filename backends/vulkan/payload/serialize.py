@@ -31,6 +31,7 @@ from ptekit.backends.vulkan.payload.wire import (
 )
 from ptekit.exir_ext.blobs import blob_of
 from ptekit.exir_ext.graph.sizes import bound
+from ptekit.exir_ext.graph.text import dtype_name
 
 # A table's field: a number with its flatbuffers type, or the offset of something written earlier.
 Field = tuple[Any, Any] | int
@@ -153,7 +154,7 @@ class _Writer:
             BytesField.LENGTH: (Uint64Flags, len(data)),
             BytesField.KEY: self._out.CreateSharedString(key),
         }
-        self._labels.append((constant.name, str(constant.dtype).removeprefix("torch.")))
+        self._labels.append((constant.name, dtype_name(constant.dtype)))
         self._constants.append(self._table(fields))
         return len(self._constants) - 1
 
