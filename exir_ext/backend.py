@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from ptekit.exir_ext.encodings.layers import Layer
 from ptekit.exir_ext.encodings.packed import BITS
@@ -74,6 +75,10 @@ class Backend:
     # (a transformed program, options, each calibration call's inputs). It may mark nodes.
     # Returns warnings, or None if these options have no use for calibration.
     calibrate: Callable[[ExportedProgram, Any, Sequence[list[Any]]], Sequence[str] | None] = lambda *_: None
+    # With `holds_state`: (a mutated buffer's placeholder, options) -> why it must stay outside all the same.
+    reason_not_to_hold: Callable[[Node, Any], str | None] = lambda *_: None
+    # With `holds_state`: whether the delegates of several methods share what they hold.
+    shares_state: bool = True
 
     @property
     def options(self) -> type[Options]:

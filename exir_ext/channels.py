@@ -33,3 +33,5 @@ forewarn: Channel[[str]] = Channel()
 record_stage: Channel[[str, Any]] = Channel()
 # Each value that an interpreter computes.
 record_value: Channel[[Any]] = Channel()
+# The next piece of a reply, as soon as it is known.
+stream: Channel[[str]] = Channel()

@@ -131,10 +131,6 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
     return bool(is_contiguous_or_false(tensor))
 
 
-def has_symbolic_layout(tensor: torch.Tensor) -> bool:
-    return tensor._has_symbolic_sizes_strides
-
-
 def guards_of(size: torch.SymInt) -> list[tuple[Any, FrameSummary | None]]:
     """All that tracing assumed of this size and its fellows, each with the line that made it do so."""
     environment: Any = size.node.shape_env

@@ -13,9 +13,9 @@ from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.exir_ext.executorch_internals import tensors_in
 
 
-def load_calibration(path: Path) -> list[Any]:
-    """The inputs of each call."""
-    if (read := _READERS.get(path.suffix.lower())) is None:
+def load_calibration(path: Path, *, may_be_text: bool = False) -> list[Any]:
+    """The inputs of each call, or else one text."""
+    if (read := _READERS.get(path.suffix.lower(), _text if may_be_text else None)) is None:
         raise UsageError(
             f"cannot tell what the calibration file {path} holds: expected {', '.join(_READERS)}"
         )
@@ -28,6 +28,10 @@ def load_calibration(path: Path) -> list[Any]:
     if not isinstance(calls, list | tuple) or not calls:
         raise UsageError(f"the calibration file {path} holds no list with the inputs of each call")
     return list(calls)
+
+
+def _text(path: Path) -> list[str]:
+    return [path.read_text(encoding="utf-8-sig")]
 
 
 def _saved_by_torch(path: Path) -> Any:

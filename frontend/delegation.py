@@ -123,6 +123,7 @@ def delegate_by_standard_flow(
                 replace(found, method=method) for found in partitioner.report.approximations
             ]
             report.notes += [replace(found, method=method) for found in partitioner.report.notes]
+            report.transfers += [replace(found, method=method) for found in partitioner.report.transfers]
         record_stage(f"{method}-delegated", program)
         backends = {partitioner.backend.delegate_id: partitioner.backend for partitioner in ours}
         for module in program.graph_module.modules():
@@ -130,7 +131,7 @@ def delegate_by_standard_flow(
                 continue
             if module.backend_id not in backends:
                 report.add_partition(method, module.backend_id, module.original_module.graph.nodes)
-            elif backends[module.backend_id].holds_state:
+            elif (backend := backends[module.backend_id]).holds_state and backend.shares_state:
                 module.meta[HELD_STATE] = state_names(module.original_module)
         report.add_cpu_operators(method, program.graph.nodes)
         if not ours:

@@ -19,10 +19,12 @@ from ptekit.frontend.inspection import inspect
 class Lowered:
     """An ExecuTorch program, and the report on how it came about."""
 
-    def __init__(self, program: ExecutorchProgramManager, report: Report) -> None:
-        self._program = program
+    def __init__(
+        self, program: ExecutorchProgramManager, report: Report, companions: Mapping[str, bytes] | None = None
+    ) -> None:
+        self._program, self._companions = program, companions or {}
         self.report = report
-        report.transfers = list_transfers(program)
+        report.transfers += list_transfers(program)
         report.size_bytes = program_size(program)
         report.data_bytes = sum(map(len, data_files(program).values()))
 
@@ -42,9 +44,9 @@ class Lowered:
         return self._program.delegate_map
 
     def save(self, path: str | os.PathLike[str], *, beside: Mapping[Path, bytes] | None = None) -> list[Path]:
-        """Writes `m.pte`, `m.ptd` if there are weights outside it, and any files `beside`: all or none.
+        """Writes `m.pte`, `m.ptd` if there are weights outside it, a task's tokenizer, and any files `beside`.
 
-        Returns the paths.
+        It writes all or none, and returns the paths.
         """
         program, data = Path(path), data_files(self._program)
         files: list[tuple[Path, Contents]] = [(program, self._program.write_to_file)]
@@ -52,6 +54,7 @@ class Lowered:
             suffix = ".ptd" if len(data) == 1 else f".{name.removesuffix('.ptd')}.ptd"
             _check_data_file_is_free(program, data_path(program, suffix))
             files.append((data_path(program, suffix), contents.write_to_file))
+        files += ((data_path(program, suffix), contents) for suffix, contents in self._companions.items())
         files += (beside or {}).items()
         check_outputs([path for path, _ in files], inputs=())
         write_together(dict(files))

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -34,10 +34,15 @@ from ptekit.frontend.dumps import dumping_stages
 from ptekit.frontend.lowered import Lowered
 from ptekit.frontend.method_checks import MethodChecks
 from ptekit.frontend.shrinking import shrink
+from ptekit.frontend.tasks.request import TaskRequest
+from ptekit.frontend.tasks.source import Source
+from ptekit.frontend.tasks.table import prepare
 from ptekit.frontend.tracing.methods import exported_methods
 
 BackendChoice: TypeAlias = str | Partitioner
-Model: TypeAlias = torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram]
+Model: TypeAlias = (
+    torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram] | str | os.PathLike[str] | Source
+)
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
@@ -54,6 +59,37 @@ class _Request:
     constant_methods: Mapping[str, Any] | None = None
     recipe: Recipe | None = None
     calibration: Any = None
+    # Named data.
+    records: Mapping[str, bytes] = field(default_factory=dict)
+    # The files to save beside the program, by what ends their names.
+    companions: Mapping[str, bytes] = field(default_factory=dict)
+
+    def for_task(
+        self, task: str | None, context: int | None, tokenizer: Any, warnings: list[str]
+    ) -> "_Request":
+        if task is None:
+            if (context, tokenizer) != (None, None) or isinstance(self.model, str | os.PathLike):
+                raise UsageError("a model by its name, a context and a tokenizer are for a task: give one")
+            return self
+        if self.example_inputs is not None or self.dynamic_shapes is not None:
+            raise UsageError("a task has inputs and shapes of its own: give neither")
+        source = self.model if isinstance(self.model, Source) else Source(self.model, tokenizer)
+        prepared = prepare(
+            TaskRequest(task, source, context, self.recipe and self.recipe.scheme, self.calibration)
+        )
+        warnings += prepared.warnings
+        return replace(
+            self,
+            model=prepared.methods,
+            constant_methods={**prepared.constant_methods, **(self.constant_methods or {})},
+            # So little text is enough for the scales alone.
+            recipe=replace(self.recipe, error_feedback=False)
+            if self.recipe and prepared.record.own_text
+            else self.recipe,
+            calibration=prepared.calibration,
+            records=prepared.record.as_named_data(),
+            companions=source.tokenizer_files(),
+        )
 
     def methods(self, warnings: list[str]) -> dict[str, ExportedProgram]:
         methods = exported_methods(self.model, self.example_inputs, self.dynamic_shapes, warnings)
@@ -84,11 +120,15 @@ def lower(
     dump: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
     calibration: Any = None,
+    task: str | None = None,
+    context: int | None = None,
+    tokenizer: Any = None,
 ) -> Lowered:
     """Lowers a model to an ExecuTorch program. The model and its weights are left as they are.
 
     Args:
-        model: a module, an ExportedProgram, or ExportedPrograms by method name.
+        model: a module, an ExportedProgram, or ExportedPrograms by method name. With a task: a
+            transformers model, its name on the hub, or its folder.
         example_inputs: for a module, its arguments as a tuple, or its keyword arguments as a dict.
         backend: a name or any ExecuTorch partitioner, or several to apply in order.
         options: for the backends given by name; `ptekit backends` lists them.
@@ -100,6 +140,10 @@ def lower(
         dump: a folder in which to write the graph after each stage, as text.
         quantize: "int8", "int4" or "fp16", for the weights of linear layers, convolutions and embeddings.
         calibration: typical inputs, each like `example_inputs`, for `quantize` and for `force_fp16`.
+            With a task, it may be text.
+        task: what a transformers model is to do, such as "text-generation".
+        context: with a task, the most tokens that the program holds.
+        tokenizer: with a task, a transformers tokenizer, its name or its folder. By default, the model's.
     """
     recipe, options = Recipe.take_from(quantize, options)
     report, stages = Report(), _stages(backend, options)
@@ -113,11 +157,11 @@ def lower(
             constant_methods=constant_methods,
             recipe=recipe,
             calibration=calibration,
-        )
+        ).for_task(task, context, tokenizer, report.warnings)
         program = _run(request, stages, report)
     if require_full:
         report.require_full()
-    return Lowered(program, report)
+    return Lowered(program, report, request.companions)
 
 
 def explain(
@@ -131,6 +175,9 @@ def explain(
     kernel_yaml: Paths = (),
     quantize: str | None = None,
     calibration: Any = None,
+    task: str | None = None,
+    context: int | None = None,
+    tokenizer: Any = None,
 ) -> Report:
     """The report that `lower` would give, without compiling anything. It takes ptekit's own backends only."""
     recipe, options = Recipe.take_from(quantize, options)
@@ -143,10 +190,10 @@ def explain(
         kernel_yaml=kernel_yaml,
         recipe=recipe,
         calibration=calibration,
-    )
+    ).for_task(task, context, tokenizer, report.warnings)
     try:
         program = _run(request, list(map(_without_compiler, stages)), report)
-        report.transfers = list_transfers(program)
+        report.transfers += list_transfers(program)
     except PtekitError as error:
         if not (report.partitions or report.cpu_operators):
             raise
@@ -176,7 +223,7 @@ def _run(
         )
     kernels, methods = request.kernels(), request.methods(report.warnings)
     with _failures_explained():
-        records = trial_shapes.as_named_data(methods)
+        records = {**request.records, **trial_shapes.as_named_data(methods)}
         functional = make_functional(methods)
         checks = MethodChecks(functional, [judge.options for judge in judges])
         report.warnings += checks.warnings

@@ -8,17 +8,25 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from rich.console import Console
 from rich.text import Text
 
-from ptekit.exir_ext.channels import announce, forewarn
+from ptekit.exir_ext.channels import announce, forewarn, stream
 
 
 @contextmanager
-def working(*, debug: bool) -> Iterator[None]:
+def working(*, debug: bool, streams: bool = True) -> Iterator[None]:
+    output, spinner = sys.stdout, None
+
+    def show(text: str) -> None:
+        if spinner:
+            spinner.stop()
+        print("\t".join(map(printable, text.split("\t"))), end="", file=output, flush=True)
+
     with ExitStack() as stack:
         console = Console(file=sys.stderr, markup=False, highlight=False, soft_wrap=True)
         stack.enter_context(forewarn.listening(console.print))
+        stack.enter_context(stream.listening(show if streams else None))
         if sys.stderr.isatty():
-            spinner = stack.enter_context(console.status("importing PyTorch"))
-            stack.enter_context(announce.listening(lambda text: spinner.update(Text(printable(text)))))
+            spinner = status = stack.enter_context(console.status("importing PyTorch"))
+            stack.enter_context(announce.listening(lambda text: status.update(Text(printable(text)))))
         # Standard output is for the result alone, whatever the model's own code prints.
         stack.enter_context(redirect_stdout(sys.stderr))
         if not debug:

@@ -14,6 +14,7 @@ from ptekit.backends.vulkan.ir.text import GraphText
 from ptekit.backends.vulkan.needs import Assessment, reason_not_to_cross
 from ptekit.backends.vulkan.ops.encoded import encodings_for
 from ptekit.backends.vulkan.ops.lowering import lower_program
+from ptekit.backends.vulkan.ops.state import reason_not_to_hold
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes import PASSES
 from ptekit.backends.vulkan.payload.describe import describe, misfits
@@ -125,6 +126,9 @@ BACKEND = Backend(
     targets=Targets(misfits, runtime_as),
     encodings=encodings_for,
     calibrate=keep_within_budget,
+    holds_state=True,
+    reason_not_to_hold=reason_not_to_hold,
+    shares_state=False,
 )
 
 

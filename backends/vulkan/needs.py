@@ -92,7 +92,12 @@ def _needs_by_place(graph: Graph, target: Target, unsound: Container[Call]) -> d
 
 def _of_call(call: Call, target: Target, is_sound: bool) -> Needs:
     results = call.tensor_results
-    needs = [*map(_stored, results), *(to_upload(x) for x in call.reads() if isinstance(x, Weight))]
+    caches = (state for state in call.written_state() if state.layout and state not in results)
+    needs = [
+        *map(_stored, results),
+        *(to_store(x, _like(x)) for x in caches),
+        *(to_upload(x) for x in call.reads() if isinstance(x, Weight)),
+    ]
     if call.name == COPY and any(
         isinstance(x, Tensor) and x.layout is not Layout.BUFFER for x in call.reads()
     ):

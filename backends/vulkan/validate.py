@@ -12,6 +12,7 @@ from ptekit.backends.vulkan.kernels import KERNELS, Option
 from ptekit.backends.vulkan.kernels.kernel import ANY_DTYPE, KnownFault, require_no_fault
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.kernels.registered import REGISTERED
+from ptekit.backends.vulkan.kernels.sizes import READ_SIZE
 from ptekit.backends.vulkan.passes.memory import Lifetime, lifetimes
 from ptekit.backends.vulkan.passes.padding import PaddingTracker
 from ptekit.backends.vulkan.target import Target
@@ -43,10 +44,14 @@ def breaches(graph: Graph, target: Target, *, skip_undescribed: bool = False) ->
 
     def check_call(call: Call) -> None:
         require_no_fault(call.name in REGISTERED, "the runtime is not known to have this operator")
+        defined.update(state for state in call.written_state() if state not in call.results)
         is_ready = all(isinstance(read, Weight) or read in defined for read in call.reads())
         require_no_fault(is_ready, "it reads a value that nothing has written")
         _define(call.results, defined, target)
-        if is_described(call) or not skip_undescribed:
+        if call.name == READ_SIZE and is_described(call):
+            require_no_fault(call.args["x"] in graph.inputs, "only an input can be read as a size")
+            KERNELS[call.name].infer(call.args)
+        elif is_described(call) or not skip_undescribed:
             _check_values(call)
             _check_layouts(call, target)
             require(not padding.endangered(call), "its input's padding may hold an infinity")

@@ -7,9 +7,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ptekit.backends.vulkan.ir import Graph, Weight
+from ptekit.backends.vulkan.ir import Graph, State, Weight
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.decoder import is_cache
 from ptekit.backends.vulkan.ops.encoded import Encoded
 from ptekit.backends.vulkan.ops.indexing import INDEXING
 from ptekit.backends.vulkan.ops.lowering import NO_RULE, add_input, lower_node
@@ -20,10 +21,10 @@ from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.masks import keep_masks_in_textures
 from ptekit.backends.vulkan.passes.split import require_splittable
 from ptekit.backends.vulkan.target import Target
+from ptekit.exir_ext.decoder_operators import DEFINITIONS
 from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import CASTS, aten, aten_op, first_input
-from ptekit.exir_ext.torch_internals import has_symbolic_layout
 from ptekit.exir_ext.verdict import Refusal, Verdict
 
 
@@ -68,15 +69,23 @@ def _objection_to_halves(node: Node) -> str | None:
 
 
 def _likeness(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, ...] | None:
-    """All that a rule can see of a call on tensors of fixed size. None for any other call."""
+    """All that a rule can see of a call. None where it looks at the call's neighbours too."""
+    if aten_op(node) in DEFINITIONS or any(map(is_small_weight, node.all_input_nodes)):
+        return None
     values = [each.meta["val"] for each in (node, *node.all_input_nodes)]
-    if any(map(is_small_weight, node.all_input_nodes)):
+    if not all(isinstance(value, torch.Tensor | torch.SymInt) for value in values):
         return None
-    if not all(isinstance(value, torch.Tensor) and not has_symbolic_layout(value) for value in values):
-        return None
-    tensors = tuple((value.shape, value.stride(), value.storage_offset(), value.dtype) for value in values)
+    tensors = tuple(map(_outline, values))
     roles = {read: (position, read in constants) for position, read in enumerate(node.all_input_nodes)}
     return node.target, tensors, repr(map_arg((node.args, node.kwargs), roles.get))
+
+
+def _outline(value: torch.Tensor | torch.SymInt) -> Any:
+    if isinstance(value, torch.SymInt):
+        # Another method may have the same formula, for other ranges.
+        return value.node.expr, id(value.node.shape_env)
+    numbers = (*value.shape, *value.stride(), value.storage_offset())
+    return value.dtype, tuple(each if isinstance(each, int) else _outline(each) for each in numbers)
 
 
 def _only_copies_int64(node: Node) -> bool:
@@ -106,6 +115,8 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
         value = read.meta["val"]
         if is_small_weight(read):
             return Encoded.of(read, operand)
+        if is_cache(read) and read not in constants:
+            return State(tuple(value.shape), dtype=builder.gpu_dtype(value.dtype))
         return Weight(tuple(value.shape), value.dtype) if read in constants else add_input(builder, read)
 
     try:
@@ -114,9 +125,8 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
     except Refusal as refusal:
         return Verdict(False, str(refusal))
     # An index that is in range fits 32 bits, and a constant is checked.
-    computed = [
-        read for read in node.all_input_nodes if read not in constants and aten_op(node) not in INDEXING
-    ]
+    only_indexes = aten_op(node) in (*INDEXING, *DEFINITIONS, aten.sym_size.int)
+    computed = [read for read in node.all_input_nodes if read not in constants and not only_indexes]
     dtypes = {tensor.dtype for read in computed for tensor in programs.tensors_of(read)}
     if torch.int64 in dtypes or (_widens(node) and dtypes - {torch.bool}):
         builder.approximate("int64 is narrowed to 32 bits (downcast_64_bit=False avoids it)")

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from ptekit.exir_ext.decoder_operators import DEFINITIONS
 from ptekit.exir_ext.executorch_internals import core_decompositions, unwrap_edge_operator
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten_op, result_index
@@ -34,7 +35,11 @@ def is_decomposable(op: Any) -> bool:
     """Whether an operator must be broken up before the CPU can run it."""
     if not isinstance(op, OpOverload):
         return False
-    return op in core_decompositions() or (is_composite(op) and torch.Tag.core not in op.tags)
+    return (
+        op in DEFINITIONS
+        or op in core_decompositions()
+        or (is_composite(op) and torch.Tag.core not in op.tags)
+    )
 
 
 def decompose_if_opaque(program: ExportedProgram) -> None:
@@ -85,7 +90,7 @@ def definition(node: Node, *, fully: bool = False) -> GraphModule | None:
     table = core_decompositions()
     steps = table if fully else {op: table[op]} if op in table else {}
     try:
-        traced = trace(node, op, decompositions=steps, functional=True)
+        traced = trace(node, DEFINITIONS.get(op, op), decompositions=steps, functional=True)
     except AssertionError as error:
         # A piece has an effect, as the error checks of `torch.linalg` do, which no graph of values can hold.
         if "token for effect" not in str(error):

@@ -3,14 +3,16 @@
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
+from ptekit.exir_ext.decoder_operators import write_rows
 from ptekit.exir_ext.graph.aliases import keep_values_from_before_assignments, merge_tied_state
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, may_alias_input, mutates
-from ptekit.exir_ext.graph.programs import graphs, tensors_of
+from ptekit.exir_ext.graph.programs import graphs, outputs, tensors_of
 from ptekit.exir_ext.graph.subclasses import unwrap_subclasses
-from ptekit.exir_ext.torch_internals import SpecViolationError, retrace, set_dialect
+from ptekit.exir_ext.torch_internals import SpecViolationError, retrace, set_dialect, set_inputs_and_outputs
 
 # `name_(x, ...)` stores what `name(x, ...)` returns.
 _PLAIN_IN_PLACE = frozenset(
@@ -44,14 +46,42 @@ def functionalize(program: ExportedProgram) -> None:
             changed = True
     if changed:
         editor.commit()
-    if any(map(_needs_retrace, editor.graph.nodes)):
+    obstacles = list(filter(_needs_retrace, editor.graph.nodes))
+    if not all(map(_stores_a_cache, obstacles)):
         try:
             retrace(program, {})
         except SpecViolationError:
             # PyTorch drops copies, and then cannot tell apart two buffers that are given one value.
             retrace(program, {aten.copy.default: _as_clone})
     else:
+        if obstacles:
+            _return_new_caches(editor, obstacles)
         set_dialect(program, is_functional=True)
+
+
+def _stores_a_cache(node: Node) -> bool:
+    """Whether it is `cache.copy_(write_rows(cache, ...))`, and nothing else touches that buffer."""
+    if aten_op(node) is not aten.copy_.default or node.users:
+        return False
+    cache, new = first_input(node), arguments(node)["src"]
+    return cache.op == "placeholder" and set(cache.users) == {node, new} and aten_op(new) is write_rows
+
+
+def _return_new_caches(editor: Editor, stores: list[Node]) -> None:
+    program, values = editor.program, [arguments(node)["src"] for node in stores]
+    changes = [
+        OutputSpec(
+            OutputKind.BUFFER_MUTATION, TensorArgument(new.name), editor.input_specs[first_input(new)].target
+        )
+        for new in values
+    ]
+    editor.graph.output_node().args = ((*values, *outputs(editor.graph)),)
+    for node in stores:
+        editor.graph.erase_node(node)
+    old = program.graph_signature
+    signature = ExportGraphSignature(old.input_specs, [*changes, *old.output_specs])
+    set_inputs_and_outputs(program, signature, program.state_dict, program.constants)
+    editor.commit()
 
 
 def _as_clone(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:

@@ -55,8 +55,9 @@ class Findings:
     # Like approximations in form, but exact.
     notes: list[Approximation] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # These are known once the program is emitted, which a partitioner never sees.
+    # Of state that a delegate cannot hold and, once the program is emitted, between host and device.
     transfers: list[Transfer] = field(default_factory=list)
+    # These are known once the program is emitted, which a partitioner never sees.
     size_bytes: int | None = None
     # Of the weights that are in `.ptd` files.
     data_bytes: int = 0

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from ptekit.exir_ext.backend import Backend
-from ptekit.exir_ext.device import Device, target_device
+from ptekit.exir_ext.device import Device, Transfer, target_device
 from ptekit.exir_ext.encodings.operators import is_small_weight
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.graph import programs
@@ -19,11 +19,11 @@ from ptekit.exir_ext.graph.decompose import definition, inline
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten_op, first_input, is_getitem
 from ptekit.exir_ext.graph.provenance import describe
-from ptekit.exir_ext.graph.state import updates
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.grouping import Step, schedule
 from ptekit.exir_ext.partition.lists import objection, pin_listed
 from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries
+from ptekit.exir_ext.partition.state import divide_state
 from ptekit.exir_ext.safeguards.cpu_calls import reason_to_stay
 from ptekit.exir_ext.torch_internals import is_erased
 from ptekit.exir_ext.transforms import apply_transforms
@@ -42,6 +42,8 @@ class Plan:
     state: dict[Node, Node] = field(default_factory=dict)
     # Those, and the constants that do.
     held: frozenset[Node] = frozenset()
+    # Of the other mutated buffers, where the outer program does not show them.
+    transfers: tuple[Transfer, ...] = ()
 
     @property
     def partitions(self) -> list[list[Node]]:
@@ -127,8 +129,9 @@ class Judge:
                 plan = plan_partitions(program.graph, plan.verdicts | dict.fromkeys(crossing, _SIZE_CROSSES))
         while stranded := self._at_closed_boundaries(program, plan):
             plan = plan_partitions(program.graph, plan.verdicts | stranded)
-        state = _state_held(program, plan.partitions) if self.backend.holds_state else {}
-        return Plan(plan.verdicts, plan.steps, state, frozenset({*state, *self.constants_held(program)}))
+        state, transfers = divide_state(program, plan.partitions, self.backend, self.options)
+        held = frozenset({*state, *self.constants_held(program)})
+        return Plan(plan.verdicts, plan.steps, state, held, transfers if self.device.is_host else ())
 
     def _at_closed_boundaries(self, program: ExportedProgram, plan: Plan) -> dict[Node, Verdict]:
         """Refuses the calls that would take a tensor across a boundary which it cannot cross."""
@@ -182,23 +185,6 @@ def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> Plan:
         else:
             steps.append(step)
     return Plan(verdicts, steps)
-
-
-def _state_held(program: ExportedProgram, partitions: list[list[Node]]) -> dict[Node, Node]:
-    homes = {node: number for number, nodes in enumerate(partitions) for node in nodes}
-    changes = updates(program)
-    results = Counter(programs.outputs(program.graph)) - Counter(changes.values())
-    # A delegate that yields nothing else would be taken for dead code.
-    productive = {
-        home
-        for node, home in homes.items()
-        if node in results or any(user.op != "output" and homes.get(user) != home for user in node.users)
-    }
-    return {
-        buffer: value
-        for buffer, value in changes.items()
-        if homes.get(value) in productive and all(homes.get(user) == homes[value] for user in buffer.users)
-    }
 
 
 def _calls(graph: Graph) -> list[Node]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from executorch.exir.delegate import executorch_call_delegate
@@ -35,6 +35,7 @@ class Report(Findings):
         for node, verdict in plan.verdicts.items():
             if not verdict.accepted:
                 node.meta[_REFUSALS] = {**node.meta.get(_REFUSALS, {}), backend: verdict.reason}
+        self.transfers += [replace(transfer, method=method) for transfer in plan.transfers]
         for nodes in plan.partitions:
             calls = [node for node in nodes if node in plan.verdicts]
             self.add_partition(method, backend, calls, *map(_bytes, plan.boundary(nodes)))

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -47,22 +47,28 @@ class RuntimeProcess:
         """The outputs of each call, in order, on one loaded program. `data` is its `.ptd`."""
         return [outputs for outputs, _ in self._request(program, calls, data)]
 
+    def keep(self, program: Path, data: Path | None = None) -> Callable[[str, Sequence[Any]], list[Any]]:
+        """Loads a program for calls that depend on one another's results. Any other request ends that."""
+        self._request(program, [], data, stays=True)
+        return lambda method, inputs: self._request(None, [(method, inputs)], None, stays=True)[0][0]
+
     def time(self, program: Path, call: Call, repeats: int = 3) -> tuple[list[Any], float]:
         """A call's outputs, and its least seconds once a first call has compiled the shaders."""
         results = self._request(program, [call] * (1 + repeats), None)
         return results[0][0], min(seconds for _, seconds in results[1:])
 
     def _request(
-        self, program: Path, calls: Sequence[Call], data: Path | None
+        self, program: Path | None, calls: Sequence[Call], data: Path | None, *, stays: bool = False
     ) -> list[tuple[list[Any], float]]:
         self._log.write_bytes(b"")
         try:
             if self._child is None:
                 self._start()
-            self._send((program.resolve(), data and data.resolve(), calls))
+            self._send((program and program.resolve(), data and data.resolve(), calls, stays))
             # The number of each call as it starts, and then the results.
             while isinstance(reply := pickle.load(self._child.stdout), int):
-                announce(f"running call {reply} of {len(calls)}")
+                if not stays:
+                    announce(f"running call {reply} of {len(calls)}")
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = self._child.wait()
             self._stop()

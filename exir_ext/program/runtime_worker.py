@@ -31,10 +31,15 @@ def main() -> None:
         pickle.dump(message, replies)
         replies.flush()
 
+    program: Any = None
     while requests.peek(1):
         try:
-            path, data, calls = pickle.load(requests)
-            program, results = _load(runtimes, path, data), []
+            path, data, calls, stays = pickle.load(requests)
+            if path:
+                # Before the next is loaded, or they would share what a runtime keeps by name.
+                program = None
+                program = _load(runtimes, path, data)
+            results = []
             for number, (method, inputs) in enumerate(calls, start=1):
                 send(number)
                 results.append(_call(program.load_method(method), inputs))
@@ -42,8 +47,7 @@ def main() -> None:
             send(first_line(error))
         else:
             send(results)
-        # Before the next is loaded, or they would share what a runtime keeps by name.
-        program = None
+            program = program if stays else None
     # The runtime's static destructors race with the driver's.
     os._exit(0)
 

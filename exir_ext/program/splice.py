@@ -138,7 +138,7 @@ def _extract(
 def _compile(
     partition: ExportedProgram, judge: Judge, results: list[Node], report: Report, method: str
 ) -> LoweredBackendModule:
-    state = state_names(partition) if judge.backend.holds_state else []
+    state = state_names(partition) if judge.backend.holds_state and judge.backend.shares_state else []
     compiled = judge.backend.details.build(partition, judge.options)
     if isinstance(compiled, Compiled):
         report.warnings += compiled.warnings

@@ -17,7 +17,7 @@ from ptekit.exir_ext.encodings.layers import Kind, Layer
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.evaluation import evaluate
-from ptekit.exir_ext.graph.operators import arguments
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.graph.text import type_text
 from ptekit.exir_ext.quantization.rounding import InputMoments
@@ -106,11 +106,13 @@ class Observations:
 
 
 @torch.no_grad()
-def observe(program: ExportedProgram, layers: Iterable[Layer], samples: Sequence[Sample]) -> Observations:
+def observe(
+    program: ExportedProgram, layers: Iterable[Layer], samples: Sequence[Sample], for_feedback: bool = True
+) -> Observations:
     readers: dict[Node, list[Layer]] = {}
     for layer in layers:
         if layer.kind in (Kind.LINEAR, Kind.CONVOLUTION):
-            readers.setdefault(layer.input, []).append(layer)
+            readers.setdefault(_watched_for(layer), []).append(layer)
     found = Observations()
 
     def watch(node: Node, x: Any) -> Any:
@@ -124,7 +126,9 @@ def observe(program: ExportedProgram, layers: Iterable[Layer], samples: Sequence
             # Linear layers that read one tensor share their moments.
             key = Kind.LINEAR if layer.kind is Kind.LINEAR else layer
             if key not in counted and layer.groups == 1:
-                counted[key] = _with_more(found.moments.get(layer.call), _vectors(layer, x.float()))
+                counted[key] = _with_more(
+                    found.moments.get(layer.call), _vectors(layer, x.float()), for_feedback
+                )
             if key in counted:
                 found.moments[layer.call] = counted[key]
         return x
@@ -147,8 +151,18 @@ def watch_each(program: ExportedProgram, samples: Sequence[Sample], watch: Any) 
             ) from error
 
 
-def _with_more(earlier: InputMoments | None, vectors: torch.Tensor) -> InputMoments:
-    products = vectors.T @ vectors if vectors.shape[1] <= _LONGEST_FOR_FEEDBACK else vectors.square().sum(0)
+def _watched_for(layer: Layer) -> Node:
+    """A decoder's head is given only the last row, but another call might give it any of the others."""
+    x = layer.input
+    if layer.kind is Kind.LINEAR and aten_op(x) is aten.slice.Tensor and not programs.is_static(x):
+        rank = x.meta["val"].dim()
+        return first_input(x) if arguments(x)["dim"] % rank < rank - 1 else x
+    return x
+
+
+def _with_more(earlier: InputMoments | None, vectors: torch.Tensor, for_feedback: bool) -> InputMoments:
+    in_pairs = for_feedback and vectors.shape[1] <= _LONGEST_FOR_FEEDBACK
+    products = vectors.T @ vectors if in_pairs else vectors.square().sum(0)
     return InputMoments(products.add_(earlier.products) if earlier else products)
 
 

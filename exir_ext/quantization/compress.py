@@ -58,7 +58,7 @@ def compress(
     choices = dict(zip(tied, choose(list(tied.values()), recipe, encodings), strict=True))
     for name, calls in samples.items():
         layers = [use.layer for use in uses[name] if BITS[choices[use.identity].encoding] <= 8]
-        observed = observe(methods[name], layers, calls if layers else [])
+        observed = observe(methods[name], layers, calls if layers else [], recipe.error_feedback)
         seen = Observations(seen.moments | observed.moments, seen.ranges | observed.ranges)
     digest, weights = hashlib.sha256(), []
     for number, found in enumerate(tied.values(), start=1):
@@ -113,9 +113,9 @@ def _packed(uses: Sequence[Use], choice: Choice, seen: Observations) -> Packed |
     if bits >= 16:
         return Packed.of_halves(rows) if bits == 16 else None
     found = [seen.moments.pop(use.layer.call, None) for use in uses]
-    # A table's rows are read as they are, so nothing may be traded for another layer's sake.
+    # A table's rows are read as they are, so no weight of it may make up for another.
     is_read_whole = any(use.layer.kind is Kind.TABLE for use in uses)
-    products = [each.products for each in found if each and not is_read_whole]
+    products = [each.squares if is_read_whole else each.products for each in found if each]
     moments = InputMoments(sum(products[1:], products[0])) if products else None
     values, scales = quantize(rows, bits, choice.group, moments)
     return Packed(values, scales, None, tuple(rows.shape))

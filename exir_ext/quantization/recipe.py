@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from ptekit.exir_ext.encodings.packed import BITS
 from ptekit.exir_ext.errors import UsageError, unknown_name
-from ptekit.exir_ext.options import items, module_name, option, parse_fields
+from ptekit.exir_ext.options import boolean, items, module_name, option, parse_fields
 from ptekit.exir_ext.partition.lists import listed_module
 
 SCHEMES = ("int8", "int4", "fp16")
@@ -53,6 +53,9 @@ class Recipe:
     )
     activations: str = option(
         "float32", _activations, "int8 rounds the inputs of convolutions, by calibration"
+    )
+    error_feedback: bool = option(
+        True, boolean, "with calibration, let later weights make up for the rounding of earlier ones"
     )
 
     @classmethod

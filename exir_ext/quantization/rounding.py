@@ -26,9 +26,12 @@ class InputMoments:
     products: torch.Tensor
 
     @property
+    def squares(self) -> torch.Tensor:
+        return self.products.diagonal() if self.products.dim() == 2 else self.products
+
+    @property
     def energies(self) -> torch.Tensor:
-        energies = self.products.diagonal() if self.products.dim() == 2 else self.products
-        return energies / (float(energies.mean()) or 1) + _DAMPING
+        return self.squares / (float(self.squares.mean()) or 1) + _DAMPING
 
 
 @torch.no_grad()

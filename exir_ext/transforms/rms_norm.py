@@ -3,7 +3,7 @@ from typing import Any
 from torch.fx import Node
 
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import arguments, aten, first_input
+from ptekit.exir_ext.graph.operators import CASTS, arguments, aten, first_input
 from ptekit.exir_ext.graph.provenance import absorb
 from ptekit.exir_ext.transforms.transform import Transform
 
@@ -46,6 +46,10 @@ def _inverse_rms(editor: Editor, root: Any, x: Any) -> tuple[float, list[Node]] 
 
 def _fuse(editor: Editor, result: Node, x: Any, eps: float, steps: list[Node]) -> None:
     value, weight = x.meta["val"], None
+    # Models cast back to their own dtype here, which in float32 does nothing.
+    for cast in [user for user in result.users if editor.is_call(user, *CASTS)]:
+        if cast.meta["val"].dtype == result.meta["val"].dtype and cast.users:
+            editor.replace(cast, result)
     if len(result.users) == 1 and editor.is_call(scaled := next(iter(result.users)), aten.mul.Tensor):
         other = next((read for read in scaled.all_input_nodes if read in editor.constants), None)
         if other and (other.meta["val"].shape, other.meta["val"].dtype) == (value.shape[-1:], value.dtype):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.frontend.commands.flags import (
     MODEL_HELP,
     lowering_flags,
@@ -40,12 +40,15 @@ def export(
     random_weights: bool,
     dtype: str | None,
     calibrate: Path | None,
+    tokenizer: str | None,
     output: Path,
     backends: Sequence[str],
     options: Sequence[str],
     io: str,
     yamls: Sequence[Path],
     quantize: str | None,
+    task: str | None,
+    context: int | None,
     require_full: bool,
     samples: Path | None,
     dump: Path | None,
@@ -55,13 +58,15 @@ def export(
     start = time.perf_counter()
     sources = [Path(model), Path(model.rpartition(":")[0]), *yamls, *filter(None, [calibrate])]
     check_outputs([output, samples], sources)
+    if samples and task:
+        raise UsageError("a task has no one example to write: leave out --samples")
     settings = read_options(options, backends, quantize)
 
     from ptekit.frontend.lowering import lower
     from ptekit.frontend.samples import samples_file
 
-    calibration = read_calibration(calibrate)
-    loaded = read_model(model, inputs, random_weights, dtype)
+    calibration = read_calibration(calibrate, for_task=task is not None)
+    loaded = read_model(model, inputs, random_weights, dtype, for_task=task is not None, tokenizer=tokenizer)
     lowered = lower(
         loaded.source,
         loaded.example_inputs,
@@ -73,6 +78,8 @@ def export(
         dump=dump,
         quantize=quantize,
         calibration=calibration,
+        task=task,
+        context=context,
     )
     report = lowered.report
     if random_weights:
@@ -113,11 +120,14 @@ def explain(
     random_weights: bool,
     dtype: str | None,
     calibrate: Path | None,
+    tokenizer: str | None,
     backends: Sequence[str],
     options: Sequence[str],
     io: str,
     yamls: Sequence[Path],
     quantize: str | None,
+    task: str | None,
+    context: int | None,
     require_full: bool,
 ) -> Result:
     """Shows what of MODEL would run where, and why. It compiles and writes nothing."""
@@ -125,8 +135,8 @@ def explain(
 
     from ptekit.frontend import lowering
 
-    calibration = read_calibration(calibrate)
-    loaded = read_model(model, inputs, random_weights, dtype)
+    calibration = read_calibration(calibrate, for_task=task is not None)
+    loaded = read_model(model, inputs, random_weights, dtype, for_task=task is not None, tokenizer=tokenizer)
     report = lowering.explain(
         loaded.source,
         loaded.example_inputs,
@@ -137,6 +147,8 @@ def explain(
         kernel_yaml=yamls,
         quantize=quantize,
         calibration=calibration,
+        task=task,
+        context=context,
     )
     failure = PtekitError(f"the export would fail: {report.obstacle}") if report.obstacle else None
     return Result(

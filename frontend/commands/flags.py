@@ -48,7 +48,10 @@ model_flags = _together(
         "--calibrate",
         type=Path,
         metavar="FILE",
-        help="Typical inputs, for --quantize and force_fp16: .pt, .npy, .npz, or a samples file.",
+        help="Typical inputs, for --quantize and force_fp16: .pt, .npy, .npz, or a samples file. With a task, text too.",
+    ),
+    click.option(
+        "--tokenizer", metavar="NAME", help="With a task: a hub name or a folder, if the model has none."
     ),
 )
 lowering_flags = _together(
@@ -74,16 +77,43 @@ lowering_flags = _together(
         help="Your own CPU kernels, as in functions.yaml.",
     ),
     click.option("--quantize", metavar="int8|int4|fp16", help="Store the weights of layers in fewer bits."),
+    click.option(
+        "--task",
+        metavar="NAME",
+        help="For an hf: model: text-generation, text2text-generation, automatic-speech-recognition or feature-extraction.",
+    ),
+    click.option(
+        "--context", type=int, metavar="TOKENS", help="With a task: the most tokens that the file holds."
+    ),
     click.option("--require-full", is_flag=True, help="Fail if any operator stays on the CPU."),
 )
 
 
-def read_model(model: str, inputs: Sequence[str], random_weights: bool, dtype: str | None = None) -> Model:
+def read_model(
+    model: str,
+    inputs: Sequence[str],
+    random_weights: bool,
+    dtype: str | None = None,
+    *,
+    for_task: bool = False,
+    tokenizer: str | None = None,
+) -> Model:
     import torch
 
     from ptekit.frontend.input_specs import InputSpec
-    from ptekit.frontend.models import load_model
+    from ptekit.frontend.models import Model, load_model
+    from ptekit.frontend.tasks.source import Source
 
+    if for_task:
+        if not model.startswith("hf:"):
+            raise UsageError(
+                f"a task is for a transformers model, given as hf:NAME or hf:FOLDER, and not for {model}"
+            )
+        if inputs or dtype:
+            raise UsageError("a task chooses its own inputs and dtype: leave out --input and --dtype")
+        return Model(Source(model, tokenizer, pretrained=not random_weights))
+    if tokenizer:
+        raise UsageError("--tokenizer is for a task: give --task too")
     announce(f"loading {model}")
     specs = [InputSpec.parse(text) for text in inputs]
     return load_model(
@@ -91,10 +121,10 @@ def read_model(model: str, inputs: Sequence[str], random_weights: bool, dtype: s
     )
 
 
-def read_calibration(path: Path | None) -> list[Any] | None:
+def read_calibration(path: Path | None, *, for_task: bool = False) -> list[Any] | None:
     from ptekit.frontend.calibration_files import load_calibration
 
-    return None if path is None else load_calibration(path)
+    return None if path is None else load_calibration(path, may_be_text=for_task)
 
 
 def read_options(

@@ -32,7 +32,7 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
     @wraps(command)
     def run(as_json: bool, debug: bool, **arguments: Any) -> None:
         try:
-            with stopping_by_exception(), working(debug=debug):
+            with stopping_by_exception(), working(debug=debug, streams=not as_json):
                 result = command(**arguments)
         except (Exception, KeyboardInterrupt) as error:
             if debug:

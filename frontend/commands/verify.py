@@ -31,6 +31,7 @@ def verify(
     random_weights: bool,
     dtype: str | None,
     calibrate: Path | None,
+    tokenizer: str | None,
     method: str | None,
     data: Path | None,
     rtol: float | None,
@@ -40,11 +41,12 @@ def verify(
     """Runs FILE.pte and compares it with MODEL in eager PyTorch. If they differ, it finds where."""
     from ptekit.exir_ext.pte.files import PteFile
     from ptekit.frontend import verification
+    from ptekit.frontend.tasks.record import TaskRecord
 
     # A bad file shows before the model is downloaded.
-    PteFile.open(program)
-    calibration = read_calibration(calibrate)
-    loaded = read_model(model, inputs, random_weights, dtype)
+    for_task = TaskRecord.stored_in(PteFile.open(program)) is not None
+    calibration = read_calibration(calibrate, for_task=for_task)
+    loaded = read_model(model, inputs, random_weights, dtype, for_task=for_task, tokenizer=tokenizer)
     result = verification.verify(
         program,
         loaded.source,

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,14 +15,17 @@ from ptekit.exir_ext.program import trial_shapes
 from ptekit.exir_ext.program.runtime import RuntimeFailure
 from ptekit.exir_ext.wording import counted
 from ptekit.frontend.inspection import inspect
+from ptekit.frontend.tasks.source import Source
 from ptekit.frontend.tracing.eager import copied
 from ptekit.frontend.verification.calls import asked_shapes
 from ptekit.frontend.verification.findings import Verification
 from ptekit.frontend.verification.judging import Judge
 from ptekit.frontend.verification.locating import locate
-from ptekit.frontend.verification.planning import plan_calls
+from ptekit.frontend.verification.oracle import Oracle
+from ptekit.frontend.verification.planning import plan_calls, scripted_calls
 from ptekit.frontend.verification.runner import Runner
 from ptekit.frontend.verification.subjects import Subject, find_subjects
+from ptekit.frontend.verification.tasks import prepared_again
 from ptekit.frontend.verification.twins import Twin, quantized_twins
 
 # How many times as far from eager as its twin a file may be, if the twin has not the same weights.
@@ -32,7 +36,12 @@ _VAGUE = 0.2
 
 def verify(
     path: str | os.PathLike[str],
-    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
+    model: torch.nn.Module
+    | ExportedProgram
+    | Mapping[str, ExportedProgram]
+    | str
+    | os.PathLike[str]
+    | Source,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
     *,
@@ -47,7 +56,7 @@ def verify(
 
     Args:
         path: the `.pte`. It is executed, so it must be one that you trust.
-        model: what it was exported from, as for `lower`. It is left as it is.
+        model: what it was exported from, as for `lower`. It is left as it is. A file knows its own task.
         example_inputs: as for `lower`.
         dynamic_shapes: as for `lower`. The ends of its ranges are tried, besides the sizes in the file.
         method: the one to check. By default, each that the model has.
@@ -60,7 +69,13 @@ def verify(
     if not all(0 <= limit < math.inf for limit in (rtol or 0, atol)):
         raise UsageError("a tolerance must be a finite number, 0 or more")
     found = inspect(path, target=target)
+    if prepared := prepared_again(path, model, calibration):
+        model, calibration = prepared.methods, prepared.calibration
+        # The rest return the task's constants.
+        found = replace(found, methods=[each for each in found.methods if each.inputs])
     subjects, unchecked = find_subjects(found, model, example_inputs, method, data)
+    if prepared:
+        subjects = [replace(each, script=prepared.scripts.get(each.method.name)) for each in subjects]
     delegate_ids = [delegate.id for subject in subjects for delegate in subject.method.delegates]
     with Runner(delegate_ids, found.target) as runner:
         result = Verification(
@@ -98,8 +113,12 @@ def _check(
     rtol: float | None,
     result: Verification,
 ) -> None:
-    method = subject.method
-    calls = plan_calls(subject.oracle, subject.example, method, shapes, runner, result.unchecked)
+    method, oracle = subject.method, subject.oracle
+    if script := subject.script:
+        oracle = Oracle(script.reference, script.reference)
+        calls = scripted_calls(oracle, script.calls)
+    else:
+        calls = plan_calls(oracle, subject.example, method, shapes, runner, result.unchecked)
     basis = None
     if twin and twin.lacks_ranges:
         calls = calls[:1]
@@ -107,7 +126,7 @@ def _check(
     if twin:
         own_calls, loss = twin.repeat(calls)
         if twin.is_the_files:
-            subject, calls = twin.subject, own_calls
+            subject, oracle, calls = twin.subject, twin.subject.oracle, own_calls
             result.quantization = max(loss, result.quantization or loss, key=lambda each: each.error)
         elif rtol is None:
             rtol, basis = (
@@ -116,7 +135,7 @@ def _check(
             )
     facts = filter(None, (delegate.facts for delegate in method.delegates))
     approximations = {name: error for each in facts for name, error in each.approximations.items()}
-    judge = Judge(subject.oracle, calls, subject.plan, approximations, rtol=rtol, atol=result.atol)
+    judge = Judge(oracle, calls, subject.plan, approximations, rtol=rtol, atol=result.atol)
     try:
         outputs = runner.run(
             subject.path, subject.data, method.name, [tree_leaves(copied(call.inputs)) for call in calls]

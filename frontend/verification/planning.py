@@ -1,5 +1,8 @@
 """Decides how many calls to make, and leaves out those that a simulator would take too long over."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from ptekit.exir_ext.channels import announce, forewarn
 from ptekit.exir_ext.program.trial_shapes import Shapes
 from ptekit.exir_ext.wording import counted
@@ -39,6 +42,12 @@ def plan_calls(
     if state:
         unchecked.append(f"state, beyond what it does to the results of {counted(len(accepted), 'call')}")
     return accepted
+
+
+def scripted_calls(oracle: Oracle, script: Sequence[tuple[str, Any]]) -> list[Call]:
+    announce("running the model in eager PyTorch")
+    with state_restored(oracle.module, parameters=()):
+        return [oracle.call((inputs, {}), purpose) for purpose, inputs in script]
 
 
 def _affordable(

@@ -1,6 +1,7 @@
 """Chooses what runs a file: ExecuTorch's runtime where it can, and otherwise the interpreters."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,9 @@ from ptekit.exir_ext.program.simulator import SimulatedMethod
 from ptekit.exir_ext.pte.files import PteFile, read_data_file
 from ptekit.exir_ext.running import Work
 from ptekit.frontend.discovery import backend_for
+
+# (a method's name, its inputs) -> its outputs.
+Loaded = Callable[[str, Sequence[Any]], list[Any]]
 
 
 class Runner:
@@ -70,15 +74,29 @@ class Runner:
         self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]
     ) -> Iterator[list[Any]]:
         """Like `run`, a call at a time."""
-        try:
-            loaded = SimulatedMethod(
+        call = self._interpreted(program, data)
+        for number, inputs in enumerate(calls, start=1):
+            announce(f"running call {number} of {len(calls)}")
+            yield call(method, inputs)
+
+    def keep(self, program: Path, data: Path | None) -> Loaded:
+        """The methods keep their state from call to call."""
+        return self._process.keep(program, data) if self._process else self._interpreted(program, data)
+
+    def _interpreted(self, program: Path, data: Path | None) -> Loaded:
+        @cache
+        def loaded(method: str) -> SimulatedMethod:
+            return SimulatedMethod(
                 PteFile.open(program), self._interpreters, method, read_data_file(data) if data else None
             )
-            for number, inputs in enumerate(calls, start=1):
-                announce(f"running call {number} of {len(calls)}")
-                yield loaded(*inputs)
-        except UsageError:
-            raise
-        except Exception as error:
-            cause = error if isinstance(error, PtekitError) else first_line(error)
-            raise RuntimeFailure(f"the interpreter failed: {cause}") from error
+
+        def call(method: str, inputs: Sequence[Any]) -> list[Any]:
+            try:
+                return loaded(method)(*inputs)
+            except UsageError:
+                raise
+            except Exception as error:
+                cause = error if isinstance(error, PtekitError) else first_line(error)
+                raise RuntimeFailure(f"the interpreter failed: {cause}") from error
+
+        return call

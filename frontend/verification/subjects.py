@@ -14,6 +14,7 @@ from ptekit.exir_ext.pte.files import PteFile, read_data_file
 from ptekit.frontend.files import data_path
 from ptekit.frontend.inspection import Inspection
 from ptekit.frontend.inspection.findings import Method
+from ptekit.frontend.tasks.prepared import Script
 from ptekit.frontend.tracing.eager import Inputs, as_module
 from ptekit.frontend.tracing.modules import check_evaluating
 from ptekit.frontend.verification.calls import check_example
@@ -30,6 +31,8 @@ class Subject:
     source: Any
     oracle: Oracle
     example: Inputs
+    # For a task's method, in place of calls of verify's own.
+    script: Script | None = None
 
     @property
     def plan(self) -> schema.ExecutionPlan:
@@ -41,7 +44,7 @@ def find_subjects(
 ) -> tuple[list[Subject], list[str]]:
     """And the methods that are left out, each with the reason."""
     methods, path = {method.name: method for method in found.methods}, Path(found.file)
-    files = path, _data_file(found, data), PteFile.open(path)
+    files = path, data_file(found, data), PteFile.open(path)
     if isinstance(model, Mapping):
         sources = dict(model) if name is None else {name: model.get(name)}
     else:
@@ -85,7 +88,7 @@ def find_subjects(
     return subjects, [f"method {each}, since {reason}" for each, reason in reasons.items()]
 
 
-def _data_file(found: Inspection, given: str | os.PathLike[str] | None) -> Path | None:
+def data_file(found: Inspection, given: str | os.PathLike[str] | None) -> Path | None:
     needed = found.external_data
     if given is None and needed.missing:
         beside = data_path(Path(found.file))

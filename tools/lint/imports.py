@@ -19,7 +19,7 @@ _STABLE_IN_TORCH = ("torch._ops", "torch.utils._pytree")
 _ON_INDUCTOR = Path("backends/cuda")
 # Operators' own names, and documented parts of Python and transformers.
 _PUBLIC_IN_SPITE_OF_UNDERSCORE = re.compile(
-    r"(self|cls|aten|torch\.ops\.\w+)\._\w+|os\._exit|.*\._from_config"
+    r"(self|cls|aten|torch\.ops\.\w+)\._\w+|os\._exit|.*\._(from_config|attn_implementation)"
 )
 
 

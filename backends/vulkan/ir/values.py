@@ -58,7 +58,7 @@ class Tensor(Shaped):
 
 
 class State(Tensor):
-    """Uploaded when the graph loads, overwritten by calls, and kept from one run to the next.
+    """Overwritten by calls, and kept from one run to the next. Unless it is uploaded, it starts as anything.
 
     A call that reads it sees what was last written, so the order of calls matters.
     """

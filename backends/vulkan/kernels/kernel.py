@@ -95,6 +95,8 @@ class Kernel:
     scratch: Callable[..., int] = lambda **_: 0
     # For each element that it writes: multiplications, or else elements read.
     work: Callable[..., int] = lambda **_: 1
+    # The arguments that `reference` is to get in place of weights which it would decode on every call.
+    decoded: Callable[..., Arguments] | None = None
     # Words for what its shaders tell apart, besides dtypes and layouts. See `ledger.py`.
     variant: Callable[..., Sequence[str]] = lambda **_: ()
 

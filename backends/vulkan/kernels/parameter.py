@@ -17,7 +17,7 @@ class Kind(Enum):
     # The layout pass uploads a weight that stands where a tensor must.
     TENSOR = "a tensor", (Tensor, State, Weight, Joined)
     STATE = "state", (State,)
-    MEASURED = "a tensor, of which only the shape is read", (Tensor, State)
+    MEASURED = "a tensor, which only the host reads", (Tensor, State)
     WEIGHT = "a constant", (Weight,)
     INT = "a fixed whole number", (int,)
     NUMBER = "a fixed number", (int, float)

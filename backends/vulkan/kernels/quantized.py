@@ -57,16 +57,19 @@ def _int4_needs(x: Operand, weight: Weight, scales: Weight, **_: object) -> list
     ]
 
 
-def _multiply_by_int4(
-    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, bias: Any, **_: int
-) -> Any:
-    return F.linear(x, decode(weight, scales.T, None, (len(weight), x.shape[-1]), False, x.dtype), bias)
+def _decoded_int4(weight: torch.Tensor, scales: torch.Tensor, **_: object) -> dict[str, torch.Tensor]:
+    return {"weight": decode(weight, scales.T, None, (len(weight), 2 * weight.shape[1]), False, scales.dtype)}
+
+
+def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: Any, **_: object) -> torch.Tensor:
+    return F.linear(x, weight, bias)
 
 
 @kernel(
     LINEAR_INT4,
     {"x": TENSOR, "weight": _NIBBLES, "scales": WEIGHT, "group": INT, "bias": optional(WEIGHT)},
-    reference=_multiply_by_int4,
+    reference=_multiply,
+    decoded=_decoded_int4,
     layouts=[Layout.WIDTH, Layout.BUFFER],
     padding=Padding.FINITE,
     precision=Precision.RESCALES,
@@ -87,7 +90,8 @@ def linear_int4(x: Operand, weight: Weight, scales: Weight, group: int, bias: We
 @kernel(
     LINEAR_INT8,
     {"x": TENSOR, "weight": _BYTES, "scales": WEIGHT, "bias": optional(WEIGHT)},
-    reference=lambda x, weight, scales, bias: F.linear(x, weight * scales[:, None], bias),
+    reference=_multiply,
+    decoded=lambda weight, scales, **_: {"weight": weight * scales[:, None]},
     layouts=lambda x, **_: (Layout.WIDTH, *buffer_for_sums(x)),
     padding=Padding.FINITE,
     precision=Precision.RESCALES,

@@ -110,7 +110,7 @@ def layer_norm(x: Operand, sizes: list[int], weight: Weight, bias: Weight, **_: 
     RMS_NORM,
     {"x": TENSOR, "weight": WEIGHT, "eps": NUMBER},
     reference=lambda x, weight, eps: aten.rms_norm(x, weight.shape, weight, eps),
-    layouts=[Layout.WIDTH],
+    layouts=[Layout.WIDTH, Layout.BUFFER],
     padding=Padding.AS_FINITE_AS_INPUTS,
     precision=Precision.RESCALES,
     needs=lambda x, **_: _group_per_row(x, Layout.BUFFER),

@@ -4,18 +4,29 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ptekit.backends.vulkan.ir import Tensor
 from ptekit.backends.vulkan.kernels.kernel import kernel, require_axis
 from ptekit.backends.vulkan.kernels.parameter import INT, MEASURED, SIZE
 from ptekit.exir_ext.graph.sizes import Size
+from ptekit.exir_ext.verdict import require
 
 MEASURE = "sym_size.int"
+READ_SIZE = "et_vk.select_as_symint.default"
 
 
 @kernel(MEASURE, {"x": MEASURED, "axis": INT}, reference=lambda x, axis: x.shape[axis])
 def size(x: Tensor, axis: int) -> Size:
     require_axis(x, axis)
     return x.shape[axis]
+
+
+@kernel(READ_SIZE, {"x": MEASURED, "axis": INT, "index": INT}, reference=lambda x, axis, index: int(x[index]))
+def element(x: Tensor, axis: int, **_: int) -> list[Size]:
+    """x must be an input, since it is read on its way to the GPU. Shapes say nothing of the result."""
+    require((x.rank, axis, x.dtype) == (1, 0, torch.int32), "it reads a row of whole numbers")
+    return []
 
 
 def _register(operation: Callable[[Any, Any], Any]) -> None:

@@ -9,6 +9,7 @@ from ptekit.backends.vulkan.ops import (  # noqa: F401
     attention,
     convolution,
     creation,
+    decoder,
     embedding,
     indexing,
     logic,
@@ -19,6 +20,7 @@ from ptekit.backends.vulkan.ops import (  # noqa: F401
     quantized,
     reduction,
     sizes,
+    writing,
 )
 from ptekit.backends.vulkan.ops.rule import CONDITIONS, RULES
 

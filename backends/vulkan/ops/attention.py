@@ -53,14 +53,10 @@ def attention(
 
     bias = None if mask is None else _additive(graph, mask)
 
-    # The kernel can be split by head and by query, but it reads all of a head's keys.
-    keys_fit = all(
-        graph.target.holds(Tensor(shape), Layout.WIDTH) for shape in ((columns, width), (columns,))
-    )
-    if not (keys_fit and attention_takes(query, key, value)):
-        scores = _batched_product(graph, multiply(graph, query, scale), transpose(graph, key, -2, -1))
+    if not has_kernel(graph, query, key, value):
+        scores = batched_product(graph, multiply(graph, query, scale), transpose(graph, key, -2, -1))
         weights = safe_softmax(graph, scores if bias is None else add(graph, scores, bias), -1)
-        return _batched_product(graph, weights, value)
+        return batched_product(graph, weights, value)
     if bias is None:
         return graph.call(ATTENTION, query, key, value, None, scale)
 
@@ -74,6 +70,13 @@ def attention(
         ATTENTION, query, key, value, where(graph, sees_a_key, bias, 0, dtype=torch.float32), scale
     )
     return where(graph, sees_a_key, attended, 0, dtype=torch.float32)
+
+
+def has_kernel(graph: Builder, query: Operand, key: Operand, value: Operand) -> bool:
+    """The kernel can be split by head and by query, but it reads all of a head's keys."""
+    shapes = key.shape[-2:], key.shape[-2:-1]
+    keys_fit = all(graph.target.holds(Tensor(shape), Layout.WIDTH) for shape in shapes)
+    return keys_fit and attention_takes(query, key, value)
 
 
 def _additive(graph: Builder, mask: Operand) -> Operand | None:
@@ -100,7 +103,7 @@ def safe_softmax(graph: Builder, x: Operand, axis: int, *_: object) -> Operand:
     )
 
 
-def _batched_product(graph: Builder, left: Operand, right: Operand) -> Operand:
+def batched_product(graph: Builder, left: Operand, right: Operand) -> Operand:
     batches = (view(graph, x, (product(x.shape[:-2]), *x.shape[-2:])) for x in (left, right))
     return view(graph, graph.call("aten.bmm.default", *batches), (*left.shape[:-1], right.shape[-1]))
 

@@ -1,8 +1,10 @@
 """Appends calls to a typed graph, refusing any that the runtime would get wrong."""
 
+from collections.abc import Callable
 from itertools import chain, repeat
 from typing import Any
 
+import sympy
 import torch
 
 from ptekit.backends.vulkan.ir import Call, Graph, Operand, State, SymInt, Tensor, Weight
@@ -11,10 +13,10 @@ from ptekit.backends.vulkan.kernels import KERNELS, Kernel
 from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK
 from ptekit.backends.vulkan.kernels.parameter import Parameter
 from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNUSED_SETTINGS
-from ptekit.backends.vulkan.kernels.sizes import MEASURE
+from ptekit.backends.vulkan.kernels.sizes import MEASURE, READ_SIZE
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.target import Feature, Target
-from ptekit.exir_ext.graph.sizes import Dynamic, bound
+from ptekit.exir_ext.graph.sizes import Dynamic, Size, bound
 from ptekit.exir_ext.verdict import Refusal, require
 
 _INT32_MAX = 2**31 - 1
@@ -38,6 +40,7 @@ class Builder:
         self._symints: dict[Dynamic, SymInt] = {}
         self._axes: dict[Dynamic, tuple[Tensor, int]] = {}
         self._weights: dict[Any, Weight] = {}
+        self._shared: dict[Any, Any] = {}
 
     def add_input(self, value: Tensor | SymInt) -> None:
         self.graph.inputs.append(value)
@@ -56,6 +59,16 @@ class Builder:
             self._results[key] = result = call.tensor_results[0]
             self._producers[result] = call
         return self._results[key]
+
+    def call_for_all(self, name: str, *args: Any) -> list[Tensor]:
+        """Like `call`, for every result."""
+        return self._producers[self.call(name, *args)].tensor_results
+
+    def shared(self, key: Any, make: Callable[[], Any]) -> Any:
+        """For what every layer of a model would make alike. It must not depend on state."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def update(self, name: str, *args: Any) -> None:
         """Calls a kernel that changes state in place."""
@@ -82,6 +95,22 @@ class Builder:
         kernel.infer(args := kernel.bind(left, right))
         if not self.knows(size):
             self._append(kernel, args, [SymInt(size)])
+
+    def read_size(self, x: Tensor, largest: int) -> Dynamic:
+        """The first element of an input, as a size. The tensors that follow from it are largest at `largest`."""
+        size = Dynamic(sympy.Symbol(f"at_{self.graph.inputs.index(x)}_{largest}", integer=True), largest)
+        if not self.knows(size):
+            KERNELS[READ_SIZE].infer(args := KERNELS[READ_SIZE].bind(x, 0, 0))
+            self._append(KERNELS[READ_SIZE], args, [SymInt(size)])
+        return size
+
+    def worked_out(self, size: Size) -> Size:
+        """Makes a size that came from arithmetic on others known at run time."""
+        if isinstance(size, Dynamic) and not self.knows(size) and size.origin:
+            operation, *terms = size.origin
+            left, right = map(self.worked_out, terms)
+            self.compute_size(operation.__name__, left, right, size)
+        return size
 
     def cast(self, term: Operand | float, dtype: torch.dtype) -> Operand:
         """A tensor, a weight or a number as an operand of this dtype."""

@@ -16,6 +16,7 @@ from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_reading
 from ptekit.exir_ext.encodings.packed import bits_of, decode, integers_in
 from ptekit.exir_ext.graph.operators import arguments, first_input
 from ptekit.exir_ext.graph.programs import is_static
+from ptekit.exir_ext.graph.sizes import upper_bound
 
 
 def encodings_for(layer: Layer) -> tuple[str, ...]:
@@ -38,15 +39,20 @@ class Encoded:
     is_transposed: bool
     # Whether it is both an embedding's table and a linear layer's weight.
     is_tied: bool
+    # The most elements that a linear layer on it gives.
+    largest_product: int
 
     @classmethod
     def of(cls, node: Node, constant: Callable[[Node], Any]) -> "Encoded":
         """`node` is a `dequantize`."""
         *parts, shape, is_transposed, _ = arguments(node).values()
-        layers = (layer_reading(use, reader) for use in first_input(node).users for reader in use.users)
-        is_tied = {Kind.TABLE, Kind.LINEAR} <= {layer.kind for layer in layers if layer}
+        readers = (layer_reading(use, reader) for use in first_input(node).users for reader in use.users)
+        layers = list(filter(None, readers))
+        is_tied = {Kind.TABLE, Kind.LINEAR} <= {layer.kind for layer in layers}
+        products = (layer.call.meta["val"].numel() for layer in layers if layer.kind is Kind.LINEAR)
+        largest = max((upper_bound(count) or 0 for count in products), default=0)
         values, scales, zeros = (part and constant(part) for part in parts)
-        return cls(values, scales, zeros, tuple(shape), is_transposed, is_tied)
+        return cls(values, scales, zeros, tuple(shape), is_transposed, is_tied, largest)
 
     @property
     def bits(self) -> int:
@@ -92,7 +98,7 @@ class Encoded:
         """A tied weight is cut alike for both its uses, so that a file holds each piece once."""
         rows = self.shape[0]
         most = max(target.buffer_elements * 32 // (self.padded_width * self.bits), 4)
-        if self.is_tied:
+        if self.is_tied and (self.bits != 4 or self.largest_product > target.buffer_elements):
             # Then the linear layer's result fits a texture. That is not worth countless pieces.
             most = min(
                 most, max(min(4 * target.texture_extents[0], target.weight_texture_extent), rows // 64, 4)

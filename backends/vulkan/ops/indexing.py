@@ -12,7 +12,7 @@ from ptekit.backends.vulkan.ops.creation import SHORT_RANGE, as_tensor
 from ptekit.backends.vulkan.ops.movement import broadcast, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
-from ptekit.exir_ext.graph.sizes import bound, product
+from ptekit.exir_ext.graph.sizes import Shape, bound, product
 from ptekit.exir_ext.verdict import Condition
 
 _HAS_AXIS = Condition("its input has no axis")
@@ -48,9 +48,22 @@ def flip(graph: Builder, x: Operand, axes: list[int]) -> Operand:
     return x
 
 
-@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, given=[_NEIGHBOURS, _NO_MASK, SHORT_RANGE])
+INDEX_CONDITIONS = (_NEIGHBOURS, _NO_MASK, SHORT_RANGE)
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, given=INDEX_CONDITIONS)
 def index(graph: Builder, x: Operand, given: list[Operand | None]) -> Operand:
-    """Index tensors on neighbouring axes become one index into those axes, flattened."""
+    rows, axis, flat, shape = flatten_indexing(graph, x, given)
+    return view(graph, index_select(graph, rows, axis, flat), shape)
+
+
+def flatten_indexing(
+    graph: Builder, x: Operand, given: list[Operand | None]
+) -> tuple[Operand, int, Operand, Shape]:
+    """Index tensors on neighbouring axes become one index into those axes, flattened.
+
+    Gives x in that form, the axis, the index, and the shape of `x[given]`.
+    """
     axes = [axis for axis, indices in enumerate(given) if indices is not None]
     tensors = [indices for indices in given if indices is not None]
     _NEIGHBOURS.require(axes == list(range(axes[0], axes[-1] + 1)))
@@ -68,5 +81,4 @@ def index(graph: Builder, x: Operand, given: list[Operand | None]) -> Operand:
             )
         flat = wrapped if flat is None else add(graph, multiply(graph, flat, length), wrapped)
     rows = view(graph, x, (*before, product(indexed), *after))
-    picked = index_select(graph, rows, axes[0], flat or tensors[0])
-    return view(graph, picked, (*before, *broadcast_shape(*tensors), *after))
+    return rows, axes[0], flat or tensors[0], (*before, *broadcast_shape(*tensors), *after)

@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ptekit.backends.vulkan.ir import Graph, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.ir import Graph, State, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.ir.graph import drop_unused_calls
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.decoding import decoded
 from ptekit.backends.vulkan.ops.encoded import Encoded
+from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.rule import apply
+from ptekit.backends.vulkan.ops.state import add_state, reason_not_to_hold, store_all
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.exir_ext.encodings.layers import layer_reading, weight_name
 from ptekit.exir_ext.encodings.operators import dequantize
@@ -24,6 +25,7 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import CASTS, arguments, aten_op, is_getitem, used_results
 from ptekit.exir_ext.graph.provenance import debug_handles, describe, mark, marked
 from ptekit.exir_ext.graph.sizes import Dynamic, Shape, bound, size_of
+from ptekit.exir_ext.graph.state import updates
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.transforms.conv_clamp import conv_with_clamp
 from ptekit.exir_ext.verdict import Refusal, require
@@ -33,23 +35,30 @@ _KEPT_WIDE = "ptekit_kept_in_float32"
 
 
 def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
-    if any(spec.kind != OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
+    if program.graph_signature.user_inputs_to_mutate:
         raise PtekitError(
-            "a Vulkan delegate cannot hold state: use VulkanPartitioner, which keeps it outside"
+            "a Vulkan delegate cannot write to an input: use VulkanPartitioner, which does so outside"
         )
     builder = Builder(options)
     ranges = program.range_constraints.items()
     builder.emptiable = {Dynamic(symbol, bound=0) for symbol, span in ranges if span.lower == 0}
-    specs, constants = programs.input_specs(program), programs.constants(program)
+    specs, changes, held = programs.input_specs(program), updates(program), dict[Node, State]()
     values: dict[Node, Any] = {
-        node: Weight.of(weight.detach(), weight_name(node, specs)) for node, weight in constants.items()
+        node: Weight.of(weight.detach(), weight_name(node, specs))
+        for node, weight in programs.weights(program).items()
     }
     for node in program.graph.nodes:
         try:
             if node.op == "output":
                 results = programs.outputs(program.graph)
                 require(all(isinstance(result, Node) for result in results), "an output is not a tensor")
-                builder.graph.outputs = [_output(builder, values[result]) for result in results]
+                given = [_output(builder, values[result]) for result in results[len(changes) :]]
+                new = {held[buffer]: _output(builder, values[value]) for buffer, value in changes.items()}
+                builder.graph.outputs = store_all(builder, new, given)
+            elif node in changes:
+                require(not (reason := reason_not_to_hold(node, options)), str(reason))
+                held[node] = add_state(builder, node, values[node])
+                values[node] = view(builder, held[node], values[node].shape)
             elif node.op == "placeholder":
                 values[node] = values.get(node) or add_input(builder, node)
             elif is_getitem(node):

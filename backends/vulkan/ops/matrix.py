@@ -49,7 +49,8 @@ def _linear_on_small_weight(graph: Builder, x: Operand, weight: Encoded, bias: O
     if weight.is_transposed or not has_linear_kernel(weight):
         return linear(graph, x, decoded(graph, weight), bias)
     outputs = weight.shape[0]
-    rows = view(graph, x, (product(x.shape[:-1]), x.shape[-1]))
+    is_one_matrix = x.rank == 3 and x.shape[0] == 1 and not weight.zeros
+    rows = x if is_one_matrix else view(graph, x, (product(x.shape[:-1]), x.shape[-1]))
     fused = bias if isinstance(bias, Weight) and bias.shape == (outputs,) else None
 
     def by_piece(piece: Piece) -> Operand:
@@ -58,8 +59,8 @@ def _linear_on_small_weight(graph: Builder, x: Operand, weight: Encoded, bias: O
         return linear(graph, rows, piece.values, fused and piece.of(fused))
 
     parts = list(map(by_piece, weight.pieces(graph.target)))
-    joined = graph.call(CAT, parts, 1) if len(parts) > 1 else parts[0]
-    result = view(graph, take(graph, joined, 1, 0, outputs), (*x.shape[:-1], outputs))
+    joined = graph.call(CAT, parts, rows.rank - 1) if len(parts) > 1 else parts[0]
+    result = view(graph, take(graph, joined, -1, 0, outputs), (*x.shape[:-1], outputs))
     return result if bias is fused or bias is None else add(graph, result, bias)
 
 

@@ -123,7 +123,8 @@ def slice_axis(
 def select(graph: Builder, x: Operand, axis: int, index: Size, *, shape: Shape) -> Operand:
     """By a slice, since the runtime's `select` rejects valid shapes."""
     _FIXED_INDEX.require(isinstance(index, int))
-    return view(graph, take(graph, x, axis, index, None if index == -1 else index + 1), shape)
+    row = x if x.shape[axis] == 1 else take(graph, x, axis, index, None if index == -1 else index + 1)
+    return view(graph, row, shape)
 
 
 @lowers(aten.split_with_sizes.default, given=[_FIXED_SIZES])

@@ -8,10 +8,11 @@ import torch
 from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Operand, Weight
+from ptekit.backends.vulkan.kernels.movement import PERMUTE
 from ptekit.backends.vulkan.kernels.reduction import RMS_NORM
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.movement import view
+from ptekit.backends.vulkan.ops.movement import permute, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import arguments, aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
@@ -55,6 +56,9 @@ def rms_norm(
 ) -> Operand:
     _ONE_FIXED_AXIS.require(len(sizes) == 1 and isinstance(sizes[0], int))
     is_fused = isinstance(weight, Weight)
+    # Between a split into heads and their attention, a permutation that comes after it meets its inverse.
+    if is_fused and (moved := graph.source(x, PERMUTE)) and moved["axes"][-1] == x.rank - 1:
+        return permute(graph, rms_norm(graph, moved["x"], sizes, weight, eps), moved["axes"])
     scale = weight if is_fused else Weight.of(torch.ones(bound(sizes[0])))
     normalised = graph.call(RMS_NORM, x, scale, torch.finfo(torch.float32).eps if eps is None else eps)
     return _affine(graph, normalised, None if is_fused else weight, None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ptekit.backends.vulkan.ir import Graph
 from ptekit.backends.vulkan.options import VulkanOptions
+from ptekit.backends.vulkan.passes.decoder import join_cache_calls, join_projections
 from ptekit.backends.vulkan.passes.fold import fold_arithmetic
 from ptekit.backends.vulkan.passes.heads import split_after_permuting
 from ptekit.backends.vulkan.passes.layout import choose_layouts
@@ -28,10 +29,12 @@ class Pass:
 PASSES = (
     Pass("folded", fold_arithmetic),
     Pass("heads", split_after_permuting),
+    Pass("projections", join_projections),
     Pass("masks", keep_masks_in_textures),
     Pass("precision", use_half_precision, lambda options: options.force_fp16),
     Pass("split", split_to_fit),
     Pass("layouts", choose_layouts),
+    Pass("caches", join_cache_calls, lambda options: not options.skip_memory_planning),
     Pass("order", order_calls, lambda options: not options.skip_memory_planning),
     Pass("layouts-and-memory", plan_memory, lambda options: not options.skip_memory_planning),
 )

@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from ptekit.backends.vulkan.ir import Call, Graph, Layout, Operand, State, Tensor, Weight
+from ptekit.backends.vulkan.ir import Call, Graph, Layout, Operand, Tensor, Weight
 from ptekit.backends.vulkan.ir.storage import stored_elements
 from ptekit.backends.vulkan.kernels import KERNELS, Option
 from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK, VIEW
 from ptekit.backends.vulkan.kernels.parameter import Parameter
+from ptekit.backends.vulkan.kernels.state import READ_CACHE
 from ptekit.backends.vulkan.needs import crossing_excesses
 from ptekit.backends.vulkan.passes.padding import PaddingTracker
 from ptekit.backends.vulkan.target import Target
-from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.sizes import Shape
 
 # What each layout of a tensor costs its readers, above the best one.
@@ -21,6 +22,9 @@ FutureCosts = dict[Operand, dict[Layout, float]]
 
 def choose_layouts(graph: Graph, target: Target) -> None:
     """A sweep backwards prices each layout by the copies it causes later; a sweep forwards then chooses."""
+    # A cache is in a buffer. Copies around each layer's attention would cost a token more than textures save.
+    if target.preferred_layouts == frozenset(Layout) and any(call.name == READ_CACHE for call in graph.calls):
+        target = replace(target, preferred_layouts=frozenset([Layout.BUFFER]))
     options = _options(graph, target)
     future = _future_costs(graph, options, target)
     placer = _Placer(target)
@@ -35,10 +39,9 @@ def choose_layouts(graph: Graph, target: Target) -> None:
         if isinstance(value, Tensor):
             value.layout = cheapest(value)
     for call in graph.calls:
-        usable = [option for option in options[call] if _leaves_state_in_place(call, option)]
         costs = {
             option: placer.cost(call, option) + _result_cost(call, option, future)
-            for option in _preferred(usable, target)
+            for option in _preferred(options[call], target)
         }
         placer.place(call, min(costs, key=costs.__getitem__))
 
@@ -118,31 +121,16 @@ class _Placer:
 
 
 def _options(graph: Graph, target: Target) -> dict[Call, list[Option]]:
-    """State has one layout for good, which must suit every call that writes to it."""
+    """State is always in a buffer. The runtime's replayed commands may let a driver discard a texture."""
     options = {
         call: KERNELS[call.name].options(call.args, call.tensor_results, target) for call in graph.calls
     }
-    writes = [(call, state) for call in graph.calls for state in call.written_state()]
-    homes: dict[State, set[Layout]] = defaultdict(lambda: set(Layout))
-    for call, state in writes:
-        homes[state] &= {_layout_of(state, call, option) for option in options[call]}
-    for call, state in writes:
-        if not homes[state]:
-            raise PtekitError(
-                f"no layout suits all the calls that write to state of shape {list(state.bounds)}"
-            )
-        options[call] = [
-            option for option in options[call] if _layout_of(state, call, option) in homes[state]
-        ]
+    for call in graph.calls:
+        for state in call.written_state():
+            state.layout = Layout.BUFFER
+            takes = KERNELS[call.name].takes(call.args, call.tensor_results, target)
+            options[call] = [option for option in takes if option.written is Layout.BUFFER]
     return options
-
-
-def _layout_of(state: State, writer: Call, option: Option) -> Layout:
-    return option.written if state in writer.results else option.read
-
-
-def _leaves_state_in_place(call: Call, option: Option) -> bool:
-    return all(state.layout in (None, _layout_of(state, call, option)) for state in call.written_state())
 
 
 def _preferred(options: list[Option], target: Target) -> list[Option]:

@@ -8,6 +8,7 @@ from ptekit.backends.vulkan.ir.storage import footprint
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.kernels.sizes import MEASURE
+from ptekit.backends.vulkan.kernels.state import UPDATE_AND_READ_CACHE
 from ptekit.backends.vulkan.passes.allocation import Need, share_allocations
 from ptekit.backends.vulkan.target import Target
 
@@ -24,6 +25,10 @@ def plan_memory(graph: Graph, _: Target) -> None:
         for tensor, number in zip(tensors, numbers, strict=True):
             tensor.memory = first_number + number
         first_number += max(numbers, default=-1) + 1
+    # Nothing touches these, yet the runtime would allocate each.
+    for call in (call for call in graph.calls if call.name == UPDATE_AND_READ_CACHE):
+        for state in call.written_state():
+            state.memory = first_number
 
 
 def lifetimes(graph: Graph) -> dict[Tensor, Lifetime]:

@@ -114,14 +114,13 @@ def _call(name: str, values: list[Any]) -> Call:
 
 
 def _state_ids(calls: list[tuple[str, list[int]]]) -> set[int]:
-    """The format has no mark for state. It is what is uploaded at first, and then written again."""
-    uploaded: set[int] = set()
-    written: set[int] = set()
+    """The format has no mark for state. It is changed in place, or uploaded and then written again."""
+    uploaded, written, changed = set[int](), set[int](), set[int]()
     for name, ids in calls:
         (uploaded if name == PREPACK else written).update(ids[-1:])
         parameters = KERNELS[name].parameters.values() if name in KERNELS else ()
-        written.update(index for index, each in zip(ids, parameters, strict=False) if each.kind is Kind.STATE)
-    return uploaded & written
+        changed.update(index for index, each in zip(ids, parameters, strict=False) if each.kind is Kind.STATE)
+    return uploaded & written | changed
 
 
 def _weight(entry: Table, inline: Flatbuffer, named_data: Mapping[str, Bytes]) -> Bytes:

@@ -15,6 +15,9 @@ from ptekit.exir_ext.channels import record_value
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.graph.operators import call_in_order, find_overload
 
+# Small weights beyond this are decoded again on every call.
+_MOST_DECODED_BYTES = 2**31
+
 
 class Interpreter:
     """A loaded graph. Like the runtime, it uploads weights and state once, and keeps them between calls."""
@@ -23,6 +26,8 @@ class Interpreter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._memory = Memory(graph)
+        self._decoded: dict[Call, Mapping[str, Any]] = {}
+        self._room = _MOST_DECODED_BYTES
         for index, call in enumerate(graph.calls):
             if call.name == PREPACK:
                 self._execute(index, call)
@@ -47,7 +52,7 @@ class Interpreter:
             # A shader writes while it reads, so a result that shares an input's memory spoils that input.
             for result in call.tensor_results:
                 self._memory.spoil(result)
-            computed = _evaluate(call.name, {name: self._memory.read(arg) for name, arg in call.args.items()})
+            computed = self._evaluate(call)
             values = computed if isinstance(computed, tuple) else (computed,)
             for place, value in zip(call.writes(), values, strict=True):
                 self._memory.write(place, value)
@@ -55,12 +60,21 @@ class Interpreter:
             raise PtekitError(f"call {index}, {call.name}, failed: {first_line(error)}") from error
         return values
 
-
-def _evaluate(name: str, args: dict[str, Any]) -> Any:
-    if name in KERNELS and args.keys() == KERNELS[name].parameters.keys():
-        return KERNELS[name].reference(**args)
-    # Another exporter's call, which may well mean what ATen's operator of that name does.
-    return call_in_order(find_overload(name), list(args.values()))
+    def _evaluate(self, call: Call) -> Any:
+        args, kernel = (
+            {name: self._memory.read(arg) for name, arg in call.args.items()},
+            KERNELS.get(call.name),
+        )
+        if not kernel or args.keys() != kernel.parameters.keys():
+            # Another exporter's call, which may well mean what ATen's operator of that name does.
+            return call_in_order(find_overload(call.name), list(args.values()))
+        decoded = self._decoded.get(call)
+        if decoded is None and kernel.decoded:
+            decoded = kernel.decoded(**args)
+            self._room -= sum(weight.nbytes for weight in decoded.values())
+            if self._room >= 0:
+                self._decoded[call] = decoded
+        return kernel.reference(**{**args, **(decoded or {})})
 
 
 # (payload, named data, arguments) -> results, from the initial state. `run_payload.load` keeps the state.

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ptekit.backends.vulkan.ir import Graph, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.ir import Graph, State, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.kernels.sizes import READ_SIZE
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.sizes import bound
 
@@ -15,6 +16,7 @@ class Memory:
     def __init__(self, graph: Graph) -> None:
         # With every input at its bound, the runtime resizes nothing and trusts the declared shapes.
         self._is_exact = False
+        self._always_resizes = any(call.name == READ_SIZE for call in graph.calls)
         self._shapes: dict[Tensor, tuple[int, ...]] = {}
         self._sizes: dict[SymInt, Any] = {}
         values = [*graph.inputs, *(value for call in graph.calls for value in (*call.reads(), *call.results))]
@@ -32,7 +34,7 @@ class Memory:
         self._is_exact = False
         for place, value in zip(inputs, values, strict=True):
             self.write(place, value)
-        self._is_exact = all(map(self._is_at_bound, inputs))
+        self._is_exact = not self._always_resizes and all(map(self._is_at_bound, inputs))
 
     def read(self, value: Any) -> Any:
         match value:
@@ -77,4 +79,5 @@ def _computed_as(dtype: torch.dtype) -> torch.dtype:
 
 
 def _place(tensor: Tensor) -> Any:
-    return tensor if tensor.memory is None else tensor.memory
+    # State has a number only if it lends its shape to a call that allocates for itself.
+    return tensor if tensor.memory is None or isinstance(tensor, State) else tensor.memory

@@ -86,10 +86,7 @@ class Cutter(Builder):
 
     def at_run_time(self, arg: Any) -> Any:
         """No tensor may have a Joined one's size, so that is worked out from the sizes that gave it."""
-        if isinstance(arg, Dynamic) and not self.knows(arg) and arg.origin:
-            operation, left, right = arg.origin
-            self.compute_size(operation.__name__, left, right, arg)
-        return super().at_run_time(arg)
+        return super().at_run_time(self.worked_out(arg))
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._made:

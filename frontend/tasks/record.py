@@ -1,0 +1,41 @@
+"""What a file says of the task that it was exported for."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from ptekit.exir_ext.pte.files import PteFile
+from ptekit.exir_ext.pte.flatbuffer import Damaged
+
+# Named data, which the runtime ignores: a `TaskRecord` as JSON.
+KEY = "ptekit_task_v1"
+# The files beside a program have its name, with these in place of `.pte`.
+TOKENIZER, CHAT_TEMPLATE = ".tokenizer.json", ".chat_template.jinja"
+
+
+@dataclass(frozen=True)
+class TaskRecord:
+    task: str
+    # The most tokens that the cache, or an input, holds.
+    context: int
+    # The most tokens in one call.
+    chunk: int
+    vocabulary: int
+    # The tokens that end a reply.
+    stops: list[int] = field(default_factory=list)
+    # What `ptekit run` needs for this task alone.
+    settings: dict[str, Any] = field(default_factory=dict)
+    # Rows of tokens that the model wrote, and was calibrated on.
+    own_text: list[list[int]] = field(default_factory=list)
+
+    def as_named_data(self) -> dict[str, bytes]:
+        return {KEY: json.dumps(asdict(self)).encode()}
+
+    @classmethod
+    def stored_in(cls, file: PteFile) -> Self | None:
+        try:
+            return (
+                cls(**json.loads(bytes(file.named_data[KEY][: 1 << 20]))) if KEY in file.named_data else None
+            )
+        except (RecursionError, TypeError, ValueError):
+            raise Damaged("its record of a task cannot be read") from None

@@ -1,0 +1,23 @@
+"""The tasks, by the names that Hugging Face gives them."""
+
+from ptekit.exir_ext.errors import unknown_name
+from ptekit.exir_ext.verdict import Refusal
+from ptekit.frontend.tasks import embedding, generation, sequences
+from ptekit.frontend.tasks.prepared import Prepared
+from ptekit.frontend.tasks.request import TaskRequest
+
+TASKS = {
+    "text-generation": generation.prepare,
+    "text2text-generation": sequences.prepare_text,
+    "automatic-speech-recognition": sequences.prepare_speech,
+    "feature-extraction": embedding.prepare,
+}
+
+
+def prepare(request: TaskRequest) -> Prepared:
+    if request.task not in TASKS:
+        raise unknown_name("task", request.task, TASKS)
+    try:
+        return TASKS[request.task](request)
+    except Refusal as refusal:
+        raise request.source.unsuited(request.task, str(refusal)) from None
