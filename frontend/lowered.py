@@ -44,7 +44,7 @@ class Lowered:
         return self._program.delegate_map
 
     def save(self, path: str | os.PathLike[str], *, beside: Mapping[Path, bytes] | None = None) -> list[Path]:
-        """Writes `m.pte`, `m.ptd` if there are weights outside it, a task's tokenizer, and any files `beside`.
+        """Writes `m.pte`, `m.ptd` if weights are outside it, a task's tokenizer, and any files `beside`.
 
         It writes all or none, and returns the paths.
         """

@@ -82,9 +82,9 @@ class _Request:
             self,
             model=prepared.methods,
             constant_methods={**prepared.constant_methods, **(self.constant_methods or {})},
-            # So little text is enough for the scales alone.
+            # Such tokens are good for the scales alone.
             recipe=replace(self.recipe, error_feedback=False)
-            if self.recipe and prepared.record.own_text
+            if self.recipe and prepared.record.is_self_calibrated
             else self.recipe,
             calibration=prepared.calibration,
             records=prepared.record.as_named_data(),

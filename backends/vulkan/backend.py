@@ -37,6 +37,8 @@ from ptekit.exir_ext.preprocessor import Preprocessor
 # What these leave can run on the CPU too, so they come before partitioning.
 TRANSFORMS = (
     transforms.remove_clones,
+    transforms.adopt_llama_caches,
+    transforms.index_by_tensors,
     transforms.adopt_quantized_activations,
     transforms.adopt_quantized_weights,
     transforms.addmm_to_linear,
@@ -44,6 +46,7 @@ TRANSFORMS = (
     transforms.fold_batch_norm,
     transforms.compute_in_float32,
     transforms.drop_dead_code,
+    transforms.tabulate_buckets,
     transforms.fuse_rms_norm,
     transforms.fuse_tanh_gelu,
     transforms.fuse_views,

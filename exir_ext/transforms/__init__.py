@@ -5,6 +5,7 @@ They take the ATen and the edge dialect, keep source lines and debug handles, an
 
 from ptekit.exir_ext.transforms.auto_functionalized import remove_auto_functionalized
 from ptekit.exir_ext.transforms.batch_norm import fold_batch_norm
+from ptekit.exir_ext.transforms.buckets import tabulate_buckets
 from ptekit.exir_ext.transforms.clones import remove_clones
 from ptekit.exir_ext.transforms.constant_folding import fold_constants
 from ptekit.exir_ext.transforms.conv_clamp import fuse_conv_with_clamp
@@ -12,8 +13,10 @@ from ptekit.exir_ext.transforms.dead_code import drop_dead_code
 from ptekit.exir_ext.transforms.gelu import fuse_tanh_gelu
 from ptekit.exir_ext.transforms.half_precision import compute_in_float32
 from ptekit.exir_ext.transforms.linear import addmm_to_linear
+from ptekit.exir_ext.transforms.llama_cache import adopt_llama_caches
 from ptekit.exir_ext.transforms.local_scalar_dense import remove_local_scalar_dense
 from ptekit.exir_ext.transforms.mean import mean_to_sum_div
+from ptekit.exir_ext.transforms.positions import index_by_tensors
 from ptekit.exir_ext.transforms.quantized_activations import adopt_quantized_activations
 from ptekit.exir_ext.transforms.quantized_weights import adopt_quantized_weights
 from ptekit.exir_ext.transforms.rms_norm import fuse_rms_norm
@@ -23,6 +26,7 @@ from ptekit.exir_ext.transforms.views import fuse_views
 __all__ = [
     "Transform",
     "addmm_to_linear",
+    "adopt_llama_caches",
     "adopt_quantized_activations",
     "adopt_quantized_weights",
     "apply_transforms",
@@ -34,8 +38,10 @@ __all__ = [
     "fuse_rms_norm",
     "fuse_tanh_gelu",
     "fuse_views",
+    "index_by_tensors",
     "mean_to_sum_div",
     "remove_auto_functionalized",
     "remove_clones",
     "remove_local_scalar_dense",
+    "tabulate_buckets",
 ]

@@ -80,7 +80,8 @@ lowering_flags = _together(
     click.option(
         "--task",
         metavar="NAME",
-        help="For an hf: model: text-generation, text2text-generation, automatic-speech-recognition or feature-extraction.",
+        help="For an hf: model: text-generation, text2text-generation, automatic-speech-recognition or "
+        "feature-extraction.",
     ),
     click.option(
         "--context", type=int, metavar="TOKENS", help="With a task: the most tokens that the file holds."
@@ -106,9 +107,7 @@ def read_model(
 
     if for_task:
         if not model.startswith("hf:"):
-            raise UsageError(
-                f"a task is for a transformers model, given as hf:NAME or hf:FOLDER, and not for {model}"
-            )
+            raise UsageError(f"a task is for a transformers model, as hf:NAME or hf:FOLDER, and not {model}")
         if inputs or dtype:
             raise UsageError("a task chooses its own inputs and dtype: leave out --input and --dtype")
         return Model(Source(model, tokenizer, pretrained=not random_weights))

@@ -66,6 +66,7 @@ class Vocabulary:
         """A GPU would read past the end of its table."""
         if max(tokens, default=0) >= self._record.vocabulary:
             raise UsageError(
-                f"the tokenizer gives token {max(tokens)}, and the model has {self._record.vocabulary}: is it another's?"
+                f"the tokenizer gives token {max(tokens)}, and the model has {self._record.vocabulary}: "
+                "is it another model's?"
             )
         return tokens

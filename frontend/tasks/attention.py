@@ -17,6 +17,10 @@ _handlers: ContextVar[tuple[Callable[..., torch.Tensor], Any]] = ContextVar("han
 _MASK_ROWS_TRIED = 17
 
 
+class OwnAttention(Refusal):
+    """The model has no layer that these hooks reach."""
+
+
 def use_attention(model: torch.nn.Module, name: str) -> None:
     """`set_attn_implementation` would miss the copies of a configuration that T5's halves have."""
     for module in model.modules():
@@ -71,7 +75,8 @@ def find_layers(
     """
     tokens = torch.arange(1, 5)[None]
     layers, logits = _probe(model, lambda: run(tokens), context)
-    require(layers, "its attention does not go through transformers' AttentionInterface")
+    if not layers:
+        raise OwnAttention("its attention does not go through transformers' AttentionInterface")
     _, others = _probe(model, lambda: run(torch.tensor([[3, 1, 2, 4]])), context)
     require(
         (logits - others).abs().max() <= 1e-5 * logits.abs().max(),

@@ -30,11 +30,6 @@ class CachedDecoder(torch.nn.Module):
                 self.register_buffer(biases.setdefault(layer.bias, f"bias_{number}"), layer.bias)
         self._bias_names = [None if layer.bias is None else biases[layer.bias] for layer in self.layers]
 
-    def clear(self) -> None:
-        for name, buffer in self.named_buffers(recurse=False):
-            if name not in self._bias_names:
-                buffer.zero_()
-
     def cached(self, call: Callable[[], Any], position: torch.Tensor, encoded_position: Any = None) -> Any:
         """Makes a call of the model, whose new keys and values go into the caches at these positions."""
         numbers = count()

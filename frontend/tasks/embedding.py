@@ -7,10 +7,11 @@ import torch
 
 from ptekit.exir_ext.verdict import Refusal, require
 from ptekit.frontend.hubs import library_of, token_ids
-from ptekit.frontend.tasks.prepared import Prepared, traced
+from ptekit.frontend.tasks.prepared import Prepared, dynamic_lengths
 from ptekit.frontend.tasks.record import TaskRecord
 from ptekit.frontend.tasks.request import TaskRequest
 from ptekit.frontend.tasks.source import Source, context_for, position_limit
+from ptekit.frontend.tracing.modules import trace_module
 
 _USUAL_CONTEXT = 512
 
@@ -24,7 +25,7 @@ def _mean(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 
 def _ranks(x: torch.Tensor) -> torch.Tensor:
-    return torch.arange(1, x.shape[1] + 1)[:, None].float()
+    return torch.arange(x.shape[1])[:, None].float() + 1
 
 
 def _last(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -75,9 +76,9 @@ def prepare(request: TaskRequest) -> Prepared:
     model.config.use_cache = False
     context = context_for(source, request.context, own.get("max_seq_length") or _USUAL_CONTEXT, _limit(model))
     example = token_ids(model.config, torch.empty(1, min(7, context), dtype=torch.int64))
-    program = traced(
-        Embedder(model, poolings, steps).eval(), [example, torch.ones_like(example)], {0: context, 1: context}
-    )
+    inputs, warnings = (example, torch.ones_like(example)), list[str]()
+    shapes = dynamic_lengths(inputs, {0: context, 1: context})
+    program = trace_module(Embedder(model, poolings, steps).eval(), inputs, shapes, warnings)
 
     calibration = request.calibration
     if request.texts:
@@ -90,7 +91,7 @@ def prepare(request: TaskRequest) -> Prepared:
     unlisted = (
         "it has no modules.json of sentence-transformers, so its tokens are averaged, and not normalized"
     )
-    warnings = [] if source.path_of("modules.json") else [unlisted]
+    warnings += [] if source.path_of("modules.json") else [unlisted]
     return Prepared({"forward": program}, record, {"get_max_seq_len": context}, {}, calibration, warnings)
 
 

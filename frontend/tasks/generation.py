@@ -1,4 +1,4 @@
-"""`text-generation`: one method that takes a prompt in chunks, or a token, as ExecuTorch's LLM runner does."""
+"""`text-generation`: one method for a prompt's chunks and for tokens, as ExecuTorch's LLM runner wants."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -6,21 +6,20 @@ from typing import Any
 
 import torch
 
-from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.verdict import Refusal, require
+from ptekit.exir_ext.verdict import require
 from ptekit.frontend.hubs import library_of
-from ptekit.frontend.tasks.attention import use_attention
+from ptekit.frontend.tasks.attention import OwnAttention, use_attention
 from ptekit.frontend.tasks.cached import CachedDecoder
-from ptekit.frontend.tasks.prepared import Prepared, Script, first_difference, traced
+from ptekit.frontend.tasks.prepared import Prepared, Script, traced_decoder
 from ptekit.frontend.tasks.record import TaskRecord
 from ptekit.frontend.tasks.request import TaskRequest
 from ptekit.frontend.tasks.source import context_for, position_limit, shallow_copy, stop_tokens
+from ptekit.frontend.tasks.static_cache import StaticGenerator
 
 _USUAL_CONTEXT, _USUAL_CHUNK = 2048, 128
 # Of one chunk's attention scores, which a backend allocates at their bounds.
 _MOST_SCORES = 2**24
-_OWN_ROWS, _OWN_LENGTH = 8, 40
 _CALIBRATION_LENGTH, _MOST_CALIBRATION_TOKENS = 512, 8192
 # `verify` fills a context, or passes a window, of up to this many tokens.
 _LONGEST_TRIED = 1100
@@ -68,33 +67,43 @@ def prepare(request: TaskRequest) -> Prepared:
     tokenizer = source.tokenizer if request.wants_tokenizer else None
     model = source.model(transformers.AutoModelForCausalLM)
     require(model.get_output_embeddings() is not None, "it has no head that gives logits")
-    generator, reference = Generator(shallow_copy(model), context), Uncached(model)
-    heads, vocabulary = (
-        max(layer.heads for layer in generator.layers),
-        model.get_input_embeddings().num_embeddings,
-    )
+    warnings, window = [], 0
+    try:
+        generator: Any = Generator(shallow_copy(model), context)
+        window = max(layer.window for layer in generator.layers)
+    except OwnAttention as cause:
+        generator = StaticGenerator(shallow_copy(model), context)
+        warnings.append(f"each token reads the whole context, and copies the cache on the GPU: {cause}")
+    heads = getattr(source.config.get_text_config(), "num_attention_heads", 1)
     chunk = min(_USUAL_CHUNK, context, max(_MOST_SCORES // (heads * context) // 4 * 4, 4))
+    reference, vocabulary = Uncached(model), model.get_input_embeddings().num_embeddings
+    program = traced_decoder(generator, Script(reference, list(_short_calls(vocabulary, chunk))), {0: chunk})
 
-    program = traced(generator, _call(vocabulary, 0, 3), {0: chunk})
-    if difference := first_difference(program, Script(reference, list(_short_calls(vocabulary, chunk)))):
-        raise Refusal(difference)
-    generator.clear()
-
-    own_text, calibration = request.own_text, request.calibration
-    if own_text is None and calibration is None and request.quantize == "int4":
-        own_text = _written_by(model, vocabulary, min(_OWN_LENGTH, context))
-    rows = own_text or (_rows_of(texts, source.tokenizer, context) if (texts := request.texts) else None)
-    if rows:
-        calibration = [(torch.tensor([row]), torch.tensor([0])) for row in rows]
+    calibration = request.calibration
+    if request.texts:
+        calibration = [
+            (torch.tensor([row]), torch.tensor([0]))
+            for row in _rows_of(request.texts, source.tokenizer, context)
+        ]
+    if is_self_calibrated := calibration is None and request.quantize == "int4":
+        # Which inputs of a layer are large hardly depends on the text: random tokens show it as well as any.
+        calibration = [_call(vocabulary, 0, min(_USUAL_CHUNK, context))]
     stops, settings = stop_tokens(model), {}
     if tokenizer is not None:
         stops = [token for token in dict.fromkeys([*stops, tokenizer.eos_token_id]) if token is not None]
-        settings = {"special_tokens": tokenizer.special_tokens_map, "has_chat_template": bool(tokenizer.chat_template)}
-    record = TaskRecord(request.task, context, chunk, vocabulary, stops, settings, own_text or [])
-    reach = max(layer.window for layer in generator.layers)
-    calls = [*_short_calls(vocabulary, chunk), *_long_calls(record, reach)]
+        settings = {
+            "special_tokens": tokenizer.special_tokens_map,
+            "has_chat_template": bool(tokenizer.chat_template),
+        }
+    record = TaskRecord(request.task, context, chunk, vocabulary, stops, settings, is_self_calibrated)
+    calls = [*_short_calls(vocabulary, chunk), *_long_calls(record, window)]
     return Prepared(
-        {"forward": program}, record, _metadata(record), {"forward": Script(reference, calls)}, calibration
+        {"forward": program},
+        record,
+        _metadata(record),
+        {"forward": Script(reference, calls)},
+        calibration,
+        warnings,
     )
 
 
@@ -133,19 +142,6 @@ def _long_calls(record: TaskRecord, window: int) -> Iterator[tuple[str, Any]]:
     yield "decoding", _call(record.vocabulary, end, 1)
     yield "rewinding", _call(record.vocabulary, end // 2, 1)
     yield "decoding", _call(record.vocabulary, end // 2 + 1, 1)
-
-
-@torch.no_grad()
-def _written_by(model: Any, vocabulary: int, length: int) -> list[list[int]]:
-    """Text like the model's own, which shows which inputs of each layer are large."""
-    announce("letting the model write text to calibrate on")
-    settings = library_of("hf").GenerationConfig(
-        do_sample=True, top_k=50, max_length=length, min_length=length, pad_token_id=0
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        starts = torch.randint(vocabulary, (_OWN_ROWS, 1))
-        return model.generate(starts, settings, attention_mask=torch.ones_like(starts)).tolist()
 
 
 def _rows_of(texts: Sequence[str], tokenizer: Any, context: int) -> list[list[int]]:

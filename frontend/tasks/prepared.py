@@ -8,10 +8,10 @@ import torch
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.graph.evaluation import evaluate
+from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.tasks.record import TaskRecord
-from ptekit.frontend.tracing.eager import model_line
+from ptekit.frontend.tracing.modules import trace_call
 
 # Over the largest logit. Rounding moves whole models by about 1e-5.
 _TOLERANCE = 5e-4
@@ -37,30 +37,26 @@ class Prepared:
     warnings: Sequence[str] = ()
 
 
-def traced(
-    module: torch.nn.Module, inputs: Sequence[torch.Tensor], lengths: Mapping[int, int]
-) -> ExportedProgram:
+def dynamic_lengths(inputs: Sequence[torch.Tensor], lengths: Mapping[int, int]) -> list[Any]:
     """`lengths` has, by position, the inputs whose second axis is dynamic, each with its bound."""
-    announce("tracing the model")
-    shapes = [
+    return [
         {1: torch.export.Dim.DYNAMIC(min=1, max=lengths[position])} if position in lengths else None
         for position in range(len(inputs))
     ]
-    try:
-        with torch.no_grad():
-            return torch.export.export(module, tuple(inputs), dynamic_shapes=shapes)
-    except Exception as error:
-        raise PtekitError(
-            f"torch.export cannot trace the model: {first_line(error)}{model_line(error)}"
-        ) from error
 
 
 @torch.no_grad()
-def first_difference(program: ExportedProgram, script: Script) -> str | None:
-    """Where a trace leaves its reference, if it does. The calls change its caches."""
+def traced_decoder(decoder: Any, script: Script, lengths: Mapping[int, int]) -> ExportedProgram:
+    """Traces the script's first call, and refuses a trace that leaves the reference in any of them."""
+    announce("tracing the model")
+    example = script.calls[0][1]
+    program = trace_call(decoder, "forward", (example, {}), dynamic_lengths(example, lengths))
     announce("comparing the cached model with the model itself")
     for purpose, inputs in script.calls:
         (actual,), expected = evaluate(program, inputs), script.reference(*inputs)
         if not (error := float((actual - expected).abs().max() / expected.abs().max())) <= _TOLERANCE:
-            return f"with a cache, its logits are off by {error:.1e} of the largest when {purpose}"
-    return None
+            raise Refusal(f"with a cache, its logits are off by {error:.1e} of the largest when {purpose}")
+    for name, cache in decoder.named_buffers(recurse=False):
+        if name.startswith(("keys_", "values_")):
+            cache.zero_()
+    return program

@@ -25,8 +25,8 @@ class TaskRecord:
     stops: list[int] = field(default_factory=list)
     # What `ptekit run` needs for this task alone.
     settings: dict[str, Any] = field(default_factory=dict)
-    # Rows of tokens that the model wrote, and was calibrated on.
-    own_text: list[list[int]] = field(default_factory=list)
+    # Whether it was calibrated on tokens of ptekit's own.
+    is_self_calibrated: bool = False
 
     def as_named_data(self) -> dict[str, bytes]:
         return {KEY: json.dumps(asdict(self)).encode()}

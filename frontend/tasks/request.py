@@ -14,12 +14,8 @@ class TaskRequest:
     quantize: str | None = None
     # Text, several texts, or the inputs of each call.
     calibration: Any = None
-    # For a file that is only being checked: what its model wrote to calibrate on, if anything.
-    own_text: list[list[int]] | None = None
-
-    @property
-    def wants_tokenizer(self) -> bool:
-        return self.own_text is None
+    # Checking a file takes none.
+    wants_tokenizer: bool = True
 
     @property
     def texts(self) -> list[str] | None:

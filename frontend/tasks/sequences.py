@@ -1,20 +1,21 @@
 """`text2text-generation` and `automatic-speech-recognition`: an encoder, and a decoder with its caches."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.verdict import Refusal, require
+from ptekit.exir_ext.verdict import require
 from ptekit.frontend.hubs import library_of, loading, main_input, token_ids
 from ptekit.frontend.tasks.attention import use_attention
 from ptekit.frontend.tasks.cached import CachedDecoder
-from ptekit.frontend.tasks.prepared import Prepared, Script, first_difference, traced
+from ptekit.frontend.tasks.prepared import Prepared, Script, dynamic_lengths, traced_decoder
 from ptekit.frontend.tasks.record import TaskRecord
 from ptekit.frontend.tasks.request import TaskRequest
 from ptekit.frontend.tasks.source import Source, context_for, position_limit, shallow_copy, stop_tokens
+from ptekit.frontend.tasks.static_cache import cache_keyword
+from ptekit.frontend.tracing.modules import trace_module
 
 _USUAL_CONTEXT = 512
 # Of a generation config, what greedy decoding follows.
@@ -69,8 +70,10 @@ class Decoder(CachedDecoder):
         encoded: torch.Tensor,
         encoded_position: torch.Tensor,
     ) -> torch.Tensor:
-        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
-        inputs = {name: _Position(position), "decoder_attention_mask": torch.ones_like(token)}
+        inputs = {
+            cache_keyword(self.model): _Position(position),
+            "decoder_attention_mask": torch.ones_like(token),
+        }
         return self.cached(
             lambda: _last_logits(self.model, token, encoded, **inputs), position, encoded_position
         )
@@ -157,19 +160,21 @@ def _prepared(
     length, vocabulary = context if is_text else encoded.shape[1], model.get_output_embeddings().out_features
     decoder = Decoder(shallow_copy(model), context, encoded, length)
     script = Script(Uncached(shallow_copy(model)), list(_calls(vocabulary, encoded)))
+    warnings = list[str]()
     methods = {
-        "encoder": traced(encoder, [example], {0: context} if is_text else {}),
-        "decoder": traced(decoder, script.calls[0][1], {2: length}),
+        "encoder": trace_module(
+            encoder, (example,), dynamic_lengths([example], {0: context}) if is_text else None, warnings
+        ),
+        "decoder": traced_decoder(decoder, script, {2: length}),
     }
-    if difference := first_difference(methods["decoder"], script):
-        raise Refusal(difference)
-    decoder.clear()
     for name in _GENERATION_SETTINGS:
         settings[name] = getattr(model.generation_config, name, None)
     if settings["decoder_start_token_id"] is None:
         settings["decoder_start_token_id"] = getattr(model.config, "decoder_start_token_id", None)
     record = TaskRecord(request.task, context, 1, vocabulary, stop_tokens(model), settings)
-    return Prepared(methods, record, {"get_max_context_len": context}, {"decoder": script}, calibration)
+    return Prepared(
+        methods, record, {"get_max_context_len": context}, {"decoder": script}, calibration, warnings
+    )
 
 
 def _calls(vocabulary: int, encoded: torch.Tensor) -> Iterator[tuple[str, Any]]:

@@ -123,7 +123,7 @@ class Source:
 
 
 def shallow_copy(model: Any) -> Any:
-    """In float32, with modules, buffers and configurations of its own. Parameters are shared if they can be."""
+    """In float32, with modules, buffers and configurations of its own. It shares what weights it can."""
     shared = {id(weight): weight for weight in model.parameters() if weight.dtype == torch.float32}
     return copy.deepcopy(model, shared).float()
 

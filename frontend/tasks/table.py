@@ -1,10 +1,11 @@
 """The tasks, by the names that Hugging Face gives them."""
 
-from ptekit.exir_ext.errors import unknown_name
+from ptekit.exir_ext.errors import PtekitError, first_line, unknown_name
 from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.tasks import embedding, generation, sequences
 from ptekit.frontend.tasks.prepared import Prepared
 from ptekit.frontend.tasks.request import TaskRequest
+from ptekit.frontend.tracing.eager import model_line
 
 TASKS = {
     "text-generation": generation.prepare,
@@ -21,3 +22,8 @@ def prepare(request: TaskRequest) -> Prepared:
         return TASKS[request.task](request)
     except Refusal as refusal:
         raise request.source.unsuited(request.task, str(refusal)) from None
+    except PtekitError:
+        raise
+    except Exception as error:
+        cause = f"{first_line(error)}{model_line(error)}"
+        raise PtekitError(f"cannot arrange {request.source.label} for {request.task}: {cause}") from error

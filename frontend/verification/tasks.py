@@ -21,4 +21,7 @@ def prepared_again(path: str | os.PathLike[str], model: Any, calibration: Any) -
             )
         return None
     source = model if isinstance(model, Source) else Source(model)
-    return prepare(TaskRequest(record.task, source, record.context, None, calibration, record.own_text))
+    quantize = "int4" if record.is_self_calibrated else None
+    return prepare(
+        TaskRequest(record.task, source, record.context, quantize, calibration, wants_tokenizer=False)
+    )

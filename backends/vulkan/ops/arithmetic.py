@@ -6,10 +6,11 @@ import torch
 
 from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.creation import size_as_number
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
-from ptekit.exir_ext.graph.sizes import product
+from ptekit.exir_ext.graph.sizes import Dynamic, product
 from ptekit.exir_ext.verdict import Condition
 
 _SMALL_POWER = Condition("only roots and small whole powers are lowered")
@@ -37,7 +38,9 @@ def binary(
     graph: Builder, kernel: str, left: Term, right: Term, *settings: object, dtype: torch.dtype | None = None
 ) -> Operand:
     dtype = dtype or common_dtype(left, right)
-    left, right = graph.cast(left, dtype), graph.cast(right, dtype)
+    left, right = (
+        graph.cast(size_as_number(graph, x) if isinstance(x, Dynamic) else x, dtype) for x in (left, right)
+    )
     if left.rank or right.rank:
         return graph.call(kernel, left, right, *settings)
     return view(graph, graph.call(kernel, view(graph, left, (1,)), right, *settings), ())

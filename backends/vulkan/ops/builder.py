@@ -97,7 +97,7 @@ class Builder:
             self._append(kernel, args, [SymInt(size)])
 
     def read_size(self, x: Tensor, largest: int) -> Dynamic:
-        """The first element of an input, as a size. The tensors that follow from it are largest at `largest`."""
+        """An input's first element as a size. The tensors that follow from it are largest at `largest`."""
         size = Dynamic(sympy.Symbol(f"at_{self.graph.inputs.index(x)}_{largest}", integer=True), largest)
         if not self.knows(size):
             KERNELS[READ_SIZE].infer(args := KERNELS[READ_SIZE].bind(x, 0, 0))

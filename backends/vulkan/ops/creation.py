@@ -5,11 +5,11 @@ from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.movement import broadcast, take
+from ptekit.backends.vulkan.ops.movement import broadcast, take, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import arguments, aten
-from ptekit.exir_ext.graph.sizes import Shape, Size, bound
-from ptekit.exir_ext.verdict import Condition
+from ptekit.exir_ext.graph.sizes import Dynamic, Shape, Size, bound
+from ptekit.exir_ext.verdict import Condition, require
 
 _FIXED_VALUE = Condition("its value must be a fixed number")
 _WHOLE_STEPS = Condition("its start and step must be fixed whole numbers")
@@ -61,3 +61,9 @@ def as_tensor(graph: Builder, size: Size) -> Operand:
     if isinstance(size, int):
         return graph.cast(size, torch.int32)
     return take(graph, counting(graph, size, start=1), 0, -1, None)
+
+
+def size_as_number(graph: Builder, size: Dynamic) -> Operand:
+    """A term of arithmetic. Unlike `as_tensor`, it is right for 0."""
+    require(size.formula.is_Symbol, "a computed size cannot be an operand, since it may be negative")
+    return view(graph, take(graph, counting(graph, size.bound + 1), 0, size, graph.worked_out(size + 1)), ())

@@ -167,6 +167,20 @@ def expand(graph: Builder, x: Operand, *_: object, shape: Shape) -> Operand:
     return broadcast(graph, x, shape)
 
 
+@lowers(aten.repeat.default)
+def repeat(graph: Builder, x: Operand, counts: list[Size]) -> Operand:
+    x = with_rank(graph, x, len(counts))
+    for axis, count in enumerate(counts):
+        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        if size == 1:
+            x = broadcast(graph, x, (*before, count, *after))
+        elif count != 1:
+            rows = view(graph, x, (product(before), 1, size * product(after)))
+            copies = broadcast(graph, rows, (rows.shape[0], count, rows.shape[2]))
+            x = view(graph, copies, (*before, count * size, *after))
+    return x
+
+
 @lowers(aten.constant_pad_nd.default)
 def pad(graph: Builder, x: Operand, amounts: list[int], value: float = 0) -> Operand:
     return graph.call("aten.constant_pad_nd.default", x, amounts, value) if any(amounts) else x

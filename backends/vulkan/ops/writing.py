@@ -1,4 +1,4 @@
-"""Writes into part of a tensor. No kernel scatters, so each place of the result gathers what it is to hold."""
+"""Writes into part of a tensor. No kernel scatters, so each place gathers what it is to hold."""
 
 import torch
 

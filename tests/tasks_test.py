@@ -1,0 +1,220 @@
+"""What each task's file computes, against transformers' own models with no cache."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import ptekit
+from ptekit.tests.support.compare import assert_close
+from ptekit.tests.support.decoders import WORDS, saved, small, tokenizer
+from ptekit.tests.support.models import randn
+from ptekit.tests.support.payloads import cpu_kernels, gpu_calls, vulkan_graphs
+from ptekit.tests.support.runners import on_each_runner
+
+CONTEXT = 24
+EXACT = {"exact_gelu": True}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+FAMILIES = {
+    "llama": {"attention_bias": True, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 16},
+    "gemma3_text": {
+        "head_dim": 8,
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "phi3": {"hidden_size": 64, "partial_rotary_factor": 0.5},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gemma2": {
+        "head_dim": 8,
+        "sliding_window": 5,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 2.0,
+    },
+    # It turns neighbours, and not halves.
+    "cohere": {"num_hidden_layers": 1},
+    # Its heads are not whole texels.
+    "qwen2": {"hidden_size": 24, "num_hidden_layers": 1},
+    "gptj": {"rotary_dim": 4, "num_hidden_layers": 1},
+    "bloom": {"num_hidden_layers": 1},
+}
+
+
+def tokens(count, seed=0):
+    return torch.randint(len(WORDS), (1, count), generator=torch.Generator().manual_seed(seed))
+
+
+def lowered(model, task="text-generation", context=CONTEXT, **settings):
+    result = ptekit.lower(model, task=task, context=context, tokenizer=tokenizer(), **settings)
+    assert (result.report.transfers, cpu_kernels(result.buffer)) == ([], []), result.report.text(
+        detailed=True
+    )
+    return result
+
+
+def conversation(model):
+    """A prompt, tokens, chunks to the very end, and a rewind. Gives the calls, and the model's logits."""
+    model.set_attn_implementation("eager")
+    text, calls, expected = tokens(0), [], []
+    for position, count in (0, 7), (7, 1), (8, 1), (9, 14), (23, 1), (3, 2), (5, 1), (0, CONTEXT), (0, 1):
+        calls.append((new := tokens(count, seed=position + count), torch.tensor([position])))
+        text = torch.cat([text[:, :position], new], 1)
+        expected.append(model(text, use_cache=False).logits[:, -1].detach())
+    return calls, expected
+
+
+@on_each_runner
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_decoder_keeps_its_cache_in_one_partition(family, run):
+    result = lowered(model := small(family, **FAMILIES[family]))
+    assert len(result.report.partitions) == 1
+    calls, expected = conversation(model)
+    assert_close(run(result.buffer, calls), expected, 2e-5)
+
+
+@on_each_runner
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [({"quantize": "int8"}, 5e-2), ({"quantize": "fp16"}, 3e-3), ({"options": {"force_fp16": True}}, 2e-2)],
+    ids=str,
+)
+def test_a_decoder_in_fewer_bits(settings, tolerance, run):
+    calls, expected = conversation(model := small("llama", **FAMILIES["llama"]))
+    assert_close(run(lowered(model, **settings).buffer, calls), expected, tolerance)
+
+
+@on_each_runner
+def test_an_int4_llama_takes_19_calls_a_layer(run):
+    def on_a_grid(layers):
+        model = small(
+            "llama", num_hidden_layers=layers, hidden_size=64, intermediate_size=64, tie_word_embeddings=True
+        )
+        for weight in (weight for weight in model.parameters() if weight.dim() == 2):
+            weight.data = (weight.data * 20).round().clamp(-7, 7).index_fill(
+                1, torch.arange(0, weight.shape[1], 16), -8
+            ) / 32
+        return model
+
+    one, two = lowered(on_a_grid(1), quantize="int4"), lowered(model := on_a_grid(2), quantize="int4")
+    counts = [len(gpu_calls(*vulkan_graphs(each.buffer))) for each in (one, two)]
+    assert counts[1] - counts[0] == 19
+    calls, expected = conversation(model)
+    assert_close(run(two.buffer, calls), expected, 2e-5)
+
+
+def test_the_model_is_left_as_it_was():
+    model = small("llama").to(torch.bfloat16).train()
+    before = repr(model), model.config.to_json_string(), model.config._attn_implementation
+    lowered(model)
+    assert (repr(model), model.config.to_json_string(), model.config._attn_implementation) == before
+    assert model.training and model.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "state from token to token outside attention"),
+        ("mamba", {}, "outside attention|no cache of keys"),
+        ("bert", {}, "it is an encoder"),
+        (
+            "phi3",
+            {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16},
+            "a context of 16 or less",
+        ),
+    ],
+)
+def test_a_model_that_a_cache_cannot_serve_is_refused_by_name(family, settings, cause):
+    with pytest.raises(ptekit.PtekitError, match=rf"\({family}\) does not suit text-generation: .*({cause})"):
+        lowered(small(family, **settings))
+
+
+def test_a_cached_model_that_differs_from_its_own_is_refused():
+    model = small("llama")
+    model.model.norm.register_forward_hook(lambda _, __, x: x * x.shape[1] ** 0.01)
+    with pytest.raises(ptekit.PtekitError, match=r"its logits are off by .* when decoding"):
+        lowered(model)
+
+
+HALVES = {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+SEQUENCES = {
+    "t5": {
+        "d_kv": 8,
+        "d_ff": 48,
+        "num_decoder_layers": 2,
+        "relative_attention_num_buckets": 8,
+        "relative_attention_max_distance": 16,
+    },
+    "bart": HALVES,
+    "whisper": {**HALVES, "num_mel_bins": 8, "max_source_positions": 10, "decoder_start_token_id": 1},
+}
+
+
+@on_each_runner
+@pytest.mark.parametrize("family", SEQUENCES)
+def test_a_decoder_is_given_its_encoders_output_once(family, run):
+    is_speech = family == "whisper"
+    kind = transformers.AutoModelForSpeechSeq2Seq if is_speech else transformers.AutoModelForSeq2SeqLM
+    model = small(family, kind, **SEQUENCES[family])
+    result = lowered(
+        model, "automatic-speech-recognition" if is_speech else "text2text-generation", options=EXACT
+    )
+    assert [partition.method for partition in result.report.partitions] == ["encoder", "decoder"]
+
+    inputs = (
+        [randn(1, 8, 20), randn(1, 8, 20, seed=1)] if is_speech else [tokens(CONTEXT), tokens(5), tokens(1)]
+    )
+    outputs, calls, expected = run(result.buffer, [(x,) for x in inputs], "encoder"), [], []
+    for x, (encoded,) in zip(inputs, outputs, strict=True):
+        reply, last = tokens(CONTEXT if x is inputs[0] else 3, seed=3), encoded.shape[1] - 1
+        expected += model(x, decoder_input_ids=reply, use_cache=False).logits.detach().unbind(1)
+        for position in range(reply.shape[1]):
+            start = last if position else 0
+            given = reply[:, position, None].clone(), torch.tensor([position]), encoded[:, start:].clone()
+            calls.append((*given, torch.tensor([start])))
+    assert_close(run(result.buffer, calls, "decoder"), expected, 5e-5)
+
+
+POOLINGS = {
+    "cls_token": lambda x: x[0],
+    "max_tokens": lambda x: x.amax(0),
+    "mean_tokens": lambda x: x.mean(0),
+    "mean_sqrt_len_tokens": lambda x: x.sum(0) / len(x) ** 0.5,
+    "weightedmean_tokens": lambda x: torch.arange(1.0, len(x) + 1) @ x / sum(range(len(x) + 1)),
+    "lasttoken": lambda x: x[-1],
+}
+
+
+@on_each_runner
+@pytest.mark.parametrize("family", ["bert", "mpnet"])
+def test_an_embedder_pools_as_its_files_say(family, tmp_path, run):
+    name = saved(model := small(family, transformers.AutoModel, num_hidden_layers=1), tmp_path)
+    steps = {"": "Transformer", "1": "Pooling", "2": "Dense", "3": "Normalize"}
+    files = {
+        "modules.json": [
+            {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in steps.items()
+        ],
+        "sentence_bert_config.json": {"max_seq_length": 70},
+        "1/config.json": {f"pooling_mode_{flag}": True for flag in POOLINGS},
+        "2/config.json": {
+            "in_features": 192,
+            "out_features": 8,
+            "bias": False,
+            "activation_function": "torch.nn.modules.activation.Tanh",
+        },
+    }
+    for file, contents in files.items():
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).write_text(json.dumps(contents))
+    save_file({"linear.weight": (dense := randn(8, 192) / 20)}, tmp_path / "2/model.safetensors")
+    result = lowered(name, "feature-extraction", None, options=EXACT)
+    assert len(result.report.partitions) == 1
+
+    calls, expected = [], []
+    for length, real in (70, 70), (9, 4), (1, 1):
+        calls.append((ids := tokens(length).clamp(min=2), (torch.arange(length) < real).long()[None]))
+        x = model(ids[:, :real])[0][0].detach()
+        vector = (dense @ torch.cat([pool(x) for pool in POOLINGS.values()])).tanh()
+        expected.append((vector / vector.norm())[None])
+    assert_close(run(result.buffer, calls), expected, 2e-5)
