@@ -77,7 +77,9 @@ def logits_of_file(path: Path, text: str | None, rows: torch.Tensor) -> torch.Te
 
 def logits_of_stocks_rounding(rows: torch.Tensor) -> torch.Tensor:
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    config = IntxWeightOnlyConfig(torch.int4, PerGroup(32), intx_choose_qparams_algorithm="hqq_scale_only")
+    config = IntxWeightOnlyConfig(
+        vars(torch)["int4"], PerGroup(32), intx_choose_qparams_algorithm="hqq_scale_only"
+    )
     quantize_(model, config, lambda module, _: isinstance(module, torch.nn.Linear | torch.nn.Embedding))
     return model(rows).logits
 

@@ -75,7 +75,7 @@ class _Request:
             raise UsageError("a task has inputs and shapes of its own: give neither")
         source = self.model if isinstance(self.model, Source) else Source(self.model, tokenizer)
         prepared = prepare(
-            TaskRequest(task, source, context, self.recipe and self.recipe.scheme, self.calibration)
+            TaskRequest(task, source, context, self.recipe.scheme if self.recipe else None, self.calibration)
         )
         warnings += prepared.warnings
         return replace(

@@ -43,7 +43,10 @@ def _adopt(editor: Editor, node: Node, writes: dict[str, str]) -> None:
     for cache, source in writes.items():
         args[cache] = editor.call(node, write_rows, args[cache], args[source], position)
     # `update_cache` gives nothing of use.
-    results = [query and _attention(editor, node, args, position), *(args[cache] for cache in writes)]
+    results: list[Any] = [
+        query and _attention(editor, node, args, position),
+        *(args[cache] for cache in writes),
+    ]
     for old, new in (
         [(user, results[result_index(user)]) for user in node.users] if writes else [(node, results[0])]
     ):

@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -28,6 +28,8 @@ def adopt_quantized_activations(editor: Editor) -> None:
     """
     if editor.program.dialect == "EDGE":
         return
+    for difference in editor.calls(aten.sub.Tensor):
+        _remove_shift(editor, difference)
     # Casts of floats that are whole, and in the range of their new dtype.
     exact: set[Node] = set()
     for node in list(editor.graph.nodes):
@@ -51,6 +53,23 @@ def adopt_quantized_activations(editor: Editor) -> None:
             for read in node.all_input_nodes:
                 if whole := _before_narrowing(editor, read, exact):
                     node.replace_input_with(read, whole)
+
+
+def _remove_shift(editor: Editor, difference: Node) -> None:
+    """On some processors torchao multiplies `x + 128` as unsigned bytes, and subtracts what that adds."""
+
+    def operand(node: Any, *ops: Any, number: int | None = None) -> Any:
+        is_it = editor.is_call(node, *ops) and (number is None or node.args[1:] == (number,))
+        return first_input(node) if is_it else None
+
+    product, surplus = difference.args[:2]
+    shifted = operand(operand(product, aten._int_mm.default), *CASTS)
+    x = operand(operand(shifted, aten.add.Tensor, number=128), *CASTS)
+    sums = operand(surplus, aten.mul.Tensor, number=128)
+    if x and x.meta["val"].dtype == torch.int8 and editor.is_call(sums, aten.sum.dim_IntList):
+        weight = arguments(cast(Node, product))["mat2"]
+        if (first_input(sums), list(arguments(sums)["dim"])) == (weight, [0]) and not difference.kwargs:
+            editor.replace(difference, editor.call(difference, aten._int_mm.default, x, weight))
 
 
 def _join_pair(editor: Editor, node: Node) -> None:

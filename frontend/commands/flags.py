@@ -48,7 +48,8 @@ model_flags = _together(
         "--calibrate",
         type=Path,
         metavar="FILE",
-        help="Typical inputs, for --quantize and force_fp16: .pt, .npy, .npz, or a samples file. With a task, text too.",
+        help="Typical inputs, for --quantize and force_fp16: .pt, .npy, .npz, or a samples file. "
+        "With a task, text too.",
     ),
     click.option(
         "--tokenizer", metavar="NAME", help="With a task: a hub name or a folder, if the model has none."

@@ -24,7 +24,8 @@ class OwnAttention(Refusal):
 def use_attention(model: torch.nn.Module, name: str) -> None:
     """`set_attn_implementation` would miss the copies of a configuration that T5's halves have."""
     for module in model.modules():
-        if hasattr(config := getattr(module, "config", None), "get_text_config"):
+        config: Any = getattr(module, "config", None)
+        if hasattr(config, "get_text_config"):
             config._attn_implementation = name
 
 
@@ -91,7 +92,7 @@ def _probe(
     model: torch.nn.Module, run: Callable[[], torch.Tensor], context: int
 ) -> tuple[list[Layer], torch.Tensor]:
     """Attention gives zeros here, so the last logits can depend on earlier tokens only in some other way."""
-    layers, masks, tables = list[Layer](), dict[torch.Tensor, Any](), dict[torch.Tensor, torch.Tensor]()
+    layers, masks, tables = list[Layer](), dict[torch.Tensor, Any](), dict[Any, torch.Tensor]()
 
     def make_mask(q_length: int, kv_length: int, mask_function: Any, **_: Any) -> torch.Tensor:
         masks[mask := torch.zeros(1, 1, q_length, kv_length)] = mask_function

@@ -73,7 +73,7 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer = self.given_tokenizer or self.name
+        tokenizer: Any = self.given_tokenizer or self.name
         lacking = f"there is no tokenizer for {self.label}"
         advice = "Save one into its folder with save_pretrained, or name one with --tokenizer"
         if tokenizer and isinstance(tokenizer, str | os.PathLike):

@@ -22,8 +22,6 @@ _LAYER_FOLDERS = [
     *os.environ.get("VK_LAYER_PATH", "").split(os.pathsep),
     "/usr/share/vulkan/explicit_layer.d",
 ]
-# The runtime replays its commands, and so finds state in the image layout that the run before left it in.
-_OF_STATE_IN_TEXTURES = "VUID-vkCmdDraw-None-09600"
 # A whole classifier would take SwiftShader minutes.
 _LARGEST_FOR_SWIFTSHADER = 2**24
 
@@ -72,8 +70,6 @@ class Validating(Judge):
         # A new process starts the file again.
         fresh, self._read = log[self._read if self._read <= len(log) else 0 :], len(log)
         errors = set(re.findall(r"Validation Error: \[ (\S+) \]", fresh))
-        if any(call.written_state() for call in _calls(as_buffer(program))):
-            errors.discard(_OF_STATE_IN_TEXTURES)
         if misfits(as_buffer(program), self.target):
             errors = {error for error in errors if "groupCount" not in error}
         assert not errors, fresh[:3000]

@@ -1,6 +1,7 @@
 """Arithmetic between tensors, constants and numbers."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -38,12 +39,15 @@ def binary(
     graph: Builder, kernel: str, left: Term, right: Term, *settings: object, dtype: torch.dtype | None = None
 ) -> Operand:
     dtype = dtype or common_dtype(left, right)
-    left, right = (
-        graph.cast(size_as_number(graph, x) if isinstance(x, Dynamic) else x, dtype) for x in (left, right)
-    )
+    left, right = (graph.cast(_plain(graph, term), dtype) for term in (left, right))
     if left.rank or right.rank:
         return graph.call(kernel, left, right, *settings)
     return view(graph, graph.call(kernel, view(graph, left, (1,)), right, *settings), ())
+
+
+def _plain(graph: Builder, term: Any) -> Term:
+    """The size of an input's axis becomes a tensor. One that is computed may be negative, and is refused."""
+    return size_as_number(graph, term) if isinstance(term, Dynamic) and term.formula.is_Symbol else term
 
 
 @lowers(aten.add.Tensor, aten.add.Scalar)

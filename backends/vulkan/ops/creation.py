@@ -9,7 +9,7 @@ from ptekit.backends.vulkan.ops.movement import broadcast, take, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import arguments, aten
 from ptekit.exir_ext.graph.sizes import Dynamic, Shape, Size, bound
-from ptekit.exir_ext.verdict import Condition, require
+from ptekit.exir_ext.verdict import Condition
 
 _FIXED_VALUE = Condition("its value must be a fixed number")
 _WHOLE_STEPS = Condition("its start and step must be fixed whole numbers")
@@ -64,6 +64,5 @@ def as_tensor(graph: Builder, size: Size) -> Operand:
 
 
 def size_as_number(graph: Builder, size: Dynamic) -> Operand:
-    """A term of arithmetic. Unlike `as_tensor`, it is right for 0."""
-    require(size.formula.is_Symbol, "a computed size cannot be an operand, since it may be negative")
+    """A term of arithmetic, which must not be negative. Unlike `as_tensor`, it is right for 0."""
     return view(graph, take(graph, counting(graph, size.bound + 1), 0, size, graph.worked_out(size + 1)), ())

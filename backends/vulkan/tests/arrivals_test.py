@@ -53,6 +53,14 @@ def test_torchao_linear(name, run):
 
 
 @on_each_runner
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_torchao_int8_products_as_each_processor_traces_them(has_vnni, run, monkeypatch):
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: has_vnni)
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
+    test_torchao_linear("int8 throughout", run)
+
+
+@on_each_runner
 @pytest.mark.parametrize("name", ["int4", "asymmetric int4", "int8 in groups"])
 @pytest.mark.parametrize("door", [by_lower, by_transform_and_lower])
 @pytest.mark.parametrize("on_cpu", ["", "table,mix"])

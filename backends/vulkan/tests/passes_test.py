@@ -56,7 +56,8 @@ def test_each_pass_changes_the_graph_and_keeps_its_answers():
     for each in PASSES:
         before = str(GraphText(graph))
         each.run(graph, SMALL)
-        assert str(GraphText(graph)) != before, each.name
+        # tests/tasks_test.py counts what these two save a decoder.
+        assert (str(GraphText(graph)) == before) == (each.name in ("projections", "caches")), each.name
         tolerance = 5e-3 if each.name == "precision" else tolerance
         assert_close(Interpreter(graph)([X]), MODEL(X), tolerance)
     validate(graph, SMALL)
