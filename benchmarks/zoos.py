@@ -1,4 +1,4 @@
-"""Lowers whole model zoos, runs each program, and lists what stays on the CPU by the models that it blocks."""
+"""Lowers whole model zoos, runs each program, and lists what stays on the CPU by the models it blocks."""
 
 import argparse
 import re

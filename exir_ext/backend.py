@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -30,6 +31,7 @@ __all__ = [
     "Runtime",
     "Targets",
     "Verdict",
+    "Wrapped",
     "boolean",
     "option",
 ]
@@ -46,6 +48,15 @@ class Targets:
     misfits: Callable[[memoryview, str], Sequence[str]]
     # Like `Backend.find_runtime`, but as near to that device as this machine can come.
     runtime_as: Callable[[str], Runtime]
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """One of ExecuTorch's partitioners. Its backend's `build` is given the edge dialect."""
+
+    partitioner: Callable[[], Partitioner]
+    # A verdict for each call of a program in the edge dialect.
+    verdicts: Callable[[ExportedProgram], dict[Node, Verdict]]
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,12 @@ class Backend:
     reason_not_to_hold: Callable[[Node, Any], str | None] = lambda *_: None
     # With `holds_state`: whether the delegates of several methods share what they hold.
     shares_state: bool = True
+    # If so, a refused call is replaced by one of its `other_forms`, provided that all of that is accepted.
+    takes_other_forms: bool = False
+    # (bytes in and out) -> the multiplications below which a partition is not worth its crossing.
+    crossing_cost: Callable[[int], int] | None = None
+    # For a backend that is another's under a name. It then decides in place of `verdict`.
+    wraps: Wrapped | None = None
 
     @property
     def options(self) -> type[Options]:

@@ -88,6 +88,9 @@ class Options:
     nn_module_allowlist: tuple[str, ...] | None = option(
         None, _unless_none(module_names), "if given, the only modules to delegate"
     )
+    keep_small_partitions: bool = option(
+        False, boolean, "delegate even what is too small to pay for its transfers"
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any] | None) -> Self:

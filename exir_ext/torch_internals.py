@@ -11,6 +11,7 @@ from traceback import FrameSummary
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._export.verifier import SpecViolationError, TrainingIRVerifier, Verifier
@@ -179,6 +180,11 @@ def computing_shapes(mode: FakeTensorMode) -> Iterator[None]:
 def portable_decompositions() -> Any:
     """A context in which composites such as `lstm` pick no operator of MKL-DNN, which no runtime has."""
     return _ignore_backend_decomps()
+
+
+def reference_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    """All that PyTorch has, for core operators too. Some end in primitives that no runtime has."""
+    return decomposition_table
 
 
 def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:

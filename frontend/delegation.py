@@ -1,7 +1,7 @@
 """The two ways to put delegates into ExportedPrograms."""
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -16,9 +16,11 @@ from ptekit.exir_ext.executorch_internals import unchecked_edge_config
 from ptekit.exir_ext.graph.decompose import decompose_if_opaque, decompose_remaining
 from ptekit.exir_ext.graph.provenance import assign_debug_handles
 from ptekit.exir_ext.graph.state import name_state, state_names
+from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.lists import pin_listed
 from ptekit.exir_ext.partition.plan import Judge
+from ptekit.exir_ext.program.cpu_kernels import replace_calls_without_kernels
 from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
 from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls
@@ -52,7 +54,10 @@ def make_functional(methods: Mapping[str, ExportedProgram]) -> dict[str, Exporte
 
 @_collector_paused()
 def delegate_directly(
-    functional: Mapping[str, ExportedProgram], judges: Sequence[Judge], report: Report
+    functional: Mapping[str, ExportedProgram],
+    judges: Sequence[Judge],
+    kernels: Callable[[], KernelLibrary],
+    report: Report,
 ) -> dict[str, ExportedProgram]:
     """Partitions while operators are still whole, and traces as little as it can. Gives edge programs."""
     for method, program in functional.items():
@@ -61,20 +66,47 @@ def delegate_directly(
         record_stage(f"{method}-functional", program)
     # After any retrace, which makes new nodes.
     name_state(functional.items())
-    delegated = {}
+    edge = {}
     for method, program in functional.items():
-        for judge in judges:
-            program = _delegate(
-                method, program, Judge(judge.backend, judge.options.for_method(method)), report
-            )
-        report.add_cpu_operators(method, program.graph.nodes)
+        own = [Judge(judge.backend, judge.options.for_method(method)) for judge in judges]
+        last = own.pop() if own[-1].backend.wraps else None
+        for judge in own:
+            program = _delegate(method, program, judge, report)
+        if not last:
+            report.add_cpu_operators(method, program.graph.nodes)
         use_quantized_kernels(program, lambda _: True)
+        _fit_to_cpu_kernels(program, kernels)
+        if last:
+            edge[method] = _delegate_the_rest(method, program, last, report)
+        else:
+            report.add_kernel_faults(method, program)
+            store_densely(program)
+            edge[method] = to_edge_dialect(program)
+    return edge
+
+
+def _fit_to_cpu_kernels(program: ExportedProgram, kernels: Callable[[], KernelLibrary]) -> None:
+    mend_cpu_calls(program, lambda _: "no backend takes it")
+    decompose_remaining(program)
+    if replace_calls_without_kernels(program, kernels):
         mend_cpu_calls(program, lambda _: "no backend takes it")
-        decompose_remaining(program)
-        report.add_kernel_faults(method, program)
-        store_densely(program)
-        delegated[method] = program
-    return {method: to_edge_dialect(program) for method, program in delegated.items()}
+
+
+def _delegate_the_rest(
+    method: str, program: ExportedProgram, judge: Judge, report: Report
+) -> ExportedProgram:
+    """To one of ExecuTorch's backends, which wants what the CPU would get."""
+    announce(f"compiling {method} for {judge.backend.name}")
+    apply_transforms(program, judge.backend.transforms)
+    store_densely(program)
+    edge = to_edge_dialect(program)
+    plan = judge.plan(edge, judge.verdicts(edge), may_edit=False)
+    report.add_plan(method, judge.backend.name, plan)
+    edge = splice_delegates(edge, plan, judge, report, method)
+    record_stage(f"{method}-delegated-to-{judge.backend.name}", edge)
+    report.add_cpu_operators(method, edge.graph.nodes)
+    report.add_kernel_faults(method, edge)
+    return edge
 
 
 def _delegate(method: str, program: ExportedProgram, judge: Judge, report: Report) -> ExportedProgram:
@@ -96,16 +128,8 @@ def delegate_by_standard_flow(
 ) -> dict[str, ExportedProgram]:
     """Slower, but it calls every hook that a partitioner from elsewhere may rely on."""
     announce("lowering through ExecuTorch's standard flow")
-    partitioners = {
-        method: [
-            SharedPartitioner.of(stage.backend, stage.options.for_method(method))
-            if isinstance(stage, Judge)
-            else stage
-            for stage in stages
-        ]
-        for method in methods
-    }
-    if not any(isinstance(stage, Judge) for stage in stages):
+    partitioners = {method: [_partitioner(stage, method) for stage in stages] for method in methods}
+    if not any(isinstance(stage, Judge) and not stage.backend.wraps for stage in stages):
         # One of ours would see to this.
         for program in methods.values():
             mend_cpu_calls(program, lambda _: "no partitioner took it")
@@ -137,3 +161,14 @@ def delegate_by_standard_flow(
         if not ours:
             report.add_kernel_faults(method, program)
     return edge
+
+
+def _partitioner(stage: Judge | Partitioner, method: str) -> Partitioner:
+    if not isinstance(stage, Judge):
+        return stage
+    wrapped = stage.backend.wraps
+    return (
+        wrapped.partitioner()
+        if wrapped
+        else SharedPartitioner.of(stage.backend, stage.options.for_method(method))
+    )

@@ -23,6 +23,7 @@ from ptekit.exir_ext.errors import PtekitError, UsageError, first_line, unknown_
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.options import parse_for_each
 from ptekit.exir_ext.partition import Report, SharedPartitioner
+from ptekit.exir_ext.partition.cost import multiplications
 from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.preprocessor import Preprocessor
 from ptekit.exir_ext.program import trial_shapes
@@ -44,6 +45,8 @@ Model: TypeAlias = (
     torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram] | str | os.PathLike[str] | Source
 )
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+# Some 10 ms on a phone.
+_HEAVY_FOR_PORTABLE_KERNELS = 10**7
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,7 @@ def lower(
         io: where the inputs and outputs of methods live, "host" or "device".
         constant_methods: values by name, each stored as a method that returns it.
         kernel_yaml: files that declare your own CPU kernels, beside those that ExecuTorch ships.
-        require_full: whether an operator that stays on the CPU is an error.
+        require_full: whether an operator that stays on the CPU is an error. No partition is then too small.
         dump: a folder in which to write the graph after each stage, as text.
         quantize: "int8", "int4" or "fp16", for the weights of linear layers, convolutions and embeddings.
         calibration: typical inputs, each like `example_inputs`, for `quantize` and for `force_fp16`.
@@ -147,6 +150,13 @@ def lower(
     """
     recipe, options = Recipe.take_from(quantize, options)
     report, stages = Report(), _stages(backend, options)
+    if require_full:
+        stages = [
+            Judge(stage.backend, replace(stage.options, keep_small_partitions=True))
+            if isinstance(stage, Judge)
+            else stage
+            for stage in stages
+        ]
     with dumping_stages(dump):
         request = _Request(
             model,
@@ -191,6 +201,8 @@ def explain(
         recipe=recipe,
         calibration=calibration,
     ).for_task(task, context, tokenizer, report.warnings)
+    if any(isinstance(stage, Judge) and stage.backend.wraps for stage in stages[:-1]):
+        raise UsageError("explain takes xnnpack only as the last backend")
     try:
         program = _run(request, list(map(_without_compiler, stages)), report)
         report.transfers += list_transfers(program)
@@ -213,7 +225,8 @@ def _run(
     request: _Request, stages: Sequence[Judge | Partitioner], report: Report
 ) -> ExecutorchProgramManager:
     judges = [stage for stage in stages if isinstance(stage, Judge)]
-    are_all_ours = judges == stages
+    # ExecuTorch's backends leave a program in the edge dialect, so none of ptekit's can follow one directly.
+    are_all_ours = judges == stages and not any(judge.backend.wraps for judge in judges[:-1])
     if request.io not in IO_CHOICES:
         raise unknown_name("io", request.io, IO_CHOICES)
     if request.io == "device" and are_all_ours and all(judge.device.is_host for judge in judges):
@@ -229,10 +242,12 @@ def _run(
         report.warnings += checks.warnings
         records |= shrink(functional, judges, request.recipe, request.calibration, report)
         if are_all_ours:
-            edge = delegate_directly(functional, judges, report)
+            edge = delegate_directly(functional, judges, kernels, report)
         else:
             edge = delegate_by_standard_flow(functional, stages, report)
         report.warnings += checks.warnings_after(edge)
+        if are_all_ours and not judges[-1].backend.wraps:
+            report.warnings += _advice_on_heavy_work(edge)
         announce("emitting the program")
         program = emit(edge, request.constant_methods, request.io, kernels, records)
     if request.io == "device":
@@ -279,6 +294,15 @@ def _stages(
         return choice
 
     return [stage(choice) for choice in choices]
+
+
+def _advice_on_heavy_work(edge: Mapping[str, ExportedProgram]) -> list[str]:
+    count = sum(multiplications(node) for program in edge.values() for node in program.graph.nodes)
+    advice = (
+        f"{count / 1e6:,.0f} million multiplications are left to ExecuTorch's portable CPU kernels, "
+        "which are slow: give xnnpack as the last backend, as in --backend vulkan --backend xnnpack"
+    )
+    return [advice] if count >= _HEAVY_FOR_PORTABLE_KERNELS else []
 
 
 def _left_on_the_host(program: ExecutorchProgramManager) -> list[str]:

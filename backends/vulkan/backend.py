@@ -11,7 +11,7 @@ from ptekit.backends.vulkan.families import target_named
 from ptekit.backends.vulkan.half_budget import keep_within_budget
 from ptekit.backends.vulkan.ir import Graph
 from ptekit.backends.vulkan.ir.text import GraphText
-from ptekit.backends.vulkan.needs import Assessment, reason_not_to_cross
+from ptekit.backends.vulkan.needs import Assessment, crossing_cost, reason_not_to_cross
 from ptekit.backends.vulkan.ops.encoded import encodings_for
 from ptekit.backends.vulkan.ops.lowering import lower_program
 from ptekit.backends.vulkan.ops.state import reason_not_to_hold
@@ -41,6 +41,10 @@ TRANSFORMS = (
     transforms.index_by_tensors,
     transforms.adopt_quantized_activations,
     transforms.adopt_quantized_weights,
+    transforms.widen_bytes_first,
+    transforms.split_complex_numbers,
+    transforms.drop_empty_parts,
+    transforms.compute_experts_densely,
     transforms.addmm_to_linear,
     transforms.fold_constants,
     transforms.fold_batch_norm,
@@ -132,6 +136,8 @@ BACKEND = Backend(
     holds_state=True,
     reason_not_to_hold=reason_not_to_hold,
     shares_state=False,
+    takes_other_forms=True,
+    crossing_cost=crossing_cost,
 )
 
 

@@ -128,3 +128,11 @@ def _stored(x: Tensor) -> Needs:
 
 def _uploaded(x: Tensor) -> Needs:
     return Needs(features=frozenset([Feature.BYTE_STORAGE] * (x.dtype == torch.bool and x.is_declared_bool)))
+
+
+def crossing_cost(size: int) -> int:
+    """Of entering and leaving a delegate with so many bytes, in what a CPU multiplies meanwhile.
+
+    A phone takes 0.2 ms at the least, in which portable kernels do some 200,000.
+    """
+    return 200_000 + size // 4

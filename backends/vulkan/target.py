@@ -7,8 +7,9 @@ from enum import Enum
 
 import torch
 
-from ptekit.backends.vulkan.ir import Layout, Shaped
+from ptekit.backends.vulkan.ir import Layout, Shaped, Tensor
 from ptekit.backends.vulkan.ir.storage import Extents, texture_extents
+from ptekit.backends.vulkan.ir.values import ForeignTensor
 from ptekit.exir_ext.wording import readable_size
 
 WORK_GROUP_SIZE = 64
@@ -137,6 +138,9 @@ def to_store(tensor: Shaped, layout: Layout, *, is_written: bool = False) -> Nee
     if layout is not Layout.BUFFER:
         return Needs(texture_extents(tensor, layout), features=features)
     elements = math.prod(tensor.bounds)
+    if tensor.dtype == torch.uint8 and isinstance(tensor, Tensor) and not isinstance(tensor, ForeignTensor):
+        words = math.prod(texture_extents(tensor, Layout.WIDTH))
+        return Needs(buffer_bytes=16 * words, work_groups=groups_for(words))
     return Needs(
         buffer_bytes=elements * tensor.dtype.itemsize,
         work_groups=groups_for(elements) if is_written else 0,

@@ -76,7 +76,7 @@ def is_described(call: Call) -> bool:
         return False
     kernel = KERNELS[call.name]
     tensors = [value for value in (*call.reads(), *call.results) if isinstance(value, Tensor)]
-    return all(tensor.layout and tensor.dtype in ANY_DTYPE for tensor in tensors) and (
+    return all(tensor.layout and tensor.dtype in (*ANY_DTYPE, *kernel.dtypes) for tensor in tensors) and (
         len(call.args) != len(kernel.parameters) or kernel.admits(call.args)
     )
 

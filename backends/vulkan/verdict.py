@@ -38,7 +38,7 @@ class Verdicts:
     def __call__(self, node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
         if aten_op(node) not in RULES and aten_op(node) is not dequantize:
             return Verdict(False, NO_RULE)
-        if reason := _objection_to_halves(node):
+        if reason := _objection_to_dtypes(node):
             return Verdict(False, reason)
         if aten_op(node) is dequantize:
             return Verdict(True, "the call that reads it decodes it")
@@ -53,10 +53,13 @@ class Verdicts:
         return self._by_likeness[likeness, options]
 
 
-def _objection_to_halves(node: Node) -> str | None:
+def _objection_to_dtypes(node: Node) -> str | None:
     """What `compute_in_float32` leaves is casts, at the edges of the program or as the model's own."""
     reads = [] if aten_op(node) is dequantize else node.all_input_nodes
     dtypes = {tensor.dtype for each in (node, *reads) for tensor in programs.tensors_of(each)}
+    is_widened = aten_op(node) in CASTS or all(x.is_floating_point() for x in programs.tensors_of(node))
+    if torch.uint8 in dtypes and not is_widened:
+        return "tensors of torch.uint8 are lowered only as they become wider numbers"
     if torch.bfloat16 in dtypes:
         return "the runtime has no bfloat16 tensors"
     if torch.float16 not in dtypes:

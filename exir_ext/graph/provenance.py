@@ -13,6 +13,7 @@ from ptekit.exir_ext.graph.operators import aten_op, display_name
 
 _ABSORBED_HANDLES = "ptekit_absorbed_handles"
 _APPROXIMATION = "ptekit_approximation"
+_REMARK = "ptekit_remark"
 _INHERITED = (
     *("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom"),
     *("debug_handle", _ABSORBED_HANDLES, "delegation_tag"),
@@ -53,6 +54,15 @@ def approximate(node: Node, description: str) -> None:
 
 def approximations_of(node: Node) -> list[str]:
     return list(filter(None, [marked(node, _APPROXIMATION)]))
+
+
+def remark(node: Node, description: str) -> None:
+    """Like `approximate`, for what is exact but costly."""
+    mark(node, _REMARK, description)
+
+
+def remarks_of(node: Node) -> list[str]:
+    return list(filter(None, [marked(node, _REMARK)]))
 
 
 def debug_handles(node: Node) -> tuple[int, ...]:

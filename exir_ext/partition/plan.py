@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch._ops import HigherOrderOperator
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ptekit.exir_ext.backend import Backend
 from ptekit.exir_ext.device import Device, Transfer, target_device
@@ -18,8 +18,10 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.decompose import definition, inline
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten_op, first_input, is_getitem
+from ptekit.exir_ext.graph.other_forms import other_form, pieces
 from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.options import Options
+from ptekit.exir_ext.partition.cost import not_worth_crossing
 from ptekit.exir_ext.partition.grouping import Step, schedule
 from ptekit.exir_ext.partition.lists import objection, pin_listed
 from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries
@@ -107,6 +109,10 @@ class Judge:
 
     def verdicts(self, program: ExportedProgram) -> dict[Node, Verdict]:
         """Judges a program as it stands."""
+        if wrapped := self.backend.wraps:
+            found = wrapped.verdicts(program)
+            reasons = {node: objection(node, self.options) or reason_to_stay(node) for node in found}
+            return found | {node: Verdict(False, reason) for node, reason in reasons.items() if reason}
         constants = programs.constants(program)
         return {node: self.verdict(node, constants) for node in _calls(program.graph)}
 
@@ -129,6 +135,14 @@ class Judge:
                 plan = plan_partitions(program.graph, plan.verdicts | dict.fromkeys(crossing, _SIZE_CROSSES))
         while stranded := self._at_closed_boundaries(program, plan):
             plan = plan_partitions(program.graph, plan.verdicts | stranded)
+        if may_edit and self.backend.crossing_cost and not self.options.keep_small_partitions:
+            held = frozenset({*self.constants_held(program), *programs.mutated_weights(program)})
+            crossings = [(nodes, Plan({}, [], held=held).boundary(nodes)) for nodes in plan.partitions]
+            if islands := not_worth_crossing(crossings, self.backend.crossing_cost):
+                plan = plan_partitions(
+                    program.graph,
+                    plan.verdicts | {node: islands[node] for node in islands if node in plan.verdicts},
+                )
         state, transfers = divide_state(program, plan.partitions, self.backend, self.options)
         held = frozenset({*state, *self.constants_held(program)})
         return Plan(plan.verdicts, plan.steps, state, held, transfers if self.device.is_host else ())
@@ -158,12 +172,27 @@ class Judge:
             if is_erased(node) or is_getitem(node):
                 continue
             verdicts[node] = self.verdict(node, editor.constants)
-            if not verdicts[node].accepted and (traced := definition(node)):
+            if not verdicts[node].accepted and (traced := definition(node) or self._other_form(node, editor)):
                 pending += reversed(inline(editor, node, traced))
                 changed = True
         if changed:
             editor.commit()
         return {node: verdicts[node] for node in _calls(program.graph)}, changed
+
+    def _other_form(self, node: Node, editor: Editor) -> GraphModule | None:
+        """Half of one on the CPU would be slower than the call itself."""
+        if not self.backend.takes_other_forms or objection(node, self.options) or reason_to_stay(node):
+            return None
+        if not (traced := other_form(node)):
+            return None
+        given = zip(traced.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True)
+        constants = {own: editor.constants[read] for own, read in given if read in editor.constants}
+        for piece in traced.graph.nodes:
+            # These are folded afterwards.
+            if piece.op != "placeholder" and all(read in constants for read in piece.all_input_nodes):
+                constants[piece] = piece.meta.get("val", torch.empty(0))
+        varying = (piece for piece in pieces(traced) if piece not in constants)
+        return traced if all(self.verdict(piece, constants).accepted for piece in varying) else None
 
 
 def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> Plan:

@@ -1,6 +1,5 @@
 """What runs where, and why."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import asdict, replace
@@ -16,8 +15,8 @@ from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import aten_op, display_name, is_getitem
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
-from ptekit.exir_ext.graph.provenance import approximations_of, module_path, source_line
-from ptekit.exir_ext.graph.sizes import upper_bound
+from ptekit.exir_ext.graph.provenance import approximations_of, module_path, remarks_of, source_line
+from ptekit.exir_ext.partition.cost import bytes_of
 from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Findings, Partition, StoredWeight
 from ptekit.exir_ext.partition.plan import Plan
 from ptekit.exir_ext.partition.report_text import report_text
@@ -38,7 +37,7 @@ class Report(Findings):
         self.transfers += [replace(transfer, method=method) for transfer in plan.transfers]
         for nodes in plan.partitions:
             calls = [node for node in nodes if node in plan.verdicts]
-            self.add_partition(method, backend, calls, *map(_bytes, plan.boundary(nodes)))
+            self.add_partition(method, backend, calls, *map(bytes_of, plan.boundary(nodes)))
             for node in calls:
                 verdict = plan.verdicts[node]
                 self.approximations += [_finding(method, node, text) for text in verdict.approximations]
@@ -65,6 +64,7 @@ class Report(Findings):
     def _add_rewritten(self, method: str, node: Node) -> None:
         """What transforms have done to a call, wherever it runs."""
         self.approximations += [_finding(method, node, text) for text in approximations_of(node)]
+        self.notes += [_finding(method, node, text) for text in remarks_of(node)]
         if any(WIDENED in read.meta for read in node.all_input_nodes):
             self.notes.append(_finding(method, node, _WIDENED))
 
@@ -110,12 +110,6 @@ class Report(Findings):
 
     def __str__(self) -> str:
         return self.text()
-
-
-def _bytes(nodes: list[Node]) -> int:
-    tensors = (tensor for node in nodes for tensor in tensors_of(node))
-    # A size with no bound stops the export later, with its cause.
-    return sum(math.prod(upper_bound(size) or 0 for size in x.shape) * x.element_size() for x in tensors)
 
 
 def _name(node: Node) -> str:

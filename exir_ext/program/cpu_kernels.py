@@ -7,12 +7,19 @@ from typing import Any
 from executorch.exir.operator.convert import to_out_variant
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import unwrap_edge_operator
+from ptekit.exir_ext.graph.decompose import inline
+from ptekit.exir_ext.graph.editor import Editor
+from ptekit.exir_ext.graph.other_forms import other_form, pieces
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
 from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.kernels import KernelLibrary
+from ptekit.exir_ext.torch_internals import is_erased
+
+_DEEPEST = 3
 
 
 def check_cpu_operators(edge_program: ExportedProgram, library: Callable[[], KernelLibrary]) -> None:
@@ -44,3 +51,30 @@ def _kernel_name(target: Any) -> str | None:
         return (to_out_variant(op)[0] if target is op else target.to_out_variant()).name()
     except RuntimeError:
         return op.name()
+
+
+def replace_calls_without_kernels(program: ExportedProgram, library: Callable[[], KernelLibrary]) -> bool:
+    """For a functional ATen program. Each gets another form, if that has kernels. Says whether any did."""
+
+    def has_kernel(node: Node) -> bool:
+        return not (tensors_of(node) and (name := _kernel_name(node.target))) or name in library()
+
+    def form_for(node: Node, depth: int) -> GraphModule | None:
+        traced = other_form(node) if depth else None
+        return (
+            traced
+            if traced and all(has_kernel(each) or form_for(each, depth - 1) for each in pieces(traced))
+            else None
+        )
+
+    editor, pending = None, list(program.graph.nodes)
+    while pending:
+        if (
+            not is_erased(node := pending.pop())
+            and not has_kernel(node)
+            and (traced := form_for(node, _DEEPEST))
+        ):
+            pending += inline(editor := editor or Editor(program), node, traced)
+    if editor:
+        editor.commit()
+    return editor is not None

@@ -6,10 +6,14 @@ They take the ATen and the edge dialect, keep source lines and debug handles, an
 from ptekit.exir_ext.transforms.auto_functionalized import remove_auto_functionalized
 from ptekit.exir_ext.transforms.batch_norm import fold_batch_norm
 from ptekit.exir_ext.transforms.buckets import tabulate_buckets
+from ptekit.exir_ext.transforms.bytes_first import widen_bytes_first
 from ptekit.exir_ext.transforms.clones import remove_clones
+from ptekit.exir_ext.transforms.complex_numbers import split_complex_numbers
 from ptekit.exir_ext.transforms.constant_folding import fold_constants
 from ptekit.exir_ext.transforms.conv_clamp import fuse_conv_with_clamp
 from ptekit.exir_ext.transforms.dead_code import drop_dead_code
+from ptekit.exir_ext.transforms.empty_parts import drop_empty_parts
+from ptekit.exir_ext.transforms.experts import compute_experts_densely
 from ptekit.exir_ext.transforms.gelu import fuse_tanh_gelu
 from ptekit.exir_ext.transforms.half_precision import compute_in_float32
 from ptekit.exir_ext.transforms.linear import addmm_to_linear
@@ -30,8 +34,10 @@ __all__ = [
     "adopt_quantized_activations",
     "adopt_quantized_weights",
     "apply_transforms",
+    "compute_experts_densely",
     "compute_in_float32",
     "drop_dead_code",
+    "drop_empty_parts",
     "fold_batch_norm",
     "fold_constants",
     "fuse_conv_with_clamp",
@@ -43,5 +49,7 @@ __all__ = [
     "remove_auto_functionalized",
     "remove_clones",
     "remove_local_scalar_dense",
+    "split_complex_numbers",
     "tabulate_buckets",
+    "widen_bytes_first",
 ]

@@ -23,6 +23,8 @@ from ptekit.frontend.files import check_outputs, data_path
 if TYPE_CHECKING:
     from ptekit.exir_ext.partition import Report
 
+_FOR_FULL: dict[bool, dict[str, str]] = {False: {}, True: {"keep_small_partitions": "true"}}
+
 
 @click.command(epilog=MODEL_HELP)
 @model_flags
@@ -60,7 +62,7 @@ def export(
     check_outputs([output, samples], sources)
     if samples and task:
         raise UsageError("a task has no one example to write: leave out --samples")
-    settings = read_options(options, backends, quantize)
+    settings = read_options(options, backends, quantize) | _FOR_FULL[require_full]
 
     from ptekit.frontend.lowering import lower
     from ptekit.frontend.samples import samples_file
@@ -131,7 +133,7 @@ def explain(
     require_full: bool,
 ) -> Result:
     """Shows what of MODEL would run where, and why. It compiles and writes nothing."""
-    settings = read_options(options, backends, quantize)
+    settings = read_options(options, backends, quantize) | _FOR_FULL[require_full]
 
     from ptekit.frontend import lowering
 

@@ -15,6 +15,27 @@ DTYPES = (torch.float32, torch.int64, torch.bool)
 WRONG, FAILS, OBSCURE = FAULTS = ("wrong", "fails at run time", "fails to export, with no cause")
 # The options of each placement, and a whole number that it must keep but that a float would round.
 PLACEMENTS = {"vulkan": ({"exact_gelu": True}, 2**24 + 1), "cpu": ({"operator_allowlist": []}, 2**53 + 1)}
+# Those families' operators that are outside their namespaces.
+_ALIASES = [
+    "cholesky",
+    "cholesky_inverse",
+    "cholesky_solve",
+    "geqrf",
+    "logdet",
+    "lu",
+    "lu_solve",
+    "lu_unpack",
+    "matrix_exp",
+    "ormqr",
+    "pca_lowrank",
+    "pinverse",
+    "qr",
+    "svd",
+    "svd_lowrank",
+    "triangular_solve",
+    "stft",
+    "istft",
+]
 
 
 @dataclass
@@ -24,20 +45,26 @@ class Sample:
     inputs: list
 
 
-def outcomes(run, placement, per_operator, operators=op_db):
+def is_everyday(info):
+    """No linear algebra, FFT, sparse or special operator. Random ones are left out of every run."""
+    is_special = info.name.startswith(("linalg.", "fft.", "sparse.", "special.")) or info.name in _ALIASES
+    return not (is_special or "sparse" in info.name)
+
+
+def outcomes(run, placement, per_operator, operators=op_db, dtypes=DTYPES):
     """(name, outcome, detail) for the samples that eager runs, the same way each time, and that export."""
     options, large = PLACEMENTS[placement]
-    for sample in _samples(per_operator, operators):
+    for sample in _samples(per_operator, operators, dtypes):
         for variant in filter(None, (sample, _enlarged(sample, large))):
             if found := _traced(variant):
                 yield variant.name, *_outcome(run, variant, *found, options)
 
 
-def _samples(count, operators):
+def _samples(count, operators, dtypes):
     """So many for each operator and dtype, evenly spread."""
     for info in operators:
         is_repeatable = not (info.has_nondeterministic_output or "empty" in info.name or info.name == "chalf")
-        for dtype in (dtype for dtype in DTYPES if is_repeatable and info.supports_dtype(dtype, "cpu")):
+        for dtype in (dtype for dtype in dtypes if is_repeatable and info.supports_dtype(dtype, "cpu")):
             given = list(info.sample_inputs("cpu", dtype))
             spread = dict.fromkeys((2 * step + 1) * len(given) // (2 * count) for step in range(count))
             for index in spread if given else ():

@@ -14,13 +14,14 @@ _KINDS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_CLASSIFICATIO
 _SMALL_SIZES = {
     64: "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim",
     96: "intermediate_size d_ff ffn_dim n_inner hidden_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size",
-    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size kv_lora_rank q_lora_rank",
-    16: "head_dim d_kv v_head_dim",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "kv_lora_rank q_lora_rank",
+    16: "head_dim d_kv v_head_dim qk_rope_head_dim qk_nope_head_dim",
+    8: "rotary_dim",
     4: "num_attention_heads n_head n_heads num_heads num_key_value_heads encoder_attention_heads "
     "decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
-    "num_experts_per_tok moe_k moe_topk",
+    "num_experts_per_tok num_experts_per_token moe_k moe_topk",
     1: "n_group topk_group first_k_dense_replace",
     512: "vocab_size",
 }
@@ -69,7 +70,9 @@ def transformers_model(name):
     decodes = config.is_encoder_decoder and not x.is_floating_point()
 
     def forward(m, x):
-        return m.net(**{net.main_input_name: x}, **({"decoder_input_ids": x[:, :8]} if decodes else {}))[0]
+        return tree_leaves(
+            m.net(**{net.main_input_name: x}, **({"decoder_input_ids": x[:, :8]} if decodes else {}))[0]
+        )[-1]
 
     return Function(forward, net=net), x
 

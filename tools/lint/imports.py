@@ -12,6 +12,8 @@ _STOCK = (
     "executorch.codegen",
     "executorch.exir.passes.propagate_device_pass",
 )
+# The exception: it is stock's XNNPACK backend under a name.
+_WRAPS_STOCK = Path("backends/xnnpack")
 _INTERNALS = Path("exir_ext/executorch_internals.py")
 _TORCH_INTERNALS = Path("exir_ext/torch_internals.py")
 _STABLE_IN_TORCH = ("torch._ops", "torch.utils._pytree")
@@ -57,6 +59,8 @@ def _objection(path: Path, name: str) -> str | None:
         return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
     layer = path.parts[0]
+    if is_under("executorch.backends.xnnpack") and path.is_relative_to(_WRAPS_STOCK):
+        return None
     if is_under(*_STOCK) or name.endswith(".PropagateDevicePass"):
         return "product code does not use stock's backends, code generator or device pass"
     if is_under("executorch") and "._" in name and path != _INTERNALS:

@@ -22,6 +22,9 @@ from ptekit.exir_ext.verdict import require
 
 GELU = "aten.gelu.default"
 CONVERT = "dim_order_ops._to_dim_order_copy.default"
+WIDEN_BYTES = "quantized_decomposed.dequantize_per_tensor.default"
+# Of that kernel, which ignores all but the first two.
+UNSCALED = {"scale": 1.0, "zero": 0, "low": -128, "high": 127, "dtype": None, "result_dtype": None}
 # Of the conversion, which takes its dtype from its result.
 UNUSED_SETTINGS = dict.fromkeys(("dtype", "layout", "device", "pin_memory", "non_blocking", "dim_order"))
 
@@ -155,4 +158,19 @@ def where(condition: Operand, left: Operand, right: Operand) -> Shape:
     precision=Precision.FLOAT32,
 )
 def same_shape(x: Operand, **_: object) -> Shape:
+    return x.shape
+
+
+@any_kernel(
+    WIDEN_BYTES,
+    _ONE | {name: NULL if value is None else NUMBER for name, value in UNSCALED.items()},
+    reference=lambda x, scale, zero, **_: (x.view(torch.int8).float() - zero) * scale,
+    layouts=[Layout.BUFFER],
+    dtypes=[torch.uint8],
+    gives=[torch.float32],
+    precision=Precision.FLOAT32,
+)
+def signed_bytes(x: Operand, **_: object) -> Shape:
+    """Bytes enter four to a word. Without 8-bit storage, a texture would get those above 127 wrong."""
+    require(0 < x.rank <= 4, "bytes enter with one to four axes")
     return x.shape

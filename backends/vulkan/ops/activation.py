@@ -2,13 +2,16 @@
 
 import math
 
+import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.kernels.pointwise import GELU
-from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract, unary
+from ptekit.backends.vulkan.ops.arithmetic import Term, add, maximum, minimum, multiply, subtract, unary
 from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.formula import Formula
+from ptekit.backends.vulkan.ops.powers import log1p
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.transforms.conv_clamp import CLAMPS, clamp_bounds
@@ -38,10 +41,22 @@ def with_own_shader(graph: Builder, x: Operand, *settings: object, op: OpOverloa
 
 
 @lowers(*CLAMPS, given=[_FIXED_BOUNDS])
-def clamp(graph: Builder, x: Operand, *_: object, node: Node) -> Operand:
+def clamp(graph: Builder, x: Operand, *_: object, node: Node, dtype: torch.dtype) -> Operand:
     if (bounds := clamp_bounds(node)) is None:
         raise Refusal(_FIXED_BOUNDS.reason)
+    if dtype == torch.int32:
+        low, high = (None if math.isinf(each) else int(each) for each in bounds)
+        return clamp_between(graph, x, low, high, dtype=dtype)
     return unary(graph, "aten.clamp.default", x, *bounds)
+
+
+@lowers(aten.clamp.Tensor, aten.clamp_min.Tensor)
+def clamp_between(
+    graph: Builder, x: Operand, low: Term | None, high: Term | None = None, *, dtype: torch.dtype
+) -> Operand:
+    x = graph.cast(x, dtype)
+    x = x if low is None else maximum(graph, x, low)
+    return x if high is None else minimum(graph, x, high)
 
 
 @lowers(aten.silu.default)
@@ -63,17 +78,34 @@ def elu(graph: Builder, x: Operand, alpha: float, scale: float, input_scale: flo
 def gelu(graph: Builder, x: Operand, approximate: str) -> Operand:
     if approximate == "none":
         if graph.options.exact_gelu:
-            return multiply(graph, x, _normal_cdf(graph, x))
+            return multiply(
+                graph, x, unary(graph, "aten.sigmoid.default", _normal_logit(Formula.of(graph, x)).value)
+            )
         graph.approximate("the tanh form of GELU, off by up to 5e-4 (exact_gelu=True avoids it)")
     return unary(graph, GELU, x, "tanh")
 
 
-def _normal_cdf(graph: Builder, x: Operand) -> Operand:
-    """Φ(x), since the runtime has no `erf`."""
-    near = unary(graph, "aten.clamp.default", x, -_NORMAL_LIMIT, _NORMAL_LIMIT)
-    square = multiply(graph, near, near)
-    *lower, next_highest, highest = _NORMAL_LOGIT
-    polynomial = add(graph, next_highest, square, alpha=highest)
-    for coefficient in reversed(lower):
-        polynomial = add(graph, multiply(graph, polynomial, square), coefficient)
-    return unary(graph, "aten.sigmoid.default", multiply(graph, polynomial, near))
+def _normal_logit(x: Formula) -> Formula:
+    """The runtime has no `erf`."""
+    near = x.clamp(-_NORMAL_LIMIT, _NORMAL_LIMIT)
+    return (near * near).polynomial(*_NORMAL_LOGIT) * near
+
+
+@lowers(aten.erf.default)
+def erf(graph: Builder, x: Operand) -> Operand:
+    return (_normal_logit(Formula.of(graph, x) * math.sqrt(2)) * 0.5).tanh().value
+
+
+@lowers(aten.softplus.default)
+def softplus(graph: Builder, x: Operand, beta: float, threshold: float) -> Operand:
+    scaled = Formula.of(graph, x) * beta if beta != 1 else Formula.of(graph, x)
+    smooth = scaled.clamp(low=0.0) + Formula(graph, log1p(graph, (abs(scaled) * -1.0).exp().value))
+    return (scaled > threshold).choose(x, smooth / beta if beta != 1 else smooth).value
+
+
+@lowers(aten.mish.default)
+def mish(graph: Builder, x: Operand) -> Operand:
+    """tanh(log(1 + e)) is n / (n + 2), where n is e * (e + 2)."""
+    power = Formula.of(graph, x).clamp(high=20.0).exp()
+    n = power * (power + 2.0)
+    return (n / (n + 2.0) * x).value

@@ -12,9 +12,6 @@ from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Dynamic, product
-from ptekit.exir_ext.verdict import Condition
-
-_SMALL_POWER = Condition("only roots and small whole powers are lowered")
 
 Term = Operand | float
 
@@ -39,13 +36,13 @@ def binary(
     graph: Builder, kernel: str, left: Term, right: Term, *settings: object, dtype: torch.dtype | None = None
 ) -> Operand:
     dtype = dtype or common_dtype(left, right)
-    left, right = (graph.cast(_plain(graph, term), dtype) for term in (left, right))
+    left, right = (graph.cast(plain(graph, term), dtype) for term in (left, right))
     if left.rank or right.rank:
         return graph.call(kernel, left, right, *settings)
     return view(graph, graph.call(kernel, view(graph, left, (1,)), right, *settings), ())
 
 
-def _plain(graph: Builder, term: Any) -> Term:
+def plain(graph: Builder, term: Any) -> Term:
     """The size of an input's axis becomes a tensor. One that is computed may be negative, and is refused."""
     return size_as_number(graph, term) if isinstance(term, Dynamic) and term.formula.is_Symbol else term
 
@@ -124,16 +121,3 @@ def floor(graph: Builder, x: Term) -> Operand:
 @lowers(aten.ceil.default)
 def ceil(graph: Builder, x: Term) -> Operand:
     return unary(graph, "aten.neg.default", binary(graph, "aten.div.Tensor_mode", x, -1.0, "floor"))
-
-
-@lowers(aten.pow.Tensor_Scalar, given=[_SMALL_POWER])
-def power(graph: Builder, x: Operand, exponent: float, *, dtype: torch.dtype) -> Operand:
-    """By products and roots: the runtime's `pow` is wrong at zero and for negative numbers."""
-    x = graph.cast(x, dtype)
-    if exponent in (0.5, -0.5):
-        return unary(graph, "aten.sqrt.default" if exponent > 0 else "aten.rsqrt.default", x)
-    _SMALL_POWER.require(exponent in (-4, -3, -2, -1, 1, 2, 3, 4))
-    result = x
-    for _ in range(int(abs(exponent)) - 1):
-        result = multiply(graph, result, x)
-    return result if exponent > 0 else reciprocal(graph, result)

@@ -12,7 +12,7 @@ from ptekit.backends.vulkan.ir.graph import identity
 from ptekit.backends.vulkan.kernels import KERNELS, Kernel
 from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK
 from ptekit.backends.vulkan.kernels.parameter import Parameter
-from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNUSED_SETTINGS
+from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNSCALED, UNUSED_SETTINGS, WIDEN_BYTES
 from ptekit.backends.vulkan.kernels.sizes import MEASURE, READ_SIZE
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.target import Feature, Target
@@ -117,6 +117,10 @@ class Builder:
         if isinstance(term, Operand) and term.dtype == dtype:
             return term
         if isinstance(term, Tensor):
+            if term.dtype == torch.uint8:
+                signed = self.call(WIDEN_BYTES, term, *UNSCALED.values())
+                wraps = self.call("aten.div.Tensor_mode", signed, self.cast(256.0, torch.float32), "floor")
+                return self.cast(self.call("aten.sub.Tensor", signed, wraps, 256), dtype)
             if dtype == torch.bool:
                 return self.call("aten.ne.Scalar", term, 0)
             return self.call(CONVERT, term, *UNUSED_SETTINGS.values(), dtype=dtype)
@@ -140,6 +144,11 @@ class Builder:
 
     def approximate(self, description: str) -> None:
         self.approximations.append(description)
+
+    def keep_in_float32(self, reason: str) -> None:
+        """All the calls of the operator that is being lowered, whatever `force_fp16` says."""
+        for handle in self.debug_handles:
+            self.graph.kept_wide.setdefault(handle, reason)
 
     def source(self, x: Operand, name: str) -> dict[str, Any] | None:
         """The arguments of the call that made `x`, if it called this kernel and none has changed since."""

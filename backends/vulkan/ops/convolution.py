@@ -11,24 +11,24 @@ from torch.fx import Node
 from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels import window
 from ptekit.backends.vulkan.kernels.movement import CAT
-from ptekit.backends.vulkan.ops.arithmetic import add, multiply
+from ptekit.backends.vulkan.ops.arithmetic import add, multiply, unary
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.encoded import Encoded
+from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.movement import pad, permute, take, view
 from ptekit.backends.vulkan.ops.quantized import Grid, convolve_with_integers, grid_of
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.backends.vulkan.target import Quirk
 from ptekit.exir_ext.encodings.packed import integers_in
 from ptekit.exir_ext.graph.operators import arguments, first_input
-from ptekit.exir_ext.graph.sizes import Shape, Size, bound
+from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.transforms.conv_clamp import CONVOLUTIONS, conv_with_clamp, convolution_arguments
 from ptekit.exir_ext.verdict import Condition, Refusal
 
 _CONSTANT_WEIGHT = Condition("its weight is computed, and the runtime takes only a constant")
-_NOT_3D = Condition("the runtime has no 3D convolution")
+_FIXED_DEPTH = Condition("a 3D convolution needs a fixed depth")
 _FIXED_SETTINGS = Condition("its strides, paddings and groups must be fixed numbers")
-_ONE_TRANSPOSED_IMAGE = Condition("the runtime's transposed convolution takes one image, not a batch")
-_FIXED_HEIGHT = Condition("a strided convolution of a batch needs a fixed height")
+_FIXED_HEIGHT = Condition("a strided or transposed convolution of a batch needs a fixed height")
 _FEW_GROUPS = Condition("its groups are too many to merge for the shader")
 
 
@@ -57,9 +57,8 @@ class Filter:
     conv_with_clamp,
     given=[
         _CONSTANT_WEIGHT,
-        _NOT_3D,
+        _FIXED_DEPTH,
         _FIXED_SETTINGS,
-        _ONE_TRANSPOSED_IMAGE,
         _FIXED_HEIGHT,
         _FEW_GROUPS,
     ],
@@ -75,7 +74,6 @@ def convolution(
 ) -> Operand:
     if not isinstance(weight, Weight | Encoded):
         raise Refusal(_CONSTANT_WEIGHT.reason)
-    _NOT_3D.require(len(weight.shape) <= 4)
     stride, padding, dilation, transposed, output_padding, groups = convolution_arguments(node)[3:]
     is_fixed = all(
         isinstance(number, int) for number in (*stride, *padding, *dilation, *output_padding, groups)
@@ -98,8 +96,12 @@ def convolution(
         return view(graph, _convolve_any(graph, x, replace(conv, bias=bias, bounds=bounds)), shape)
     result = _convolve_any(graph, x, conv)
     for operation, term in ((multiply, factors), (add, bias)):
-        result = operation(graph, result, view(graph, term, (term.shape[0], 1, 1))) if term else result
-    return view(graph, graph.call("aten.clamp.default", result, *bounds) if bounds else result, shape)
+        result = (
+            operation(graph, result, view(graph, term, (term.shape[0], *[1] * (result.rank - 2))))
+            if term
+            else result
+        )
+    return view(graph, unary(graph, "aten.clamp.default", result, *bounds) if bounds else result, shape)
 
 
 def _is_exact_in_half(bias: Weight) -> bool:
@@ -115,7 +117,11 @@ def _with_small_weight(
     if weight.groups > 1 or weight.is_transposed != conv.transposed:
         graph.notes.append("its scales are not one for each output, so its weight is stored in float32")
         return replace(conv, weight=weight.widened()), None
-    if x.is_static and not (weight.zeros or conv.transposed or window.is_depthwise(conv.weight, conv.groups)):
+    if (
+        x.is_static
+        and conv.weight.rank < 5
+        and not (weight.zeros or conv.transposed or window.is_depthwise(conv.weight, conv.groups))
+    ):
         return replace(conv, scales=weight.scales.reshape((-1,)), grid=grid), None
     graph.notes.append("no int8 kernel fits it, so its integers are stored in float16, and scaled afterwards")
 
@@ -131,12 +137,90 @@ def _with_small_weight(
 
 
 def _convolve_any(graph: Builder, x: Operand, conv: Filter) -> Operand:
-    """The result has four axes, however many the input has."""
+    """The result has a batch axis, and at least two of an image."""
     if x.rank < conv.weight.rank:
         x = view(graph, x, (1, *x.shape))
+    if x.rank == 5:
+        return _convolve_volume(graph, x, conv)
     if x.rank == 3:
         x, conv = view(graph, x, (*x.shape[:2], 1, x.shape[2])), _one_row_high(conv)
-    return _convolve(graph, x, conv) if x.shape[0] == 1 else _convolve_batch(graph, x, conv)
+    if x.shape[0] == 1:
+        return _convolve(graph, x, conv)
+    return _transpose_batch(graph, x, conv) if conv.transposed else _convolve_batch(graph, x, conv)
+
+
+def _convolve_volume(graph: Builder, x: Operand, conv: Filter) -> Operand:
+    """Each depth of the result is an image, whose channels are those of the slices under the kernel."""
+    batch, channels, depth, height, width = x.shape
+    _FIXED_DEPTH.require(isinstance(depth, int))
+    sources = _slices_under(conv, bound(depth))
+    count, taps = sources.shape
+    planes = view(graph, x, (batch * channels, depth, height, width))
+    if (sources == depth).any():
+        planes = pad(graph, planes, [0, 0, 0, 0, 0, 1])
+    picked = view(
+        graph,
+        index_select(graph, planes, 1, Weight.of(sources)),
+        (batch, channels, count, taps * height * width),
+    )
+    images = view(
+        graph, permute(graph, picked, [0, 2, 1, 3]), (batch * count, channels * taps, height, width)
+    )
+    flat = Weight.derive(
+        lambda weight: weight.transpose(1, 2).flatten(0, 1) if conv.transposed else weight.flatten(1, 2),
+        conv.weight,
+    )
+    settings: dict[str, Any] = {
+        name: getattr(conv, name)[1:] for name in ("stride", "padding", "dilation", "output_padding")
+    }
+    result = _convolve_any(graph, images, replace(conv, weight=flat, **settings))
+    _, outputs, *plane = result.shape
+    by_depth = view(graph, result, (batch, count, outputs, product(tuple(plane))))
+    return view(graph, permute(graph, by_depth, [0, 2, 1, 3]), (batch, outputs, count, *plane))
+
+
+def _slices_under(conv: Filter, depth: int) -> torch.Tensor:
+    """For each depth of the result, and each of the kernel. `depth` itself stands for a slice of zeros."""
+    step, margin, offsets = (
+        conv.stride[0],
+        conv.padding[0],
+        torch.arange(conv.weight.shape[2]) * conv.dilation[0],
+    )
+    reach = int(offsets[-1])
+    if conv.transposed:
+        spaced = (
+            torch.arange((depth - 1) * step - 2 * margin + reach + 1 + conv.output_padding[0])[:, None]
+            + margin
+            - offsets
+        )
+        places = (spaced // step).where(spaced % step == 0, -1)
+    else:
+        places = torch.arange(-margin, depth + margin - reach, step)[:, None] + offsets
+    return places.where((places >= 0) & (places < depth), depth).int()
+
+
+def _transpose_batch(graph: Builder, x: Operand, conv: Filter) -> Operand:
+    """Like `_convolve_batch`. Rows of zeros keep each image's result clear of the next one's."""
+    batch, channels, height, width = x.shape
+    _FIXED_HEIGHT.require(isinstance(height, int))
+    step, margin = conv.stride[0], conv.padding[0]
+    whole = (
+        (bound(height) - 1) * step
+        + conv.dilation[0] * (conv.weight.shape[2] - 1)
+        + 1
+        + conv.output_padding[0]
+    )
+    pitch = -(-whole // step)
+    apart = permute(graph, pad(graph, x, [0, 0, 0, pitch - bound(height)]), [1, 0, 2, 3])
+    stacked = pad(graph, view(graph, apart, (1, channels, batch * pitch, width)), [0, 0, 0, 1])
+    tall = _convolve(
+        graph,
+        stacked,
+        replace(conv, padding=[0, conv.padding[1]], output_padding=[0, conv.output_padding[1]]),
+    )
+    spare = bound(tall.shape[2]) - bound(batch) * pitch * step
+    cut = view(graph, take(graph, tall, 2, 0, -spare), (tall.shape[1], batch, pitch * step, tall.shape[3]))
+    return permute(graph, take(graph, cut, 2, margin, whole - margin), [1, 0, 2, 3])
 
 
 def _one_row_high(conv: Filter) -> Filter:
@@ -154,7 +238,6 @@ def _convolve_batch(graph: Builder, x: Operand, conv: Filter) -> Operand:
     """The shaders take one image. So the padded images are stacked into a tall one, and cut apart after."""
     batch, channels, height, width = x.shape
     step, margin = conv.stride[0], conv.padding[0]
-    _ONE_TRANSPOSED_IMAGE.require(not conv.transposed)
     _FIXED_HEIGHT.require(isinstance(height, int) or step == 1)
     # Each image must start on a row that the stride lands on.
     filler = -(bound(height) + 2 * margin) % step

@@ -35,6 +35,9 @@ def ones(graph: Builder, *_: object, dtype: torch.dtype, shape: Shape) -> Operan
     return broadcast(graph, graph.cast(1, dtype), shape)
 
 
+@lowers(
+    aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, aten.empty_permuted.default
+)
 @lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
 def zeros(graph: Builder, *_: object, dtype: torch.dtype, shape: Shape) -> Operand:
     return broadcast(graph, graph.cast(0, dtype), shape)

@@ -151,6 +151,7 @@ def _mask(
     bias: Operand | None,
 ) -> Operand:
     """What is added to the scores, where the first query belongs to column `start`."""
+    graph.keep_in_float32("it counts places")
     numbers = counting(graph, bound(columns), dtype=torch.float32)
     own = take(graph, numbers, 0, graph.worked_out(start), graph.worked_out(start + rows))
     distances = subtract(graph, view(graph, own, (rows, 1)), take(graph, numbers, 0, 0, columns))

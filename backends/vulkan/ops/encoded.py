@@ -24,7 +24,12 @@ def encodings_for(layer: Layer) -> tuple[str, ...]:
     if layer.kind in (Kind.LINEAR, Kind.TABLE):
         return "int4", "int8", "fp16"
     is_depthwise = layer.groups > 1 and layer.weight.meta["val"].shape[1] == 1
-    has_kernel = layer.kind is Kind.CONVOLUTION and is_static(layer.call) and not is_depthwise
+    has_kernel = (
+        layer.kind is Kind.CONVOLUTION
+        and is_static(layer.call)
+        and not is_depthwise
+        and layer.weight.meta["val"].dim() < 5
+    )
     return ("int8", "fp16") if has_kernel else ("fp16",)
 
 

@@ -1,5 +1,7 @@
 """Comparisons, masks, and choosing by a mask."""
 
+import math
+
 import torch
 from torch._ops import OpOverload
 
@@ -59,11 +61,29 @@ def negation(graph: Builder, x: Operand) -> Operand:
     return graph.call("aten.eq.Scalar", graph.cast(x, common_dtype(x)), 0)
 
 
-@lowers(aten.any.dim)
-def any_along(graph: Builder, x: Operand, axis: int, _: bool, *, shape: Shape) -> Operand:
+@lowers(aten.logical_xor.default, aten.bitwise_xor.Tensor, aten.__xor__.Tensor)
+def only_one(graph: Builder, left: Term, right: Term) -> Operand:
+    return both(graph, either(graph, left, right), negation(graph, both(graph, left, right)))
+
+
+@lowers(aten.isnan.default)
+def is_nan(graph: Builder, x: Operand) -> Operand:
+    return negation(graph, compare(graph, "le", x, x))
+
+
+@lowers(aten.isinf.default)
+def is_infinite(graph: Builder, x: Operand) -> Operand:
+    return compare(graph, "ge", unary(graph, "aten.abs.default", x), math.inf)
+
+
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def any_along(
+    graph: Builder, x: Operand, given: list[int] | int | None = None, *_: bool, shape: Shape
+) -> Operand:
+    axes = range(x.rank) if given is None else given if isinstance(given, list) else [given]
     flags = graph.cast(graph.cast(x, torch.bool), torch.float32)
     return graph.cast(
-        view(graph, reduce(graph, MAX, never_empty(graph, flags, [axis]), [axis]), shape), torch.bool
+        view(graph, reduce(graph, MAX, never_empty(graph, flags, axes), axes), shape), torch.bool
     )
 
 

@@ -96,7 +96,10 @@ def _on_gpu(builder: Builder, dtype: torch.dtype, reader: Node | None) -> torch.
 def add_input(builder: Builder, node: Node) -> Tensor | Dynamic:
     value = node.meta["val"]
     if isinstance(value, torch.Tensor):
-        tensor = Tensor(_shape(value), dtype=_on_gpu(builder, value.dtype, None))
+        tensor = Tensor(
+            _shape(value),
+            dtype=value.dtype if value.dtype == torch.uint8 else _on_gpu(builder, value.dtype, None),
+        )
         builder.add_input(tensor)
         return tensor
     size = _dynamic_size(value)
@@ -134,8 +137,10 @@ def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> 
     results = lowered if isinstance(lowered, list) else [lowered]
     for index in wanted:
         require(index < len(results), f"its result number {index} is read, and only the first is lowered")
-        require(builder.gpu_dtype(results[index].dtype) == dtype, f"it is not lowered for {first.dtype}")
-        _adopt_shape(builder, results[index], _shape(expected[index] if is_list else expected))
+        own = expected[index] if is_list else expected
+        is_right = builder.gpu_dtype(results[index].dtype) == _on_gpu(builder, own.dtype, node)
+        require(is_right, f"it is not lowered for {own.dtype}")
+        _adopt_shape(builder, results[index], _shape(own))
     return results if is_list else results[0]
 
 

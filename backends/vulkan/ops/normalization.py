@@ -14,14 +14,15 @@ from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import permute, view
 from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.backends.vulkan.ops.statistics import by_batch
 from ptekit.exir_ext.graph.operators import arguments, aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.transforms.batch_norm import BATCH_NORMS, scale_and_shift
-from ptekit.exir_ext.verdict import Condition, Refusal
+from ptekit.exir_ext.verdict import Condition
 
 _FIXED_SIZES = Condition("the sizes that it normalises must be fixed")
 _ONE_FIXED_AXIS = Condition("it must normalise one axis, of fixed size")
-_RUNNING_STATISTICS = Condition("only running statistics are lowered, not those of the batch")
+_RUNNING_STATISTICS = Condition("it updates its running statistics")
 
 
 @lowers(aten.layer_norm.default, aten.native_layer_norm.default, given=[_FIXED_SIZES])
@@ -76,8 +77,9 @@ def batch_norm(
     node: Node,
 ) -> Operand:
     args = arguments(node)
-    if mean is None or var is None or args.get("training"):
-        raise Refusal(_RUNNING_STATISTICS.reason)
+    if mean is None or var is None:
+        return by_batch(graph, x, weight, bias, args["eps"])
+    _RUNNING_STATISTICS.require(not args.get("training"))
     per_channel: Shape = (x.shape[1], *[1] * (x.rank - 2))
     statistics = (weight, bias, mean, var)
     if all(isinstance(value, Weight | None) for value in statistics):

@@ -1,6 +1,6 @@
 """Sums, means, extremes and softmax."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import torch
@@ -8,17 +8,15 @@ from torch._ops import OpOverload
 
 from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.kernels import KERNELS
-from ptekit.backends.vulkan.kernels.movement import SLICE
+from ptekit.backends.vulkan.kernels.movement import CAT, GATHER, SLICE
 from ptekit.backends.vulkan.kernels.reduction import can_reduce
-from ptekit.backends.vulkan.ops.arithmetic import add, divide, log, subtract, unary
+from ptekit.backends.vulkan.ops.arithmetic import add, divide, log, multiply, subtract, unary
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import broadcast, pad, permute, take, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, bound, product
-from ptekit.exir_ext.verdict import Condition, Refusal
-
-_WHOLE_NUMBERS = Condition("only running sums of whole numbers are lowered")
+from ptekit.exir_ext.verdict import Refusal
 
 MEAN, SUM, MAX = "aten.mean.dim", "aten.sum.dim_IntList", "aten.amax.default"
 _KERNELS = {
@@ -27,19 +25,66 @@ _KERNELS = {
     aten.mean.dim: MEAN,
     aten.mean.default: MEAN,
     aten.amax.default: MAX,
+    aten.max.default: MAX,
+    aten.min.default: "aten.amin.default",
     aten.amin.default: "aten.amin.default",
 }
 
 
 @lowers(*_KERNELS)
 def reduction(
-    graph: Builder, x: Operand, axes: object, *_: object, op: OpOverload, dtype: torch.dtype, shape: Shape
+    graph: Builder,
+    x: Operand,
+    axes: object = None,
+    *_: object,
+    op: OpOverload,
+    dtype: torch.dtype,
+    shape: Shape,
 ) -> Operand:
     # No axes means all of them. In the overloads that take none, the second argument is a dtype.
     chosen = axes if isinstance(axes, list) and axes else range(x.rank)
-    x = graph.cast(x, dtype)
-    summed = never_empty(graph, x, chosen) if _KERNELS[op] == SUM else x
-    return view(graph, reduce(graph, _KERNELS[op], summed, chosen), shape)
+    kernel, count = _KERNELS[op], bound(product(tuple(x.shape[axis] for axis in chosen if x.rank)))
+    if dtype == torch.int32 and not (x.dtype == torch.bool and count <= 2**24):
+        return view(graph, _of_whole_numbers(graph, kernel, graph.cast(x, dtype), chosen), shape)
+    x = graph.cast(graph.cast(x, torch.bool) if dtype == torch.bool else x, torch.float32)
+    x = never_empty(graph, x, chosen) if kernel == SUM else x
+    return graph.cast(view(graph, reduce(graph, kernel, x, chosen), shape), dtype)
+
+
+def _of_whole_numbers(graph: Builder, kernel: str, x: Operand, axes: Sequence[int]) -> Operand:
+    """The shaders that reduce take floats only, which would round."""
+    rows = axes_last(graph, x, axes)
+    if kernel == SUM:
+        length = rows.shape[-1]
+        zero = broadcast(graph, graph.cast(0, torch.int32), (*rows.shape[:-1], 1))
+        rows = (
+            rows
+            if isinstance(length, int)
+            else graph.call(CAT, [zero, graph.call(SLICE, rows, 1, 0, length, 1)], 1)
+        )
+        return take(graph, running_sum(graph, rows, 1, None, dtype=torch.int32), 1, -1, None)
+    places = graph.call("aten.argmax.default" if kernel == MAX else "aten.argmin.default", rows, 1, True)
+    return graph.call(GATHER, rows, 1, places, False)
+
+
+def axes_last(graph: Builder, x: Operand, axes: Sequence[int]) -> Operand:
+    """As a matrix, whose rows hold these axes."""
+    last = sorted(axis % x.rank for axis in axes if x.rank)
+    others = [axis for axis in range(x.rank) if axis not in last]
+    sizes = (product(tuple(x.shape[axis] for axis in group)) for group in (others, last))
+    return view(graph, permute(graph, x, [*others, *last]), tuple(sizes))
+
+
+@lowers(aten.max.dim, aten.min.dim)
+def extreme_and_position(
+    graph: Builder, x: Operand, axis: int, _: bool, *, op: OpOverload, dtype: torch.dtype, shape: Shape
+) -> list[Operand]:
+    value, position = (aten.amax, aten.argmax) if op is aten.max.dim else (aten.amin, aten.argmin)
+    numbers = graph.cast(x, torch.int32) if x.dtype == torch.bool else x
+    return [
+        reduction(graph, x, [axis], op=value.default, dtype=dtype, shape=shape),
+        position_of_extreme(graph, numbers, axis, True, op=position.default, shape=shape),
+    ]
 
 
 def never_empty(graph: Builder, x: Operand, axes: Sequence[int]) -> Operand:
@@ -64,16 +109,44 @@ def position_of_extreme(
     return view(graph, graph.call(str(op), rows, rows.rank - 1, True), shape)
 
 
-@lowers(aten.cumsum.default, given=[_WHOLE_NUMBERS])
+@lowers(aten.cumsum.default)
 def running_sum(graph: Builder, x: Operand, axis: int, _: object, *, dtype: torch.dtype) -> Operand:
-    """Adds x to itself, shifted by 1, 2, 4 and so on. Language models count positions in a mask this way."""
-    _WHOLE_NUMBERS.require(dtype == torch.int32 and x.rank > 0)
-    x, axis = graph.cast(x, torch.int32), axis % x.rank
+    return _running(graph, add, 0, graph.cast(x, dtype), axis)
+
+
+@lowers(aten.cumprod.default)
+def running_product(graph: Builder, x: Operand, axis: int, _: object, *, dtype: torch.dtype) -> Operand:
+    return _running(graph, multiply, 1, graph.cast(x, dtype), axis)
+
+
+@lowers(aten.prod.default, aten.prod.dim_int)
+def total_product(
+    graph: Builder, x: Operand, axis: object, *_: object, dtype: torch.dtype, shape: Shape
+) -> Operand:
+    rows = axes_last(graph, x, [axis] if isinstance(axis, int) else range(x.rank))
+    return view(graph, take(graph, running_product(graph, rows, 1, None, dtype=dtype), 1, -1, None), shape)
+
+
+def _running(graph: Builder, combine: Callable[..., Operand], neutral: int, x: Operand, axis: int) -> Operand:
+    """Combines x with itself, shifted by 1, 2, 4 and so on."""
+    graph.keep_in_float32("float16 could overflow in it, or has too few digits for it")
+    shape, axis = x.shape, axis % max(x.rank, 1)
+    if not 0 < x.rank <= 4:
+        x, axis = (
+            view(
+                graph,
+                x,
+                (product(shape[:axis]), x.size(axis - x.rank) if shape else 1, product(shape[axis + 1 :])),
+            ),
+            1,
+        )
     length = x.shape[axis]
     for step in range((bound(length) - 1).bit_length()):
-        zeros = broadcast(graph, graph.cast(0, torch.int32), (*x.shape[:axis], 2**step, *x.shape[axis + 1 :]))
-        x = add(graph, x, take(graph, graph.call("aten.cat.default", [zeros, x], axis), axis, 0, length))
-    return x
+        start = broadcast(
+            graph, graph.cast(neutral, x.dtype), (*x.shape[:axis], 2**step, *x.shape[axis + 1 :])
+        )
+        x = combine(graph, x, take(graph, graph.call(CAT, [start, x], axis), axis, 0, length))
+    return view(graph, x, shape)
 
 
 def reduce(graph: Builder, kernel: str, x: Operand, axes: Sequence[int]) -> Operand:

@@ -7,15 +7,16 @@ from ptekit.backends.vulkan.ops.arithmetic import add, maximum, multiply, subtra
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.creation import as_tensor, counting
 from ptekit.backends.vulkan.ops.indexing import INDEX_CONDITIONS, flatten_indexing, index_select
+from ptekit.backends.vulkan.ops.logic import where
 from ptekit.backends.vulkan.ops.movement import broadcast, cat, take, view
 from ptekit.backends.vulkan.ops.reduction import MAX, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.backends.vulkan.ops.scattering import FEW_PLACES, index_add
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.verdict import Condition
 
-_FEW_PLACES = Condition("it has too many indices to compare with every place")
-_REPLACES = Condition("it adds to what is there")
+_ONE_VALUE = Condition("with a mask, it must write one value")
 _FIXED_START = Condition("its start and step must be fixed, and count from the front of a dynamic axis")
 _HAS_AXIS = Condition("its input has no axis")
 
@@ -29,7 +30,7 @@ def copy(
     )
 
 
-@lowers(aten.index_copy.default, given=[_HAS_AXIS, _FEW_PLACES])
+@lowers(aten.index_copy.default, given=[_HAS_AXIS, FEW_PLACES])
 def index_copy(graph: Builder, x: Operand, axis: int, indices: Operand, values: Operand) -> Operand:
     _HAS_AXIS.require(x.rank > 0)
     axis, count = axis % x.rank, product(indices.shape)
@@ -58,7 +59,8 @@ def _sources(graph: Builder, indices: Operand, length: Size) -> Operand:
             return numbers[:length].index_put((places,), numbers[length:])
 
         return Weight.derive(known, indices)
-    _FEW_PLACES.require(bound(count) * bound(length) <= graph.target.buffer_elements)
+    FEW_PLACES.require(bound(count) * bound(length) <= graph.target.buffer_elements)
+    graph.keep_in_float32("it counts places")
     places, ranks, total = graph.shared(
         (_sources, count, length),
         lambda: (
@@ -74,17 +76,24 @@ def _sources(graph: Builder, indices: Operand, length: Size) -> Operand:
     return graph.cast(maximum(graph, best, places), torch.int32)
 
 
-@lowers(aten.index_put.default, given=[_REPLACES, _FEW_PLACES, *INDEX_CONDITIONS])
+@lowers(aten.index_put.default, given=[_ONE_VALUE, FEW_PLACES, *INDEX_CONDITIONS])
 def index_put(
     graph: Builder, x: Operand, given: list[Operand | None], values: Operand, accumulates: bool
 ) -> Operand:
-    _REPLACES.require(not accumulates)
+    dtype, mask = graph.gpu_dtype(x.dtype), given[-1]
+    if mask and mask.dtype == torch.bool and not any(given[:-1]):
+        _ONE_VALUE.require(product(values.shape) == 1)
+        chosen = view(graph, mask, (*mask.shape, *[1] * (x.rank - mask.rank - len(given) + 1)))
+        value = view(graph, graph.cast(values, dtype), ())
+        return where(graph, chosen, add(graph, x, value) if accumulates else value, x, dtype=dtype)
     rows, axis, flat, shape = flatten_indexing(graph, x, given)
-    values = copy(graph, x, values, dtype=graph.gpu_dtype(x.dtype), shape=shape)
+    values = copy(graph, x, values, dtype=dtype, shape=shape)
+    if accumulates:
+        return view(graph, index_add(graph, rows, axis, flat, values, dtype=dtype), x.shape)
     return view(graph, index_copy(graph, rows, axis, flat, values), x.shape)
 
 
-@lowers(aten.slice_scatter.default, given=[_FIXED_START, _FEW_PLACES])
+@lowers(aten.slice_scatter.default, given=[_FIXED_START, FEW_PLACES])
 def slice_scatter(
     graph: Builder, x: Operand, values: Operand, axis: int, start: Size | None, _: Size | None, step: Size
 ) -> Operand:
@@ -103,6 +112,6 @@ def slice_scatter(
     return cat(graph, [*before, values, *after], axis, dtype=dtype, shape=x.shape)
 
 
-@lowers(aten.select_scatter.default, given=[_FIXED_START, _FEW_PLACES])
+@lowers(aten.select_scatter.default, given=[_FIXED_START, FEW_PLACES])
 def select_scatter(graph: Builder, x: Operand, values: Operand, axis: int, index: Size) -> Operand:
     return slice_scatter(graph, x, view(graph, values, _resized(x, axis % x.rank, 1)), axis, index, None, 1)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ptekit.backends.vulkan.ir import Call, Graph, Layout, Operand, Tensor, Weight
 from ptekit.backends.vulkan.ir.storage import stored_elements
 from ptekit.backends.vulkan.kernels import KERNELS, Option
@@ -37,7 +39,7 @@ def choose_layouts(graph: Graph, target: Target) -> None:
 
     for value in graph.inputs:
         if isinstance(value, Tensor):
-            value.layout = cheapest(value)
+            value.layout = Layout.BUFFER if value.dtype == torch.uint8 else cheapest(value)
     for call in graph.calls:
         costs = {
             option: placer.cost(call, option) + _result_cost(call, option, future)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ptekit.backends.vulkan.ir import Call, Graph, State, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.ir import Call, Graph, Layout, State, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.ir.values import ForeignTensor
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.movement import PREPACK
@@ -178,6 +178,8 @@ def _tensor(fields: Table, weights: list[Bytes] | None) -> Tensor | Weight:
         and fields.number(TensorField.STAGING, "b", wire.NO_DTYPE) == wire.DTYPES[torch.bool]
     ):
         dtype = torch.bool
+    if packing == wire.BYTES_IN_WORDS and fields.number(TensorField.STAGING, "b") == wire.DTYPES[torch.uint8]:
+        return Tensor((*(size // 4 for size in shape[:1]), *shape[1:]), Layout.BUFFER, memory, torch.uint8)
     if layout := _LAYOUTS.get((storage, packing)):
         return Tensor(shape, layout, memory, dtype, is_bool)
     words = wire.PACKINGS.get(packing, f"layout-{packing}"), wire.STORAGES.get(storage, f"storage {storage}")

@@ -144,6 +144,11 @@ class _Writer:
         if isinstance(tensor, Tensor) and tensor.layout:
             storage, packing = wire.STORAGE[tensor.layout]
             fields |= {TensorField.STORAGE: (Uint8Flags, storage), TensorField.PACKING: (Uint8Flags, packing)}
+        if isinstance(tensor, Tensor) and tensor.dtype == torch.uint8:
+            fields[TensorField.STAGING] = fields[TensorField.DTYPE]
+            fields[TensorField.DTYPE] = (Int8Flags, wire.DTYPES[torch.int8])
+            fields[TensorField.PACKING] = (Uint8Flags, wire.BYTES_IN_WORDS)
+            fields[TensorField.DIMS] = self._numbers([4 * tensor.bounds[0], *tensor.bounds[1:]], "<u4")
         return fields
 
     def _constant(self, constant: Weight) -> int:

@@ -34,6 +34,9 @@ NO_ID = -1
 NAMED_DATA = 2**64 - 1
 # Each layout's (VkStorageType, VkMemoryLayout). A field that is left out reads as UNSPECIFIED.
 STORAGE = {Layout.BUFFER: (0, 0), Layout.WIDTH: (1, 0), Layout.CHANNELS: (1, 2)}
+# That of a buffer whose words hold four bytes along the last axis. The runtime would stage one byte for each
+# word, so such an input is declared four times as long as it is, and its first call resizes it.
+BYTES_IN_WORDS = 5
 UNSPECIFIED = 255
 STORAGES = {0: "buffer", 1: "texture", 2: "2D texture", UNSPECIFIED: "default storage"}
 PACKINGS = {0: "width-packed", 1: "height-packed", 2: "channels-packed", UNSPECIFIED: "default-packed"}

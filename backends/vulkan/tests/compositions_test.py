@@ -1,0 +1,160 @@
+"""Operators that the runtime lacks, and that rules or other forms compose of those that it has."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ptekit
+from ptekit.backends.vulkan.tests.operators_test import as_module
+from ptekit.tests.support.compare import assert_matches_eager
+from ptekit.tests.support.models import Function, export, randn
+from ptekit.tests.support.runners import on_each_runner
+
+X, IMAGES, VOLUMES = randn(3, 7), randn(2, 6, 5, 7), randn(2, 4, 5, 4, 6)
+WHOLE = (randn(3, 7, seed=1) * 9).long()
+LARGE = torch.tensor([2**31 - 1, -(2**31) + 1, 2**24 + 1, -16777217, 1_999_999_999, 7, 0])[:, None]
+DIVISORS = torch.tensor([1, -1, 3, -7, 2**24 + 1, -(2**31) + 1, 46_341])
+GRID = randn(2, 4, 3, 2)
+PLACES = torch.tensor([[6, 0, 3], [1, 2, 5], [4, 3, 0]])
+
+
+def written(write):
+    def forward(x, *others):
+        write(y := x * 2, *others)
+        return y
+
+    return forward
+
+
+def sampled(mode, padding, align_corners):
+    return lambda x, grid: F.grid_sample(x, grid, mode, padding, align_corners), IMAGES, GRID
+
+
+# name: (a module or a function, its inputs)
+CASES = {
+    "repeat": (lambda x: x.repeat(2, 3, 2), X),
+    "part of the last axis": (written(lambda y: y[..., :2].mul_(2).sub_(0.5)), IMAGES),
+    "a row, and a stepped slice": (written(lambda y: (y[0].fill_(1), y[:, ::2].neg_())), IMAGES),
+    "index_put, two indices": (written(lambda y, i: y.index_put_((i % 3, i), torch.tensor(9.0))), X, PLACES),
+    "index_put, adding": (written(lambda y, i: y.index_put_((i % 3,), y[0] + 0, accumulate=True)), X, PLACES),
+    "index_put, a mask": (written(lambda y: y.index_put_((y[:, 0] > 0,), torch.tensor(9.0))), X),
+    "scatter": (lambda x, i: x.scatter(1, i, x.cos()), X, PLACES),
+    "scatter, a number, the first axis": (lambda x, i: x.T.scatter(0, i.T, 5), WHOLE, PLACES),
+    "scatter_add": (lambda x, i: x.scatter_add(1, i // 2, x.cos()), X, PLACES),
+    "index_add": (lambda x, i: x.index_add(1, i[0] // 4, x[:, :3], alpha=2), X, PLACES),
+    "indices apart": (lambda x, i: x[i % 2, :, i % 5], IMAGES, PLACES),
+    "unfold": (lambda x: (x.unfold(2, 3, 2), x.unfold(1, 2, 2)), IMAGES),
+    "diagonal": (lambda x: (x.diagonal(1, 1, 3) + 1, x.diagonal(-2, 3, 2) + 1), IMAGES),
+    "group norm": (nn.GroupNorm(3, 6), IMAGES + 30),
+    "group norm, rank 2": (nn.GroupNorm(2, 8), randn(3, 8)),
+    "group norm, computed weight": (lambda x, w: F.group_norm(x, 2, w, w.cos()), VOLUMES, randn(4)),
+    "instance norm": (nn.InstanceNorm2d(6, affine=True), IMAGES),
+    "batch norm, own statistics": (nn.BatchNorm2d(6, track_running_stats=False), IMAGES),
+    "var and std": (
+        lambda x: (x.var(), x.std((0, 2), correction=0), *torch.var_mean(x, 1, keepdim=True)),
+        IMAGES,
+    ),
+    "max and min": (lambda x: (*x.max(1), *x.min(-1, keepdim=True), x.max()), IMAGES),
+    "extremes of whole numbers": (lambda x: (*x.max(0), x.amin(), (x > 0).amax(1)), WHOLE + 2**25),
+    "sums of whole numbers": (lambda x: (x.sum(), x.sum(0), (x > 0).sum(1)), WHOLE * (2**20 + 1)),
+    "any and all": (lambda x: ((x > 2).any(), (x > -1).all((0, 3)), x.any(1)), IMAGES),
+    "running sums and products": (lambda x: (x.cumsum(1), x.cumprod(-1), x.prod(0)), VOLUMES),
+    "topk": (lambda x: (*x.topk(3), *x.topk(2, 1, largest=False)), IMAGES),
+    "sort, with ties": (
+        lambda x: (*(x // 4).sort(stable=True), *(x > 0).sort(dim=0, descending=True, stable=True)),
+        WHOLE,
+    ),
+    "histogram and search": (lambda x: (x.histc(4, -1, 1), torch.searchsorted(x.sort()[0], x.round())), X),
+    "median": (lambda x: (*x.median(1), x.median()), X),
+    "bilinear samples, zeros": sampled("bilinear", "zeros", False),
+    "bilinear samples, zeros, corners": sampled("bilinear", "zeros", True),
+    "nearest samples, border": sampled("nearest", "border", False),
+    "bicubic upsampling": (lambda x: F.interpolate(x, (8, 9), mode="bicubic"), IMAGES),
+    "conv3d": (nn.Sequential(nn.Conv3d(4, 6, (3, 2, 3), (2, 1, 2), 1, groups=2), nn.ReLU()), VOLUMES),
+    "conv3d, patches": (nn.Conv3d(4, 5, (5, 2, 2), (5, 2, 2)), VOLUMES[:1]),
+    "transposed conv3d": (nn.ConvTranspose3d(4, 3, 3, 2, 1, 1, dilation=(2, 1, 1)), VOLUMES),
+    "transposed conv, batch": (nn.ConvTranspose2d(6, 5, 3, 2, 1, 1), IMAGES),
+    "transposed conv, batch, stride above the kernel": (nn.ConvTranspose2d(6, 4, 2, 4), IMAGES),
+    "an image of bytes": (lambda x: x.permute(2, 0, 1)[None].flip(1) / 255, (randn(5, 7, 3) * 99).byte()),
+    "bytes as numbers": (lambda x: (x.float(), x.long()), (IMAGES * 99).byte()),
+    "erf, softplus and mish": (lambda x: (x.erf(), F.softplus(x * 9, 2), F.mish(x * 9)), IMAGES),
+    "sign": (lambda x, n: (x.round().sign(), n.sign()), X, WHOLE),
+    "powers": (lambda x: (x**7, x**0, x.abs() ** 2.5, 3**x, x ** (x * 2).round(), x.relu() ** x.abs()), X),
+    "whole powers": (lambda x: x**5, WHOLE),
+    "clamps": (lambda x, n: (x.clamp(x[0], x[1]), x.clamp(max=x[2]), n.clamp(-3, 4), n.relu()), X, WHOLE),
+    "exclusive or": (lambda x: (x > 0) ^ (x.abs() > 1), X),
+}
+# Each must be equal to eager's, bit for bit.
+EXACT = {
+    "whole quotients": (
+        lambda x, y: (x // y, x.div(y, rounding_mode="trunc"), x % y, x.fmod(y)),
+        LARGE,
+        DIVISORS,
+    ),
+    "quotients at their edges": (
+        lambda x, y: (x // y, x.div(y, rounding_mode="trunc"), x % y, x.fmod(y)),
+        torch.cat([torch.arange(-30.0, 30) * 0.1, torch.arange(-30.0, 30) * 7, randn(40) * 1e4])[:, None],
+        torch.tensor([0.1, -0.3, 7.0, 3.0, -49.0, math.pi]),
+    ),
+    "NaN and infinity": (lambda x: (x.isnan(), x.isinf()), torch.tensor([0, math.nan, -math.inf, 3e38])),
+}
+
+
+def whole(model, *inputs, dynamic=None, **options):
+    lowered = ptekit.lower(export(model, *inputs, dynamic=dynamic), options=options, require_full=True)
+    assert len(lowered.report.partitions) == 1
+    return lowered.buffer
+
+
+@on_each_runner
+@pytest.mark.parametrize("name", CASES | EXACT)
+def test_composition(name, run):
+    model, *inputs = (CASES | EXACT)[name]
+    model = as_module(model)
+    assert_matches_eager(run, whole(model, *inputs), model, inputs, tolerance=0 if name in EXACT else 1e-5)
+
+
+@on_each_runner
+def test_logarithms_and_powers_near_zero_keep_their_digits(run):
+    x = torch.cat([torch.logspace(-12, 1.5, 60), -torch.logspace(-12, -0.01, 60)])
+    model = Function(lambda x: (x.log1p(), x.expm1()))
+    torch.testing.assert_close(run(whole(model, x), [[x]])[0], list(model(x)), rtol=3e-6, atol=0)
+
+
+DYNAMIC = {
+    "repeat": lambda x: x.repeat(2, 1, 2, 1),
+    "statistics": lambda x: (x.var(2), F.group_norm(x, 2), x.cumsum(2), (x * 9).long().sum(2)),
+    "order": lambda x: (*x.sort(2), *x.topk(2, 1), *x.max(2)),
+    "scatter": lambda x: x.scatter(2, x.argmax(2, keepdim=True), 0.0),
+    "unfold": lambda x: x.unfold(2, 2, 1) + 1,
+    "a size as a term": lambda x: x * x.shape[2],
+}
+
+
+@on_each_runner
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_below_a_bound(name, run):
+    model = Function(DYNAMIC[name])
+    buffer = whole(model, IMAGES, dynamic=[{2: 9}])
+    assert_matches_eager(run, buffer, model, *([randn(2, 6, height, 7)] for height in (9, 3, 6)))
+
+
+@on_each_runner
+def test_places_beyond_float16s_whole_numbers_stay_exact(run):
+    model = Function(lambda x, i: (x.index_copy(0, i, x[:2] + 1), x.scatter(0, i, 5.0)))
+    inputs = torch.arange(3000.0) % 64, torch.tensor([2049, 2999])
+    buffer = whole(model, *inputs, force_fp16=True)
+    assert_matches_eager(run, buffer, model, inputs, tolerance=0)
+
+
+@on_each_runner
+def test_bytes_below_a_bound(run):
+    model, images = (
+        Function(lambda x: x.permute(2, 0, 1) / 255),
+        [(randn(n, 9 - n, 3) * 99).byte() for n in (4, 7, 2)],
+    )
+    buffer = whole(model, images[0], dynamic=[{0: 7, 1: 7}])
+    assert_matches_eager(run, buffer, model, *([x] for x in images))
