@@ -40,6 +40,10 @@ def _turn_weights(editor: Editor) -> None:
             user.op != "output" for user in node.users
         ):
             editor.replace(node, editor.add_constant(weight.contiguous(), node.name))
+    # By these, stock would take such a product for the linear layer that it came from, with the old weight.
+    for node in editor.graph.nodes:
+        node.meta.pop("source_fn_stack", None)
+        node.meta.pop("torch_fn", None)
 
 
 def _partitioner() -> Partitioner:
