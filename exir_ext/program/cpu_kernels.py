@@ -1,6 +1,7 @@
 """Finds, at export, the CPU operators that the runtime would fail to load."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -57,7 +58,10 @@ def replace_calls_without_kernels(program: ExportedProgram, library: Callable[[]
     """For a functional ATen program. Each gets another form, if that has kernels. Says whether any did."""
 
     def has_kernel(node: Node) -> bool:
-        return not (tensors_of(node) and (name := _kernel_name(node.target))) or name in library()
+        # Some ATen operators have overloads that confuse this lookup. It is the edge program's that counts.
+        with suppress(AssertionError):
+            return not (tensors_of(node) and (name := _kernel_name(node.target))) or name in library()
+        return True
 
     def form_for(node: Node, depth: int) -> GraphModule | None:
         traced = other_form(node) if depth else None

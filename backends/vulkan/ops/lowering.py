@@ -22,7 +22,7 @@ from ptekit.exir_ext.encodings.layers import layer_reading, weight_name
 from ptekit.exir_ext.encodings.operators import dequantize
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
-from ptekit.exir_ext.graph.operators import CASTS, arguments, aten_op, is_getitem, used_results
+from ptekit.exir_ext.graph.operators import CASTS, arguments, aten, aten_op, is_getitem, used_results
 from ptekit.exir_ext.graph.provenance import debug_handles, describe, mark, marked
 from ptekit.exir_ext.graph.sizes import Dynamic, Shape, bound, size_of
 from ptekit.exir_ext.graph.state import updates
@@ -31,6 +31,8 @@ from ptekit.exir_ext.transforms.conv_clamp import conv_with_clamp
 from ptekit.exir_ext.verdict import Refusal, require
 
 NO_RULE = "the Vulkan backend has no lowering for it"
+# They are done on ones and zeros.
+_ARITHMETIC_ON_MASKS = (aten.add.Tensor, aten.mul.Tensor, aten.maximum.default, aten.minimum.default)
 _KEPT_WIDE = "ptekit_kept_in_float32"
 
 
@@ -135,6 +137,8 @@ def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> 
     shape, dtype = _shape(first), _on_gpu(builder, first.dtype, node)
     lowered = apply(RULES[op], builder, *args, node=node, op=op, shape=shape, dtype=dtype)
     results = lowered if isinstance(lowered, list) else [lowered]
+    if dtype == torch.bool and op in _ARITHMETIC_ON_MASKS:
+        results = [builder.cast(results[0], dtype)]
     for index in wanted:
         require(index < len(results), f"its result number {index} is read, and only the first is lowered")
         own = expected[index] if is_list else expected
