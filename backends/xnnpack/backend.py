@@ -40,10 +40,6 @@ def _turn_weights(editor: Editor) -> None:
             user.op != "output" for user in node.users
         ):
             editor.replace(node, editor.add_constant(weight.contiguous(), node.name))
-    # By these, stock would take such a product for the linear layer that it came from, with the old weight.
-    for node in editor.graph.nodes:
-        node.meta.pop("source_fn_stack", None)
-        node.meta.pop("torch_fn", None)
 
 
 def _partitioner() -> Partitioner:
@@ -77,6 +73,10 @@ def _objections() -> Iterator[dict[str, str]]:
 
 def _verdicts(program: ExportedProgram) -> dict[Node, Verdict]:
     partitioner: Any = _partitioner()
+    # By these, stock would take a product for the linear layer that it came from, with the weight unturned.
+    for node in program.graph.nodes:
+        node.meta.pop("source_fn_stack", None)
+        node.meta.pop("torch_fn", None)
     with _objections() as reasons:
         taken = {node for match in partitioner.get_matched_nodes_from_configs(program) for node in match}
     return {

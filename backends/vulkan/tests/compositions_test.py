@@ -85,6 +85,55 @@ CASES = {
     "powers": (lambda x: (x**7, x**0, x.abs() ** 2.5, 3**x, x ** (x * 2).round(), x.relu() ** x.abs()), X),
     "whole powers": (lambda x: x**5, WHOLE),
     "clamps": (lambda x, n: (x.clamp(x[0], x[1]), x.clamp(max=x[2]), n.clamp(-3, 4), n.relu()), X, WHOLE),
+    "trigonometry": (
+        lambda x: (
+            x.tan(),
+            x.tanh().asin(),
+            x.tanh().acos(),
+            x.sinh(),
+            x.cosh(),
+            x.asinh(),
+            x.tanh().atanh(),
+        ),
+        X / 2,
+    ),
+    "more functions": (
+        lambda x: (
+            x.hypot(x[0]),
+            x.exp2(),
+            x.copysign(x[1]),
+            x.fmax(x[2]),
+            x.round(decimals=1),
+            x.isfinite(),
+        ),
+        X,
+    ),
+    "scatter_reduce": (
+        lambda x, i: [
+            x.scatter_reduce(1, i[:2] // 2, x, how, include_self=False) for how in ("mean", "amax")
+        ],
+        X,
+        PLACES,
+    ),
+    "running maximum": (lambda x: x.round().cummax(1), X),
+    "pool indices": (
+        lambda x: (*F.max_pool2d(x, 3, 2, 1, 1, True, True), *F.adaptive_max_pool2d(x, (2, 3), True)),
+        IMAGES,
+    ),
+    "computed filters": (
+        lambda x, w: (
+            F.conv2d(x, w, w[:, 0, 0, 0], 2, 1, (1, 2), 2),
+            F.conv_transpose2d(x, w, None, 2, 1, 1, 3),
+        ),
+        IMAGES,
+        randn(6, 3, 3, 2),
+    ),
+    "complex products": (
+        lambda x, a: torch.view_as_real(torch.view_as_complex(x) * torch.polar(a.abs(), a)[None] * 2),
+        GRID,
+        randn(4, 3),
+    ),
+    "an empty part": (lambda x: torch.cat([x * 2, x[:, 7:]], 1), X),
     "exclusive or": (lambda x: (x > 0) ^ (x.abs() > 1), X),
 }
 # Each must be equal to eager's, bit for bit.
