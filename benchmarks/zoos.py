@@ -7,6 +7,8 @@ import warnings
 from collections import Counter, defaultdict
 from typing import Any
 
+import torch
+
 import ptekit
 from ptekit.exir_ext.errors import first_line
 from ptekit.tests.support.compare import assert_close
@@ -14,6 +16,19 @@ from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
 from ptekit.tests.support.zoos import ZOOS, built
 
 WHOLE, FAULTS = "wholly on the GPU, in one partition", ("wrong", "aborts")
+_TOLERANCE = 1e-3
+
+
+@torch.no_grad()
+def _jumps(program: Any, x: Any, expected: Any) -> bool:
+    """As when an untrained detector ranks proposals whose scores are all but equal."""
+    try:
+        for _ in range(8 if x.is_floating_point() else 0):
+            moved = program.module()(x * (1 + 1e-6 * torch.randn_like(x)))
+            assert_close([[moved]], expected, tolerance=_TOLERANCE)
+    except AssertionError:
+        return True
+    return False
 
 
 def outcome_of(program: Any, x: Any, expected: Any, runs: bool) -> tuple[str, list[str]]:
@@ -26,8 +41,10 @@ def outcome_of(program: Any, x: Any, expected: Any, runs: bool) -> tuple[str, li
         ]
     try:
         if runs:
-            assert_close(real_runtime(lowered.buffer, [(x,)]), expected, tolerance=1e-3)
+            assert_close(real_runtime(lowered.buffer, [(x,)]), expected, tolerance=_TOLERANCE)
     except AssertionError as error:
+        if _jumps(program, x, expected):
+            return "not judged: eager's own answer jumps when its input moves by a millionth", []
         return "wrong", [" ".join(str(error).split())[:200]]
     except ptekit.PtekitError as error:
         return "aborts", [" ".join(str(error).split())[:400]]

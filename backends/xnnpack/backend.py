@@ -29,7 +29,8 @@ class XnnpackBackend(Preprocessor):
         from executorch.backends.xnnpack import xnnpack_preprocess
 
         program.graph_module.recompile()
-        return xnnpack_preprocess.XnnpackBackend.preprocess(program, [])
+        with _without_sources(program):
+            return xnnpack_preprocess.XnnpackBackend.preprocess(program, [])
 
 
 @Transform
@@ -40,6 +41,20 @@ def _turn_weights(editor: Editor) -> None:
             user.op != "output" for user in node.users
         ):
             editor.replace(node, editor.add_constant(weight.contiguous(), node.name))
+
+
+@contextmanager
+def _without_sources(program: ExportedProgram) -> Iterator[None]:
+    """By these, stock would take a product for the linear layer that it came from, with the old weight."""
+    keys = ("source_fn_stack", "torch_fn", "nn_module_stack")
+    sources = {
+        node: {key: node.meta.pop(key) for key in keys if key in node.meta} for node in program.graph.nodes
+    }
+    try:
+        yield
+    finally:
+        for node, source in sources.items():
+            node.meta.update(source)
 
 
 def _partitioner() -> Partitioner:
@@ -73,11 +88,7 @@ def _objections() -> Iterator[dict[str, str]]:
 
 def _verdicts(program: ExportedProgram) -> dict[Node, Verdict]:
     partitioner: Any = _partitioner()
-    # By these, stock would take a product for the linear layer that it came from, with the weight unturned.
-    for node in program.graph.nodes:
-        node.meta.pop("source_fn_stack", None)
-        node.meta.pop("torch_fn", None)
-    with _objections() as reasons:
+    with _without_sources(program), _objections() as reasons:
         taken = {node for match in partitioner.get_matched_nodes_from_configs(program) for node in match}
     return {
         node: _TAKEN if node in taken else Verdict(False, reasons.get(node.name) or _NOT_TAKEN)

@@ -133,6 +133,7 @@ CASES = {
         GRID,
         randn(4, 3),
     ),
+    "Fourier transforms": (lambda x: (torch.fft.fftn(x, dim=(1, 2)).real, torch.fft.fft(x).imag), IMAGES),
     "an empty part": (lambda x: torch.cat([x * 2, x[:, 7:]], 1), X),
     "exclusive or": (lambda x: (x > 0) ^ (x.abs() > 1), X),
 }
