@@ -36,8 +36,9 @@ def test_xnnpack_alone_runs_on_the_wheels_runtime():
 def test_xnnpack_by_name_takes_what_vulkan_leaves_and_each_gives_its_reason():
     lowered = ptekit.lower(NET, (X,), backend=[VulkanPartitioner(nn_module_blocklist="2"), "xnnpack"])
     report = lowered.report
-    assert [(each.backend, each.operators) for each in report.partitions[2:]] == [
-        ("xnnpack", {"aten.convolution.default": 1})
+    assert [(each.backend, each.operators) for each in report.partitions[1:]] == [
+        ("xnnpack", {"aten.convolution.default": 1}),
+        ("xnnpack", {"aten.view.default": 2, "aten.addmm.default": 1}),
     ]
     assert [(each.operator, each.reason, each.module) for each in report.cpu_operators] == [
         (

@@ -1,4 +1,4 @@
-"""Pools that give their indices, and convolutions whose weight is computed."""
+"""Pools that give their indices, convolutions whose weight is computed, and `fold`."""
 
 import math
 from collections.abc import Sequence
@@ -114,3 +114,23 @@ def _convolution(
     )
     result = products.flatten(1, 2).unflatten(2, columns.shape[2:])
     return result if bias is None else result + bias.reshape(-1, *[1] * rank)
+
+
+@form_of(aten.col2im.default)
+def _fold(x: Tensor, sizes: Any, taps: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    """Along each axis, a place adds up what each tap has for it."""
+    settings = list(zip(_fixed(sizes), taps, dilation, padding, stride, strict=True))
+    counts = [
+        (size + 2 * margin - gap * (length - 1) - 1) // step + 1
+        for size, length, gap, margin, step in settings
+    ]
+    # Each axis has its taps in turn, and each tap all its windows.
+    result = x.reshape(-1, *taps, *counts).transpose(2, 3).flatten(3).flatten(1, 2)
+    for axis, (count, (size, length, gap, margin, step)) in enumerate(zip(counts, settings, strict=True), 1):
+        tap = torch.arange(length)[:, None]
+        starts = torch.arange(size) + margin - tap * gap
+        is_read = (starts % step == 0) & (starts >= 0) & (starts < count * step)
+        places = (tap * count + starts // step).where(is_read, length * count)
+        padded = torch.cat([result, torch.zeros_like(result.narrow(axis, 0, 1))], axis)
+        result = padded.index_select(axis, places.flatten()).unflatten(axis, places.shape).sum(axis)
+    return result.reshape(*x.shape[:-2], -1, *sizes)

@@ -1,9 +1,10 @@
-"""Transformers and a segmentation network, each returning one tensor."""
+"""Transformers, a segmentation network and a diffusion model, each returning one tensor."""
 
 import torch
 import torchvision
 import transformers
 
+from ptekit.tests.support.diffusion import DenoiseAndDecode
 from ptekit.tests.support.models import Function, randn, seeded
 from ptekit.tests.support.vision import calibrated
 
@@ -12,7 +13,14 @@ TEXT = (
     "distilbert/distilbert-base-uncased",
     "distilbert/distilgpt2",
 )
-OTHERS = ("openai/whisper-tiny", "google/vit-base-patch16-224", "deeplabv3_mobilenet_v3_large")
+OTHERS = (
+    "openai/whisper-tiny",
+    "google/vit-base-patch16-224",
+    "deeplabv3_mobilenet_v3_large",
+    "facebook/detr-resnet-50",
+    "facebook/wav2vec2-base-960h",
+    "diffusion",
+)
 
 
 def tokens(batch, length):
@@ -50,6 +58,14 @@ def other_model(name):
     if "vit" in name:
         net = transformers.AutoModelForImageClassification.from_pretrained(name)
         return Function(lambda m, x: m.net(x)[0], net=net), randn(1, 3, 224, 224)
+    if "detr" in name:
+        net = transformers.AutoModelForObjectDetection.from_pretrained(name)
+        return Function(lambda m, x: torch.cat(m.net(x)[:2], -1), net=net), randn(1, 3, 480, 640)
+    if "wav2vec2" in name:
+        net = transformers.AutoModelForCTC.from_pretrained(name)
+        return Function(lambda m, x: m.net(x)[0], net=net), randn(1, 5 * 16000)
+    if name == "diffusion":
+        return seeded(DenoiseAndDecode()), randn(1, 4, 64, 64)
     torch.manual_seed(0)
     net = calibrated(torchvision.models.get_model(name, weights_backbone=None))
     return Function(lambda m, x: m.net(x)["out"], net=net), randn(1, 3, 224, 224)

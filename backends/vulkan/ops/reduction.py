@@ -19,6 +19,8 @@ from ptekit.exir_ext.graph.sizes import Shape, bound, product
 from ptekit.exir_ext.verdict import Refusal
 
 MEAN, SUM, MAX = "aten.mean.dim", "aten.sum.dim_IntList", "aten.amax.default"
+# The shader for two axes adds term after term, so a large image would lose digits.
+_MOST_TERMS = 2**14
 _KERNELS = {
     aten.sum.dim_IntList: SUM,
     aten.sum.default: SUM,
@@ -153,7 +155,8 @@ def reduce(graph: Builder, kernel: str, x: Operand, axes: Sequence[int]) -> Oper
     """Reduces axis by axis, keeping each as 1. A mean of means over equal counts is the mean."""
     left = sorted(axis % x.rank for axis in axes if x.rank and x.shape[axis] != 1)
     no_dtype = [None] if "dtype" in KERNELS[kernel].parameters else []
-    if 3 <= x.rank <= graph.target.texture_rank and left[-2:] == [x.rank - 2, x.rank - 1]:
+    is_short = kernel not in (SUM, MEAN) or bound(product(x.shape[-2:])) <= _MOST_TERMS
+    if is_short and 3 <= x.rank <= graph.target.texture_rank and left[-2:] == [x.rank - 2, x.rank - 1]:
         x, left = graph.call(kernel, x, left[-2:], True, *no_dtype), left[:-2]
     for axis in reversed(left):
         if can_reduce(x, axis):

@@ -37,6 +37,9 @@ def _fold(context: Context, call: Call) -> list[Call]:
     affine = Affine.of(_OPERATORS[call.name], constant.read(), call.args.get("alpha", 1), is_reversed)
     if affine is None:
         raise Refusal("it is not affine")
+    require(
+        not (affine.is_scaling and context.is_tied(layer.args["weight"])), "its weight would be stored twice"
+    )
 
     args = layer.args | _weights_after(affine, layer.args["weight"], layer.args["bias"])
     if last is layer:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ptekit.backends.vulkan.ir import Call, Graph, State, Tensor
+from ptekit.backends.vulkan.ir import Call, Graph, State, Tensor, Weight
 from ptekit.backends.vulkan.ir.graph import drop_unused_calls
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.target import Target
@@ -15,11 +15,17 @@ class Context:
     def __init__(self, graph: Graph, target: Target) -> None:
         self._target = target
         self._reads = Counter([*(read for call in graph.calls for read in call.reads()), *graph.outputs])
+        weights = (arg for call in graph.calls for arg in call.args.values() if isinstance(arg, Weight))
+        self._uses = Counter((weight.name, weight.shape) for weight in weights if weight.name)
         # The calls so far that would give the same result if they were made now.
         self._makers: dict[Any, Call] = {}
 
     def count_reads(self, value: Tensor) -> int:
         return self._reads[value]
+
+    def is_tied(self, weight: Weight) -> bool:
+        """Whether another call reads it too, so that a changed copy would be stored beside it."""
+        return self._uses[weight.name, weight.shape] > 1
 
     def sole_maker(self, value: Any, *names: str) -> Call:
         """The call that made a value which has one reader. It must be one of `names`."""

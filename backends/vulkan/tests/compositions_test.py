@@ -134,6 +134,7 @@ CASES = {
         randn(4, 3),
     ),
     "Fourier transforms": (lambda x: (torch.fft.fftn(x, dim=(1, 2)).real, torch.fft.fft(x).imag), IMAGES),
+    "fold": (lambda x: F.fold(x, (6, 7), (3, 2), (1, 2), 1, 2), randn(2, 12, 12)),
     "an empty part": (lambda x: torch.cat([x * 2, x[:, 7:]], 1), X),
     "exclusive or": (lambda x: (x > 0) ^ (x.abs() > 1), X),
 }
