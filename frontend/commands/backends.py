@@ -43,9 +43,9 @@ def backends() -> Result:
             default = (
                 f" (default: {as_text(option['default'])})" if option["default"] not in (None, ()) else ""
             )
-            lines.append(f"  {option['name']:<22}{option['description']}{default}")
+            lines.append(f"  {option['name']:<24}{option['description']}{default}")
     lines.append("with --quantize, for any backend:")
-    lines += [f"  {each.name:<22}{each.metadata['description']}" for each in fields(Recipe) if each.metadata]
+    lines += [f"  {each.name:<24}{each.metadata['description']}" for each in fields(Recipe) if each.metadata]
     return Result(data, "\n".join(lines))
 
 

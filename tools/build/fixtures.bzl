@@ -47,7 +47,7 @@ pte_fixtures = rule(
 def _pte_export_impl(ctx):
     outs = [out for out in (ctx.outputs.out, ctx.outputs.weights, ctx.outputs.samples) if out]
     arguments = ["export", "%s:%s" % (ctx.file.src.path, ctx.attr.function), "-o", ctx.outputs.out.path]
-    arguments += ["--backend", ctx.attr.backend, "--io", ctx.attr.io]
+    arguments += ["--backend=" + name for name in ctx.attr.backends] + ["--io", ctx.attr.io]
     arguments += ["--option=%s=%s" % option for option in ctx.attr.options.items()]
     arguments += ["--samples", ctx.outputs.samples.path] if ctx.outputs.samples else []
     arguments += ["--yaml=" + file.path for file in ctx.files.kernel_yaml]
@@ -57,7 +57,7 @@ def _pte_export_impl(ctx):
 _pte_export = rule(
     _pte_export_impl,
     attrs = {
-        "backend": attr.string(mandatory = True),
+        "backends": attr.string_list(mandatory = True, allow_empty = False),
         "data": attr.label_list(allow_files = True),
         "function": attr.string(mandatory = True),
         "io": attr.string(default = "host", values = ["host", "device"]),
@@ -77,7 +77,7 @@ def pte_export(name, model, backend, out = None, has_weights_file = False, **kwa
     Args:
       name: the target's name.
       model: `FILE.py:FUNCTION`, where FILE.py is a label.
-      backend: a backend's name.
+      backend: a backend's name, or a list of names, which apply in order.
       out: the program's file; NAME.pte by default.
       has_weights_file: whether the backend keeps this model's weights in a .ptd of the program's name.
       **kwargs: `options`, a dict; `io`; `samples`, a .ptd for the example inputs and eager's outputs;
@@ -88,4 +88,5 @@ def pte_export(name, model, backend, out = None, has_weights_file = False, **kwa
         fail("model must be FILE.py:FUNCTION, not %r" % model)
     out = out or name + ".pte"
     weights = out.removesuffix(".pte") + ".ptd" if has_weights_file else None
-    _pte_export(name = name, src = src, function = function, backend = backend, out = out, weights = weights, **kwargs)
+    backends = backend if type(backend) == "list" else [backend]
+    _pte_export(name = name, src = src, function = function, backends = backends, out = out, weights = weights, **kwargs)
