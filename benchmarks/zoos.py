@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,39 +13,64 @@ import torch
 import ptekit
 from ptekit.exir_ext.errors import first_line
 from ptekit.tests.support.compare import assert_close
+from ptekit.tests.support.models import Function
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
 from ptekit.tests.support.zoos import ZOOS, built
 
 WHOLE, FAULTS = "wholly on the GPU, in one partition", ("wrong", "aborts")
-_TOLERANCE = 1e-3
+_OPTIONS, _TOLERANCE = {"exact_gelu": True}, 1e-3
+
+
+class _Ranking(torch.fx.Interpreter):
+    """Notes what each `topk` chooses. Given choices, it follows them, if their scores are as good."""
+
+    def __init__(self, module: Any, choices: Sequence[Any] = ()) -> None:
+        super().__init__(module)
+        self.given, self.made = list(choices), list[torch.Tensor]()
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        result = super().call_function(target, args, kwargs)
+        if target is not torch.ops.aten.topk.default:
+            return result
+        self.made.append(result[1])
+        if not self.given:
+            return result
+        indices, axis = self.given.pop(0), args[2] if len(args) > 2 else -1
+        assert indices.sort(axis)[0].diff(dim=axis).all(), "topk repeats an index"
+        assert_close([[scores := args[0].gather(axis, indices)]], result[0])
+        return scores, indices
 
 
 @torch.no_grad()
-def _jumps(program: Any, x: Any, expected: Any) -> bool:
-    """As when an untrained detector ranks proposals whose scores are all but equal."""
-    try:
-        for _ in range(8 if x.is_floating_point() else 0):
-            moved = program.module()(x * (1 + 1e-6 * torch.randn_like(x)))
-            assert_close([[moved]], expected, tolerance=_TOLERANCE)
-    except AssertionError:
-        return True
-    return False
+def _check(program: Any, lowered: Any, x: Any, expected: Any) -> None:
+    """An untrained detector ranks proposals with equal scores, in any order. Eager then takes the file's."""
+    if not program.graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default):
+        assert_close(real_runtime(lowered.buffer, [(x,)]), expected, tolerance=_TOLERANCE)
+        return
+
+    def with_choices(m: Any, x: Any) -> Any:
+        ranking = _Ranking(m.net)
+        return ranking.run(x), *ranking.made
+
+    module = program.module(check_guards=False)
+    model = Function(with_choices, net=torch.fx.GraphModule(module, module.graph))
+    ((output, *choices),) = real_runtime(ptekit.lower(model, (x,), options=_OPTIONS).buffer, [(x,)])
+    assert_close([[output]], _Ranking(model.net, choices).run(x), tolerance=_TOLERANCE)
+    assert_close(real_runtime(lowered.buffer, [(x,)]), output, tolerance=_TOLERANCE)
 
 
 def outcome_of(program: Any, x: Any, expected: Any, runs: bool) -> tuple[str, list[str]]:
     """With what is to blame."""
     try:
-        lowered = ptekit.lower(program, options={"exact_gelu": True})
+        lowered = ptekit.lower(program, options=_OPTIONS)
     except ptekit.PtekitError as error:
         return "does not export", sorted(set(re.findall(r"^  (\S+)", str(error), re.MULTILINE))) or [
             str(error)[:200]
         ]
     try:
         if runs:
-            assert_close(real_runtime(lowered.buffer, [(x,)]), expected, tolerance=_TOLERANCE)
+            _check(program, lowered, x, expected)
     except AssertionError as error:
-        if _jumps(program, x, expected):
-            return "not judged: eager's own answer jumps when its input moves by a millionth", []
         return "wrong", [" ".join(str(error).split())[:200]]
     except ptekit.PtekitError as error:
         return "aborts", [" ".join(str(error).split())[:400]]

@@ -14,6 +14,7 @@ from ptekit.exir_ext.backend import Backend
 from ptekit.exir_ext.device import Device, Transfer, target_device
 from ptekit.exir_ext.encodings.operators import is_small_weight
 from ptekit.exir_ext.errors import PtekitError, first_line
+from ptekit.exir_ext.forms import FORMS
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.decompose import definition, inline
 from ptekit.exir_ext.graph.editor import Editor
@@ -172,12 +173,18 @@ class Judge:
             if is_erased(node) or is_getitem(node):
                 continue
             verdicts[node] = self.verdict(node, editor.constants)
-            if not verdicts[node].accepted and (traced := definition(node) or self._other_form(node, editor)):
+            if not verdicts[node].accepted and (traced := self._replacement(node, editor)):
                 pending += reversed(inline(editor, node, traced))
                 changed = True
         if changed:
             editor.commit()
         return {node: verdicts[node] for node in _calls(program.graph)}, changed
+
+    def _replacement(self, node: Node, editor: Editor) -> GraphModule | None:
+        # A form of ptekit's is there because the usual definition, if any, serves a GPU badly.
+        if aten_op(node) in FORMS:
+            return self._other_form(node, editor) or definition(node)
+        return definition(node) or self._other_form(node, editor)
 
     def _other_form(self, node: Node, editor: Editor) -> GraphModule | None:
         """Half of one on the CPU would be slower than the call itself."""
