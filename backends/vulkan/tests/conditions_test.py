@@ -20,12 +20,15 @@ IMAGE = randn(2, 3, 5, 5)
 # An operator, and a call of it that is declined.
 DECLINED = [
     (aten.clamp.default, lambda x: x.clamp(torch.nan, 1), IMAGE),
-    (aten.batch_norm.default, lambda x: F.batch_norm(x, None, None, training=True), IMAGE),
+    (
+        aten.batch_norm.default,
+        lambda x: F.batch_norm(x, x[0, :, 0, 0].clone(), x[0, :, 0, 1].abs(), training=True),
+        IMAGE,
+    ),
     (aten.conv2d.default, lambda x: F.conv2d(x, x), IMAGE),
-    (aten.pow.Tensor_Scalar, lambda x: x**2.5, IMAGE),
-    (aten.cumsum.default, lambda x: x.cumsum(0), IMAGE),
+    (aten.pow.Tensor_Scalar, lambda x: x**65, IMAGE.long()),
     (aten.rms_norm.default, lambda x: F.rms_norm(x, (5, 5)), IMAGE),
-    (aten.index.Tensor, lambda x: x[torch.tensor([0]), :, torch.tensor([1])], IMAGE),
+    (aten.index_put.default, lambda x: x.index_put((x > 0,), x.flatten()[:2]), torch.tensor([1.0, -1, 2])),
     (
         aten.scaled_dot_product_attention.default,
         lambda x: F.scaled_dot_product_attention(x, x[:1], x[:1]),

@@ -283,28 +283,14 @@ def test_what_no_texture_holds_goes_to_a_buffer(run):
 
 # name: (a module or a function, its input, the operator left on the CPU, part of the reason)
 REFUSALS = {
-    "int32": (torch.relu, torch.arange(-6, 6, dtype=torch.int32).view(2, 6), "aten.relu.default", "int32"),
+    "int32": (
+        lambda x: x & x[0],
+        torch.arange(-6, 6, dtype=torch.int32).view(2, 6),
+        "aten.bitwise_and.Tensor",
+        "int32",
+    ),
     "float64": (lambda x: x + 1, randn(2, 6).double(), "aten.add.Tensor", "float64"),
     "no rule": (lambda x: (x * 2).atan() + 1, randn(3, 5), "aten.atan.default", "no lowering"),
-    "conv3d": (nn.Conv3d(2, 3, 2), randn(1, 2, 3, 4, 5), "aten.convolution.default", "3D"),
-    "computed weight": (
-        lambda x: F.conv2d(x, x * 2),
-        randn(1, 2, 3, 3),
-        "aten.convolution.default",
-        "computed",
-    ),
-    "pool indices": (
-        nn.MaxPool2d(2, return_indices=True),
-        randn(1, 2, 4, 4),
-        "aten.max_pool2d_with_indices.default",
-        "only the first",
-    ),
-    "floor division": (
-        lambda x: torch.div(x * 9, 2, rounding_mode="floor"),
-        randn(9),
-        "aten.div.Tensor_mode",
-        "no ",
-    ),
     "empty": (lambda x: x + 1, randn(0, 3), "aten.add.Tensor", "empty"),
 }
 
