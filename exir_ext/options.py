@@ -12,9 +12,9 @@ from ptekit.exir_ext.graph.operators import operator_name
 T = TypeVar("T")
 
 
-def option(default: T, parse: Callable[[Any], T], description: str) -> T:
+def option(default: T, parse: Callable[[Any], T], description: str, *, kw_only: bool = False) -> T:
     """Declares an option. `parse` takes a Python value or typed text, and raises ValueError on a bad one."""
-    return field(default=default, metadata={"parse": parse, "description": description})
+    return field(default=default, kw_only=kw_only, metadata={"parse": parse, "description": description})
 
 
 def boolean(value: Any) -> bool:
@@ -89,7 +89,7 @@ class Options:
         None, _unless_none(module_names), "if given, the only modules to delegate"
     )
     keep_small_partitions: bool = option(
-        False, boolean, "delegate even what is too small to pay for its transfers"
+        False, boolean, "delegate even what is too small to pay for its transfers", kw_only=True
     )
 
     @classmethod

@@ -6,7 +6,7 @@ import pathlib, torch
 from ptekit.tests.support import doors, models
 
 def forward(m, x):
-    y = m.block(x).flatten(2).cumsum(1)
+    y = m.block(x).flatten(2).atan()
     return m.head(y.mean(2) + m.steps.add_(1)).softmax(1), y.amax(1)
 
 nn = torch.nn

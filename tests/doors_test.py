@@ -43,7 +43,7 @@ def branching(m, x):
 # name: (a function that makes the model, its input, how many partitions it takes)
 PROGRAMS = {
     "network": (network, X, 1),
-    "diamond round the CPU": (lambda: Function(lambda x: (y := x.sin()).cumsum(1) + y.cos()), X, 2),
+    "diamond round the CPU": (lambda: Function(lambda x: (y := x.sin()).atan() + y.cos()), X, 2),
     "parallel branches": (lambda: Function(lambda x: (x.sin().atan().cos(), x.exp().atan().tanh())), X, 2),
     "weight on both sides": (
         lambda: Function(lambda m, x: torch.atan2(x * m.w, m.w) + m.w, w=randn(6)),
@@ -131,7 +131,6 @@ def test_preprocess_on_an_edge_program():
     ("model", "specs", "message"),
     [
         (Function(torch.atan), [], "cannot lower aten.atan.default .*no lowering"),
-        (Function(lambda m, x: m.total.add_(x), total=X * 2), [], "cannot hold state"),
         (nn.ReLU(), [CompileSpec("exact_glue", b"\1")], "unknown option 'exact_glue'"),
     ],
 )
@@ -183,9 +182,9 @@ def test_a_listed_module_that_does_not_exist_is_pointed_out():
 def test_a_refusal_names_the_module_and_the_line(door):
     class Scan(nn.Module):
         def forward(self, x):
-            return x.cumsum(1)
+            return x.atan()
 
     (refused,) = door(export(nn.Sequential(nn.ReLU(), Scan()), X))[1].cpu_operators
-    assert (refused.operator, refused.module) == ("aten.cumsum.default", "1")
+    assert (refused.operator, refused.module) == ("aten.atan.default", "1")
     assert "doors_test.py" in refused.source
-    assert refused.source.endswith("return x.cumsum(1)")
+    assert refused.source.endswith("return x.atan()")

@@ -291,7 +291,7 @@ def test_faults_of_cpu_kernels_are_avoided(name, door):
 def test_what_cannot_be_avoided_is_reported_or_refused():
     (found,) = by_lower(export(Function(lambda x: x**x), WHOLE))[1].approximations
     assert "whole powers" in found.description and found.source
-    (found,) = by_to_backend(export(Function(torch.sum), WHOLE))[1].approximations
+    (found,) = by_to_backend(export(Function(torch.sum), WHOLE), **ON_THE_CPU)[1].approximations
     assert "2**24" in found.description
     with pytest.raises(ptekit.PtekitError, match=r"nonzero.*ptekit\.lower"):
         by_to_backend(export(Function(torch.nonzero), WHOLE))
@@ -388,7 +388,7 @@ def channels_last(x):
 IMAGE = randn(1, 3, 5, 5)
 LAYOUTS = {
     "weights": lambda: (
-        seeded(nn.Sequential(nn.Conv2d(3, 4, 3), Function(lambda x: x.cumsum(1)))).to(
+        seeded(nn.Sequential(nn.Conv2d(3, 4, 3), Function(lambda x: x.atan()))).to(
             memory_format=torch.channels_last
         ),
         IMAGE,
@@ -417,7 +417,7 @@ def test_to_backend_refuses_strides_that_a_kernel_would(name):
 
 
 def test_a_channels_last_input_that_meets_a_contiguous_one_on_the_cpu():
-    model, inputs = Function(lambda x, y: (x.sin() + y).cumsum(1)), [channels_last(IMAGE), IMAGE * 2]
+    model, inputs = Function(lambda x, y: (x.sin() + y).atan()), [channels_last(IMAGE), IMAGE * 2]
     assert_matches_eager(real_runtime, by_lower(export(model, *inputs), **ON_THE_CPU)[0], model, inputs)
 
 

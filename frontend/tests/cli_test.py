@@ -30,7 +30,7 @@ import torch
 
 class Net(torch.nn.Module):
     def forward(self, x):
-        return torch.nn.functional.gelu(x).cumsum(0)
+        return torch.nn.functional.gelu(x).atan()
 
 class Branchy(torch.nn.Module):
     def forward(self, x):
@@ -88,8 +88,8 @@ def test_export_prints_a_summary_and_nothing_else(folder):
     lines = result.stdout.splitlines()
     assert lines[:3] == ["wrote net.pte", "partitions      1 (vulkan, 1 operator)", "CPU operators   1"]
     assert lines[3:5] == [
-        "  1 x aten.cumsum.default: only running sums of whole numbers are lowered",
-        f"      at {folder.resolve()}/models.py:7: return torch.nn.functional.gelu(x).cumsum(0)",
+        "  1 x aten.atan.default: the Vulkan backend has no lowering for it",
+        f"      at {folder.resolve()}/models.py:7: return torch.nn.functional.gelu(x).atan()",
     ]
     assert [line.split()[0] for line in lines[5:] if not line.startswith(" ")] == [
         "approximations",
@@ -255,8 +255,8 @@ def test_explain_shows_partitions_boundaries_and_every_place(folder, monkeypatch
         "  vulkan in forward: 1 operator, 32 bytes in, 32 bytes out",
         "      1 x aten.gelu.default",
         "CPU operators   2",
-        "  2 x aten.cumsum.default: only running sums of whole numbers are lowered",
-        f"      at {folder.resolve()}/models.py:7: return torch.nn.functional.gelu(x).cumsum(0)",
+        "  2 x aten.atan.default: the Vulkan backend has no lowering for it",
+        f"      at {folder.resolve()}/models.py:7: return torch.nn.functional.gelu(x).atan()",
         "        in 1, 2",
         "approximations  none",
     ]
@@ -278,7 +278,7 @@ def test_explain_says_why_an_export_would_fail(folder):
 @pytest.mark.parametrize("command", [["explain"], ["export", "-o", "a.pte"]])
 def test_require_full(folder, command):
     result = ptekit(*command, "models.py:net", "--require-full")
-    assert result.exit_code == 1 and "1 operator would stay on the CPU, first aten.cumsum" in result.stderr
+    assert result.exit_code == 1 and "1 operator would stay on the CPU, first aten.atan" in result.stderr
     assert not Path("a.pte").exists()
     assert ptekit(*command, "torchvision:squeezenet1_1", "--random-weights", "--require-full").exit_code == 0
 

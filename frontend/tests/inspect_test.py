@@ -34,7 +34,7 @@ def network():
         nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5))
     )
     return Function(
-        lambda m, x: m.layers(x).cumsum(1).sin() + m.total.add_(1), layers=layers, total=torch.ones(5)
+        lambda m, x: m.layers(x).atan().sin() + m.total.add_(1), layers=layers, total=torch.ones(5)
     )
 
 
@@ -60,7 +60,7 @@ def test_a_vulkan_program(folder):
     assert method["inputs"] == [
         {"type": "float32", "shape": [1, 3, 8, 8], "is_dynamic": True, "device": "cpu"}
     ]
-    assert method["cpu_operators"] == {"aten::cumsum.out": 1, "aten::copy_": 1}
+    assert method["cpu_operators"] == {"aten::atan.out": 1, "aten::copy_": 1}
     facts = method["delegates"][0]["facts"]
     assert facts["calls"][0]["name"] == "et_vk.conv_with_clamp.default"
     assert facts["calls"][0]["result"].startswith("float32[1, 8, 6, 6] channels-packed texture")

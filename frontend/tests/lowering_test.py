@@ -65,7 +65,7 @@ def test_the_simulator_and_the_wheels_runtime_agree_on_the_cpu(function, run):
 
 @pytest.mark.parametrize(
     ("function", "operator"),
-    [(lambda x: x.sort().values, "aten.sort.default"), (mystery, "ptekit_test.mystery")],
+    [(torch.lgamma, "aten.lgamma.default"), (mystery, "ptekit_test.mystery")],
 )
 def test_an_operator_without_a_kernel_fails_at_export(function, operator):
     with pytest.raises(ptekit.PtekitError, match=rf"no CPU kernel for them:\n  {operator}.*\.py:\d+"):

@@ -26,7 +26,8 @@ from ptekit.tests.support.processes import python
 from ptekit.tests.support.real_runtime import RealRuntime
 
 NAME = os.environ.get("PTEKIT_CONFORMANCE_BACKEND")
-BACKENDS = [load_backend(name) for name in ([NAME] if NAME else backend_names())]
+# One that wraps a backend of ExecuTorch's has no partitioner of its own for the standard flow.
+BACKENDS = [each for each in map(load_backend, [NAME] if NAME else backend_names()) if NAME or not each.wraps]
 pytestmark = pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 
 X = randn(1, 3, 6, 6)

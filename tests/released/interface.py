@@ -82,7 +82,7 @@ def options():
 
 def json_keys():
     model, inputs = models.counter()
-    lowered = ptekit.lower(model, inputs, options={"force_fp16": True})
+    lowered = ptekit.lower(model, inputs, options={"force_fp16": True, "operator_blocklist": "aten.cumsum"})
     with tempfile.TemporaryDirectory() as scratch:
         (path,) = lowered.save(Path(scratch, "m.pte"))
         results = {

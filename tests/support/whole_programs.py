@@ -49,7 +49,15 @@ _FLOAT_WRITES = [
     "{f}[0].zero_()",
     "{f}.index_copy_(0, self.place, {f}[:1] + 1)",
 ]
-_RESULTS = ["{f}", "{f}", "{i}", "{f}.view(4, 3)", "{i}.sum(0)", "rows * {f}[0]", "({i} > 0).nonzero()"]
+_RESULTS = [
+    "{f}",
+    "{f}",
+    "{i}",
+    "{f}.view(4, 3)",
+    "({i} // 4).sum(0)",
+    "rows * {f}[0]",
+    "({i} > 0).nonzero()",
+]
 _SIGNATURES = {
     "x, y, n, rows": lambda x, y, n, rows: ((x, y, n, rows), {}),
     "x, rows, *, n, y": lambda x, y, n, rows: ((x, rows), {"y": y, "n": n}),

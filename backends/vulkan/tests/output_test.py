@@ -70,14 +70,14 @@ def test_a_chain_needs_two_allocations():
 
 
 def test_equal_weights_are_stored_once_across_partitions_and_methods():
-    model = Function(lambda m, x: m.linear(m.linear(x).cumsum(0)), linear=nn.Linear(256, 256, bias=False))
+    model = Function(lambda m, x: m.linear(m.linear(x).atan()), linear=nn.Linear(256, 256, bias=False))
     lowered = ptekit.lower({"one": export(model, randn(1, 256)), "two": export(model, randn(2, 256))})
     assert len(lowered.report.partitions) == 4
     assert len(lowered.buffer) < 1.1 * 256 * 256 * 4
 
 
 def test_each_call_maps_to_the_debug_handles_of_its_operators():
-    lowered = ptekit.lower(Function(lambda m, x: m.block(x).cumsum(0), block=BLOCK), (X,))
+    lowered = ptekit.lower(Function(lambda m, x: m.block(x).atan(), block=BLOCK), (X,))
     (graph,) = vulkan_graphs(lowered.buffer)
     (delegate,) = lowered.delegate_map["forward"].values()
     handles = {call.name: delegate["delegate_map"][index] for index, call in enumerate(graph.calls)}

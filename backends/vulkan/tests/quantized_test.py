@@ -164,7 +164,7 @@ def test_a_layer_on_the_cpu_keeps_its_small_weight(modules, scheme, run):
 @on_each_runner
 def test_a_small_weight_goes_with_its_layer_into_a_later_partition(run):
     model = Function(
-        lambda m, x: m.b(m.a(x).cumsum(1)), a=seeded(nn.Linear(64, 64)), b=seeded(nn.Linear(64, 64), 1)
+        lambda m, x: m.b(m.a(x).atan()), a=seeded(nn.Linear(64, 64)), b=seeded(nn.Linear(64, 64), 1)
     )
     lowered, expected = lower_quantized(model, (x := randn(2, 64),), quantize="int4")
     assert [each.bytes_in for each in lowered.report.partitions] == [x.nbytes] * 2

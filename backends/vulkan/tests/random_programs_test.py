@@ -22,5 +22,5 @@ def test_random_program(seed, run):
     door = DOORS[seed % 10] if seed % 10 < len(DOORS) else by_lower
     buffer, report = door(case.program, **case.options)
     # Running sums are the one step that has nothing for the GPU.
-    assert report.partitions or {each.operator for each in report.cpu_operators} == {"aten.cumsum.default"}
+    assert report.partitions
     assert_matches_eager(run, buffer, case.model, *case.calls, tolerance=1e-4)
