@@ -47,7 +47,7 @@ pte_fixtures = rule(
 def _pte_export_impl(ctx):
     outs = [out for out in (ctx.outputs.out, ctx.outputs.weights, ctx.outputs.samples) if out]
     arguments = ["export", "%s:%s" % (ctx.file.src.path, ctx.attr.function), "-o", ctx.outputs.out.path]
-    arguments += ["--backend=" + name for name in ctx.attr.backends] + ["--io", ctx.attr.io]
+    arguments += ["--backend=" + name for name in ctx.attr.backend] + ["--io", ctx.attr.io]
     arguments += ["--option=%s=%s" % option for option in ctx.attr.options.items()]
     arguments += ["--samples", ctx.outputs.samples.path] if ctx.outputs.samples else []
     arguments += ["--yaml=" + file.path for file in ctx.files.kernel_yaml]
@@ -57,7 +57,7 @@ def _pte_export_impl(ctx):
 _pte_export = rule(
     _pte_export_impl,
     attrs = {
-        "backends": attr.string_list(mandatory = True, allow_empty = False),
+        "backend": attr.string_list(mandatory = True, allow_empty = False),
         "data": attr.label_list(allow_files = True),
         "function": attr.string(mandatory = True),
         "io": attr.string(default = "host", values = ["host", "device"]),
@@ -89,4 +89,4 @@ def pte_export(name, model, backend, out = None, has_weights_file = False, **kwa
     out = out or name + ".pte"
     weights = out.removesuffix(".pte") + ".ptd" if has_weights_file else None
     backends = backend if type(backend) == "list" else [backend]
-    _pte_export(name = name, src = src, function = function, backends = backends, out = out, weights = weights, **kwargs)
+    _pte_export(name = name, src = src, function = function, backend = backends, out = out, weights = weights, **kwargs)
