@@ -97,14 +97,14 @@ def main() -> None:
             if not re.fullmatch(settings.only, name):
                 continue
             try:
-                subject = built(zoo, name)
+                program, x, expected = built(zoo, name)
             except Exception as error:
                 outcome, causes = (
                     "left out: PyTorch cannot build, run or export it",
                     [first_line(error)[:100]],
                 )
             else:
-                outcome, causes = outcome_of(*subject, runs=not settings.no_run)
+                outcome, causes = outcome_of(program, x, expected, runs=not settings.no_run)
                 for cause in causes:
                     blocked[cause].append(name)
             counts[zoo, outcome] += 1

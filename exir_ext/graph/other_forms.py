@@ -19,11 +19,11 @@ _MOST_PIECES = 400
 
 def other_form(node: Node) -> GraphModule | None:
     """In ATen's operators, and with the same dtypes. None if there is none for these arguments."""
-    op = aten_op(node)
+    op: Any = aten_op(node)
     form = FORMS.get(op) or reference_decompositions().get(op)
     if (
         form is None
-        or node.target is not op
+        or op is not node.target
         or depends_on_data(node)
         or torch.Tag.nondeterministic_seeded in op.tags
     ):

@@ -34,7 +34,9 @@ def network():
         nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5))
     )
     return Function(
-        lambda m, x: m.layers(x).atan().sin() + m.total.add_(1), layers=layers, total=torch.ones(5)
+        lambda m, x: (m.layers(x).atan() * m.total).sin() + m.total.add_(1),
+        layers=layers,
+        total=torch.ones(5),
     )
 
 

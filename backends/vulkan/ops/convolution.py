@@ -156,7 +156,7 @@ def _convolve_volume(graph: Builder, x: Operand, conv: Filter) -> Operand:
     sources = _slices_under(conv, bound(depth))
     count, taps = sources.shape
     planes = view(graph, x, (batch * channels, depth, height, width))
-    if (sources == depth).any():
+    if (sources == bound(depth)).any():
         planes = pad(graph, planes, [0, 0, 0, 0, 0, 1])
     picked = view(
         graph,
