@@ -21,12 +21,8 @@ def other_form(node: Node) -> GraphModule | None:
     """In ATen's operators, and with the same dtypes. None if there is none for these arguments."""
     op: Any = aten_op(node)
     form = FORMS.get(op) or reference_decompositions().get(op)
-    if (
-        form is None
-        or op is not node.target
-        or depends_on_data(node)
-        or torch.Tag.nondeterministic_seeded in op.tags
-    ):
+    is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    if form is None or op is not node.target or depends_on_data(node) or is_random:
         return None
     # A form need not hold for every argument, and says so in any way.
     with suppress(Exception):
