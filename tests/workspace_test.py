@@ -65,11 +65,11 @@ def test_another_user_takes_fixtures_and_test_results_from_the_cache(workspace, 
     # A new output base is what `bazel clean` leaves.
     fixtures, runners = build_fixtures(root, bazel)
     assert fixtures == built_for_this_test
-    assert len(runners) == 4
+    assert len(runners) == 5
     assert all(runner.endswith("sandbox") for runner in runners)
     assert "(cached)" not in bazel("test", A_QUICK_TEST).stdout
     with checkout(tmp_path, shared_cache) as (root, bazel):
-        assert build_fixtures(root, bazel) == (fixtures, ["disk cache hit"] * 4)
+        assert build_fixtures(root, bazel) == (fixtures, ["disk cache hit"] * 5)
         assert "(cached) PASSED" in bazel("test", A_QUICK_TEST).stdout
 
 
