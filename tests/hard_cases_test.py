@@ -388,7 +388,7 @@ def channels_last(x):
 IMAGE = randn(1, 3, 5, 5)
 LAYOUTS = {
     "weights": lambda: (
-        seeded(nn.Sequential(nn.Conv2d(3, 4, 3), Function(lambda x: x.atan()))).to(
+        seeded(nn.Sequential(nn.Conv2d(3, 4, 3), Function(lambda x: x.cumsum(1)))).to(
             memory_format=torch.channels_last
         ),
         IMAGE,

@@ -144,7 +144,9 @@ class Judge:
                     program.graph,
                     plan.verdicts | {node: islands[node] for node in islands if node in plan.verdicts},
                 )
-        state, transfers = divide_state(program, plan.partitions, self.backend, self.options)
+        state, transfers = divide_state(
+            program, plan.partitions, self.backend, self.options, is_standard_flow=not may_edit
+        )
         held = frozenset({*state, *self.constants_held(program)})
         return Plan(plan.verdicts, plan.steps, state, held, transfers if self.device.is_host else ())
 

@@ -14,7 +14,12 @@ from ptekit.exir_ext.options import Options
 
 
 def divide_state(
-    program: ExportedProgram, partitions: list[list[Node]], backend: Backend, options: Options
+    program: ExportedProgram,
+    partitions: list[list[Node]],
+    backend: Backend,
+    options: Options,
+    *,
+    is_standard_flow: bool,
 ) -> tuple[dict[Node, Node], tuple[Transfer, ...]]:
     """The buffers that are held, each with its next value, and each crossing of the others."""
     if not backend.holds_state:
@@ -23,11 +28,12 @@ def divide_state(
     changes, specs = updates(program), programs.input_specs(program)
     results = Counter(programs.outputs(program.graph)) - Counter(changes.values())
     # A delegate that yields nothing else would be taken for dead code.
-    productive = {
-        home
+    leaving = {
+        node
         for node, home in homes.items()
         if node in results or any(user.op != "output" and homes.get(user) != home for user in node.users)
     }
+    productive = {homes[node] for node in leaving}
 
     def obstacle(buffer: Node, value: Node) -> str | None:
         if outside := [node for node in (*buffer.users, value) if node not in homes]:
@@ -36,6 +42,8 @@ def divide_state(
             return "several partitions use it"
         if homes[value] not in productive:
             return "its partition gives no result"
+        if is_standard_flow and value in leaving:
+            return "its new value is read outside the partition, which only ptekit.lower can arrange"
         return backend.reason_not_to_hold(buffer, options)
 
     held, transfers = {}, list[Transfer]()

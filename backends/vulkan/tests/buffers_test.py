@@ -253,3 +253,12 @@ def test_state_that_cannot_stay_is_listed_with_its_bytes(run):
         result.report
     )
     assert_matches_eager(run, result.buffer, model, (x,), (x,), (x,))
+
+
+@on_each_runner
+@through_each_door
+@pytest.mark.parametrize("read", [lambda x: x.atan() * 2, lambda x: x], ids=["by the CPU", "as an output"])
+def test_state_whose_new_value_leaves_its_partition(read, door, run):
+    model = Function(lambda m, x: (read(m.total.add_(x.sin())), x.cos()), total=randn(6))
+    buffer, _ = door(export(model, randn(6)), keep_small_partitions=True)
+    assert_matches_eager(run, buffer, model, *([randn(6, seed=seed)] for seed in range(3)))
