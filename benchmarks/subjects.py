@@ -9,7 +9,7 @@ from ptekit.frontend.input_specs import InputSpec
 from ptekit.frontend.models import load_model
 
 Subject = tuple[torch.nn.Module, tuple[Any, ...]]
-IMAGE_MODELS = ("resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "convnext_tiny")
+IMAGE_MODELS = ("resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "convnext_tiny", "shufflenet_v2_x1_0")
 TOKENS = InputSpec((1, 32), torch.int64)
 
 
@@ -41,6 +41,7 @@ _OTHERS: dict[str, Callable[[], Subject]] = {
     "all-MiniLM-L6-v2": lambda: _from_hub("hf:sentence-transformers/all-MiniLM-L6-v2"),
     # Stock cannot export it without a mask.
     "distilgpt2": lambda: _from_hub("hf:distilbert/distilgpt2", TOKENS, TOKENS),
+    "dinov2-small": lambda: _from_hub("hf:facebook/dinov2-small"),
     "whisper-tiny": lambda: (_WhisperEncoder().eval(), (torch.randn(1, 80, 3000),)),
 }
 NAMES = (*IMAGE_MODELS, *_OTHERS)

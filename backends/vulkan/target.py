@@ -72,6 +72,8 @@ class Target:
     buffer_rank: int = 8
     # Starting a shader costs about as much as copying this many elements.
     dispatch_cost: int = 4096
+    # An Adreno 840 does 450 billion multiplications a second, and reads 44 GB.
+    operations_per_byte: int = 10
     # Used wherever a kernel allows one of them.
     preferred_layouts: frozenset[Layout] = frozenset(Layout)
 
@@ -126,6 +128,7 @@ class Target:
             texture_rank=min(self.texture_rank, other.texture_rank),
             buffer_rank=min(self.buffer_rank, other.buffer_rank),
             dispatch_cost=max(self.dispatch_cost, other.dispatch_cost),
+            operations_per_byte=min(self.operations_per_byte, other.operations_per_byte),
             preferred_layouts=self.preferred_layouts & other.preferred_layouts or frozenset(Layout),
         )
 

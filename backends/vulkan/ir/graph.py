@@ -1,6 +1,6 @@
 """Calls, what each reads and writes, and what follows from that."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,6 +76,13 @@ def prerequisites(graph: Graph) -> dict[Call, list[Call]]:
         for read in call.reads():
             readers[read].append(call)
     return earlier
+
+
+def tied_weights(graph: Graph) -> set[tuple[str, tuple[int, ...]]]:
+    """The name and shape of each that several calls read."""
+    weights = (arg for call in graph.calls for arg in call.args.values() if isinstance(arg, Weight))
+    uses = Counter((weight.name, weight.shape) for weight in weights if weight.name)
+    return {key for key, count in uses.items() if count > 1}
 
 
 def identity(value: Any) -> Any:

@@ -83,6 +83,12 @@ class Kernel:
     faults_on_other_layouts: bool = False
     # Whether each element of its result follows from those at the same place in its operands, broadcast.
     is_pointwise: bool = False
+    # Whether it only moves elements.
+    is_copy: bool = False
+    # Whether it reads no more of an operand than it writes.
+    selects: bool = False
+    # Whether it reads its input again for every few outputs, so that its arithmetic sets its pace.
+    rereads: bool = False
     padding: Padding = Padding.ANYTHING
     # The parameter whose padding it multiplies by zero.
     reads_padding_of: str | None = None
@@ -95,6 +101,8 @@ class Kernel:
     scratch: Callable[..., int] = lambda **_: 0
     # For each element that it writes: multiplications, or else elements read.
     work: Callable[..., int] = lambda **_: 1
+    # The shaders that it starts.
+    dispatches: Callable[..., int] = lambda **_: 1
     # The arguments that `reference` is to get in place of weights which it would decode on every call.
     decoded: Callable[..., Arguments] | None = None
     # Words for what its shaders tell apart, besides dtypes and layouts. See `ledger.py`.
@@ -192,10 +200,14 @@ class Kernel:
         }
         return [option for option, excess in excesses.items() if excess == min(excesses.values())]
 
+    def operations(self, args: Arguments, results: Sequence[Shaped]) -> int:
+        """Multiplications, or else elements read."""
+        written = results[0] if results else next(self.data(args))
+        return math.prod(written.bounds) * self.work(**args)
+
     def cost(self, args: Arguments, results: Sequence[Shaped], target: Target) -> int:
         """An estimate, in units of one element copied."""
-        written = results[0] if results else next(self.data(args))
-        return target.dispatch_cost + math.prod(written.bounds) * self.work(**args)
+        return target.dispatch_cost + self.operations(args, results)
 
     def _require_count(self, count: int) -> None:
         if count != len(self.parameters):

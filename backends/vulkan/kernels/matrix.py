@@ -71,6 +71,7 @@ def _linear_needs(x: Operand, weight: Weight, result: Tensor, written: Layout, *
     layouts=lambda x, **_: (Layout.WIDTH, *buffer_for_sums(x)),
     padding=Padding.FINITE,
     reads_padding_of="x",
+    rereads=True,
     precision=Precision.RESCALES,
     needs=_linear_needs,
     work=lambda x, **_: x.bounds[-1],
@@ -142,6 +143,7 @@ def _attend(
     precision=Precision.RESCALES,
     needs=lambda query, key, **_: [to_store(_scores(query, key), Layout.WIDTH)],
     scratch=_scores_and_their_softmax,
+    dispatches=lambda **_: 3,
     work=lambda key, **_: 2 * bound(key.size(-2)),
     variant=lambda query, **_: words(heads_that_split_texels=bound(query.size(-1)) % 4),
 )

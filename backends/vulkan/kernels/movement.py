@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import product as pairs_of
 
 import torch
@@ -13,10 +14,10 @@ from ptekit.backends.vulkan.kernels.kernel import (
     NUMBERS,
     Option,
     Padding,
-    kernel,
     require_axis,
     words,
 )
+from ptekit.backends.vulkan.kernels.kernel import kernel as any_kernel
 from ptekit.backends.vulkan.kernels.parameter import (
     BOOL,
     INDICES,
@@ -41,12 +42,14 @@ COPY = "aten.clone.default"
 VIEW = "aten.view_copy.default"
 PERMUTE = "aten.permute_copy.default"
 SLICE = "aten.slice_copy.Tensor"
+SPLIT = "aten.split_with_sizes_copy.default"
 CAT = "aten.cat.default"
 EXPAND = "aten.expand_copy.default"
 PAD = "aten.constant_pad_nd.default"
 GATHER = "aten.gather.default"
 EMBEDDING = "aten.embedding.default"
 
+kernel = partial(any_kernel, is_copy=True)
 _ANY_TO_ANY = [Option(*pair) for pair in pairs_of(Layout, Layout)]
 _WITHIN_STORAGE = [*(Option(*pair) for pair in pairs_of(TEXTURES, TEXTURES)), Layout.BUFFER]
 
@@ -108,6 +111,7 @@ def _slice_within(x: torch.Tensor, axis: int, start: int, end: int | None, step:
     aten.slice_copy.Tensor,
     {"x": TENSOR, "axis": INT, "start": SIZE, "end": optional(SIZE), "step": INT},
     reference=_slice_within,
+    selects=True,
     padding=Padding.FINITE,
     dtypes=ANY_DTYPE,
     variant=lambda step, **_: words(stepped=step != 1),
@@ -121,6 +125,22 @@ def slice_axis(x: Operand, axis: int, start: Size, end: Size | None, step: int) 
     # The runtime wraps an index that is out of range, where PyTorch clips it.
     require(step > 0 and 0 <= bound(first) < bound(last) <= bound(length), "a slice must lie within its axis")
     return (*x.shape[:axis], (last - first + step - 1) // step, *x.shape[axis + 1 :])
+
+
+@kernel(
+    aten.split_with_sizes_copy.default,
+    {"x": TENSOR, "sizes": INTS, "axis": INT},
+    layouts=[Layout.WIDTH],
+    reference=lambda x, sizes, axis: x.split(sizes, axis),
+    dispatches=lambda sizes, **_: len(sizes),
+)
+def split(x: Operand, sizes: list[int], axis: int) -> list[Shape]:
+    require_axis(x, axis)
+    require(x.is_static, "the runtime never resizes the parts")
+    require(
+        len(sizes) > 1 and min(sizes) > 0 and sum(sizes) == x.shape[axis], "the parts must cover the axis"
+    )
+    return [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
 
 
 def to_join(whole: Shaped, layout: Layout) -> Needs:
@@ -140,7 +160,13 @@ def _three_at_a_time(
     ]
 
 
-@kernel(aten.cat.default, {"parts": list_of(TENSOR), "axis": INT}, dtypes=NUMBERS, needs=_three_at_a_time)
+@kernel(
+    aten.cat.default,
+    {"parts": list_of(TENSOR), "axis": INT},
+    dtypes=NUMBERS,
+    needs=_three_at_a_time,
+    dispatches=lambda parts, **_: 2 * groups_for(len(parts), 3),
+)
 def cat(parts: list[Operand], axis: int) -> Shape:
     require(parts, "there is nothing to join")
     require_axis(parts[0], axis)
@@ -170,10 +196,11 @@ def pad(x: Operand, amounts: list[int], **_: float) -> Shape:
     return tuple(shape)
 
 
-@kernel(
+@any_kernel(
     aten.gather.default,
     {"x": TENSOR, "axis": INT, "indices": INDICES, "sparse_grad": BOOL},
     layouts=[Layout.BUFFER],
+    selects=True,
     dtypes=ANY_DTYPE,
 )
 def gather(x: Operand, axis: int, indices: Operand, **_: bool) -> Shape:
@@ -182,10 +209,11 @@ def gather(x: Operand, axis: int, indices: Operand, **_: bool) -> Shape:
     return indices.shape
 
 
-@kernel(
+@any_kernel(
     aten.embedding.default,
     {"table": WEIGHT, "indices": INDICES, "padding_index": INT, "scales_gradient": BOOL, "sparse": BOOL},
     layouts=[Layout.WIDTH, Layout.BUFFER],
+    selects=True,
     needs=lambda table, **_: [to_store(table, Layout.BUFFER, is_written=True)],
 )
 def embedding(table: Weight, indices: Operand, **_: object) -> Shape:

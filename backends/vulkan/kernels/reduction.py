@@ -24,6 +24,7 @@ from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape
 from ptekit.exir_ext.verdict import require
 
+LAYER_NORM = "aten.native_layer_norm.default"
 RMS_NORM = "et_vk.rms_norm.default"
 
 

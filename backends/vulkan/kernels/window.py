@@ -147,6 +147,7 @@ _FILTER = {
 _CONVOLVING = _ON_IMAGES | {
     "padding": Padding.FINITE,
     "reads_padding_of": "x",
+    "rereads": True,
     "precision": Precision.RESCALES,
     "needs": _convolution_needs,
     "work": lambda weight, transposed, **_: math.prod(weight.shape) // weight.shape[transposed],

@@ -3,6 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ptekit.backends.vulkan.economies.attention import attend_by_head
+from ptekit.backends.vulkan.economies.branches import merge_branches
+from ptekit.backends.vulkan.economies.channels import fold_channel_orders
+from ptekit.backends.vulkan.economies.detours import cancel_detours
+from ptekit.backends.vulkan.economies.narrowing import compute_only_what_is_read
+from ptekit.backends.vulkan.economies.norms import fold_norms_forwards
 from ptekit.backends.vulkan.ir import Graph
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.decoder import join_cache_calls, join_projections
@@ -28,6 +34,13 @@ class Pass:
 
 PASSES = (
     Pass("folded", fold_arithmetic),
+    Pass("norms", fold_norms_forwards, lambda options: not options.force_fp16),
+    Pass("channels", fold_channel_orders),
+    Pass("branches", merge_branches),
+    Pass("narrowed", compute_only_what_is_read),
+    Pass("detours", cancel_detours),
+    Pass("by-head", attend_by_head),
+    Pass("detours-again", cancel_detours),
     Pass("heads", split_after_permuting),
     Pass("projections", join_projections),
     Pass("masks", keep_masks_in_textures),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ptekit.backends.vulkan.ir import Call, Graph, State, Tensor, Weight
-from ptekit.backends.vulkan.ir.graph import drop_unused_calls
+from ptekit.backends.vulkan.ir.graph import drop_unused_calls, tied_weights
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.verdict import Refusal, require
@@ -15,8 +15,7 @@ class Context:
     def __init__(self, graph: Graph, target: Target) -> None:
         self._target = target
         self._reads = Counter([*(read for call in graph.calls for read in call.reads()), *graph.outputs])
-        weights = (arg for call in graph.calls for arg in call.args.values() if isinstance(arg, Weight))
-        self._uses = Counter((weight.name, weight.shape) for weight in weights if weight.name)
+        self._tied = tied_weights(graph)
         # The calls so far that would give the same result if they were made now.
         self._makers: dict[Any, Call] = {}
 
@@ -25,7 +24,7 @@ class Context:
 
     def is_tied(self, weight: Weight) -> bool:
         """Whether another call reads it too, so that a changed copy would be stored beside it."""
-        return self._uses[weight.name, weight.shape] > 1
+        return (weight.name, weight.shape) in self._tied
 
     def sole_maker(self, value: Any, *names: str) -> Call:
         """The call that made a value which has one reader. It must be one of `names`."""

@@ -12,7 +12,7 @@ from ptekit.backends.vulkan.ir.graph import drop_unused_calls, identity, substit
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.kernel import plain_sizes
 from ptekit.backends.vulkan.kernels.matrix import LINEAR
-from ptekit.backends.vulkan.kernels.movement import CAT, COPY, EMBEDDING, GATHER, SLICE
+from ptekit.backends.vulkan.kernels.movement import CAT, COPY, EMBEDDING, GATHER, SLICE, SPLIT
 from ptekit.backends.vulkan.kernels.state import ROTARY
 from ptekit.backends.vulkan.splitting.choice import Plan, Sizing
 from ptekit.backends.vulkan.splitting.cut import Cut
@@ -79,7 +79,7 @@ class _Splitter(Cutter):
         is_whole = not any(isinstance(read, Joined) for read in replace(call, args=args).reads())
         stays = is_whole and _fits(call, self.target) and not self._is_tied(call.name, args)
         self.debug_handles = call.debug_handles
-        if stays or call.written_state() or call.name == ROTARY:
+        if stays or call.written_state() or call.name in (ROTARY, SPLIT):
             self.adopt(replace(call, args={name: self.whole(arg) for name, arg in args.items()}))
         elif isinstance(old := call.results[0], SymInt):
             self.values[old] = self.at_run_time(size := args["x"].shape[args["axis"]])

@@ -1,0 +1,1 @@
+"""Rewrites of the typed graph that are kept only where they lower its price."""
