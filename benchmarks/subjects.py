@@ -9,7 +9,14 @@ from ptekit.frontend.input_specs import InputSpec
 from ptekit.frontend.models import load_model
 
 Subject = tuple[torch.nn.Module, tuple[Any, ...]]
-IMAGE_MODELS = ("resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "convnext_tiny", "shufflenet_v2_x1_0")
+IMAGE_MODELS = (
+    "resnet18",
+    "mobilenet_v2",
+    "mobilenet_v3_small",
+    "efficientnet_b0",
+    "convnext_tiny",
+    "shufflenet_v2_x1_0",
+)
 TOKENS = InputSpec((1, 32), torch.int64)
 
 

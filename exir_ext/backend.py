@@ -13,7 +13,7 @@ from torch.fx import Node
 from ptekit.exir_ext.encodings.layers import Layer
 from ptekit.exir_ext.encodings.packed import BITS
 from ptekit.exir_ext.options import Options, boolean, option
-from ptekit.exir_ext.payload_facts import PayloadCall, PayloadFacts
+from ptekit.exir_ext.payload_facts import DelegateEvent, PayloadCall, PayloadFacts
 from ptekit.exir_ext.preprocessor import Compiled, Preprocessor
 from ptekit.exir_ext.running import LoadingRunner, PayloadRunner, Runtime
 from ptekit.exir_ext.transforms import Transform
@@ -96,6 +96,8 @@ class Backend:
     crossing_cost: Callable[[int], int] | None = None
     # For a backend that is another's under a name. It then decides in place of `verdict`.
     wraps: Wrapped | None = None
+    # Takes an event's name. None for one that only spans others.
+    read_event: Callable[[str], DelegateEvent | None] = lambda _: None
 
     @property
     def options(self) -> type[Options]:

@@ -18,6 +18,36 @@ class PayloadCall:
     reads: Sequence[int] = ()
     # Of the activations that are alive while it runs.
     live_bytes: int = 0
+    # Its key in the delegate's map of debug handles, and in the runtime's profile.
+    identifier: int | None = None
+    # None where the backend cannot tell.
+    load: "Load | None" = None
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a call has to do, counted from its shapes. Each operand counts once."""
+
+    # Of activations, read and written.
+    moved_bytes: int = 0
+    # Written and read again inside the call, as attention's scores are.
+    scratch_bytes: int = 0
+    weight_bytes: int = 0
+    # Multiplications, or else elements read.
+    operations: int = 0
+    # Whether it only moves elements.
+    is_copy: bool = False
+
+
+@dataclass(frozen=True)
+class DelegateEvent:
+    """What a delegate's event in an ETDump stands for."""
+
+    # Of a `PayloadCall`. With no identifier, it is other work, such as uploading an input.
+    name: str
+    identifier: int | None = None
+    # Events of one call have the same.
+    group: int | None = None
 
 
 @dataclass(frozen=True)

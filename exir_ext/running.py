@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 FOLDER = "<folder>"
@@ -22,6 +23,35 @@ class LoadingRunner:
         self, payload: bytes, named_data: Mapping[str, Any], arguments: Sequence[Any]
     ) -> Sequence[Any]:
         return self.load(payload, named_data)(arguments)
+
+
+@dataclass(frozen=True)
+class Request:
+    """To the process that runs ExecuTorch."""
+
+    program: Path
+    data: Path | None = None
+    # Each a method's name, and its inputs.
+    calls: Sequence[tuple[str, Sequence[Any]]] = ()
+    # Whether the program stays loaded. If it is already, it is then used as it is, unless it `reloads`.
+    stays: bool = False
+    reloads: bool = False
+    # Whether the programs that have stayed do so still.
+    keeps_others: bool = False
+    # Whether it records events, if it is loaded now, and where to write those so far.
+    traces: bool = False
+    etdump: Path | None = None
+    returns_outputs: bool = True
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one call."""
+
+    outputs: list[Any]
+    seconds: float
+    # Spent on the program and the method, before a first call.
+    load_seconds: float
 
 
 @dataclass(frozen=True)

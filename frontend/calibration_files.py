@@ -1,7 +1,5 @@
 """Reads the FILE of `--calibrate`. None of its forms can run code."""
 
-import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 import torch
 
 from ptekit.exir_ext.errors import UsageError, first_line
-from ptekit.exir_ext.executorch_internals import tensors_in
+from ptekit.frontend.samples import read_samples
 
 
 def load_calibration(path: Path, *, may_be_text: bool = False) -> list[Any]:
@@ -47,11 +45,7 @@ def _saved_by_numpy(path: Path) -> list[Any]:
 
 
 def _samples(path: Path) -> list[Any]:
-    calls: dict[tuple[str, int], dict[int, torch.Tensor]] = defaultdict(dict)
-    for key, tensor in tensors_in(path.read_bytes()).items():
-        if found := re.fullmatch(r"(.*)/(\d+)/input/(\d+)", key):
-            calls[found[1], int(found[2])][int(found[3])] = tensor
-    return [tuple(inputs[at] for at in sorted(inputs)) for _, inputs in sorted(calls.items())]
+    return [tuple(inputs) for pairs in read_samples(path).values() for inputs, _ in pairs if inputs]
 
 
 _READERS: dict[str, Callable[[Path], Any]] = {

@@ -9,15 +9,18 @@ from typing import Any
 import torch
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.frontend.hub_cards import Card, timm_card, torchvision_card, transformers_card
 
-Loaded = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
+Loaded = tuple[torch.nn.Module, tuple[torch.Tensor, ...], Card]
 _FRAMES = 16
 
 
 def from_hub(hub: str, name: str, pretrained: bool, dtype: torch.dtype) -> Loaded:
     with loading(hub, name, pretrained) as library:
-        module, examples = HUBS[hub][1](library, name, pretrained, dtype)
-    return module.eval(), tuple(x.to(dtype) if x.is_floating_point() else x for x in examples)
+        module, examples, card = HUBS[hub][1](library, name, pretrained, dtype)
+    # Random weights know no classes.
+    card = card if pretrained else Card(card.preprocessing)
+    return module.eval(), tuple(x.to(dtype) if x.is_floating_point() else x for x in examples), card
 
 
 def library_of(hub: str) -> Any:
@@ -46,7 +49,7 @@ def loading(hub: str, name: str, pretrained: bool) -> Iterator[Any]:
 
 def _timm(timm: Any, name: str, pretrained: bool, dtype: torch.dtype) -> Loaded:
     module = timm.create_model(name, pretrained=pretrained)
-    return module.to(dtype), (torch.randn(1, *module.pretrained_cfg["input_size"]),)
+    return module.to(dtype), (torch.randn(1, *module.pretrained_cfg["input_size"]),), timm_card(timm, module)
 
 
 def _torchvision(torchvision: Any, name: str, pretrained: bool, dtype: torch.dtype) -> Loaded:
@@ -58,7 +61,7 @@ def _torchvision(torchvision: Any, name: str, pretrained: bool, dtype: torch.dty
     # Even with no weights of its own, a segmentation model would download those of its backbone.
     backbone = {"weights_backbone": None} if "weights_backbone" in inspect.signature(build).parameters else {}
     module = build(weights=weights if pretrained else None, **backbone)
-    return module.to(dtype), (torch.randn(1, 3, *frames, size, size),)
+    return module.to(dtype), (torch.randn(1, 3, *frames, size, size),), torchvision_card(weights)
 
 
 def _hugging_face(transformers: Any, name: str, pretrained: bool, dtype: torch.dtype) -> Loaded:
@@ -70,10 +73,11 @@ def _hugging_face(transformers: Any, name: str, pretrained: bool, dtype: torch.d
     model = built(kind, name, config, pretrained, dtype).eval()
     example = main_input(model)
     example = example.to(dtype) if example.is_floating_point() else example
+    card = transformers_card(transformers, name, model)
     if _needs_decoder_tokens(model, example):
         tokens = token_ids(getattr(config, "decoder", config), torch.empty(1, 8, dtype=torch.int64))
-        return FirstOutput(model, ("decoder_input_ids", "attention_mask")), (example, tokens)
-    return FirstOutput(model), (example,)
+        return FirstOutput(model, ("decoder_input_ids", "attention_mask")), (example, tokens), card
+    return FirstOutput(model), (example,), card
 
 
 def built(kind: Any, name: str, config: Any, pretrained: bool, dtype: torch.dtype) -> Any:

@@ -26,12 +26,13 @@ from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.cost import multiplications
 from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.preprocessor import Preprocessor
-from ptekit.exir_ext.program import trial_shapes
+from ptekit.exir_ext.program import origins, trial_shapes
 from ptekit.exir_ext.program.emit import emit
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.frontend.delegation import delegate_by_standard_flow, delegate_directly, make_functional
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.dumps import dumping_stages
+from ptekit.frontend.interface import images, signature
 from ptekit.frontend.lowered import Lowered
 from ptekit.frontend.method_checks import MethodChecks
 from ptekit.frontend.shrinking import shrink
@@ -90,7 +91,7 @@ class _Request:
             if self.recipe and prepared.record.is_self_calibrated
             else self.recipe,
             calibration=prepared.calibration,
-            records=prepared.record.as_named_data(),
+            records={**self.records, **prepared.record.as_named_data()},
             companions=source.tokenizer_files(),
         )
 
@@ -126,6 +127,8 @@ def lower(
     task: str | None = None,
     context: int | None = None,
     tokenizer: Any = None,
+    preprocessing: Mapping[str, Any] | None = None,
+    labels: Sequence[str] | None = None,
 ) -> Lowered:
     """Lowers a model to an ExecuTorch program. The model and its weights are left as they are.
 
@@ -147,6 +150,8 @@ def lower(
         task: what a transformers model is to do, such as "text-generation".
         context: with a task, the most tokens that the program holds.
         tokenizer: with a task, a transformers tokenizer, its name or its folder. By default, the model's.
+        preprocessing: how `ptekit run` prepares a photo: `mean`, `std`, `crop` and `interpolation`.
+        labels: the names of the classes, for `ptekit run`.
     """
     recipe, options = Recipe.take_from(quantize, options)
     report, stages = Report(), _stages(backend, options)
@@ -167,6 +172,7 @@ def lower(
             constant_methods=constant_methods,
             recipe=recipe,
             calibration=calibration,
+            records=images.as_named_data(preprocessing, labels),
         ).for_task(task, context, tokenizer, report.warnings)
         program = _run(request, stages, report)
     if require_full:
@@ -238,6 +244,7 @@ def _run(
     with _failures_explained():
         records = {**request.records, **trial_shapes.as_named_data(methods)}
         functional = make_functional(methods)
+        records |= signature.as_named_data(methods, functional)
         checks = MethodChecks(functional, [judge.options for judge in judges])
         report.warnings += checks.warnings
         records |= shrink(functional, judges, request.recipe, request.calibration, report)
@@ -249,7 +256,9 @@ def _run(
         if are_all_ours and not judges[-1].backend.wraps:
             report.warnings += _advice_on_heavy_work(edge)
         announce("emitting the program")
-        program = emit(edge, request.constant_methods, request.io, kernels, records)
+        program = emit(
+            edge, request.constant_methods, request.io, kernels, records | origins.as_named_data(edge)
+        )
     if request.io == "device":
         report.warnings += _left_on_the_host(program)
     return program

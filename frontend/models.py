@@ -15,6 +15,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.frontend.hub_cards import Card
 from ptekit.frontend.hubs import HUBS, FirstOutput, from_hub, token_ids
 from ptekit.frontend.input_specs import InputSpec, dynamic_shapes
 from ptekit.frontend.tasks.source import Source
@@ -30,6 +31,7 @@ class Model:
     source: torch.nn.Module | ExportedProgram | Source
     example_inputs: Any = None
     dynamic_shapes: Any = None
+    card: Card = Card()  # noqa: RUF009
 
     def run_example(self) -> tuple[Any, Any]:
         """The example inputs and eager's outputs for them."""
@@ -46,7 +48,8 @@ def load_model(
     prefix, _, rest = name.partition(":")
     file, _, function = name.rpartition(":")
     if prefix in HUBS and rest:
-        model = Model(*from_hub(prefix, rest, pretrained, dtype or torch.float32))
+        module, own, card = from_hub(prefix, rest, pretrained, dtype or torch.float32)
+        model = Model(module, own, card=card)
     elif dtype or not pretrained:
         raise UsageError(
             f"{'--dtype' if dtype else '--random-weights'} is for timm:, torchvision: and hf: models"
@@ -67,7 +70,7 @@ def load_model(
     examples = tuple(spec.example(seed) for seed, spec in enumerate(inputs))
     if examples and isinstance(model.source, FirstOutput) and not examples[0].is_floating_point():
         examples = (token_ids(model.source.model.config, examples[0]), *examples[1:])
-    return Model(model.source, examples, dynamic_shapes(inputs, examples)) if inputs else model
+    return Model(model.source, examples, dynamic_shapes(inputs, examples), model.card) if inputs else model
 
 
 def _from_archive(path: Path) -> Model:

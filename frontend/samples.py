@@ -1,6 +1,7 @@
 """Stores calls of a program, inputs and expected outputs, in a form that C++ tests can read."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.executorch_internals import tensor_file
+from ptekit.exir_ext.errors import UsageError, first_line
+from ptekit.exir_ext.executorch_internals import tensor_file, tensors_in
 from ptekit.frontend.files import write_atomically
 
 
@@ -20,6 +21,20 @@ def save_samples(path: str | os.PathLike[str], calls: Mapping[str, Sequence[tupl
     """
     write_atomically(Path(path), samples_file(calls))
     return Path(path)
+
+
+def read_samples(path: Path) -> dict[str, list[tuple[list[torch.Tensor], list[torch.Tensor]]]]:
+    """The reverse of `save_samples`, with flat lists."""
+    try:
+        tensors = tensors_in(path.read_bytes())
+    except Exception as error:
+        raise UsageError(f"cannot read {path} as a samples file: {first_line(error)}") from error
+    matches = filter(None, (re.fullmatch(r"(.*)/(\d+)/(input|output)/(\d+)", key) for key in tensors))
+    calls: dict[str, dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]]] = {}
+    for found in sorted(matches, key=lambda found: (found[1], int(found[2]), int(found[4]))):
+        pair = calls.setdefault(found[1], {}).setdefault(found[2], ([], []))
+        pair[found[3] == "output"].append(tensors[found[0]])
+    return {method: list(pairs.values()) for method, pairs in calls.items()}
 
 
 def samples_file(calls: Mapping[str, Sequence[tuple[Any, Any]]]) -> bytes:

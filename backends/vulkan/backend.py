@@ -18,6 +18,7 @@ from ptekit.backends.vulkan.ops.state import reason_not_to_hold
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes import PASSES
 from ptekit.backends.vulkan.payload.describe import describe, misfits
+from ptekit.backends.vulkan.payload.events import read_event
 from ptekit.backends.vulkan.payload.serialize import serialize
 from ptekit.backends.vulkan.payload.wire import ALIGNMENT
 from ptekit.backends.vulkan.reference import run_payload
@@ -138,6 +139,7 @@ BACKEND = Backend(
     shares_state=False,
     takes_other_forms=True,
     crossing_cost=crossing_cost,
+    read_event=read_event,
 )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -100,18 +101,21 @@ def module_path(node: Node) -> str:
     return modules(node)[-1][0] if modules(node) else ""
 
 
+@cache
 def is_in_pytorch(file: str) -> bool:
     return Path(file).is_relative_to(_TORCH_FOLDER)
 
 
-def source_line(node: Node) -> str:
-    """`file:line: code` of the innermost frame that is the model's own rather than PyTorch's."""
+def source_frame(node: Node) -> re.Match[str] | None:
+    """The `file`, `line` and `code` of the innermost frame that is the model's own rather than PyTorch's."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
     own = [frame for frame in frames if not is_in_pytorch(frame["file"])]
-    if not frames:
-        return ""
-    frame = (own or frames)[-1]
-    return f"{frame['file']}:{frame['line']}: {frame['code'] or ''}".rstrip(": ")
+    return (own or frames)[-1] if frames else None
+
+
+def source_line(node: Node) -> str:
+    frame = source_frame(node)
+    return f"{frame['file']}:{frame['line']}: {frame['code'] or ''}".rstrip(": ") if frame else ""
 
 
 def describe(node: Node) -> str:

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.exir_ext.running import FOLDER, Runtime
+from ptekit.exir_ext.running import FOLDER, Outcome, Request, Runtime
 
 # A method's name, and its inputs.
 Call = tuple[str, Sequence[Any]]
@@ -45,35 +45,46 @@ class RuntimeProcess:
 
     def run(self, program: Path, calls: Sequence[Call], data: Path | None = None) -> list[list[Any]]:
         """The outputs of each call, in order, on one loaded program. `data` is its `.ptd`."""
-        return [outputs for outputs, _ in self._request(program, calls, data)]
+        return [each.outputs for each in self.ask(Request(program, data, calls))]
 
     def keep(self, program: Path, data: Path | None = None) -> Callable[[str, Sequence[Any]], list[Any]]:
         """Loads a program for calls that depend on one another's results. Any other request ends that."""
-        self._request(program, [], data, stays=True)
-        return lambda method, inputs: self._request(None, [(method, inputs)], None, stays=True)[0][0]
+        program = program.resolve()
+        self.ask(Request(program, data, stays=True, reloads=True))
+        child = self._child
+
+        def call(method: str, inputs: Sequence[Any]) -> list[Any]:
+            if self._child is not child:
+                raise RuntimeFailure("the runtime has stopped, and the program's state went with it")
+            return self.ask(Request(program, data, [(method, inputs)], stays=True))[0].outputs
+
+        return call
 
     def time(self, program: Path, call: Call, repeats: int = 3) -> tuple[list[Any], float]:
         """A call's outputs, and its least seconds once a first call has compiled the shaders."""
-        results = self._request(program, [call] * (1 + repeats), None)
-        return results[0][0], min(seconds for _, seconds in results[1:])
+        first, *rest = self.ask(Request(program, calls=[call] * (1 + repeats)))
+        return first.outputs, min(each.seconds for each in rest)
 
-    def _request(
-        self, program: Path | None, calls: Sequence[Call], data: Path | None, *, stays: bool = False
-    ) -> list[tuple[list[Any], float]]:
+    def ask(self, request: Request) -> list[Outcome]:
+        paths = {name: path.resolve() for name, path in vars(request).items() if isinstance(path, Path)}
         self._log.write_bytes(b"")
         try:
             if self._child is None:
                 self._start()
-            self._send((program and program.resolve(), data and data.resolve(), calls, stays))
+            self._send(replace(request, **paths))  # type: ignore[arg-type]
             # The number of each call as it starts, and then the results.
             while isinstance(reply := pickle.load(self._child.stdout), int):
-                if not stays:
-                    announce(f"running call {reply} of {len(calls)}")
+                if not request.stays:
+                    announce(f"running call {reply} of {len(request.calls)}")
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = self._child.wait()
             self._stop()
             how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
             raise RuntimeFailure(f"the runtime crashed with {how}{self._last_words()}") from None
+        except BaseException:
+            # Its reply would be taken for that to the next request.
+            self._stop()
+            raise
         if isinstance(reply, str):
             # It may be in any state.
             self._stop()

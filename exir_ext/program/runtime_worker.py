@@ -7,13 +7,13 @@ import pickle
 import pkgutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ptekit.exir_ext.errors import first_line
-from ptekit.exir_ext.running import Runtime
+from ptekit.exir_ext.running import Outcome, Request, Runtime
 
 
 def main() -> None:
@@ -31,28 +31,48 @@ def main() -> None:
         pickle.dump(message, replies)
         replies.flush()
 
-    program: Any = None
+    loaded: dict[Path, Any] = {}
     while requests.peek(1):
         try:
-            path, data, calls, stays = pickle.load(requests)
-            if path:
-                # Before the next is loaded, or they would share what a runtime keeps by name.
-                program = None
-                program = _load(runtimes, path, data)
-            results = []
-            for number, (method, inputs) in enumerate(calls, start=1):
-                send(number)
-                results.append(_call(program.load_method(method), inputs))
+            request: Request = pickle.load(requests)
+            # Before the next is loaded, or they would share what a runtime keeps by name.
+            for path in list(loaded):
+                if not (
+                    request.stays and not request.reloads if path == request.program else request.keeps_others
+                ):
+                    del loaded[path]
+            outcomes = _serve(request, runtimes, loaded, send)
         except Exception as error:
             send(first_line(error))
         else:
-            send(results)
-            program = program if stays else None
+            send(outcomes)
     # The runtime's static destructors race with the driver's.
     os._exit(0)
 
 
-def _load(runtimes: list[Runtime], path: Path, data: Path | None) -> Any:
+def _serve(
+    request: Request, runtimes: list[Runtime], loaded: dict[Path, Any], send: Callable[[int], None]
+) -> list[Outcome]:
+    program = loaded.get(request.program)
+    core = program or _prepared_core(runtimes, request.program)
+    start, outcomes = time.perf_counter(), []
+    program = program or core.load_program(
+        request.program, data_path=request.data, enable_etdump=request.traces
+    )
+    for number, (name, inputs) in enumerate(request.calls, start=1):
+        send(number)
+        method, loading = program.load_method(name), time.perf_counter() - start
+        outputs, seconds = _call(method, inputs)
+        outcomes.append(Outcome(outputs if request.returns_outputs else [], seconds, loading))
+        start = time.perf_counter()
+    if request.etdump:
+        program.write_etdump_result_to_file(str(request.etdump), None)
+    if request.stays:
+        loaded[request.program] = program
+    return outcomes
+
+
+def _prepared_core(runtimes: list[Runtime], path: Path) -> Any:
     for runtime in runtimes:
         if runtime.prepare:
             pkgutil.resolve_name(runtime.prepare)(path)
@@ -64,7 +84,7 @@ def _load(runtimes: list[Runtime], path: Path, data: Path | None) -> Any:
     for library in (library for runtime in runtimes for library in runtime.libraries):
         # Loading one registers its backend with the core.
         ctypes.CDLL(library)
-    return core.load_program(path, data_path=data)
+    return core
 
 
 def _call(method: Any, inputs: Sequence[Any]) -> tuple[list[Any], float]:

@@ -14,9 +14,10 @@ class Damaged(UsageError):
 
 
 class Flatbuffer:
-    def __init__(self, data: bytes | memoryview) -> None:
+    def __init__(self, data: bytes | memoryview, *, is_long: bool = False) -> None:
+        """A long one, such as a log, may have as many items as its size allows."""
         self.data = memoryview(data)
-        self._items_left = min(MOST_ITEMS, 2 * len(self.data))
+        self._items_left = 2 * len(self.data) if is_long else min(MOST_ITEMS, 2 * len(self.data))
 
     def root(self) -> "Table":
         return Table(self, self.follow(0))

@@ -82,6 +82,8 @@ def export(
         calibration=calibration,
         task=task,
         context=context,
+        preprocessing=loaded.card.preprocessing,
+        labels=loaded.card.labels,
     )
     report = lowered.report
     if random_weights:

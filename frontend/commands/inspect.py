@@ -17,14 +17,26 @@ from ptekit.frontend.files import check_outputs, write_atomically
     metavar="NAME",
     help="Fail unless it fits this family of GPUs, or file from `vulkaninfo --json`.",
 )
+@click.option(
+    "--profile",
+    type=Path,
+    metavar="FILE",
+    help="Times for the page: an ETDump, or the .json of `ptekit profile`.",
+)
 @prints_result
-def inspect(program: Path, html: Path | None, calls: bool, weights: bool, target: str | None) -> Result:
+def inspect(
+    program: Path, html: Path | None, calls: bool, weights: bool, target: str | None, profile: Path | None
+) -> Result:
     """Describes any ExecuTorch program, and checks its delegates. It runs nothing from the file."""
-    check_outputs([html], inputs=[program])
+    check_outputs([html], inputs=[program, *filter(None, [profile])])
 
     from ptekit.frontend import inspection
 
     found = inspection.inspect(program, target=target)
+    if profile:
+        from ptekit.frontend.profiling.findings import timed_method
+
+        found = found.with_times(timed_method(found, profile))
     text = found.text(calls=calls, weights=weights)
     if html:
         write_atomically(html, found.html().encode(errors="replace"))

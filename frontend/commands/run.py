@@ -1,13 +1,22 @@
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
+from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.commands.result import Result, prints_result
+from ptekit.frontend.files import check_outputs, write_atomically
 
 
 @click.command()
 @click.argument("program", type=Path, metavar="FILE.pte")
-@click.argument("recording", type=Path, required=False, metavar="[SPEECH.wav]")
+@click.argument("inputs", type=Path, nargs=-1, metavar="[INPUT]...")
+@click.option("--method", metavar="NAME", help="The one to call. By default, forward.")
+@click.option(
+    "--data", type=Path, metavar="FILE.ptd", help="The weights, if they are not beside the program."
+)
+@click.option("-o", "--output", type=Path, metavar="OUT.npz", help="Also write the outputs.")
 @click.option("--prompt", metavar="TEXT", help="What to answer, translate or embed.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @click.option(
@@ -20,15 +29,37 @@ from ptekit.frontend.commands.result import Result, prints_result
 @prints_result
 def run(
     program: Path,
-    recording: Path | None,
+    inputs: Sequence[Path],
+    method: str | None,
+    data: Path | None,
+    output: Path | None,
     prompt: str | None,
     raw: bool,
     max_tokens: int | None,
     temperature: float,
     language: str | None,
 ) -> Result:
-    """Chats, transcribes or embeds, with a FILE.pte that was exported with --task."""
-    from ptekit.frontend.running.tasks import Ask, run_task
+    """Runs FILE.pte on images, on .npy files, one for each input, or on a samples file.
 
-    answer = run_task(program, Ask(prompt, recording, raw, max_tokens, temperature, language))
-    return Result(answer.as_dict(), answer.summary())
+    One that was exported with --task chats or embeds with --prompt, or transcribes a WAV file.
+    """
+    check_outputs([output], [program, *inputs, *filter(None, [data])])
+
+    from ptekit.exir_ext.pte.files import PteFile
+    from ptekit.frontend.running.loaded import load
+    from ptekit.frontend.running.results import run_on_files
+    from ptekit.frontend.running.tasks import Ask, run_task
+    from ptekit.frontend.tasks.record import TaskRecord
+
+    ask = Ask(prompt, None, raw, max_tokens, temperature, language)
+    has_tensors = method or any(path.suffix.lower() in (".npy", ".ptd") for path in inputs)
+    if ask != Ask() or (TaskRecord.stored_in(PteFile.open(program)) and not has_tensors):
+        if has_tensors or data or output or inputs[1:]:
+            raise UsageError("a task takes a --prompt or one WAV file, and no --method, --data or --output")
+        answer = run_task(program, replace(ask, recording=inputs[0] if inputs else None))
+        return Result(answer.as_dict(), answer.summary())
+    with load(program, data=data) as loaded:
+        results = run_on_files(loaded, method, inputs)
+    if output:
+        write_atomically(output, results.as_npz())
+    return Result(results.as_dict(), results.summary() + (f"\nwrote {output}" if output else ""))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ptekit.exir_ext.payload_facts import PayloadFacts
+from ptekit.exir_ext.errors import unknown_name
+from ptekit.exir_ext.payload_facts import Load, PayloadFacts
 
 # Of the modules whose bytes are added up.
 _DEEPEST = 16
@@ -46,6 +47,15 @@ class Step:
     # The earlier steps whose results it reads.
     reads: list[int]
     live_bytes: int
+    # If the file records them. A source is `file.py:line`.
+    module: str = ""
+    source: str = ""
+    load: Load | None = None
+    # Which of the method's instructions it is, or is in, and what its delegate calls it.
+    instruction: int = -1
+    identifier: int | None = None
+    # From a profile.
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +111,14 @@ class Contents:
     misfits: Sequence[str] = ()
     # Those that delegates name, the largest first. What several share is counted for the first.
     weights: Sequence[NamedWeight] = ()
+
+    def method(self, name: str | None = None) -> Method:
+        """By default `forward`, or the only one that computes anything."""
+        methods = {method.name: method for method in self.methods}
+        computing = [method.name for method in self.methods if method.inputs or method.steps]
+        if (name := name or (computing[0] if len(computing) == 1 else "forward")) not in methods:
+            raise unknown_name("method", name, methods)
+        return methods[name]
 
     @property
     def module_bytes(self) -> dict[str, int]:

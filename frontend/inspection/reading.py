@@ -16,6 +16,7 @@ from ptekit.exir_ext.pte.flatbuffer import Damaged
 from ptekit.frontend.discovery import backend_for
 from ptekit.frontend.files import data_path
 from ptekit.frontend.inspection.findings import Delegate, ExternalData, Method, NamedWeight
+from ptekit.frontend.inspection.origins import with_origins
 from ptekit.frontend.inspection.result import Inspection
 from ptekit.frontend.inspection.steps import describe_value, device_name, list_steps
 
@@ -28,7 +29,7 @@ def inspect(path: str | os.PathLike[str], *, target: str | os.PathLike[str] | No
     file = PteFile.open(path)
     try:
         reader = _Reader(file)
-        methods = [reader.method(plan) for plan in file.program.execution_plan]
+        methods = with_origins(file, [reader.method(plan) for plan in file.program.execution_plan])
     except UsageError as error:
         raise Damaged(f"{path} is damaged: {error}") from None
     delegates = [delegate for method in methods for delegate in method.delegates]

@@ -7,8 +7,8 @@ from typing import Any
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
-from ptekit.exir_ext.payload_facts import PayloadCall
-from ptekit.exir_ext.pte.files import steps
+from ptekit.exir_ext.payload_facts import Load, PayloadCall
+from ptekit.exir_ext.pte.files import external_key, steps
 from ptekit.exir_ext.pte.flatbuffer import MOST_ITEMS, Damaged
 from ptekit.frontend.inspection.findings import Delegate, Step, Value
 
@@ -25,12 +25,19 @@ def device_name(info: Any) -> str:
 
 
 def list_steps(plan: schema.ExecutionPlan, delegates: list[Delegate]) -> list[Step]:
-    calls = [step for step in steps(plan) if isinstance(step, schema.KernelCall | schema.DelegateCall)]
+    numbered = {
+        at: step
+        for at, step in enumerate(steps(plan))
+        if isinstance(step, schema.KernelCall | schema.DelegateCall)
+    }
+    calls = list(numbered.values())
     tensors = [_tensors(plan, call.args) for call in calls]
     # The step that made each value. A call's results are its arguments that have not been seen yet.
     makers: dict[int, int | None] = dict.fromkeys(plan.inputs)
     found: list[Step] = []
-    for call, used, live in zip(calls, tensors, _live_bytes(plan, tensors), strict=True):
+    for (instruction, call), used, live in zip(
+        numbered.items(), tensors, _live_bytes(plan, tensors), strict=True
+    ):
         reads = sorted({maker for index in used if (maker := makers.get(index)) is not None})
         made = [index for index in used if index not in makers and not plan.values[index].val.data_buffer_idx]
         result = ", ".join(str(describe_value(plan.values[index].val)) for index in made[:4])
@@ -40,7 +47,12 @@ def list_steps(plan: schema.ExecutionPlan, delegates: list[Delegate]) -> list[St
                 "copy" if operator.name.startswith("et_copy::") else "CPU",
                 f"{operator.name}.{operator.overload}",
             )
-            inner = [PayloadCall(name.removesuffix("."), result)]
+            load = _load(plan, used, is_copy=place == "copy" or operator.name.endswith("_copy"))
+            inner = [
+                PayloadCall(
+                    name.removesuffix("."), result, load=None if name.startswith("executorch_prim") else load
+                )
+            ]
         else:
             delegate = delegates[call.delegate_index]
             place, inner = (
@@ -55,6 +67,9 @@ def list_steps(plan: schema.ExecutionPlan, delegates: list[Delegate]) -> list[St
                 each.result,
                 [first + read for read in each.reads] or reads[:16],
                 live + each.live_bytes,
+                load=each.load,
+                instruction=instruction,
+                identifier=each.identifier,
             )
             for each in inner
         ]
@@ -62,6 +77,15 @@ def list_steps(plan: schema.ExecutionPlan, delegates: list[Delegate]) -> list[St
             raise Damaged("it has more calls than ptekit reads")
         makers |= dict.fromkeys(made, len(found) - 1)
     return found
+
+
+def _load(plan: schema.ExecutionPlan, used: list[int], *, is_copy: bool) -> Load:
+    """The arithmetic of a CPU kernel is not known."""
+    sizes = [0, 0]
+    for tensor in (plan.values[index].val for index in used):
+        is_weight = bool(tensor.data_buffer_idx or external_key(tensor)) and not tensor.allocation_info
+        sizes[is_weight] += math.prod(tensor.sizes) * _dtype(tensor)[1]
+    return Load(sizes[0], weight_bytes=sizes[1], is_copy=is_copy)
 
 
 def _tensors(plan: schema.ExecutionPlan, indices: list[int]) -> list[int]:

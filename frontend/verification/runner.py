@@ -52,6 +52,11 @@ class Runner:
     def is_simulated(self) -> bool:
         return bool(self._estimates)
 
+    @property
+    def timed_process(self) -> RuntimeProcess | None:
+        """Unless its times would be an interpreter's or a simulator's."""
+        return None if self.is_simulated else self._process
+
     def seconds_for(self, work: Work) -> float:
         return max(estimate(work) for estimate in self._estimates)
 

@@ -9,8 +9,9 @@ import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from ptekit.backends.vulkan.families import target_named
-from ptekit.backends.vulkan.ir import Call, Graph
+from ptekit.backends.vulkan.ir import Call, Graph, State, SymInt, Tensor
 from ptekit.backends.vulkan.ir.text import layout_text, value_text
+from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.kernels.pointwise import GELU
 from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT4
@@ -18,9 +19,17 @@ from ptekit.backends.vulkan.ledger import signature, tried_signatures
 from ptekit.backends.vulkan.needs import Assessment
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.memory import activation_bytes, live_bytes
-from ptekit.backends.vulkan.payload.deserialize import Bytes, deserialize, is_ours, weight_keys, weight_parts
+from ptekit.backends.vulkan.payload.deserialize import (
+    Bytes,
+    call_identifiers,
+    deserialize,
+    is_ours,
+    weight_keys,
+    weight_parts,
+)
+from ptekit.backends.vulkan.traffic import bytes_moved
 from ptekit.backends.vulkan.validate import Breach, breaches, is_described
-from ptekit.exir_ext.payload_facts import FLOAT16, TANH_GELU, PayloadCall, PayloadFacts
+from ptekit.exir_ext.payload_facts import FLOAT16, TANH_GELU, Load, PayloadCall, PayloadFacts
 
 
 def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[CompileSpec]) -> PayloadFacts:
@@ -51,7 +60,7 @@ def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[Co
             "layouts": dict(Counter(map(layout_text, tensors)).most_common()),
             **({"arguments not checked": dict(unchecked)} if unchecked else {}),
         },
-        calls=_calls(graph),
+        calls=_calls(graph, call_identifiers(payload), unsound),
         working_bytes=activation_bytes(graph),
         data_keys=weight_keys(payload),
         problems=[breach.text for breach in found if breach.is_certain or ours],
@@ -76,12 +85,34 @@ def _untried(calls: Iterable[Call]) -> list[str]:
     return [f"ptekit's tests have not run such a call on the real runtime: {text}" for text in lacking]
 
 
-def _calls(graph: Graph) -> list[PayloadCall]:
+def _calls(graph: Graph, identifiers: list[int], unsound: set[Call]) -> list[PayloadCall]:
+    uploaded = {
+        x
+        for call in graph.calls
+        if call.name == PREPACK
+        for x in call.tensor_results
+        if not isinstance(x, State)
+    }
     calls: list[PayloadCall] = []
     makers: dict[Any, int] = {}
-    for call, live in zip(graph.calls, live_bytes(graph), strict=False):
+    for call, live, identifier in zip(graph.calls, live_bytes(graph), identifiers, strict=False):
         if call.name != PREPACK:
             reads = sorted({makers[read] for read in call.reads() if read in makers})
             makers |= dict.fromkeys(call.writes(), len(calls))
-            calls.append(PayloadCall(call.name, ", ".join(map(value_text, call.writes()[:1])), reads, live))
+            result, load = (
+                ", ".join(map(value_text, call.writes()[:1])),
+                _load(call, uploaded, call not in unsound),
+            )
+            calls.append(PayloadCall(call.name, result, reads, live, identifier, load))
     return calls
+
+
+def _load(call: Call, uploaded: set[Tensor], is_sound: bool) -> Load:
+    """Of a call that ptekit would not make, only the bytes are known."""
+    activations, weights = bytes_moved(call, uploaded)
+    kernel = KERNELS.get(call.name)
+    is_copy = kernel.is_copy if kernel else call.name.partition(".")[2].partition(".")[0].endswith("_copy")
+    if not (kernel and is_sound and call.writes()) or isinstance(call.writes()[0], SymInt):
+        return Load(activations, weight_bytes=weights, is_copy=is_copy)
+    operations = 0 if is_copy else kernel.operations(call.args, call.tensor_results)
+    return Load(activations, 2 * kernel.scratch(**call.args), weights, operations, is_copy)

@@ -63,6 +63,11 @@ def deserialize(payload: Bytes, named_data: Mapping[str, Bytes] | None) -> Graph
     )
 
 
+def call_identifiers(payload: Bytes) -> list[int]:
+    """Ours are the calls' positions."""
+    return [entry.number(CallField.NODE_ID, "I") for entry in _open(payload)[0].tables(GraphField.CALLS)]
+
+
 def is_ours(payload: Bytes) -> bool:
     return _open(payload)[0].text(GraphField.VERSION) == wire.VERSION
 

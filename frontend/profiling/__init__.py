@@ -1,0 +1,1 @@
+"""`ptekit profile`: where a program's time goes."""

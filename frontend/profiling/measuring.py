@@ -1,0 +1,126 @@
+"""Runs programs to time them. Two take turns until it is clear which is faster."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.running import Request
+from ptekit.exir_ext.timing import is_settled, ratio
+from ptekit.frontend.inspection.findings import Method
+from ptekit.frontend.interface.signature import Signature
+from ptekit.frontend.profiling.etdump import read_trace
+from ptekit.frontend.profiling.findings import Comparison, Profile
+from ptekit.frontend.running.inputs import read_calls
+from ptekit.frontend.running.loaded import Program
+from ptekit.frontend.verification.comparison import Tolerance
+
+_RESOLUTION = 0.02
+_MOST_TURNS = 200
+
+
+@dataclass(frozen=True)
+class Plan:
+    method: str | None = None
+    inputs: Sequence[Path] = ()
+    runs: int = 5
+    # For further turns, while two programs' times are too close to call.
+    budget_seconds: float = 30
+
+
+def measure(program: Program, plan: Plan) -> tuple[Profile, bytes | None]:
+    """And the ETDump, if it ran."""
+    profile = Profile.estimated(program.inspection, plan.method)
+    if not (process := program.runner.timed_process):
+        return replace(profile, notes=[f"nothing was timed: here it would run on {program.runs_on}"]), None
+    method = program.inspection.method(plan.method)
+    calls = [(method.name, _inputs(program, method, plan.inputs))] * (1 + plan.runs)
+    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+        dump = Path(scratch, "etdump")
+        request = Request(program.path, program.data, calls, traces=True, etdump=dump, returns_outputs=False)
+        first, *rest = process.ask(request)
+        profile = profile.with_trace(read_trace(dump, method), program.runs_on)
+        times = [each.seconds for each in rest]
+        return replace(
+            profile, load_seconds=first.load_seconds, first_seconds=first.seconds, run_seconds=times
+        ), dump.read_bytes()
+
+
+def compare(paths: Sequence[Path], plan: Plan) -> Comparison:
+    with ExitStack() as stack:
+        programs = [stack.enter_context(Program(path)) for path in paths]
+        profiles = [Profile.estimated(each.inspection, plan.method) for each in programs]
+        methods = [each.inspection.method(plan.method) for each in programs]
+        leaves, outputs = _inputs(programs[0], methods[0], plan.inputs), []
+        for program, method in zip(programs, methods, strict=True):
+            if len(method.inputs) != len(leaves):
+                raise UsageError(
+                    f"{paths[0]} and {paths[1]} take different inputs: add --estimate to compare the rest"
+                )
+            announce(f"running {program.path}")
+            outputs.append(program.call_flat(method, Signature.stored_in(program.file, method), leaves))
+        differences = _differences(*outputs)
+        processes = [process for each in programs if (process := each.runner.timed_process)]
+        if len(processes) < len(programs):
+            return Comparison(profiles, differences, programs[0].runs_on)
+        requests = [
+            Request(each.path, each.data, [(method.name, leaves)], stays=True, returns_outputs=False)
+            for each, method in zip(programs, methods, strict=True)
+        ]
+        loads = [
+            process.ask(replace(each, reloads=True))[0]
+            for process, each in zip(processes, requests, strict=True)
+        ]
+        times: list[list[float]] = [[], []]
+        deadline = time.monotonic() + plan.budget_seconds
+        while (turn := len(times[0])) < plan.runs or (
+            turn < _MOST_TURNS
+            and time.monotonic() < deadline
+            and not is_settled(times[1], times[0], _RESOLUTION)
+        ):
+            announce(f"timing, turn {turn + 1}")
+            for at in (turn % 2, 1 - turn % 2):
+                times[at].append(processes[at].ask(requests[at])[0].seconds)
+        timed = [
+            replace(
+                profile,
+                measured_on=each.runs_on,
+                load_seconds=first.load_seconds,
+                first_seconds=first.seconds,
+                run_seconds=own,
+            )
+            for profile, each, first, own in zip(profiles, programs, loads, times, strict=True)
+        ]
+        return Comparison(timed, differences, programs[0].runs_on, *ratio(times[1], times[0]))
+
+
+def _differences(first: Sequence[Any], second: Sequence[Any]) -> list[float | str]:
+    if len(first) != len(second):
+        return [f"is one of {len(second)}, and not of {len(first)}"]
+    found = map(Tolerance(0, 0).compare, second, first)
+    return [each.fault or 0.0 if each.error is None else each.error for each in found]
+
+
+def _inputs(program: Program, method: Method, paths: Sequence[Path]) -> list[Any]:
+    """By default of the largest shapes. Integers are zeros, which are valid indices and positions."""
+    signature = Signature.stored_in(program.file, method)
+    if paths:
+        return signature.checked(read_calls(paths, program.file, method, signature)[0].leaves, method)
+    generator, leaves = torch.Generator().manual_seed(0), list[Any]()
+    for at, value in enumerate(method.inputs):
+        if value.shape is None and signature.constants is None:
+            raise UsageError(f"input {at} of {method.name} is no tensor: give a samples file with --input")
+        if value.shape is None:
+            leaves.append((signature.constants or {}).get(at))
+        elif (dtype := getattr(torch, value.type)).is_floating_point:
+            leaves.append(torch.randn(value.shape, generator=generator).to(dtype))
+        else:
+            leaves.append(torch.full(value.shape, dtype == torch.bool, dtype=dtype))
+    return leaves
