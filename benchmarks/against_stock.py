@@ -9,13 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-
 import ptekit
-from ptekit.backends.vulkan import BACKEND
 from ptekit.benchmarks import subjects
-from ptekit.exir_ext.program.runtime import RuntimeFailure, RuntimeProcess
-from ptekit.frontend.verification.comparison import Tolerance
 
 OURS, STANDARD, STOCK, CACHED = "ptekit", "ptekit, standard flow", "stock", "stock, patterns cached"
 # What is compared: a title, the figure, the two ways, and the unit.
@@ -26,10 +21,18 @@ ROWS = (
     ("The same, with stock's patterns cached", "backend", STANDARD, CACHED, 1),
     ("GPU calls", "calls", OURS, STOCK, 1),
     ("Activations, MB", "activations", OURS, STOCK, 1e6),
-    ("Run time, ms", "run", OURS, STOCK, 1e-3),
+    ("Activations read and written, MB", "moved", OURS, STOCK, 1e6),
     ("Peak memory above the loaded model, MB", "memory", OURS, STOCK, 1e6),
 )
 Figures = dict[str, float]
+_STOCK_SCRIPT = """
+import sys, timm, torch
+from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+from executorch.exir import to_edge_transform_and_lower
+model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+program = torch.export.export(model, (torch.randn(1, 3, 224, 224),))
+to_edge_transform_and_lower(program, partitioner=[VulkanPartitioner()]).to_executorch().save(sys.argv[1])
+"""
 
 
 def export(way: str, name: str, path: Path) -> Figures:
@@ -39,45 +42,20 @@ def export(way: str, name: str, path: Path) -> Figures:
         print(f"{way} cannot export {name}: {done.stderr.strip().splitlines()[-1][:200]}")
         return {}
     facts = [each.facts for each in ptekit.inspect(path).methods[0].delegates if each.facts]
+    loads = [call.load for each in facts for call in each.calls if call.load]
+    between_calls = sum(load.moved_bytes for load in loads)
     counts = {
+        "moved": between_calls + sum(load.scratch_bytes for load in loads),
+        "copies": sum(load.moved_bytes for load in loads if load.is_copy) / between_calls,
         "calls": sum(len(each.calls) for each in facts),
         "activations": sum(each.working_bytes for each in facts),
     }
     return json.loads(done.stdout.splitlines()[-1]) | counts
 
 
-def run_times(name: str, files: dict[str, Path], rounds: int) -> dict[str, float]:
-    """Programs take turns, so that a change in the machine's load falls on both. Each is checked first."""
-    if not (runtime := BACKEND.find_runtime()):
-        return {}
-    times: dict[str, list[float]] = {}
-    with RuntimeProcess([runtime]) as process:
-        for way, path in list(files.items()) * rounds:
-            inputs, expected = torch.load(path.with_suffix(".pt"))
-            is_first = way not in times
-            if not (times.setdefault(way, []) or is_first):
-                continue
-            try:
-                (outputs,), seconds = process.time(path, ("forward", inputs))
-            except RuntimeFailure as failure:
-                print(f"{way}'s {name} does not run: {' '.join(str(failure).split())[:200]}")
-                continue
-            if is_first:
-                print(
-                    f"{way}'s {name} is within {Tolerance(0, 0).compare(outputs, expected)[0]:.0e} of eager"
-                )
-            times[way].append(seconds)
-    return {way: min(seconds) for way, seconds in times.items() if seconds}
-
-
-def measure(name: str, folder: Path, rounds: int) -> dict[str, Figures]:
-    files = {way: folder / f"{number}.pte" for number, way in enumerate((OURS, STOCK, STANDARD, CACHED))}
-    figures = {way: export(way, name, path) for way, path in files.items()}
-    for way, seconds in run_times(
-        name, {way: files[way] for way in (OURS, STOCK) if figures[way]}, rounds
-    ).items():
-        figures[way]["run"] = seconds
-    return figures
+def measure(name: str, folder: Path) -> dict[str, Figures]:
+    ways = (OURS, STOCK, STANDARD, CACHED)
+    return {way: export(way, name, folder / f"{number}.pte") for number, way in enumerate(ways)}
 
 
 def print_table(results: dict[str, dict[str, Figures]]) -> None:
@@ -95,6 +73,10 @@ def print_table(results: dict[str, dict[str, Figures]]) -> None:
             else ["", ""]
         )
         line(title, *summary, *(" / ".join(_number(value, unit) for value in pair) for pair in pairs))
+    shares = (
+        [f"{figures[way].get('copies', 0):.0%}" for way in (OURS, STOCK)] for figures in results.values()
+    )
+    line("Pure copies, of the bytes between calls", "", "", *map(" / ".join, shares))
 
 
 def _number(value: float | None, unit: float) -> str:
@@ -103,16 +85,23 @@ def _number(value: float | None, unit: float) -> str:
     return f"{value / unit:.0f}" if value / unit >= 100 else f"{value / unit:.3g}"
 
 
-def whole_command(folder: Path) -> None:
-    command = [sys.executable, "-m", "ptekit", "export", "timm:resnet18.a1_in1k", "-o", str(folder / "m.pte")]
-    seconds = []
-    for _ in range(3):
+def whole_commands(folder: Path) -> None:
+    """They take turns."""
+    program, ptekit_command = str(folder / "m.pte"), [sys.executable, "-m", "ptekit"]
+    commands = {
+        "stock's script": [sys.executable, "-c", _STOCK_SCRIPT, str(folder / "stock.pte")],
+        "ptekit export": [*ptekit_command, "export", "timm:resnet18.a1_in1k", "-o", program],
+        "ptekit inspect": [*ptekit_command, "inspect", program],
+        "ptekit kernels": [*ptekit_command, "kernels", program],
+        "ptekit backends": [*ptekit_command, "backends"],
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in commands}
+    for name, command in [*commands.items()] * 5:
         start = time.perf_counter()
         subprocess.run(command, check=True, capture_output=True)
-        seconds.append(time.perf_counter() - start)
-    print(
-        f"ptekit export timm:resnet18.a1_in1k, from process start to exit: {statistics.median(seconds):.1f} s"
-    )
+        seconds[name].append(time.perf_counter() - start)
+    for name, times in seconds.items():
+        print(f"{name}, on ResNet-18, from process start to exit: {statistics.median(times):.2f} s")
 
 
 def main() -> None:
@@ -120,13 +109,13 @@ def main() -> None:
     parser.add_argument(
         "models", nargs="*", default=subjects.NAMES, help="also timm:, torchvision: or hf: names"
     )
-    parser.add_argument("--rounds", type=int, default=6, help="turns that each program takes on the runtime")
+    parser.add_argument("--start-up", action="store_true", help="only time whole commands")
     arguments = parser.parse_args()
-    if not BACKEND.find_runtime():
-        print("PTEKIT_VULKAN_RUNTIME is not set, so no program is run")
     with tempfile.TemporaryDirectory() as scratch:
-        print_table({name: measure(name, Path(scratch), arguments.rounds) for name in arguments.models})
-        whole_command(Path(scratch))
+        if arguments.start_up:
+            whole_commands(Path(scratch))
+        else:
+            print_table({name: measure(name, Path(scratch)) for name in arguments.models})
 
 
 if __name__ == "__main__":

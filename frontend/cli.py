@@ -11,11 +11,12 @@ from ptekit.frontend.commands.inspect import inspect
 from ptekit.frontend.commands.kernels import kernels
 from ptekit.frontend.commands.profile import profile
 from ptekit.frontend.commands.run import run
+from ptekit.frontend.commands.tune import tune
 from ptekit.frontend.commands.verify import verify
 
 
 @click.group(
-    commands=[export, explain, inspect, verify, run, profile, kernels, backends, new_backend],
+    commands=[export, explain, inspect, verify, run, profile, tune, kernels, backends, new_backend],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ptekit")

@@ -79,7 +79,7 @@ class VulkanBackend(Preprocessor, BackendDetails):
             data_store_output=named_data_store(weights, ALIGNMENT),
             warnings=_beyond(options.target, assessment.misfits(options.target)),
             needs=assessment.summary(),
-            notes=_left_in_float32(program, graph) if options.force_fp16 else [],
+            notes=_notes(program, graph, options),
         )
 
 
@@ -92,10 +92,18 @@ def run_passes(graph: Graph, options: VulkanOptions) -> None:
     validate(graph, options.target)
 
 
-def _left_in_float32(program: ExportedProgram, graph: Graph) -> list[tuple[Node, str]]:
+def _notes(program: ExportedProgram, graph: Graph, options: VulkanOptions) -> list[tuple[Node, str]]:
     nodes = {handle: node for node in program.graph.nodes for handle in debug_handles(node)}
-    reasons = {nodes[handle]: reason for handle, reason in graph.kept_wide.items() if handle in nodes}
-    return [(node, f"it stays float32: {reason}") for node, reason in reasons.items()]
+    wide = {
+        handle: f"it stays float32: {reason}"
+        for handle, reason in graph.kept_wide.items()
+        if options.force_fp16
+    }
+    by_node = (
+        {nodes[handle]: text for handle, text in notes.items() if handle in nodes}
+        for notes in (wide, graph.notes)
+    )
+    return [pair for notes in by_node for pair in notes.items()]
 
 
 def _beyond(target: Target, found: list[str]) -> list[str]:

@@ -12,10 +12,12 @@ from ptekit.backends.vulkan.ir.storage import TEXTURES
 from ptekit.backends.vulkan.target import Feature, Target
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.options import Options, boolean, items, module_names, option
+from ptekit.exir_ext.tuning import Table
 
 # The runtime would misread specs of these names as numbers. It needs neither: every tensor has its layout.
 _SPEC_KEYS = {"storage_type_override": "preferred_storage", "memory_layout_override": "preferred_packing"}
 _AS_THE_TARGETS_HAVE: Any = ()
+FORM_NAMES = ("im2col", "direct", "product", "convolution", "buffers", "products", "products on buffers")
 
 
 def _extents(value: Any) -> tuple[int, int, int]:
@@ -30,6 +32,10 @@ def _fraction(value: Any) -> float:
     if not 0 < float(value) <= 1:
         raise ValueError("expected a number above 0 and up to 1, such as 1e-3")
     return float(value)
+
+
+def _tuning(value: Any) -> Table | None:
+    return None if value is None else Table.parse(value, "vulkan", FORM_NAMES)
 
 
 def _one_of(**names: str) -> Callable[[Any], str | None]:
@@ -74,6 +80,7 @@ class VulkanOptions(Options):
     fp16_error_budget: float = option(
         1e-2, _fraction, "with force_fp16 and calibration, the error allowed, over the largest output"
     )
+    tuning: Table | None = option(None, _tuning, "a table from `ptekit tune`, whose forms to use")
 
     def __post_init__(self) -> None:
         object.__setattr__(
@@ -128,4 +135,6 @@ def _target_for(options: VulkanOptions) -> Target:
         texture_extents=options.texture_limits,
         features=devices.features | vouched,
         preferred_layouts=frozenset(preferred),
+        prefers_float16=options.force_fp16,
+        tuning=options.tuning,
     )

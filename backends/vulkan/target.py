@@ -10,6 +10,7 @@ import torch
 from ptekit.backends.vulkan.ir import Layout, Shaped, Tensor
 from ptekit.backends.vulkan.ir.storage import Extents, texture_extents
 from ptekit.backends.vulkan.ir.values import ForeignTensor
+from ptekit.exir_ext.tuning import Table
 from ptekit.exir_ext.wording import readable_size
 
 WORK_GROUP_SIZE = 64
@@ -76,6 +77,9 @@ class Target:
     operations_per_byte: int = 10
     # Used wherever a kernel allows one of them.
     preferred_layouts: frozenset[Layout] = frozenset(Layout)
+    prefers_float16: bool = False
+    # The forms that were fastest on it.
+    tuning: Table | None = None
 
     @property
     def buffer_elements(self) -> int:

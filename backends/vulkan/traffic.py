@@ -36,8 +36,13 @@ def price(call: Call, target: Target) -> float:
     # Only a buffer has so many axes, which costs a copy into one and a copy back.
     detour = 2 if any(x.rank > target.texture_rank for x in tensors) else 1
     arithmetic = 0 if kernel.is_copy else kernel.operations(call.args, call.tensor_results)
-    starts = kernel.dispatches(**call.args) * target.dispatch_cost * _BYTES_TO_COPY_ONE
+    starts = kernel.dispatches(**call.args) * price_of_starting(target)
     return activations * detour + weights + arithmetic / target.operations_per_byte + starts
+
+
+def price_of_starting(target: Target) -> int:
+    """Of one shader."""
+    return target.dispatch_cost * _BYTES_TO_COPY_ONE
 
 
 def _size(x: Operand) -> int:

@@ -77,21 +77,12 @@ class Editor:
         return (layer.args["weight"].name, layer.args["weight"].shape) in self._tied
 
     def attempt(self, rewrite: Callable[["Draft"], Replacements], *, at_any_price: bool = False) -> bool:
-        draft = Draft(self)
-        try:
-            replacements = {old: new for old, new in rewrite(draft).items() if new is not old}
-        except Refusal:
-            return False
-        if not replacements or not all(type(new) is Tensor for new in replacements.values()):
-            return False
-        added = draft.needed_for(replacements.values())
-        freed = self._freed(replacements, added)
-        if not at_any_price and self._price(added) >= self._price(freed):
-            return False
-        if not self._can_make(added, in_place_of=freed):
-            return False
-        self._commit(replacements, added, freed)
-        return True
+        if change := self._drafted(rewrite, at_any_price):
+            self._commit(*change)
+        return bool(change)
+
+    def could(self, rewrite: Callable[["Draft"], Replacements]) -> bool:
+        return bool(self._drafted(rewrite, at_any_price=True))
 
     def finish(self) -> None:
         """Old calls keep their order, and a new one comes just before its first reader."""
@@ -116,6 +107,24 @@ class Editor:
             else:
                 ordered[pending.pop()] = None
         return list(ordered)
+
+    def _drafted(
+        self, rewrite: Callable[["Draft"], Replacements], at_any_price: bool
+    ) -> tuple[Replacements, list[Call], list[Call]] | None:
+        """The replacements, the calls that they need, and those that they free."""
+        draft = Draft(self)
+        try:
+            replacements = {old: new for old, new in rewrite(draft).items() if new is not old}
+        except Refusal:
+            return None
+        if not replacements or not all(type(new) is Tensor for new in replacements.values()):
+            return None
+        added = draft.needed_for(replacements.values())
+        freed = self._freed(replacements, added)
+        is_wanted = at_any_price or self._price(added) < self._price(freed)
+        return (
+            (replacements, added, freed) if is_wanted and self._can_make(added, in_place_of=freed) else None
+        )
 
     def _price(self, calls: Iterable[Call]) -> float:
         return sum(price(call, self.target) for call in calls)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ptekit.backends.vulkan.ir.values import State, SymInt, Tensor
+from ptekit.backends.vulkan.ir.values import Layout, State, SymInt, Tensor
 from ptekit.backends.vulkan.ir.weights import Weight
 
 Operand = Tensor | Weight
@@ -21,6 +21,8 @@ class Call:
     debug_handles: tuple[int, ...] = ()
     # The parameters whose arguments it changes.
     in_place: tuple[str, ...] = ()
+    # For its results, if its kernel allows that. Otherwise the layout pass chooses.
+    layout: Layout | None = None
 
     def reads(self) -> Iterator[Value]:
         for arg in self.args.values():
@@ -48,6 +50,8 @@ class Graph:
     outputs: list[Any] = field(default_factory=list)
     # By debug handle: why `force_fp16` is to leave its calls in float32, or has left some.
     kept_wide: dict[int, str] = field(default_factory=dict)
+    # By debug handle, for the report.
+    notes: dict[int, str] = field(default_factory=dict)
 
 
 def drop_unused_calls(graph: Graph) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,12 @@ from ptekit.exir_ext.verdict import require
 
 CONVOLUTION = "aten.convolution.default"
 CLAMPED_CONVOLUTION = "et_vk.conv_with_clamp.default"
+IM2COL_CONVOLUTION = "et_vk.conv2d_gemm.default"
 MAX_POOL = "aten.max_pool2d_with_indices.default"
 
 _ON_IMAGES = {"layouts": [Layout.CHANNELS], "faults_on_other_layouts": True}
 # From this many outputs, the runtime turns a plain convolution into a matrix product.
-_LEAST_FOR_IM2COL = 128
+LEAST_FOR_IM2COL = 128
 
 
 def is_depthwise(weight: Weight, groups: int) -> bool:
@@ -75,7 +76,7 @@ def is_plain(weight: Weight, dilation: list[int], transposed: bool, groups: int,
     return is_dense and weight.shape[2:] != (1, 1) and dilation == [1, 1]
 
 
-def _convolution_needs(result: Tensor, target: Target, **args: Any) -> list[Needs]:
+def _convolution_needs(result: Tensor, target: Target, is_forced: bool = False, **args: Any) -> list[Needs]:
     """Of the 2D texture that the weight is rearranged into, and of the dispatch."""
     weight, pixels = args["weight"], math.prod(result.bounds[2:])
     outputs, inputs = (groups_for(size, 4) for size in weight.shape[:2][:: -1 if args["transposed"] else 1])
@@ -84,9 +85,8 @@ def _convolution_needs(result: Tensor, target: Target, **args: Any) -> list[Need
         threads = pixels if is_tiled(weight) else pixels * outputs
         return [Needs(weight_texture_extent=max(outputs, height * width), work_groups=groups_for(threads))]
     is_pointwise = not args["transposed"] and height == width == 1
-    is_im2col = is_plain(**args) and (
-        weight.shape[0] >= _LEAST_FOR_IM2COL or Quirk.ALWAYS_IM2COL in target.quirks
-    )
+    is_always = is_forced or (is_plain(**args) and weight.shape[0] >= LEAST_FOR_IM2COL)
+    is_im2col = is_always or (is_plain(**args) and Quirk.ALWAYS_IM2COL in target.quirks)
     needs = []
     if is_pointwise or is_im2col:
         taps = height * width * inputs
@@ -98,7 +98,7 @@ def _convolution_needs(result: Tensor, target: Target, **args: Any) -> list[Need
             Needs(weight_texture_extent=4 * outputs, buffer_bytes=gathered * taps * texel),
             Needs(weight_texture_extent=taps, work_groups=groups_for(gathered or groups_for(pixels, 4), 8)),
         ]
-    if not is_pointwise and not (is_im2col and weight.shape[0] >= _LEAST_FOR_IM2COL):
+    if not is_pointwise and not is_always:
         needs += [Needs(weight_texture_extent=extent) for extent in (4 * inputs * width, outputs * height)]
     return needs
 
@@ -125,7 +125,7 @@ def _convolution_variant(
         return ["transposed", *common, *words(dilated=dilation != [1, 1])]
     if window == [1, 1]:
         return ["pointwise", *common, *words(strided_or_padded=stride != [1, 1] or any(padding))]
-    is_im2col = groups == 1 and dilation == [1, 1] and outputs >= _LEAST_FOR_IM2COL
+    is_im2col = groups == 1 and dilation == [1, 1] and outputs >= LEAST_FOR_IM2COL
     return ["im2col" if is_im2col else "sliding", *common]
 
 
@@ -204,6 +204,19 @@ def convolution(
         outputs,
         *((size - 1) * step - 2 * pad + window + extra for size, window, step, pad, extra in axes),
     )
+
+
+@kernel(
+    IM2COL_CONVOLUTION,
+    _FILTER,
+    reference=lambda **args: aten.convolution(*args.values()),
+    **_CONVOLVING | {"needs": partial(_convolution_needs, is_forced=True)},
+)
+def convolution_by_im2col(**args: Any) -> Shape:
+    """Whatever its size. It has no clamp."""
+    is_dense = args["groups"] == 1 and not args["transposed"] and args["dilation"] == [1, 1]
+    require(is_dense, "im2col takes neither groups nor dilation")
+    return convolution(**args)
 
 
 _POOL = {"x": TENSOR, "window": INTS, "stride": INTS, "padding": INTS}

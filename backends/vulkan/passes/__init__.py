@@ -21,6 +21,7 @@ from ptekit.backends.vulkan.passes.precision import use_half_precision
 from ptekit.backends.vulkan.passes.schedule import order_calls
 from ptekit.backends.vulkan.passes.split import split_to_fit
 from ptekit.backends.vulkan.target import Target
+from ptekit.backends.vulkan.tuning.following import follow_tuning
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ PASSES = (
     Pass("detours-again", cancel_detours),
     Pass("heads", split_after_permuting),
     Pass("projections", join_projections),
+    Pass("tuned", follow_tuning, lambda options: options.tuning is not None),
     Pass("masks", keep_masks_in_textures),
     Pass("precision", use_half_precision, lambda options: options.force_fp16),
     Pass("split", split_to_fit),

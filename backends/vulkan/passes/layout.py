@@ -1,5 +1,6 @@
 """Gives every tensor a layout, and inserts the copies that this calls for."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,9 +17,10 @@ from ptekit.backends.vulkan.kernels.state import READ_CACHE
 from ptekit.backends.vulkan.needs import crossing_excesses
 from ptekit.backends.vulkan.passes.padding import PaddingTracker
 from ptekit.backends.vulkan.target import Target
+from ptekit.backends.vulkan.traffic import price_of_starting
 from ptekit.exir_ext.graph.sizes import Shape
 
-# What each layout of a tensor costs its readers, above the best one.
+# What each layout of a tensor costs its readers, above the best one, in bytes moved.
 FutureCosts = dict[Operand, dict[Layout, float]]
 
 
@@ -128,6 +130,7 @@ def _options(graph: Graph, target: Target) -> dict[Call, list[Option]]:
         call: KERNELS[call.name].options(call.args, call.tensor_results, target) for call in graph.calls
     }
     for call in graph.calls:
+        options[call] = [each for each in options[call] if each.written is call.layout] or options[call]
         for state in call.written_state():
             state.layout = Layout.BUFFER
             takes = KERNELS[call.name].takes(call.args, call.tensor_results, target)
@@ -164,11 +167,11 @@ def _result_cost(call: Call, option: Option, future: FutureCosts) -> float:
 
 def _storage_cost(x: Operand, layout: Layout) -> float:
     """Padding is wasted work. A buffer's shaders handle one element where a texture's handle four."""
-    return stored_elements(x, layout) / (2 if layout is Layout.BUFFER else 8)
+    return stored_elements(x, layout) * x.dtype.itemsize / (1 if layout is Layout.BUFFER else 4)
 
 
 def _copy_cost(x: Tensor, target: Target) -> float:
-    return KERNELS[COPY].cost(KERNELS[COPY].bind(x, None), [x], target)
+    return 2 * math.prod(x.bounds) * x.dtype.itemsize + price_of_starting(target)
 
 
 def _computed_operands(call: Call) -> dict[Tensor, Parameter]:

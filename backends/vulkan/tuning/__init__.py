@@ -1,0 +1,1 @@
+"""Equal forms of a call, and following a table that chooses among them."""

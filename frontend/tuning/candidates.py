@@ -1,0 +1,108 @@
+"""Finds a model's problems, and writes a small program for each form of each."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.tuning import Problem, Table, record_problem
+from ptekit.frontend.files import write_atomically
+from ptekit.frontend.lowering import lower
+from ptekit.frontend.samples import save_samples
+
+MANIFEST, _FORMAT = "candidates.json", "ptekit-candidates-1"
+# A candidate is for the same device, but it has none of the model's modules.
+_SHARED_OPTIONS = ("targets", "texture_limits", "force_fp16")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One problem in a folder of candidates."""
+
+    key: str
+    # How often the model makes the call, and the arithmetic of each.
+    calls: int
+    operations: int
+    tolerance: float
+    # The names of files.
+    samples: str
+    programs: dict[str, str]
+
+
+def find_problems(backend: str, export: Callable[[Mapping[str, Any]], object]) -> list[tuple[Problem, int]]:
+    """Each with its count, the most work first. `export` lowers the model, with these options added."""
+    found: list[Problem] = []
+    with record_problem.listening(found.append):
+        export({"tuning": Table(backend, ())})
+    counts, problems = Counter(each.key for each in found), {each.key: each for each in found}
+    pairs = ((problems[key], count) for key, count in counts.items())
+    return sorted(pairs, key=lambda pair: -pair[0].operations * pair[1])
+
+
+def write_candidates(
+    problems: Sequence[tuple[Problem, int]], backend: str, options: Mapping[str, Any], folder: Path
+) -> Iterator[Entry]:
+    """A problem at a time, so that none is written once a budget is spent."""
+    shared = {name: value for name, value in options.items() if name in _SHARED_OPTIONS}
+    for number, (problem, calls) in enumerate(problems):
+        module, inputs = problem.example()
+        program, programs = torch.export.export(module, inputs), {}
+        for form in problem.forms:
+            seen: list[Problem] = []
+            own = {**shared, **problem.options, "tuning": Table(backend, ((problem.key, form),))}
+            with record_problem.listening(seen.append), announce.listening(None):
+                lowered = lower(
+                    program, backend=backend, options=own, quantize=problem.quantize, require_full=True
+                )
+            # Otherwise its time would be that of some other call.
+            if any(each.key == problem.key and form in each.forms for each in seen):
+                programs[form] = f"{number:03}-{form.replace(' ', '-')}.pte"
+                lowered.save(folder / programs[form])
+        with torch.no_grad():
+            samples = save_samples(
+                folder / f"{number:03}.samples.ptd", {"forward": [(inputs, module(*inputs))]}
+            )
+        yield Entry(problem.key, calls, problem.operations, problem.tolerance, samples.name, programs)
+
+
+def write_manifest(folder: Path, backend: str, entries: Sequence[Entry]) -> None:
+    contents = {"format": _FORMAT, "backend": backend, "problems": list(map(asdict, entries))}
+    write_atomically(folder / MANIFEST, json.dumps(contents, indent=1).encode())
+
+
+def read_manifest(folder: Path) -> tuple[str, list[Entry]]:
+    """The backend's name, and the problems."""
+    try:
+        contents = json.loads((folder / MANIFEST).read_bytes())
+        if contents["format"] != _FORMAT:
+            raise ValueError(f"its format is not {_FORMAT}")
+        entries = [
+            Entry(
+                str(each["key"]),
+                int(each["calls"]),
+                int(each["operations"]),
+                float(each["tolerance"]),
+                Path(each["samples"]).name,
+                {str(form): Path(name).name for form, name in each["programs"].items()},
+            )
+            for each in contents["problems"]
+        ]
+        return str(contents["backend"]), entries
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        OSError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise UsageError(
+            f"cannot read {folder / MANIFEST}, which --write-candidates writes: {error}"
+        ) from error

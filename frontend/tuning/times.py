@@ -1,0 +1,62 @@
+"""Reads the candidates' times as another device measured them."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from ptekit.exir_ext.errors import UsageError
+from ptekit.frontend.inspection import inspect
+from ptekit.frontend.profiling.etdump import read_trace
+from ptekit.frontend.tuning.candidates import Entry
+from ptekit.frontend.tuning.racing import Race
+
+
+def read_times(path: Path, entries: Sequence[Entry], folder: Path) -> list[Race]:
+    """From JSON with the seconds of each run by file, or from a folder with `NAME.etdump` for `NAME.pte`."""
+    names = {name for entry in entries for name in entry.programs.values()}
+    times = _from_dumps(path, names, folder) if path.is_dir() else _from_json(path)
+    if unknown := sorted(times.keys() - names):
+        raise UsageError(f"{path} has times for {unknown[0]}, which is no candidate in {folder}")
+    if not times:
+        raise UsageError(f"{path} has no time for any candidate in {folder}")
+    return [
+        Race(
+            entry,
+            {form: own for form, name in entry.programs.items() if (own := times.get(name))},
+            {
+                form: "the device marked it as wrong"
+                for form, name in entry.programs.items()
+                if times.get(name, []) is None
+            },
+        )
+        for entry in entries
+    ]
+
+
+def _from_dumps(path: Path, names: set[str], folder: Path) -> dict[str, list[float] | None]:
+    dumps = {name: (path / name).with_suffix(".etdump") for name in sorted(names)}
+    return {
+        name: read_trace(dump, inspect(folder / name).method()).run_seconds
+        for name, dump in dumps.items()
+        if dump.exists()
+    }
+
+
+def _from_json(path: Path) -> dict[str, list[float] | None]:
+    try:
+        times = json.loads(path.read_bytes())
+    except (OSError, RecursionError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
+
+    def is_valid(runs: object) -> bool:
+        return runs is None or (
+            isinstance(runs, list)
+            and all(type(each) in (int, float) and 0 < each < math.inf for each in runs)
+        )
+
+    if not isinstance(times, dict) or not all(map(is_valid, times.values())):
+        raise UsageError(
+            f'{path} must have the seconds of each run by file, as in {{"000-rule.pte": [0.012, 0.011]}}'
+        )
+    return times

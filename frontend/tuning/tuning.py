@@ -1,0 +1,87 @@
+"""The three ways to tune: all at once, writing candidates, and reading their times."""
+
+import tempfile
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.program.runtime import RuntimeProcess
+from ptekit.exir_ext.running import Runtime
+from ptekit.exir_ext.tuning import Problem
+from ptekit.frontend.discovery import load_backend
+from ptekit.frontend.tuning.candidates import Entry, read_manifest, write_candidates, write_manifest
+from ptekit.frontend.tuning.outcome import Outcome
+from ptekit.frontend.tuning.racing import check, race
+from ptekit.frontend.tuning.times import read_times
+from ptekit.frontend.verification.runner import Runner
+
+Problems = Sequence[tuple[Problem, int]]
+
+
+def runtime_to_time(backend: str) -> Runtime:
+    runtime = load_backend(backend).find_runtime()
+    if not runtime or runtime.seconds_for:
+        raise UsageError(
+            f"there is no real runtime for {backend} here, and an interpreter's times say nothing of a device: "
+            f"set PTEKIT_{backend.upper()}_RUNTIME, or use --write-candidates and time those on the device"
+        )
+    return runtime
+
+
+def tune_here(problems: Problems, backend: str, options: Mapping[str, Any], budget: float) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+        entries = write_candidates(problems, backend, options, Path(scratch))
+        return _race_all(entries, len(problems), backend, Path(scratch), budget)
+
+
+def export_candidates(
+    problems: Problems, backend: str, options: Mapping[str, Any], folder: Path
+) -> list[str]:
+    """Each is checked against eager on whatever runs it here. Returns warnings of those left out."""
+    entries, warnings = [], []
+    with Runner([load_backend(backend).delegate_id]) as runner:
+        for number, entry in enumerate(write_candidates(problems, backend, options, folder), start=1):
+            with announce.listening(None):
+                faults = check(
+                    entry, folder, lambda path, inputs: runner.run(path, None, "forward", [inputs])[0]
+                )
+            announce(f"wrote problem {number} of {len(problems)}")
+            for form, text in faults.items():
+                (folder / entry.programs[form]).unlink()
+                warnings.append(f"{form} fails for {entry.key}: {text}")
+            entries.append(
+                replace(
+                    entry,
+                    programs={form: name for form, name in entry.programs.items() if form not in faults},
+                )
+            )
+    write_manifest(folder, backend, entries)
+    return warnings
+
+
+def tune_from(folder: Path, times: Path | None, budget: float) -> Outcome:
+    backend, entries = read_manifest(folder)
+    if times:
+        return Outcome(
+            backend, f"the device that wrote {times.name}", read_times(times, entries, folder), len(entries)
+        )
+    return _race_all(entries, len(entries), backend, folder, budget)
+
+
+def _race_all(entries: Iterable[Entry], count: int, backend: str, folder: Path, budget: float) -> Outcome:
+    """The most work comes first, so a short budget goes where it counts."""
+    runtime, races = runtime_to_time(backend), []
+    deadline = time.monotonic() + budget
+    with RuntimeProcess([runtime]) as process:
+        for number, entry in enumerate(entries, start=1):
+            announce(
+                f"problem {number} of {count}, {max(deadline - time.monotonic(), 0):.0f} s left: {entry.key}"
+            )
+            races.append(race(entry, folder, process, deadline))
+            if time.monotonic() > deadline:
+                break
+    return Outcome(backend, runtime.description, races, count)
