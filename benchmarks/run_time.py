@@ -34,7 +34,7 @@ def measure(name: str, folder: Path, budget: float) -> float | None:
         error = Tolerance(0, 0).compare(loaded(*inputs), model(*inputs)).error
     changed = sum(each["form"] != "rule" for each in table["problems"].values())
     try:
-        found, baseline = compare([stock, tuned], Plan()), "stock"
+        found, baseline = compare([stock, tuned], Plan(runs=10)), "stock"
     except ptekit.PtekitError:
         found, baseline = compare([plain, tuned], Plan(runs=4, budget_seconds=15)), "untuned"
     print(
@@ -68,9 +68,7 @@ def main() -> None:
             measure(name, arguments.folder or Path(scratch), arguments.budget) for name in arguments.models
         ]
     if against := list(filter(None, ratios)):
-        print(
-            f"Against stock: {statistics.geometric_mean(against):.2f} on average, and at worst {max(against):.2f}"
-        )
+        print(f"Against stock: mean {statistics.geometric_mean(against):.2f}, worst {max(against):.2f}")
 
 
 if __name__ == "__main__":

@@ -1,26 +1,21 @@
-"""Every use of a private ExecuTorch name, so that a new release needs checking in one place."""
+"""Every use of a private ExecuTorch name, so that a new release needs checking in one place.
+
+Each is imported where it is used: see `deferring.py`.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
-from importlib.resources import files
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from executorch.exir import EdgeCompileConfig
-from executorch.exir._serialize._cord import Cord, FileBackedData
-from executorch.exir._serialize._named_data_store import NamedDataStore
-from executorch.exir._serialize._program import deserialize_pte_binary
-from executorch.exir._serialize.data_serializer import DataPayload
-from executorch.exir.dialects._ops import ops as dialect_ops
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
-from executorch.exir.passes.replace_view_copy_with_view_pass import _ViewSpec
-from executorch.exir.program._program import _generate_edge_program
-from executorch.exir.tensor import get_scalar_type
-from executorch.exir.tracer import _default_decomposition_table
-from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
+
+if TYPE_CHECKING:
+    from executorch.exir import EdgeCompileConfig
 
 # The placeholder meta key that makes the emitter store a mutated buffer's initial value.
 KEEP_INITIAL_VALUE = "et_init_buffer"
@@ -29,10 +24,14 @@ DEVICE_RESIDENT = "device_resident_constant"
 
 
 def unwrap_edge_operator(target: Any) -> Any:
+    from executorch.exir.dialects.edge._ops import EdgeOpOverload
+
     return target._op if isinstance(target, EdgeOpOverload) else target
 
 
 def edge_operator(op: OpOverload) -> Any:
+    from executorch.exir.dialects._ops import dialect_ops
+
     name, overload = op.__name__.split(".")
     return getattr(getattr(getattr(dialect_ops.edge, op.namespace), name), overload)
 
@@ -40,16 +39,22 @@ def edge_operator(op: OpOverload) -> Any:
 @cache
 def core_decompositions() -> Mapping[OpOverload, Callable[..., Any]]:
     """How ExecuTorch reduces ATen to the operators that its CPU kernels cover."""
+    from executorch.exir.tracer import _default_decomposition_table
+
     return dict(_default_decomposition_table().items())
 
 
 def convert_to_edge(program: ExportedProgram) -> ExportedProgram:
     """The half of `to_edge` that follows decomposition. It changes `program`."""
+    from executorch.exir.program._program import _generate_edge_program
+
     return _generate_edge_program(unchecked_edge_config(), program)
 
 
 def unchecked_edge_config() -> EdgeCompileConfig:
     """Admits operators outside core ATen; what matters is whether the runtime has a kernel."""
+    from executorch.exir import EdgeCompileConfig
+
     return EdgeCompileConfig(_check_ir_validity=False)
 
 
@@ -65,11 +70,17 @@ def quantized_operators() -> Any:
 
 def view_spec(base: Any, shape: Sequence[Any]) -> Any:
     """The TensorSpec of a tensor that shares the memory of `base`."""
+    from executorch.exir.passes.replace_view_copy_with_view_pass import _ViewSpec
+
     return _ViewSpec(base, shape)
 
 
 def tensor_file(tensors: Mapping[str, torch.Tensor]) -> bytes:
     """The contents of a `.ptd` that holds these tensors by name."""
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+    from executorch.exir._serialize.data_serializer import DataPayload
+    from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
+
     store = NamedDataStore()
     for key, tensor in tensors.items():
         store.add_named_data(key, tensor.detach().contiguous(), alignment=16)
@@ -79,6 +90,10 @@ def tensor_file(tensors: Mapping[str, torch.Tensor]) -> bytes:
 
 def tensors_in(contents: bytes) -> dict[str, torch.Tensor]:
     """The reverse of `tensor_file`."""
+    from executorch.exir._serialize._cord import Cord
+    from executorch.exir.tensor import get_scalar_type
+    from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
+
     payload = FlatTensorSerializer().deserialize(Cord(contents))
     return {
         key: torch.frombuffer(
@@ -91,6 +106,8 @@ def tensors_in(contents: bytes) -> dict[str, torch.Tensor]:
 
 def file_backed_data(path: str, sha256: bytes) -> Any:
     """Named data that is read from a file when it is needed. The file is removed with the last reference."""
+    from executorch.exir._serialize._cord import FileBackedData
+
     return FileBackedData(path, cleanup=True, sha256=sha256)
 
 
@@ -98,6 +115,8 @@ def named_data_store(
     blobs: Mapping[str, Any], alignment: int, external: Mapping[str, Mapping[str, Any]] | None = None
 ) -> Any:
     """The `data_store_output` of a PreprocessResult. `external` has the blobs of each `.ptd`."""
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+
     store = NamedDataStore()
     for file, contents in ((None, blobs), *(external or {}).items()):
         for key, blob in contents.items():
@@ -113,12 +132,9 @@ def named_blobs(store: Any) -> dict[str, bytes]:
 
 def parse_pte(buffer: bytes) -> Any:
     """A file's `program`, `mutable_data` and `named_data`."""
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
     return deserialize_pte_binary(buffer)
-
-
-def program_schema() -> str:
-    """The text of the `.pte` format's flatbuffer schema."""
-    return (files("executorch.exir._serialize") / "program.fbs").read_text()
 
 
 def add_named_data(manager: Any, blobs: Mapping[str, bytes]) -> None:

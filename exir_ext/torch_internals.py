@@ -1,6 +1,7 @@
 """Every fragile use of PyTorch's internals, so that a new release needs checking in one place.
 
 Inductor's are the CUDA backend's own. The classes of operators, and `pytree`, may be used anywhere.
+What would import Dynamo is imported where it is used, since commands that only read a file need none of it.
 """
 
 import copy
@@ -13,7 +14,6 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch._export.verifier import SpecViolationError, TrainingIRVerifier, Verifier
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import (
@@ -27,7 +27,6 @@ from torch._subclasses import FakeTensorMode
 from torch._subclasses.fake_tensor import is_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
-from torch.export._trace import _ignore_backend_decomps
 from torch.export.dynamic_shapes import (
     _combine_args_for_tracing,
     _normalize_dynamic_shapes,
@@ -44,7 +43,6 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.value_ranges import bound_sympy
 
 __all__ = [
-    "ConstantSource",
     "DropoutBase",
     "FakeTensorMode",
     "FloorDiv",
@@ -107,6 +105,13 @@ def set_dialect(program: ExportedProgram, *, is_functional: bool) -> None:
 def retrace(program: ExportedProgram, decompositions: Mapping[Any, Any]) -> None:
     """`run_decompositions`, in place."""
     vars(program).update(vars(program.run_decompositions(dict(decompositions))))
+
+
+def constant_source(name: str) -> Any:
+    """What a new symbol is said to come from."""
+    from torch._dynamo.source import ConstantSource
+
+    return ConstantSource(name)
 
 
 def is_erased(node: Node) -> bool:
@@ -179,6 +184,8 @@ def computing_shapes(mode: FakeTensorMode) -> Iterator[None]:
 
 def portable_decompositions() -> Any:
     """A context in which composites such as `lstm` pick no operator of MKL-DNN, which no runtime has."""
+    from torch.export._trace import _ignore_backend_decomps
+
     return _ignore_backend_decomps()
 
 

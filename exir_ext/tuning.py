@@ -37,7 +37,7 @@ record_problem: Channel[[Problem]] = Channel()
 
 @dataclass(frozen=True)
 class Table:
-    """Only the choices, so that equal ones give equal bytes, wherever they came from and whatever the times."""
+    """Only the choices, so that equal ones give equal bytes, whatever their file and their times."""
 
     backend: str
     # Pairs of a problem's key and its form.

@@ -1,9 +1,12 @@
 """The `ptekit` command."""
 
+import atexit
 import gc
+import sys
 
 import click
 
+from ptekit.exir_ext.deferring import defer_exir
 from ptekit.exir_ext.version import __version__
 from ptekit.frontend.commands.backends import backends, new_backend
 from ptekit.frontend.commands.export import explain, export
@@ -27,4 +30,8 @@ def commands() -> None:
 def main() -> None:
     # Importing PyTorch makes a million lasting objects, which the collector would go over again and again.
     gc.set_threshold(200_000)
+    if sys.argv[1:2] in (["backends"], ["inspect"], ["kernels"]):
+        defer_exir()
+        # Nor need it take them apart at the end. The other commands import Triton, which would warn of leaks.
+        atexit.register(gc.freeze)
     commands(prog_name="ptekit")

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from ptekit.exir_ext.torch_internals import ConstantSource, FakeTensorMode, bound_sympy
+from ptekit.exir_ext.torch_internals import FakeTensorMode, bound_sympy, constant_source
 from ptekit.exir_ext.verdict import require
 
 GPU = torch.device("cuda", 0)
@@ -86,7 +86,7 @@ class StandIns:
         lower, upper = size_range(like)
         # An example of 0 or 1 would be taken for a constant.
         example = max(2, example_size(like))
-        symbol = self._environment.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+        symbol = self._environment.create_symbol(example, constant_source(name), DimDynamic.DYNAMIC)
         self._environment.constrain_symbol_range(symbol, int(max(2, lower)), int(max(example, upper)))
         return symbol
 

@@ -1,8 +1,12 @@
 """The copies between host and device that a finished program makes on each call."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from executorch.exir import ExecutorchProgramManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from executorch.exir import ExecutorchProgramManager
 
 # The meta key under which a copy's node holds its source, destination and cause.
 TRANSFER = "ptekit_transfer"

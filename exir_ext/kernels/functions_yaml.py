@@ -7,16 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch._ops import OpOverloadPacket
 from torchgen.model import BackendMetadata, DispatchKey, Location, NativeFunction
 
 from ptekit.exir_ext.errors import first_line, unknown_name
-from ptekit.exir_ext.graph.operators import find_operator
 from ptekit.exir_ext.kernels.index import ETKernelIndex, ETParsedYaml, Kernels
 from ptekit.exir_ext.kernels.keys import DEFAULT_KEY, ETKernelKey, dim_order, dtype_names
 from ptekit.exir_ext.kernels.signature import qualified_name, runtime_key
 from ptekit.exir_ext.kernels.yaml_file import Value, read_yaml
-from ptekit.exir_ext.torch_internals import schema_of
 
 MAX_KEYS_PER_FILE = 65_536
 # torchgen takes minutes over a far longer one that is broken.
@@ -124,6 +121,12 @@ def _function(value: Value, *, is_schema: bool) -> NativeFunction:
     if not _OPERATOR.fullmatch(name):
         raise value.error(f"{name!r} is not an operator's name, such as add.out or mine::scale.out")
     if not is_schema:
+        # Only here, so that `ptekit kernels` need not wait for PyTorch.
+        from torch._ops import OpOverloadPacket
+
+        from ptekit.exir_ext.graph.operators import find_operator
+        from ptekit.exir_ext.torch_internals import schema_of
+
         op = find_operator(name if "::" in name else f"aten::{name}")
         op = getattr(op, "default", None) if isinstance(op, OpOverloadPacket) else op
         if op is None or op.namespace != "aten":

@@ -2,11 +2,11 @@
 
 import re
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from executorch.exir import schema
 
-from ptekit.exir_ext.executorch_internals import program_schema
 from ptekit.exir_ext.pte.flatbuffer import Damaged, Table
 
 _CODES = {"bool": "?", "byte": "b", "ubyte": "B", "int": "i", "uint": "I", "uint32": "I", "double": "d"}
@@ -62,6 +62,5 @@ def _fields(table: str) -> list[tuple[str, str]]:
 @cache
 def _declarations(keyword: str) -> dict[str, str]:
     """The body of each, by name."""
-    return dict(
-        re.findall(rf"\b{keyword} (\w+)\s*{{(.*?)}}", re.sub(r"//.*", "", program_schema()), re.DOTALL)
-    )
+    text = (Path(schema.__file__).parent / "_serialize" / "program.fbs").read_text()
+    return dict(re.findall(rf"\b{keyword} (\w+)\s*{{(.*?)}}", re.sub(r"//.*", "", text), re.DOTALL))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.deferring import defer_inductor
 from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.discovery import load_backend
 
@@ -139,6 +140,7 @@ def read_options(
         if settings.setdefault(key, value) != value:
             raise UsageError(f"option {key} is given twice: separate the items of a list with commas")
 
+    defer_inductor()
     from ptekit.exir_ext.options import parse_for_each
     from ptekit.exir_ext.quantization.recipe import Recipe
 

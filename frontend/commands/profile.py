@@ -41,7 +41,7 @@ def profile(
     html: Path | None,
     save_etdump: Path | None,
 ) -> Result:
-    """Times FILE.pte by call, module and source line. With two files, compares their size, time and outputs."""
+    """Times FILE.pte by call, module and source line, or compares two files' size, time and outputs."""
     check_outputs([html, save_etdump], [program, *inputs, *filter(None, [other, etdump])])
     if other and (etdump or html or save_etdump):
         raise UsageError("--etdump, --html and --save-etdump are for one program")

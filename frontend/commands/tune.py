@@ -128,6 +128,7 @@ def _problems(model: str, backend: str, settings: dict[str, str], **flags: Any) 
     )
     if not problems:
         raise UsageError(
-            f"{model} has nothing to tune: only convolutions, products and attention of fixed sizes and float weights have several forms"
+            f"{model} has nothing to tune: "
+            "only convolutions, products and attention of fixed sizes and float weights have several forms"
         )
     return problems

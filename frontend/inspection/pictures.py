@@ -4,11 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
-from ptekit.exir_ext.wording import readable_size
+from ptekit.exir_ext.wording import readable_size, readable_time
 from ptekit.frontend.inspection.findings import Step
 
 PALETTE = ["#8ec5f0", "#9fd8a8", "#c9b3f0", "#f5d67b", "#8fdad5", "#f2a9c6"]
 _WIDTH = 1040
+_BASELINE, _TALLEST = 128, 110
 _COLUMNS, _COLUMN_WIDTH, _ROW_HEIGHT, _BOX_WIDTH, _BOX_HEIGHT = 10, 104, 46, 90, 22
 
 
@@ -32,13 +33,13 @@ def size_picture(sizes: Mapping[str, int], colours: Mapping[str, str]) -> Elemen
     return _picture("sizes", 20, bars)
 
 
-def graph_picture(steps: Sequence[Step], colours: Mapping[str, str]) -> Element:
+def graph_picture(steps: Sequence[Step], colours: Mapping[str, str], span: range | None = None) -> Element:
     """The calls wind from row to row, so that most edges join neighbours. The others are arcs."""
-    edges, boxes = [], []
-    for number, step in enumerate(steps):
-        x, y = _centre(number)
-        for read in step.reads:
-            from_x, from_y = _centre(read)
+    edges, boxes, span = [], [], span or range(len(steps))
+    for number, step in zip(span, steps[span.start : span.stop], strict=True):
+        x, y = _centre(number - span.start)
+        for read in filter(span.__contains__, step.reads):
+            from_x, from_y = _centre(read - span.start)
             # Along a row or a column, a straight edge would hide behind the boxes between its ends.
             aside = (110 if x < _WIDTH / 2 else -110) * (x == from_x), -40 * (y == from_y)
             bend = (
@@ -53,7 +54,7 @@ def graph_picture(steps: Sequence[Step], colours: Mapping[str, str]) -> Element:
         boxes.append(
             element(
                 "g",
-                element("title", f"{number}: {step.name} on {step.place}\n{step.result}"),
+                element("title", _about(number, step)),
                 element(
                     "rect", **corner, width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=5, fill=colours[step.place]
                 ),
@@ -61,32 +62,54 @@ def graph_picture(steps: Sequence[Step], colours: Mapping[str, str]) -> Element:
                 class_="call",
             )
         )
-    return _picture("graph", _centre(len(steps) - 1)[1] + _BOX_HEIGHT, [*edges, *boxes])
+    return _picture("graph", _centre(len(span) - 1)[1] + _BOX_HEIGHT, [*edges, *boxes])
 
 
 def memory_picture(steps: Sequence[Step], colours: Mapping[str, str], allocated: int) -> Element:
-    top, height, width = 18, 110, _WIDTH / len(steps)
     peak = max(step.live_bytes for step in steps)
-    scale = height / max(peak, allocated, 1)
-    bars = [
-        element(
-            "rect",
-            element("title", f"{number}: {step.name}, {step.live_bytes} bytes"),
-            x=number * width,
-            y=top + height - step.live_bytes * scale,
-            width=width * (0.9 if width > 4 else 1.1),
-            height=step.live_bytes * scale,
-            fill=colours[step.place],
-        )
-        for number, step in enumerate(steps)
-    ]
-    level = top + height - allocated * scale
+    most = max(peak, allocated, 1)
+    bars = _bars(steps, colours, [(step.live_bytes / most, f"{step.live_bytes} bytes") for step in steps])
+    level = _BASELINE - _TALLEST * allocated / most
     line = element("line", x1=0, x2=_WIDTH, y1=level, y2=level, stroke="#616e7c", stroke_dasharray="4 3")
     label = f"{readable_size(allocated)} allocated, and at most {readable_size(peak)} alive"
     return _picture(
         "memory",
-        top + height,
+        _BASELINE,
         [*bars, line, element("text", label, x=_WIDTH, y=level - 5, text_anchor="end")],
+    )
+
+
+def time_picture(steps: Sequence[Step], colours: Mapping[str, str]) -> Element:
+    times = [step.seconds or 0 for step in steps]
+    longest = max(times)
+    bars = _bars(steps, colours, [(each / longest, readable_time(each)) for each in times])
+    label = f"{readable_time(sum(times))} in all, and at most {readable_time(longest)} in one call"
+    return _picture("time", _BASELINE, [*bars, element("text", label, x=_WIDTH, y=12, text_anchor="end")])
+
+
+def _bars(
+    steps: Sequence[Step], colours: Mapping[str, str], values: Sequence[tuple[float, str]]
+) -> list[Element]:
+    """Each value is a share of the full height, and its text."""
+    width = _WIDTH / len(steps)
+    return [
+        element(
+            "rect",
+            element("title", f"{number}: {step.name}, {text}\n{step.module}".rstrip()),
+            x=number * width,
+            y=_BASELINE - _TALLEST * float(share),
+            width=width * (0.9 if width > 4 else 1.1),
+            height=_TALLEST * float(share),
+            fill=colours[step.place],
+        )
+        for number, (step, (share, text)) in enumerate(zip(steps, values, strict=True))
+    ]
+
+
+def _about(number: int, step: Step) -> str:
+    time = readable_time(step.seconds) if step.seconds else ""
+    return "\n".join(
+        filter(None, [f"{number}: {step.name} on {step.place}", step.result, step.module, step.source, time])
     )
 
 

@@ -23,7 +23,7 @@ class Preprocessing:
 
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
-    # How much of the photo's shorter side is kept, around its middle. With None, all of it is stretched to fit.
+    # The share of the photo's shorter side that is kept, around its middle. None stretches it to fit.
     crop: float | None = None
     interpolation: str = "bilinear"
 

@@ -92,7 +92,8 @@ class Signature:
                 [range(len(method.inputs)).index(at) for at in changed],
             )
 
-        if found := read_record(file, KEY, "signatures", parse):
+        found: Self | None = read_record(file, KEY, "signatures", parse)
+        if found:
             if len(found.input_names) != len(method.inputs) or len(found.result.paths("")) > len(
                 method.outputs
             ):
@@ -152,7 +153,8 @@ class Signature:
         if rest or not (1 if low <= 2 else low) <= own <= high:
             steps = f", in steps of {scale}" * (scale > 1)
             raise UsageError(
-                f"{where} is {size}, and must be from {scale * low + offset} to {scale * high + offset}{steps}"
+                f"{where} is {size}, and must be "
+                f"from {scale * low + offset} to {scale * high + offset}{steps}"
             )
         other, there = sizes.setdefault(number, (own, where))
         if other != own:

@@ -81,7 +81,7 @@ class Structure:
             return _SEQUENCES.get(self.kind, tuple)(items.values())
         if isinstance(kind, type) and (is_dataclass(kind) or issubclass(kind, tuple | dict)):
             absent = dict.fromkeys(getattr(kind, "__match_args__", ()))
-            return kind(**absent | items)
+            return kind(**absent | {str(key): item for key, item in items.items()})
         fields: Any = list(items)
         return namedtuple("Record", fields, rename=True)(*items.values())
 

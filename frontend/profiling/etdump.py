@@ -64,7 +64,7 @@ def read_trace(path: Path, method: Method) -> Trace:
 
 
 def _divide(run: Sequence[Event], steps: Sequence[Step]) -> dict[int | str, float] | None:
-    """Seconds by a step's position, by a name for other work, and under "" in all. None for another method."""
+    """Seconds by a step's position, by a name for other work, and under "" in all, if the steps match."""
     inside: dict[int, list[int]] = defaultdict(list)
     for at, step in enumerate(steps):
         inside[step.instruction].append(at)

@@ -21,6 +21,7 @@ _TABLES = {
     "line": shares.by_line,
     "call": shares.by_call,
 }
+_HEADS = f"{'calls':>7}{'moved (est.)':>14}{'weights (est.)':>16}{'ops (est.)':>12}"
 _NO_CALLS = "{} timed none of its calls, as only a build with ET_EVENT_TRACER_ENABLED does"
 
 
@@ -61,6 +62,7 @@ class Profile:
 
     def figures(self) -> dict[str, str]:
         total, times = self.total, self.run_seconds
+        copied = total.copied_bytes / (total.moved_bytes or 1)
         figures = {"size": readable_size(self.size_bytes)}
         if self.load_seconds is not None:
             figures["load"] = readable_time(self.load_seconds)
@@ -74,7 +76,7 @@ class Profile:
         return figures | {
             "calls": str(total.calls),
             "allocated": readable_size(self.method.allocated_bytes),
-            "moved (est.)": f"{readable_size(total.moved_bytes)}, {total.copied_bytes / (total.moved_bytes or 1):.0%} in copies",
+            "moved (est.)": f"{readable_size(total.moved_bytes)}, {copied:.0%} in copies",
             "operations (est.)": readable_count(total.operations),
         }
 
@@ -93,7 +95,7 @@ class Profile:
                 time = f"{'time':>10}{'share':>7}" if whole else ""
                 lines += [
                     "",
-                    f"{time}{'calls':>7}{'moved (est.)':>14}{'weights (est.)':>16}{'ops (est.)':>12}  by {title}",
+                    f"{time}{_HEADS}  by {title}",
                 ]
                 lines += [_row(each, whole) for each in found[: rows or None]]
                 lines += [

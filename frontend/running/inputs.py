@@ -74,7 +74,8 @@ def _from_samples(path: Path, method: Method, signature: Signature) -> list[Give
     for number, (inputs, outputs) in enumerate(pairs):
         if len(inputs) != len(method.inputs):
             raise UsageError(
-                f"{path} has {counted(len(inputs), 'input')}, and {method.name} takes {', '.join(signature.input_names)}"
+                f"{path} has {counted(len(inputs), 'input')}, "
+                f"and {method.name} takes {', '.join(signature.input_names)}"
             )
         leaves = [
             x.item() if value.shape is None and not x.dim() else x

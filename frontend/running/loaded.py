@@ -103,7 +103,8 @@ class Program:
             and not 0 <= (at := int(inputs[1])) <= self._task.context - inputs[0].shape[1]
         ):
             raise UsageError(
-                f"{inputs[0].shape[1]} tokens at position {at} are outside the context of {self._task.context}"
+                f"{inputs[0].shape[1]} tokens at position {at} "
+                f"are outside the context of {self._task.context}"
             )
 
 

@@ -62,7 +62,8 @@ class Outcome:
                     lines.append(f"  {share:.2f}  {race.entry.calls:>3} x {race.entry.key}: {form}")
         changed = sum(form != BY_RULE for _, form in decided)
         head = [
-            f"timed {len(decided)} of {counted(self.count, 'problem')} on {self.measured_on}; {changed} get another form"
+            f"timed {len(decided)} of {counted(self.count, 'problem')} on {self.measured_on}; "
+            f"{changed} get another form"
         ]
         if before:
             head.append(f"alone, those calls take {readable_time(after)} in place of {readable_time(before)}")

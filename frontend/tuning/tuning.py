@@ -26,7 +26,7 @@ def runtime_to_time(backend: str) -> Runtime:
     runtime = load_backend(backend).find_runtime()
     if not runtime or runtime.seconds_for:
         raise UsageError(
-            f"there is no real runtime for {backend} here, and an interpreter's times say nothing of a device: "
+            f"there is no real runtime for {backend} here, and an interpreter's times mean nothing: "
             f"set PTEKIT_{backend.upper()}_RUNTIME, or use --write-candidates and time those on the device"
         )
     return runtime

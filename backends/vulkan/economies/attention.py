@@ -32,7 +32,7 @@ def _by_head(merge: Call, draft: Draft) -> Replacements:
     # It zeroes the rows that a mask hides wholly.
     guard = last if last.name == _WHERE else None
     attention = editor.sole_maker(guard.args["left"], ATTENTION) if guard else last
-    batch, heads, _, size = attended.shape
+    batch, heads, _, size = attended.bounds
     require(batch == 1 < heads, "a linear layer on four axes takes one matrix")
     require(
         not guard or all(guard.args[name].size(-3) == 1 for name in ("condition", "right")),

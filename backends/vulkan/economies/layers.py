@@ -1,6 +1,7 @@
 """What rewrites need to know of linear layers and convolutions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -33,7 +34,7 @@ def picked(weight: Weight, axis: int, indices: Sequence[int]) -> Weight:
     )
 
 
-def stacked(layers: Sequence[Call]) -> dict[str, Weight | None]:
+def stacked(layers: Sequence[Call]) -> dict[str, Any]:
     """The weight and bias of one layer that has the outputs of all these."""
     weights = [layer.args["weight"] for layer in layers]
     biases = [

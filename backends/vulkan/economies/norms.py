@@ -70,4 +70,4 @@ def _step_before(editor: Editor, result: object, axis: int) -> tuple[Call, objec
     if torch.Size(constant.shape).numel() != constant.size(axis):
         return None
     affine = Affine.of(_OPERATORS[step.name], constant.read(), step.args.get("alpha", 1), is_reversed)
-    return affine and (step, x, affine)
+    return (step, x, affine) if affine else None

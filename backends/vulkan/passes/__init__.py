@@ -33,8 +33,8 @@ class Pass:
     is_wanted: Callable[[VulkanOptions], bool] = lambda _: True
 
 
-PASSES = (
-    Pass("folded", fold_arithmetic),
+# These change only what has fixed sizes, and only where that lowers its price.
+ECONOMIES = (
     Pass("norms", fold_norms_forwards, lambda options: not options.force_fp16),
     Pass("channels", fold_channel_orders),
     Pass("branches", merge_branches),
@@ -42,6 +42,10 @@ PASSES = (
     Pass("detours", cancel_detours),
     Pass("by-head", attend_by_head),
     Pass("detours-again", cancel_detours),
+)
+PASSES = (
+    Pass("folded", fold_arithmetic),
+    *ECONOMIES,
     Pass("heads", split_after_permuting),
     Pass("projections", join_projections),
     Pass("tuned", follow_tuning, lambda options: options.tuning is not None),

@@ -16,7 +16,7 @@ from ptekit.backends.vulkan.needs import Assessment
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.lowering import lower_program
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.backends.vulkan.passes import PASSES
+from ptekit.backends.vulkan.passes import ECONOMIES, PASSES
 from ptekit.backends.vulkan.passes.split import require_splittable
 from ptekit.backends.vulkan.reference import Interpreter
 from ptekit.backends.vulkan.target import Feature, Target, to_store
@@ -53,7 +53,8 @@ def compiled_for(target):
 
 def test_each_pass_changes_the_graph_and_keeps_its_answers():
     graph, tolerance = typed_graph(), 1e-5
-    for each in PASSES:
+    # Those have tests of their own.
+    for each in (each for each in PASSES if each not in ECONOMIES and each.name != "tuned"):
         before = str(GraphText(graph))
         each.run(graph, SMALL)
         # tests/tasks_test.py counts what these two save a decoder.

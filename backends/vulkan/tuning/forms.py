@@ -1,4 +1,4 @@
-"""Other ways to make a convolution, a product or attention. Each ends in the layout that the rule's way does."""
+"""Other ways to make a convolution, a product or attention. Each ends in the rule's layout."""
 
 import math
 from collections.abc import Callable, Mapping

@@ -66,11 +66,13 @@ class _OneCall(torch.nn.Module):
                 self.register_buffer(parameter, arg)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        given = self.settings | dict(self.named_buffers()) | dict(zip(self.inputs, inputs, strict=True))
+        given: dict[str, Any] = (
+            self.settings | dict(self.named_buffers()) | dict(zip(self.inputs, inputs, strict=True))
+        )
         args = {name: given[name] for name in KERNELS[self.kernel].parameters}
         if self.kernel == ATTENTION:
-            scale = args.pop("scale")
-            return F.scaled_dot_product_attention(*args.values(), scale=scale)
+            query, key, value, bias, scale = args.values()
+            return F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
         return KERNELS[self.kernel].reference(**args)
 
 
