@@ -30,7 +30,7 @@ def unwrap_edge_operator(target: Any) -> Any:
 
 
 def edge_operator(op: OpOverload) -> Any:
-    from executorch.exir.dialects._ops import dialect_ops
+    from executorch.exir.dialects._ops import ops as dialect_ops
 
     name, overload = op.__name__.split(".")
     return getattr(getattr(getattr(dialect_ops.edge, op.namespace), name), overload)

@@ -27,8 +27,11 @@ def bytes_moved(call: Call, uploaded: Container[Tensor] = ()) -> tuple[int, int]
     return written + sum(sizes.values()) - weights, weights
 
 
-def price(call: Call, target: Target) -> float:
-    """The bytes that the target could move in the time that a call takes, before it has layouts."""
+def price(call: Call, target: Target) -> int:
+    """The bytes that the target could move in the time that a call takes, before it has layouts.
+
+    It is whole, or rounding could make two equal forms each look cheaper than the other, for ever.
+    """
     kernel, (activations, weights) = KERNELS[call.name], bytes_moved(call)
     if kernel.rereads:
         activations = sum(map(footprint, call.tensor_results))
@@ -37,7 +40,7 @@ def price(call: Call, target: Target) -> float:
     detour = 2 if any(x.rank > target.texture_rank for x in tensors) else 1
     arithmetic = 0 if kernel.is_copy else kernel.operations(call.args, call.tensor_results)
     starts = kernel.dispatches(**call.args) * price_of_starting(target)
-    return activations * detour + weights + arithmetic / target.operations_per_byte + starts
+    return activations * detour + weights + arithmetic // target.operations_per_byte + starts
 
 
 def price_of_starting(target: Target) -> int:

@@ -12,6 +12,7 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.sym_util import eval_shape_upper_bound
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.utils._pytree import tree_structure, treespec_dumps
 
 from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.device import executorch_config
@@ -39,6 +40,7 @@ def emit(
 ) -> ExecutorchProgramManager:
     """`methods` are edge programs, with their delegates in place. `kernels` is called only if needed."""
     for edge in methods.values():
+        _flatten_unnamed_containers(edge)
         _make_inputs_contiguous(edge)
         check_cpu_operators(edge, kernels)
         check_tensors(edge)
@@ -58,6 +60,16 @@ def emit(
     if (needs := Needs.of_programs([program.executorch_program])).operators:
         needs.check(kernels())
     return program
+
+
+def _flatten_unnamed_containers(edge: ExportedProgram) -> None:
+    """ExecuTorch writes down the containers of inputs and outputs, and fails on one such as a named tuple."""
+    signature = edge.module_call_graph[0].signature
+    for name, wrapped in (("in_spec", lambda flat: (flat, {})), ("out_spec", tuple)) if signature else ():
+        try:
+            treespec_dumps(spec := getattr(signature, name))
+        except NotImplementedError:
+            setattr(signature, name, tree_structure(wrapped((0,) * spec.num_leaves)))
 
 
 def _views_fit_their_bases(edge: ExportedProgram) -> bool:

@@ -1,6 +1,5 @@
 """`export --task`, `run` and `verify`, as commands."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -10,33 +9,17 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from click.testing import CliRunner
 from scipy.io import wavfile
 
 import ptekit
-from ptekit.frontend.cli import commands
 from ptekit.frontend.hubs import from_hub
 from ptekit.frontend.running.audio import spectrograms
+from ptekit.tests.support.commands import assert_refused, invoke, result_of
 from ptekit.tests.support.decoders import WORDS, saved, small, tokenizer
 from ptekit.tests.support.runners import needs_vulkan_runtime
 
 CONTEXT = 160
 HALVES = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
-
-
-def result_of(*arguments):
-    result = invoke(*arguments, "--json")
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
-
-
-def assert_refused(cause, *arguments):
-    result = invoke(*arguments)
-    assert result.exit_code == 2 and cause in result.stderr, result.output
 
 
 @pytest.fixture(scope="module")

@@ -20,8 +20,22 @@ def attend_by_head(graph: Graph, target: Target) -> None:
     # There the rule has chosen the shapes of linear layers.
     if Quirk.UNSTEADY_PRODUCTS not in target.quirks:
         with editing(graph, target) as editor:
+            for call in editor.calls(ATTENTION):
+                editor.attempt(partial(_with_its_scale, call))
             for call in editor.calls(VIEW):
                 editor.attempt(partial(_by_head, call))
+
+
+def _with_its_scale(attention: Call, draft: Draft) -> Replacements:
+    """Some models scale their queries themselves."""
+    step = draft.editor.sole_maker(attention.args["query"], "aten.mul.Tensor", "aten.div.Tensor")
+    query, factor = step.args.values()
+    require(
+        isinstance(factor, Weight) and not factor.rank and 0 < (number := float(factor.read())) < math.inf,
+        "it is no plain scale",
+    )
+    scale = attention.args["scale"] * (number if step.name == "aten.mul.Tensor" else 1 / number)
+    return {attention.tensor_results[0]: draft.like(attention, step, query=query, scale=scale)}
 
 
 def _by_head(merge: Call, draft: Draft) -> Replacements:

@@ -81,15 +81,30 @@ def cancel_detours(graph: Graph, target: Target) -> None:
                 editor.attempt(partial(_on_fewer_axes, call))
         tried: set[tuple[_Move, Operand]] = set()
         for call in editor.calls(VIEW, PERMUTE):
-            editor.attempt(partial(_composed, call)) or any(
-                _try_region(editor, call.name, move, x, tried) for move, x in _sides(call)
-            )
+            if not any(editor.attempt(partial(each, call)) for each in (_composed, _with_its_ones)):
+                any(_try_region(editor, call.name, move, x, tried) for move, x in _sides(call))
 
 
 def _composed(call: Call, draft: Draft) -> Replacements:
     """Two in a row, as other rewrites leave them."""
     draft.editor.sole_maker(call.args["x"], call.name)
     return {call.tensor_results[0]: _again(draft, call, call.args["x"])}
+
+
+def _with_its_ones(call: Call, draft: Draft) -> Replacements:
+    """A view that only adds or drops axes of size 1 moves ahead of a permute, to join the view there."""
+    swap, shape = draft.editor.sole_maker(call.args["x"], PERMUTE), call.tensor_results[0].shape
+    x, places = swap.args["x"], [at for at, size in enumerate(shape) if size != 1]
+    order = [axis for axis in swap.args["axes"] if x.shape[axis] != 1]
+    require(
+        call.name == VIEW and [x.shape[axis] for axis in order] == [shape[at] for at in places],
+        "it does more",
+    )
+    sources = dict(zip(places, (places[sorted(order).index(axis)] for axis in order), strict=True))
+    axes = [sources.get(at, at) for at in range(len(shape))]
+    draft.works_for(swap, call)
+    before = view(draft, x, tuple(shape[axes.index(at)] for at in range(len(shape))))
+    return {call.tensor_results[0]: permute(draft, before, axes)}
 
 
 def _again(draft: Draft, call: Call, x: Operand) -> Operand:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ptekit.backends.vulkan.ir import Call, Graph, Operand, State, SymInt, Tensor, Weight
-from ptekit.backends.vulkan.ir.graph import substituted, tied_weights
+from ptekit.backends.vulkan.ir.graph import drop_unused_calls, substituted, tied_weights
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.options import VulkanOptions
@@ -74,7 +74,7 @@ class Editor:
         return call.args["weight"]
 
     def is_tied(self, layer: Call) -> bool:
-        return (layer.args["weight"].name, layer.args["weight"].shape) in self._tied
+        return layer.args["weight"].origin in self._tied
 
     def attempt(self, rewrite: Callable[["Draft"], Replacements], *, at_any_price: bool = False) -> bool:
         if change := self._drafted(rewrite, at_any_price):
@@ -126,7 +126,7 @@ class Editor:
             (replacements, added, freed) if is_wanted and self._can_make(added, in_place_of=freed) else None
         )
 
-    def _price(self, calls: Iterable[Call]) -> float:
+    def _price(self, calls: Iterable[Call]) -> int:
         return sum(price(call, self.target) for call in calls)
 
     def _can_make(self, added: list[Call], in_place_of: list[Call]) -> bool:
@@ -214,3 +214,4 @@ class Draft(Builder):
 def editing(graph: Graph, target: Target) -> Iterator[Editor]:
     yield (editor := Editor(graph, target))
     editor.finish()
+    drop_unused_calls(graph)

@@ -1,6 +1,7 @@
 """What rewrites need to know of linear layers and convolutions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,9 +30,10 @@ def channel_axis(layer: Call) -> int:
 
 
 def picked(weight: Weight, axis: int, indices: Sequence[int]) -> Weight:
-    return Weight.derive(
+    part = Weight.derive(
         lambda values: values.index_select(axis, torch.tensor(indices, device=values.device)), weight
     )
+    return replace(part, part=f"{part.part}[{axis}:{indices[0]}]")
 
 
 def stacked(layers: Sequence[Call]) -> dict[str, Any]:

@@ -82,10 +82,10 @@ def prerequisites(graph: Graph) -> dict[Call, list[Call]]:
     return earlier
 
 
-def tied_weights(graph: Graph) -> set[tuple[str, tuple[int, ...]]]:
-    """The name and shape of each that several calls read."""
+def tied_weights(graph: Graph) -> set[object]:
+    """The `origin` of each that several calls read."""
     weights = (arg for call in graph.calls for arg in call.args.values() if isinstance(arg, Weight))
-    uses = Counter((weight.name, weight.shape) for weight in weights if weight.name)
+    uses = Counter(weight.origin for weight in weights if weight.name)
     return {key for key, count in uses.items() if count > 1}
 
 

@@ -1,7 +1,7 @@
 """Constants, which say what they are at once, and compute their numbers when asked."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -23,6 +23,13 @@ class Weight(Shaped):
     # That of the model's weight which it comes from, if any.
     name: str = ""
     steps: int = 0
+    # Tells the parts of one weight apart.
+    part: str = ""
+
+    @property
+    def origin(self) -> tuple[str, tuple[int, ...], str]:
+        """Equal for the uses of a tied weight."""
+        return self.name, self.shape, self.part
 
     @classmethod
     def of(cls, values: torch.Tensor, name: str = "") -> Self:
@@ -39,9 +46,10 @@ class Weight(Shaped):
             return function(*(source.read() for source in sources))
 
         name = next((source.name for source in sources if source.name), "")
+        part = "".join(source.part for source in sources)
         if (steps := 1 + max(source.steps for source in sources)) > _MOST_STEPS:
-            return cls.of(compute(), name)
-        return cls(tuple(outline.shape), outline.dtype, compute, name, steps)
+            return replace(cls.of(compute(), name), part=part)
+        return cls(tuple(outline.shape), outline.dtype, compute, name, steps, part)
 
     @property
     def is_known(self) -> bool:

@@ -24,7 +24,7 @@ class Context:
 
     def is_tied(self, weight: Weight) -> bool:
         """Whether another call reads it too, so that a changed copy would be stored beside it."""
-        return (weight.name, weight.shape) in self._tied
+        return weight.origin in self._tied
 
     def sole_maker(self, value: Any, *names: str) -> Call:
         """The call that made a value which has one reader. It must be one of `names`."""

@@ -33,7 +33,7 @@ CONFIGS = {
 
 
 def stored_bytes(buffer):
-    return sum(map(len, PteFile(buffer).named_data.values()))
+    return sum(len(blob) for key, blob in PteFile(buffer).named_data.items() if not key.startswith("ptekit_"))
 
 
 def assert_whole(report):

@@ -1,4 +1,4 @@
-"""Rewrites that move fewer bytes: each fires where it should, holds back where it must, and keeps the answers."""
+"""Rewrites that move fewer bytes: where each fires and where it holds back, and the answers."""
 
 import random
 from collections import Counter
@@ -103,14 +103,14 @@ CASES = {
         {"slice_copy": 2, "linear": 2},
     ),
     "overlapping slices": (
-        Function(lambda m, x: (y := m.a(x))[:, 1:] - y[:, :-1], a=nn.Linear(32, 512)),
-        [ROWS],
+        Function(lambda m, x: (y := m.a(x))[:, 1:] - y[:, :-1], a=nn.Linear(512, 512)),
+        [randn(1, 64, 512)],
         {"slice_copy": 2, "linear": 1},
     ),
     "attention": (attending(attention), [ROWS], {"sdpa": 2, "permute_copy": 0, "slice_copy": 0}),
     "attention with a mask": (
         attending(attention),
-        [ROWS, (randn(600, 600) > 0) & (randn(600, 1) > -1)],
+        [ROWS, randn(1, 600) > 0],
         {"sdpa": 2, "permute_copy": 0},
     ),
     "attention with a bias by head": (
@@ -249,7 +249,7 @@ def random_moves(seed):
             convolved,
             convolved,
             lambda x: shuffled(x, like(x)),
-            lambda x: x.chunk(2, 1)[-1],
+            lambda x: x[:, x.shape[1] // 2 :],
             lambda x: F.avg_pool2d(x, 1),
         ]
         for _ in range(12):

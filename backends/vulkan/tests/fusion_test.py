@@ -67,13 +67,14 @@ def test_arithmetic_by_channel_is_folded_into_the_layer_before(run, name):
 
 @on_each_runner
 @pytest.mark.parametrize("dynamic", [None, [{1: 6}]], ids=["fixed", "dynamic"])
-def test_joined_projections_become_heads_together(run, dynamic):
+def test_joined_projections_become_heads_together_or_are_parted(run, dynamic):
     def attend(m, x):
         parts = m.wide(x.flatten(0, 1)).view(2, -1, 24).split(8, 2)
         return F.scaled_dot_product_attention(*(part.view(2, -1, 2, 4).transpose(1, 2) for part in parts))
 
     calls = calls_of(run, attend, ROWS, dynamic)
-    assert calls == {"linear": 1, "view_copy": 1, "permute_copy": 1, "slice_copy": 3, "sdpa": 1}
+    together = {"linear": 1, "view_copy": 1, "permute_copy": 1, "slice_copy": 3, "sdpa": 1}
+    assert calls == (together if dynamic else {"linear": 3, "view_copy": 3, "permute_copy": 3, "sdpa": 1})
 
 
 @on_each_runner

@@ -1,0 +1,121 @@
+"""Every form gives eager's answers, and an export follows its table."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ptekit
+from ptekit.backends.vulkan.options import FORM_NAMES
+from ptekit.backends.vulkan.tuning.forms import FORMS
+from ptekit.exir_ext.tuning import Table
+from ptekit.frontend.tuning.candidates import find_problems
+from ptekit.tests.support.compare import assert_matches_eager
+from ptekit.tests.support.doors import through_each_door
+from ptekit.tests.support.models import Function, export, randn, seeded
+from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
+from ptekit.tests.support.runners import on_each_runner
+
+IMAGE, HEADS = randn(1, 6, 9, 7), [randn(2, 3, 5, 8, seed=seed) for seed in range(3)]
+BOTH = ["products", "products on buffers"]
+CASES = {
+    "a window": (nn.Sequential(nn.Conv2d(6, 5, (3, 2), 2, 1), nn.ReLU6()), [IMAGE], ["im2col"]),
+    "many outputs": (nn.Conv2d(6, 130, 3, bias=False), [IMAGE], ["direct"]),
+    "pointwise": (nn.Sequential(nn.Conv2d(6, 5, 1), nn.ReLU()), [IMAGE], ["im2col", "product"]),
+    "pointwise, strided and padded": (nn.Conv2d(6, 5, 1, 2, 1, bias=False), [IMAGE], ["im2col"]),
+    "linear": (nn.Linear(7, 5), [IMAGE], ["convolution", "buffers"]),
+    "linear on a matrix": (nn.Linear(7, 5, bias=False), [IMAGE[0, 0]], ["convolution", "buffers"]),
+    "a product": (Function(torch.bmm), [IMAGE[0], randn(6, 7, 3)], ["buffers"]),
+    "attention": (Function(F.scaled_dot_product_attention), HEADS, BOTH),
+    "masked attention": (Function(F.scaled_dot_product_attention), [*HEADS, randn(5, 5) > 0.5], BOTH),
+}
+ANY_SIZE = {"keep_small_partitions": True}
+
+
+def problems_of(program, **options):
+    return find_problems("vulkan", lambda added: ptekit.lower(program, options=ANY_SIZE | options | added))
+
+
+def test_the_names_are_those_of_the_forms():
+    assert set(FORM_NAMES) == {name for forms in FORMS.values() for name in forms}
+
+
+@on_each_runner
+@pytest.mark.parametrize("name", CASES)
+def test_each_form(name, run):
+    model, inputs, forms = CASES[name]
+    program = export(seeded(model), *inputs)
+    ((problem, count),) = problems_of(program)
+    assert (problem.forms, count) == (["rule", *forms], 1)
+    payloads = set()
+    for form in problem.forms:
+        lowered = ptekit.lower(
+            program, options=ANY_SIZE | {"tuning": Table("vulkan", ((problem.key, form),))}
+        )
+        payloads.add(tuple(gpu_calls(vulkan_graphs(lowered.buffer)[0])))
+        assert_matches_eager(run, lowered.buffer, model, inputs)
+    assert len(payloads) == len(problem.forms)
+    own, own_inputs = problem.example()
+    assert [each.key for each, _ in problems_of(export(own, *own_inputs))] == [problem.key]
+
+
+@on_each_runner
+@pytest.mark.parametrize(
+    "settings", [{"options": {"force_fp16": True}}, {"quantize": "fp16"}], ids=["sums", "weights"]
+)
+def test_im2col_in_float16(settings, run):
+    model = seeded(nn.Conv2d(6, 64, 3))
+
+    def lower(added):
+        return ptekit.lower(model, (IMAGE,), **settings | {"options": settings.get("options", {}) | added})
+
+    ((problem, _),) = find_problems("vulkan", lower)
+    buffer = lower({"tuning": Table("vulkan", ((problem.key, "im2col"),))}).buffer
+    assert "16" in problem.key.replace("[1,6,9,7]", "") and "et_vk.conv2d_gemm.default" in gpu_calls(
+        vulkan_graphs(buffer)[0]
+    )
+    assert_matches_eager(run, buffer, model, [IMAGE], tolerance=5e-3)
+
+
+@through_each_door
+def test_a_table_gives_the_same_bytes_from_any_file(door, tmp_path):
+    program = export(seeded(nn.Conv2d(6, 5, 3)), IMAGE)
+    ((problem, _),) = problems_of(program)
+    table, buffers = json.loads(str(Table("vulkan", ((problem.key, "im2col"),)))), set()
+    for name, encoding in (("a.json", "utf-8"), ("from Windows.json", "utf-16"), ("bom.json", "utf-8-sig")):
+        (tmp_path / name).write_text(
+            json.dumps(table | {"measured_on": name}, indent=2), encoding=encoding, newline="\r\n"
+        )
+        buffers.add(door(program, tuning=str(tmp_path / name), **ANY_SIZE)[0])
+    (buffer,) = buffers
+    assert gpu_calls(vulkan_graphs(buffer)[0]) == ["et_vk.conv2d_gemm.default"]
+
+
+def test_other_shapes_fall_back_with_a_note():
+    table = Table("vulkan", (("convolution of other shapes", "im2col"),))
+    lowered = ptekit.lower(nn.Conv2d(6, 5, 3).eval(), (IMAGE,), options={"tuning": table})
+    assert gpu_calls(vulkan_graphs(lowered.buffer)[0]) == ["aten.convolution.default"]
+    assert "the tuning table lacks its shapes" in str(lowered.report)
+
+
+GOOD = str(Table("vulkan", (("key", "im2col"),)))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (GOOD[:-9], "damaged"),
+        ("", "damaged"),
+        ("[]", "no table"),
+        (GOOD.replace("im2col", "magic"), "'magic' is no form"),
+        (GOOD.replace("vulkan", "cuda"), "for the backend 'cuda'"),
+        (None, "no such file"),
+    ],
+)
+def test_a_damaged_table_is_an_error(text, cause, tmp_path):
+    if text is not None:
+        (tmp_path / "t.json").write_text(text)
+    with pytest.raises(ptekit.PtekitError, match=cause):
+        ptekit.lower(nn.ReLU(), (IMAGE,), options={"tuning": tmp_path / "t.json"})
