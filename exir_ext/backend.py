@@ -13,7 +13,7 @@ from torch.fx import Node
 from ptekit.exir_ext.encodings.layers import Layer
 from ptekit.exir_ext.encodings.packed import BITS
 from ptekit.exir_ext.options import Options, boolean, option
-from ptekit.exir_ext.payload_facts import DelegateEvent, PayloadCall, PayloadFacts
+from ptekit.exir_ext.payload_facts import DelegateEvent, Load, PayloadCall, PayloadFacts
 from ptekit.exir_ext.preprocessor import Compiled, Preprocessor
 from ptekit.exir_ext.running import LoadingRunner, PayloadRunner, Runtime
 from ptekit.exir_ext.transforms import Transform
@@ -23,6 +23,8 @@ __all__ = [
     "Backend",
     "CachingVerdict",
     "Compiled",
+    "DelegateEvent",
+    "Load",
     "LoadingRunner",
     "Options",
     "PayloadCall",

@@ -108,11 +108,12 @@ def _graph(steps: list[Step], colours: dict[str, str]) -> list[Element]:
 
 def _stretches(steps: list[Step]) -> list[tuple[str, range]]:
     """One starts at the first call of each numbered module, since later calls may be mingled."""
-    starts: dict[str, int] = {}
+    starts, after = dict[str, int](), 0
     for at, step in enumerate(steps):
         if layer := re.match(r"(.*?\.)??\d+(?=\.|$)", step.module):
             starts.setdefault(layer[0], at)
-    names = {0: ""} | {at: name for name, at in starts.items()}
+            after = at + 1
+    names = {0: ""} | {at: name for name, at in starts.items()} | {after: ""}
     return [
         (name, range(first, min(first + _MOST_IN_ONE_PICTURE, end)))
         for (start, name), end in zip(names.items(), [*list(names)[1:], len(steps)], strict=True)

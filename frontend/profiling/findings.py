@@ -103,7 +103,10 @@ class Profile:
                     for rest in [len(found) - rows]
                     if rows and rest > 0
                 ]
-        return "\n".join([*lines, *(f"note: {text}" for text in self.notes)])
+        bounded = ["estimates are for the largest shapes"] * any(
+            each.is_dynamic for each in self.method.inputs
+        )
+        return "\n".join([*lines, *(f"note: {text}" for text in (*self.notes, *bounded))])
 
     def as_dict(self) -> dict[str, Any]:
         tables = {
