@@ -9,7 +9,7 @@ from ptekit.backends.vulkan.ir import Call, Graph, Operand, Tensor, Weight
 from ptekit.backends.vulkan.kernels.matrix import ATTENTION, LINEAR
 from ptekit.backends.vulkan.kernels.movement import CAT, PERMUTE, SPLIT, VIEW
 from ptekit.backends.vulkan.ops.movement import view, with_rank
-from ptekit.backends.vulkan.target import Quirk, Target
+from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.verdict import Refusal, require
 
 _HEADS_FIRST = [0, 2, 1, 3]
@@ -17,13 +17,11 @@ _WHERE = "aten.where.self"
 
 
 def attend_by_head(graph: Graph, target: Target) -> None:
-    # There the rule has chosen the shapes of linear layers.
-    if Quirk.UNSTEADY_PRODUCTS not in target.quirks:
-        with editing(graph, target) as editor:
-            for call in editor.calls(ATTENTION):
-                editor.attempt(partial(_with_its_scale, call))
-            for call in editor.calls(VIEW):
-                editor.attempt(partial(_by_head, call))
+    with editing(graph, target) as editor:
+        for call in editor.calls(ATTENTION):
+            editor.attempt(partial(_with_its_scale, call))
+        for call in editor.calls(VIEW):
+            editor.attempt(partial(_by_head, call))
 
 
 def _with_its_scale(attention: Call, draft: Draft) -> Replacements:

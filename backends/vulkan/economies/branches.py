@@ -13,7 +13,7 @@ from ptekit.backends.vulkan.kernels.matrix import LINEAR
 from ptekit.backends.vulkan.kernels.movement import CAT
 from ptekit.backends.vulkan.kernels.window import CLAMPED_CONVOLUTION, CONVOLUTION
 from ptekit.backends.vulkan.ops.arithmetic import add
-from ptekit.backends.vulkan.target import Quirk, Target
+from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.verdict import require
 
 _ADD, _CLAMP = "aten.add.Tensor", "aten.clamp.default"
@@ -30,8 +30,6 @@ def _side_by_side(cat: Call, draft: Draft) -> Replacements:
     layers = [draft.editor.sole_maker(part, *LAYERS) for part in cat.args["parts"]]
     require(are_alike(layers) and cat.args["axis"] == channel_axis(layers[0]), "they are no siblings")
     require(all(map(draft.editor.own_weight, layers)), "a weight is tied")
-    # The rule may have parted them on purpose.
-    require(Quirk.UNSTEADY_PRODUCTS not in draft.target.quirks, "some sizes are unsteady on the target")
     return {cat.tensor_results[0]: draft.like(*layers, **stacked(layers))}
 
 

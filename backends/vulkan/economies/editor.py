@@ -12,7 +12,7 @@ from ptekit.backends.vulkan.ir.graph import drop_unused_calls, substituted, tied
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.backends.vulkan.target import Target
+from ptekit.backends.vulkan.target import Quirk, Target
 from ptekit.backends.vulkan.traffic import price
 from ptekit.exir_ext.verdict import Refusal, require
 
@@ -131,6 +131,11 @@ class Editor:
 
     def _can_make(self, added: list[Call], in_place_of: list[Call]) -> bool:
         """A call that would have to be split may only replace one of its kind that would too."""
+        if Quirk.UNSTEADY_PRODUCTS in self.target.quirks and _layer_shapes(added) - _layer_shapes(
+            in_place_of
+        ):
+            # The rules chose those shapes to keep clear of the target's faults.
+            return False
 
         def too_large(calls: list[Call]) -> Iterator[str]:
             return (
@@ -177,6 +182,10 @@ class Editor:
         self._makers |= dict.fromkeys(call.results, call)
         for x in call.reads():
             self._readers[x][call] = None
+
+
+def _layer_shapes(calls: list[Call]) -> set[object]:
+    return {call.tensor_results[0].shape for call in calls if KERNELS[call.name].rereads}
 
 
 class Draft(Builder):

@@ -83,10 +83,13 @@ def prerequisites(graph: Graph) -> dict[Call, list[Call]]:
 
 
 def tied_weights(graph: Graph) -> set[object]:
-    """The `origin` of each that several calls read."""
-    weights = (arg for call in graph.calls for arg in call.args.values() if isinstance(arg, Weight))
-    uses = Counter(weight.origin for weight in weights if weight.name)
-    return {key for key, count in uses.items() if count > 1}
+    """The `origin` of each that several calls read. The pieces of one that two kernels read are tied too."""
+    reads = [
+        (call.name, x) for call in graph.calls for x in call.args.values() if isinstance(x, Weight) and x.name
+    ]
+    uses = Counter(weight.origin for _, weight in reads)
+    kernels = Counter(name for _, name in {(kernel, weight.name) for kernel, weight in reads})
+    return {weight.origin for _, weight in reads if uses[weight.origin] > 1 or kernels[weight.name] > 1}
 
 
 def identity(value: Any) -> Any:

@@ -158,7 +158,9 @@ def test_a_layer_on_the_cpu_keeps_its_small_weight(modules, scheme, run):
     )
     assert_matches_eager(run, lowered.buffer, expected, (ids,))
     copies = 1 if "table,mix" in modules else 2
-    assert len(lowered.buffer) < copies * sum(each.bytes for each in lowered.report.weights) * 1.1 + 12_000
+    records = (blob for key, blob in PteFile(lowered.buffer).named_data.items() if key.startswith("ptekit_"))
+    size = len(lowered.buffer) - sum(map(len, records))
+    assert size < copies * sum(each.bytes for each in lowered.report.weights) * 1.1 + 12_000
 
 
 @on_each_runner

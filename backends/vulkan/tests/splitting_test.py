@@ -55,7 +55,7 @@ CASES = {
     "attention, many heads": (attend, (2, 8, 5, 4)),
     "attention, many keys": (attend, (1, 2, 30, 4), 2),
     "masks": (lambda x: torch.where((x > 0).T & (x < 1).T, x.T, -x.T), (30, 60), 0),
-    "slices": (lambda x: torch.cat([x.sin(), x], 1)[1::2, 7:-3].flip(1), (10, 200), 0),
+    "slices": (lambda x: torch.cat([x.sin(), x], 1).flip(1)[1::2, 7:-3], (10, 200), 0),
 }
 
 
