@@ -1,5 +1,6 @@
 """Tries a rewrite aside, and keeps it if the calls that it adds cost less than those that it frees."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -137,15 +138,16 @@ class Editor:
             # The rules chose those shapes to keep clear of the target's faults.
             return False
 
-        def too_large(calls: list[Call]) -> Iterator[str]:
-            return (
-                each.name
+        def too_large(calls: list[Call]) -> list[Call]:
+            return [
+                each
                 for each in calls
                 if not KERNELS[each.name].fits(each.args, each.tensor_results, self.target)
-            )
+            ]
 
-        kinds = set(too_large(added))
-        return not kinds or kinds <= set(too_large(in_place_of))
+        new = too_large(added)
+        old = too_large(in_place_of) if new else []
+        return all(any(_splits_like(call, other) for other in old) for call in new)
 
     def _freed(self, replacements: Replacements, added: list[Call]) -> list[Call]:
         kept = {*replacements.values(), *(x for call in added for x in call.reads())}
@@ -182,6 +184,13 @@ class Editor:
         self._makers |= dict.fromkeys(call.results, call)
         for x in call.reads():
             self._readers[x][call] = None
+
+
+def _splits_like(call: Call, other: Call) -> bool:
+    """Whether it is sure to be split if `other` is. Any shape will do for work on single elements."""
+    own, theirs = (each.tensor_results[0].bounds for each in (call, other))
+    is_within = len(own) == len(theirs) and all(map(operator.le, own, theirs))
+    return call.name == other.name and (is_within or KERNELS[call.name].is_pointwise)
 
 
 def _layer_shapes(calls: list[Call]) -> set[object]:
