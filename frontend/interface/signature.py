@@ -92,7 +92,7 @@ class Signature:
                 [range(len(method.inputs)).index(at) for at in changed],
             )
 
-        found: Self | None = read_record(file, KEY, "signatures", parse)
+        found = read_record(file, KEY, "signatures", parse)
         if found:
             if len(found.input_names) != len(method.inputs) or len(found.result.paths("")) > len(
                 method.outputs

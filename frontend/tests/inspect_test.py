@@ -277,8 +277,8 @@ def check_page(page, folder):
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
     assert [attributes["class"] for tag, attributes in page.tags if tag == "svg"] == [
         "sizes",
-        "graph",
         "memory",
+        "graph",
     ]
     steps = ptekit.inspect(folder / "m.pte").methods[0].steps
     fills = [attributes["fill"] for tag, attributes in page.tags if tag == "rect" and "rx" in attributes]

@@ -237,7 +237,7 @@ def test_a_recording_in_any_form_gives_the_same_peak(rate, stored, tmp_path):
 )
 def test_with_no_task_a_hub_model_gets_inputs_that_it_runs_on(family, settings, shapes, tmp_path):
     small(family, transformers.AutoModel, **settings).config.save_pretrained(tmp_path)
-    module, examples = from_hub("hf", str(tmp_path), False, torch.float32)
+    module, examples, _ = from_hub("hf", str(tmp_path), False, torch.float32)
     assert [x.shape for x in examples] == shapes
     assert module(*examples).isfinite().all()
 

@@ -116,7 +116,7 @@ def torchvision_names():
 
 
 def torchvision_model(name):
-    net, (x,) = from_hub("torchvision", name, False, torch.float32)
+    net, (x,), _ = from_hub("torchvision", name, False, torch.float32)
     return Function(lambda m, x: tree_leaves(m.net(x))[0], net=net), x
 
 
