@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 
 
 def _places(position: Tensor, count: int) -> Tensor:
-    return position[:1] + torch.arange(count)
+    return position[:1] + torch.arange(count, device=position.device)
 
 
 def _rows_at(table: Tensor, position: Tensor, count: int) -> Tensor:

@@ -1,9 +1,10 @@
 """A table of the forms that were fastest on a device, and the problems that it is keyed by."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,8 @@ from ptekit.exir_ext.channels import Channel
 FORMAT = "ptekit-tuning-1"
 # The form that an export has without a table.
 BY_RULE = "rule"
+# Stands for the form that each method is named after, so that one export can hold them all.
+BY_METHOD = "by method"
 _MOST_BYTES = 1 << 24
 
 
@@ -30,6 +33,8 @@ class Problem:
     quantize: str | None = None
     # Over eager's largest output.
     tolerance: float = 1e-4
+    # If so, its forms are the methods of one program, whose inputs and outputs stay on the device.
+    is_one_program: bool = False
 
 
 record_problem: Channel[[Problem]] = Channel()
@@ -58,10 +63,19 @@ class Table:
         choices = []
         for key, entry in problems.items():
             form = entry.get("form") if isinstance(entry, Mapping) else None
-            if not isinstance(form, str) or not (form == BY_RULE or form in forms):
+            if not isinstance(form, str) or not (form in (BY_RULE, BY_METHOD) or form in forms):
                 raise ValueError(f"it is damaged: {form!r} is no form, for {key}")
             choices.append((str(key), form))
         return cls(backend, tuple(sorted(choices)))
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(str(self).encode()).hexdigest()
+
+    def for_method(self, name: str) -> Self:
+        return replace(
+            self, choices=tuple((key, name if form == BY_METHOD else form) for key, form in self.choices)
+        )
 
     def __str__(self) -> str:
         problems = {key: {"form": form} for key, form in self.choices}

@@ -9,12 +9,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.shapes import example_size
+from ptekit.backends.cuda.signatures import Kind, Signature
 from ptekit.backends.cuda.tiles import Problem, Tiling, padded
 from ptekit.exir_ext.graph.operators import arguments
 
 MATRIX_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # A block keeps whole heads in registers.
-_LARGEST_HEAD = 256
+LARGEST_HEAD = 256
 
 
 def reason_for_math(node: Node, options: CudaOptions) -> str | None:
@@ -30,8 +31,8 @@ def reason_for_math(node: Node, options: CudaOptions) -> str | None:
         return "the kernel has no dropout"
     if not all(isinstance(size, int) for size in head_sizes) or isinstance(args["scale"], Node):
         return "the kernel needs a fixed head size and scale"
-    if max(head_sizes) > _LARGEST_HEAD:
-        return f"the kernel takes heads of size {_LARGEST_HEAD} or less"
+    if max(head_sizes) > LARGEST_HEAD:
+        return f"the kernel takes heads of size {LARGEST_HEAD} or less"
     if not query.dim() == key.dim() == value.dim() <= 4:
         return "the kernel takes tensors of one rank, 4 or less"
     if any(statically_known_true(tensor.numel() == 0) for tensor in (query, key, value)):
@@ -67,7 +68,15 @@ def flash_attention(
     queries, keys, key_size, value_size = q.shape[2], k.shape[2], q.shape[3], v.shape[3]
 
     count, m, n, k_size = map(example_size, (batch * heads, queries, keys, max(key_size, value_size)))
-    number, tile = tiling.choose(Problem(count, m, n, k_size, q.element_size(), is_attention=True))
+    layouts = {
+        f"{name}{suffix}": [*map(example_size, numbers)]
+        for name, tensor in {"query": q, "key": k, "value": v, "mask": mask}.items()
+        if tensor is not None
+        for suffix, numbers in (("", tensor.shape), ("_strides", _strides(tensor)))
+    }
+    is_boolean = mask is not None and mask.dtype == torch.bool
+    signature = Signature.of(Kind.ATTENTION, q.dtype, tf32, **layouts, boolean=is_boolean, causal=is_causal)
+    number, tile = tiling.choose(Problem(count, m, n, k_size, q.element_size(), True, str(signature)))
     out = q.new_empty(batch, queries, heads, value_size)
     grid = ((queries + tile.m - 1) // tile.m * heads * batch,)
     torch.library.wrap_triton(ptekit_flash_attention)[grid](
@@ -76,7 +85,7 @@ def flash_attention(
         *([0] * 4 if mask is None else _strides(mask)),
         SCALE=1 / math.sqrt(key_size) if scale is None else float(scale),
         IS_CAUSAL=is_causal,
-        MASK_KIND="none" if mask is None else "boolean" if mask.dtype == torch.bool else "additive",
+        MASK_KIND="none" if mask is None else "boolean" if is_boolean else "additive",
         PRECISION="tf32" if tf32 else "ieee",
         HEADS_PER_KEY=heads // k.shape[1] if enable_gqa else 1,
         HEADS_PER_VALUE=heads // v.shape[1] if enable_gqa else 1,

@@ -11,7 +11,10 @@ from torch._inductor.heuristics.template.params import DictKernelTemplateParams
 from torch._inductor.kernel_template_choice import KernelTemplateChoice
 from torch._inductor.virtualized import V
 
+from ptekit.backends.cuda.shapes import example_size
+from ptekit.backends.cuda.signatures import Kind, Signature
 from ptekit.backends.cuda.tiles import PROBLEM_ID, Problem, Tiling
+from ptekit.exir_ext.graph.operators import arguments
 
 _TEMPLATES = ("triton::mm", "triton::bmm")
 
@@ -27,7 +30,10 @@ class RuledChoices(InductorChoices):
         if template is None:
             return []
         layout, (m, n, k) = kernel_inputs.output_layout(flexible=False), kernel_inputs.mnk_symbolic()
-        config = self._config(sympy.prod(layout.size[:-2]), m, n, k, kernel_inputs.dtype().itemsize)
+        *bias, left, right = zip(kernel_inputs.shapes_hinted(), kernel_inputs.strides_hinted(), strict=True)
+        operands = {"left": left[0], "left_strides": left[1], "right": right[0], "right_strides": right[1]}
+        signature = Signature.of(Kind.PRODUCT, kernel_inputs.dtype(), self._tf32, **operands, bias=len(bias))
+        config = self._config(sympy.prod(layout.size[:-2]), m, n, k, signature)
         settings = config.kwargs | {
             "num_warps": config.num_warps,
             "num_stages": config.num_stages,
@@ -48,10 +54,23 @@ class RuledChoices(InductorChoices):
         return [choice] if choice else []
 
     def get_conv_configs(self, device_type: str | None = "cuda") -> Callable[..., list[Any]]:  # type: ignore[override]
-        return lambda m, n, k, dtype_size: [self._config(1, m, n, k, dtype_size)]
+        """Its operands always have their channels last, so their shapes give their strides."""
+        call = arguments(V.graph.current_node)
+        image, weight = (call[name].meta["val"] for name in ("input", "weight"))
+        signature = Signature.of(
+            Kind.CONVOLUTION,
+            image.dtype,
+            self._tf32,
+            image=[*map(example_size, image.shape)],
+            weight=[*map(example_size, weight.shape)],
+            **{name: call[name] for name in ("stride", "padding", "groups")},
+        )
+        return lambda m, n, k, dtype_size: [self._config(1, m, n, k, signature)]
 
-    def _config(self, batch: Any, m: Any, n: Any, k: Any, itemsize: int) -> Any:
+    def _config(self, batch: Any, m: Any, n: Any, k: Any, signature: Signature) -> Any:
         batch, m, n, k = map(V.graph.sizevars.optimization_hint, (batch, m, n, k))
-        number, tile = self._tiling.choose(Problem(batch, m, n, k, itemsize))
+        number, tile = self._tiling.choose(
+            Problem(batch, m, n, k, signature.dtype.itemsize, key=str(signature))
+        )
         blocks = {"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": tile.k, PROBLEM_ID: number}
         return triton.Config(blocks, num_warps=tile.warps, num_stages=tile.stages)

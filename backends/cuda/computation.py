@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,21 +15,16 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from ptekit.backends.cuda.attention import flash_attention, reason_for_math
-from ptekit.backends.cuda.convolution import convolution, is_depthwise
+from ptekit.backends.cuda.convolution import is_depthwise
+from ptekit.backends.cuda.implementations import CONVOLUTIONS, Implementations, dense
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.shapes import GPU, StandIns, dynamic_sizes, example_size, size_range
 from ptekit.backends.cuda.tiles import Tiling
-from ptekit.exir_ext.encodings.layers import Kind, layer_reading, weight_name
-from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight, round_to_grid, rounded_to_grid
-from ptekit.exir_ext.encodings.packed import decode
+from ptekit.exir_ext.encodings.layers import weight_name
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, display_name
 from ptekit.exir_ext.graph.state import STATE_NAME, updates
 from ptekit.exir_ext.torch_internals import schema_of
-
-ATTENTION = aten.scaled_dot_product_attention.default
-CONVOLUTIONS = (aten.convolution.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 
 
 @dataclass(frozen=True)
@@ -124,12 +119,13 @@ class Computation:
             root.register_buffer(f"weight_{number}", value)
             copies[node] = graph.get_attr(f"weight_{number}")
             copies[node].meta["val"] = value
+        chosen = Implementations(options, tiling, self.weights, has_state=bool(self.updates))
         for node in self.calls:
-            args, kwargs = map_arg(_arguments(node), copies.__getitem__)
-            copies[node] = graph.call_function(_implementation(node, options, tiling), args, kwargs)
+            function, *given = chosen.of(node, *_arguments(node))
+            copies[node] = graph.call_function(function, *map_arg(given, copies.__getitem__))
         # Copied before any state changes, since a result can be a view of the old value.
         results = {
-            node: graph.call_function(_dense, (copies[node],))
+            node: graph.call_function(dense, (copies[node],))
             for node in (*self.results, *self.updates.values())
         }
         for state, update in self.updates.items():
@@ -166,44 +162,3 @@ def _arguments(node: Node) -> Any:
     kwargs |= {"device": GPU} if "device" in keywords else {}
     kwargs |= {"pin_memory": False} if "pin_memory" in keywords else {}
     return map_aggregate((node.args, kwargs), lambda value: GPU if isinstance(value, torch.device) else value)
-
-
-def _implementation(node: Node, options: CudaOptions, tiling: Tiling) -> Callable[..., Any]:
-    op = aten_op(node)
-    if op is ATTENTION and not reason_for_math(node, options):
-
-        def attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-            return flash_attention(tiling, options.tf32, *args, **kwargs)
-
-        return attention
-    # Strides on the GPU differ from those that were traced, so no call may depend on them.
-    if op in (aten.view.default, aten._unsafe_view.default):
-        return aten.reshape.default
-    if op is aten.as_strided.default:
-        return _as_strided
-    if op is dequantize:
-        layer = layer_reading(node, *node.users) if is_small_weight(node) else None
-        if layer and layer.kind is Kind.LINEAR:
-            return _decode_right_operand if layer.is_transposed else _decode_for_linear
-        return decode
-    if op is round_to_grid:
-        return rounded_to_grid
-    return convolution if op in CONVOLUTIONS else op
-
-
-def _decode_right_operand(*args: Any) -> torch.Tensor:
-    """Inductor fuses the decoding into a product's loads only if it yields just that operand, and no view."""
-    return _dense(decode(*args))
-
-
-def _decode_for_linear(*args: Any) -> torch.Tensor:
-    return _dense(decode(*args).T).T
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    """Inductor drops the copy where it is not needed."""
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _as_strided(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return _dense(tensor).as_strided(*args, **kwargs)

@@ -9,10 +9,12 @@ from typing import Any
 from torch._inductor.runtime.triton_heuristics import config_to_dict
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
+from triton.backends.nvidia.compiler import sm_arch_from_capability
 from triton.compiler.compiler import ASTSource, make_backend
 
+from ptekit.backends.cuda.children import check_still_wanted
 from ptekit.backends.cuda.library import Kernel
+from ptekit.backends.cuda.seams import PTXAS_REPORT
 from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tiles import PROBLEM_ID
 from ptekit.backends.cuda.toolchain import run, wheel_file
@@ -47,8 +49,8 @@ def _compile(name: str, source: str, tuner: Any, config: Any, target: Target) ->
     meta = tuner._create_compile_meta(config)
     signature, constants, names = meta["signature"], meta["constants"], tuner.fn.arg_names
     function = ASTSource(tuner.fn, signature, constants, meta["configs"][0])
-    ptx, facts = _to_ptx(function, tuner._create_compile_options(config, meta), target)
-    image, report = _assemble(ptx, target, fuse_multiply_add=facts["enable_fp_fusion"])
+    ptx, cubin, facts = _through_triton(function, tuner._create_compile_options(config, meta), target)
+    image, report = _fat_binary(ptx, cubin, target), PTXAS_REPORT.get()
 
     parameters = {arg: signature[arg] for arg in names if signature.get(arg, "constexpr") != "constexpr"}
     kernel = Kernel(
@@ -81,8 +83,10 @@ def _compile(name: str, source: str, tuner: Any, config: Any, target: Target) ->
     return CompiledKernel(kernel, image, launch, problem)
 
 
-def _to_ptx(function: Any, settings: dict[str, Any], target: Target) -> tuple[str, dict[str, Any]]:
-    """`triton.compile` up to its last stage, without the cache whose key alone takes a second."""
+def _through_triton(
+    function: Any, settings: dict[str, Any], target: Target
+) -> tuple[str, bytes, dict[str, Any]]:
+    """`triton.compile`, without the cache whose key alone takes a second. Gives the PTX and the cubin."""
     gpu = GPUTarget("cuda", target.sm, 32)
     backend, context = make_backend(gpu), ir.context()
     options = backend.parse_options(settings)
@@ -94,20 +98,19 @@ def _to_ptx(function: Any, settings: dict[str, Any], target: Target) -> tuple[st
     backend.add_stages(stages, options, function.language)
     facts = {"target": gpu, **vars(options)}
     for stage in ("ttir", "ttgir", "llir", "ptx"):
+        check_still_wanted()
         code = stages[stage](code, facts)
-    return code, facts
+    return code, stages["cubin"](code, facts), facts
 
 
-def _assemble(ptx: str, target: Target, *, fuse_multiply_add: bool) -> tuple[bytes, str]:
-    """The fat binary, and ptxas's report, which Triton would throw away."""
+def _fat_binary(ptx: str, cubin: bytes, target: Target) -> bytes:
     architecture = sm_arch_from_capability(target.sm)
+    forms = {"elf": cubin} | ({"ptx": ptx.encode()} if target.has_portable_ptx else {})
     with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
-        folder = Path(scratch)
-        (folder / "kernel.ptx").write_text(ptx)
-        flags = (f"--gpu-name={architecture}", f"--fmad={str(fuse_multiply_add).lower()}", "--verbose")
-        report = run(get_ptxas(target.sm).path, *flags, "kernel.ptx", "-o", "kernel.cubin", cwd=folder)
-        forms = {"elf": "kernel.cubin"} | ({"ptx": "kernel.ptx"} if target.has_portable_ptx else {})
-        images = (f"--image3=kind={kind},sm={architecture[3:]},file={file}" for kind, file in forms.items())
+        folder, files = Path(scratch), {"elf": "kernel.cubin", "ptx": "kernel.ptx"}
+        for kind, contents in forms.items():
+            (folder / files[kind]).write_bytes(contents)
+        images = (f"--image3=kind={kind},sm={architecture[3:]},file={files[kind]}" for kind in forms)
         fatbinary = wheel_file("nvidia-cuda-nvcc", "nvidia/cu13/bin/fatbinary")
         run(fatbinary, "--64", "--create=kernel.fatbin", *images, cwd=folder)
-        return (folder / "kernel.fatbin").read_bytes(), report
+        return (folder / "kernel.fatbin").read_bytes()

@@ -14,7 +14,12 @@ _PRELUDE = "#include <torch/csrc/inductor/aoti_include/cuda.h>\n"
 
 def interface_object() -> bytes:
     """The half of every library that is the same for all models."""
-    return cached("interface", compiler_version(host_compiler()), lambda: _compile(_PRELUDE + _interface()))
+    source = _PRELUDE + _interface()
+    return cached(
+        "interface",
+        compiler_version(host_compiler()),
+        lambda: _compile(source, "-DPTEKIT_DEFINE_NEWER_FUNCTIONS"),
+    )
 
 
 def model_object(wrapper: str) -> bytes:
@@ -65,13 +70,14 @@ def _interface() -> str:
     return wheel_file("torch", "torch/_inductor/codegen/aoti_runtime/interface.cpp").read_text()
 
 
-def _compile(source: str) -> bytes:
+def _compile(source: str, *own_flags: str) -> bytes:
     headers = wheel_file("torch", "torch/include")
     flags = (
         *("-std=c++20", "-O1", "-fPIC", "-DNDEBUG", "-DUSE_CUDA", "-march=x86-64", "-mtune=generic"),
         # Each library keeps its own statics, and can be unloaded.
         "-fno-gnu-unique",
         *(f"-I{Path(__file__).with_name('include')}", f"-I{headers}", *cuda_includes()),
+        *("-include", "older_libstdcxx.h", *own_flags),
         # Error messages hold the paths of headers.
         f"-ffile-prefix-map={headers}/=",
     )

@@ -3,20 +3,22 @@
 import ast
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ptekit.backends.cuda import seams
+from ptekit.backends.cuda.children import workers
 from ptekit.backends.cuda.computation import Computation
-from ptekit.backends.cuda.library import load_source
+from ptekit.backends.cuda.library import Tiled, load_source
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tiles import Tiling
 from ptekit.exir_ext.errors import PtekitError, first_line
+from ptekit.exir_ext.tuning import BY_RULE
 from ptekit.exir_ext.verdict import Refusal, require
 
 _SETTINGS = {
@@ -53,6 +55,8 @@ class GeneratedCode:
     wrapper: str
     kernels: list[Any]
     weights: list[str]
+    problems: list[Tiled]
+    moved_bytes: int
 
 
 class _Retile(BaseException):
@@ -77,24 +81,26 @@ def runtime_calls(computation: Computation, options: CudaOptions, target: Target
 
 
 def generate(computation: Computation, options: CudaOptions, target: Target) -> GeneratedCode:
-    tiling = Tiling(target)
+    tiling, moved_bytes = Tiling(target, options.tuning.choices if options.tuning else ()), 0
     compiled: dict[str, Any] = {}
     kernels: list[Any] = []
 
     def compile_kernels(wrapper: Any) -> None:
+        nonlocal moved_bytes
         from torch._inductor.codecache import CudaKernelParamCache
+        from torch._inductor.virtualized import V
 
         from ptekit.backends.cuda.cubin import compile_kernel
 
         definitions = list(_definitions(wrapper.kernel_autotune_defs.getvalue()))
         # Triton and ptxas work outside Python's lock.
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        with workers(len(os.sched_getaffinity(0))) as pool:
             for name, function, source in definitions:
                 if source not in compiled:
                     tuner = getattr(load_source(name, source), function)
                     compiled[source] = pool.submit(compile_kernel, name, source, tuner, target)
         kernels[:] = [compiled[source].result() for _, _, source in definitions]
-        unsuited = {each.problem for each in kernels if any(each.cost(target))} - {None}
+        unsuited = {each.problem for each in kernels if _is_unsuited(each, tiling, target)}
         if sum(map(tiling.step_down, unsuited)):
             raise _Retile
         for each in kernels:
@@ -102,6 +108,7 @@ def generate(computation: Computation, options: CudaOptions, target: Target) -> 
                 not each.cost(target)[0], f"{each.kernel.name} does not fit the shared memory of {target}"
             )
             CudaKernelParamCache.cache[each.kernel.name] = each.launch
+        moved_bytes = sum(node.get_read_write_buffers_sizes() for node in V.graph.scheduler.nodes)
 
     while True:
         try:
@@ -110,7 +117,31 @@ def generate(computation: Computation, options: CudaOptions, target: Target) -> 
             continue
         names = [graph.dynamo_flat_name_to_original_fqn.get(name) for name in graph.constants]
         require(all(names), "Inductor made a constant of its own")
-        return GeneratedCode(wrapper, kernels, names)
+        launches = Counter(re.findall(r"^\s*call_(\w+)\(", wrapper, re.MULTILINE))
+        counted = [
+            replace(each, kernel=replace(each.kernel, launches=launches[each.kernel.name]))
+            for each in kernels
+        ]
+        return GeneratedCode(wrapper, counted, names, _problems(counted, tiling), moved_bytes)
+
+
+def _is_unsuited(kernel: Any, tiling: Tiling, target: Target) -> bool:
+    """A tile that was timed may spill."""
+    is_too_large, spilled_bytes = kernel.cost(target)
+    return kernel.problem is not None and (
+        is_too_large or (spilled_bytes and tiling.form(kernel.problem) == BY_RULE)
+    )
+
+
+def _problems(kernels: list[Any], tiling: Tiling) -> list[Tiled]:
+    launches = Counter[int]()
+    for each in kernels:
+        launches[each.problem] += each.kernel.launches
+    return [
+        Tiled(problem, tiling.form(number), str(tiling.choose(problem)[1]), launches[number])
+        for number, problem in enumerate(tiling.problems)
+        if launches[number]
+    ]
 
 
 def _run_inductor(

@@ -3,10 +3,11 @@
 import json
 import linecache
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from types import ModuleType
 from typing import Any
 
+from ptekit.backends.cuda.tiles import Problem
 from ptekit.exir_ext.pte.flatbuffer import Damaged
 
 # The symbol of a library's own description: JSON that ends in a zero byte.
@@ -29,11 +30,24 @@ class Kernel:
     # From ptxas.
     registers: int
     spilled_bytes: int
+    # In one call of the library. Older files do not say.
+    launches: int = 0
 
     @property
     def symbol(self) -> str:
         """Of its image, as AOTInductor's wrapper names it."""
         return f"__{self.name}_start"
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A problem of the library."""
+
+    problem: Problem
+    # As a tuning table names it, and the tile that it comes to.
+    form: str
+    tile: str
+    launches: int
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,9 @@ class Manifest:
     weights: list[str]
     # The runtime's own kernels that it calls.
     fallbacks: list[str]
+    problems: list[Tiled] = field(default_factory=list)
+    # Read and written by all launches, as Inductor counts: each tensor once, whole, and as in the example.
+    moved_bytes: int = 0
 
     def to_json(self) -> bytes:
         return json.dumps({MANIFEST: asdict(self)}).encode() + b"\0"
@@ -50,7 +67,12 @@ class Manifest:
     @classmethod
     def from_json(cls, text: bytes) -> "Manifest":
         fields = json.loads(text)[MANIFEST]
-        return cls(**fields | {"kernels": [Kernel(**kernel) for kernel in fields["kernels"]]})
+        problems = [
+            Tiled(**each | {"problem": Problem(**each["problem"])}) for each in fields.get("problems", ())
+        ]
+        return cls(
+            **fields | {"kernels": [Kernel(**each) for each in fields["kernels"]], "problems": problems}
+        )
 
     @classmethod
     def of(cls, library: bytes | memoryview) -> "Manifest | None":
@@ -58,7 +80,7 @@ class Manifest:
         found = re.search(re.escape(_OPENING) + rb"[^\0]{0,%d}" % _LARGEST_MANIFEST, library)
         try:
             return found and cls.from_json(found[0])
-        except (LookupError, RecursionError, TypeError, ValueError):
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
             raise Damaged("a CUDA library's description of itself cannot be read") from None
 
 

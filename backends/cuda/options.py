@@ -7,9 +7,11 @@ from typing import Any, Self
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from ptekit.backends.cuda.targets import TARGETS, Target, parse_targets
+from ptekit.backends.cuda.tiles import TileNames
 from ptekit.exir_ext.device import TARGET_DEVICE_COMPILE_SPEC_KEY, Device, DeviceOptions
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.options import boolean, option
+from ptekit.exir_ext.tuning import Table
 
 FIRST_GPU = Device.parse("cuda:0")
 
@@ -40,6 +42,10 @@ def _method(value: Any) -> str:
     return value
 
 
+def _tuning(value: Any) -> Table | None:
+    return None if value is None else Table.parse(value, "cuda", TileNames())
+
+
 @dataclass(frozen=True)
 class CudaOptions(DeviceOptions):
     target_device: Device = option(FIRST_GPU, _gpu, "the GPU that it runs on: cuda or cuda:N")
@@ -50,6 +56,7 @@ class CudaOptions(DeviceOptions):
     tf32: bool = option(False, boolean, "round the operands of float32 matrix products to TF32, for speed")
     data_name: str = option("aoti_cuda_blob", _file_stem, "in the standard flow, the name of the .ptd file")
     method_name: str = option("", _method, "the name in the runtime's options; by default, the method's own")
+    tuning: Table | None = option(None, _tuning, "a table from `ptekit tune`, whose tiles to use")
 
     def __post_init__(self) -> None:
         if self.tf32:
@@ -61,7 +68,9 @@ class CudaOptions(DeviceOptions):
             raise UsageError(f"{old[0]} cannot run {feature}. Valid targets: {valid}")
 
     def for_method(self, name: str) -> Self:
-        return replace(self, method_name=self.method_name or name)
+        return replace(
+            self, method_name=self.method_name or name, tuning=self.tuning and self.tuning.for_method(name)
+        )
 
     def to_compile_specs(self) -> list[CompileSpec]:
         """The device is written even when it is the default, since no spec would mean the host."""

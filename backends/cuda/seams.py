@@ -3,11 +3,13 @@
 import functools
 import os
 import pkgutil
+import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +20,7 @@ import torch
 from ptekit.backends.cuda.shapes import GPU
 from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tiles import MULTIPROCESSORS
+from ptekit.backends.cuda.toolchain import run
 from ptekit.exir_ext.errors import PtekitError
 
 # The releases whose source these overrides were read against.
@@ -31,6 +34,8 @@ _MEMOIZING = (
 )
 # The overrides hold for the whole process.
 _ONE_AT_A_TIME = threading.RLock()
+# What ptxas last printed for this thread.
+PTXAS_REPORT: ContextVar[str] = ContextVar("ptxas_report")
 
 
 @contextmanager
@@ -43,7 +48,7 @@ def declared_gpu(target: Target, *, tf32: bool, on_kernels: Callable[[Any], None
         # Inductor and Triton both write to the environment, and Inductor leaves files behind.
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ptekit-"))
         stack.enter_context(mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=scratch))
-        for name, replacement in _overrides(target, on_kernels).items():
+        for name, replacement in (_overrides(target, on_kernels) | _around_ptxas(scratch)).items():
             stack.enter_context(override(name, replacement))
         stack.enter_context(_default_settings(tf32))
         _forget_the_gpu()
@@ -128,12 +133,40 @@ def _overrides(target: Target, on_kernels: Callable[[Any], None]) -> dict[str, A
         "torch._inductor.codegen.triton:IndexingOptions.has_rmask": lambda _: True,
         # In 16 bits it would decode a small weight into memory, and not in the product that reads it.
         fusing: fuses_decoding,
+        # It would compile a kernel of ours twice for each launch, only to learn what that writes.
+        "torch._higher_order_ops.triton_kernel_wrap:identify_accessed_tensors": _accesses,
         # It would load the kernels and time them.
         "torch._inductor.codegen.wrapper:PythonWrapperCodegen.generate_and_run_autotune_block": (
             lambda wrapper: on_kernels(wrapper)
         ),
         # It needs a CUDA toolkit, and builds for this machine's processor.
         "torch._inductor.codecache:AotCodeCompiler.compile": staticmethod(stop),
+    }
+
+
+def _accesses(kernel: Any, arguments: dict[str, Any], _: Any) -> Any:
+    """Our kernels write just the tensors whose names start with `Out`, and read the others."""
+    from torch._higher_order_ops.triton_kernel_wrap import TensorAccesses
+    from torch._inductor.dependencies import ReadWrites, StarDep
+    from torch._inductor.ir import TensorBox
+    from torch.utils._ordered_set import OrderedSet
+
+    names = [name for name, value in arguments.items() if isinstance(value, torch.Tensor | TensorBox)]
+    reads: Any = OrderedSet(StarDep(name) for name in names if not name.startswith("Out"))
+    writes: Any = OrderedSet(StarDep(name) for name in names if name.startswith("Out"))
+    return TensorAccesses(ReadWrites(reads, writes, OrderedSet()), can_fuse_epilogue=False)
+
+
+def _around_ptxas(scratch: str) -> dict[str, Any]:
+    """Triton chooses the flags. It would drop the report, and leave ptxas running after an interrupt."""
+    module = "triton.backends.nvidia.compiler"
+    return {
+        f"{module}:subprocess": SimpleNamespace(
+            **vars(subprocess) | {"run": lambda command, **_: PTXAS_REPORT.set(run(*command))}
+        ),
+        f"{module}:tempfile": SimpleNamespace(
+            NamedTemporaryFile=functools.partial(tempfile.NamedTemporaryFile, dir=scratch)
+        ),
     }
 
 

@@ -14,8 +14,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ptekit.backends.cuda import inductor, symbols
 from ptekit.backends.cuda.attention import MATRIX_DTYPES, reason_for_math
 from ptekit.backends.cuda.cache import cached
-from ptekit.backends.cuda.computation import ATTENTION, CONVOLUTIONS, Computation
+from ptekit.backends.cuda.cached_attention import require_cached_attention
+from ptekit.backends.cuda.computation import Computation
+from ptekit.backends.cuda.implementations import ATTENTION, CONVOLUTIONS
 from ptekit.backends.cuda.options import CudaOptions
+from ptekit.backends.cuda.toolchain import require_toolchain
+from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend
 from ptekit.exir_ext.encodings.operators import dequantize, round_to_grid
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, is_getitem
@@ -73,6 +77,7 @@ _TF32 = "TF32 keeps 10 bits of each operand's mantissa"
 
 
 def verdict(node: Node, constants: Mapping[Node, torch.Tensor], options: CudaOptions) -> Verdict:
+    require_toolchain()
     tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in programs.tensors_of(each)]
     if any(tensor.dtype == torch.bfloat16 for tensor in tensors):
         options.require_ampere("bfloat16")
@@ -95,7 +100,9 @@ def _check(node: Node, tensors: list[torch.Tensor], options: CudaOptions) -> tup
         is_size = isinstance(node.meta.get("val"), int | torch.SymInt | torch.SymBool | torch.SymFloat | None)
         require(is_size, "it is no PyTorch operator")
         return ()
-    if op in (dequantize, round_to_grid):
+    if op is attend:
+        require_cached_attention(node, options)
+    if op in (dequantize, round_to_grid, *DEFINITIONS):
         return ()
     require(op.namespace == "aten", "Inductor would call a custom operator through libtorch")
     if op in (aten._local_scalar_dense.default, aten.item.default):
@@ -151,6 +158,10 @@ def fallback_notes(node: Node, options: CudaOptions) -> tuple[str, ...]:
     for call in calls:
         require("proxy_executor" not in call, "Inductor has no kernel for it, and would call libtorch")
         require(call in symbols.provided(), f"Inductor would call {call}, which the runtime lacks")
+        require(
+            options.targets[0].has_runtime_kernels or not symbols.is_kernel(call),
+            f"Inductor would call {call}, which the runtime has only from sm_80 on",
+        )
     return tuple(
         f"uses the runtime's {call}, which cannot be simulated" for call in filter(symbols.is_kernel, calls)
     )
@@ -159,4 +170,4 @@ def fallback_notes(node: Node, options: CudaOptions) -> tuple[str, ...]:
 def _multiplies_matrices(node: Node) -> bool:
     op = aten_op(node)
     names = (*_PRODUCTS, "einsum", "tensordot", "bilinear", "addbmm", "lstm", "gru", "rnn_tanh", "rnn_relu")
-    return op is ATTENTION or op in CONVOLUTIONS or getattr(op, "__name__", "").partition(".")[0] in names
+    return op in (ATTENTION, attend, *CONVOLUTIONS) or getattr(op, "__name__", "").partition(".")[0] in names

@@ -5,7 +5,6 @@ import triton.language as tl
 
 
 # Each block takes BLOCK_M queries of one head. Heads are dense in their last axis.
-# Inductor pastes this function into a file of its own, so it can use no other name of this module.
 @triton.jit  # type: ignore[untyped-decorator]
 def ptekit_flash_attention(  # type: ignore[no-untyped-def]
     Q, K, V, Mask, Out,

@@ -5,7 +5,13 @@ import tempfile
 from pathlib import Path
 
 from ptekit.backends.cuda.cache import cached
-from ptekit.backends.cuda.toolchain import compiler_version, cuda_includes, host_compiler, run
+from ptekit.backends.cuda.toolchain import (
+    compiler_version,
+    cuda_includes,
+    host_compiler,
+    require_toolchain,
+    run,
+)
 from ptekit.exir_ext.running import Runtime, Work
 
 
@@ -15,6 +21,7 @@ def find_runtime() -> Runtime:
 
 def simulator(sm: int | None = None) -> Runtime:
     """As a GPU of that architecture, or else of one that the program is for."""
+    require_toolchain()
     return Runtime(
         "CUDA in the simulator (the real runtime, with kernels in Triton's interpreter)",
         preload=(cached("driver", compiler_version(host_compiler()), _build_driver),),
