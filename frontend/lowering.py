@@ -69,15 +69,23 @@ class _Request:
     companions: Mapping[str, bytes] = field(default_factory=dict)
 
     def for_task(
-        self, task: str | None, context: int | None, tokenizer: Any, warnings: list[str]
+        self,
+        task: str | None,
+        context: int | None,
+        tokenizer: Any,
+        dtype: torch.dtype | None,
+        warnings: list[str],
     ) -> "_Request":
         if task is None:
-            if (context, tokenizer) != (None, None) or isinstance(self.model, str | os.PathLike):
-                raise UsageError("a model by its name, a context and a tokenizer are for a task: give one")
+            if (context, tokenizer, dtype) != (None, None, None) or isinstance(self.model, str | os.PathLike):
+                raise UsageError(
+                    "a model by its name, a context, a dtype and a tokenizer are for a task: give one"
+                )
             return self
         if self.example_inputs is not None or self.dynamic_shapes is not None:
             raise UsageError("a task has inputs and shapes of its own: give neither")
         source = self.model if isinstance(self.model, Source) else Source(self.model, tokenizer)
+        source = replace(source, dtype=dtype) if dtype else source
         prepared = prepare(
             TaskRequest(task, source, context, self.recipe.scheme if self.recipe else None, self.calibration)
         )
@@ -127,6 +135,7 @@ def lower(
     task: str | None = None,
     context: int | None = None,
     tokenizer: Any = None,
+    dtype: torch.dtype | None = None,
     preprocessing: Mapping[str, Any] | None = None,
     labels: Sequence[str] | None = None,
 ) -> Lowered:
@@ -150,6 +159,7 @@ def lower(
         task: what a transformers model is to do, such as "text-generation".
         context: with a task, the most tokens that the program holds.
         tokenizer: with a task, a transformers tokenizer, its name or its folder. By default, the model's.
+        dtype: with "text-generation", what the program computes in, such as `torch.bfloat16`.
         preprocessing: how `ptekit run` prepares a photo: `mean`, `std`, `crop` and `interpolation`.
         labels: the names of the classes, for `ptekit run`.
     """
@@ -173,7 +183,7 @@ def lower(
             recipe=recipe,
             calibration=calibration,
             records=images.as_named_data(preprocessing, labels),
-        ).for_task(task, context, tokenizer, report.warnings)
+        ).for_task(task, context, tokenizer, dtype, report.warnings)
         program = _run(request, stages, report)
     if require_full:
         report.require_full()
@@ -194,6 +204,7 @@ def explain(
     task: str | None = None,
     context: int | None = None,
     tokenizer: Any = None,
+    dtype: torch.dtype | None = None,
 ) -> Report:
     """The report that `lower` would give, without compiling anything. It takes ptekit's own backends only."""
     recipe, options = Recipe.take_from(quantize, options)
@@ -206,7 +217,7 @@ def explain(
         kernel_yaml=kernel_yaml,
         recipe=recipe,
         calibration=calibration,
-    ).for_task(task, context, tokenizer, report.warnings)
+    ).for_task(task, context, tokenizer, dtype, report.warnings)
     if any(isinstance(stage, Judge) and stage.backend.wraps for stage in stages[:-1]):
         raise UsageError("explain takes xnnpack only as the last backend")
     try:

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,13 @@ from ptekit.backends.cuda.seams import PTXAS_REPORT
 from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tiles import PROBLEM_ID
 from ptekit.backends.cuda.toolchain import run, wheel_file
+from ptekit.exir_ext.verdict import require
 
 
 @dataclass(frozen=True)
-class CompiledKernel:
+class Build:
+    """For one target."""
+
     kernel: Kernel
     # A fat binary: the cubin, and the PTX if later GPUs can use it.
     image: bytes
@@ -30,22 +34,46 @@ class CompiledKernel:
     # The tiled problem that it solves, if any.
     problem: int | None
 
-    def cost(self, target: Target) -> tuple[bool, int]:
-        """Whether it is too large for shared memory, then how much it spills."""
-        return self.kernel.shared_bytes > target.shared_memory_budget, self.kernel.spilled_bytes
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """Its builds have one launch, and differ only in how much shared memory they ask for."""
+
+    builds: dict[Target, Build]
+
+    @property
+    def first(self) -> Build:
+        return next(iter(self.builds.values()))
+
+    @property
+    def too_large_for(self) -> list[Target]:
+        return [
+            target
+            for target, each in self.builds.items()
+            if each.kernel.shared_bytes > target.shared_memory_budget
+        ]
+
+    @property
+    def spilled_bytes(self) -> int:
+        return max(each.kernel.spilled_bytes for each in self.builds.values())
 
 
-def compile_kernel(name: str, source: str, tuner: Any, target: Target) -> CompiledKernel:
-    """With the first of Inductor's configurations that fits and does not spill, or else the best."""
+def compile_kernel(name: str, source: str, tuner: Any, targets: Sequence[Target]) -> CompiledKernel:
+    """With the first of Inductor's configurations that fits all and does not spill, or else the best."""
     attempts = []
     for config in tuner.configs:
-        attempts.append(_compile(name, source, tuner, config, target))
-        if not any(attempts[-1].cost(target)):
+        attempts.append(
+            CompiledKernel({each: _compile(name, source, tuner, config, each) for each in targets})
+        )
+        if not (attempts[-1].too_large_for or attempts[-1].spilled_bytes):
             break
-    return min(attempts, key=lambda attempt: attempt.cost(target))
+    best = min(attempts, key=lambda attempt: (bool(attempt.too_large_for), attempt.spilled_bytes))
+    for target, build in best.builds.items():
+        require(build.launch == best.first.launch, f"{name} needs other scratch memory on {target}")
+    return best
 
 
-def _compile(name: str, source: str, tuner: Any, config: Any, target: Target) -> CompiledKernel:
+def _compile(name: str, source: str, tuner: Any, config: Any, target: Target) -> Build:
     meta = tuner._create_compile_meta(config)
     signature, constants, names = meta["signature"], meta["constants"], tuner.fn.arg_names
     function = ASTSource(tuner.fn, signature, constants, meta["configs"][0])
@@ -68,7 +96,7 @@ def _compile(name: str, source: str, tuner: Any, config: Any, target: Target) ->
     launch = {
         "mangled_name": facts["name"],
         "num_warps": kernel.warps,
-        "shared_mem": kernel.shared_bytes,
+        "shared_mem": kernel.shared_bytes_symbol,
         "config": config_to_dict(config),
         "inductor_meta": tuner.inductor_meta,
         "triton_meta": tuner.triton_meta,
@@ -80,7 +108,7 @@ def _compile(name: str, source: str, tuner: Any, config: Any, target: Target) ->
         "cubin_path": f"{name}.fatbin",
     }
     problem = (tuner.inductor_meta.get("config_args", {}) | constants).get(PROBLEM_ID)
-    return CompiledKernel(kernel, image, launch, problem)
+    return Build(kernel, image, launch, problem)
 
 
 def _through_triton(

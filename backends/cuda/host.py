@@ -1,11 +1,11 @@
 """Builds the host library: AOTInductor's C++, with the kernels and the manifest as data."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ptekit.backends.cuda.cache import cached
-from ptekit.backends.cuda.library import MANIFEST, Manifest
+from ptekit.backends.cuda.library import MANIFEST, Kernel, Manifest
 from ptekit.backends.cuda.toolchain import compiler_version, cuda_includes, host_compiler, run, wheel_file
 from ptekit.exir_ext.errors import PtekitError
 
@@ -22,17 +22,19 @@ def interface_object() -> bytes:
     )
 
 
-def model_object(wrapper: str) -> bytes:
+def model_object(wrapper: str, kernels: Iterable[Kernel] = ()) -> bytes:
     before, interface, after = wrapper.partition(_interface().strip())
     if not interface:
         raise PtekitError("AOTInductor's wrapper does not hold its interface.cpp, as torch 2.15's does")
-    return _compile(before + after)
+    declarations = "".join(f'extern "C" const unsigned {each.shared_bytes_symbol};\n' for each in kernels)
+    return _compile(declarations + before + after)
 
 
 def link(objects: Mapping[str, bytes], images: Mapping[str, bytes], manifest: Manifest) -> bytes:
     """`objects` are by file name, and `images` by symbol."""
     # The library has no weights of its own, but refers to where they would start.
     data = {**images, MANIFEST: manifest.to_json(), "_binary_constants_bin_start": bytes(1)}
+    data |= {each.shared_bytes_symbol: each.shared_bytes.to_bytes(4, "little") for each in manifest.kernels}
     lines = ['.section .note.GNU-stack, "", @progbits', ".section .rodata"]
     lines += [line for symbol in data for line in _embedding(symbol)]
     files = {**objects, **data, "data.s": "\n".join([*lines, ""]).encode()}

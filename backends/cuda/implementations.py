@@ -13,7 +13,7 @@ from ptekit.backends.cuda.convolution import convolution
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.row_product import bias_of, row_layer, row_product
 from ptekit.backends.cuda.tiles import Tiling
-from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend
+from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, rotate
 from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_reading
 from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight, round_to_grid, rounded_to_grid
 from ptekit.exir_ext.encodings.packed import Packed, decode
@@ -58,6 +58,8 @@ class Implementations:
             if layer and layer.kind is Kind.LINEAR:
                 return _decode_right_operand if layer.is_transposed else _decode_for_linear
             return decode
+        if op is rotate:
+            return _rotate
         if op is round_to_grid:
             return rounded_to_grid
         return convolution if op in CONVOLUTIONS else DEFINITIONS.get(op, op)
@@ -80,6 +82,14 @@ def _row_product(
     return row_product(
         tiling, tf32, x, weight.T if is_transposed and torch.is_tensor(weight) else weight, bias
     )
+
+
+def _rotate(query: Any, key: Any, cos: Any, sin: Any) -> tuple[torch.Tensor, ...]:
+    """Where whole heads turn, it needs no `cat`, whose branches are slow to compile."""
+    if not query.shape[3] == key.shape[3] == cos.shape[1]:
+        return DEFINITIONS[rotate](query, key, cos, sin)
+    signed = sin.unflatten(1, (2, -1)) * torch.arange(-1, 2, 2, device=sin.device)[:, None]
+    return tuple(x * cos + (x.unflatten(3, (2, -1)).flip(3) * signed).flatten(3) for x in (query, key))
 
 
 def _left_packed(values: Any, scales: Any, zeros: Any, shape: list[int], *_: Any) -> Packed:

@@ -4,7 +4,7 @@ import ast
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from ptekit.backends.cuda import seams
 from ptekit.backends.cuda.children import workers
 from ptekit.backends.cuda.computation import Computation
-from ptekit.backends.cuda.library import Tiled, load_source
+from ptekit.backends.cuda.library import Kernel, Tiled, load_source
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tiles import Tiling
@@ -53,7 +53,8 @@ _SETTINGS = {
 @dataclass(frozen=True)
 class GeneratedCode:
     wrapper: str
-    kernels: list[Any]
+    # With their images.
+    kernels: dict[Target, list[tuple[Kernel, bytes]]]
     weights: list[str]
     problems: list[Tiled]
     moved_bytes: int
@@ -80,7 +81,9 @@ def runtime_calls(computation: Computation, options: CudaOptions, target: Target
     raise PtekitError("Inductor finished without reaching its kernels")
 
 
-def generate(computation: Computation, options: CudaOptions, target: Target) -> GeneratedCode:
+def generate(computation: Computation, options: CudaOptions, targets: Sequence[Target]) -> GeneratedCode:
+    """One host code, and one source of each kernel, for all the targets."""
+    target = min(targets, key=lambda each: each.shared_memory_budget)
     tiling, moved_bytes = Tiling(target, options.tuning.choices if options.tuning else ()), 0
     compiled: dict[str, Any] = {}
     kernels: list[Any] = []
@@ -98,16 +101,15 @@ def generate(computation: Computation, options: CudaOptions, target: Target) -> 
             for name, function, source in definitions:
                 if source not in compiled:
                     tuner = getattr(load_source(name, source), function)
-                    compiled[source] = pool.submit(compile_kernel, name, source, tuner, target)
+                    compiled[source] = pool.submit(compile_kernel, name, source, tuner, targets)
         kernels[:] = [compiled[source].result() for _, _, source in definitions]
-        unsuited = {each.problem for each in kernels if _is_unsuited(each, tiling, target)}
+        unsuited = {each.first.problem for each in kernels if _is_unsuited(each, tiling)}
         if sum(map(tiling.step_down, unsuited)):
             raise _Retile
         for each in kernels:
-            require(
-                not each.cost(target)[0], f"{each.kernel.name} does not fit the shared memory of {target}"
-            )
-            CudaKernelParamCache.cache[each.kernel.name] = each.launch
+            for small in each.too_large_for:
+                raise Refusal(f"{each.first.kernel.name} does not fit the shared memory of {small}")
+            CudaKernelParamCache.cache[each.first.kernel.name] = each.first.launch
         moved_bytes = sum(node.get_read_write_buffers_sizes() for node in V.graph.scheduler.nodes)
 
     while True:
@@ -118,25 +120,29 @@ def generate(computation: Computation, options: CudaOptions, target: Target) -> 
         names = [graph.dynamo_flat_name_to_original_fqn.get(name) for name in graph.constants]
         require(all(names), "Inductor made a constant of its own")
         launches = Counter(re.findall(r"^\s*call_(\w+)\(", wrapper, re.MULTILINE))
-        counted = [
-            replace(each, kernel=replace(each.kernel, launches=launches[each.kernel.name]))
-            for each in kernels
-        ]
-        return GeneratedCode(wrapper, counted, names, _problems(counted, tiling), moved_bytes)
+        builds = {each: [kernel.builds[each] for kernel in kernels] for each in targets}
+        counted = {
+            each: [
+                (replace(build.kernel, launches=launches[build.kernel.name]), build.image) for build in own
+            ]
+            for each, own in builds.items()
+        }
+        return GeneratedCode(
+            wrapper, counted, names, _problems(builds[target], launches, tiling), moved_bytes
+        )
 
 
-def _is_unsuited(kernel: Any, tiling: Tiling, target: Target) -> bool:
+def _is_unsuited(kernel: Any, tiling: Tiling) -> bool:
     """A tile that was timed may spill."""
-    is_too_large, spilled_bytes = kernel.cost(target)
-    return kernel.problem is not None and (
-        is_too_large or (spilled_bytes and tiling.form(kernel.problem) == BY_RULE)
-    )
+    if (problem := kernel.first.problem) is None:
+        return False
+    return bool(kernel.too_large_for or (kernel.spilled_bytes and tiling.form(problem) == BY_RULE))
 
 
-def _problems(kernels: list[Any], tiling: Tiling) -> list[Tiled]:
+def _problems(builds: list[Any], by_name: Counter[str], tiling: Tiling) -> list[Tiled]:
     launches = Counter[int]()
-    for each in kernels:
-        launches[each.problem] += each.kernel.launches
+    for build in builds:
+        launches[build.problem] += by_name[build.kernel.name]
     return [
         Tiled(problem, tiling.form(number), str(tiling.choose(problem)[1]), launches[number])
         for number, problem in enumerate(tiling.problems)

@@ -38,6 +38,11 @@ class Kernel:
         """Of its image, as AOTInductor's wrapper names it."""
         return f"__{self.name}_start"
 
+    @property
+    def shared_bytes_symbol(self) -> str:
+        """The host code reads the number from there, so that it is the same for several targets."""
+        return f"__{self.name}_shared_bytes"
+
 
 @dataclass(frozen=True)
 class Tiled:

@@ -110,9 +110,11 @@ def read_model(
     if for_task:
         if not model.startswith("hf:"):
             raise UsageError(f"a task is for a transformers model, as hf:NAME or hf:FOLDER, and not {model}")
-        if inputs or dtype:
-            raise UsageError("a task chooses its own inputs and dtype: leave out --input and --dtype")
-        return Model(Source(model, tokenizer, pretrained=not random_weights))
+        if inputs:
+            raise UsageError("a task chooses its own inputs: leave out --input")
+        return Model(
+            Source(model, tokenizer, not random_weights, getattr(torch, _DTYPES[dtype or "float32"]))
+        )
     if tokenizer:
         raise UsageError("--tokenizer is for a task: give --task too")
     announce(f"loading {model}")

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.hubs import library_of
 from ptekit.frontend.tasks.attention import OwnAttention, use_attention
 from ptekit.frontend.tasks.cached import CachedDecoder
-from ptekit.frontend.tasks.prepared import Prepared, Script, traced_decoder
+from ptekit.frontend.tasks.prepared import Prepared, Script, check_cached, traced_decoder
 from ptekit.frontend.tasks.record import TaskRecord
 from ptekit.frontend.tasks.request import TaskRequest
-from ptekit.frontend.tasks.source import context_for, position_limit, shallow_copy, stop_tokens
+from ptekit.frontend.tasks.source import context_for, narrow, position_limit, shallow_copy, stop_tokens
 from ptekit.frontend.tasks.static_cache import StaticGenerator
 
 _USUAL_CONTEXT, _USUAL_CHUNK = 2048, 128
@@ -27,7 +28,7 @@ _LONGEST_TRIED = 1100
 
 def _last_logits(model: Any, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
     keep = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-    return model(input_ids=tokens, use_cache=False, **keep, **inputs).logits[:, -1]
+    return model(input_ids=tokens, use_cache=False, **keep, **inputs).logits[:, -1].float()
 
 
 def _from_position(model: Any, tokens: torch.Tensor, position: Any) -> torch.Tensor:
@@ -77,7 +78,13 @@ def prepare(request: TaskRequest) -> Prepared:
     heads = getattr(source.config.get_text_config(), "num_attention_heads", 1)
     chunk = min(_USUAL_CHUNK, context, max(_MOST_SCORES // (heads * context) // 4 * 4, 4))
     reference, vocabulary = Uncached(model), model.get_input_embeddings().num_embeddings
-    program = traced_decoder(generator, Script(reference, list(_short_calls(vocabulary, chunk))), {0: chunk})
+    script = Script(reference, list(_short_calls(vocabulary, chunk)))
+    if source.dtype != torch.float32:
+        # In 16 bits, rounding would hide a fault of the cache.
+        check_cached(generator, script)
+        narrow([generator, reference], source.dtype)
+        script = Script(generator, script.calls)
+    program = traced_decoder(generator, script, {0: chunk})
 
     calibration = request.calibration
     if request.texts:
@@ -95,6 +102,7 @@ def prepare(request: TaskRequest) -> Prepared:
             "special_tokens": tokenizer.special_tokens_map,
             "has_chat_template": bool(tokenizer.chat_template),
         }
+    settings |= {"dtype": dtype_name(source.dtype)} if source.dtype != torch.float32 else {}
     record = TaskRecord(request.task, context, chunk, vocabulary, stops, settings, is_self_calibrated)
     calls = [*_short_calls(vocabulary, chunk), *_long_calls(record, window)]
     return Prepared(

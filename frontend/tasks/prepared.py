@@ -1,6 +1,6 @@
 """A model as a task has arranged it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,12 +51,17 @@ def traced_decoder(decoder: Any, script: Script, lengths: Mapping[int, int]) -> 
     announce("tracing the model")
     example = script.calls[0][1]
     program = trace_call(decoder, "forward", (example, {}), dynamic_lengths(example, lengths))
-    announce("comparing the cached model with the model itself")
-    for purpose, inputs in script.calls:
-        (actual,), expected = evaluate(program, inputs), script.reference(*inputs)
-        if not (error := float((actual - expected).abs().max() / expected.abs().max())) <= _TOLERANCE:
-            raise Refusal(f"with a cache, its logits are off by {error:.1e} of the largest when {purpose}")
+    check_cached(lambda *inputs: evaluate(program, inputs)[0], script)
     for name, cache in decoder.named_buffers(recurse=False):
         if name.startswith(("keys_", "values_")):
             cache.zero_()
     return program
+
+
+@torch.no_grad()
+def check_cached(decoder: Callable[..., torch.Tensor], script: Script) -> None:
+    announce("comparing the cached model with the model itself")
+    for purpose, inputs in script.calls:
+        actual, expected = decoder(*inputs), script.reference(*inputs)
+        if not (error := float((actual - expected).abs().max() / expected.abs().max())) <= _TOLERANCE:
+            raise Refusal(f"with a cache, its logits are off by {error:.1e} of the largest when {purpose}")

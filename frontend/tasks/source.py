@@ -25,8 +25,14 @@ class Source:
     # The same, or a transformers tokenizer. By default, it is the model's.
     given_tokenizer: Any = None
     pretrained: bool = True
+    # What the program is to compute in. The model is arranged and checked in float32 first.
+    dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
+        if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise UsageError(
+                f"a task's dtype is torch.float32, torch.float16 or torch.bfloat16, not {self.dtype!r}"
+            )
         if not (self._is_named or isinstance(self.given, library_of("hf").PreTrainedModel)):
             raise UsageError(
                 f"a task is for hf:NAME, a folder or a transformers model, not a {type(self.given).__name__}"
@@ -126,6 +132,22 @@ def shallow_copy(model: Any) -> Any:
     """In float32, with modules, buffers and configurations of its own. It shares what weights it can."""
     shared = {id(weight): weight for weight in model.parameters() if weight.dtype == torch.float32}
     return copy.deepcopy(model, shared).float()
+
+
+def narrow(models: Sequence[torch.nn.Module], dtype: torch.dtype) -> None:
+    """Gives them new weights, tied as before. `Module.to` would change those shared with the caller."""
+    made: dict[torch.Tensor, torch.Tensor] = {}
+    for module in dict.fromkeys(module for model in models for module in model.modules()):
+        for name, old in [
+            *module.named_parameters(recurse=False, remove_duplicate=False),
+            *module.named_buffers(recurse=False, remove_duplicate=False),
+        ]:
+            # transformers keeps rotary frequencies in float32 too.
+            if old.dtype == torch.float32 and "inv_freq" not in name:
+                if old not in made:
+                    new = old.detach().to(dtype)
+                    made[old] = torch.nn.Parameter(new) if isinstance(old, torch.nn.Parameter) else new
+                setattr(module, name, made[old])
 
 
 def context_for(source: Source, asked: int | None, usual: int, limit: int | None) -> int:

@@ -57,4 +57,4 @@ class StaticGenerator(torch.nn.Module):
             inputs["position_ids"] = (torch.arange(tokens.shape[1]) + position)[None]
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = 1
-        return self.model(input_ids=tokens, use_cache=True, **inputs).logits[:, -1]
+        return self.model(input_ids=tokens, use_cache=True, **inputs).logits[:, -1].float()

@@ -1,6 +1,8 @@
 """The tasks, by the names that Hugging Face gives them."""
 
-from ptekit.exir_ext.errors import PtekitError, first_line, unknown_name
+import torch
+
+from ptekit.exir_ext.errors import PtekitError, UsageError, first_line, unknown_name
 from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.tasks import embedding, generation, sequences
 from ptekit.frontend.tasks.prepared import Prepared
@@ -18,6 +20,10 @@ TASKS = {
 def prepare(request: TaskRequest) -> Prepared:
     if request.task not in TASKS:
         raise unknown_name("task", request.task, TASKS)
+    if request.source.dtype != torch.float32 and request.task != "text-generation":
+        raise UsageError(
+            f"{request.task} computes in float32: leave out the dtype, and quantize its weights instead"
+        )
     try:
         return TASKS[request.task](request)
     except Refusal as refusal:

@@ -1,7 +1,10 @@
 """Arranges a transformers model again, as the task in a file did."""
 
 import os
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.pte.files import PteFile
@@ -21,6 +24,7 @@ def prepared_again(path: str | os.PathLike[str], model: Any, calibration: Any) -
             )
         return None
     source = model if isinstance(model, Source) else Source(model)
+    source = replace(source, dtype=getattr(torch, str(record.settings.get("dtype", "float32")), None))  # type: ignore[arg-type]
     quantize = "int4" if record.is_self_calibrated else None
     return prepare(
         TaskRequest(record.task, source, record.context, quantize, calibration, wants_tokenizer=False)
