@@ -15,7 +15,7 @@ from ptekit.exir_ext.encodings.packed import BITS
 from ptekit.exir_ext.options import Options, boolean, option
 from ptekit.exir_ext.payload_facts import DelegateEvent, Load, PayloadCall, PayloadFacts
 from ptekit.exir_ext.preprocessor import Compiled, Preprocessor
-from ptekit.exir_ext.running import LoadingRunner, PayloadRunner, Runtime
+from ptekit.exir_ext.running import LoadingRunner, NativeParts, PayloadRunner, Runtime
 from ptekit.exir_ext.transforms import Transform
 from ptekit.exir_ext.verdict import CachingVerdict, Verdict, VerdictFunction
 
@@ -26,6 +26,7 @@ __all__ = [
     "DelegateEvent",
     "Load",
     "LoadingRunner",
+    "NativeParts",
     "Options",
     "PayloadCall",
     "PayloadFacts",
@@ -100,6 +101,8 @@ class Backend:
     wraps: Wrapped | None = None
     # Takes an event's name. None for one that only spans others.
     read_event: Callable[[str], DelegateEvent | None] = lambda _: None
+    # For `ptekit bundle`. By default, the libraries of what `find_runtime` gives.
+    native_parts: Callable[[], NativeParts] | None = None
 
     @property
     def options(self) -> type[Options]:

@@ -80,3 +80,15 @@ class Runtime:
     seconds_for: Callable[[Work], float] | None = None
     # Contents by name. They are put into a folder, for which FOLDER stands in `environment`.
     files: Mapping[str, bytes] = field(default_factory=dict)
+    # `module:function`, which waits for the device, if a call can return before that has finished.
+    wait: str | None = None
+
+
+@dataclass(frozen=True)
+class NativeParts:
+    """What a C++ program needs beside ExecuTorch's core, in order to serve a backend."""
+
+    # To load in this order.
+    libraries: Sequence[Path] = ()
+    # To compile into one more library, with the headers that lie beside them.
+    sources: Sequence[Path] = ()

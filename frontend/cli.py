@@ -9,6 +9,7 @@ import click
 from ptekit.exir_ext.deferring import defer_exir
 from ptekit.exir_ext.version import __version__
 from ptekit.frontend.commands.backends import backends, new_backend
+from ptekit.frontend.commands.bundle import bundle
 from ptekit.frontend.commands.export import explain, export
 from ptekit.frontend.commands.inspect import inspect
 from ptekit.frontend.commands.kernels import kernels
@@ -19,7 +20,7 @@ from ptekit.frontend.commands.verify import verify
 
 
 @click.group(
-    commands=[export, explain, inspect, verify, run, profile, tune, kernels, backends, new_backend],
+    commands=[export, explain, inspect, verify, run, profile, tune, bundle, kernels, backends, new_backend],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ptekit")

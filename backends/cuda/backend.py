@@ -15,6 +15,7 @@ from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.packaging import package
 from ptekit.backends.cuda.simulator import find_runtime
 from ptekit.backends.cuda.support import verdict
+from ptekit.backends.cuda.symbols import native_parts
 from ptekit.exir_ext import transforms
 from ptekit.exir_ext.backend import Backend, Compiled, Preprocessor
 from ptekit.exir_ext.channels import record_stage
@@ -58,6 +59,7 @@ BACKEND = Backend(
     describe=describe,
     holds_state=True,
     passes_sizes=False,
+    native_parts=native_parts,
 )
 
 

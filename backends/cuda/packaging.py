@@ -11,6 +11,7 @@ from ptekit.backends.cuda.computation import Computation
 from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.payload import Payload, Variant, Weight
+from ptekit.backends.cuda.problems import record_problems
 from ptekit.backends.cuda.targets import Target
 from ptekit.exir_ext.blobs import blob_of
 from ptekit.exir_ext.channels import record_stage
@@ -46,6 +47,8 @@ def package(
             weights.append(Weight(name, key, len(blob), scalar_type, tuple(tensor.shape), layout.stride()))
             blobs[key] = blob
 
+    manifest = manifests[oldest := min(manifests)]
+    untuned = record_problems(manifest, oldest, options.tuning) if manifest and options.tuning else []
     handles = sorted({handle for call in computation.calls for handle in debug_handles(call)})
     stored = {keys[target]: library for target, library in libraries.items()}
     return Compiled(
@@ -58,7 +61,8 @@ def package(
             for target, manifest in manifests.items()
             for kernel in (manifest.kernels if manifest else ())
             if kernel.spilled_bytes
-        ],
+        ]
+        + untuned,
     )
 
 

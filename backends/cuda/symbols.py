@@ -1,14 +1,21 @@
-"""Which of AOTInductor's runtime functions ExecuTorch has."""
+"""ExecuTorch's CUDA runtime: its libraries, and which of AOTInductor's functions they have."""
 
 import io
 from functools import cache
 
-from elftools.elf.elffile import ELFFile
-
 from ptekit.backends.cuda.toolchain import wheel_file
+from ptekit.exir_ext.running import NativeParts
 
 _PREFIX = "aoti_torch_"
 _RUNTIME = ("executorch/backends/cuda/libaoti_cuda_shims.so", "executorch/lib/libexecutorch_backend_cuda.so")
+
+
+def native_parts() -> NativeParts:
+    own = (
+        wheel_file("executorch", path)
+        for path in ("executorch/lib/libexecutorch_extension_cuda.so", *_RUNTIME)
+    )
+    return NativeParts([wheel_file("nvidia-cuda-runtime", "nvidia/cu13/lib/libcudart.so.13"), *own])
 
 
 @cache
@@ -28,6 +35,8 @@ def is_kernel(name: str) -> bool:
 
 
 def _symbols(library: bytes, *, defined: bool) -> set[str]:
+    from elftools.elf.elffile import ELFFile
+
     table = ELFFile(io.BytesIO(library)).get_section_by_name(".dynsym")
     return {
         symbol.name

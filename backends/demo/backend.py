@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, final
 
 import torch
@@ -13,7 +14,7 @@ from torch.fx import Node
 
 from ptekit.backends.demo.blob import OPERATORS, Instruction, run_blob, write_blob
 from ptekit.exir_ext import transforms
-from ptekit.exir_ext.backend import Backend, Preprocessor, Verdict
+from ptekit.exir_ext.backend import Backend, NativeParts, Preprocessor, Verdict
 from ptekit.exir_ext.device import DeviceOptions
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import arguments, aten_op, debug_handles, describe, programs
@@ -97,6 +98,7 @@ BACKEND = Backend(
     verdict=verdict,
     run_payload=run_blob,
     holds_constants=False,
+    native_parts=lambda: NativeParts(sources=sorted(Path(__file__).with_name("runtime").glob("*.cpp"))),
 )
 
 

@@ -10,10 +10,11 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ptekit.exir_ext.backend import Backend, Options, Preprocessor, Runtime, Verdict, Wrapped
+from ptekit.exir_ext.backend import Backend, NativeParts, Options, Preprocessor, Runtime, Verdict, Wrapped
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten, is_getitem
 from ptekit.exir_ext.transforms import Transform, drop_dead_code
+from ptekit.exir_ext.wheel import executorch_file
 
 _TAKEN, _NOT_TAKEN = (
     Verdict(True, "XNNPACK takes it"),
@@ -105,5 +106,6 @@ BACKEND = Backend(
     verdict=lambda *_: Verdict(False, "XNNPACK judges only whole programs"),
     passes_sizes=False,
     find_runtime=lambda: Runtime("ExecuTorch's XNNPACK runtime"),
+    native_parts=lambda: NativeParts([executorch_file("lib/libexecutorch_backend_xnnpack.so")]),
     wraps=Wrapped(_partitioner, _verdicts),
 )

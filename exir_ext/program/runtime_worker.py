@@ -62,7 +62,9 @@ def _serve(
     for number, (name, inputs) in enumerate(request.calls, start=1):
         send(number)
         method, loading = program.load_method(name), time.perf_counter() - start
-        outputs, seconds = _call(method, inputs)
+        outputs, seconds = _call(
+            method, inputs, [pkgutil.resolve_name(each.wait) for each in runtimes if each.wait]
+        )
         outcomes.append(Outcome(outputs if request.returns_outputs else [], seconds, loading))
         start = time.perf_counter()
     if request.etdump:
@@ -87,7 +89,7 @@ def _prepared_core(runtimes: list[Runtime], path: Path) -> Any:
     return core
 
 
-def _call(method: Any, inputs: Sequence[Any]) -> tuple[list[Any], float]:
+def _call(method: Any, inputs: Sequence[Any], waits: list[Callable[[], None]]) -> tuple[list[Any], float]:
     """The outputs, and the seconds taken. Inputs are put on the device that the method wants."""
     import numpy
     import torch
@@ -110,6 +112,8 @@ def _call(method: Any, inputs: Sequence[Any]) -> tuple[list[Any], float]:
 
     given, start = [placed(*each) for each in enumerate(inputs)], time.perf_counter()
     outputs = method.execute(given)
+    for wait in waits:
+        wait()
     seconds = time.perf_counter() - start
     return list(map(on_host, outputs)), seconds
 

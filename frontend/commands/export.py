@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.errors import PtekitError, UsageError
+from ptekit.exir_ext.errors import PtekitError
 from ptekit.frontend.commands.flags import (
     MODEL_HELP,
     lowering_flags,
@@ -60,8 +60,6 @@ def export(
     start = time.perf_counter()
     sources = [Path(model), Path(model.rpartition(":")[0]), *yamls, *filter(None, [calibrate])]
     check_outputs([output, samples], sources)
-    if samples and task:
-        raise UsageError("a task has no one example to write: leave out --samples")
     settings = read_options(options, backends, quantize) | _FOR_FULL[require_full]
 
     from ptekit.frontend.lowering import lower
@@ -93,7 +91,7 @@ def export(
     if report.data_bytes:
         check_outputs([data_path(output), samples], sources)
     announce(f"writing {output}")
-    beside = {samples: samples_file({"forward": [loaded.run_example()]})} if samples else {}
+    beside = {samples: samples_file(_sample_calls(loaded, task, context))} if samples else {}
     files = [str(path) for path in lowered.save(output, beside=beside)]
 
     seconds = time.perf_counter() - start
@@ -112,6 +110,15 @@ def export(
     return Result(
         {**data, "verification": verification.as_dict()}, f"{text}\n{verification}", verification.error
     )
+
+
+def _sample_calls(loaded: Any, task: str | None, context: int | None) -> dict[str, list[Any]]:
+    from ptekit.frontend.tasks.request import TaskRequest
+    from ptekit.frontend.tasks.table import prepare
+
+    if task is None:
+        return {"forward": [loaded.run_example()]}
+    return prepare(TaskRequest(task, loaded.source, context, wants_tokenizer=False)).sample_calls()
 
 
 @click.command(epilog=MODEL_HELP)

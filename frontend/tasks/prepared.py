@@ -36,6 +36,18 @@ class Prepared:
     calibration: Any = None
     warnings: Sequence[str] = ()
 
+    @torch.no_grad()
+    def sample_calls(self) -> dict[str, list[Any]]:
+        """By method, inputs with the model's own outputs."""
+        calls = {
+            name: [(inputs, script.reference(*inputs)) for _, inputs in script.calls]
+            for name, script in self.scripts.items()
+        }
+        examples = {name: each.example_inputs[0] for name, each in self.methods.items() if name not in calls}
+        return {
+            name: [(inputs, evaluate(self.methods[name], inputs))] for name, inputs in examples.items()
+        } | calls
+
 
 def dynamic_lengths(inputs: Sequence[torch.Tensor], lengths: Mapping[int, int]) -> list[Any]:
     """`lengths` has, by position, the inputs whose second axis is dynamic, each with its bound."""

@@ -4,15 +4,18 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.export import ExportedProgram
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.tuning import Problem, Table, record_problem
-from ptekit.frontend.files import write_atomically
+from ptekit.exir_ext.tuning import BY_METHOD, Problem, Table, record_problem
+from ptekit.frontend.files import data_path, write_atomically
+from ptekit.frontend.lowered import Lowered
 from ptekit.frontend.lowering import lower
 from ptekit.frontend.samples import save_samples
 
@@ -30,9 +33,20 @@ class Entry:
     calls: int
     operations: int
     tolerance: float
-    # The names of files.
+    # The names of files. That of a program may be followed by `#` and a method.
     samples: str
     programs: dict[str, str]
+
+    def candidate(self, form: str, folder: Path) -> "Candidate":
+        file, _, method = self.programs[form].partition("#")
+        data = data_path(folder / file)
+        return Candidate(folder / file, data if data.exists() else None, method or "forward")
+
+
+class Candidate(NamedTuple):
+    program: Path
+    data: Path | None
+    method: str
 
 
 def find_problems(backend: str, export: Callable[[Mapping[str, Any]], object]) -> list[tuple[Problem, int]]:
@@ -52,23 +66,45 @@ def write_candidates(
     shared = {name: value for name, value in options.items() if name in _SHARED_OPTIONS}
     for number, (problem, calls) in enumerate(problems):
         module, inputs = problem.example()
-        program, programs = torch.export.export(module, inputs), {}
-        for form in problem.forms:
-            seen: list[Problem] = []
-            own = {**shared, **problem.options, "tuning": Table(backend, ((problem.key, form),))}
-            with record_problem.listening(seen.append), announce.listening(None):
-                lowered = lower(
-                    program, backend=backend, options=own, quantize=problem.quantize, require_full=True
-                )
-            # Otherwise its time would be that of some other call.
-            if any(each.key == problem.key and form in each.forms for each in seen):
-                programs[form] = f"{number:03}-{form.replace(' ', '-')}.pte"
-                lowered.save(folder / programs[form])
+        write = _write_methods if problem.is_one_program else _write_programs
+        export = partial(_export, problem, backend, shared)
+        programs = write(problem, torch.export.export(module, inputs), export, folder / f"{number:03}")
         with torch.no_grad():
             samples = save_samples(
                 folder / f"{number:03}.samples.ptd", {"forward": [(inputs, module(*inputs))]}
             )
         yield Entry(problem.key, calls, problem.operations, problem.tolerance, samples.name, programs)
+
+
+def _write_programs(problem: Problem, program: ExportedProgram, export: Any, stem: Path) -> dict[str, str]:
+    names = {}
+    for form in problem.forms:
+        lowered, possible = export(program, form, "host")
+        if form in possible:
+            names[form] = lowered.save(stem.with_name(f"{stem.name}-{form.replace(' ', '-')}.pte"))[0].name
+    return names
+
+
+def _write_methods(problem: Problem, program: ExportedProgram, export: Any, stem: Path) -> dict[str, str]:
+    lowered, possible = export(dict.fromkeys(problem.forms, program), BY_METHOD, "device")
+    if not possible:
+        return {}
+    name = lowered.save(stem.with_suffix(".pte"))[0].name
+    return {form: f"{name}#{form}" for form in possible}
+
+
+def _export(
+    problem: Problem, backend: str, shared: Mapping[str, Any], model: Any, form: str, io: str
+) -> tuple[Lowered, list[str]]:
+    """And the forms that it could take. Any other's time would be that of some other call."""
+    seen: list[Problem] = []
+    options = {**shared, **problem.options, "tuning": Table(backend, ((problem.key, form),))}
+    with record_problem.listening(seen.append), announce.listening(None):
+        lowered = lower(
+            model, backend=backend, options=options, io=io, quantize=problem.quantize, require_full=True
+        )
+    own = [each.forms for each in seen if each.key == problem.key]
+    return lowered, [name for name in problem.forms if own and all(name in forms for forms in own)]
 
 
 def write_manifest(folder: Path, backend: str, entries: Sequence[Entry]) -> None:

@@ -13,7 +13,7 @@ from ptekit.exir_ext.running import Request
 from ptekit.exir_ext.timing import is_settled, ratio
 from ptekit.exir_ext.tuning import BY_RULE
 from ptekit.frontend.samples import read_samples
-from ptekit.frontend.tuning.candidates import Entry
+from ptekit.frontend.tuning.candidates import Candidate, Entry
 from ptekit.frontend.verification.comparison import Tolerance
 
 # Less than this is not worth another form.
@@ -31,13 +31,13 @@ class Race:
     faults: dict[str, str] = field(default_factory=dict)
 
 
-def check(entry: Entry, folder: Path, run: Callable[[Path, Sequence[Any]], list[Any]]) -> dict[str, str]:
+def check(entry: Entry, folder: Path, run: Callable[[Candidate, Sequence[Any]], list[Any]]) -> dict[str, str]:
     """What is wrong with each form that fails."""
     inputs, expected = _sample(entry, folder)
     faults = {}
-    for form, name in entry.programs.items():
+    for form in entry.programs:
         try:
-            outputs = run(folder / name, inputs)
+            outputs = run(entry.candidate(form, folder), inputs)
         except RuntimeFailure as failure:
             faults[form] = " ".join(str(failure).split())
             continue
@@ -50,11 +50,18 @@ def check(entry: Entry, folder: Path, run: Callable[[Path, Sequence[Any]], list[
 def race(entry: Entry, folder: Path, process: RuntimeProcess, deadline: float) -> Race:
     """A form leaves once it is clearly slower than the best. The rule's stays, as the yardstick."""
 
-    def run(path: Path, inputs: Sequence[Any], *, is_checked: bool = False) -> Any:
-        keeps = not is_checked or path.name != next(iter(entry.programs.values()))
-        calls = [("forward", inputs)]
+    def run(candidate: Candidate, inputs: Sequence[Any], *, is_checked: bool = False) -> Any:
+        keeps = not is_checked or candidate != entry.candidate(next(iter(entry.programs)), folder)
+        calls = [(candidate.method, inputs)]
         return process.ask(
-            Request(path, None, calls, stays=True, keeps_others=keeps, returns_outputs=is_checked)
+            Request(
+                candidate.program,
+                candidate.data,
+                calls,
+                stays=True,
+                keeps_others=keeps,
+                returns_outputs=is_checked,
+            )
         )[0]
 
     # This first run of each compiles its shaders too.
@@ -63,11 +70,11 @@ def race(entry: Entry, folder: Path, process: RuntimeProcess, deadline: float) -
     running = [form for form in entry.programs if form not in result.faults]
     for form in running if result.faults else ():
         # A crash has unloaded them.
-        run(folder / entry.programs[form], inputs)
+        run(entry.candidate(form, folder), inputs)
     times = result.seconds = {form: [] for form in running}
     for turn in range(_MOST_TURNS if running else 0):
         for form in running[:: -1 if turn % 2 else 1]:
-            times[form].append(run(folder / entry.programs[form], inputs).seconds)
+            times[form].append(run(entry.candidate(form, folder), inputs).seconds)
         best = min(running, key=lambda form: statistics.median(times[form]))
         undecided = [
             form for form in running if form != best and not _is_decided(times[form], times[best], form)

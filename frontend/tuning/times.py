@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.inspection import inspect
@@ -11,16 +12,18 @@ from ptekit.frontend.profiling.etdump import read_trace
 from ptekit.frontend.tuning.candidates import Entry
 from ptekit.frontend.tuning.racing import Race
 
+_OF_A_BUNDLE = "ptekit-check-1"
 
-def read_times(path: Path, entries: Sequence[Entry], folder: Path) -> list[Race]:
-    """From JSON with the seconds of each run by file, or from a folder with `NAME.etdump` for `NAME.pte`."""
+
+def read_times(path: Path, entries: Sequence[Entry], folder: Path) -> tuple[str, list[Race]]:
+    """And the device's name. From a bundle's JSON, JSON with the seconds by file, or a folder of ETDumps."""
     names = {name for entry in entries for name in entry.programs.values()}
-    times = _from_dumps(path, names, folder) if path.is_dir() else _from_json(path)
+    device, times = (None, _from_dumps(path, names, folder)) if path.is_dir() else _from_json(path)
     if unknown := sorted(times.keys() - names):
         raise UsageError(f"{path} has times for {unknown[0]}, which is no candidate in {folder}")
     if not times:
         raise UsageError(f"{path} has no time for any candidate in {folder}")
-    return [
+    return device or f"the device that wrote {path.name}", [
         Race(
             entry,
             {form: own for form, name in entry.programs.items() if (own := times.get(name))},
@@ -35,7 +38,7 @@ def read_times(path: Path, entries: Sequence[Entry], folder: Path) -> list[Race]
 
 
 def _from_dumps(path: Path, names: set[str], folder: Path) -> dict[str, list[float] | None]:
-    dumps = {name: (path / name).with_suffix(".etdump") for name in sorted(names)}
+    dumps = {name: (path / name).with_suffix(".etdump") for name in sorted(names) if "#" not in name}
     return {
         name: read_trace(dump, inspect(folder / name).method()).run_seconds
         for name, dump in dumps.items()
@@ -43,11 +46,14 @@ def _from_dumps(path: Path, names: set[str], folder: Path) -> dict[str, list[flo
     }
 
 
-def _from_json(path: Path) -> dict[str, list[float] | None]:
+def _from_json(path: Path) -> tuple[str | None, dict[str, list[float] | None]]:
     try:
         times = json.loads(path.read_bytes())
     except (OSError, RecursionError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
+    device = None
+    if isinstance(times, dict) and times.get("format") == _OF_A_BUNDLE:
+        device, times = _from_bundle(path, times)
 
     def is_valid(runs: object) -> bool:
         return runs is None or (
@@ -59,4 +65,17 @@ def _from_json(path: Path) -> dict[str, list[float] | None]:
         raise UsageError(
             f'{path} must have the seconds of each run by file, as in {{"000-rule.pte": [0.012, 0.011]}}'
         )
-    return times
+    return device, times
+
+
+def _from_bundle(path: Path, results: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if results.get("simulated"):
+        raise UsageError(f"{path} comes from the simulator, which has no times")
+    try:
+        return str(results["device"] or f"the device that wrote {path.name}"), {
+            str(each["name"]): each["calls"][0]["seconds"] if each["passed"] else None
+            for each in results["programs"]
+            if each["is_candidate"]
+        }
+    except (LookupError, TypeError):
+        raise UsageError(f"{path} is damaged: it is not as a bundle's `check --json` prints it") from None

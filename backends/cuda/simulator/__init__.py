@@ -12,11 +12,19 @@ from ptekit.backends.cuda.toolchain import (
     require_toolchain,
     run,
 )
+from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.running import Runtime, Work
 
 
 def find_runtime() -> Runtime:
-    return Runtime("CUDA on this machine's GPU") if _has_gpu() else simulator()
+    return (
+        Runtime("CUDA on this machine's GPU", wait=f"{__name__}:wait_for_gpu") if _has_gpu() else simulator()
+    )
+
+
+def wait_for_gpu() -> None:
+    if status := ctypes.CDLL("libcudart.so.13").cudaDeviceSynchronize():
+        raise PtekitError(f"the GPU failed with CUDA error {status}")
 
 
 def simulator(sm: int | None = None) -> Runtime:

@@ -1,0 +1,1 @@
+"""`ptekit bundle`: a folder that checks and times programs on a machine with no Python."""

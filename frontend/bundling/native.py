@@ -1,0 +1,109 @@
+"""Builds a bundle's runner, and gathers the runtime's libraries."""
+
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ptekit.exir_ext.errors import PtekitError, UsageError
+from ptekit.exir_ext.running import NativeParts
+from ptekit.exir_ext.wheel import executorch_file
+from ptekit.frontend.discovery import backend_for
+
+_RUNNER = Path(__file__).with_name("runner")
+# Sources include one another by their paths from here.
+_ROOT = Path(__file__).parents[2]
+# They hold the copies between host and device too.
+CPU_KERNELS = ("threadpool", "kernels_optimized", "kernels_quantized")
+
+
+def require_compiler() -> None:
+    if platform.system() != "Linux":
+        raise UsageError(f"a bundle is for Linux, and is made on Linux, not on {platform.system()}")
+    if not shutil.which("g++"):
+        raise UsageError("a bundle needs g++: install it, for example with 'sudo apt-get install g++'")
+
+
+def cpu_parts() -> NativeParts:
+    return NativeParts([executorch_file(f"lib/libexecutorch_{name}.so") for name in CPU_KERNELS])
+
+
+def parts_for(delegate_id: str, program: Path) -> NativeParts:
+    if not (backend := backend_for(delegate_id)):
+        raise UsageError(f"{program} has a delegate {delegate_id}, for which ptekit has no backend")
+    if backend.native_parts:
+        return backend.native_parts()
+    if not (runtime := backend.find_runtime()):
+        raise UsageError(
+            f"{program} needs the runtime for {backend.name}: "
+            f"set PTEKIT_{backend.name.upper()}_RUNTIME to its library"
+        )
+    return NativeParts([*map(Path, runtime.libraries)])
+
+
+def add_parts(parts: NativeParts, name: str, folder: Path) -> list[str]:
+    """Returns what to load, from `folder`."""
+    for library in parts.libraries:
+        shutil.copyfile(library, folder / "lib" / library.name)
+    built = [_build_library(parts.sources, f"lib{name}.so", folder)] if parts.sources else []
+    return [f"lib/{library.name}" for library in (*parts.libraries, *built)]
+
+
+def build_runner(folder: Path) -> None:
+    """Its work is in a library, so that a process with a simulated driver can run that too."""
+    add_parts(NativeParts([executorch_file("lib/libexecutorch.so")]), "core", folder)
+    _build_library(sorted(_RUNNER.glob("*.cpp")), "libcheck.so", folder)
+    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+        (main := Path(scratch, "main.cpp")).write_text(
+            'extern "C" int ptekit_check(int, char**);\n'
+            "int main(int n, char** words) { return ptekit_check(n, words); }"
+        )
+        _compile(folder, main, "-lcheck", "-Wl,-rpath,$ORIGIN/lib", "-o", "check")
+
+
+def _build_library(sources: Sequence[Path], name: str, folder: Path) -> Path:
+    includes = (
+        _ROOT,
+        executorch_file("include"),
+        executorch_file("include/executorch/runtime/core/portable_type/c10"),
+    )
+    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+        # As one unit, since reading ExecuTorch's headers takes most of the time.
+        for source in sources:
+            shutil.copyfile(source, Path(scratch, source.name))
+        (whole := Path(scratch, "whole.cc")).write_text(
+            "".join(f'#include "{each.name}"\n' for each in sources)
+        )
+        _compile(
+            folder,
+            *(
+                "-std=c++17",
+                "-shared",
+                "-fPIC",
+                "-DC10_USING_CUSTOM_GENERATED_MACROS",
+                "-DET_EVENT_TRACER_ENABLED",
+            ),
+            *(f"-I{each.absolute()}" for each in includes),
+            *(f"-ffile-prefix-map={each}/=" for each in (*includes, scratch)),
+            *(
+                whole,
+                "-lexecutorch",
+                "-ldl",
+                "-Wl,-rpath,$ORIGIN",
+                f"-Wl,-soname,{name}",
+                "-o",
+                f"lib/{name}",
+            ),
+        )
+    return folder / "lib" / name
+
+
+def _compile(folder: Path, *arguments: str | Path) -> None:
+    done = subprocess.run(
+        ["g++", "-s", "-Llib", *arguments], cwd=folder, capture_output=True, errors="replace"
+    )
+    if done.returncode:
+        cause = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr[-300:])
+        raise PtekitError(f"g++ cannot build the bundle's runner: {cause}")

@@ -1,0 +1,40 @@
+import math
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.wording import counted
+from ptekit.frontend.commands.result import Result, prints_result
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=Path, metavar="FILE.pte...")
+@click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new or an empty folder.")
+@click.option(
+    "--rtol",
+    type=float,
+    help="The error allowed, over the largest output. By default, it follows the dtypes.",
+)
+@prints_result
+def bundle(files: Sequence[Path], output: Path, rtol: float | None) -> Result:
+    """Writes a folder whose `check` tests and times programs on a Linux machine with no Python.
+
+    Each FILE.pte needs its FILE.samples.ptd. A folder from `tune --write-candidates` may stand for one.
+    """
+    if not 0 <= (rtol or 0) < math.inf:
+        raise UsageError("a tolerance must be a finite number, 0 or more")
+
+    from ptekit.frontend.bundling.trials import trials_of
+    from ptekit.frontend.bundling.writing import require_free, write_bundle
+
+    require_free(output)
+    trials = [trial for path in files for trial in trials_of(path, rtol)]
+    size, names = write_bundle(trials, output), list(dict.fromkeys(trial.name for trial in trials))
+    return Result(
+        {"folder": output, "bytes": size, "checks": names},
+        f"wrote {output}: {counted(len(names), 'check')}, {size / 1e6:.1f} MB\n"
+        f"copy it to the machine, and run {shlex.quote(str(output / 'check'))}",
+    )
