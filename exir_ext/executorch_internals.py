@@ -83,7 +83,8 @@ def tensor_file(tensors: Mapping[str, torch.Tensor]) -> bytes:
 
     store = NamedDataStore()
     for key, tensor in tensors.items():
-        store.add_named_data(key, tensor.detach().contiguous(), alignment=16)
+        # `contiguous` would keep a stride of 0 on an axis of size 1.
+        store.add_named_data(key, tensor.detach().clone(memory_format=torch.contiguous_format), alignment=16)
     stored = store.get_named_data_store_output()
     return bytes(FlatTensorSerializer().serialize(DataPayload(stored.buffers, stored.pte_data)))
 

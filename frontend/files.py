@@ -1,6 +1,5 @@
 """Writes files atomically."""
 
-import fcntl
 import os
 import secrets
 import shutil
@@ -98,8 +97,10 @@ def _folders_locked(paths: Iterable[Path]) -> Iterator[None]:
     """Against other saves, and in one order, so that two cannot wait for each other."""
     with ExitStack() as locks:
         for folder in sorted({path.parent for path in paths}):
-            # Nor has every file system locks.
-            with suppress(OSError):
+            # Nor has every file system locks, and Windows has none for folders.
+            with suppress(ImportError, OSError):
+                import fcntl
+
                 locks.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

@@ -1,7 +1,9 @@
 """Builds the host library: AOTInductor's C++, with the kernels and the manifest as data."""
 
+import itertools
 import tempfile
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 
 from ptekit.backends.cuda.cache import cached
@@ -9,16 +11,18 @@ from ptekit.backends.cuda.library import MANIFEST, Kernel, Manifest
 from ptekit.backends.cuda.toolchain import compiler_version, cuda_includes, host_compiler, run, wheel_file
 from ptekit.exir_ext.errors import PtekitError
 
-_PRELUDE = "#include <torch/csrc/inductor/aoti_include/cuda.h>\n"
+_INCLUDE = Path(__file__).with_name("include")
+# Precompiling the headers takes as long as reading them twice, so it waits until a process has.
+_COMPILES_BEFORE_PRECOMPILING = 2
+_compiles = itertools.count()
 
 
 def interface_object() -> bytes:
     """The half of every library that is the same for all models."""
-    source = _PRELUDE + _interface()
     return cached(
         "interface",
         compiler_version(host_compiler()),
-        lambda: _compile(source, "-DPTEKIT_DEFINE_NEWER_FUNCTIONS"),
+        lambda: _compile(_interface(), "-DPTEKIT_DEFINE_NEWER_FUNCTIONS"),
     )
 
 
@@ -27,7 +31,8 @@ def model_object(wrapper: str, kernels: Iterable[Kernel] = ()) -> bytes:
     if not interface:
         raise PtekitError("AOTInductor's wrapper does not hold its interface.cpp, as torch 2.15's does")
     declarations = "".join(f'extern "C" const unsigned {each.shared_bytes_symbol};\n' for each in kernels)
-    return _compile(declarations + before + after)
+    flags = [f"-I{_precompiled_headers().name}"] if next(_compiles) >= _COMPILES_BEFORE_PRECOMPILING else []
+    return _compile(declarations + before + after, *flags)
 
 
 def link(objects: Mapping[str, bytes], images: Mapping[str, bytes], manifest: Manifest) -> bytes:
@@ -73,17 +78,43 @@ def _interface() -> str:
 
 
 def _compile(source: str, *own_flags: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+        Path(scratch, "model.cpp").write_text(source)
+        run(
+            host_compiler(),
+            *own_flags,
+            *_flags(),
+            "-include",
+            "prelude.h",
+            "-c",
+            "model.cpp",
+            cwd=Path(scratch),
+        )
+        return Path(scratch, "model.o").read_bytes()
+
+
+@cache
+def _precompiled_headers() -> tempfile.TemporaryDirectory[str]:
+    """They give the same code. At over 100 MB, they last only as long as the process."""
+    folder = tempfile.TemporaryDirectory(prefix="ptekit-")
+    run(
+        host_compiler(),
+        *_flags(),
+        "-xc++-header",
+        _INCLUDE / "prelude.h",
+        "-o",
+        Path(folder.name, "prelude.h.gch"),
+    )
+    return folder
+
+
+def _flags() -> tuple[str, ...]:
     headers = wheel_file("torch", "torch/include")
-    flags = (
+    return (
         *("-std=c++20", "-O1", "-fPIC", "-DNDEBUG", "-DUSE_CUDA", "-march=x86-64", "-mtune=generic"),
         # Each library keeps its own statics, and can be unloaded.
         "-fno-gnu-unique",
-        *(f"-I{Path(__file__).with_name('include')}", f"-I{headers}", *cuda_includes()),
-        *("-include", "older_libstdcxx.h", *own_flags),
+        *(f"-I{_INCLUDE}", f"-I{headers}", *cuda_includes()),
         # Error messages hold the paths of headers.
         f"-ffile-prefix-map={headers}/=",
     )
-    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
-        Path(scratch, "model.cpp").write_text(source)
-        run(host_compiler(), *flags, "-c", "model.cpp", cwd=Path(scratch))
-        return Path(scratch, "model.o").read_bytes()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ptekit.exir_ext.errors import first_line
+from ptekit.exir_ext.program.dlpack import AsBfloat16
 from ptekit.exir_ext.running import Outcome, Request, Runtime
 
 
@@ -91,7 +92,6 @@ def _prepared_core(runtimes: list[Runtime], path: Path) -> Any:
 
 def _call(method: Any, inputs: Sequence[Any], waits: list[Callable[[], None]]) -> tuple[list[Any], float]:
     """The outputs, and the seconds taken. Inputs are put on the device that the method wants."""
-    import numpy
     import torch
     from executorch.runtime import ExecuTorchResult
 
@@ -101,13 +101,14 @@ def _call(method: Any, inputs: Sequence[Any], waits: list[Callable[[], None]]) -
             or (device := method.metadata.input_tensor_meta(position).device()) == "cpu"
         ):
             return value
-        return ExecuTorchResult.from_host(
-            value.contiguous().numpy(force=True), int(device.partition(":")[2] or 0)
-        )
+        index = int(device.partition(":")[2] or 0)
+        if value.dtype == torch.bfloat16:
+            return AsBfloat16(ExecuTorchResult.from_host(value.contiguous().view(torch.int16).numpy(), index))
+        return ExecuTorchResult.from_host(value.contiguous().numpy(force=True), index)
 
     def on_host(value: Any) -> Any:
         if isinstance(value, ExecuTorchResult):
-            return torch.from_numpy(numpy.array(value.to_host()))
+            return torch.utils.dlpack.from_dlpack(value.to_host()).clone()
         return value.cpu().clone() if torch.is_tensor(value) else value
 
     given, start = [placed(*each) for each in enumerate(inputs)], time.perf_counter()

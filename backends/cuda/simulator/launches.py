@@ -4,7 +4,7 @@ import ast
 import ctypes
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +21,7 @@ from ptekit.backends.cuda.payload import Payload
 from ptekit.backends.cuda.seams import override
 from ptekit.backends.cuda.simulator.corrections import Libdevice, overrides
 from ptekit.exir_ext.errors import PtekitError, first_line
+from ptekit.exir_ext.program.dlpack import labels_in
 from ptekit.exir_ext.pte.files import PteFile
 
 _LAUNCH_FAILED = 719
@@ -33,8 +34,6 @@ _NUMBERS = {
     "fp32": np.float32,
     "fp64": np.float64,
 }
-# Where dlpack.h has a tensor's device type and index, in each kind of capsule.
-_DLPACK_DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
 _corrections = ExitStack()
 
 
@@ -62,18 +61,14 @@ def _driver() -> ctypes.CDLL:
         _corrections.enter_context(override(name, replacement))
     _corrections.enter_context(override("torch:from_dlpack", _result_on_host))
     _corrections.enter_context(override("torch.cuda:synchronize", lambda *_: None))
+    _corrections.enter_context(override("torch.cuda:device", lambda *_: nullcontext()))
     return driver
 
 
 def _result_on_host(capsule: Any) -> torch.Tensor:
     """Hands PyTorch a result as the host memory that it is here. PyTorch would want a real driver."""
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    name = name_of(capsule)
-    device = (ctypes.c_int32 * 2).from_address(address_of(capsule, name) + _DLPACK_DEVICE_OFFSETS[name])
-    device[:] = [DLDeviceType.kDLCPU, 0]
+    labels = labels_in(capsule)
+    labels.device_type, labels.device_index = DLDeviceType.kDLCPU, 0
     return from_dlpack(capsule)
 
 
