@@ -36,7 +36,7 @@ def measure(name: str, folder: Path, budget: float) -> float | None:
     try:
         found, baseline = compare([stock, tuned], Plan(runs=10)), "stock"
     except ptekit.PtekitError:
-        found, baseline = compare([plain, tuned], Plan(runs=4, budget_seconds=15)), "untuned"
+        found, baseline = compare([plain, tuned], Plan(runs=4, budget_seconds=120)), "untuned"
     print(
         f"| {name} | {changed} of {len(problems)} | {error:.0e} | {baseline} | {_cells(found)} |", flush=True
     )
@@ -46,7 +46,8 @@ def measure(name: str, folder: Path, budget: float) -> float | None:
 def _cells(found: Comparison) -> str:
     theirs, ours = (statistics.median(each.run_seconds) * 1e3 for each in found.profiles)
     turns = len(found.profiles[0].run_seconds)
-    return f"{ours:.0f} / {theirs:.0f} | {found.time_ratio:.2f} ± {found.doubt:.0%} | {turns}"
+    ratio = "too few turns" if found.time_ratio is None else f"{found.time_ratio:.2f} ± {found.doubt:.0%}"
+    return f"{ours:.0f} / {theirs:.0f} | {ratio} | {turns}"
 
 
 def main() -> None:

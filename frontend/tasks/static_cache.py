@@ -51,10 +51,10 @@ class StaticGenerator(torch.nn.Module):
             )
         inputs = {
             cache_keyword(self.model): caches.Cache(layers),
-            "attention_mask": torch.ones(1, self.context),
+            "attention_mask": torch.ones(1, self.context, device=tokens.device),
         }
         if "position_ids" in inspect.signature(self.model.forward).parameters:
-            inputs["position_ids"] = (torch.arange(tokens.shape[1]) + position)[None]
+            inputs["position_ids"] = (torch.arange(tokens.shape[1], device=tokens.device) + position)[None]
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = 1
         return self.model(input_ids=tokens, use_cache=True, **inputs).logits[:, -1].float()

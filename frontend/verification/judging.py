@@ -31,11 +31,12 @@ class Judge:
         # A backend may name an approximation that cannot be emulated, with its error.
         declared = [error for name, error in approximations.items() if name not in EMULATED]
         self._is_given = rtol is not None
-        self.tolerance = Tolerance(
-            max([DEFAULT_RTOL, *declared]) if rtol is None else rtol, atol, by_slice=rtol is None
-        )
         tensors = tree_leaves([[call.inputs, call.outputs] for call in calls] + [*oracle.module.parameters()])
         cause = coarsest((x.dtype for x in tensors if torch.is_tensor(x)), approximations)
+        resolution = torch.finfo(getattr(torch, cause)).eps if cause in ("float16", "bfloat16") else 0.0
+        self.tolerance = Tolerance(
+            max([DEFAULT_RTOL, *declared]) if rtol is None else rtol, atol, rtol is None, resolution
+        )
         self.basis = "as given" if self._is_given else f"for {cause}"
         self._is_exact = cause == "float32"
 

@@ -44,6 +44,17 @@ pte_fixtures = rule(
     doc = "Runs a generator. Starting one takes seconds, so let it write several fixtures.",
 )
 
+def _pte_folder_impl(ctx):
+    folder = ctx.actions.declare_directory(ctx.label.name)
+    run_hermetically(ctx, ctx.executable.generator, ["--outdir", folder.path], [], [folder])
+    return DefaultInfo(files = depset([folder]), runfiles = ctx.runfiles([folder]))
+
+pte_folder = rule(
+    _pte_folder_impl,
+    attrs = {"generator": attr.label(executable = True, cfg = "target", mandatory = True)},
+    doc = "Like `pte_fixtures`, for a whole folder, which has the target's name.",
+)
+
 def _pte_export_impl(ctx):
     outs = [out for out in (ctx.outputs.out, ctx.outputs.weights, ctx.outputs.samples) if out]
     arguments = ["export", "%s:%s" % (ctx.file.src.path, ctx.attr.function), "-o", ctx.outputs.out.path]
