@@ -35,7 +35,7 @@ class Tolerance:
     atol: float
     # Whether each slice along each axis is held to its own largest value too.
     by_slice: bool = False
-    # The step between 16-bit numbers, over their size. Runs may all give one number, yet it is no finer.
+    # The step between 16-bit numbers, over their size. Noise below it hides in their rounding.
     resolution: float = 0.0
 
     def compare(self, actual: Any, expected: Any, approximated: Sequence[Any] = ()) -> Difference:
@@ -96,13 +96,10 @@ class Tolerance:
         floor = self.atol + _LEAST_FOR_A_SLICE * min(1, float(sizes.max()))
         for axis, count in enumerate(gaps.shape):
             gap, size, strayed = (x.movedim(axis, 0).reshape(count, -1).amax(1) for x in (gaps, sizes, noise))
+            strayed = strayed.maximum(self.resolution * size)
             # The fewer the samples of the noise, the further their largest may fall short of it.
             margin = _SLICE_MARGIN + 800 / max(1, runs * gaps.numel() // count) ** 2
-            for index in (
-                (gap > (self.rtol + self.resolution) * size + margin * strayed + floor)
-                .nonzero()
-                .flatten()[:1]
-            ):
+            for index in (gap > self.rtol * size + margin * strayed + floor).nonzero().flatten()[:1]:
                 yield (
                     f"is off by {gap[index]:.3g} at index {index} of axis {axis}, "
                     f"where the largest value is {size[index]:.3g}"
