@@ -31,23 +31,21 @@ def measure(name: str, folder: Path, budget: float) -> float | None:
     ptekit.lower(program).save(plain)
     ptekit.lower(program, options={"tuning": table}).save(tuned)
     with torch.no_grad(), ptekit.load(tuned) as loaded:
-        error = Tolerance(0, 0).compare(loaded(*inputs), model(*inputs)).error
+        difference = Tolerance(0, 0).compare(loaded(*inputs), model(*inputs))
+    error = difference.fault if difference.error is None else f"{difference.error:.0e}"
     changed = sum(each["form"] != "rule" for each in table["problems"].values())
     try:
         found, baseline = compare([stock, tuned], Plan(runs=10)), "stock"
     except ptekit.PtekitError:
-        found, baseline = compare([plain, tuned], Plan(runs=4, budget_seconds=120)), "untuned"
-    print(
-        f"| {name} | {changed} of {len(problems)} | {error:.0e} | {baseline} | {_cells(found)} |", flush=True
-    )
+        found, baseline = compare([plain, tuned], Plan(runs=4, budget_seconds=15)), "untuned"
+    print(f"| {name} | {changed} of {len(problems)} | {error} | {baseline} | {_cells(found)} |", flush=True)
     return found.time_ratio if baseline == "stock" else None
 
 
 def _cells(found: Comparison) -> str:
     theirs, ours = (statistics.median(each.run_seconds) * 1e3 for each in found.profiles)
     turns = len(found.profiles[0].run_seconds)
-    ratio = "too few turns" if found.time_ratio is None else f"{found.time_ratio:.2f} ± {found.doubt:.0%}"
-    return f"{ours:.0f} / {theirs:.0f} | {ratio} | {turns}"
+    return f"{ours:.0f} / {theirs:.0f} | {found.time_ratio:.2f} ± {found.doubt:.0%} | {turns}"
 
 
 def main() -> None:
