@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 
 import click
@@ -35,4 +36,17 @@ def main() -> None:
         defer_exir()
         # Nor need it take them apart at the end. The other commands import Triton, which would warn of leaks.
         atexit.register(gc.freeze)
-    commands(prog_name="ptekit")
+    # Registered first, so that it runs after the others, which remove temporary files.
+    atexit.register(_leave_if_interrupted, statuses := list[object]())
+    try:
+        commands(prog_name="ptekit")
+    except SystemExit as leaving:
+        statuses.append(leaving.code)
+        raise
+
+
+def _leave_if_interrupted(statuses: list[object]) -> None:
+    """Taking PyTorch and a graph apart would keep the user waiting for seconds."""
+    for status in statuses:
+        if isinstance(status, int) and status > 128:
+            os._exit(status)
