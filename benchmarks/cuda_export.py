@@ -9,11 +9,13 @@ import tempfile
 import time
 from typing import Any
 
+DECODER = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = (
     "llama",
     "timm:resnet18.a1_in1k",
     "hf:sentence-transformers/all-MiniLM-L6-v2",
     "hf:distilbert/distilgpt2",
+    DECODER,
 )
 
 
@@ -64,6 +66,32 @@ def in_new_process(name: str, cache: str, *flags: str) -> dict[str, Any]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def decoder_command(cache: str, *flags: str) -> str:
+    """The whole command, with its imports and tracing, for two targets."""
+    from ptekit.backends.cuda.library import Manifest
+    from ptekit.exir_ext.pte.files import PteFile
+
+    path = os.path.join(cache, "decoder.pte")
+    task = ("--task=text-generation", "--backend=cuda", "--dtype=bf16", "--option=targets=sm_80,sm_90")
+    start = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-m", "ptekit", "export", DECODER, *task, *flags, "--require-full", "-o", path],
+        env=os.environ | {"PTEKIT_CUDA_CACHE": cache},
+        check=True,
+        capture_output=True,
+    )
+    seconds = time.perf_counter() - start
+    manifests = [*filter(None, map(Manifest.of, PteFile.open(path).named_data.values()))]
+    kernels = [kernel for manifest in manifests for kernel in manifest.kernels]
+    return (
+        f"{seconds:.0f} s, kernels: {len(manifests[0].kernels)}, "
+        f"launches: {sum(kernel.launches for kernel in manifests[0].kernels)}, "
+        f"most registers: {max(kernel.registers for kernel in kernels)}, "
+        f"that spill: {sum(kernel.spilled_bytes > 0 for kernel in kernels)}, "
+        f"weights and cache: {os.path.getsize(path.replace('.pte', '.ptd')) / 1e6:.0f} MB"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
@@ -74,6 +102,11 @@ def main() -> None:
         print(json.dumps(measure(arguments.models[0], pretrained=not arguments.random_weights)))
         return
     for name in arguments.models:
+        if name == DECODER:
+            for flags in ([], ["--quantize=int8"], ["--quantize=int4"]):
+                with tempfile.TemporaryDirectory() as cache:
+                    print(name, *flags, "cold", decoder_command(cache, *flags), flush=True)
+            continue
         with tempfile.TemporaryDirectory() as cache:
             facts = in_new_process(name, cache)
             cold, warm = facts.pop("seconds"), in_new_process(name, cache, "--random-weights")["seconds"]
