@@ -110,7 +110,7 @@ def generate(computation: Computation, options: CudaOptions, targets: Sequence[T
             for small in each.too_large_for:
                 raise Refusal(f"{each.first.kernel.name} does not fit the shared memory of {small}")
             CudaKernelParamCache.cache[each.first.kernel.name] = each.first.launch
-        moved_bytes = sum(node.get_read_write_buffers_sizes() for node in V.graph.scheduler.nodes)
+        moved_bytes = sum(map(_moved_bytes, V.graph.scheduler.nodes))
 
     while True:
         try:
@@ -137,6 +137,27 @@ def _is_unsuited(kernel: Any, tiling: Tiling) -> bool:
     if (problem := kernel.first.problem) is None:
         return False
     return bool(kernel.too_large_for or (kernel.spilled_bytes and tiling.form(problem) == BY_RULE))
+
+
+def _moved_bytes(launch: Any) -> int:
+    """Inductor's own count leaves out weights."""
+    from torch._inductor.ir import UserDefinedTritonKernel
+    from torch._inductor.scheduler import NopKernelSchedulerNode
+    from torch._inductor.virtualized import V
+
+    def whole(name: str) -> int:
+        return V.graph.sizevars.optimization_hint(V.graph.get_numel(name)) * V.graph.get_dtype(name).itemsize
+
+    if isinstance(launch, NopKernelSchedulerNode):
+        return 0
+    if isinstance(launch.node, UserDefinedTritonKernel):
+        operands: Any = launch.node.inputs
+        return sum(whole(name) for name in {each.get_name() for each in operands})
+    touched = Counter[str]()
+    for access in (*launch.read_writes.reads, *launch.read_writes.writes):
+        if access.name not in V.graph.removed_buffers and (size := access.numbytes_hint()):
+            touched[access.name] = min(touched[access.name] + size, whole(access.name))
+    return touched.total()
 
 
 def _problems(builds: list[Any], by_name: Counter[str], tiling: Tiling) -> list[Tiled]:

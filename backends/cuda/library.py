@@ -63,7 +63,7 @@ class Manifest:
     # The runtime's own kernels that it calls.
     fallbacks: list[str]
     problems: list[Tiled] = field(default_factory=list)
-    # Read and written by all launches, as Inductor counts: each tensor once, whole, and as in the example.
+    # By all launches, at the example's sizes. Our own kernels count each operand whole.
     moved_bytes: int = 0
 
     def to_json(self) -> bytes:

@@ -76,7 +76,7 @@ class Signature:
     def stored_in(cls, file: PteFile, method: Method) -> Self:
         """Without a record, it takes tensors by position, and gives one or a tuple."""
 
-        def parse(data: Any) -> Self | None:
+        def parse(data: Any) -> Any:
             if method.name not in data:
                 return None
             parameters, result, spans, links, constants, changed = data[method.name]
@@ -92,7 +92,7 @@ class Signature:
                 [range(len(method.inputs)).index(at) for at in changed],
             )
 
-        found = read_record(file, KEY, "signatures", parse)
+        found: Self | None = read_record(file, KEY, "signatures", parse)
         if found:
             if len(found.input_names) != len(method.inputs) or len(found.result.paths("")) > len(
                 method.outputs

@@ -19,6 +19,7 @@ _TORCH_INTERNALS = Path("exir_ext/torch_internals.py")
 _STABLE_IN_TORCH = ("torch._ops", "torch.utils._pytree")
 # The CUDA backend is built on Inductor's and Triton's internals, and is the only one that is.
 _ON_INDUCTOR = Path("backends/cuda")
+_INDUCTOR = ("torch._inductor", "torch._higher_order_ops.triton_kernel_wrap", "torch.utils._ordered_set")
 # Operators' own names, and documented parts of Python and transformers.
 _PUBLIC_IN_SPITE_OF_UNDERSCORE = re.compile(
     r"(self|cls|aten|torch\.ops\.\w+)\._\w+|os\._exit|.*\._(from_config|attn_implementation)"
@@ -65,7 +66,7 @@ def _objection(path: Path, name: str) -> str | None:
         return "product code does not use stock's backends, code generator or device pass"
     if is_under("executorch") and "._" in name and path != _INTERNALS:
         return f"private ExecuTorch names belong in {_INTERNALS}"
-    is_inductor = is_under("torch._inductor") and path.is_relative_to(_ON_INDUCTOR)
+    is_inductor = is_under(*_INDUCTOR) and path.is_relative_to(_ON_INDUCTOR)
     is_private = is_under("torch") and "._" in name and not (is_inductor or is_under(*_STABLE_IN_TORCH))
     if is_private and path != _TORCH_INTERNALS:
         return f"private PyTorch names belong in {_TORCH_INTERNALS}"

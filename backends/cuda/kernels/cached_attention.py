@@ -94,7 +94,7 @@ def ptekit_join_parts(  # type: ignore[no-untyped-def]
 
 
 # Near 0, where the usual form would lose digits, it is a series.
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def ptekit_tanh(x):  # type: ignore[no-untyped-def]
     square = x * x
     series = x * (1 - square * (1 / 3 - square * (2 / 15 - square * (17 / 315 - square * 62 / 2835))))

@@ -9,9 +9,11 @@ from torch import nn
 from torchao import quantization as ao
 
 import ptekit
-from ptekit.backends.cuda.tests.programs import check, is_whole, kernels, lower
+from ptekit.backends.cuda.library import Manifest
+from ptekit.backends.cuda.tests.programs import check, is_whole, kernels, libraries, lower
 from ptekit.backends.cuda.tiles import MULTIPROCESSORS
 from ptekit.exir_ext.decoder_operators import attend
+from ptekit.exir_ext.program.runtime import RuntimeFailure
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.cuda_simulator import cuda_simulator
 from ptekit.tests.support.decoders import small, tokenizer
@@ -107,13 +109,16 @@ def test_a_decoder_is_one_partition_whose_cache_is_written_in_place(
     found = ptekit.verify(lowered.save(tmp_path / "m.pte")[0], model)
     assert found.passed and len(found.trials) == 7, str(found)
     assert next(model.parameters()).dtype == torch.float32
+    if quantize == "int8":
+        with pytest.raises(RuntimeFailure, match=r"out of bounds|outside the device memory"):
+            cuda_simulator(lowered, [(torch.tensor([[1, 2]]), torch.tensor([9]))])
 
 
 def test_identical_layers_share_their_kernels():
     model = seeded(nn.Sequential(*(nn.Linear(20, 20) for _ in range(3))))
-    assert [(each.function, each.launches) for each in kernels(check(model, (randn(1, 20),)))] == [
-        ("ptekit_row_product", 3)
-    ]
+    (manifest,) = map(Manifest.of, libraries(check(model, (randn(1, 20),))))
+    assert [(each.function, each.launches) for each in manifest.kernels] == [("ptekit_row_product", 3)]
+    assert manifest.moved_bytes == 3 * 4 * (20 * 20 + 3 * 20)
 
 
 def test_only_a_decoder_takes_a_dtype():

@@ -12,6 +12,7 @@ from torch import nn
 import ptekit
 from ptekit.backends.cuda import cache, seams, symbols
 from ptekit.backends.cuda.children import workers
+from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.targets import TARGETS
 from ptekit.backends.cuda.tests.programs import libraries, lower
 from ptekit.backends.cuda.toolchain import run, wheel_file
@@ -56,6 +57,11 @@ def test_a_library_needs_no_newer_libstdcxx_than_executorchs():
     (ours,) = libraries(lower(seeded(nn.Linear(40, 24)), randn(8, 40)))
     theirs = wheel_file("executorch", "executorch/lib/libexecutorch_kernels_optimized.so").read_bytes()
     assert newest_libstdcxx(ours) <= newest_libstdcxx(theirs)
+
+
+def test_a_library_says_how_many_bytes_it_moves():
+    (library,) = libraries(lower(seeded(nn.Linear(40, 24)), randn(8, 40)))
+    assert Manifest.of(library).moved_bytes == 4 * (8 * 40 + 24 * 40 + 24 + 8 * 24)
 
 
 def test_the_cache_drops_what_was_used_least_recently(tmp_path, monkeypatch):
