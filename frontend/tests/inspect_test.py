@@ -305,7 +305,7 @@ def test_the_page_in_a_browser(hostile):
     ]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={hostile / 'profile'}"]
     flags += [
-        "--window-size=1100,900",
+        "--window-size=1100,2000",
         f"--screenshot={hostile / 'page.png'}",
         *["--no-sandbox"] * (os.geteuid() == 0),
     ]

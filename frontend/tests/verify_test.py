@@ -14,7 +14,7 @@ from torch import nn
 
 import ptekit
 from ptekit.backends import cuda, demo, vulkan
-from ptekit.backends.cuda import computation
+from ptekit.backends.cuda.implementations import Implementations
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.exir_ext.channels import announce, forewarn
 from ptekit.exir_ext.graph.operators import aten
@@ -81,14 +81,12 @@ def test_a_planted_lowering_is_found_in_the_file(path, runner, monkeypatch):
 
 
 def test_a_planted_cuda_lowering_is_found_by_lowering_prefixes(path, monkeypatch):
-    implementation = computation._implementation
+    original = Implementations._function
     monkeypatch.setenv("PTEKIT_CUDA_CACHE", str(path.parent / "cache"))
     monkeypatch.setattr(
-        computation,
-        "_implementation",
-        lambda node, *rest: (
-            aten.tanh.default if node.target is aten.sin.default else implementation(node, *rest)
-        ),
+        Implementations,
+        "_function",
+        lambda self, node: aten.tanh.default if node.target is aten.sin.default else original(self, node),
     )
     model = deep()[6:9]
     ptekit.lower(model, (X,), backend="cuda").save(path)

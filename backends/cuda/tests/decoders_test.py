@@ -124,4 +124,6 @@ def test_identical_layers_share_their_kernels():
 def test_only_a_decoder_takes_a_dtype():
     model = small("bert", transformers.AutoModel)
     with pytest.raises(ptekit.PtekitError, match="feature-extraction computes in float32"):
-        ptekit.explain(model, task="feature-extraction", tokenizer=tokenizer(), dtype=torch.bfloat16)
+        ptekit.explain(
+            model, backend="cuda", task="feature-extraction", tokenizer=tokenizer(), dtype=torch.bfloat16
+        )
