@@ -1,6 +1,6 @@
 """Puts off the slow imports that ExecuTorch and PyTorch make for what a command may never do.
 
-Only the `ptekit` command does this. The library leaves its host's imports alone.
+Only ptekit's own processes do this. The library leaves its host's imports alone.
 """
 
 import sys

@@ -12,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ptekit.exir_ext.deferring import defer_exir
 from ptekit.exir_ext.errors import first_line
 from ptekit.exir_ext.program.dlpack import AsBfloat16
 from ptekit.exir_ext.running import Outcome, Request, Runtime
@@ -22,6 +23,7 @@ def main() -> None:
     os.dup2(2, 1)
     # Most objects here come from importing PyTorch, and last.
     gc.set_threshold(200_000)
+    defer_exir()
     runtimes: list[Runtime] = pickle.load(requests)
     for number, library in enumerate(library for runtime in runtimes for library in runtime.preload):
         path = Path(tempfile.gettempdir(), f"preload-{os.getpid()}-{number}.so")
