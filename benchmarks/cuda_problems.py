@@ -16,7 +16,8 @@ from torch import nn
 import ptekit
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.frontend.bundling.trials import trials_of
-from ptekit.frontend.bundling.writing import require_free, write_bundle
+from ptekit.frontend.bundling.writing import write_bundle
+from ptekit.frontend.files import require_free
 from ptekit.frontend.tasks.generation import Uncached
 from ptekit.frontend.tasks.source import narrow
 from ptekit.frontend.tasks.static_cache import StaticGenerator

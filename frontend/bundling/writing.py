@@ -11,14 +11,10 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.running import NativeParts
 from ptekit.frontend.bundling import native
 from ptekit.frontend.bundling.trials import Trial
+from ptekit.frontend.files import require_free
 from ptekit.frontend.signals import cleaning_up_first
 
 _CPU = "cpu"
-
-
-def require_free(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} is in use: give a new or an empty folder")
 
 
 def write_bundle(trials: Sequence[Trial], folder: Path) -> int:

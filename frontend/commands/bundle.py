@@ -8,6 +8,7 @@ import click
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.wording import counted
 from ptekit.frontend.commands.result import Result, prints_result
+from ptekit.frontend.files import require_free
 
 
 @click.command()
@@ -28,7 +29,7 @@ def bundle(files: Sequence[Path], output: Path, rtol: float | None) -> Result:
         raise UsageError("a tolerance must be a finite number, 0 or more")
 
     from ptekit.frontend.bundling.trials import trials_of
-    from ptekit.frontend.bundling.writing import require_free, write_bundle
+    from ptekit.frontend.bundling.writing import write_bundle
 
     require_free(output)
     trials = [trial for path in files for trial in trials_of(path, rtol)]

@@ -18,7 +18,7 @@ from ptekit.frontend.commands.flags import (
 )
 from ptekit.frontend.commands.result import Result, prints_result
 from ptekit.frontend.discovery import load_backend
-from ptekit.frontend.files import check_outputs, write_atomically
+from ptekit.frontend.files import check_outputs, require_free, write_atomically
 
 
 @click.command(epilog=MODEL_HELP)
@@ -51,8 +51,8 @@ def tune(
         raise UsageError("give either -o for the table, or --write-candidates")
     if (Path(model).is_dir() and folder) or (times and not Path(model).is_dir()):
         raise UsageError("--write-candidates takes a model, and --times takes the folder that it wrote")
-    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} is in use: give a new or an empty folder")
+    if folder:
+        require_free(folder)
     check_outputs([output], [Path(model), Path(model.rpartition(":")[0]), *filter(None, [times])])
 
     from ptekit.frontend.tuning import tuning
