@@ -1,8 +1,17 @@
-"""Files of ExecuTorch's wheel."""
+"""Files of installed packages."""
 
-from importlib.metadata import distribution
+from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
+
+from ptekit.exir_ext.errors import UsageError
+
+
+def wheel_file(package: str, path: str) -> Path:
+    try:
+        return Path(str(distribution(package).locate_file(path)))
+    except PackageNotFoundError:
+        raise UsageError(f"ptekit needs the package {package}, which it cannot find") from None
 
 
 def executorch_file(path: str) -> Path:
-    return Path(str(distribution("executorch").locate_file(f"executorch/{path}")))
+    return wheel_file("executorch", f"executorch/{path}")

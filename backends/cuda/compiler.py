@@ -6,12 +6,12 @@ from functools import cache
 
 from ptekit.backends.cuda import host, inductor, symbols
 from ptekit.backends.cuda.cache import cached
-from ptekit.backends.cuda.children import workers
 from ptekit.backends.cuda.computation import Computation
 from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.toolchain import compiler_version, host_compiler
+from ptekit.exir_ext.children import workers
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.verdict import Refusal
 

@@ -13,12 +13,12 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import sm_arch_from_capability
 from triton.compiler.compiler import ASTSource, make_backend
 
-from ptekit.backends.cuda.children import check_still_wanted
 from ptekit.backends.cuda.library import Kernel
 from ptekit.backends.cuda.seams import PTXAS_REPORT
 from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tiles import PROBLEM_ID
 from ptekit.backends.cuda.toolchain import run, wheel_file
+from ptekit.exir_ext.children import check_still_wanted
 from ptekit.exir_ext.verdict import require
 
 

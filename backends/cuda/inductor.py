@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from ptekit.backends.cuda import seams
-from ptekit.backends.cuda.children import workers
 from ptekit.backends.cuda.computation import Computation
 from ptekit.backends.cuda.library import Kernel, Tiled, load_source
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tiles import Tiling
+from ptekit.exir_ext.children import workers
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.tuning import BY_RULE
 from ptekit.exir_ext.verdict import Refusal, require

@@ -2,12 +2,12 @@
 
 import platform
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ptekit.exir_ext.errors import PtekitError, UsageError
+from ptekit.exir_ext.compilers import host_compiler, run
+from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.running import NativeParts
 from ptekit.exir_ext.wheel import executorch_file
 from ptekit.frontend.discovery import backend_for
@@ -22,8 +22,7 @@ CPU_KERNELS = ("threadpool", "kernels_optimized", "kernels_quantized")
 def require_compiler() -> None:
     if platform.system() != "Linux":
         raise UsageError(f"a bundle is for Linux, and is made on Linux, not on {platform.system()}")
-    if not shutil.which("g++"):
-        raise UsageError("a bundle needs g++: install it, for example with 'sudo apt-get install g++'")
+    host_compiler("a bundle")
 
 
 def cpu_parts() -> NativeParts:
@@ -101,9 +100,4 @@ def _build_library(sources: Sequence[Path], name: str, folder: Path) -> Path:
 
 
 def _compile(folder: Path, *arguments: str | Path) -> None:
-    done = subprocess.run(
-        ["g++", "-s", "-Llib", *arguments], cwd=folder, capture_output=True, errors="replace"
-    )
-    if done.returncode:
-        cause = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr[-300:])
-        raise PtekitError(f"g++ cannot build the bundle's runner: {cause}")
+    run(host_compiler("a bundle"), "-s", "-Llib", *arguments, cwd=folder)

@@ -11,11 +11,11 @@ from torch import nn
 
 import ptekit
 from ptekit.backends.cuda import cache, seams, symbols
-from ptekit.backends.cuda.children import workers
 from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.targets import TARGETS
 from ptekit.backends.cuda.tests.programs import libraries, lower
 from ptekit.backends.cuda.toolchain import run, wheel_file
+from ptekit.exir_ext.children import workers
 from ptekit.tests.support.models import Function, randn, seeded
 from ptekit.tests.support.processes import python
 
@@ -104,12 +104,12 @@ sys.modules["triton"] = sys.modules["elftools"] = None
 import torch, ptekit
 
 model, x = torch.nn.Linear(4, 4).eval(), (torch.ones(2, 4),)
-print(ptekit.verify(ptekit.lower(model, x, "demo").save("m.pte")[0], model, x).passed)
+print(ptekit.verify(ptekit.lower(model, x, "vulkan", require_full=True).save("m.pte")[0], model, x).passed)
 ptekit.lower(model, x, "cuda")
 """
 
 
-def test_without_its_packages_it_says_what_it_lacks_and_other_backends_work(tmp_path):
+def test_without_its_packages_it_says_what_it_lacks_and_vulkan_works(tmp_path):
     done = python("-c", HIDING, cwd=tmp_path)
     assert done.stdout == "True\n", done.stderr
     assert "needs triton, nvidia-cuda-nvcc, nvidia-cuda-crt, nvidia-cuda-runtime, which it" in done.stderr

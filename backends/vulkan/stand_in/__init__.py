@@ -2,14 +2,13 @@
 
 import json
 import os
-import subprocess
 import tempfile
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from ptekit.backends.vulkan.target import Feature, Quirk, Target
-from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.compilers import host_compiler, run
 from ptekit.exir_ext.running import FOLDER, Runtime
 
 _LAYER = "VK_LAYER_PTEKIT_stand_in"
@@ -53,9 +52,7 @@ def standing_in(runtime: Runtime, target: Target) -> Runtime:
 def _compiled_layer() -> bytes:
     with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
         source, library = Path(__file__).with_name("layer.cpp"), Path(scratch, "layer.so")
-        try:
-            command = ["g++", "-std=c++17", "-shared", "-fPIC", str(source), "-o", str(library)]
-            subprocess.run(command, check=True, capture_output=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise UsageError(f"standing in for a target needs a working g++: {error}") from error
+        run(
+            host_compiler("standing in for a target"), "-std=c++17", "-shared", "-fPIC", source, "-o", library
+        )
         return library.read_bytes()
