@@ -51,6 +51,8 @@ class Table:
     @classmethod
     def parse(cls, value: Any, backend: str, forms: Container[str]) -> Self:
         """From a path, from what `str` gives, or from the parsed JSON. Raises a ValueError."""
+        # A user's table has no methods to go by.
+        own_forms = (BY_RULE, BY_METHOD) if isinstance(value, Table) else (BY_RULE,)
         value = str(value) if isinstance(value, Table) else value
         if isinstance(value, str | os.PathLike):
             value = _read(value)
@@ -63,7 +65,7 @@ class Table:
         choices = []
         for key, entry in problems.items():
             form = entry.get("form") if isinstance(entry, Mapping) else None
-            if not isinstance(form, str) or not (form in (BY_RULE, BY_METHOD) or form in forms):
+            if not isinstance(form, str) or not (form in own_forms or form in forms):
                 raise ValueError(f"it is damaged: {form!r} is no form, for {key}")
             choices.append((str(key), form))
         return cls(backend, tuple(sorted(choices)))

@@ -110,6 +110,7 @@ GOOD = str(Table("vulkan", (("key", "im2col"),)))
         ("", "damaged"),
         ("[]", "no table"),
         (GOOD.replace("im2col", "magic"), "'magic' is no form"),
+        (GOOD.replace("im2col", "by method"), "'by method' is no form"),
         (GOOD.replace("vulkan", "cuda"), "for the backend 'cuda'"),
         (None, "no such file"),
     ],
