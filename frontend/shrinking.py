@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch.export import ExportedProgram
 
-from ptekit.exir_ext.channels import record_stage
+from ptekit.exir_ext.channels import Channel, record_stage
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.decompose import decompose_if_opaque
 from ptekit.exir_ext.graph.provenance import assign_debug_handles
@@ -24,6 +24,8 @@ from ptekit.exir_ext.transforms import apply_transforms
 
 # Named data, which the runtime ignores: a `Record` as JSON.
 KEY = "ptekit_quantization_v1"
+# The quantized methods, and the digest of their weights.
+record_quantized: Channel[[Mapping[str, ExportedProgram], str]] = Channel()
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ def shrink(
         lists = {declared.name: getattr(judge.options, declared.name) for declared in fields(Options)}
         record = Record(judge.backend.name, lists, asdict(recipe), bool(samples), compression.digest)
         records[KEY] = json.dumps(asdict(record)).encode()
+        record_quantized(methods, compression.digest)
     outcomes = [
         judge.backend.calibrate(methods[name], judge.options, calls)
         for name, calls in samples.items()

@@ -7,14 +7,15 @@ from pathlib import Path
 import torch
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.files import data_path
 from ptekit.frontend.inspection import Inspection, inspect
-from ptekit.frontend.samples import read_samples
+from ptekit.frontend.samples import quantization_of, read_samples
 from ptekit.frontend.shrinking import Record
 from ptekit.frontend.tasks.record import TaskRecord
 from ptekit.frontend.tuning.candidates import read_manifest
-from ptekit.frontend.verification.comparison import DEFAULT_RTOL
+from ptekit.frontend.verification.comparison import DEFAULT_RTOL, require_tolerances
 from ptekit.frontend.verification.subjects import data_file
 
 # Over the largest output, by dtype or encoding. With no model at hand, they cannot be measured.
@@ -39,6 +40,7 @@ class Trial:
 
 def trials_of(path: Path, tolerance: float | None) -> list[Trial]:
     """Of a program, or of a folder of candidates."""
+    require_tolerances(tolerance or 0)
     return list(_of_candidates(path) if path.is_dir() else _of_program(path, tolerance))
 
 
@@ -55,8 +57,8 @@ def _of_program(path: Path, tolerance: float | None) -> Iterator[Trial]:
         yield Trial(
             path.name if name == "forward" else f"{path.name}#{name}",
             *(path, data_file(found, None), name, samples, name),
-            _usual_tolerance(found, dtypes) if tolerance is None else tolerance,
-            *_needs(found),
+            _usual_tolerance(found, dtypes, samples) if tolerance is None else tolerance,
+            *_needs(path),
         )
 
 
@@ -66,26 +68,25 @@ def _of_candidates(folder: Path) -> Iterator[Trial]:
         for form, name in entry.programs.items():
             program, data, method = entry.candidate(form, folder)
             samples = folder / entry.samples, "forward"
-            yield Trial(
-                name, program, data, method, *samples, entry.tolerance, *_needs(inspect(program)), entry.key
-            )
+            yield Trial(name, program, data, method, *samples, entry.tolerance, *_needs(program), entry.key)
 
 
-def _needs(found: Inspection) -> tuple[frozenset[str], bool]:
-    plans = PteFile.open(found.file).program.execution_plan
-    return frozenset(each.id for plan in plans for each in plan.delegates), any(
-        plan.operators for plan in plans
-    )
+def _needs(program: Path) -> tuple[frozenset[str], bool]:
+    plans = PteFile.open(program).program.execution_plan
+    delegate_ids = frozenset(each.id for plan in plans for each in plan.delegates)
+    return delegate_ids, any(plan.operators for plan in plans)
 
 
-def _usual_tolerance(found: Inspection, dtypes: set[torch.dtype]) -> float:
+def _usual_tolerance(found: Inspection, dtypes: set[torch.dtype], samples: Path) -> float:
     file = PteFile.open(found.file)
     task, quantized = TaskRecord.stored_in(file), Record.stored_in(file)
     names = [
-        *(str(dtype).removeprefix("torch.") for dtype in dtypes),
+        *map(dtype_name, dtypes),
         *(dtype for weight in found.weights for dtype in weight.dtypes if dtype.endswith("float16")),
         task and task.settings.get("dtype"),
-        quantized and quantized.recipe.get("scheme"),
+        # A rounded activation can fall on either side of a step.
+        quantized and quantized.recipe.get("activations"),
+        quantized and quantized.digest != quantization_of(samples) and quantized.recipe.get("scheme"),
     ]
     facts = (each.facts for method in found.methods for each in method.delegates if each.facts)
     declared = [error for each in facts for error in each.approximations.values()]

@@ -1,11 +1,9 @@
-import math
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.wording import counted
 from ptekit.frontend.commands.result import Result, prints_result
 from ptekit.frontend.files import require_free
@@ -25,9 +23,6 @@ def bundle(files: Sequence[Path], output: Path, rtol: float | None) -> Result:
 
     Each FILE.pte needs its FILE.samples.ptd. A folder from `tune --write-candidates` may stand for one.
     """
-    if not 0 <= (rtol or 0) < math.inf:
-        raise UsageError("a tolerance must be a finite number, 0 or more")
-
     from ptekit.frontend.bundling.trials import trials_of
     from ptekit.frontend.bundling.writing import write_bundle
 

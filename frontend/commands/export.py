@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -63,26 +64,28 @@ def export(
     settings = read_options(options, backends, quantize) | _FOR_FULL[require_full]
 
     from ptekit.frontend.lowering import lower
-    from ptekit.frontend.samples import samples_file
+    from ptekit.frontend.sampling import Sampler
 
     calibration = read_calibration(calibrate, for_task=task is not None)
     loaded = read_model(model, inputs, random_weights, dtype, for_task=task is not None, tokenizer=tokenizer)
-    lowered = lower(
-        loaded.source,
-        loaded.example_inputs,
-        backends,
-        settings,
-        loaded.dynamic_shapes,
-        io,
-        kernel_yaml=yamls,
-        dump=dump,
-        quantize=quantize,
-        calibration=calibration,
-        task=task,
-        context=context,
-        preprocessing=loaded.card.preprocessing,
-        labels=loaded.card.labels,
-    )
+    sampler = Sampler(loaded)
+    with sampler.watching() if samples else nullcontext():
+        lowered = lower(
+            loaded.source,
+            loaded.example_inputs,
+            backends,
+            settings,
+            loaded.dynamic_shapes,
+            io,
+            kernel_yaml=yamls,
+            dump=dump,
+            quantize=quantize,
+            calibration=calibration,
+            task=task,
+            context=context,
+            preprocessing=loaded.card.preprocessing,
+            labels=loaded.card.labels,
+        )
     report = lowered.report
     if random_weights:
         report.warnings.append("the weights are random")
@@ -91,7 +94,7 @@ def export(
     if report.data_bytes:
         check_outputs([data_path(output), samples], sources)
     announce(f"writing {output}")
-    beside = {samples: samples_file(_sample_calls(loaded, task, context))} if samples else {}
+    beside = {samples: sampler.samples_file()} if samples else {}
     files = [str(path) for path in lowered.save(output, beside=beside)]
 
     seconds = time.perf_counter() - start
@@ -110,15 +113,6 @@ def export(
     return Result(
         {**data, "verification": verification.as_dict()}, f"{text}\n{verification}", verification.error
     )
-
-
-def _sample_calls(loaded: Any, task: str | None, context: int | None) -> dict[str, list[Any]]:
-    from ptekit.frontend.tasks.request import TaskRequest
-    from ptekit.frontend.tasks.table import prepare
-
-    if task is None:
-        return {"forward": [loaded.run_example()]}
-    return prepare(TaskRequest(task, loaded.source, context, wants_tokenizer=False)).sample_calls()
 
 
 @click.command(epilog=MODEL_HELP)

@@ -2,6 +2,7 @@
 
 import torch
 
+from ptekit.exir_ext.channels import Channel
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line, unknown_name
 from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.tasks import embedding, generation, sequences
@@ -15,6 +16,7 @@ TASKS = {
     "automatic-speech-recognition": sequences.prepare_speech,
     "feature-extraction": embedding.prepare,
 }
+record_prepared: Channel[[Prepared]] = Channel()
 
 
 def prepare(request: TaskRequest) -> Prepared:
@@ -25,7 +27,7 @@ def prepare(request: TaskRequest) -> Prepared:
             f"{request.task} computes in float32: leave out the dtype, and quantize its weights instead"
         )
     try:
-        return TASKS[request.task](request)
+        prepared = TASKS[request.task](request)
     except Refusal as refusal:
         raise request.source.unsuited(request.task, str(refusal)) from None
     except PtekitError:
@@ -33,3 +35,5 @@ def prepare(request: TaskRequest) -> Prepared:
     except Exception as error:
         cause = f"{first_line(error)}{model_line(error)}"
         raise PtekitError(f"cannot arrange {request.source.label} for {request.task}: {cause}") from error
+    record_prepared(prepared)
+    return prepared

@@ -1,6 +1,5 @@
 """The steps of a verification."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,7 +9,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.program import trial_shapes
 from ptekit.exir_ext.program.runtime import RuntimeFailure
 from ptekit.exir_ext.wording import counted
@@ -18,6 +16,7 @@ from ptekit.frontend.inspection import inspect
 from ptekit.frontend.tasks.source import Source
 from ptekit.frontend.tracing.eager import copied
 from ptekit.frontend.verification.calls import asked_shapes
+from ptekit.frontend.verification.comparison import require_tolerances
 from ptekit.frontend.verification.findings import Verification
 from ptekit.frontend.verification.judging import Judge
 from ptekit.frontend.verification.locating import locate
@@ -66,8 +65,7 @@ def verify(
         target: a device that the file must fit, as for `inspect`. The runtime is told its name and limits.
         calibration: that of `lower`, if it quantized with any. Without it such a file is held loosely.
     """
-    if not all(0 <= limit < math.inf for limit in (rtol or 0, atol)):
-        raise UsageError("a tolerance must be a finite number, 0 or more")
+    require_tolerances(rtol or 0, atol)
     found = inspect(path, target=target)
     if prepared := prepared_again(path, model, calibration):
         model, calibration = prepared.methods, prepared.calibration

@@ -1,10 +1,13 @@
 """How far two results may differ, and how far they do."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+
+from ptekit.exir_ext.errors import UsageError
 
 # Over the largest value: some ten times what whole models lose to rounding in float32.
 DEFAULT_RTOL = 1e-4
@@ -27,6 +30,11 @@ class Difference(NamedTuple):
     # The error that would still have passed.
     allowed: float = 0.0
     cosine: float | None = None
+
+
+def require_tolerances(*limits: float) -> None:
+    if not all(0 <= limit < math.inf for limit in limits):
+        raise UsageError("a tolerance must be a finite number, 0 or more")
 
 
 @dataclass(frozen=True)
