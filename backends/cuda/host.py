@@ -111,7 +111,8 @@ def _precompiled_headers() -> tempfile.TemporaryDirectory[str]:
 def _flags() -> tuple[str, ...]:
     headers = wheel_file("torch", "torch/include")
     return (
-        *("-std=c++20", "-O1", "-fPIC", "-DNDEBUG", "-DUSE_CUDA", "-march=x86-64", "-mtune=generic"),
+        # The host code only allocates and launches, and -O1 takes half as long again over a deep model's.
+        *("-std=c++20", "-Og", "-fPIC", "-DNDEBUG", "-DUSE_CUDA", "-march=x86-64", "-mtune=generic"),
         # Each library keeps its own statics, and can be unloaded.
         "-fno-gnu-unique",
         *(f"-I{_INCLUDE}", f"-I{headers}", *cuda_includes()),
