@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 
 from ptekit.exir_ext.encodings.packed import Packed, padded_width, stored
+from ptekit.exir_ext.quantization.chunks import chunks, map_chunks
 
 # The integers at which a group's largest magnitude is tried. Int4 has one more below zero than above.
 _PEAKS = {4: (-8.0, -7.3, -8.6), 8: (127.0, 124.0, 131.0)}
 _RANGES = {4: (-8, 7), 8: (-127, 127)}
-# Rows are taken a few at a time, so that the work stays in the processor's cache, and no copy is whole.
-_CHUNK = 2**17
+# Feedback takes a step for each column, so it needs many rows at once.
 _CHUNK_WITH_FEEDBACK = 2**22
 _BLOCK = 128
 # Of the mean energy, added to each input's. It keeps a fit to few samples from chasing them.
@@ -46,16 +46,23 @@ def quantize(
     feedback = _Feedback(moments) if moments and moments.products.dim() == 2 else None
     values = torch.empty(len(weight), padded * bits // 8, dtype=torch.int8 if bits == 8 else torch.uint8)
     scales = torch.empty(len(weight), padded // (group or padded))
-    count = max((_CHUNK_WITH_FEEDBACK if feedback else _CHUNK) // padded, 1)
-    for rows, own_values, own_scales in zip(*(x.split(count) for x in (weight, values, scales)), strict=True):
-        groups = F.pad(rows.flatten(1).float(), (0, padded - width)).unflatten(1, (scales.shape[1], -1))
+
+    def fill(rows: slice) -> None:
+        groups = F.pad(weight[rows].flatten(1).float(), (0, padded - width))
+        groups = groups.unflatten(1, (scales.shape[1], -1))
         steps = _best_scales(groups, bits, importance)
-        own_scales.copy_(steps.squeeze(-1))
+        scales[rows] = steps.squeeze(-1)
         steps = steps.where(steps != 0, 1).expand_as(groups).flatten(1)
         integers = (groups.flatten(1) / steps).round_().clamp_(*_RANGES[bits])
         if feedback:
             integers[:, :width] = feedback.rounded(groups.flatten(1)[:, :width], steps[:, :width], bits)
-        own_values.copy_(stored(integers.to(torch.int8), bits))
+        values[rows] = stored(integers.to(torch.int8), bits)
+
+    if feedback:
+        for rows in chunks(len(weight), padded, _CHUNK_WITH_FEEDBACK):
+            fill(rows)
+    else:
+        map_chunks(fill, chunks(len(weight), padded))
     return values, scales
 
 
@@ -113,13 +120,12 @@ class _Feedback:
         return integers[self._order.argsort()].T
 
 
-@torch.no_grad()
 def relative_error(packed: Packed, weight: torch.Tensor) -> float:
     """The root mean square of the difference, over that of `weight`, which has the rows of `packed`."""
-    count, lost, whole = max(_CHUNK // weight[0].numel(), 1), 0.0, 0.0
-    for start in range(0, len(weight), count):
-        rows = weight[start : start + count]
-        decoded = packed.rows(start, start + count).decode()
-        lost += float((decoded - rows).norm()) ** 2
-        whole += float(rows.float().norm()) ** 2
+
+    def squares(rows: slice) -> tuple[float, float]:
+        decoded = packed.rows(rows.start, rows.stop).decode()
+        return float((decoded - weight[rows]).norm()) ** 2, float(weight[rows].float().norm()) ** 2
+
+    lost, whole = map(sum, zip(*map_chunks(squares, chunks(len(weight), weight[0].numel())), strict=True))
     return (lost / whole) ** 0.5 if whole else 0.0

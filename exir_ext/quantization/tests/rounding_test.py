@@ -32,3 +32,24 @@ def test_two_integers_share_a_byte_with_the_first_in_its_low_half():
     found = Packed.of_integers(integers, torch.tensor([[2.0]]), None)
     assert found.values.tolist() == [[0xF0, 0x98, 0x88, 0x88]]
     assert found.decode().tolist() == [[-16, 14, 0, 2]]
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (8, None)])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_threads_change_nothing_and_their_count_is_left_as_it_was(bits, group, mode, set_threads):
+    weight, results = torch.nn.Parameter(randn(1000, 576)), []
+    for threads in (1, 3):
+        set_threads(threads)
+        with mode():
+            found = packed(weight, bits, group)
+            results.append((found.values, found.scales, relative_error(found, weight)))
+        assert torch.get_num_threads() == threads
+        assert not found.scales.requires_grad
+    torch.testing.assert_close(*results, rtol=0, atol=0)
