@@ -98,7 +98,10 @@ def test_refusals(folder, tmp_path, monkeypatch):
     assert_refused("is in use", "tune", model, "--write-candidates", folder)
     for text, cause in (
         ('{"other.pte": [1]}', "is no candidate"),
-        ('{"000-rule.pte": [-1]}', "seconds of each run"),
+        ("[0.1]", "seconds of each run"),
+        ('{"000-rule.pte": 0.1}', "'000-rule.pte' has no list"),
+        ('{"000-rule.pte": [0.1, -1]}', "a run of '000-rule.pte' is -1"),
+        ('{"000-rule.pte": [0.1, NaN]}', "a run of '000-rule.pte' is NaN"),
         ("{", "cannot read"),
     ):
         (tmp_path / "times.json").write_text(text)

@@ -54,17 +54,15 @@ def _from_json(path: Path) -> tuple[str | None, dict[str, list[float] | None]]:
     device = None
     if isinstance(times, dict) and times.get("format") == _OF_A_BUNDLE:
         device, times = _from_bundle(path, times)
-
-    def is_valid(runs: object) -> bool:
-        return runs is None or (
-            isinstance(runs, list)
-            and all(type(each) in (int, float) and 0 < each < math.inf for each in runs)
-        )
-
-    if not isinstance(times, dict) or not all(map(is_valid, times.values())):
-        raise UsageError(
-            f'{path} must have the seconds of each run by file, as in {{"000-rule.pte": [0.012, 0.011]}}'
-        )
+    wanted = f'{path} must have the seconds of each run by file, as in {{"000-rule.pte": [0.012, 0.011]}}'
+    if not isinstance(times, dict):
+        raise UsageError(wanted)
+    for name, runs in times.items():
+        if not isinstance(runs, list | None):
+            raise UsageError(f"{wanted}, but {name!r} has no list")
+        for run in runs or ():
+            if type(run) not in (int, float) or not 0 < run < math.inf:
+                raise UsageError(f"{wanted}, but a run of {name!r} is {json.dumps(run):.40}")
     return device, times
 
 
