@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ptekit.exir_ext.encodings.packed import Packed, padded_width, stored
-from ptekit.exir_ext.quantization.chunks import chunks, map_chunks
+from ptekit.exir_ext.quantization.chunks import chunks, map_chunks, unshared_operators
 
 # The integers at which a group's largest magnitude is tried. Int4 has one more below zero than above.
 _PEAKS = {4: (-8.0, -7.3, -8.6), 8: (127.0, 124.0, 131.0)}
@@ -111,11 +111,12 @@ class _Feedback:
         integers = torch.empty_like(columns)
         for start in range(0, len(columns), _BLOCK):
             end = min(start + _BLOCK, len(columns))
-            for at in range(start, end):
-                integers[at] = (columns[at] / steps[at]).round_().clamp_(*_RANGES[bits])
-                # From here on, the column holds its error.
-                columns[at] -= integers[at] * steps[at]
-                columns[at + 1 : end].addr_(self._shares[at, at + 1 : end], columns[at], alpha=-1)
+            with unshared_operators():
+                for at in range(start, end):
+                    integers[at] = (columns[at] / steps[at]).round_().clamp_(*_RANGES[bits])
+                    # From here on, the column holds its error.
+                    columns[at] -= integers[at] * steps[at]
+                    columns[at + 1 : end].addr_(self._shares[at, at + 1 : end], columns[at], alpha=-1)
             columns[end:] -= self._shares[start:end, end:].T @ columns[start:end]
         return integers[self._order.argsort()].T
 
