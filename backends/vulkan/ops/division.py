@@ -5,13 +5,15 @@ from typing import Any
 import torch
 
 from ptekit.backends.vulkan.ir import Operand
-from ptekit.backends.vulkan.ops.arithmetic import Term, common_dtype, divide
+from ptekit.backends.vulkan.ops.arithmetic import Term, common_dtype, divide, minimum
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.formula import Formula
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 
 _LARGEST_WHOLE_FLOAT = 2.0**31 - 128
+# A float has 24 digits, so the second round makes up for those of the quotient that the first one lacks.
+_ROUNDS = 2
 
 
 @lowers(aten.sign.default, aten.sgn.default)
@@ -58,21 +60,30 @@ def _divide_sizes(graph: Builder, left: Term, right: Term) -> tuple[Formula, For
     graph.keep_in_float32("a remainder needs every digit")
     dtype = common_dtype(left, right)
     x, y = Formula.of(graph, left, dtype), Formula.of(graph, right, dtype)
+    divided = _divide_integers if dtype == torch.int32 else _divide_floats
+    return x, y, *divided(graph, x, y)
+
+
+def _divide_integers(graph: Builder, x: Formula, y: Formula) -> tuple[Formula, Formula]:
+    """Works below zero, since the magnitude of the lowest integer fits only there."""
+    rest, step = (Formula(graph, minimum(graph, each.value, (each * -1).value)) for each in (x, y))
+    whole: Any = 0
+    for _ in range(_ROUNDS):
+        more = (rest / step).floor().clamp(high=_LARGEST_WHOLE_FLOAT).to(torch.int32)
+        whole, rest = more + whole, rest - more * step
+    change = (rest > 0).choose(-1, (rest <= step).choose(1, 0))
+    return whole + change, change * step - rest
+
+
+def _divide_floats(graph: Builder, x: Formula, y: Formula) -> tuple[Formula, Formula]:
     rest, step = abs(x), abs(y)
     whole: Any = 0
-    # A float has 24 digits, so the second round makes up for those of the quotient that the first one lacks.
-    for _ in range(2):
+    for _ in range(_ROUNDS):
         more = (rest / step).floor()
-        if dtype == torch.int32:
-            more = more.clamp(high=_LARGEST_WHOLE_FLOAT).to(dtype)
-        whole, rest = (
-            more + whole,
-            rest - more * step if dtype == torch.int32 else _less_product(rest, more, step),
-        )
+        whole, rest = more + whole, _less_product(rest, more, step)
     change = (rest < 0).choose(-1, (rest >= step).choose(1, 0))
-    if dtype == torch.float32:
-        graph.approximate("its remainder is exact only while the quotient is below 2**40")
-    return x, y, whole + change, rest - change * step
+    graph.approximate("its remainder is exact only while the quotient is below 2**40")
+    return whole + change, rest - change * step
 
 
 def _less_product(x: Formula, left: Formula, right: Formula) -> Formula:

@@ -145,6 +145,11 @@ EXACT = {
         LARGE,
         DIVISORS,
     ),
+    "the lowest integer, on either side of a division": (
+        lambda x, y: (x // y, x.div(y, rounding_mode="trunc"), x % y, x.fmod(y), x // 4, x % 7),
+        torch.cat([LARGE, torch.tensor([[-(2**31)]])]),
+        torch.tensor([1, 2, -2, 3, -7, 2**31 - 1, -(2**31) + 1, -(2**31)]),
+    ),
     "quotients at their edges": (
         lambda x, y: (x // y, x.div(y, rounding_mode="trunc"), x % y, x.fmod(y)),
         torch.cat([torch.arange(-30.0, 30) * 0.1, torch.arange(-30.0, 30) * 7, randn(40) * 1e4])[:, None],
