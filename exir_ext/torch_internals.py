@@ -178,8 +178,14 @@ def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode:
 @contextmanager
 def computing_shapes(mode: FakeTensorMode) -> Iterator[None]:
     """Operators give fake results here, with symbolic sizes too."""
-    with mode, enable_python_dispatcher(), torch.no_grad():
-        yield
+    # ExecuTorch's passes leave data-dependent sizes unclaimed, for which a trace here would take the blame.
+    pending = mode.shape_env.pending_fresh_unbacked_symbols if mode.shape_env else []
+    earlier, pending[:] = pending[:], []
+    try:
+        with mode, enable_python_dispatcher(), torch.no_grad():
+            yield
+    finally:
+        pending[:0] = earlier
 
 
 def portable_decompositions() -> Any:
