@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -15,7 +16,7 @@ import ptekit
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.partition import Report
 from ptekit.exir_ext.partition.plan import Judge
-from ptekit.frontend.delegation import delegate_directly
+from ptekit.frontend.delegation import delegate_directly, make_functional
 from ptekit.frontend.discovery import load_backend
 
 Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -40,7 +41,7 @@ class Chain(torch.nn.Module):
 
 
 def own_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> float:
-    """From an exported program to one with its delegates in place. ExecuTorch's passes come after."""
+    """From an exported program to one with its delegates in place. ExecuTorch's passes are left out."""
     program = torch.export.export(Chain(step, nodes), (torch.ones(4, 8, dtype=dtype),))
     backend, seconds = load_backend("vulkan"), []
     kernels = cache(KernelLibrary.shipped)
@@ -48,7 +49,9 @@ def own_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> flo
     for _ in range(repeats):
         gc.collect()
         start = time.process_time()
-        delegate_directly({"forward": program}, [Judge(backend, backend.options())], kernels, Report())
+        with mock.patch("ptekit.frontend.delegation.to_edge_dialect", lambda delegated: delegated):
+            functional = make_functional({"forward": program})
+            delegate_directly(functional, [Judge(backend, backend.options())], kernels, Report())
         seconds.append(time.process_time() - start)
     return statistics.median(seconds)
 
