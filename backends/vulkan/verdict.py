@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from ptekit.backends.vulkan.ir import Graph, State, Weight
 from ptekit.backends.vulkan.ops import RULES
@@ -24,6 +23,7 @@ from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.decoder_operators import DEFINITIONS
 from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.likeness import likeness_of
 from ptekit.exir_ext.graph.operators import CASTS, aten, aten_op, first_input
 from ptekit.exir_ext.verdict import Refusal, Verdict
 
@@ -75,20 +75,7 @@ def _likeness(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, 
     """All that a rule can see of a call. None where it looks at the call's neighbours too."""
     if aten_op(node) in DEFINITIONS or any(map(is_small_weight, node.all_input_nodes)):
         return None
-    values = [each.meta["val"] for each in (node, *node.all_input_nodes)]
-    if not all(isinstance(value, torch.Tensor | torch.SymInt) for value in values):
-        return None
-    tensors = tuple(map(_outline, values))
-    roles = {read: (position, read in constants) for position, read in enumerate(node.all_input_nodes)}
-    return node.target, tensors, repr(map_arg((node.args, node.kwargs), roles.get))
-
-
-def _outline(value: torch.Tensor | torch.SymInt) -> Any:
-    if isinstance(value, torch.SymInt):
-        # Another method may have the same formula, for other ranges.
-        return value.node.expr, id(value.node.shape_env)
-    numbers = (*value.shape, *value.stride(), value.storage_offset())
-    return value.dtype, tuple(each if isinstance(each, int) else _outline(each) for each in numbers)
+    return likeness_of(node, constants)
 
 
 def _only_copies_int64(node: Node) -> bool:

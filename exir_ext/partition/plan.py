@@ -18,6 +18,7 @@ from ptekit.exir_ext.forms import FORMS
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.decompose import definition, inline
 from ptekit.exir_ext.graph.editor import Editor
+from ptekit.exir_ext.graph.likeness import likeness_of
 from ptekit.exir_ext.graph.operators import aten_op, first_input, is_getitem
 from ptekit.exir_ext.graph.other_forms import other_form, pieces
 from ptekit.exir_ext.graph.provenance import describe
@@ -84,6 +85,11 @@ class Judge:
     def _backend_verdict(self) -> VerdictFunction:
         verdict = self.backend.verdict
         return verdict.start() if isinstance(verdict, CachingVerdict) else verdict
+
+    @cached_property
+    def _unused_forms(self) -> dict[object, GraphModule | None]:
+        """By the likeness of the call. Tracing one takes a hundred times as long as judging it."""
+        return {}
 
     def constants_held(self, program: ExportedProgram) -> dict[Node, torch.Tensor]:
         """The weights that go into a partition with their readers."""
@@ -192,8 +198,15 @@ class Judge:
         """Half of one on the CPU would be slower than the call itself."""
         if not self.backend.takes_other_forms or objection(node, self.options) or reason_to_stay(node):
             return None
-        if not (traced := other_form(node)):
-            return None
+        unused, likeness = self._unused_forms, likeness_of(node, editor.constants)
+        traced = unused.pop(likeness) if likeness in unused else other_form(node)
+        if traced and self._takes_whole(traced, node, editor):
+            return traced
+        if likeness:
+            unused[likeness] = traced
+        return None
+
+    def _takes_whole(self, traced: GraphModule, node: Node, editor: Editor) -> bool:
         given = zip(traced.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True)
         constants = {own: editor.constants[read] for own, read in given if read in editor.constants}
         for piece in traced.graph.nodes:
@@ -201,7 +214,7 @@ class Judge:
             if piece.op != "placeholder" and all(read in constants for read in piece.all_input_nodes):
                 constants[piece] = piece.meta.get("val", torch.empty(0))
         varying = (piece for piece in pieces(traced) if piece not in constants)
-        return traced if all(self.verdict(piece, constants).accepted for piece in varying) else None
+        return all(self.verdict(piece, constants).accepted for piece in varying)
 
 
 def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> Plan:

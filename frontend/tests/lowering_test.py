@@ -9,7 +9,9 @@ from torch import nn
 import ptekit
 from ptekit.backends import cuda, vulkan
 from ptekit.backends.vulkan import VulkanPartitioner
+from ptekit.exir_ext.graph.other_forms import other_form
 from ptekit.exir_ext.options import parse_for_each
+from ptekit.exir_ext.partition import plan
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.runners import on_each_runner, real_runtime, simulate
@@ -148,3 +150,11 @@ def test_each_backend_takes_the_targets_that_it_knows():
     assert targets("mali, sm_86,adreno7") == [["sm_86"], ["adreno7", "mali"]]
     with pytest.raises(ptekit.PtekitError, match=r"'sm_9'.*sm_120; or expected adreno6"):
         targets(["mali", "sm_9"])
+
+
+def test_a_form_that_is_of_no_use_is_traced_once_for_calls_that_are_alike(monkeypatch):
+    traced = []
+    monkeypatch.setattr(plan, "other_form", lambda node: traced.append(node) or other_form(node))
+    model = Function(lambda x: x.atan().sin().atan().sin().atan()[:2].atan())
+    report = ptekit.lower(model, (torch.randn(4, 8),), options={"keep_small_partitions": True}).report
+    assert (len(traced), len(report.cpu_operators)) == (2, 4)
