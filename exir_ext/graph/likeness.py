@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 
 def likeness_of(node: Node, constants: Container[Node]) -> tuple[Any, ...] | None:
     """Its operator, its arguments, and its tensors' types. None if a value is neither a tensor nor a size."""
-    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    values: list[Any] = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     if not all(isinstance(value, torch.Tensor | torch.SymInt) for value in values):
         return None
     tensors = tuple(map(_outline, values))
