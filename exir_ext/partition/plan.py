@@ -88,7 +88,7 @@ class Judge:
 
     @cached_property
     def _unused_forms(self) -> dict[object, GraphModule | None]:
-        """By the likeness of the call. Tracing one takes a hundred times as long as judging it."""
+        """By the likeness of the call. Tracing one takes far longer than judging it."""
         return {}
 
     def constants_held(self, program: ExportedProgram) -> dict[Node, torch.Tensor]:
