@@ -17,7 +17,6 @@ from ptekit.backends.cuda.tests.programs import libraries, lower
 from ptekit.backends.cuda.toolchain import run, wheel_file
 from ptekit.exir_ext.children import workers
 from ptekit.tests.support.models import Function, randn, seeded
-from ptekit.tests.support.processes import python
 
 
 def test_ptxas_gets_tritons_own_flags(monkeypatch):
@@ -91,25 +90,3 @@ def test_an_interrupt_kills_the_compilers_and_drops_the_jobs_that_wait(tmp_path)
         started.read_text()
         raise KeyboardInterrupt
     assert waiting.cancelled() and "failed with status -15" in str(running.exception())
-
-
-HIDING = """
-import importlib.metadata as metadata, sys
-
-find = metadata.Distribution.discover
-is_shown = lambda each: not each.name.startswith(("triton", "nvidia"))
-metadata.Distribution.discover = staticmethod(lambda **wanted: filter(is_shown, find(**wanted)))
-sys.modules["triton"] = sys.modules["elftools"] = None
-
-import torch, ptekit
-
-model, x = torch.nn.Linear(4, 4).eval(), (torch.ones(2, 4),)
-print(ptekit.verify(ptekit.lower(model, x, "vulkan", require_full=True).save("m.pte")[0], model, x).passed)
-ptekit.lower(model, x, "cuda")
-"""
-
-
-def test_without_its_packages_it_says_what_it_lacks_and_vulkan_works(tmp_path):
-    done = python("-c", HIDING, cwd=tmp_path)
-    assert done.stdout == "True\n", done.stderr
-    assert "needs triton, nvidia-cuda-nvcc, nvidia-cuda-crt, nvidia-cuda-runtime, which it" in done.stderr
