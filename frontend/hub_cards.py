@@ -44,7 +44,9 @@ def transformers_card(transformers: Any, name: str, model: Any) -> Card:
     if model.main_input_name == "pixel_values":
         # A model need not come with a processor.
         with suppress(OSError, ValueError):
-            preprocessing = _steps_of(transformers.AutoImageProcessor.from_pretrained(name).to_dict())
+            preprocessing = _steps_of(
+                transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
+            )
     return Card(preprocessing, labels if are_named else None)
 
 

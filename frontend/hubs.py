@@ -4,12 +4,18 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.frontend.architectures import declared_class, whole_model
+from ptekit.frontend.checkpoints import checking_timm, load_transformers
 from ptekit.frontend.hub_cards import Card, timm_card, torchvision_card, transformers_card
+from ptekit.frontend.transformers_calls import by_position, example_inputs, main_input, token_ids
+
+__all__ = ["HUBS", "built", "config_of", "from_hub", "library_of", "loading", "main_input", "token_ids"]
 
 Loaded = tuple[torch.nn.Module, tuple[torch.Tensor, ...], Card]
 _FRAMES = 16
@@ -48,7 +54,8 @@ def loading(hub: str, name: str, pretrained: bool) -> Iterator[Any]:
 
 
 def _timm(timm: Any, name: str, pretrained: bool, dtype: torch.dtype) -> Loaded:
-    module = timm.create_model(name, pretrained=pretrained)
+    with checking_timm(name):
+        module = timm.create_model(name, pretrained=pretrained)
     return module.to(dtype), (torch.randn(1, *module.pretrained_cfg["input_size"]),), timm_card(timm, module)
 
 
@@ -65,82 +72,54 @@ def _torchvision(torchvision: Any, name: str, pretrained: bool, dtype: torch.dty
 
 
 def _hugging_face(transformers: Any, name: str, pretrained: bool, dtype: torch.dtype) -> Loaded:
-    config = transformers.AutoConfig.from_pretrained(name)
-    declared = (config.architectures or ["AutoModel"])[0]
+    config = config_of(name)
     if hasattr(config, "use_cache"):
         config.use_cache = False
-    kind = getattr(transformers, declared, transformers.AutoModel)
-    model = built(kind, name, config, pretrained, dtype).eval()
-    example = main_input(model)
-    example = example.to(dtype) if example.is_floating_point() else example
+    if pretrained:
+        model = whole_model(transformers, name, config, dtype).eval()
+    else:
+        kind = declared_class(transformers, name, config) or transformers.AutoModel
+        model = built(kind, name, config, pretrained, dtype).eval()
+    inputs = example_inputs(model, main_input(model))
     card = transformers_card(transformers, name, model)
-    if _needs_decoder_tokens(model, example):
-        tokens = token_ids(getattr(config, "decoder", config), torch.empty(1, 8, dtype=torch.int64))
-        return FirstOutput(model, ("decoder_input_ids", "attention_mask")), (example, tokens), card
-    return FirstOutput(model), (example,), card
+    return by_position(model, list(inputs)), tuple(inputs.values()), card
+
+
+def config_of(name: str) -> Any:
+    """Reads the config of a transformers model. It refuses a model that only its own code can build."""
+    with loading("hf", name, pretrained=False) as transformers:
+        if not transformers.utils.is_peft_available() and Path(name, "adapter_config.json").is_file():
+            raise UsageError(
+                f"hf:{name} holds a PEFT adapter, whose weights transformers would leave out: "
+                "install peft, or save the model after merge_and_unload()"
+            )
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
+        # Many models that transformers has since taken in still come with their code, under the same names.
+        is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
+        for auto_class, own in (settings.get("auto_map") or {}).items():
+            is_model = auto_class == "AutoConfig" or auto_class.startswith("AutoModel")
+            if is_model and not (is_known and hasattr(transformers, own.rpartition(".")[2])):
+                raise UsageError(
+                    f"hf:{name} is built by custom code ({own}), and ptekit runs no code from a model's "
+                    "repository. If you trust it, load the model yourself in a FILE.py:FUNCTION"
+                )
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def built(kind: Any, name: str, config: Any, pretrained: bool, dtype: torch.dtype) -> Any:
+    """Builds a transformers class, or an Auto class's choice, with a checkpoint's weights or random ones.
+
+    It refuses a checkpoint that does not fit. The checkpoint may have further parts, such as the head of
+    another class. A pooler that it lacks is taken out, if the model runs without one.
+    """
     if pretrained:
-        return kind.from_pretrained(name, config=config, dtype=dtype)
-    return (getattr(kind, "from_config", None) or kind._from_config)(config, dtype=dtype)
-
-
-def main_input(model: Any) -> torch.Tensor:
-    """An example of a transformers model's first input."""
-    config = getattr(model.config, "encoder", model.config)
-
-    def setting(*names: str) -> Any:
-        return next(filter(None, (getattr(config, name, None) for name in names)), None)
-
-    if model.main_input_name == "pixel_values":
-        size = setting("image_size") or 224
-        frames = [config.num_frames] if setting("num_frames") else []
-        return torch.randn(
-            1, *frames, setting("num_channels") or 3, *([size] * 2 if isinstance(size, int) else size)
-        )
-    if model.main_input_name not in ("input_features", "input_values"):
-        return token_ids(config, torch.empty(1, 32, dtype=torch.int64))
-    if (bands := setting("num_mel_bins")) and (length := setting("max_source_positions")):
-        # Its convolutions halve the frames.
-        return torch.randn(1, bands, 2 * length)
-    if bands := setting("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim"):
-        return torch.randn(1, setting("max_length") or 100, bands)
-    # A second of sound.
-    return torch.randn(1, 16_000)
-
-
-@torch.no_grad()
-def _needs_decoder_tokens(model: Any, example: torch.Tensor) -> bool:
-    """Some encoder-decoders, such as BART, make their own from the encoder's."""
-    if "decoder_input_ids" not in inspect.signature(model.forward).parameters:
-        return False
-    try:
-        return example.is_floating_point() or model(example) is None
-    except ValueError:
-        return True
-
-
-def token_ids(config: Any, like: torch.Tensor) -> torch.Tensor:
-    """Varied, since equal tokens would hide a fault in attention."""
-    count = getattr(config, "vocab_size", 2)
-    return torch.randint(count, like.shape, generator=torch.Generator().manual_seed(0)).to(like.dtype)
-
-
-class FirstOutput(torch.nn.Module):
-    """A transformers model that returns its main result, the logits or the last hidden state, as a tensor."""
-
-    def __init__(
-        self, model: torch.nn.Module, others: tuple[str, ...] = ("attention_mask", "token_type_ids")
-    ) -> None:
-        super().__init__()
-        # By name, since a language model's second argument is its cache.
-        self.model, self.names = model, (str(model.main_input_name), *others)
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        if len(inputs) > len(self.names):
-            raise UsageError(f"an hf: model takes up to these inputs: {', '.join(self.names)}")
-        return self.model(**dict(zip(self.names, inputs, strict=False)))[0]
+        loaded = load_transformers(kind, name, config, dtype)
+        if loaded.misfit:
+            raise loaded.misfit.error(f"hf:{name}", loaded.model)
+        return loaded.model
+    if hasattr(kind, "from_config"):
+        return kind.from_config(config, dtype=dtype, trust_remote_code=False)
+    return kind._from_config(config, dtype=dtype)
 
 
 HUBS: dict[str, tuple[str, Callable[[Any, str, bool, torch.dtype], Loaded]]] = {

@@ -16,11 +16,12 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.frontend.hub_cards import Card
-from ptekit.frontend.hubs import HUBS, FirstOutput, from_hub, token_ids
+from ptekit.frontend.hubs import HUBS, from_hub
 from ptekit.frontend.input_specs import InputSpec, dynamic_shapes
 from ptekit.frontend.tasks.source import Source
 from ptekit.frontend.tracing.eager import as_module, copied, run_eagerly, state_restored
 from ptekit.frontend.tracing.methods import LOAD_IT
+from ptekit.frontend.transformers_calls import ByPosition, token_ids
 
 _FORMS = "FILE.pt2, FILE.py:FUNCTION, timm:NAME, torchvision:NAME or hf:NAME"
 _WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
@@ -68,7 +69,7 @@ def load_model(
     else:
         raise UsageError(f"cannot tell what model {name!r} is: give {_FORMS}")
     examples = tuple(spec.example(seed) for seed, spec in enumerate(inputs))
-    if examples and isinstance(model.source, FirstOutput) and not examples[0].is_floating_point():
+    if examples and isinstance(model.source, ByPosition) and not examples[0].is_floating_point():
         examples = (token_ids(model.source.model.config, examples[0]), *examples[1:])
     return Model(model.source, examples, dynamic_shapes(inputs, examples), model.card) if inputs else model
 

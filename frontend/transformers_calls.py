@@ -1,0 +1,88 @@
+"""How a transformers model is called when there is no task: its inputs, their order, and examples."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ptekit.exir_ext.errors import UsageError
+
+# By default, a text model is traced with this many tokens, and a decoder beside it with this many.
+_TOKENS = 32
+_DECODER_TOKENS = 8
+
+
+def main_input(model: Any) -> torch.Tensor:
+    """Makes an example of a transformers model's first input."""
+    config = getattr(model.config, "encoder", model.config)
+
+    def setting(*names: str) -> Any:
+        return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+    if model.main_input_name == "pixel_values":
+        size = setting("image_size") or 224
+        frames = [config.num_frames] if setting("num_frames") else []
+        return torch.randn(
+            1, *frames, setting("num_channels") or 3, *([size] * 2 if isinstance(size, int) else size)
+        )
+    if model.main_input_name not in ("input_features", "input_values"):
+        return token_ids(config, torch.empty(1, _TOKENS, dtype=torch.int64))
+    if (bands := setting("num_mel_bins")) and (length := setting("max_source_positions")):
+        # Its convolutions halve the frames.
+        return torch.randn(1, bands, 2 * length)
+    if bands := setting("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim"):
+        return torch.randn(1, setting("max_length") or 100, bands)
+    # A second of sound.
+    return torch.randn(1, 16_000)
+
+
+def token_ids(config: Any, like: torch.Tensor) -> torch.Tensor:
+    """Makes varied tokens, since equal ones would hide a fault in attention."""
+    count = getattr(config, "vocab_size", 2)
+    return torch.randint(count, like.shape, generator=torch.Generator().manual_seed(0)).to(like.dtype)
+
+
+def example_inputs(model: Any, first: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Gives the inputs that the model cannot do without, by name. `first` is its main input."""
+    inputs = {model.main_input_name: first.to(model.dtype) if first.is_floating_point() else first}
+    if _needs_decoder_tokens(model, first):
+        decoder = getattr(model.config, "decoder", model.config)
+        inputs["decoder_input_ids"] = token_ids(decoder, torch.empty(1, _DECODER_TOKENS, dtype=torch.int64))
+    return inputs
+
+
+@torch.no_grad()
+def _needs_decoder_tokens(model: Any, first: torch.Tensor) -> bool:
+    """Some encoder-decoders, such as BART, make their own from the encoder's."""
+    if "decoder_input_ids" not in inspect.signature(model.forward).parameters:
+        return False
+    if first.is_floating_point():
+        return True
+    try:
+        model(first)
+    except ValueError:
+        return True
+    return False
+
+
+class ByPosition(torch.nn.Module):
+    """Takes a transformers model's inputs in a stated order, and returns all that the model returns.
+
+    The model's own order will not do, since a language model's second parameter is its KV cache.
+    """
+
+    def __init__(self, model: torch.nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self.model = model
+        self.names = tuple(names)
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        if len(inputs) > len(self.names):
+            raise UsageError(f"an hf: model takes up to these inputs: {', '.join(self.names)}")
+        return self.model(**dict(zip(self.names, inputs, strict=False)))[0]
+
+
+def by_position(model: Any, required: Sequence[str]) -> ByPosition:
+    optional = ["attention_mask"] if "decoder_input_ids" in required else ["attention_mask", "token_type_ids"]
+    return ByPosition(model, [*required, *optional])
