@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ptekit.exir_ext.scratch import ScratchFolder
+
 
 class _Crew:
     """The programs that some threads have started."""
@@ -52,6 +54,14 @@ def check_still_wanted() -> None:
 def run_child(
     command: Sequence[str | Path], cwd: Path | None, environment: Mapping[str, str]
 ) -> subprocess.CompletedProcess[str]:
+    """The program gets a temporary folder of its own, so that it leaves nothing however it ends."""
+    with ScratchFolder() as scratch:
+        return _run(command, cwd, {**environment, "TMPDIR": str(scratch)})
+
+
+def _run(
+    command: Sequence[str | Path], cwd: Path | None, environment: Mapping[str, str]
+) -> subprocess.CompletedProcess[str]:
     crew = _own_crew()
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
     with crew.lock:
@@ -76,6 +86,5 @@ def _own_crew() -> _Crew:
 
 
 def _kill(child: subprocess.Popen[str]) -> None:
-    """By a signal on which g++ removes its temporary files."""
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGTERM)

@@ -5,10 +5,10 @@ Each is imported where it is used: see `deferring.py`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch
 from torch._ops import OpOverload
@@ -96,20 +96,53 @@ def tensors_in(contents: bytes) -> dict[str, torch.Tensor]:
     from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 
     payload = FlatTensorSerializer().deserialize(Cord(contents))
-    return {
-        key: torch.frombuffer(
-            bytearray(payload.buffers[entry.buffer_index]), dtype=get_scalar_type(layout.scalar_type)
-        ).view(layout.sizes)
-        for key, entry in payload.named_data.items()
-        if (layout := entry.tensor_layout)
-    }
+    tensors = {}
+    for key, entry in payload.named_data.items():
+        if layout := entry.tensor_layout:
+            dtype = get_scalar_type(layout.scalar_type)
+            data = bytearray(payload.buffers[entry.buffer_index])
+            # PyTorch takes no empty buffer.
+            elements = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+            tensors[key] = elements.view(layout.sizes)
+    return tensors
 
 
-def file_backed_data(path: str, sha256: bytes) -> Any:
-    """Named data that is read from a file when it is needed. The file is removed with the last reference."""
+def deferred_data(read: Callable[[int], Iterator[bytes]], size: int, sha256: bytes) -> Any:
+    """Named data that is read when it is needed. `read(count)` gives its first `count` bytes, in chunks."""
+    return _deferred_data_class()(read, size, sha256)
+
+
+@cache
+def _deferred_data_class() -> type:
     from executorch.exir._serialize._cord import FileBackedData
 
-    return FileBackedData(path, cleanup=True, sha256=sha256)
+    class DeferredData(FileBackedData):
+        """The serializer takes only bytes and that class, whose own methods need a file with a name."""
+
+        def __init__(self, read: Callable[[int], Iterator[bytes]], size: int, sha256: bytes) -> None:
+            self._read = read
+            self._size = size
+            self._sha256 = sha256
+            self._finalizer = None
+
+        def prefix(self, size: int) -> bytes:
+            return b"".join(self._read(min(size, self._size)))
+
+        def to_bytes(self) -> bytes:
+            return self.prefix(self._size)
+
+        def write_to_file(self, outfile: BinaryIO) -> None:
+            for chunk in self._read(self._size):
+                outfile.write(chunk)
+
+        def __deepcopy__(self, _: object) -> DeferredData:
+            return self
+
+        def __reduce__(self) -> tuple[type, tuple[bytes]]:
+            """Another process cannot read from this one's descriptor, so it gets the bytes."""
+            return bytes, (self.to_bytes(),)
+
+    return DeferredData
 
 
 def named_data_store(

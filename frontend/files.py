@@ -1,7 +1,6 @@
 """Writes files atomically."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.scratch import scratch_path
 from ptekit.frontend.signals import cleaning_up_first, uninterrupted
 
 Contents = bytes | Callable[[BinaryIO], object]
@@ -65,7 +65,7 @@ def write_together(files: Mapping[Path, Contents]) -> None:
 
 
 def _spare_name(path: Path, cleanup: ExitStack) -> Path:
-    spare = path.with_name(f".ptekit-{secrets.token_hex(6)}.partial")
+    spare = scratch_path(path.parent).with_suffix(".partial")
     cleanup.callback(spare.unlink, missing_ok=True)
     return spare
 

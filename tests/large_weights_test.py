@@ -1,6 +1,9 @@
 """Large weights wait on disk between lowering and saving."""
 
 import gc
+import hashlib
+import multiprocessing
+import pickle
 import tempfile
 
 import pytest
@@ -8,36 +11,77 @@ import torch
 from torch import nn
 
 import ptekit
+from ptekit.exir_ext import blobs
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.models import Function, randn, seeded
+from ptekit.tests.support.processes import open_files_in
 from ptekit.tests.support.runners import simulate
 
 X = randn(1, 1500)
+
+
+@pytest.fixture(autouse=True)
+def own_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    # Or a file that an earlier test's weights are in would take this one's.
+    gc.collect()
 
 
 def transposed():
     return seeded(Function(lambda m, x: x @ m.weight, weight=nn.Parameter(torch.empty(1500, 1500))))
 
 
-def test_a_large_weight_is_a_snapshot_and_leaves_no_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+def test_a_large_weight_is_a_snapshot_and_leaves_no_file(tmp_path):
     model = transposed()
     lowered, expected = ptekit.lower(model, (X,)), model(X).detach()
-    assert [file.stat().st_size for file in tmp_path.glob("ptekit-*")] == [model.weight.nbytes]
+    assert (open_files_in(tmp_path), list(tmp_path.glob("ptekit-*"))) == ([model.weight.nbytes], [])
     model.weight.data.zero_()
     assert_close(simulate(lowered.buffer, [[X]]), expected)
     del lowered
     gc.collect()
-    assert not list(tmp_path.glob("ptekit-*"))
+    assert not open_files_in(tmp_path)
+
+
+def test_many_weights_share_few_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(blobs, "_LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr(blobs, "_FULL_SPOOL_BYTES", 16_000)
+    weights = randn(3000, 4)
+    stored = [blobs.blob_of(row)[1] for row in weights]
+    assert open_files_in(tmp_path) == [16_000] * 3
+    assert b"".join(blob.to_bytes() for blob in stored) == weights.numpy().tobytes()
+    assert pickle.loads(pickle.dumps(stored[7])) == weights[7].numpy().tobytes()
+    del stored[1:]
+    assert open_files_in(tmp_path) == [16_000]
+
+
+def test_neither_side_of_a_fork_loses_weights(tmp_path):
+    held = [ptekit.lower(transposed(), (X,))]
+    expected = hashlib.sha256(held[0].save(tmp_path / "m.pte")[0].read_bytes()).hexdigest()
+    ones, twos = torch.ones(1 << 19), torch.full((1 << 19,), 2.0)
+    parent, child = multiprocessing.Pipe()
+
+    def in_child():
+        child.recv()
+        own = blobs.blob_of(twos)[1]
+        child.send((held.pop().sha256(), own.to_bytes() == twos.numpy().tobytes()))
+        gc.collect()
+
+    (process := multiprocessing.get_context("fork").Process(target=in_child)).start()
+    child.close()
+    written_meanwhile = blobs.blob_of(ones)[1]
+    parent.send("go on")
+    assert parent.recv() == (expected, True)
+    process.join()
+    assert (held[0].sha256(), written_meanwhile.to_bytes()) == (expected, ones.numpy().tobytes())
 
 
 def test_with_no_room_on_disk_the_bytes_are_the_same(monkeypatch):
     expected = ptekit.lower(transposed(), (X,)).buffer
 
-    def full(**_):
+    def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("ptekit.exir_ext.blobs.tempfile", type("Full", (), {"mkstemp": staticmethod(full)}))
+    monkeypatch.setattr("os.pwrite", full)
     assert ptekit.lower(transposed(), (X,)).buffer == expected
 
 

@@ -7,7 +7,6 @@ work, and a damaged entry is made again. Its time of modification is that of its
 import hashlib
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from ptekit.backends.cuda.toolchain import PACKAGES
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.scratch import ScratchFolder
 
 _SOURCES = ("*.py", "kernels/*.py", "include/*", "simulator/*.cpp")
 _ENTRY = re.compile(r"[a-z]+-[0-9a-f]{64}")
@@ -74,9 +74,9 @@ def _checksum(name: str, content: bytes) -> bytes:
 def _save(path: Path, entry: bytes) -> bool:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            Path(scratch, "entry").write_bytes(entry)
-            Path(scratch, "entry").replace(path)
+        with ScratchFolder(path.parent) as scratch:
+            (scratch / "entry").write_bytes(entry)
+            (scratch / "entry").replace(path)
     except OSError:
         return False
     return True

@@ -1,10 +1,8 @@
 """Compiles one of Inductor's Triton kernels to machine code, for a GPU that need not be there."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch._inductor.runtime.triton_heuristics import config_to_dict
@@ -19,6 +17,7 @@ from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tiles import PROBLEM_ID
 from ptekit.backends.cuda.toolchain import run, wheel_file
 from ptekit.exir_ext.children import check_still_wanted
+from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.verdict import require
 
 
@@ -134,8 +133,8 @@ def _through_triton(
 def _fat_binary(ptx: str, cubin: bytes, target: Target) -> bytes:
     architecture = sm_arch_from_capability(target.sm)
     forms = {"elf": cubin} | ({"ptx": ptx.encode()} if target.has_portable_ptx else {})
-    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
-        folder, files = Path(scratch), {"elf": "kernel.cubin", "ptx": "kernel.ptx"}
+    with ScratchFolder() as folder:
+        files = {"elf": "kernel.cubin", "ptx": "kernel.ptx"}
         for kind, contents in forms.items():
             (folder / files[kind]).write_bytes(contents)
         images = (f"--image3=kind={kind},sm={architecture[3:]},file={files[kind]}" for kind in forms)

@@ -1,7 +1,6 @@
 """Builds the host library: AOTInductor's C++, with the kernels and the manifest as data."""
 
 import itertools
-import tempfile
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -10,6 +9,7 @@ from ptekit.backends.cuda.cache import cached
 from ptekit.backends.cuda.library import MANIFEST, Kernel, Manifest
 from ptekit.backends.cuda.toolchain import compiler_version, cuda_includes, host_compiler, run, wheel_file
 from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.scratch import ScratchFolder
 
 _INCLUDE = Path(__file__).with_name("include")
 # Precompiling the headers takes as long as reading them twice, so it waits until a process has.
@@ -31,7 +31,7 @@ def model_object(wrapper: str, kernels: Iterable[Kernel] = ()) -> bytes:
     if not interface:
         raise PtekitError("AOTInductor's wrapper does not hold its interface.cpp, as torch 2.15's does")
     declarations = "".join(f'extern "C" const unsigned {each.shared_bytes_symbol};\n' for each in kernels)
-    flags = [f"-I{_precompiled_headers().name}"] if next(_compiles) >= _COMPILES_BEFORE_PRECOMPILING else []
+    flags = [f"-I{_precompiled_headers().path}"] if next(_compiles) >= _COMPILES_BEFORE_PRECOMPILING else []
     return _compile(declarations + before + after, *flags)
 
 
@@ -43,8 +43,8 @@ def link(objects: Mapping[str, bytes], images: Mapping[str, bytes], manifest: Ma
     lines = ['.section .note.GNU-stack, "", @progbits', ".section .rodata"]
     lines += [line for symbol in data for line in _embedding(symbol)]
     files = {**objects, **data, "data.s": "\n".join([*lines, ""]).encode()}
-    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
-        folder, compiler = Path(scratch), host_compiler()
+    with ScratchFolder() as folder:
+        compiler = host_compiler()
         for name, content in files.items():
             (folder / name).write_bytes(content)
         # An empty stand-in is enough to make the library ask for the driver when it is loaded.
@@ -78,8 +78,8 @@ def _interface() -> str:
 
 
 def _compile(source: str, *own_flags: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
-        Path(scratch, "model.cpp").write_text(source)
+    with ScratchFolder() as scratch:
+        (scratch / "model.cpp").write_text(source)
         run(
             host_compiler(),
             *own_flags,
@@ -88,22 +88,22 @@ def _compile(source: str, *own_flags: str) -> bytes:
             "prelude.h",
             "-c",
             "model.cpp",
-            cwd=Path(scratch),
+            cwd=scratch,
         )
-        return Path(scratch, "model.o").read_bytes()
+        return (scratch / "model.o").read_bytes()
 
 
 @cache
-def _precompiled_headers() -> tempfile.TemporaryDirectory[str]:
+def _precompiled_headers() -> ScratchFolder:
     """They give the same code. At over 100 MB, they last only as long as the process."""
-    folder = tempfile.TemporaryDirectory(prefix="ptekit-")
+    folder = ScratchFolder()
     run(
         host_compiler(),
         *_flags(),
         "-xc++-header",
         _INCLUDE / "prelude.h",
         "-o",
-        Path(folder.name, "prelude.h.gch"),
+        folder.path / "prelude.h.gch",
     )
     return folder
 

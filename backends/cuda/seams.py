@@ -6,11 +6,11 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from importlib.metadata import version
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -22,6 +22,8 @@ from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tiles import MULTIPROCESSORS
 from ptekit.backends.cuda.toolchain import run
 from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.forking import ProcessLock
+from ptekit.exir_ext.scratch import ScratchFolder
 
 # The releases whose source these overrides were read against.
 RELEASES = {"torch": "2.15.", "triton": "3.9."}
@@ -33,7 +35,7 @@ _MEMOIZING = (
     "torch._inductor.runtime.hints",
 )
 # The overrides hold for the whole process.
-_ONE_AT_A_TIME = threading.RLock()
+_ONE_AT_A_TIME = ProcessLock()
 # What ptxas last printed for this thread.
 PTXAS_REPORT: ContextVar[str] = ContextVar("ptxas_report")
 
@@ -46,8 +48,8 @@ def declared_gpu(target: Target, *, tf32: bool, on_kernels: Callable[[Any], None
             raise _moved(f"{package} {version(package)} is installed")
     with _ONE_AT_A_TIME, ExitStack() as stack:
         # Inductor and Triton both write to the environment, and Inductor leaves files behind.
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ptekit-"))
-        stack.enter_context(mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=scratch))
+        scratch = stack.enter_context(ScratchFolder())
+        stack.enter_context(mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(scratch)))
         for name, replacement in (_overrides(target, on_kernels) | _around_ptxas(scratch)).items():
             stack.enter_context(override(name, replacement))
         stack.enter_context(_default_settings(tf32))
@@ -157,7 +159,7 @@ def _accesses(kernel: Any, arguments: dict[str, Any], _: Any) -> Any:
     return TensorAccesses(ReadWrites(reads, writes, OrderedSet()), can_fuse_epilogue=False)
 
 
-def _around_ptxas(scratch: str) -> dict[str, Any]:
+def _around_ptxas(scratch: Path) -> dict[str, Any]:
     """Triton chooses the flags. It would drop the report, and leave ptxas running after an interrupt."""
     module = "triton.backends.nvidia.compiler"
     return {

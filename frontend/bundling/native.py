@@ -2,13 +2,13 @@
 
 import platform
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from ptekit.exir_ext.compilers import host_compiler, run
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.running import NativeParts
+from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.wheel import executorch_file
 from ptekit.frontend.discovery import backend_for
 
@@ -54,8 +54,8 @@ def build_runner(folder: Path) -> None:
     """Its work is in a library, so that a process with a simulated driver can run that too."""
     add_parts(NativeParts([executorch_file("lib/libexecutorch.so")]), "core", folder)
     _build_library(sorted(_RUNNER.glob("*.cpp")), "libcheck.so", folder)
-    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
-        (main := Path(scratch, "main.cpp")).write_text(
+    with ScratchFolder() as scratch:
+        (main := scratch / "main.cpp").write_text(
             'extern "C" int ptekit_check(int, char**);\n'
             "int main(int n, char** words) { return ptekit_check(n, words); }"
         )
@@ -68,13 +68,11 @@ def _build_library(sources: Sequence[Path], name: str, folder: Path) -> Path:
         executorch_file("include"),
         executorch_file("include/executorch/runtime/core/portable_type/c10"),
     )
-    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+    with ScratchFolder() as scratch:
         # As one unit, since reading ExecuTorch's headers takes most of the time.
         for source in sources:
-            shutil.copyfile(source, Path(scratch, source.name))
-        (whole := Path(scratch, "whole.cc")).write_text(
-            "".join(f'#include "{each.name}"\n' for each in sources)
-        )
+            shutil.copyfile(source, scratch / source.name)
+        (whole := scratch / "whole.cc").write_text("".join(f'#include "{each.name}"\n' for each in sources))
         _compile(
             folder,
             *(

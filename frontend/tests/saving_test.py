@@ -13,7 +13,7 @@ import pytest
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.files import write_together
-from ptekit.tests.support.processes import python
+from ptekit.tests.support.processes import open_files_in, python
 
 NAMES = ("m.pte", "m.ptd")
 
@@ -110,6 +110,42 @@ def test_a_terminated_export_leaves_no_weights_behind(tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, env=environment) as process:
         while not (tmp_path / "saving").exists() and process.poll() is None:
             time.sleep(0.1)
-        assert list(scratch.glob("ptekit-*"))
+        # The weights are there, and have no name that even SIGKILL could leave behind.
+        assert [size for size in open_files_in(scratch, process.pid) if size >= 4_000_000]
+        assert not [path for path in scratch.rglob("*") if path.is_file()]
         process.terminate()
     assert (process.returncode, list(scratch.glob("ptekit-*"))) == (128 + signal.SIGTERM, [])
+
+
+KILLED = """
+import os, pathlib, signal, sys
+from ptekit.exir_ext.scratch import ScratchFolder
+from ptekit.frontend.files import write_together
+
+def write_and_die(file):
+    file.write(b"weights")
+    print(len(os.listdir()), len(os.listdir(os.environ["TMPDIR"])), flush=True)
+    os.killpg(0, int(sys.argv[1]))
+
+os.setsid()
+folder = ScratchFolder()
+(folder.path / "kernel.cubin").write_bytes(b"code")
+if not os.fork():
+    own = ScratchFolder()
+    sys.exit()
+os.wait()
+write_together({pathlib.Path("m.pte"): write_and_die})
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_process_leaves_no_folder_and_no_partial_file(old, tmp_path_factory, number):
+    (scratch := tmp_path_factory.mktemp("temporary") / "a b*").mkdir()
+    (others := scratch / "ptekit-of-another-process").mkdir()
+    done = python("-c", KILLED, str(int(number)), cwd=old, TMPDIR=str(scratch))
+    # The forked child's exit has removed its own folder, and not its parent's.
+    assert (done.returncode, done.stdout) == (-number, "3 2\n"), done.stderr
+    deadline = time.monotonic() + 20
+    while len([*old.iterdir(), *scratch.iterdir()]) > 3 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert (contents(old), list(scratch.iterdir())) == (dict.fromkeys(NAMES, b"old"), [others])

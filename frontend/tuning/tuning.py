@@ -1,6 +1,5 @@
 """The three ways to tune: all at once, writing candidates, and reading their times."""
 
-import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.program.runtime import RuntimeProcess
 from ptekit.exir_ext.running import Runtime, Work
+from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.tuning import Problem
 from ptekit.exir_ext.wording import counted
 from ptekit.frontend.discovery import load_backend
@@ -40,9 +40,9 @@ def runtime_to_time(backend: str) -> Runtime:
 
 
 def tune_here(problems: Problems, backend: str, options: Mapping[str, Any], budget: float) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
-        entries = write_candidates(problems, backend, options, Path(scratch))
-        return _race_all(entries, len(problems), backend, Path(scratch), budget)
+    with ScratchFolder() as scratch:
+        entries = write_candidates(problems, backend, options, scratch)
+        return _race_all(entries, len(problems), backend, scratch, budget)
 
 
 def export_candidates(

@@ -1,7 +1,6 @@
 """Runs CUDA programs with no GPU: the real runtime and library, a stand-in driver, Triton's interpreter."""
 
 import ctypes
-import tempfile
 from pathlib import Path
 
 from ptekit.backends.cuda.cache import cached
@@ -14,6 +13,7 @@ from ptekit.backends.cuda.toolchain import (
 )
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.running import Runtime, Work
+from ptekit.exir_ext.scratch import ScratchFolder
 
 
 def find_runtime() -> Runtime:
@@ -53,7 +53,7 @@ def _has_gpu() -> bool:
 
 
 def _build_driver() -> bytes:
-    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
+    with ScratchFolder() as scratch:
         flags = ("-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *cuda_includes())
-        run(host_compiler(), *flags, Path(__file__).with_name("driver.cpp"), "-o", Path(scratch, "driver.so"))
-        return Path(scratch, "driver.so").read_bytes()
+        run(host_compiler(), *flags, Path(__file__).with_name("driver.cpp"), "-o", scratch / "driver.so")
+        return (scratch / "driver.so").read_bytes()
