@@ -116,3 +116,5 @@ class PayloadFacts:
     needs: DeviceNeeds | None = None
     # Those of `data_keys` whose weights the file names.
     weights: Sequence[WeightPart] = ()
+    # Whether it keeps anything from one call for the next. None where the backend cannot tell.
+    has_state: bool | None = None

@@ -9,8 +9,9 @@ from executorch.exir.scalar_type import ScalarType
 from executorch.exir.tensor import get_scalar_type
 
 from ptekit.backends.cuda.library import Manifest
-from ptekit.backends.cuda.options import CudaOptions
+from ptekit.backends.cuda.options import FIRST_GPU, CudaOptions, other_gpu_problem
 from ptekit.backends.cuda.payload import Payload, Variant, Weight
+from ptekit.exir_ext.device.device import target_device
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.payload_facts import TF32, PayloadFacts, WeightPart
 
@@ -29,18 +30,28 @@ def describe(
     libraries = {variant.key: variant for variant in exact if variant.key in named_data}
     details |= {f"registers on sm_{each.sm}": _registers(each, named_data) for each in libraries.values()}
     tf32 = CudaOptions.from_compile_specs(spec for spec in specs if spec.key == "tf32").tf32
+    problems = [
+        f"the library for sm_{each.sm} is not in the file" for each in exact if each.key not in named_data
+    ]
+    if (device := target_device(specs)).index != FIRST_GPU.index:
+        problems.append(other_gpu_problem(device))
+    is_ours = any(Manifest.of(named_data[key]) for key in libraries)
     return PayloadFacts(
         summary=f"for {', '.join(details['targets'])}{', with PTX' * bool(details['PTX'])}",
         details=details,
         data_keys=list(dict.fromkeys([each.key for each in exact] + [each.key for each in payload.weights])),
-        problems=[
-            f"the library for sm_{each.sm} is not in the file" for each in exact if each.key not in named_data
-        ],
+        problems=problems,
         approximations={TF32: 1e-2} if tf32 else {},
         weights=[
             WeightPart(each.name.partition("-")[0], each.key, _dtype_name(each)) for each in payload.weights
         ],
+        has_state=any(map(_is_state, payload.weights)) if is_ours else None,
     )
+
+
+def _is_state(weight: Weight) -> bool:
+    """The key of state has its name after a method's and a slash. No other weight's name has a slash."""
+    return "/" in weight.key
 
 
 def _dtype_name(weight: Weight) -> str:

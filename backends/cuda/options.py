@@ -16,10 +16,20 @@ from ptekit.exir_ext.tuning import Table
 FIRST_GPU = Device.parse("cuda:0")
 
 
+def other_gpu_problem(device: Device) -> str:
+    """The delegate never reads `target_device`, and labels its tensors and streams as device 0's."""
+    return (
+        f"ExecuTorch's CUDA runtime would put the inputs on {device}, but run the kernels on {FIRST_GPU}. "
+        f"Export for {FIRST_GPU}, and start the app with CUDA_VISIBLE_DEVICES={device.index}"
+    )
+
+
 def _gpu(value: Any) -> Device:
     device = Device.parse(value)
     if device.is_host:
-        raise ValueError("expected cuda or cuda:N")
+        raise ValueError("expected cuda or cuda:0")
+    if device != FIRST_GPU:
+        raise ValueError(other_gpu_problem(device))
     return device
 
 
@@ -48,7 +58,7 @@ def _tuning(value: Any) -> Table | None:
 
 @dataclass(frozen=True)
 class CudaOptions(DeviceOptions):
-    target_device: Device = option(FIRST_GPU, _gpu, "the GPU that it runs on: cuda or cuda:N")
+    target_device: Device = option(FIRST_GPU, _gpu, "cuda:0, the only GPU that the runtime uses")
     targets: tuple[Target, ...] = option(
         parse_targets("sm_80"), parse_targets, f"the GPUs to compile for, of {', '.join(map(str, TARGETS))}"
     )

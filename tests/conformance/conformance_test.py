@@ -146,10 +146,19 @@ def test_every_verdict_has_a_reason_and_every_refusal_is_reported(backend):
     assert all(item.reason and item.source for item in refused)
 
 
+def device_index(backend):
+    """A backend whose runtime uses only the first device refuses the others."""
+    try:
+        return backend.options.parse({"target_device": "cuda:1"}).target_device.index
+    except ptekit.PtekitError:
+        return 0
+
+
 @through_each_door
 def test_delegates_tensors_carry_the_target_device(backend, door):
     has_device = "target_device" in {option.name for option in fields(backend.options)}
-    buffer = door(backend, probe(), **({"target_device": " CUDA : 1 "} if has_device else {})).buffer
+    index = device_index(backend) if has_device else 0
+    buffer = door(backend, probe(), **({"target_device": f" CUDA : {index} "} if has_device else {})).buffer
     plan = parse_pte(buffer).program.execution_plan[0]
 
     def devices(indices):
@@ -161,14 +170,14 @@ def test_delegates_tensors_carry_the_target_device(backend, door):
         step.instr_args for step in plan.chains[0].instructions if isinstance(step.instr_args, DelegateCall)
     ]
     assert devices(index for call in calls for index in call.args) == {
-        (DeviceType.CUDA, 1) if has_device else (DeviceType.CPU, 0)
+        (DeviceType.CUDA, index) if has_device else (DeviceType.CPU, 0)
     }
     assert devices([*plan.inputs, *plan.outputs]) == {(DeviceType.CPU, 0)}
     specs = [
         [spec.value for spec in delegate.compile_specs if spec.key == "target_device"]
         for delegate in plan.delegates
     ]
-    assert all(values == [b"cuda:1"] * has_device for values in specs)
+    assert all(values == [f"cuda:{index}".encode()] * has_device for values in specs)
 
 
 def test_unknown_options_are_refused(backend):

@@ -213,7 +213,7 @@ TEST_F(RuntimeTest, ACudaProgramPlansMemoryOnItsGpuAndHasItsWeightsBesideIt) {
   EXPECT_EQ(name_of(meta->output_tensor_meta(0)->device()), "cpu");
   ASSERT_EQ(meta->num_memory_planned_buffers(), 2);
   EXPECT_EQ(name_of(*meta->memory_planned_buffer_device(0)), "cpu");
-  EXPECT_EQ(name_of(*meta->memory_planned_buffer_device(1)), "cuda:1");
+  EXPECT_EQ(name_of(*meta->memory_planned_buffer_device(1)), "cuda:0");
 
   auto loader = executorch::extension::FileDataLoader::from(fixture("Cuda.ptd").c_str());
   ASSERT_EQ(loader.error(), Error::Ok);

@@ -66,7 +66,7 @@ def overrides(is_allocated: Callable[[int, int], bool]) -> dict[str, Any]:
         active = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
         size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         if active.size and not is_allocated(int(active.min()), int(active.max()) + size):
-            raise IndexError("a kernel reached outside the device memory that it was given")
+            raise IndexError("a kernel reached outside the device memory that it was given on its GPU")
         return pointers
 
     # Once and for all: for functions that see the language as `tl`, and for those that see it as `core`.

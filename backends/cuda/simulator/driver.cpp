@@ -59,10 +59,10 @@ void ptekit_configure(Launcher new_launcher, int sm) {
   simulated_sm = sm;
 }
 
-// Whether the bytes from `first` up to `end` lie in one allocation.
+// Whether the bytes from `first` up to `end` lie in one allocation, on the device that runs the kernels.
 bool ptekit_is_allocated(const char* first, const char* end) {
   const auto* entry = find(first);
-  return entry && end <= entry->first + entry->second.size;
+  return entry && entry->second.device == current_device && end <= entry->first + entry->second.size;
 }
 
 // Memory

@@ -14,8 +14,10 @@ from ptekit.backends.cuda.simulator import simulator
 from ptekit.backends.cuda.targets import TARGETS, parse_targets
 from ptekit.backends.cuda.tests.programs import by_standard_flow, check, kernels, libraries, lower, payloads
 from ptekit.backends.cuda.toolchain import cuda_includes, wheel_file
+from ptekit.exir_ext.device import Device
 from ptekit.exir_ext.program.runtime import RuntimeFailure
 from ptekit.tests.support.compare import assert_matches_eager
+from ptekit.tests.support.cuda_simulator import cuda_simulator
 from ptekit.tests.support.devices import Placement
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.real_runtime import RealRuntime
@@ -33,9 +35,7 @@ def test_the_partitioner_adds_a_device_only_if_there_is_none():
     before = copy.deepcopy(given)
     assert specs_of(CudaPartitioner(given)) == {"method_name": b"encode", "target_device": b"cuda:0"}
     assert given == before
-    assert specs_of(CudaPartitioner([CompileSpec("target_device", b"CUDA:1")])) == {
-        "target_device": b"cuda:1"
-    }
+    assert specs_of(CudaPartitioner([CompileSpec("target_device", b" CUDA")])) == {"target_device": b"cuda:0"}
 
 
 def test_options_survive_as_compile_specs():
@@ -51,7 +51,8 @@ def test_options_survive_as_compile_specs():
         ("targets", b"", "sm_75, sm_80"),
         ("triton_kernel_mode", b"auto", "ON or OFF"),
         ("data_name", b"../weights", "file name"),
-        ("target_device", b"cpu", "cuda or cuda:N"),
+        ("target_device", b"cpu", "cuda or cuda:0"),
+        ("target_device", b"cuda:1", "inputs on cuda:1, but run the kernels on cuda:0.*VISIBLE_DEVICES=1"),
         ("platform", b"windows", "unknown option 'platform'.*Valid: data_name"),
     ],
 )
@@ -86,9 +87,9 @@ def test_the_table_of_targets_is_nvidias(tmp_path):
     assert [target.shared_memory_budget >> 10 for target in parse_targets([80, 90])] == [99, 227]
 
 
-@pytest.mark.parametrize("index", [0, 1])
-def test_tensors_are_tagged_with_the_device(index):
-    options, gpu = {"target_device": f"cuda:{index}"}, f"cuda:{index}"
+def test_tensors_are_tagged_with_the_device():
+    gpu = "cuda:0"
+    options = {"target_device": gpu}
     on_device = Placement(ptekit.lower(ADD, (A, B), "cuda", options, io="device").buffer)
     assert on_device.devices(range(len(on_device.plan.values))) == [gpu] * 3
 
@@ -96,6 +97,17 @@ def test_tensors_are_tagged_with_the_device(index):
     by_default.assert_sound()
     assert by_default.devices([*by_default.plan.inputs, *by_default.plan.outputs]) == ["cpu"] * 3
     assert by_default.copies == [("cpu", gpu), ("cpu", gpu), (gpu, "cpu")]
+
+
+def test_a_file_for_another_gpu_fails_as_it_would_there(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        # As other exporters, and earlier releases, write it.
+        patch.setattr("ptekit.backends.cuda.options.FIRST_GPU", Device.parse("cuda:1"))
+        (path,) = ptekit.lower(ADD, (A, B), "cuda", {"target_device": "cuda:1"}).save(tmp_path / "m.pte")
+    (problem,) = ptekit.inspect(path).problems
+    assert "inputs on cuda:1, but run the kernels on cuda:0" in problem
+    with pytest.raises(ptekit.PtekitError, match="outside the device memory that it was given on its GPU"):
+        cuda_simulator(path.read_bytes(), [(A, B)])
 
 
 def images(library, folder):
