@@ -5,9 +5,11 @@ import gc
 import os
 import pickle
 import pkgutil
+import signal
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,10 +19,15 @@ from ptekit.exir_ext.errors import first_line
 from ptekit.exir_ext.program.dlpack import AsBfloat16
 from ptekit.exir_ext.running import Outcome, Request, Runtime
 
+# The `memory_id` of a method's activations. ExecuTorch puts state that methods share in another.
+_ACTIVATIONS = 1
+
 
 def main() -> None:
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    # Ctrl-C reaches the whole process group, also while the parent is doing something else and carries on.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Most objects here come from importing PyTorch, and last.
     gc.set_threshold(200_000)
     defer_exir()
@@ -34,7 +41,7 @@ def main() -> None:
         pickle.dump(message, replies)
         replies.flush()
 
-    loaded: dict[Path, Any] = {}
+    loaded: dict[Path, _Program] = {}
     while requests.peek(1):
         try:
             request: Request = pickle.load(requests)
@@ -53,27 +60,59 @@ def main() -> None:
     os._exit(0)
 
 
+class _Program:
+    """A loaded program, whose methods do not overwrite one another's state.
+
+    The Python binding gives the same planned memory to all of a program's methods that have none on a device.
+    An app's `Module` gives each its own. So where state lies in that memory, the file is loaded for each.
+    """
+
+    def __init__(self, core: Any, request: Request) -> None:
+        self._path = request.program
+        self._load = partial(
+            core.load_program, request.program, data_path=request.data, enable_etdump=request.traces
+        )
+        self.first = self._load()
+        # By the name of each method so far, the loaded file that it is in.
+        self._homes: dict[str, Any] = {}
+
+    def method(self, name: str) -> Any:
+        if name not in self._homes:
+            self._homes[name] = self._load() if self._homes and self._needs_own_memory(name) else self.first
+        return self._homes[name].load_method(name)
+
+    def _needs_own_memory(self, name: str) -> bool:
+        from ptekit.exir_ext.pte.files import PteFile
+        from ptekit.exir_ext.pte.state import host_state
+
+        plans = {plan.name: plan for plan in PteFile.open(self._path).program.execution_plan}
+        if any(buffer.device_type for buffer in plans[name].non_const_buffer_device or ()):
+            return False
+        state = (tensor for plan in plans.values() for tensor in host_state(plan))
+        return any(tensor.allocation_info.memory_id == _ACTIVATIONS for tensor in state)
+
+
 def _serve(
-    request: Request, runtimes: list[Runtime], loaded: dict[Path, Any], send: Callable[[int], None]
+    request: Request, runtimes: list[Runtime], loaded: dict[Path, _Program], send: Callable[[int], None]
 ) -> list[Outcome]:
     program = loaded.get(request.program)
-    core = program or _prepared_core(runtimes, request.program)
-    start, outcomes = time.perf_counter(), []
-    program = program or core.load_program(
-        request.program, data_path=request.data, enable_etdump=request.traces
-    )
-    for number, (name, inputs) in enumerate(request.calls, start=1):
-        send(number)
-        method, loading = program.load_method(name), time.perf_counter() - start
-        outputs, seconds = _call(
-            method, inputs, [pkgutil.resolve_name(each.wait) for each in runtimes if each.wait]
-        )
-        outcomes.append(Outcome(outputs if request.returns_outputs else [], seconds, loading))
-        start = time.perf_counter()
-    if request.etdump:
-        program.write_etdump_result_to_file(str(request.etdump), None)
+    core = None if program else _prepared_core(runtimes, request.program)
+    waits = [pkgutil.resolve_name(each.wait) for each in runtimes if each.wait]
+    start = time.perf_counter()
+    program = program or _Program(core, request)
+    # Before the calls, since it outlasts one that is rejected.
     if request.stays:
         loaded[request.program] = program
+    outcomes = []
+    for number, (name, inputs) in enumerate(request.calls, start=1):
+        send(number)
+        method = program.method(name)
+        load_seconds = time.perf_counter() - start
+        outputs, seconds = _call(method, inputs, waits)
+        outcomes.append(Outcome(outputs if request.returns_outputs else [], seconds, load_seconds))
+        start = time.perf_counter()
+    if request.etdump:
+        program.first.write_etdump_result_to_file(str(request.etdump), None)
     return outcomes
 
 

@@ -1,5 +1,6 @@
 """A program, and its data file, mapped into memory: only the parts that are looked at are read."""
 
+import hashlib
 import mmap
 import os
 import struct
@@ -26,6 +27,7 @@ class PteFile:
 
     def __init__(self, data: bytes | memoryview) -> None:
         whole = Flatbuffer(data)
+        self._data = data
         self.size = len(data)
         magic, end, base = _PROGRAM_HEADER.unpack(whole.bytes(0, _PROGRAM_HEADER.size))
         # A program with nothing in its segments has no such header.
@@ -50,6 +52,10 @@ class PteFile:
     def open(cls, path: str | os.PathLike[str]) -> "PteFile":
         with _mapped(Path(path), b"ET", "an ExecuTorch program") as data:
             return cls(data)
+
+    def sha256(self) -> str:
+        """Of the whole file, which it reads."""
+        return hashlib.sha256(self._data).hexdigest()
 
     def payload(self, delegate: schema.BackendDelegate) -> memoryview:
         if delegate.processed is None:

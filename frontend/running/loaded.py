@@ -2,47 +2,72 @@
 
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.forking import ProcessLock, is_forked_child
+from ptekit.exir_ext.program.runtime import CallRejected, RuntimeFailure
 from ptekit.exir_ext.pte.files import PteFile
-from ptekit.frontend.inspection import inspect
-from ptekit.frontend.inspection.findings import Method
+from ptekit.exir_ext.pte.state import host_state
+from ptekit.frontend.discovery import backend_for
+from ptekit.frontend.inspection.findings import Delegate, Method
 from ptekit.frontend.interface.images import labels_in
 from ptekit.frontend.interface.signature import Signature
+from ptekit.frontend.running.positions import Positions
+from ptekit.frontend.running.snapshot import Snapshot
 from ptekit.frontend.tasks.record import TaskRecord
 from ptekit.frontend.verification.runner import Loaded, Runner
-from ptekit.frontend.verification.subjects import data_file
 
 
 class Program:
-    """It keeps its state between calls. The runtime is in a child process, so a crash there is an error."""
+    """It keeps its state between calls. The runtime is in a child process, so a crash there is an error.
+
+    It runs a private copy of the file, and threads that call it take turns.
+    """
 
     def __init__(self, path: str | os.PathLike[str], data: str | os.PathLike[str] | None = None) -> None:
-        self.path, self.file, self.inspection = Path(path).absolute(), PteFile.open(path), inspect(path)
-        self.data = data_file(self.inspection, data)
-        self.data = self.data and self.data.absolute()
-        self._methods = {method.name: method for method in self.inspection.methods}
-        self._task = TaskRecord.stored_in(self.file)
         resources = ExitStack()
-        delegates = [delegate.id for method in self._methods.values() for delegate in method.delegates]
-        self.runner = resources.enter_context(Runner(delegates))
         self._close = weakref.finalize(self, resources.close)
+        self.snapshot = Snapshot(path, data)
+        resources.callback(self.snapshot.close)
+        self.path = Path(path).absolute()
+        self.data = self.snapshot.original_data and self.snapshot.original_data.absolute()
+        self.inspection = self.snapshot.inspection
+        self._file: PteFile | None = PteFile.open(self.snapshot.program)
+        self._labels = labels_in(self.file)
+
+        methods = self.inspection.methods
+        task = TaskRecord.stored_in(self.file)
+        self._positions = {method.name: Positions(task, method) for method in methods}
+        self._stateful_methods = _stateful_methods(self.file, methods)
+        delegates = [delegate.id for method in methods for delegate in method.delegates]
+        self.runner = resources.enter_context(Runner(delegates, descriptors=self.snapshot.descriptors))
+
         self._loaded: Loaded | None = None
+        # Whether a call may have changed state, other than a decoder's, which its positions account for.
+        self._has_changed_state = False
+        self._lock = ProcessLock(after_fork=self._after_fork)
+
+    @property
+    def file(self) -> PteFile:
+        if self._file is None:
+            raise self._closed()
+        return self._file
 
     @property
     def methods(self) -> list[str]:
-        return list(self._methods)
+        return [method.name for method in self.inspection.methods]
 
     @property
     def labels(self) -> list[str]:
         """The names of the classes, if the file has them."""
-        return labels_in(self.file)
+        return list(self._labels)
 
     @property
     def runs_on(self) -> str:
@@ -66,25 +91,28 @@ class Program:
 
     def call_flat(self, method: Method, signature: Signature, leaves: Sequence[Any]) -> list[Any]:
         """From the leaves of the arguments to those of the result."""
-        if not self._close.alive:
-            raise UsageError(f"{self.path} is closed: load it again")
-        inputs = signature.checked(leaves, method)
-        self._check_position(method, inputs)
-        self._loaded = self._loaded or self.runner.keep(self.path, self.data)
-        outputs = self._loaded(method.name, inputs)
-        # A program returns the inputs that it writes to, ahead of its results.
-        count = len(outputs) - len(signature.result.paths(""))
-        for at, changed in zip(signature.changed, outputs[:count], strict=False):
-            with torch.no_grad():
-                torch.as_tensor(leaves[at]).copy_(changed)
-        return outputs[count:]
+        with self._lock, _on_one_thread() if is_forked_child() else nullcontext():
+            if not self._close.alive:
+                raise self._closed()
+            outputs = self._run(method, signature.checked(leaves, method))
+            # A program returns the inputs that it writes to, ahead of its results.
+            count = len(outputs) - len(signature.result.paths(""))
+            for at, changed in zip(signature.changed, outputs[:count], strict=False):
+                _write_back(leaves[at], changed)
+            return outputs[count:]
 
     def reset(self) -> None:
         """Puts the state back as the file has it. That also revives a program whose runtime has crashed."""
-        self._loaded = None
+        with self._lock:
+            self._unload()
+            self._has_changed_state = False
 
     def close(self) -> None:
-        self._close()
+        """It waits for a call that another thread is making."""
+        with self._lock:
+            self._unload()
+            self._file = None
+            self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -92,20 +120,71 @@ class Program:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_position(self, method: Method, inputs: Sequence[Any]) -> None:
-        """The runtime would give wrong numbers."""
-        has_cache = self._task and method.name == (
-            "forward" if self._task.task == "text-generation" else "decoder"
-        )
-        if (
-            self._task
-            and has_cache
-            and not 0 <= (at := int(inputs[1])) <= self._task.context - inputs[0].shape[1]
-        ):
+    def _run(self, method: Method, inputs: Sequence[Any]) -> list[Any]:
+        if self._loaded is None and self._has_changed_state:
             raise UsageError(
-                f"{inputs[0].shape[1]} tokens at position {at} "
-                f"are outside the context of {self._task.context}"
+                f"the state of {self.path} stayed with the process that this one was forked from: "
+                "call reset() to start from the file's"
             )
+        positions = self._positions[method.name]
+        with positions.advancing(inputs):
+            if self._loaded is None:
+                self._loaded = self.runner.keep(self.snapshot.program, self.snapshot.data)
+            if method.name in self._stateful_methods and not positions.is_decoder:
+                self._has_changed_state = True
+            try:
+                return self._loaded(method.name, inputs)
+            except RuntimeFailure as failure:
+                problems = self.inspection.delegate_problems
+                if isinstance(failure, CallRejected) or not problems:
+                    raise
+                raise RuntimeFailure(f"{failure}\nThe likely cause is in {problems[0]}") from failure
+
+    def _unload(self) -> None:
+        self._loaded = None
+        for positions in self._positions.values():
+            positions.clear()
+
+    def _after_fork(self) -> None:
+        """The runtime's process is the parent's. An interpreter is copied, and is whole between calls."""
+        if not self.runner.interprets or self._lock.was_abandoned:
+            self._unload()
+
+    def _closed(self) -> UsageError:
+        return UsageError(f"{self.path} is closed: load it again")
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """OpenMP's threads do not survive a fork, and PyTorch would wait for them for ever, even to copy."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(count)
+
+
+def _stateful_methods(file: PteFile, methods: Sequence[Method]) -> set[str]:
+    """The names of those whose results may depend on earlier calls."""
+    on_host = {plan.name for plan in file.program.execution_plan if host_state(plan)}
+    return on_host | {method.name for method in methods if any(map(_may_hold_state, method.delegates))}
+
+
+def _may_hold_state(delegate: Delegate) -> bool:
+    if delegate.facts and delegate.facts.has_state is not None:
+        return delegate.facts.has_state
+    backend = backend_for(delegate.id)
+    return backend is None or backend.holds_state
+
+
+def _write_back(given: torch.Tensor | np.ndarray, changed: torch.Tensor) -> None:
+    if isinstance(given, np.ndarray):
+        # It may have any byte order and any strides, which a tensor may not.
+        np.copyto(given, changed.numpy())
+    else:
+        with torch.no_grad():
+            given.copy_(changed)
 
 
 def load(path: str | os.PathLike[str], *, data: str | os.PathLike[str] | None = None) -> Program:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
-from ptekit.exir_ext.program.runtime import RuntimeFailure, RuntimeProcess
+from ptekit.exir_ext.program.runtime import CallRejected, RuntimeFailure, RuntimeProcess
 from ptekit.exir_ext.program.simulator import SimulatedMethod
 from ptekit.exir_ext.pte.files import PteFile, read_data_file
 from ptekit.exir_ext.running import Work
@@ -18,7 +18,10 @@ Loaded = Callable[[str, Sequence[Any]], list[Any]]
 
 
 class Runner:
-    def __init__(self, delegate_ids: Sequence[str], target: str | None = None) -> None:
+    def __init__(
+        self, delegate_ids: Sequence[str], target: str | None = None, *, descriptors: Sequence[int] = ()
+    ) -> None:
+        """`descriptors` are those of the files with no name that it may be asked to run."""
         backends = {name: backend_for(name) for name in delegate_ids}
         runtimes = {
             name: backend.targets.runtime_as(target) if target and backend.targets else backend.find_runtime()
@@ -42,11 +45,16 @@ class Runner:
             )
         else:
             found = list(filter(None, runtimes.values()))
-            self._process = RuntimeProcess(found)
+            self._process = RuntimeProcess(found, descriptors)
             self._estimates = [runtime.seconds_for for runtime in found if runtime.seconds_for]
             self.description = (
                 " and ".join(runtime.description for runtime in found) or "ExecuTorch's runtime"
             )
+
+    @property
+    def interprets(self) -> bool:
+        """Whether programs run in this process, and not in the runtime's."""
+        return self._process is None
 
     @property
     def is_simulated(self) -> bool:
@@ -89,16 +97,17 @@ class Runner:
         return self._process.keep(program, data) if self._process else self._interpreted(program, data)
 
     def _interpreted(self, program: Path, data: Path | None) -> Loaded:
+        file = PteFile.open(program)
+        weights = read_data_file(data) if data else None
+
         @cache
         def loaded(method: str) -> SimulatedMethod:
-            return SimulatedMethod(
-                PteFile.open(program), self._interpreters, method, read_data_file(data) if data else None
-            )
+            return SimulatedMethod(file, self._interpreters, method, weights)
 
         def call(method: str, inputs: Sequence[Any]) -> list[Any]:
             try:
                 return loaded(method)(*inputs)
-            except UsageError:
+            except (CallRejected, UsageError):
                 raise
             except Exception as error:
                 cause = error if isinstance(error, PtekitError) else first_line(error)
