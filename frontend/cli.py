@@ -4,6 +4,9 @@ import atexit
 import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import takewhile
 
 import click
 
@@ -15,12 +18,41 @@ from ptekit.frontend.commands.export import explain, export
 from ptekit.frontend.commands.inspect import inspect
 from ptekit.frontend.commands.kernels import kernels
 from ptekit.frontend.commands.profile import profile
+from ptekit.frontend.commands.result import print_json_error
 from ptekit.frontend.commands.run import run
 from ptekit.frontend.commands.tune import tune
 from ptekit.frontend.commands.verify import verify
+from ptekit.frontend.terminal import reserving_stdout
+
+_WANTS_JSON = "ptekit.wants_json"
+
+
+class _Commands(click.Group):
+    """Click's own errors come before any command has read its --json, so they are printed as JSON here."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # After `--`, all are names of files.
+        ctx.meta[_WANTS_JSON] = "--json" in takewhile(lambda word: word != "--", args)
+        with _errors_as_json(ctx):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> object:
+        with _errors_as_json(ctx):
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _errors_as_json(context: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except click.ClickException as error:
+        if context.meta[_WANTS_JSON]:
+            print_json_error(error.format_message())
+        raise
 
 
 @click.group(
+    cls=_Commands,
     commands=[export, explain, inspect, verify, run, profile, tune, bundle, kernels, backends, new_backend],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -39,7 +71,8 @@ def main() -> None:
     # Registered first, so that it runs after the others, which remove temporary files.
     atexit.register(_leave_if_interrupted, statuses := list[object]())
     try:
-        commands(prog_name="ptekit")
+        with reserving_stdout():
+            commands(prog_name="ptekit")
     except SystemExit as leaving:
         statuses.append(leaving.code)
         raise

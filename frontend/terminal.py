@@ -1,14 +1,38 @@
 """What a command shows while it works: progress on a terminal, and nothing from the libraries beneath."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 
 from rich.console import Console
 from rich.text import Text
 
 from ptekit.exir_ext.channels import announce, forewarn, stream
+
+
+@contextmanager
+def reserving_stdout() -> Iterator[None]:
+    """Only `sys.stdout`, and only during the block, reaches the process's standard output.
+
+    What native code, child processes and exit handlers write there goes to standard error, for good.
+    """
+    if not (sys.stdout and sys.stderr):
+        # The process was started with one of them closed.
+        yield
+        return
+    reserved = os.fdopen(
+        os.dup(sys.stdout.fileno()), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors
+    )
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    try:
+        with redirect_stdout(reserved):
+            yield
+    finally:
+        # Its reader may have gone.
+        with suppress(BrokenPipeError):
+            reserved.close()
 
 
 @contextmanager

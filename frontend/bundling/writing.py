@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.running import NativeParts
+from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.frontend.bundling import native
 from ptekit.frontend.bundling.trials import Trial
 from ptekit.frontend.files import require_free
@@ -30,9 +30,9 @@ def write_bundle(trials: Sequence[Trial], folder: Path) -> int:
         folder.resolve().parent.mkdir(parents=True, exist_ok=True)
         with (
             cleaning_up_first(),
-            tempfile.TemporaryDirectory(prefix=".ptekit-", dir=folder.resolve().parent) as scratch,
+            ScratchFolder(folder.resolve().parent) as scratch,
         ):
-            _fill(draft := Path(scratch, "bundle"), trials, parts, files)
+            _fill(draft := scratch / "bundle", trials, parts, files)
             size = sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
             # The folder itself stays, since it may be the working directory.
             folder.mkdir(exist_ok=True)
@@ -51,8 +51,10 @@ def _needs_cpu_parts(trial: Trial) -> bool:
 def _by_name(trials: Sequence[Trial]) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for path in filter(None, (path for each in trials for path in (each.program, each.data, each.samples))):
-        if not files.setdefault(path.name, path).samefile(path):
-            raise UsageError(f"{files[path.name]} and {path} have one name: rename one, or make two bundles")
+        if not files.setdefault(_as_text(path.name), path).samefile(path):
+            raise UsageError(
+                f"{files[_as_text(path.name)]} and {path} have one name: rename one, or make two bundles"
+            )
     return files
 
 
@@ -81,6 +83,11 @@ def _fill(
     (folder / "plan.txt").write_bytes(os.fsencode("\n".join([*lines, ""])))
 
 
+def _as_text(name: str) -> str:
+    """A file's name need not be UTF-8, but the runner puts it into JSON, which must be."""
+    return os.fsdecode(os.fsencode(name).decode(errors="backslashreplace").encode())
+
+
 def _quoted(text: str) -> str:
     """As `std::quoted` reads it."""
-    return '"{}"'.format(text.replace("\\", "\\\\").replace('"', '\\"'))
+    return '"{}"'.format(_as_text(text).replace("\\", "\\\\").replace('"', '\\"'))

@@ -1,6 +1,5 @@
 """How a command ends: its result on standard output, an error on standard error, and an exit status."""
 
-import json
 import signal
 import sys
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 import click
 
 from ptekit.exir_ext.errors import PtekitError, first_line
+from ptekit.frontend.json_text import json_text
 from ptekit.frontend.signals import Stopped, stopping_by_exception
 from ptekit.frontend.terminal import printable, working
 
@@ -34,13 +34,15 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
         try:
             with stopping_by_exception(), working(debug=debug, streams=not as_json):
                 result = command(**arguments)
-        except (Exception, KeyboardInterrupt) as error:
-            if debug:
-                raise
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
             result = Result({}, "", _explained(error))
+            if debug:
+                if as_json:
+                    print_json_error(str(result.failure))
+                raise
         if as_json:
             data = {**result.data, "error": str(result.failure)} if result.failure else result.data
-            click.echo(json.dumps(data, indent=2, default=str))
+            click.echo(json_text(data))
         elif result.text:
             click.echo(printable(result.text))
         if result.failure:
@@ -48,6 +50,11 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
             sys.exit(result.failure.exit_status)
 
     return run
+
+
+def print_json_error(message: str) -> None:
+    """What --json gives for a command that has no result."""
+    click.echo(json_text({"error": message}))
 
 
 class _Interrupted(PtekitError):
@@ -66,4 +73,6 @@ def _explained(error: BaseException) -> PtekitError:
         cause = cause.__cause__ or cause.__context__
     if isinstance(error, PtekitError):
         return error
+    if isinstance(error, SystemExit):
+        return PtekitError(f"the model's code called sys.exit({error.code!r})")
     return PtekitError(f"ptekit did not expect this: {first_line(error)}. Add --debug for the traceback.")

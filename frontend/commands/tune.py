@@ -1,4 +1,3 @@
-import json
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -19,6 +18,7 @@ from ptekit.frontend.commands.flags import (
 from ptekit.frontend.commands.result import Result, prints_result
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.files import check_outputs, require_free, write_atomically
+from ptekit.frontend.json_text import json_text
 
 
 @click.command(epilog=MODEL_HELP)
@@ -79,7 +79,7 @@ def tune(
             )
         outcome = tuning.tune_here(problems, backend, settings, budget)
     assert output
-    write_atomically(output, json.dumps(outcome.as_dict(), indent=1).encode())
+    write_atomically(output, json_text(outcome.as_dict(), indent=1).encode())
     return Result(outcome.as_dict(), f"{outcome.text()}\nwrote {output}")
 
 

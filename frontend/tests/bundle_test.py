@@ -16,7 +16,9 @@ from ptekit.tests.support.runners import needs_vulkan_runtime
 
 DEMO = Function(lambda a, b: ((a @ b).sin().relu(), (a > b).long()))
 A, B = randn(4, 4), randn(4, 4, seed=1)
-ODD_NAME = 'a "b\\ é $(c).pte'
+# It has a byte that is no UTF-8, which a bundle spells out.
+ODD_FILE = 'a "b\\ é $(c)\udcff.pte'
+ODD_NAME = 'a "b\\ é $(c)\\xff.pte'
 
 
 def save(folder, name, model, *calls, dynamic=None, **settings):
@@ -40,7 +42,7 @@ def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
     layer, rows = seeded(nn.Linear(40, 24)), [(randn(count, 40),) for count in (8, 1)]
     programs = (
-        save(folder, ODD_NAME, DEMO, (A, B), (B, A), backend="demo"),
+        save(folder, ODD_FILE, DEMO, (A, B), (B, A), backend="demo"),
         save(folder, "demo.pte", DEMO, (A, B), backend="demo"),
         save(folder, "cpu.pte", layer, rows[0], backend="xnnpack"),
         save(folder, "cuda.pte", layer, *rows, dynamic=[{0: 8}], backend="cuda"),
@@ -69,7 +71,8 @@ def test_it_checks_and_times_with_nothing_but_its_own_folder(bundle):
         text=True,
     ).stdout
     assert str(bundle) in needed and "site-packages" not in needed and "not found" not in needed
-    assert check(bundle, "--runs", "many").returncode == 2
+    refused = check(bundle, "--runs", "many", "--json")
+    assert refused.returncode == 2 and "--runs with a number" in json.loads(refused.stdout)["error"]
 
 
 @pytest.mark.parametrize(

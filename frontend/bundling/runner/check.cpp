@@ -76,26 +76,38 @@ bool enter_own_folder() {
   return chdir((library.substr(0, library.rfind('/')) + "/..").c_str()) == 0;
 }
 
+// The message has nothing that JSON would escape.
+int cannot_start(const char* message, bool wants_json) {
+  std::cerr << "error: " << message << std::endl;
+  if (wants_json) {
+    std::cout << "{\"error\": \"" << message << "\"}" << std::endl;
+  }
+  return 2;
+}
+
 }  // namespace
 
 extern "C" int ptekit_check(int count, char** words) {
-  bool wants_json = false;
+  const bool wants_json = std::find(words + 1, words + count, std::string("--json")) != words + count;
   int runs = 50;
   for (int at = 1; at < count; ++at) {
     const std::string word = words[at];
     char rest;
     if (word == "--json") {
-      wants_json = true;
-    } else if (word != "--runs" || ++at == count || std::sscanf(words[at], "%6d%c", &runs, &rest) != 1 || runs < 0) {
-      const bool is_asked = word == "--help" || word == "-h";
-      (is_asked ? std::cout : std::cerr) << kUsage << std::flush;
-      return is_asked ? 0 : 2;
+      continue;
+    }
+    if (word == "--help" || word == "-h") {
+      std::cout << kUsage << std::flush;
+      return 0;
+    }
+    if (word != "--runs" || ++at == count || std::sscanf(words[at], "%6d%c", &runs, &rest) != 1 || runs < 0) {
+      std::cerr << kUsage;
+      return cannot_start("the only options are --json, and --runs with a number", wants_json);
     }
   }
   const auto trials = enter_own_folder() ? read_plan() : std::vector<Trial>();
   if (trials.empty()) {
-    std::cerr << "error: the bundle's plan.txt is missing or damaged\n";
-    return 2;
+    return cannot_start("the bundle's plan.txt is missing or damaged", wants_json);
   }
   std::ostream& text = wants_json ? std::cerr : std::cout;
   std::vector<Finding> findings;
