@@ -1,9 +1,11 @@
 """The result of `ptekit.lower`."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
@@ -42,6 +44,12 @@ class Lowered:
     def delegate_map(self) -> dict[str, Any]:
         """Per method and delegate call, from the backend's own identifiers to debug handles."""
         return self._program.delegate_map
+
+    def sha256(self) -> str:
+        """That of the `.pte` file. Unlike `buffer`, it does not put the whole file into memory."""
+        digest = hashlib.sha256()
+        self._program.write_to_file(SimpleNamespace(write=digest.update))
+        return digest.hexdigest()
 
     def save(self, path: str | os.PathLike[str], *, beside: Mapping[Path, bytes] | None = None) -> list[Path]:
         """Writes `m.pte`, `m.ptd` if weights are outside it, a task's tokenizer, and any files `beside`.

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,33 @@ from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.exir_ext.executorch_internals import tensor_file, tensors_in
+from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.files import write_atomically
 
-# In samples from quantized weights, the bytes of their digest.
-_QUANTIZATION = "quantization"
+
+@dataclass(frozen=True)
+class Origin:
+    """What a samples file records of its export. Each is a SHA-256, stored as bytes under its own name."""
+
+    # Of the `.pte`, which names the weights of its `.ptd` by their contents.
+    program: str = ""
+    # Of the quantized weights that gave the outputs.
+    quantization: str = ""
 
 
-def save_samples(path: str | os.PathLike[str], calls: Mapping[str, Sequence[tuple[Any, Any]]]) -> Path:
+def save_samples(
+    path: str | os.PathLike[str],
+    calls: Mapping[str, Sequence[tuple[Any, Any]]],
+    *,
+    program: str | os.PathLike[str] | None = None,
+) -> Path:
     """Writes a `.ptd`, for ExecuTorch's `FlatTensorDataMap`. `calls` has (inputs, outputs) pairs by method.
 
     The keys are `METHOD/CALL/input/POSITION` and `METHOD/CALL/output/POSITION`, counted from 0.
+    With the `.pte` that they are for as `program`, ptekit notices when they are used with another.
     """
-    write_atomically(Path(path), samples_file(calls))
+    origin = Origin() if program is None else Origin(PteFile.open(program).sha256())
+    write_atomically(Path(path), samples_file(calls, origin))
     return Path(path)
 
 
@@ -37,10 +53,10 @@ def read_samples(path: Path) -> dict[str, list[tuple[list[torch.Tensor], list[to
     return {method: list(pairs.values()) for method, pairs in calls.items()}
 
 
-def quantization_of(path: Path) -> str:
-    """The digest of the quantized weights that gave the outputs, if any did."""
-    digest = _tensors(path).get(_QUANTIZATION)
-    return "" if digest is None else bytes(digest.flatten().byte().tolist()).hex()
+def origin_of(path: Path) -> Origin:
+    tensors = _tensors(path)
+    stored = (each.name for each in fields(Origin) if each.name in tensors)
+    return Origin(**{name: bytes(tensors[name].flatten().byte().tolist()).hex() for name in stored})
 
 
 def _tensors(path: Path) -> dict[str, torch.Tensor]:
@@ -50,9 +66,12 @@ def _tensors(path: Path) -> dict[str, torch.Tensor]:
         raise UsageError(f"cannot read {path} as a samples file: {first_line(error)}") from error
 
 
-def samples_file(calls: Mapping[str, Sequence[tuple[Any, Any]]], quantization: str = "") -> bytes:
-    digest = torch.tensor([*bytes.fromhex(quantization)], dtype=torch.uint8)
-    tensors = {_QUANTIZATION: digest} if quantization else {}
+def samples_file(calls: Mapping[str, Sequence[tuple[Any, Any]]], origin: Origin) -> bytes:
+    tensors = {
+        name: torch.tensor([*bytes.fromhex(digest)], dtype=torch.uint8)
+        for name, digest in asdict(origin).items()
+        if digest
+    }
     for method, pairs in calls.items():
         for number, pair in enumerate(pairs):
             for role, values in zip(("input", "output"), pair, strict=True):

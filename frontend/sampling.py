@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from ptekit.frontend.lowered import Lowered
 from ptekit.frontend.models import Model
-from ptekit.frontend.samples import samples_file
+from ptekit.frontend.samples import Origin, samples_file
 from ptekit.frontend.shrinking import record_quantized
 from ptekit.frontend.tasks.prepared import Prepared
 from ptekit.frontend.tasks.table import record_prepared
@@ -26,14 +27,14 @@ class Sampler:
         with record_prepared.listening(self._prepared.append), record_quantized.listening(self._keep):
             yield
 
-    def samples_file(self) -> bytes:
+    def samples_file(self, lowered: Lowered) -> bytes:
         calls = self._calls()
         for name, module in self._quantized.items():
             with state_restored(module):
                 calls[name] = [
                     (inputs, copied(run_eagerly(module, *copied(inputs)))) for inputs, _ in calls[name]
                 ]
-        return samples_file(calls, self._digest)
+        return samples_file(calls, Origin(lowered.sha256(), self._digest))
 
     def _calls(self) -> dict[str, list[tuple[Inputs, Any]]]:
         if not self._prepared:

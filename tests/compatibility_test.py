@@ -4,6 +4,7 @@ Each folder of `released/` is named after a commit. Its files are that commit's 
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 import ptekit
 from ptekit.exir_ext.pte.files import read_data_file
 from ptekit.tests.released import interface, models
+from ptekit.tests.support.commands import result_of
 
 RELEASES = sorted(path.parent for path in Path(__file__).with_name("released").glob("*/interface.json"))
 PROGRAMS = [path for release in RELEASES for path in sorted(release.glob("*.pte"))]
@@ -42,6 +44,23 @@ def test_stored_samples_hold_eagers_call(release):
         torch.testing.assert_close(
             torch.frombuffer(bytearray(samples[key]), dtype=x.dtype), expected.flatten()
         )
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_stored_samples_run_with_no_warning(release):
+    result = result_of("run", release / "image-vulkan.pte", release / "image.samples.ptd")
+    assert result["warnings"] == [] and result["calls"][0]["outputs"][0]["error"] < 1e-2
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_stored_program_keeps_its_weights_once_it_is_loaded(release, tmp_path):
+    for name in ("counter-cuda.pte", "counter-cuda.ptd"):
+        shutil.copyfile(release / name, tmp_path / name)
+    model, inputs = models.counter()
+    with ptekit.load(tmp_path / "counter-cuda.pte") as program:
+        program.data.write_bytes(bytes(program.data.stat().st_size))
+        torch.testing.assert_close(program(*inputs), model(*inputs))
+        assert program.inspection.method().delegates[0].facts.has_state
 
 
 def accepts_old_calls(old, new):

@@ -29,8 +29,10 @@ def bundle(files: Sequence[Path], output: Path, rtol: float | None) -> Result:
     require_free(output)
     trials = [trial for path in files for trial in trials_of(path, rtol)]
     size, names = write_bundle(trials, output), list(dict.fromkeys(trial.name for trial in trials))
-    return Result(
-        {"folder": output, "bytes": size, "checks": names},
-        f"wrote {output}: {counted(len(names), 'check')}, {size / 1e6:.1f} MB\n"
+    warnings = list(dict.fromkeys(trial.warning for trial in trials if trial.warning))
+    lines = [
+        f"wrote {output}: {counted(len(names), 'check')}, {size / 1e6:.1f} MB",
+        *(f"warning: {text}" for text in warnings),
         f"copy it to the machine, and run {shlex.quote(str(output / 'check'))}",
-    )
+    ]
+    return Result({"folder": output, "bytes": size, "checks": names, "warnings": warnings}, "\n".join(lines))

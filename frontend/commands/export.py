@@ -94,7 +94,7 @@ def export(
     if report.data_bytes:
         check_outputs([data_path(output), samples], sources)
     announce(f"writing {output}")
-    beside = {samples: sampler.samples_file()} if samples else {}
+    beside = {samples: sampler.samples_file(lowered)} if samples else {}
     files = [str(path) for path in lowered.save(output, beside=beside)]
 
     seconds = time.perf_counter() - start

@@ -39,9 +39,9 @@ def run(
     temperature: float,
     language: str | None,
 ) -> Result:
-    """Runs FILE.pte on images, on .npy files, one for each input, or on a samples file.
+    """Runs FILE.pte on images, on .npy files, one for each input, on a .npz or on a samples file.
 
-    One that was exported with --task chats or embeds with --prompt, or transcribes a WAV file.
+    One that was exported with --task chats or embeds with --prompt, or transcribes a recording.
     """
     check_outputs([output], [program, *inputs, *filter(None, [data])])
 
@@ -52,10 +52,10 @@ def run(
     from ptekit.frontend.tasks.record import TaskRecord
 
     ask = Ask(prompt, None, raw, max_tokens, temperature, language)
-    has_tensors = method or any(path.suffix.lower() in (".npy", ".ptd") for path in inputs)
+    has_tensors = method or any(path.suffix.lower() in (".npy", ".npz", ".ptd") for path in inputs)
     if ask != Ask() or (TaskRecord.stored_in(PteFile.open(program)) and not has_tensors):
         if has_tensors or data or output or inputs[1:]:
-            raise UsageError("a task takes a --prompt or one WAV file, and no --method, --data or --output")
+            raise UsageError("a task takes a --prompt or a recording, and no --method, --data or --output")
         answer = run_task(program, replace(ask, recording=inputs[0] if inputs else None))
         return Result(answer.as_dict(), answer.summary())
     with load(program, data=data) as loaded:

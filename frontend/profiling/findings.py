@@ -151,6 +151,7 @@ class Comparison:
                 f"its output {at} "
                 + (each if isinstance(each, str) else f"is within {each:.0e} of the first's")
             )
+        lines += [f"note: {text}" for each in self.profiles for text in each.notes]
         return "\n".join(lines + ([f"ran on {self.ran_on}"] if self.ran_on else []))
 
     def as_dict(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Runs programs to time them. Two take turns until it is clear which is faster."""
 
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ import torch
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.running import Request
+from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.timing import is_settled, ratio
 from ptekit.frontend.inspection.findings import Method
 from ptekit.frontend.interface.signature import Signature
@@ -38,18 +38,28 @@ class Plan:
 def measure(program: Program, plan: Plan) -> tuple[Profile, bytes | None]:
     """And the ETDump, if it ran."""
     profile = Profile.estimated(program.inspection, plan.method)
-    if not (process := program.runner.timed_process):
-        return replace(profile, notes=[f"nothing was timed: here it would run on {program.runs_on}"]), None
     method = program.inspection.method(plan.method)
-    calls = [(method.name, _inputs(program, method, plan.inputs))] * (1 + plan.runs)
-    with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
-        dump = Path(scratch, "etdump")
-        request = Request(program.path, program.data, calls, traces=True, etdump=dump, returns_outputs=False)
+    process = program.runner.timed_process
+    if not process:
+        notes = [f"nothing was timed: here it would run on {program.runs_on}"]
+        if plan.inputs:
+            notes += _given_inputs(program, method, plan.inputs)[1]
+        return replace(profile, notes=notes), None
+    leaves, notes = _inputs(program, method, plan.inputs)
+    calls = [(method.name, leaves)] * (1 + plan.runs)
+    with ScratchFolder() as scratch:
+        dump = scratch / "etdump"
+        files = program.snapshot
+        request = Request(files.program, files.data, calls, traces=True, etdump=dump, returns_outputs=False)
         first, *rest = process.ask(request)
         profile = profile.with_trace(read_trace(dump, method), program.runs_on)
         times = [each.seconds for each in rest]
         return replace(
-            profile, load_seconds=first.load_seconds, first_seconds=first.seconds, run_seconds=times
+            profile,
+            load_seconds=first.load_seconds,
+            first_seconds=first.seconds,
+            run_seconds=times,
+            notes=[*profile.notes, *notes],
         ), dump.read_bytes()
 
 
@@ -58,20 +68,30 @@ def compare(paths: Sequence[Path], plan: Plan) -> Comparison:
         programs = [stack.enter_context(Program(path)) for path in paths]
         profiles = [Profile.estimated(each.inspection, plan.method) for each in programs]
         methods = [each.inspection.method(plan.method) for each in programs]
-        leaves, outputs = _inputs(programs[0], methods[0], plan.inputs), []
+        leaves, notes = _inputs(programs[0], methods[0], plan.inputs)
+        profiles[0] = replace(profiles[0], notes=notes)
+        outputs = []
         for program, method in zip(programs, methods, strict=True):
             if len(method.inputs) != len(leaves):
                 raise UsageError(
                     f"{paths[0]} and {paths[1]} take different inputs: add --estimate to compare the rest"
                 )
             announce(f"running {program.path}")
-            outputs.append(program.call_flat(method, Signature.stored_in(program.file, method), leaves))
+            # A program may write to its inputs.
+            own = [leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
+            outputs.append(program.call_flat(method, Signature.stored_in(program.file, method), own))
         differences = _differences(*outputs)
         processes = [process for each in programs if (process := each.runner.timed_process)]
         if len(processes) < len(programs):
             return Comparison(profiles, differences, programs[0].runs_on)
         requests = [
-            Request(each.path, each.data, [(method.name, leaves)], stays=True, returns_outputs=False)
+            Request(
+                each.snapshot.program,
+                each.snapshot.data,
+                [(method.name, leaves)],
+                stays=True,
+                returns_outputs=False,
+            )
             for each, method in zip(programs, methods, strict=True)
         ]
         loads = [
@@ -108,11 +128,20 @@ def _differences(first: Sequence[Any], second: Sequence[Any]) -> list[float | st
     return [each.fault or 0.0 if each.error is None else each.error for each in found]
 
 
-def _inputs(program: Program, method: Method, paths: Sequence[Path]) -> list[Any]:
-    """By default of the largest shapes. Integers are zeros, which are valid indices and positions."""
+def _inputs(program: Program, method: Method, paths: Sequence[Path]) -> tuple[list[Any], list[str]]:
+    """The inputs of one call, and what the user should know of them."""
+    return _given_inputs(program, method, paths) if paths else (_random_inputs(program, method), [])
+
+
+def _given_inputs(program: Program, method: Method, paths: Sequence[Path]) -> tuple[list[Any], list[str]]:
+    call = read_calls(paths, program, method)[0]
+    leaves = Signature.stored_in(program.file, method).checked(call.leaves, method)
+    return leaves, [call.warning] if call.warning else []
+
+
+def _random_inputs(program: Program, method: Method) -> list[Any]:
+    """They have the largest shapes. Integers are zeros, which are valid indices and positions."""
     signature = Signature.stored_in(program.file, method)
-    if paths:
-        return signature.checked(read_calls(paths, program.file, method, signature)[0].leaves, method)
     generator, leaves = torch.Generator().manual_seed(0), list[Any]()
     for at, value in enumerate(method.inputs):
         if value.shape is None and signature.constants is None:

@@ -5,15 +5,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ptekit.exir_ext.errors import UsageError, first_line
-from ptekit.exir_ext.pte.files import PteFile
+from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.wording import counted
-from ptekit.frontend.inspection.findings import Method
+from ptekit.frontend.inspection.findings import Method, Value
 from ptekit.frontend.interface.images import Preprocessing
 from ptekit.frontend.interface.signature import Signature
-from ptekit.frontend.samples import read_samples
+from ptekit.frontend.running.arrays import read_array, read_arrays
+from ptekit.frontend.running.loaded import Program
+from ptekit.frontend.sample_checks import another_export_text, is_from_another_export, usual_tolerance
+from ptekit.frontend.samples import origin_of, read_samples
+
+_NO_PREPROCESSING = "the file has no preprocessing, so images are stretched to fit, with pixels from 0 to 1"
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Eager's outputs, from a samples file."""
+
+    samples: Path
+    outputs: list[Any]
+    # How far a program may be from them, over the largest output. None if they are another export's.
+    tolerance: float | None
 
 
 @dataclass(frozen=True)
@@ -21,70 +33,112 @@ class GivenCall:
     # Of its files.
     title: str
     leaves: list[Any]
-    # Eager's outputs, from a samples file.
-    expected: list[Any] | None = None
+    expected: Expected | None = None
     warning: str | None = None
 
 
-def read_calls(paths: Sequence[Path], file: PteFile, method: Method, signature: Signature) -> list[GivenCall]:
-    """A file for each tensor input. More of them make more calls."""
+def read_calls(paths: Sequence[Path], program: Program, method: Method) -> list[GivenCall]:
+    """Samples files, or `.npz` files, or a file for each tensor input. More of them make more calls."""
     for path in paths:
         if not path.is_file():
             raise UsageError(f"there is no file {path}")
-    if any(path.suffix.lower() == ".ptd" for path in paths):
-        return [call for path in paths for call in _from_samples(path, method, signature)]
-    names = signature.input_names
-    places = [at for at, value in enumerate(method.inputs) if value.shape is not None]
-    if len(paths) % len(places) or not paths if places else paths:
-        wanted = ", ".join(
-            f"{names[at]} ({method.inputs[at].type}{method.inputs[at].shape})" for at in places
-        )
+    reader = _Reader(program, method)
+    suffixes = {path.suffix.lower() for path in paths}
+    if ".ptd" in suffixes:
+        return [call for path in paths for call in reader.from_samples(path)]
+    if ".npz" in suffixes:
+        return [reader.from_archive(path) for path in paths]
+    return [reader.from_files(own) for own in reader.divided(paths)]
+
+
+class _Reader:
+    """Makes calls of one method."""
+
+    def __init__(self, program: Program, method: Method) -> None:
+        self._program = program
+        self._method = method
+        self._signature = Signature.stored_in(program.file, method)
+        self._constants = self._signature.constants or {}
+        inputs = zip(self._signature.input_names, method.inputs, strict=True)
+        self._tensors: dict[str, Value] = {name: value for name, value in inputs if value.shape is not None}
+
+    def divided(self, paths: Sequence[Path]) -> list[Sequence[Path]]:
+        """The files of each call."""
+        count = len(self._tensors)
+        if count == 0 and not paths:
+            return [[]]
+        if count and paths and len(paths) % count == 0:
+            return [paths[start : start + count] for start in range(0, len(paths), count)]
+        wanted = ", ".join(f"{name} ({value.type}{value.shape})" for name, value in self._tensors.items())
         raise UsageError(
-            f"{method.name} takes a .npy file or an image for each of: {wanted or 'nothing'}. "
-            f"It was given {counted(len(paths), 'file')}. A samples file will do too"
+            f"{self._method.name} takes a .npy file or an image for each of: {wanted or 'nothing'}. "
+            f"It was given {counted(len(paths), 'file')}. A .npz or a samples file will do too"
         )
-    preprocessing, calls = Preprocessing.stored_in(file), []
-    for start in range(0, len(paths), len(places)) if places else [0]:
-        own, warning = paths[start : start + len(places)], None
-        leaves = [(signature.constants or {}).get(at) for at in range(len(names))]
-        for at, path in zip(places, own, strict=True):
+
+    def from_files(self, paths: Sequence[Path]) -> GivenCall:
+        preprocessing = Preprocessing.stored_in(self._program.file)
+        tensors = []
+        warning = None
+        for path, (name, value) in zip(paths, self._tensors.items(), strict=True):
             if path.suffix.lower() == ".npy":
-                leaves[at] = _array(path)
+                tensors.append(read_array(path, name, value))
                 continue
-            leaves[at] = (preprocessing or Preprocessing()).read(path, method.inputs[at])
-            if not preprocessing and method.inputs[at].type != "uint8":
-                warning = (
-                    "the file has no preprocessing, so images are stretched to fit, with pixels from 0 to 1"
-                )
-        calls.append(GivenCall(", ".join(map(str, own)) or method.name, leaves, warning=warning))
-    return calls
+            tensors.append((preprocessing or Preprocessing()).read(path, value))
+            if not preprocessing and value.type != "uint8":
+                warning = _NO_PREPROCESSING
+        title = ", ".join(map(str, paths)) or self._method.name
+        return GivenCall(title, self._with_constants(tensors), warning=warning)
 
+    def from_archive(self, path: Path) -> GivenCall:
+        return GivenCall(str(path), self._with_constants(read_arrays(path, self._tensors)))
 
-def _array(path: Path) -> Any:
-    try:
-        return np.load(path)
-    except (EOFError, OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path} as an array: {first_line(error)}") from error
-
-
-def _from_samples(path: Path, method: Method, signature: Signature) -> list[GivenCall]:
-    if not (pairs := read_samples(path).get(method.name)):
-        raise UsageError(f"{path} has no samples for {method.name}")
-    calls = []
-    for number, (inputs, outputs) in enumerate(pairs):
-        if len(inputs) != len(method.inputs):
-            raise UsageError(
-                f"{path} has {counted(len(inputs), 'input')}, "
-                f"and {method.name} takes {', '.join(signature.input_names)}"
+    def from_samples(self, path: Path) -> list[GivenCall]:
+        found = self._program.inspection
+        file = self._program.file
+        origin = origin_of(path)
+        is_foreign = is_from_another_export(origin, file)
+        pairs = read_samples(path).get(self._method.name, [])
+        try:
+            if not pairs:
+                raise UsageError(f"it has no samples for {self._method.name}")
+            leaves = [self._as_leaves(inputs) for inputs, _ in pairs]
+        except UsageError as error:
+            cause = (
+                another_export_text(path, found.file) if is_foreign else f"{path} does not fit {found.file}"
             )
-        leaves = [
-            x.item() if value.shape is None and not x.dim() else x
-            for x, value in zip(inputs, method.inputs, strict=True)
+            raise UsageError(f"{cause}: {error}") from error
+
+        if is_foreign:
+            tolerance = None
+            warning = f"{another_export_text(path, found.file)}, so its outputs need not be this one's"
+        else:
+            dtypes = {x.dtype for inputs, outputs in pairs for x in (*inputs, *outputs)}
+            tolerance = usual_tolerance(found, file, dtypes, origin)
+            warning = None
+        return [
+            GivenCall(f"call {number} of {path}", leaves[number], Expected(path, outputs, tolerance), warning)
+            for number, (_, outputs) in enumerate(pairs)
         ]
-        # A samples file holds a float in 32 bits.
-        leaves = [
-            (signature.constants or {}).get(at, x) if isinstance(x, float) else x
-            for at, x in enumerate(leaves)
+
+    def _with_constants(self, tensors: Sequence[Any]) -> list[Any]:
+        """The inputs that are no tensors get the values that they were traced with."""
+        remaining = iter(tensors)
+        return [
+            self._constants.get(at) if value.shape is None else next(remaining)
+            for at, value in enumerate(self._method.inputs)
         ]
-        calls.append(GivenCall(f"call {number} of {path}", leaves, outputs))
-    return calls
+
+    def _as_leaves(self, inputs: Sequence[Any]) -> list[Any]:
+        """A samples file holds a number as a tensor, and a float in 32 bits."""
+        if len(inputs) != len(self._method.inputs):
+            raise UsageError(
+                f"it has {counted(len(inputs), 'input')}, "
+                f"and {self._method.name} takes {', '.join(self._signature.input_names)}"
+            )
+        leaves = list(inputs)
+        for at, value in enumerate(self._method.inputs):
+            if value.shape is None and not inputs[at].dim():
+                number = inputs[at].item()
+                leaves[at] = self._constants.get(at, number) if isinstance(number, float) else number
+        self._signature.checked(leaves, self._method)
+        return leaves

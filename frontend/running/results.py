@@ -11,7 +11,7 @@ import torch
 
 from ptekit.exir_ext.graph.text import type_text
 from ptekit.frontend.interface.signature import Signature
-from ptekit.frontend.running.inputs import GivenCall, read_calls
+from ptekit.frontend.running.inputs import Expected, GivenCall, read_calls
 from ptekit.frontend.running.loaded import Program
 from ptekit.frontend.verification.comparison import Tolerance
 
@@ -69,8 +69,8 @@ class Results:
 def run_on_files(program: Program, name: str | None, paths: Sequence[Path]) -> Results:
     method, results = program.inspection.method(name), Results(program.runs_on)
     signature, labels = Signature.stored_in(program.file, method), program.labels
-    calls, names = read_calls(paths, program.file, method, signature), signature.result.paths("output")
-    results.warnings += dict.fromkeys(call.warning for call in calls if call.warning)
+    calls, names = read_calls(paths, program, method), signature.result.paths("output")
+    warnings = [call.warning for call in calls]
     for call in calls:
         signature.checked(call.leaves, method)
     for number, call in enumerate(calls):
@@ -79,20 +79,35 @@ def run_on_files(program: Program, name: str | None, paths: Sequence[Path]) -> R
             _described(names[at], value, labels, _error(call, at, value)) for at, value in enumerate(values)
         ]
         results.calls.append((call.title, outputs))
+        if call.expected and _is_far(values, call.expected):
+            warnings.append(
+                f"the outputs are not those in {call.expected.samples}: either that is from another export, "
+                f"or {program.inspection.file} is wrong. `ptekit verify` tells which"
+            )
         for at, value in enumerate(values):
             if isinstance(value, torch.Tensor | int | float):
                 tensor = torch.as_tensor(value)
                 key = f"output_{at}" if len(calls) == 1 else f"call_{number}_output_{at}"
                 results.arrays[key] = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    results.warnings += dict.fromkeys(filter(None, warnings))
     return results
 
 
+def _is_far(values: Sequence[Any], expected: Expected) -> bool:
+    """Another export's samples have been pointed out already, and samples may have inputs alone."""
+    if expected.tolerance is None or not expected.outputs:
+        return False
+    return len(values) != len(expected.outputs) or not Tolerance(expected.tolerance, 0).agree(
+        values, expected.outputs
+    )
+
+
 def _error(call: GivenCall, at: int, value: Any) -> float | str | None:
-    if not call.expected:
+    if not (call.expected and call.expected.outputs):
         return None
-    if at >= len(call.expected):
+    if at >= len(call.expected.outputs):
         return "is not in the sample"
-    difference = Tolerance(0, 0).compare(value, call.expected[at])
+    difference = Tolerance(0, 0).compare(value, call.expected.outputs[at])
     return difference.fault if difference.error is None else difference.error
 
 

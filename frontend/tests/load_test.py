@@ -189,12 +189,12 @@ def test_arrays_and_samples(tmp_path):
 
 
 def test_bad_files(colours, tmp_path):
-    np.save(tmp_path / "wide.npy", np.zeros((1, 3, 8, 8)))
+    np.save(tmp_path / "wide.npy", np.full((1, 3, 8, 8), 1e39))
     np.save(tmp_path / "objects.npy", np.array([{}]))
     for name in ("text.png", "text.ptd"):
         (tmp_path / name).write_text("hello")
     causes = {
-        "wide.npy": "is float64[1, 3, 8, 8], and must be float32",
+        "wide.npy": "holds 1e+39 at [0, 0, 0, 0], which does not fit",
         "objects.npy": "as an array",
         "text.png": "as an image",
         "text.ptd": "as a samples file",
