@@ -108,4 +108,6 @@ def _folders_locked(paths: Iterable[Path]) -> Iterator[None]:
 
                 locks.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
+                # Closing would not release it, if another thread had forked meanwhile.
+                locks.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         yield

@@ -55,6 +55,8 @@ class RuntimeProcess:
     def __init__(self, runtimes: Sequence[Runtime], descriptors: Sequence[int] = ()) -> None:
         self._runtimes = list(runtimes)
         self._descriptors = descriptors
+        # The working directory may have changed by the time that the process starts.
+        self._search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._worker: _Worker | None = None
         self._lock = ProcessLock(after_fork=self._leave_to_parent)
 
@@ -97,7 +99,7 @@ class RuntimeProcess:
     def ask(self, request: Request) -> list[Outcome]:
         with self._lock:
             if self._worker is None:
-                self._worker = _Worker(self._runtimes, self._descriptors)
+                self._worker = _Worker(self._runtimes, self._descriptors, self._search_path)
             try:
                 return self._worker.ask(_with_absolute_paths(request))
             except CallRejected:
@@ -126,7 +128,7 @@ def _with_absolute_paths(request: Request) -> Request:
 class _Worker:
     """One run of `runtime_worker`, with its pipes and its temporary folder."""
 
-    def __init__(self, runtimes: Sequence[Runtime], descriptors: Sequence[int]) -> None:
+    def __init__(self, runtimes: Sequence[Runtime], descriptors: Sequence[int], search_path: str) -> None:
         self._scratch = ScratchFolder()
         folder = self._scratch.path
         self._log = folder / "log"
@@ -136,7 +138,7 @@ class _Worker:
                 environment[name] = value.replace(FOLDER, str(folder))
             for name, contents in runtime.files.items():
                 (folder / name).write_bytes(contents)
-        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment["PYTHONPATH"] = search_path
         # The runtime leaves libraries in the temporary folder when it dies.
         environment["TMPDIR"] = str(folder)
         with self._log.open("ab") as log:

@@ -130,6 +130,13 @@ def test_a_file_that_is_replaced_while_it_is_opened(counters, tmp_path, monkeypa
         assert program.methods == ["negate"]
 
 
+def test_with_no_room_on_disk_the_copy_is_in_memory(counters, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "r+b"))
+    with ptekit.load(counters[1]) as program:
+        assert "memfd" in str(program.snapshot.program.readlink())
+        assert count(program) == 101
+
+
 def in_forked_child(work):
     """What `work` returns there, or its error."""
     ours, theirs = multiprocessing.Pipe()
