@@ -9,7 +9,6 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.pte.files import read_data_file
@@ -63,17 +62,19 @@ class Snapshot:
             if sys.platform != "linux":
                 return shutil.copyfile(source, self._copies.enter_context(ScratchFolder()) / source.name)
             try:
-                return self._copy_to_unnamed(source, tempfile.TemporaryFile(prefix="ptekit-"))
+                return self._copy_to_unnamed(source, tempfile.gettempdir())
             except OSError:
                 # With no room on disk, memory will do.
-                return self._copy_to_unnamed(source, open(os.memfd_create("ptekit"), "r+b"))
+                return self._copy_to_unnamed(source, "/dev/shm")
         except OSError as error:
-            raise UsageError(f"cannot make a private copy of {source}: {error.strerror}") from error
+            raise UsageError(
+                f"cannot make a private copy of {source}: {error.strerror}. Set TMPDIR to a folder with room"
+            ) from error
 
-    def _copy_to_unnamed(self, source: Path, file: IO[bytes]) -> Path:
+    def _copy_to_unnamed(self, source: Path, folder: str) -> Path:
         """The system frees such a file with the last process that has it open, however that ends."""
         with ExitStack() as undo:
-            undo.enter_context(file)
+            file = undo.enter_context(tempfile.TemporaryFile(prefix="ptekit-", dir=folder))
             path = shutil.copyfile(source, Path(f"/proc/self/fd/{file.fileno()}"))
             self._copies.push(undo.pop_all())
         self.descriptors.append(file.fileno())

@@ -1,5 +1,6 @@
 """What happens around a loaded program: threads, forks, its files changing, and calls that are refused."""
 
+import errno
 import gc
 import multiprocessing
 import os
@@ -130,10 +131,16 @@ def test_a_file_that_is_replaced_while_it_is_opened(counters, tmp_path, monkeypa
         assert program.methods == ["negate"]
 
 
-def test_with_no_room_on_disk_the_copy_is_in_memory(counters, monkeypatch):
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "r+b"))
+def test_with_no_room_on_disk_the_copy_is_in_memory(counters, tmp_path, monkeypatch):
+    def copy_unless_to_disk(source, target, copy=shutil.copyfile):
+        if target.readlink().parent == tmp_path.resolve():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return copy(source, target)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(shutil, "copyfile", copy_unless_to_disk)
     with ptekit.load(counters[1]) as program:
-        assert "memfd" in str(program.snapshot.program.readlink())
+        assert open_files_in(tmp_path) == []
         assert count(program) == 101
 
 
