@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,16 @@ from ptekit.exir_ext.executorch_internals import tensor_file, tensors_in
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.files import write_atomically
 
+# In samples from quantized weights, the key of their digest.
+_QUANTIZATION = "quantization"
+# The program's digest ends the file, after this mark. A key for it would trip readers that go over all keys.
+_PROGRAM_MARK = b"\0ptekit_program_sha256\0"
+_DIGEST_BYTES = 32
+
 
 @dataclass(frozen=True)
 class Origin:
-    """What a samples file records of its export. Each is a SHA-256, stored as bytes under its own name."""
+    """What a samples file records of its export. Each is a SHA-256 in hexadecimal, or empty."""
 
     # Of the `.pte`, which names the weights of its `.ptd` by their contents.
     program: str = ""
@@ -54,9 +60,11 @@ def read_samples(path: Path) -> dict[str, list[tuple[list[torch.Tensor], list[to
 
 
 def origin_of(path: Path) -> Origin:
-    tensors = _tensors(path)
-    stored = (each.name for each in fields(Origin) if each.name in tensors)
-    return Origin(**{name: bytes(tensors[name].flatten().byte().tolist()).hex() for name in stored})
+    stored = _tensors(path).get(_QUANTIZATION)
+    quantization = "" if stored is None else bytes(stored.flatten().byte().tolist()).hex()
+    contents = path.read_bytes()
+    has_program = contents.endswith(_PROGRAM_MARK, 0, -_DIGEST_BYTES)
+    return Origin(contents[-_DIGEST_BYTES:].hex() if has_program else "", quantization)
 
 
 def _tensors(path: Path) -> dict[str, torch.Tensor]:
@@ -67,11 +75,8 @@ def _tensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def samples_file(calls: Mapping[str, Sequence[tuple[Any, Any]]], origin: Origin) -> bytes:
-    tensors = {
-        name: torch.tensor([*bytes.fromhex(digest)], dtype=torch.uint8)
-        for name, digest in asdict(origin).items()
-        if digest
-    }
+    digest = torch.tensor([*bytes.fromhex(origin.quantization)], dtype=torch.uint8)
+    tensors = {_QUANTIZATION: digest} if origin.quantization else {}
     for method, pairs in calls.items():
         for number, pair in enumerate(pairs):
             for role, values in zip(("input", "output"), pair, strict=True):
@@ -81,4 +86,5 @@ def samples_file(calls: Mapping[str, Sequence[tuple[Any, Any]]], origin: Origin)
                             f"{role} {position} of {method} is {value!r}: samples hold tensors and numbers"
                         )
                     tensors[f"{method}/{number}/{role}/{position}"] = torch.as_tensor(value)
-    return tensor_file(tensors)
+    trailer = _PROGRAM_MARK + bytes.fromhex(origin.program) if origin.program else b""
+    return tensor_file(tensors) + trailer

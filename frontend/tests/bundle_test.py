@@ -24,7 +24,7 @@ ODD_NAME = 'a "b\\ é $(c)\\xff.pte'
 def save(folder, name, model, *calls, dynamic=None, **settings):
     ptekit.lower(export(model, *calls[0], dynamic=dynamic), **settings).save(path := folder / name)
     ptekit.save_samples(
-        path.with_suffix(".samples.ptd"), {"forward": [(each, model(*each)) for each in calls]}
+        path.with_suffix(".samples.ptd"), {"forward": [(each, model(*each)) for each in calls]}, program=path
     )
     return path
 

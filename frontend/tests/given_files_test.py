@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import ptekit
+from ptekit.exir_ext.pte.files import read_data_file
 from ptekit.frontend.bundling.trials import trials_of
 from ptekit.frontend.inspection.findings import Value
 from ptekit.frontend.running.arrays import read_array
@@ -127,6 +128,7 @@ def exports(tmp_path_factory):
 def test_samples_of_another_export_are_noticed(exports, monkeypatch):
     monkeypatch.chdir(exports)
     assert (exports / "a.samples.ptd").read_bytes() == (exports / "again.samples.ptd").read_bytes()
+    assert list(read_data_file(exports / "a.samples.ptd")) == ["forward/0/input/0", "forward/0/output/0"]
     assert result_of("run", "again.pte", "a.samples.ptd")["warnings"] == []
     message = "b.samples.ptd is from another export than a.pte"
     for command in (
