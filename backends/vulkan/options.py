@@ -55,7 +55,9 @@ def _one_of(**names: str) -> Callable[[Any], str | None]:
 
 @dataclass(frozen=True)
 class VulkanOptions(Options):
-    exact_gelu: bool = option(False, boolean, "compute GELU to float32 precision, in 16 GPU calls and not 1")
+    exact_gelu: bool = option(
+        False, boolean, "write GELU out in 16 GPU calls, so that it is exact before ExecuTorch 1.6.0 too"
+    )
     texture_limits: tuple[int, int, int] = option(
         _AS_THE_TARGETS_HAVE, _extents, "the largest 3D texture, in place of that of the targets"
     )

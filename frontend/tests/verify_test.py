@@ -149,7 +149,9 @@ def test_the_tolerance_follows_the_approximations(path, runner, options, basis):
     ptekit.lower(model, (X,), options=options).save(path)
     result = ptekit.verify(path, model, (X,))
     assert result.passed and result.basis == basis
-    assert ptekit.verify(path, model, (X,), rtol=1e-5).passed == (basis == "for float32")
+    # The interpreter computes GELU as release 1.6.0 does, and the pinned runtime in the tanh form.
+    is_exact = basis == "for float32" or ("GELU" in basis and "real Vulkan runtime" not in str(result))
+    assert ptekit.verify(path, model, (X,), rtol=1e-5).passed == is_exact
 
 
 def test_a_program_from_elsewhere_runs_in_the_wheels_runtime(path):

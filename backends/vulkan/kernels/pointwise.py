@@ -48,10 +48,8 @@ _BOOL = [torch.bool]
 @kernel(aten.exp.default, _ONE, faults_on_other_layouts=True, precision=Precision.FLOAT32)
 # Which way a tie goes is left to the GPU.
 @kernel(aten.round.default, _ONE, padding=_TAME, faults_on_other_layouts=True, precision=Precision.FLOAT32)
-# The shader is the tanh form, whatever the text says.
-@kernel(
-    GELU, {**_ONE, "form": TEXT}, reference=lambda x, form: aten.gelu(x, approximate="tanh"), padding=_TAME
-)
+# Release 1.6.0 computes the form that is named. The pinned commit always computes the tanh form.
+@kernel(GELU, {**_ONE, "form": TEXT}, reference=lambda x, form: aten.gelu(x, approximate=form), padding=_TAME)
 @kernel(aten.leaky_relu.default, {**_ONE, "slope": NUMBER}, padding=_TAME)
 def unary(x: Operand, **_: object) -> Shape:
     require_no_fault(x.rank <= 4, "a function of one tensor aborts above rank 4")

@@ -31,10 +31,13 @@ _NORMAL_LOGIT = (
     3.61872388e-9,
 )
 _NORMAL_LIMIT = 6.0
+# A GPU's `tanh` and `exp(x) - 1` are off by about 1e-7, however small the result. Within this of zero a
+# short series takes their place. On either side of it, the relative error is at most about 3e-6.
+_NEAR_ZERO = 0.04
 
 
 @lowers(aten.sqrt.default, aten.rsqrt.default)
-@lowers(aten.exp.default, aten.log10.default, aten.sin.default, aten.cos.default, aten.tanh.default)
+@lowers(aten.exp.default, aten.log10.default, aten.sin.default, aten.cos.default)
 @lowers(aten.sigmoid.default, aten.hardsigmoid.default, aten.hardswish.default, aten.leaky_relu.default)
 def with_own_shader(graph: Builder, x: Operand, *settings: object, op: OpOverload) -> Operand:
     return unary(graph, str(op), x, *settings)
@@ -64,25 +67,38 @@ def silu(graph: Builder, x: Operand) -> Operand:
     return multiply(graph, x, unary(graph, "aten.sigmoid.default", x))
 
 
+@lowers(aten.tanh.default)
+def tanh(graph: Builder, operand: Operand) -> Operand:
+    x = Formula.of(graph, operand)
+    if graph.target.prefers_float16:
+        # The shader's error is that of rounding a tiny result to float16.
+        return x.tanh().value
+    square = x * x
+    return (square < _NEAR_ZERO**2).choose(square.polynomial(1.0, -1 / 3) * x, x.tanh()).value
+
+
 @lowers(aten.elu.default)
-def elu(graph: Builder, x: Operand, alpha: float, scale: float, input_scale: float) -> Operand:
-    below, above = (
-        unary(graph, "aten.clamp.default", x, *side) for side in ((-math.inf, 0.0), (0.0, math.inf))
-    )
-    powers = unary(graph, "aten.exp.default", multiply(graph, below, input_scale))
-    result = add(graph, above, subtract(graph, powers, 1), alpha=alpha)
+def elu(graph: Builder, operand: Operand, alpha: float, scale: float, input_scale: float) -> Operand:
+    x = Formula.of(graph, operand)
+    below = x.clamp(high=0.0) if input_scale == 1 else x.clamp(high=0.0) * input_scale
+    series = below.polynomial(1.0, 1 / 2, 1 / 6) * below
+    is_near_zero = below > -_NEAR_ZERO if input_scale > 0 else below < _NEAR_ZERO
+    curve = is_near_zero.choose(series, below.exp() - 1.0)
+    result = add(graph, x.clamp(low=0.0).value, curve.value, alpha=alpha)
     return result if scale == 1 else multiply(graph, result, scale)
 
 
 @lowers(aten.gelu.default)
 def gelu(graph: Builder, x: Operand, approximate: str) -> Operand:
+    if approximate == "none" and graph.options.exact_gelu:
+        logit = _normal_logit(Formula.of(graph, x))
+        return multiply(graph, x, unary(graph, "aten.sigmoid.default", logit.value))
     if approximate == "none":
-        if graph.options.exact_gelu:
-            return multiply(
-                graph, x, unary(graph, "aten.sigmoid.default", _normal_logit(Formula.of(graph, x)).value)
-            )
-        graph.approximate("the tanh form of GELU, off by up to 5e-4 (exact_gelu=True avoids it)")
-    return unary(graph, GELU, x, "tanh")
+        graph.notes.append(
+            "it is exact on ExecuTorch 1.6.0. An older runtime computes the tanh form, "
+            "which is off by up to 5e-4 (exact_gelu=True is exact on both)"
+        )
+    return unary(graph, GELU, x, approximate)
 
 
 def _normal_logit(x: Formula) -> Formula:
@@ -93,7 +109,7 @@ def _normal_logit(x: Formula) -> Formula:
 
 @lowers(aten.erf.default)
 def erf(graph: Builder, x: Operand) -> Operand:
-    return (_normal_logit(Formula.of(graph, x) * math.sqrt(2)) * 0.5).tanh().value
+    return tanh(graph, (_normal_logit(Formula.of(graph, x) * math.sqrt(2)) * 0.5).value)
 
 
 @lowers(aten.softplus.default)

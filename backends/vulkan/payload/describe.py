@@ -31,6 +31,8 @@ from ptekit.backends.vulkan.traffic import bytes_moved
 from ptekit.backends.vulkan.validate import Breach, breaches, is_described
 from ptekit.exir_ext.payload_facts import FLOAT16, TANH_GELU, Load, PayloadCall, PayloadFacts
 
+_EXACT_GELU = "exact on ExecuTorch 1.6.0, and the tanh form on an older runtime"
+
 
 def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[CompileSpec]) -> PayloadFacts:
     graph = deserialize(payload, None)
@@ -51,13 +53,16 @@ def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[Co
     )
     if terms := max((x.bounds[-1] for x in halves), default=0):
         approximations["float16 sums of int4 products"] = 2e-2 * (terms / 4096) ** 0.5
-    if not options.exact_gelu and any(call.name == GELU for call in calls):
+    gelu_forms = {call.args.get("form") for call in calls if call.name == GELU}
+    # A file cannot know its runtime. And in a file of an earlier release, "tanh" may stand for either form.
+    if gelu_forms and not options.exact_gelu:
         approximations[TANH_GELU] = 2e-2
     return PayloadFacts(
         summary=f"{len(calls)} GPU call{'s' * (len(calls) != 1)}",
         details={
             "operators": dict(Counter(call.name for call in calls).most_common()),
             "layouts": dict(Counter(map(layout_text, tensors)).most_common()),
+            **({"GELU": _EXACT_GELU} if "none" in gelu_forms else {}),
             **({"arguments not checked": dict(unchecked)} if unchecked else {}),
         },
         calls=_calls(graph, call_identifiers(payload), unsound),

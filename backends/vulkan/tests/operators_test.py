@@ -10,7 +10,8 @@ from torch import nn
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.doors import by_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
-from ptekit.tests.support.runners import on_each_runner
+from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
+from ptekit.tests.support.runners import on_each_runner, simulate
 
 IMAGE = (1, 6, 9, 11)
 LOWEST = torch.finfo(torch.float32).min
@@ -266,12 +267,26 @@ def test_exact_gelu_is_exact_to_float32(run):
 
 
 @on_each_runner
-def test_default_gelu_is_reported_with_a_true_bound(run):
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_gelu_asks_the_kernel_for_the_models_form(form, run):
     x = torch.linspace(-12, 12, 4001)
-    buffer, report = by_lower(export(nn.GELU(), x))
-    (approximation,) = report.approximations
-    assert "5e-4" in approximation.description
-    assert 4e-4 < (run(buffer, [[x]])[0][0] - F.gelu(x)).abs().max() < 5e-4
+    buffer, report = by_lower(export(nn.GELU(form), x))
+    (call,) = gpu_calls(vulkan_graphs(buffer)[0])
+    assert call.args["form"] == form
+    assert report.approximations == []
+    assert ["5e-4" in note.description for note in report.notes] == [True] * (form == "none")
+    # The interpreter follows release 1.6.0, and the pinned runtime ignores the form.
+    computed = F.gelu(x, approximate=form if run is simulate else "tanh")
+    torch.testing.assert_close(run(buffer, [[x]])[0][0], computed, rtol=1e-6, atol=1e-6)
+    assert (computed - F.gelu(x, approximate=form)).abs().max() < 5e-4
+
+
+@on_each_runner
+def test_tiny_results_keep_their_digits(run):
+    model = Function(lambda x: [function(x) for function in (torch.tanh, F.elu, F.selu, torch.erf)])
+    x = torch.logspace(-12, 1, 500) * torch.tensor([[1], [-1]])
+    (results,) = run(lower_wholly(export(model, x)), [[x]])
+    torch.testing.assert_close(list(results), model(x), rtol=1e-5, atol=0)
 
 
 @on_each_runner
