@@ -22,10 +22,10 @@ from ptekit.backends.vulkan.payload.events import read_event
 from ptekit.backends.vulkan.payload.serialize import serialize
 from ptekit.backends.vulkan.payload.wire import ALIGNMENT
 from ptekit.backends.vulkan.reference import run_payload
+from ptekit.backends.vulkan.sensitive_verdicts import SensitiveVerdicts
 from ptekit.backends.vulkan.stand_in import standing_in
 from ptekit.backends.vulkan.target import Target
 from ptekit.backends.vulkan.validate import validate
-from ptekit.backends.vulkan.verdict import Verdicts
 from ptekit.exir_ext import transforms
 from ptekit.exir_ext.backend import Backend, CachingVerdict, Compiled, Runtime, Targets
 from ptekit.exir_ext.channels import record_stage
@@ -56,6 +56,7 @@ TRANSFORMS = (
     transforms.fuse_tanh_gelu,
     transforms.fuse_views,
     transforms.drop_dead_code,
+    transforms.mark_sensitive_calls,
 )
 
 
@@ -134,7 +135,7 @@ BACKEND = Backend(
     summary="GPUs, through ExecuTorch's Vulkan runtime",
     details=VulkanBackend,
     transforms=TRANSFORMS,
-    verdict=CachingVerdict(Verdicts),
+    verdict=CachingVerdict(SensitiveVerdicts),
     run_payload=run_payload,
     find_runtime=find_runtime,
     describe=describe,

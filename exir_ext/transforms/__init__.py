@@ -24,6 +24,7 @@ from ptekit.exir_ext.transforms.positions import index_by_tensors
 from ptekit.exir_ext.transforms.quantized_activations import adopt_quantized_activations
 from ptekit.exir_ext.transforms.quantized_weights import adopt_quantized_weights
 from ptekit.exir_ext.transforms.rms_norm import fuse_rms_norm
+from ptekit.exir_ext.transforms.sensitive_calls import mark_sensitive_calls
 from ptekit.exir_ext.transforms.transform import Transform, apply_transforms
 from ptekit.exir_ext.transforms.views import fuse_views
 
@@ -45,6 +46,7 @@ __all__ = [
     "fuse_tanh_gelu",
     "fuse_views",
     "index_by_tensors",
+    "mark_sensitive_calls",
     "mean_to_sum_div",
     "remove_auto_functionalized",
     "remove_clones",

@@ -8,6 +8,7 @@ from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import absorb, inherit
 from ptekit.exir_ext.transforms.affine import ARITHMETIC, fold_into_convolution
+from ptekit.exir_ext.transforms.sensitive_calls import sensitivity_of
 from ptekit.exir_ext.transforms.transform import Transform
 
 _library = torch.library.Library("ptekit", "FRAGMENT")
@@ -39,6 +40,9 @@ def fuse_conv_with_clamp(editor: Editor) -> None:
     """
     for clamp in editor.calls(*CLAMPS):
         if (bounds := clamp_bounds(clamp)) is None:
+            continue
+        # A fused clamp may drop a NaN, and a folded scale is rounded otherwise.
+        if sensitivity_of(clamp).keeps_nans or sensitivity_of(first_input(clamp)):
             continue
         _fold_arithmetic_before(editor, clamp)
         conv = first_input(clamp)

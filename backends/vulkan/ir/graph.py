@@ -50,6 +50,8 @@ class Graph:
     outputs: list[Any] = field(default_factory=list)
     # By debug handle: why `force_fp16` is to leave its calls in float32, or has left some.
     kept_wide: dict[int, str] = field(default_factory=dict)
+    # The debug handles of the calls that must round as eager's do, so that their steps keep their order.
+    exact: set[int] = field(default_factory=set)
     # By debug handle, for the report.
     notes: dict[int, str] = field(default_factory=dict)
 

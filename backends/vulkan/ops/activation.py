@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.kernels.pointwise import GELU
-from ptekit.backends.vulkan.ops.arithmetic import Term, add, maximum, minimum, multiply, subtract, unary
+from ptekit.backends.vulkan.ops.arithmetic import Term, add, maximum, minimum, multiply, unary
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.formula import Formula
 from ptekit.backends.vulkan.ops.powers import log1p

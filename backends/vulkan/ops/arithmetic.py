@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ptekit.backends.vulkan.ir import Operand
-from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.builder import Builder, overridable
 from ptekit.backends.vulkan.ops.creation import size_as_number
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.rule import lowers
@@ -25,6 +25,7 @@ def common_dtype(*terms: Term) -> torch.dtype:
     return torch.float32 if any(is_float) else torch.int32
 
 
+@overridable
 def unary(graph: Builder, kernel: str, x: Term, *settings: object) -> Operand:
     """Calls a kernel of one tensor, which takes four axes at most."""
     x = graph.cast(x, torch.float32)
@@ -68,6 +69,7 @@ def multiply(graph: Builder, left: Term, right: Term) -> Operand:
 
 
 @lowers(aten.div.Tensor, aten.div.Scalar)
+@overridable
 def divide(graph: Builder, left: Term, right: Term) -> Operand:
     return binary(graph, "aten.div.Tensor", left, right, dtype=torch.float32)
 
@@ -78,6 +80,7 @@ def reciprocal(graph: Builder, x: Term) -> Operand:
 
 
 @lowers(aten.minimum.default)
+@overridable
 def minimum(graph: Builder, left: Term, right: Term) -> Operand:
     return binary(graph, "aten.minimum.default", left, right)
 
@@ -104,6 +107,7 @@ def absolute(graph: Builder, x: Operand, *, dtype: torch.dtype) -> Operand:
 
 
 @lowers(aten.log.default)
+@overridable
 def log(graph: Builder, x: Operand, base: float = math.e) -> Operand:
     return multiply(graph, unary(graph, "aten.log10.default", x), math.log(10, base))
 

@@ -53,7 +53,7 @@ def attention(
 
     bias = None if mask is None else _additive(graph, mask)
 
-    if not has_kernel(graph, query, key, value):
+    if graph.sensitivity.keeps_nans or not has_kernel(graph, query, key, value):
         scores = batched_product(graph, multiply(graph, query, scale), transpose(graph, key, -2, -1))
         weights = safe_softmax(graph, scores if bias is None else add(graph, scores, bias), -1)
         return batched_product(graph, weights, value)

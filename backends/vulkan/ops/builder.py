@@ -1,8 +1,9 @@
 """Appends calls to a typed graph, refusing any that the runtime would get wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import wraps
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import sympy
 import torch
@@ -17,9 +18,36 @@ from ptekit.backends.vulkan.kernels.sizes import MEASURE, READ_SIZE
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.target import Feature, Target
 from ptekit.exir_ext.graph.sizes import Dynamic, Size, bound
-from ptekit.exir_ext.verdict import Refusal, require
+from ptekit.exir_ext.transforms.sensitive_calls import Sensitivity
+from ptekit.exir_ext.verdict import Condition, Refusal, require
 
 _INT32_MAX = 2**31 - 1
+MISPLACES_NANS = Condition("the model tests for NaN later, and this form of it would misplace one")
+
+Step = TypeVar("Step", bound=Callable[..., Operand])
+# For steps that are `overridable`, what takes their place.
+Overrides = Mapping[Callable[..., Operand], Callable[..., Operand]]
+
+
+def overridable(step: Step) -> Step:
+    """Marks a step of many rules, which the first of `Builder.overrides` that has it replaces.
+
+    While a replacement runs, only the later tables apply. So it may call the step that it replaces.
+    """
+
+    @wraps(step)
+    def dispatch(graph: "Builder", *args: Any) -> Operand:
+        tables = graph.overrides
+        for position, table in enumerate(tables):
+            if dispatch in table:
+                graph.overrides = tables[position + 1 :]
+                try:
+                    return table[dispatch](graph, *args)
+                finally:
+                    graph.overrides = tables
+        return step(graph, *args)
+
+    return cast(Step, dispatch)
 
 
 class Builder:
@@ -34,6 +62,9 @@ class Builder:
         self.emptiable: set[Dynamic] = set()
         # Given to each new call.
         self.debug_handles: tuple[int, ...] = ()
+        # Of the operator that is being lowered, and the steps that follow from it.
+        self.sensitivity = Sensitivity()
+        self.overrides: list[Overrides] = []
         # The calls that would give the same result if made now: by that result, and by their request.
         self._producers: dict[Tensor, Call] = {}
         self._results: dict[Any, Tensor] = {}
@@ -149,6 +180,10 @@ class Builder:
         """All the calls of the operator that is being lowered, whatever `force_fp16` says."""
         for handle in self.debug_handles:
             self.graph.kept_wide.setdefault(handle, reason)
+
+    def may_misplace_nans(self) -> None:
+        """Says so of what the rule is about to do. A product with a zero that eager skips is one way."""
+        MISPLACES_NANS.require(not self.sensitivity.keeps_nans)
 
     def source(self, x: Operand, name: str) -> dict[str, Any] | None:
         """The arguments of the call that made `x`, if it called this kernel and none has changed since."""

@@ -12,7 +12,7 @@ from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels import window
 from ptekit.backends.vulkan.kernels.movement import CAT
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, unary
-from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.builder import MISPLACES_NANS, Builder
 from ptekit.backends.vulkan.ops.encoded import Encoded
 from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.movement import pad, permute, take, view
@@ -61,6 +61,7 @@ class Filter:
         _FIXED_SETTINGS,
         _FIXED_HEIGHT,
         _FEW_GROUPS,
+        MISPLACES_NANS,
     ],
 )
 def convolution(
@@ -259,13 +260,13 @@ def _convolve_batch(graph: Builder, x: Operand, conv: Filter) -> Operand:
 
 def _convolve(graph: Builder, x: Operand, conv: Filter) -> Operand:
     if conv.transposed:
-        return _transpose(graph, x, _undilated(_merge_groups(conv, conv.groups)))
+        return _transpose(graph, x, _with_zeros(graph, conv, _undilated(_merge_groups(conv, conv.groups))))
     if not window.is_depthwise(conv.weight, conv.groups):
-        return _call_steadily(graph, x, _with_workable_groups(conv))
+        return _call_steadily(graph, x, _with_zeros(graph, conv, _with_workable_groups(conv)))
 
     steps = [1, 1]
     if not window.depthwise_can_stride(conv.weight, conv.stride, conv.dilation):
-        steps, conv = conv.stride, replace(_undilated(conv), stride=[1, 1])
+        steps, conv = conv.stride, replace(_with_zeros(graph, conv, _undilated(conv)), stride=[1, 1])
     if not window.depthwise_can_pad(x, conv.weight, conv.stride, conv.dilation):
         rows, columns = conv.padding
         x, conv = pad(graph, x, [columns, columns, rows, rows]), replace(conv, padding=[0, 0])
@@ -275,12 +276,20 @@ def _convolve(graph: Builder, x: Operand, conv: Filter) -> Operand:
     return result
 
 
+def _with_zeros(graph: Builder, conv: Filter, equal: Filter) -> Filter:
+    """Gives `equal`. Any zeros that its weight has gained would spread a NaN."""
+    if equal is not conv:
+        graph.may_misplace_nans()
+    return equal
+
+
 def _transpose(graph: Builder, x: Operand, conv: Filter) -> Operand:
     """A stride that the shader cannot divide by becomes a power of two, and the gaps are cut out after."""
     if (
         at := next((at for at, step in enumerate(conv.stride) if not window.divides_exactly(step)), None)
     ) is None:
         return _call(graph, x, conv)
+    graph.may_misplace_nans()
     axis, stride, padding = at + 2, conv.stride[at], conv.padding[at]
     taps, wide = conv.weight.shape[axis], 1 << stride.bit_length()
     rounds = -(-(taps + conv.output_padding[at]) // stride)

@@ -1,5 +1,6 @@
 """Whole quotients and remainders. A GPU's division is not exact, so what is left over corrects it."""
 
+import math
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ def quotient(graph: Builder, left: Term, right: Term, rounding: str | None = "fl
     result = _differ_in_sign(x, y).choose(beyond * -1, whole)
     if x.value.dtype == torch.float32 and (isinstance(right, Operand) or right == 0):
         result = y.equals(0.0).choose(x / y, result)
+    if rounding == "trunc" and graph.sensitivity.keeps_nans:
+        result = (abs(x) < math.inf).choose(result, x / y)
     return result.value
 
 
@@ -80,13 +83,13 @@ def _divide_floats(graph: Builder, x: Formula, y: Formula) -> tuple[Formula, For
     whole: Any = 0
     for _ in range(_ROUNDS):
         more = (rest / step).floor()
-        whole, rest = more + whole, _less_product(rest, more, step)
+        whole, rest = more + whole, less_product(rest, more, step)
     change = (rest < 0).choose(-1, (rest >= step).choose(1, 0))
     graph.approximate("its remainder is exact only while the quotient is below 2**40")
     return whole + change, rest - change * step
 
 
-def _less_product(x: Formula, left: Formula, right: Formula) -> Formula:
+def less_product(x: Formula, left: Formula, right: Formula) -> Formula:
     """`x - left * right` with no rounding of the product, by Dekker's halves."""
 
     def halves(whole: Formula) -> tuple[Formula, Formula]:

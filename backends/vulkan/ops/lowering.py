@@ -14,7 +14,9 @@ from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.decoding import decoded
 from ptekit.backends.vulkan.ops.encoded import Encoded
+from ptekit.backends.vulkan.ops.exact import EXACT_STEPS
 from ptekit.backends.vulkan.ops.movement import view
+from ptekit.backends.vulkan.ops.nans import NAN_KEEPING_STEPS
 from ptekit.backends.vulkan.ops.rule import apply
 from ptekit.backends.vulkan.ops.state import add_state, reason_not_to_hold, store_all
 from ptekit.backends.vulkan.options import VulkanOptions
@@ -28,6 +30,7 @@ from ptekit.exir_ext.graph.sizes import Dynamic, Shape, bound, size_of
 from ptekit.exir_ext.graph.state import updates
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.transforms.conv_clamp import conv_with_clamp
+from ptekit.exir_ext.transforms.sensitive_calls import sensitivity_of
 from ptekit.exir_ext.verdict import Refusal, require
 
 NO_RULE = "the Vulkan backend has no lowering for it"
@@ -122,6 +125,7 @@ def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> 
     is_list = isinstance(expected, list | tuple)
     wanted = sorted(used_results(node) | {0}) if is_list else [0]
     op, builder.debug_handles = aten_op(node), debug_handles(node)
+    _choose_steps(builder, node)
     if not is_list and not isinstance(expected, torch.Tensor):
         size = _dynamic_size(expected)
         return apply(RULES[op], builder, *map_arg(node.args, operand), node=node, op=op, size=size)
@@ -146,6 +150,15 @@ def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> 
         require(is_right, f"it is not lowered for {own.dtype}")
         _adopt_shape(builder, results[index], _shape(own))
     return results if is_list else results[0]
+
+
+def _choose_steps(builder: Builder, node: Node) -> None:
+    builder.sensitivity = sensitivity_of(node)
+    builder.overrides = [NAN_KEEPING_STEPS] if builder.sensitivity.keeps_nans else []
+    if builder.sensitivity.exactness:
+        builder.overrides.append(EXACT_STEPS)
+        builder.graph.exact.update(builder.debug_handles)
+        builder.keep_in_float32("the model rounds or compares its result")
 
 
 def _adopt_shape(builder: Builder, result: Tensor | Weight, shape: Shape) -> None:

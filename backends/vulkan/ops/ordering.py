@@ -39,7 +39,7 @@ def first_in_order(
     own, other = (Formula(graph, view(graph, rows, (others, *shape))) for shape in ((1, length), (length, 1)))
     places = counting(graph, length, dtype=torch.float32)
     is_earlier = Formula(graph, view(graph, places, (length, 1))) < places
-    ahead, not_behind = (other > own, other >= own) if descends else (other < own, other <= own)
+    ahead, not_behind = _exceeds(other, own) if descends else _exceeds(own, other)
     ranks = Formula(
         graph, reduce(graph, SUM, (ahead | (not_behind & is_earlier)).choose(1.0, 0.0).value, [1])
     )
@@ -49,3 +49,11 @@ def first_in_order(
     values = graph.cast(graph.call(GATHER, rows, 1, indices, False), graph.gpu_dtype(x.dtype))
     shape = (*turned.shape[:-1], count) if x.rank else ()
     return [transpose(graph, view(graph, each, shape), axis, -1) for each in (values, indices)]
+
+
+def _exceeds(x: Formula, y: Formula) -> tuple[Formula, Formula]:
+    """Whether x is above y, and whether it is not below. For a model that cares, NaN is above all else."""
+    if not x.graph.sensitivity.keeps_nans or x.value.dtype != torch.float32:
+        return x > y, x >= y
+    is_nan = ~(x <= x)
+    return (x > y) | (is_nan & (y <= y)), (x >= y) | is_nan

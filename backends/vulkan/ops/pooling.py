@@ -1,6 +1,6 @@
 """Pools and resampling. Those without a shader are done one axis at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.window import MAX_POOL
 from ptekit.backends.vulkan.ops.arithmetic import divide
-from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.builder import Builder, overridable
 from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.matrix import linear
 from ptekit.backends.vulkan.ops.movement import transpose, view
@@ -22,6 +22,8 @@ from ptekit.exir_ext.verdict import Condition
 _FIXED_IMAGE = Condition("the sizes of its image must be fixed")
 _WINDOWS_ON_IMAGE = Condition("a window lies wholly in the padding")
 
+# A linear map, as PyTorch applies it to the last of three axes.
+Mixer = Callable[[torch.Tensor], torch.Tensor]
 
 _PLANE, _VOLUME = range(-2, 0), range(-3, 0)
 _ADAPTIVE_IN_3D = (
@@ -32,6 +34,7 @@ _ADAPTIVE_IN_3D = (
 
 
 @lowers(aten.max_pool2d.default, aten.max_pool2d_with_indices.default)
+@overridable
 def max_pool(
     graph: Builder,
     x: Operand,
@@ -46,6 +49,7 @@ def max_pool(
 
 
 @lowers(aten.avg_pool2d.default)
+@overridable
 def average_pool(
     graph: Builder, x: Operand, window: list[int], stride: list[int], padding: list[int], *rest: object
 ) -> Operand:
@@ -66,8 +70,8 @@ def adaptive_average_pool(
     if len(axes) == 2 and all(old % new == 0 for old, new in sizes):
         window = [old // new for old, new in sizes]
         return x if window == [1, 1] else average_pool(graph, x, window, window, [0], False, True, None)
-    for axis, (old, new) in zip(axes, sizes, strict=True):
-        x = _mix_along(graph, x, axis, aten.adaptive_avg_pool1d(torch.eye(old), [new]))
+    for axis, (_old, new) in zip(axes, sizes, strict=True):
+        x = mix_along(graph, x, axis, _with_settings(aten.adaptive_avg_pool2d, [1, new]))
     return x
 
 
@@ -81,14 +85,12 @@ def average_pool_3d(
     ceil_mode: bool,
     counts_padding: bool,
     divisor: int | None,
-    *,
-    shape: Shape,
 ) -> Operand:
     for axis in _VOLUME:
         length, step, margin = (_per_axis(values, 3)[axis] for values in (window, stride or window, padding))
-        units = torch.eye(_lengths(x, shape, axis)[0])[:, None]
+        _FIXED_IMAGE.require(isinstance(x.shape[axis], int))
         settings = [1, length], [1, step], [0, margin], ceil_mode, counts_padding, divisor and 1
-        x = _mix_along(graph, x, axis, aten.avg_pool2d(units, *settings)[:, 0])
+        x = mix_along(graph, x, axis, _with_settings(aten.avg_pool2d, *settings))
     return divide(graph, x, divisor) if divisor else x
 
 
@@ -159,22 +161,37 @@ def upsample(
     *align_corners, scales = settings
     (height, new_height), (width, new_width) = (_lengths(x, shape, axis) for axis in (-2, -1))
     is_plain_scale = scales is None or (height * scales[0], width * scales[1]) == (new_height, new_width)
-    if align_corners and is_plain_scale and 1 not in (new_height, new_width):
+    # Around a NaN, the shader reads other neighbours than eager does.
+    suits_shader = is_plain_scale and 1 not in (new_height, new_width) and not graph.sensitivity.keeps_nans
+    if align_corners and suits_shader:
         return graph.call(str(op), x, [new_height, new_width], *align_corners, None)
     for axis, old, new in ((-2, height, new_height), (-1, width, new_width)):
         # PyTorch itself shows what happens to one axis.
-        along = (None if scales else [1, new], *align_corners, scales and [1.0, scales[axis]])
         if align_corners:
-            x = _mix_along(graph, x, axis, op(torch.eye(old)[None, :, None], *along)[0, :, 0])
+            along = (None if scales else [new], *align_corners, scales and [scales[axis]])
+            x = mix_along(graph, x, axis, _with_settings(aten.upsample_linear1d.vec, *along))
         else:
+            along = (None if scales else [1, new], scales and [1.0, scales[axis]])
             positions = op(torch.arange(float(old)).view(1, 1, 1, old), *along).flatten().int()
             x = index_select(graph, x, axis, Weight.of(positions))
     return x
 
 
-def _mix_along(graph: Builder, x: Operand, axis: int, responses: torch.Tensor) -> Operand:
-    """Applies a linear map to one axis. Row i of `responses` is what it makes of a 1 at position i."""
+@overridable
+def mix_along(graph: Builder, x: Operand, axis: int, mixer: Mixer) -> Operand:
+    """Applies a linear map to one axis, of fixed size."""
+    responses = responses_of(mixer, bound(x.shape[axis]), 1.0)
     return transpose(graph, linear(graph, transpose(graph, x, axis, -1), Weight.of(responses.T)), axis, -1)
+
+
+def responses_of(mixer: Mixer, length: int, impulse: float) -> torch.Tensor:
+    """Row i is what the map makes of zeros that have the impulse at position i."""
+    impulses = torch.full((length,), impulse).diag()
+    return mixer(impulses[:, None])[:, 0]
+
+
+def _with_settings(op: Callable[..., torch.Tensor], *settings: object) -> Mixer:
+    return lambda image: op(image, *settings)
 
 
 def _per_axis(values: list[int] | int, rank: int = 2) -> list[int]:

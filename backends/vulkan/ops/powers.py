@@ -6,7 +6,7 @@ import torch
 
 from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.ops.arithmetic import Term, multiply, reciprocal, unary
-from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.builder import MISPLACES_NANS, Builder
 from ptekit.backends.vulkan.ops.formula import Formula
 from ptekit.backends.vulkan.ops.movement import broadcast
 from ptekit.backends.vulkan.ops.rule import lowers
@@ -35,7 +35,7 @@ def fixed_power(graph: Builder, x: Operand, exponent: float, *, dtype: torch.dty
     return result if exponent > 0 else reciprocal(graph, result)
 
 
-@lowers(aten.pow.Tensor_Tensor, aten.pow.Scalar, given=[_OF_FLOATS])
+@lowers(aten.pow.Tensor_Tensor, aten.pow.Scalar, given=[_OF_FLOATS, MISPLACES_NANS])
 def power(graph: Builder, base: Term, exponent: Term, *, dtype: torch.dtype) -> Operand:
     _OF_FLOATS.require(dtype == torch.float32)
     graph.keep_in_float32("a power magnifies the rounding of its exponent")
@@ -44,7 +44,9 @@ def power(graph: Builder, base: Term, exponent: Term, *, dtype: torch.dtype) -> 
         return (y * math.log(base)).exp().value
     size = x.equals(0.0).choose((y < 0.0).choose(math.inf, 0.0), (abs(x).log() * y).exp())
     if isinstance(exponent, float) and not exponent.is_integer():
-        return (x < 0.0).choose(math.nan, size).value
+        has_no_root = (x < 0.0) & (x > -math.inf) if graph.sensitivity.keeps_nans else x < 0.0
+        return has_no_root.choose(math.nan, size).value
+    graph.may_misplace_nans()
     parity = y - (y * 0.5).floor() * 2.0
     sign = y.equals(y.floor()).choose(1.0 - parity * 2.0, math.nan)
     return y.equals(0.0).choose(1.0, (x < 0.0).choose(sign, 1.0) * size).value

@@ -11,7 +11,7 @@ from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.movement import CAT, GATHER, SLICE
 from ptekit.backends.vulkan.kernels.reduction import can_reduce
 from ptekit.backends.vulkan.ops.arithmetic import add, divide, log, multiply, subtract, unary
-from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.builder import Builder, overridable
 from ptekit.backends.vulkan.ops.movement import broadcast, pad, permute, take, view
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
@@ -151,6 +151,7 @@ def _running(graph: Builder, combine: Callable[..., Operand], neutral: int, x: O
     return view(graph, x, shape)
 
 
+@overridable
 def reduce(graph: Builder, kernel: str, x: Operand, axes: Sequence[int]) -> Operand:
     """Reduces axis by axis, keeping each as 1. A mean of means over equal counts is the mean."""
     left = sorted(axis % x.rank for axis in axes if x.rank and x.shape[axis] != 1)

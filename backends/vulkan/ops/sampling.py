@@ -3,7 +3,7 @@
 import torch
 
 from ptekit.backends.vulkan.ir import Operand
-from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.builder import MISPLACES_NANS, Builder
 from ptekit.backends.vulkan.ops.formula import Formula
 from ptekit.backends.vulkan.ops.indexing import gather
 from ptekit.backends.vulkan.ops.logic import round_to_even
@@ -20,13 +20,14 @@ _BILINEAR, _NEAREST = 0, 1
 _ZEROS, _BORDER = 0, 1
 
 
-@lowers(aten.grid_sampler_2d.default, given=[_FIXED_IMAGE, _PLAIN_MODES])
+@lowers(aten.grid_sampler_2d.default, given=[_FIXED_IMAGE, _PLAIN_MODES, MISPLACES_NANS])
 def grid_sample(
     graph: Builder, x: Operand, grid: Operand, mode: int, padding: int, align_corners: bool, *, shape: Shape
 ) -> Operand:
     batch, channels, height, width = x.shape
     _FIXED_IMAGE.require(isinstance(area := height * width, int) and area <= 2**24)
     _PLAIN_MODES.require(mode in (_BILINEAR, _NEAREST) and padding in (_ZEROS, _BORDER))
+    graph.may_misplace_nans()
     graph.keep_in_float32("it counts places")
     count, pixels = product(shape[2:]), view(graph, x, (batch, channels, area))
 

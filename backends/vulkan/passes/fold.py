@@ -18,7 +18,11 @@ _LAYERS = (LINEAR, CONVOLUTION)
 
 
 def fold_arithmetic(graph: Graph, target: Target) -> None:
-    rewrite_calls(graph, target, _fold)
+    def fold(context: Context, call: Call) -> list[Call]:
+        require(graph.exact.isdisjoint(call.debug_handles), "it would be rounded otherwise")
+        return _fold(context, call)
+
+    rewrite_calls(graph, target, fold)
 
 
 def _fold(context: Context, call: Call) -> list[Call]:

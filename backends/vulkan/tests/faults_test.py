@@ -22,7 +22,7 @@ from ptekit.tests.support.models import Function, export, randn, seeded
 X = randn(1, 3, 8, 8)
 MODEL = seeded(
     Function(
-        lambda m, x: m.linear((m.conv((x * x + 1).rsqrt()).sigmoid().tanh() + x) * 2),
+        lambda m, x: m.linear((m.conv((x * x + 1).rsqrt()).sigmoid().cos() + x) * 2),
         conv=nn.Conv2d(3, 3, 3, padding=1, groups=3),
         linear=nn.Linear(8, 5),
     )
@@ -52,8 +52,8 @@ def overwrite_live_tensor(graph):
 
 
 def alias_input_and_output(graph):
-    tanh = call(graph, "tanh")
-    tanh.results[0].memory = tanh.args["x"].memory = 99
+    cos = call(graph, "cos")
+    cos.results[0].memory = cos.args["x"].memory = 99
 
 
 def share_a_weights_memory(graph):
@@ -61,7 +61,7 @@ def share_a_weights_memory(graph):
 
 
 def read_before_writing(graph):
-    graph.calls.insert(0, graph.calls.pop(graph.calls.index(call(graph, "tanh"))))
+    graph.calls.insert(0, graph.calls.pop(graph.calls.index(call(graph, "cos"))))
 
 
 def leave_out_a_default(graph):
@@ -69,11 +69,11 @@ def leave_out_a_default(graph):
 
 
 def misname_an_operator(graph):
-    call(graph, "tanh").name = "aten.swiglu.default"
+    call(graph, "cos").name = "aten.swiglu.default"
 
 
 def misdeclare_a_shape(graph):
-    call(graph, "tanh").results[0].shape = (1, 3, 8, 9)
+    call(graph, "cos").results[0].shape = (1, 3, 8, 9)
 
 
 def leave_output_unwritten(graph):
@@ -81,8 +81,8 @@ def leave_output_unwritten(graph):
 
 
 def mix_packings(graph):
-    tanh = call(graph, "tanh")
-    tanh.results[0].layout = Layout.WIDTH if tanh.args["x"].layout is Layout.CHANNELS else Layout.CHANNELS
+    cos = call(graph, "cos")
+    cos.results[0].layout = Layout.WIDTH if cos.args["x"].layout is Layout.CHANNELS else Layout.CHANNELS
 
 
 def convolve_into_a_buffer(graph):

@@ -10,7 +10,7 @@ from torch import nn
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.doors import by_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
-from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
+from ptekit.tests.support.payloads import vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner, simulate
 
 IMAGE = (1, 6, 9, 11)
@@ -271,7 +271,7 @@ def test_exact_gelu_is_exact_to_float32(run):
 def test_gelu_asks_the_kernel_for_the_models_form(form, run):
     x = torch.linspace(-12, 12, 4001)
     buffer, report = by_lower(export(nn.GELU(form), x))
-    (call,) = gpu_calls(vulkan_graphs(buffer)[0])
+    (call,) = vulkan_graphs(buffer)[0].calls
     assert call.args["form"] == form
     assert report.approximations == []
     assert ["5e-4" in note.description for note in report.notes] == [True] * (form == "none")

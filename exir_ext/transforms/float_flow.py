@@ -1,0 +1,58 @@
+"""Follows floats backwards through a graph."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from torch.fx import Graph, GraphModule, Node
+
+from ptekit.exir_ext.graph.operators import aten_op
+from ptekit.exir_ext.graph.programs import tensors_of
+
+EQUALITIES = frozenset({"eq", "ne", "not_equal"})
+COMPARISONS = EQUALITIES | {"lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal"}
+
+
+def is_float(node: Node) -> bool:
+    return any(tensor.is_floating_point() for tensor in tensors_of(node))
+
+
+def float_inputs(node: Node) -> list[Node]:
+    return list(filter(is_float, node.all_input_nodes))
+
+
+def family(node: Node) -> str:
+    """The name of a call's operator, without its namespace and overload. It is empty for any other node."""
+    packet = getattr(aten_op(node), "overloadpacket", None)
+    return packet.__name__ if packet else ""
+
+
+def calls_where(graph: Graph, condition: Callable[[Node], bool]) -> Iterator[Node]:
+    """The calls that meet the condition, and the control flow that has such a call inside."""
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if condition(node) or any(any(calls_where(body, condition)) for body in _bodies(node)):
+            yield node
+
+
+def _bodies(node: Node) -> list[Graph]:
+    owner = node.graph.owning_module
+    attributes = (read for read in node.all_input_nodes if read.op == "get_attr")
+    values = (getattr(owner, str(attribute.target), None) for attribute in attributes)
+    return [value.graph for value in values if isinstance(value, GraphModule)]
+
+
+def floats_before(
+    ends: Iterable[Node], state: Mapping[Node, Node], passes: Callable[[Node], bool] = lambda _: True
+) -> set[Node]:
+    """The floats from which these calls' operands follow, in this run or, through state, in an earlier one.
+
+    The search leaves out a node that `passes` rejects, and does not go beyond it.
+    """
+    found: set[Node] = set()
+    pending = [read for end in ends for read in float_inputs(end)]
+    while pending:
+        node = pending.pop()
+        if node not in found and passes(node):
+            found.add(node)
+            pending += [state[node]] if node in state else float_inputs(node)
+    return found
