@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,21 @@ import torch
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.frontend.architectures import declared_class, whole_model
 from ptekit.frontend.checkpoints import checking_timm, load_transformers
-from ptekit.frontend.hub_cards import Card, timm_card, torchvision_card, transformers_card
-from ptekit.frontend.transformers_calls import by_position, example_inputs, main_input, token_ids
+from ptekit.frontend.hub_cards import (
+    Card,
+    ImageSize,
+    timm_card,
+    torchvision_card,
+    transformers_card,
+    transformers_processor,
+)
+from ptekit.frontend.transformers_calls import (
+    by_position,
+    example_inputs,
+    image_example,
+    main_input,
+    token_ids,
+)
 
 __all__ = ["HUBS", "built", "config_of", "from_hub", "library_of", "loading", "main_input", "token_ids"]
 
@@ -21,9 +35,20 @@ Loaded = tuple[torch.nn.Module, tuple[torch.Tensor, ...], Card]
 _FRAMES = 16
 
 
-def from_hub(hub: str, name: str, pretrained: bool, dtype: torch.dtype) -> Loaded:
+@dataclass(frozen=True)
+class _Request:
+    name: str
+    pretrained: bool
+    dtype: torch.dtype
+    image: ImageSize | None
+
+
+def from_hub(
+    hub: str, name: str, pretrained: bool, dtype: torch.dtype, image: ImageSize | None = None
+) -> Loaded:
+    """`image` is the size that photos are to be prepared for, if it is not the model's own."""
     with loading(hub, name, pretrained) as library:
-        module, examples, card = HUBS[hub][1](library, name, pretrained, dtype)
+        module, examples, card = HUBS[hub][1](library, _Request(name, pretrained, dtype, image))
     # Random weights know no classes.
     card = card if pretrained else Card(card.preprocessing)
     return module.eval(), tuple(x.to(dtype) if x.is_floating_point() else x for x in examples), card
@@ -53,35 +78,45 @@ def loading(hub: str, name: str, pretrained: bool) -> Iterator[Any]:
             raise UsageError(f"cannot load {hub}:{name}: {first_line(error)}{hint * is_download}") from error
 
 
-def _timm(timm: Any, name: str, pretrained: bool, dtype: torch.dtype) -> Loaded:
-    with checking_timm(name):
-        module = timm.create_model(name, pretrained=pretrained)
-    return module.to(dtype), (torch.randn(1, *module.pretrained_cfg["input_size"]),), timm_card(timm, module)
+def _timm(timm: Any, request: _Request) -> Loaded:
+    with checking_timm(request.name):
+        module = timm.create_model(request.name, pretrained=request.pretrained)
+    example = torch.randn(1, *module.pretrained_cfg["input_size"])
+    return module.to(request.dtype), (example,), timm_card(timm, module, request.image)
 
 
-def _torchvision(torchvision: Any, name: str, pretrained: bool, dtype: torch.dtype) -> Loaded:
-    weights = torchvision.models.get_model_weights(name).DEFAULT
+def _torchvision(torchvision: Any, request: _Request) -> Loaded:
+    models = torchvision.models
+    weights = models.get_model_weights(request.name).DEFAULT
     preparation = weights.transforms()
     size = (getattr(preparation, "crop_size", None) or getattr(preparation, "resize_size", None) or [224])[0]
-    frames = [_FRAMES] if name.lower() in torchvision.models.list_models(torchvision.models.video) else []
-    build = torchvision.models.get_model_builder(name)
+    frames = [_FRAMES] if request.name.lower() in models.list_models(models.video) else []
+    build = models.get_model_builder(request.name)
     # Even with no weights of its own, a segmentation model would download those of its backbone.
     backbone = {"weights_backbone": None} if "weights_backbone" in inspect.signature(build).parameters else {}
-    module = build(weights=weights if pretrained else None, **backbone)
-    return module.to(dtype), (torch.randn(1, 3, *frames, size, size),), torchvision_card(weights)
+    module = build(weights=weights if request.pretrained else None, **backbone)
+    example = torch.randn(1, 3, *frames, size, size)
+    return module.to(request.dtype), (example,), torchvision_card(weights, request.image)
 
 
-def _hugging_face(transformers: Any, name: str, pretrained: bool, dtype: torch.dtype) -> Loaded:
+def _hugging_face(transformers: Any, request: _Request) -> Loaded:
+    name = request.name
     config = config_of(name)
-    if hasattr(config, "use_cache"):
-        config.use_cache = False
-    if pretrained:
-        model = whole_model(transformers, name, config, dtype).eval()
+    if request.pretrained:
+        model = whole_model(transformers, name, config, request.dtype).eval()
     else:
         kind = declared_class(transformers, name, config) or transformers.AutoModel
-        model = built(kind, name, config, pretrained, dtype).eval()
-    inputs = example_inputs(model, main_input(model))
-    card = transformers_card(transformers, name, model)
+        model = built(kind, name, config, False, request.dtype).eval()
+    first = main_input(model)
+    processor = None
+    image = request.image
+    if model.main_input_name == "pixel_values":
+        processor = transformers_processor(transformers, name, config, first.shape[-3], image)
+        if processor and processor.size and not image:
+            first = image_example(model, first, processor.size)
+            image = ImageSize((first.shape[-2], first.shape[-1]))
+    inputs = example_inputs(model, first)
+    card = transformers_card(config, processor, image)
     return by_position(model, list(inputs)), tuple(inputs.values()), card
 
 
@@ -122,7 +157,7 @@ def built(kind: Any, name: str, config: Any, pretrained: bool, dtype: torch.dtyp
     return kind._from_config(config, dtype=dtype)
 
 
-HUBS: dict[str, tuple[str, Callable[[Any, str, bool, torch.dtype], Loaded]]] = {
+HUBS: dict[str, tuple[str, Callable[[Any, _Request], Loaded]]] = {
     "timm": ("timm", _timm),
     "torchvision": ("torchvision", _torchvision),
     "hf": ("transformers", _hugging_face),

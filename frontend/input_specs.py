@@ -1,7 +1,10 @@
-"""Reads `--input`, such as `1x3x224x224:float32`, or `1x2..128:int64` with a dynamic size."""
+"""Reads `--input`, such as `1x3x224x224:float32`, or `1x2..128:int64` with a dynamic size.
+
+A range can have a name, as in `batch=1..16x3`. Axes of one name are equal, and later ones need only the name.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -23,6 +26,16 @@ _DTYPES = {
         "bool",
     )
 }
+_SEPARATOR = re.compile(r"\s*[xX,\N{MULTIPLICATION SIGN}]\s*|\s+")
+_SIZE = re.compile(r"(?:(?P<name>[A-Za-z_]\w*)=)?(?:(?P<least>\d{1,18})\.\.)?(?P<most>\d{1,18})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class _Size:
+    most: int
+    # Only a range has these.
+    least: int | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,26 +44,36 @@ class InputSpec:
     dtype: torch.dtype
     # The least size of each dynamic axis. Its largest is in `shape`.
     least: dict[int, int] = field(default_factory=dict)
+    # The name of each dynamic axis that has one.
+    names: dict[int, str] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, text: str) -> "InputSpec":
+    def parse(cls, text: str, earlier: Sequence["InputSpec"] = ()) -> "InputSpec":
+        """`text` may use the names that the `earlier` inputs gave to their ranges."""
         shape, _, dtype = text.partition(":")
         dtype = dtype.strip().lower().removeprefix("torch.") or "float32"
         if dtype not in _DTYPES:
             raise unknown_name("dtype", dtype, _DTYPES)
-        inside = shape.strip().strip("[]()").strip().removesuffix(",")
-        sizes = re.split(r"\s*[xX,\N{MULTIPLICATION SIGN}]\s*|\s+", inside) if inside else []
-        ranges = [re.fullmatch(r"(?:(\d{1,18})\.\.)?(\d{1,18})", size, re.ASCII) for size in sizes]
-        found = [match for match in ranges if match]
-        if not shape.strip() or len(found) < len(ranges):
-            raise UsageError(
-                f"cannot read the input {text!r}: write a shape and a dtype, as in 1x3x224x224:float32. "
-                "A dynamic size needs both its bounds, as in 1x2..128:int64"
-            )
-        least = {axis: int(match[1]) for axis, match in enumerate(found) if match[1]}
-        if any(not 0 < size < int(found[axis][2]) for axis, size in least.items()):
-            raise UsageError(f"a range in the input {text!r} must rise, from 1 or more")
-        return cls(tuple(int(match[2]) for match in found), _DTYPES[dtype], least)
+        named = {
+            name: _Size(spec.shape[axis], spec.least[axis], name)
+            for spec in earlier
+            for axis, name in spec.names.items()
+        }
+        if not shape.strip():
+            raise _unreadable(text)
+        rest = shape.strip().strip("[]()").strip().removesuffix(",")
+        sizes: list[_Size] = []
+        while rest:
+            size, rest = _next_size(rest, named, text)
+            sizes.append(size)
+            if size.name and named.setdefault(size.name, size) != size:
+                raise UsageError(f"the input {text!r} gives {size.name} another range than it had before")
+        return cls(
+            tuple(size.most for size in sizes),
+            _DTYPES[dtype],
+            {axis: size.least for axis, size in enumerate(sizes) if size.least},
+            {axis: size.name for axis, size in enumerate(sizes) if size.name},
+        )
 
     def example(self, seed: int = 0) -> torch.Tensor:
         """Floats are seeded, between 0 and 1. Ones are valid as indices and as masks."""
@@ -62,10 +85,50 @@ class InputSpec:
             raise UsageError(f"an input of shape {list(self.shape)} does not fit in memory") from error
 
 
+def parse_inputs(texts: Sequence[str]) -> list[InputSpec]:
+    specs: list[InputSpec] = []
+    for text in texts:
+        specs.append(InputSpec.parse(text, specs))
+    return specs
+
+
+def _next_size(rest: str, named: Mapping[str, _Size], text: str) -> tuple[_Size, str]:
+    """Takes one size, and the separator after it, off the front of a shape."""
+    # A name may hold an x, so the longest known name goes first.
+    for name in sorted(named, key=len, reverse=True):
+        if rest.startswith(name) and (after := _after_separator(rest.removeprefix(name))) is not None:
+            return named[name], after
+    match = _SIZE.match(rest)
+    if not match or (after := _after_separator(rest[match.end() :])) is None:
+        raise _unreadable(text)
+    size = _Size(int(match["most"]), int(match["least"]) if match["least"] else None, match["name"])
+    if size.least is None and size.name:
+        raise UsageError(f"{size.name} in the input {text!r} needs a range, as in {size.name}=1..16")
+    if size.least is not None and not 0 < size.least < size.most:
+        raise UsageError(f"a range in the input {text!r} must rise, from 1 or more")
+    return size, after
+
+
+def _after_separator(rest: str) -> str | None:
+    """Gives None unless the shape ends here, or goes on after a separator."""
+    if not rest:
+        return ""
+    separator = _SEPARATOR.match(rest)
+    return rest[separator.end() :] if separator and separator.end() < len(rest) else None
+
+
+def _unreadable(text: str) -> UsageError:
+    return UsageError(
+        f"cannot read the input {text!r}: write a shape and a dtype, as in 1x3x224x224:float32. "
+        "A dynamic size needs both its bounds, as in 1x2..128:int64, "
+        "and so does the first use of a name, as in batch=1..16x128:int64"
+    )
+
+
 def dynamic_shapes(
     specs: Sequence[InputSpec], examples: Sequence[torch.Tensor]
 ) -> torch.export.ShapesCollection | None:
-    """Export itself finds out which of the dynamic sizes must be equal."""
+    """Gives each range alone. `tied_axes` makes sizes equal."""
     shapes = torch.export.ShapesCollection()
     for spec, example in zip(specs, examples, strict=True):
         shapes[example] = {

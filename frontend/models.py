@@ -1,12 +1,8 @@
 """Loads the MODEL argument of a command."""
 
 import importlib.util
-import json
-import re
 import sys
-import zipfile
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +11,12 @@ import torch
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
-from ptekit.frontend.hub_cards import Card
+from ptekit.frontend.archives import load_archive
+from ptekit.frontend.hub_cards import Card, ImageSize
 from ptekit.frontend.hubs import HUBS, from_hub
 from ptekit.frontend.input_specs import InputSpec, dynamic_shapes
 from ptekit.frontend.tasks.source import Source
+from ptekit.frontend.tied_axes import tie_axes
 from ptekit.frontend.tracing.eager import as_module, copied, run_eagerly, state_restored
 from ptekit.frontend.tracing.methods import LOAD_IT
 from ptekit.frontend.transformers_calls import ByPosition, token_ids
@@ -49,7 +47,7 @@ def load_model(
     prefix, _, rest = name.partition(":")
     file, _, function = name.rpartition(":")
     if prefix in HUBS and rest:
-        module, own, card = from_hub(prefix, rest, pretrained, dtype or torch.float32)
+        module, own, card = from_hub(prefix, rest, pretrained, dtype or torch.float32, _image_size(inputs))
         model = Model(module, own, card=card)
     elif dtype or not pretrained:
         raise UsageError(
@@ -58,7 +56,8 @@ def load_model(
     elif name.lower().endswith(".pt2"):
         if inputs:
             raise UsageError(f"{name} has its input shapes already: leave out --input")
-        model = _from_archive(Path(name))
+        _check_file(Path(name))
+        model = Model(load_archive(Path(name)))
     elif file.endswith(".py"):
         model = _from_function(Path(file), function)
     elif name.lower().endswith(_WEIGHT_FILES):
@@ -68,36 +67,27 @@ def load_model(
         )
     else:
         raise UsageError(f"cannot tell what model {name!r} is: give {_FORMS}")
+    return _with_inputs(model, inputs) if inputs else model
+
+
+def _image_size(inputs: Sequence[InputSpec]) -> ImageSize | None:
+    if not inputs or len(inputs[0].shape) < 3:
+        return None
+    *leading, height, width = inputs[0].shape
+    return ImageSize((height, width), is_dynamic=any(axis >= len(leading) for axis in inputs[0].least))
+
+
+def _with_inputs(model: Model, inputs: Sequence[InputSpec]) -> Model:
+    module = model.source
+    assert isinstance(module, torch.nn.Module)
     examples = tuple(spec.example(seed) for seed, spec in enumerate(inputs))
-    if examples and isinstance(model.source, ByPosition) and not examples[0].is_floating_point():
-        examples = (token_ids(model.source.model.config, examples[0]), *examples[1:])
-    return Model(model.source, examples, dynamic_shapes(inputs, examples), model.card) if inputs else model
-
-
-def _from_archive(path: Path) -> Model:
-    _check_file(path)
-    if not zipfile.is_zipfile(path):
-        raise UsageError(f"{path} is not an archive from torch.export.save, or it is cut short")
-    try:
-        return Model(torch.export.load(path))
-    except Exception as error:
-        raise UsageError(
-            f"cannot load {path} as an exported program: {_archive_fault(path) or first_line(error)}"
-        ) from error
-
-
-def _archive_fault(path: Path) -> str | None:
-    with suppress(Exception), zipfile.ZipFile(path) as archive:
-        if any(name.endswith("/data.pkl") for name in archive.namelist()):
-            return f"torch.save wrote it. If it is a state dict, {LOAD_IT}, in a FILE.py:FUNCTION"
-        name = next(
-            name for name in archive.namelist() if re.search(r"models/.*json$|exported_program.json$", name)
-        )
-        writer = json.loads(archive.read(name)).get("torch_version", "")
-        if writer.split(".")[:2] != torch.__version__.split(".")[:2]:
-            writer = writer or "of another version"
-            return f"torch {writer} wrote it, and this is {torch.__version__}. Export it again"
-    return None
+    if isinstance(module, ByPosition):
+        if len(examples) > len(module.names):
+            raise UsageError(f"this hf: model takes up to these inputs: {', '.join(module.names)}")
+        if not examples[0].is_floating_point():
+            examples = (token_ids(module.model.config, examples[0]), *examples[1:])
+    tie_axes(module, inputs, examples)
+    return Model(module, examples, dynamic_shapes(inputs, examples), model.card)
 
 
 def _from_function(path: Path, name: str) -> Model:

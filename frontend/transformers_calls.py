@@ -1,12 +1,11 @@
 """How a transformers model is called when there is no task: its inputs, their order, and examples."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-
-from ptekit.exir_ext.errors import UsageError
+from torch.utils._pytree import tree_leaves
 
 # By default, a text model is traced with this many tokens, and a decoder beside it with this many.
 _TOKENS = 32
@@ -35,6 +34,19 @@ def main_input(model: Any) -> torch.Tensor:
         return torch.randn(1, setting("max_length") or 100, bands)
     # A second of sound.
     return torch.randn(1, 16_000)
+
+
+@torch.no_grad()
+def image_example(model: Any, own: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+    """Makes an example of the size that the model's processor gives, unless the model takes only its own."""
+    example = torch.randn(*own.shape[:-2], *size)
+    has_own_size = hasattr(getattr(model.config, "encoder", model.config), "image_size")
+    if has_own_size and example.shape != own.shape:
+        try:
+            model(**example_inputs(model, example))
+        except (RuntimeError, ValueError):
+            return own
+    return example
 
 
 def token_ids(config: Any, like: torch.Tensor) -> torch.Tensor:
@@ -72,17 +84,47 @@ class ByPosition(torch.nn.Module):
     The model's own order will not do, since a language model's second parameter is its KV cache.
     """
 
-    def __init__(self, model: torch.nn.Module, names: Sequence[str]) -> None:
+    def __init__(self, model: Any, names: Sequence[str]) -> None:
         super().__init__()
         self.model = model
         self.names = tuple(names)
 
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        if len(inputs) > len(self.names):
-            raise UsageError(f"an hf: model takes up to these inputs: {', '.join(self.names)}")
-        return self.model(**dict(zip(self.names, inputs, strict=False)))[0]
+    def call(self, inputs: Sequence[torch.Tensor], named: Mapping[str, torch.Tensor]) -> Any:
+        outputs = self.model(**dict(zip(self.names, inputs, strict=False)), **named)
+        # A classifier's logits, or any other lone result, need no record around them.
+        leaves = tree_leaves(outputs)
+        return leaves[0] if len(leaves) == 1 else outputs
 
 
 def by_position(model: Any, required: Sequence[str]) -> ByPosition:
-    optional = ["attention_mask"] if "decoder_input_ids" in required else ["attention_mask", "token_type_ids"]
-    return ByPosition(model, [*required, *optional])
+    """Arranges a model to take the `required` inputs, and then optionally its mask and token types."""
+    for part in model.modules():
+        config: Any = getattr(part, "config", None)
+        if hasattr(config, "use_cache"):
+            # A KV cache is no result. It is for a task to keep.
+            config.use_cache = False
+        if hasattr(config, "return_dict"):
+            config.return_dict = True
+
+    if "decoder_input_ids" in required:
+        optional = ["attention_mask"]
+    elif "pixel_mask" in inspect.signature(model.forward).parameters:
+        optional = ["pixel_mask"]
+    else:
+        optional = ["attention_mask", "token_type_ids"]
+    names = [*required, *optional]
+
+    class Named(ByPosition):
+        def forward(self, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
+            return self.call(inputs, named)
+
+        # Tracing names the file's inputs after this.
+        forward.__signature__ = _signature(names)  # type: ignore[attr-defined]
+
+    return Named(model, names)
+
+
+def _signature(names: Sequence[str]) -> inspect.Signature:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    inputs = [inspect.Parameter(name, kind, default=None) for name in names]
+    return inspect.Signature([inspect.Parameter("self", kind), *inputs])

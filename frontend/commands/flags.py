@@ -37,7 +37,12 @@ def _together(*flags: Callable[[Command], Command]) -> Callable[[Command], Comma
 model_flags = _together(
     click.argument("model"),
     click.option(
-        "--input", "inputs", multiple=True, metavar="SHAPE:DTYPE", help="One per input: 1x3x224x224:float32."
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="SHAPE:DTYPE",
+        help="One per input: 1x3x224x224:float32, or with ranges, batch=1..16x2..128:int64. "
+        "Axes of one name are equal.",
     ),
     click.option("--random-weights", is_flag=True, help="Build a hub model without downloading its weights."),
     click.option(
@@ -103,7 +108,7 @@ def read_model(
 ) -> Model:
     import torch
 
-    from ptekit.frontend.input_specs import InputSpec
+    from ptekit.frontend.input_specs import parse_inputs
     from ptekit.frontend.models import Model, load_model
     from ptekit.frontend.tasks.source import Source
 
@@ -118,7 +123,7 @@ def read_model(
     if tokenizer:
         raise UsageError("--tokenizer is for a task: give --task too")
     announce(f"loading {model}")
-    specs = [InputSpec.parse(text) for text in inputs]
+    specs = parse_inputs(inputs)
     return load_model(
         model, specs, pretrained=not random_weights, dtype=getattr(torch, _DTYPES[dtype]) if dtype else None
     )

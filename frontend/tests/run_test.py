@@ -239,7 +239,7 @@ def test_with_no_task_a_hub_model_gets_inputs_that_it_runs_on(family, settings, 
     small(family, transformers.AutoModel, **settings).config.save_pretrained(tmp_path)
     module, examples, _ = from_hub("hf", str(tmp_path), False, torch.float32)
     assert [x.shape for x in examples] == shapes
-    assert module(*examples).isfinite().all()
+    assert module(*examples)[0].isfinite().all()
 
 
 @pytest.mark.parametrize(
