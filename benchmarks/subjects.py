@@ -48,7 +48,8 @@ _OTHERS: dict[str, Callable[[], Subject]] = {
     "all-MiniLM-L6-v2": lambda: _from_hub("hf:sentence-transformers/all-MiniLM-L6-v2"),
     # Stock cannot export it without a mask.
     "distilgpt2": lambda: _from_hub("hf:distilbert/distilgpt2", TOKENS, TOKENS),
-    "dinov2-small": lambda: _from_hub("hf:facebook/dinov2-small"),
+    # At the size that it was trained on, which makes its attention long.
+    "dinov2-small": lambda: _from_hub("hf:facebook/dinov2-small", InputSpec((1, 3, 518, 518), torch.float32)),
     "whisper-tiny": lambda: (_WhisperEncoder().eval(), (torch.randn(1, 80, 3000),)),
 }
 NAMES = (*IMAGE_MODELS, *_OTHERS)
