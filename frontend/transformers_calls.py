@@ -73,7 +73,7 @@ def _needs_decoder_tokens(model: Any, first: torch.Tensor) -> bool:
         return True
     try:
         model(first)
-    except ValueError:
+    except (TypeError, ValueError):
         return True
     return False
 
