@@ -126,6 +126,24 @@ def decode(
 
 
 def survives_in_half(weight: torch.Tensor) -> bool:
-    """Whether its largest magnitude is one that float16 holds with all its digits."""
-    largest = float(torch.stack(weight.detach().aminmax()).abs().max())
-    return largest == 0 or torch.finfo(torch.float16).tiny <= largest <= torch.finfo(torch.float16).max
+    """Whether float16 holds the largest magnitude of each output and of each input, with all its digits.
+
+    What is lost is then slight beside that. The weight as a whole is no guide: a layer's channels may
+    differ in scale by any factor, which the layers around it make up for.
+    """
+    weight = weight.detach()
+    if weight.dtype == torch.float16:
+        return bool(torch.stack(weight.aminmax()).isfinite().all())
+    return all(fits_half(channel_peaks(weight, axis)) for axis in (0, 1))
+
+
+def channel_peaks(weight: torch.Tensor, axis: int) -> torch.Tensor:
+    """The largest magnitude at each place along an axis, of a weight that has two axes or more."""
+    others = [other for other in range(weight.dim()) if other != axis]
+    return weight.amax(others).maximum(-weight.amin(others)).float()
+
+
+def fits_half(magnitudes: torch.Tensor) -> bool:
+    """Whether each is zero, or in the range where float16 has all its digits."""
+    half = torch.finfo(torch.float16)
+    return bool(((magnitudes == 0) | ((magnitudes >= half.tiny) & (magnitudes <= half.max))).all())

@@ -82,7 +82,7 @@ def _first_that_suits(
         elif bits < 16 and padded * bits // 8 + 4 * (padded // (own_group or padded)) > 2 * width:
             note = f"its rows are too short to gain from {encoding}"
         elif bits == 16 and not survives_in_half(rows):
-            note = "its values are beyond float16's range"
+            note = "the values of one of its channels are too small or too large for float16"
         else:
             return Choice(encoding, own_group, note)
     return Choice("float32", None, note)

@@ -13,7 +13,7 @@ from torch.fx import Node
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_of, layer_reading, weight_name
 from ptekit.exir_ext.encodings.operators import add_small_weight, packed_in, round_to_grid
-from ptekit.exir_ext.encodings.packed import BITS, Packed, survives_in_half
+from ptekit.exir_ext.encodings.packed import BITS, Packed
 from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, set_arguments
@@ -135,9 +135,14 @@ def _substitute(use: Use, packed: Packed) -> None:
     changes = {layer.weight_name: add_small_weight(editor, layer.call, own, old.meta["val"].dtype)}
     bias = editor.constants.get(arguments(layer.call)["bias"]) if layer.is_convolution else None
     # A runtime may take a convolution's bias only in its weight's dtype.
-    if packed.bits == 16 and bias is not None and survives_in_half(bias):
+    if packed.bits == 16 and bias is not None and _is_kept_by_half(bias):
         changes["bias"] = editor.add_constant(bias.detach().half().to(bias.dtype), f"{layer.call.name}_bias")
     set_arguments(layer.call, **changes)
+
+
+def _is_kept_by_half(bias: torch.Tensor) -> bool:
+    """Each element may be all that its channel gives, so each must keep 8 bits at the least."""
+    return torch.allclose(bias.half().float(), bias.float(), rtol=2**-8, atol=0)
 
 
 def _round_input(use: Use, seen: Observations) -> tuple[float, int] | None:

@@ -106,7 +106,7 @@ def convolution(
 
 
 def _is_exact_in_half(bias: Weight) -> bool:
-    return not bias.is_known or bool(((values := bias.read()).half() - values).abs().max() <= 2**-25)
+    return not bias.is_known or bool(((values := bias.read()).half() == values).all())
 
 
 def _with_small_weight(
