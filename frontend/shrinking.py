@@ -55,12 +55,35 @@ def shrink(
     report: Report,
 ) -> dict[str, bytes]:
     """In place, for the first of ptekit's backends. Returns named data for the file."""
-    if recipe is None and calibration is None:
-        return {}
-    if not judges:
+    is_asked = recipe is not None or calibration is not None
+    if is_asked and not judges:
         raise UsageError("quantize and calibration need one of ptekit's backends")
-    judge, records = judges[0], {}
     samples = {} if calibration is None else samples_by_method(calibration, methods)
+    records = {}
+    if is_asked:
+        records = _follow_request(methods, judges[0], recipe, samples, report)
+    elif judges and _needs_calibration(judges[0]):
+        quantized(methods, judges[0], None, samples)
+    for judge in filter(_needs_calibration, judges):
+        for name, program in methods.items():
+            if judge is not judges[0] or not samples.get(name):
+                report.warnings += judge.backend.calibrate(program, judge.options, []) or []
+    return records
+
+
+def _needs_calibration(judge: Judge) -> bool:
+    """If so, the backend calibrates a method that has no samples too, as well as it can without them."""
+    return getattr(judge.options, "needs_calibration", False)
+
+
+def _follow_request(
+    methods: Mapping[str, ExportedProgram],
+    judge: Judge,
+    recipe: Recipe | None,
+    samples: Mapping[str, Any],
+    report: Report,
+) -> dict[str, bytes]:
+    records = {}
     if (compression := quantized(methods, judge, recipe, samples)) and recipe:
         report.weights += compression.weights
         if all(weight.encoding == "float32" for weight in compression.weights):

@@ -80,7 +80,7 @@ class VulkanOptions(Options):
 
     float32_modules: tuple[str, ...] = option((), module_names, "modules that force_fp16 leaves in float32")
     fp16_error_budget: float = option(
-        1e-2, _fraction, "with force_fp16 and calibration, the error allowed, over the largest output"
+        1e-2, _fraction, "with force_fp16, the error allowed, over the largest output"
     )
     tuning: Table | None = option(None, _tuning, "a table from `ptekit tune`, whose forms to use")
 
@@ -98,6 +98,10 @@ class VulkanOptions(Options):
     @property
     def target(self) -> Target:
         return _target_for(self)
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.force_fp16
 
     @property
     def named_modules(self) -> tuple[str, ...]:

@@ -1,12 +1,14 @@
-"""What `force_fp16` leaves in float32: by rule, by name, and by calibration."""
+"""What `force_fp16` leaves in float32: by rule, by name, by the weights, and by sample inputs."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import ptekit
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.models import Function, randn, seeded
+from ptekit.tests.support.doors import by_lower, by_transform_and_lower
+from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner
 
@@ -59,3 +61,45 @@ def test_calibration_keeps_the_layers_that_lose_most_within_the_budget(budget, e
     lowered = lower(model, [X, randn(4, 32, seed=1)], fp16_error_budget=budget)
     assert wide_layers(lowered) == expected
     assert_matches_eager(run, lowered.buffer, model, (X,), tolerance=max(budget, 5e-5))
+
+
+@on_each_runner
+@pytest.mark.parametrize("door", [by_lower, by_transform_and_lower])
+@pytest.mark.parametrize(("example", "later"), [(1e6, 1e6), (2e3, 2e4), (1e-8, 1e-8)])
+def test_the_example_stands_in_for_calibration(example, later, door, run):
+    model = seeded(nn.Linear(32, 4, bias=False))
+    buffer, _ = door(export(model, X * example), force_fp16=True)
+    assert_matches_eager(run, buffer, model, (X * later,), tolerance=1e-2)
+
+
+@on_each_runner
+def test_the_example_keeps_the_error_within_the_budget(run):
+    model = layers(lambda m, x: m.c(m.b(m.a(x).sin())))
+    model.a.weight.data *= 20
+    lowered = lower(model)
+    assert wide_layers(lowered) == [True, False, False]
+    assert_matches_eager(run, lowered.buffer, model, (X,), tolerance=1e-2)
+
+
+@on_each_runner
+def test_the_weights_show_an_overflow_that_the_example_does_not(run):
+    def block(m, tokens):
+        x = m.table(tokens)
+        return m.c(F.rms_norm(x + m.b(m.a(F.rms_norm(x, [32])).relu()), [32]))
+
+    linears = {name: seeded(nn.Linear(32, 32, bias=False), seed) for seed, name in enumerate("abc")}
+    model = Function(block, table=seeded(nn.Embedding(4, 32)), **linears)
+    # Only the last token wakes the first hidden feature, whose weights are huge.
+    model.table.weight.data[:, 0] = torch.tensor([-1.0, -1.0, -1.0, 30.0])
+    model.a.weight.data[0] = torch.eye(32)[0] * 100
+    model.b.weight.data[:, 0] = randn(32) * 500
+    lowered = ptekit.lower(model, (torch.tensor([0, 1]),), options={"force_fp16": True})
+    assert wide_layers(lowered) == [False, True, False]
+    assert_matches_eager(run, lowered.buffer, model, (torch.tensor([2, 3]),), tolerance=1e-2)
+
+
+def test_a_program_with_no_example_is_warned_of():
+    program = export(seeded(nn.Linear(32, 4)), X)
+    program.example_inputs = None
+    (warning,) = by_lower(program, force_fp16=True)[1].warnings
+    assert "give calibration" in warning
