@@ -57,8 +57,8 @@ def _int4_needs(x: Operand, weight: Weight, scales: Weight, **_: object) -> list
     ]
 
 
-def _decoded_int4(weight: torch.Tensor, scales: torch.Tensor, **_: object) -> dict[str, torch.Tensor]:
-    return {"weight": decode(weight, scales.T, None, (len(weight), 2 * weight.shape[1]), False, scales.dtype)}
+def decoded_int4(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return decode(weight, scales.T, None, (len(weight), 2 * weight.shape[1]), False, scales.dtype)
 
 
 def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: Any, **_: object) -> torch.Tensor:
@@ -69,7 +69,7 @@ def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: Any, **_: object) -> 
     LINEAR_INT4,
     {"x": TENSOR, "weight": _NIBBLES, "scales": WEIGHT, "group": INT, "bias": optional(WEIGHT)},
     reference=_multiply,
-    decoded=_decoded_int4,
+    decoded=lambda weight, scales, **_: {"weight": decoded_int4(weight, scales)},
     layouts=[Layout.WIDTH, Layout.BUFFER],
     padding=Padding.FINITE,
     precision=Precision.RESCALES,

@@ -316,15 +316,22 @@ def _call_steadily(graph: Builder, x: Operand, conv: Filter) -> Operand:
     outputs, is_plain = conv.weight.shape[0], window.is_plain(**vars(conv)) and not conv.scales
     if is_plain and graph.options.force_fp16 and Quirk.ALWAYS_IM2COL in graph.target.quirks:
         graph.approximate("on Mali its sums are float16 too: off by 2e-2 over 4,608 terms, against 1e-3")
-    if not (is_plain and 160 < outputs < 200 and Quirk.UNSTEADY_PRODUCTS in graph.target.quirks):
+    # The int8 kernel gathers windows for any convolution, so there only the count of outputs can change.
+    uses_im2col = is_plain or (conv.scales and conv.groups == 1)
+    if not (uses_im2col and 160 < outputs < 200 and Quirk.UNSTEADY_PRODUCTS in graph.target.quirks):
         return _call(graph, x, conv)
-    graph.notes.append("for Adreno 8xx it is two convolutions, which avoids im2col; untested on the device")
+    graph.notes.append("for Adreno 8xx it is two convolutions with fewer outputs; untested on the device")
 
     def half(weight: Weight, part: slice) -> Weight:
         return Weight.derive(lambda values: values[part], weight)
 
     halves = [
-        replace(conv, weight=half(conv.weight, part), bias=conv.bias and half(conv.bias, part))
+        replace(
+            conv,
+            weight=half(conv.weight, part),
+            bias=conv.bias and half(conv.bias, part),
+            scales=conv.scales and half(conv.scales, part),
+        )
         for part in (slice(100), slice(100, None))
     ]
     return graph.call(CAT, [_call(graph, x, each) for each in halves], 1)

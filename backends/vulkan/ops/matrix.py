@@ -1,7 +1,7 @@
 """Linear layers and matrix products."""
 
 from ptekit.backends.vulkan.ir import Operand, Weight
-from ptekit.backends.vulkan.kernels.matrix import LINEAR, has_wide_groups, linear_takes
+from ptekit.backends.vulkan.kernels.matrix import LINEAR, linear_takes
 from ptekit.backends.vulkan.kernels.movement import CAT, VIEW
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply
 from ptekit.backends.vulkan.ops.builder import Builder
@@ -10,6 +10,7 @@ from ptekit.backends.vulkan.ops.encoded import Encoded, Piece
 from ptekit.backends.vulkan.ops.movement import take, transpose, view
 from ptekit.backends.vulkan.ops.quantized import has_linear_kernel, times_integers
 from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.backends.vulkan.ops.steady import steady_linear
 from ptekit.backends.vulkan.target import Quirk
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import product
@@ -26,7 +27,7 @@ def linear(graph: Builder, x: Operand, weight: Operand | Encoded, bias: Operand 
     shape = (*x.shape[:-1], weight.shape[0])
     if not isinstance(weight, Weight):
         rows = view(graph, x, (product(x.shape[:-1]), x.shape[-1]))
-        result = graph.call("aten.mm.default", rows, transpose(graph, weight))
+        result: Operand = graph.call("aten.mm.default", rows, transpose(graph, weight))
     else:
         # A view that only regroups rows can come after instead, where it often meets its inverse.
         viewed = graph.source(x, VIEW)
@@ -34,11 +35,12 @@ def linear(graph: Builder, x: Operand, weight: Operand | Encoded, bias: Operand 
             x = viewed["x"]
         elif not linear_takes(x):
             x = view(graph, x, (product(x.shape[:-2]), x.size(-2), x.shape[-1]))
+        fused = bias if isinstance(bias, Weight) and bias.shape == weight.shape[:1] else None
         if Quirk.UNSTEADY_PRODUCTS in graph.target.quirks:
-            x = _in_short_batches(graph, x, weight.shape[0])
-        is_fused = isinstance(bias, Weight) and bias.shape == weight.shape[:1]
-        result = graph.call(LINEAR, x, weight, bias if is_fused else None)
-        bias = None if is_fused else bias
+            result = steady_linear(graph, x, weight, fused)
+        else:
+            result = graph.call(LINEAR, x, weight, fused)
+        bias = None if fused else bias
     unbiased = view(graph, result, shape)
     return unbiased if bias is None else add(graph, unbiased, bias)
 
@@ -62,20 +64,6 @@ def _linear_on_small_weight(graph: Builder, x: Operand, weight: Encoded, bias: O
     joined = graph.call(CAT, parts, rows.rank - 1) if len(parts) > 1 else parts[0]
     result = view(graph, take(graph, joined, -1, 0, outputs), (*x.shape[:-1], outputs))
     return result if bias is fused or bias is None else add(graph, result, bias)
-
-
-def _in_short_batches(graph: Builder, x: Operand, outputs: int) -> Operand:
-    """An Adreno 840 has corrupted products in work groups of 8x8 and 4x16, and not in those of 16x4."""
-    rows = product(x.shape[:-1])
-    if has_wide_groups(x.shape, outputs):
-        return x
-    for count in range(20, 0, -1):
-        shape = (rows // count, count, x.shape[-1])
-        if shape[0] * count == rows and has_wide_groups(shape, outputs):
-            graph.notes.append("for Adreno 8xx its rows go in batches of 20 or fewer; untested on the device")
-            return view(graph, x, shape)
-    graph.notes.append("with 20 outputs or fewer, it has work groups that an Adreno 840 may get wrong")
-    return x
 
 
 @lowers(aten.mm.default)

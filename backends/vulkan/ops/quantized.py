@@ -18,6 +18,8 @@ from ptekit.backends.vulkan.ops.encoded import Encoded, Piece
 from ptekit.backends.vulkan.ops.movement import pad, take, view
 from ptekit.backends.vulkan.ops.reduction import SUM, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
+from ptekit.backends.vulkan.ops.steady import steady_int8_linear, steady_linear
+from ptekit.backends.vulkan.target import Quirk
 from ptekit.exir_ext.encodings.operators import round_to_grid
 from ptekit.exir_ext.graph.operators import arguments, aten_op
 from ptekit.exir_ext.verdict import Condition
@@ -61,20 +63,23 @@ def times_integers(
         pad(graph, rows, [0, weight.padded_width - weight.width]),
         weight.padded_width // weight.groups,
     )
+    is_unsteady = Quirk.UNSTEADY_PRODUCTS in graph.target.quirks
     if weight.bits == 4:
         if graph.options.force_fp16:
             graph.approximate("in float16 its sums are float16 too: off by 2e-2 over 4,096 terms")
-        result = graph.call(LINEAR_INT4, rows, piece.values, piece.by_group(scales), group, bias)
+        result: Operand = graph.call(LINEAR_INT4, rows, piece.values, piece.by_group(scales), group, bias)
     else:
-        result = graph.call(
-            LINEAR_INT8, rows, piece.values, Weight.derive(torch.flatten, piece.of(scales)), bias
-        )
+        args = (rows, piece.values, Weight.derive(torch.flatten, piece.of(scales)), bias)
+        result = steady_int8_linear(graph, *args) if is_unsteady else graph.call(LINEAR_INT8, *args)
     if not weight.zeros:
         return result
     graph.notes.append("no kernel takes zero points, so a second, small product in floats makes up for them")
     sums = reduce(graph, SUM, view(graph, rows, (rows.shape[0], weight.groups, group)), [-1])
     offsets = piece.of(Weight.derive(torch.mul, weight.zeros, scales))
-    return subtract(graph, result, graph.call(LINEAR, view(graph, sums, sums.shape[:2]), offsets, None))
+    terms = (view(graph, sums, sums.shape[:2]), offsets, None)
+    return subtract(
+        graph, result, steady_linear(graph, *terms) if is_unsteady else graph.call(LINEAR, *terms)
+    )
 
 
 def convolve_with_integers(

@@ -20,7 +20,8 @@ from ptekit.backends.vulkan.passes.memory import plan_memory
 from ptekit.backends.vulkan.passes.precision import use_half_precision
 from ptekit.backends.vulkan.passes.schedule import order_calls
 from ptekit.backends.vulkan.passes.split import split_to_fit
-from ptekit.backends.vulkan.target import Target
+from ptekit.backends.vulkan.passes.steady import avoid_unsteady_int4
+from ptekit.backends.vulkan.target import Quirk, Target
 from ptekit.backends.vulkan.tuning.following import follow_tuning
 
 
@@ -51,6 +52,7 @@ PASSES = (
     Pass("tuned", follow_tuning, lambda options: options.tuning is not None),
     Pass("masks", keep_masks_in_textures),
     Pass("precision", use_half_precision, lambda options: options.force_fp16),
+    Pass("steady", avoid_unsteady_int4, lambda options: Quirk.UNSTEADY_PRODUCTS in options.target.quirks),
     Pass("split", split_to_fit),
     Pass("layouts", choose_layouts),
     Pass("caches", join_cache_calls, lambda options: not options.skip_memory_planning),
