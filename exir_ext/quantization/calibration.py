@@ -8,9 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.encodings.layers import Kind, Layer
@@ -19,12 +17,8 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.evaluation import evaluate
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import describe
-from ptekit.exir_ext.graph.text import type_text
+from ptekit.exir_ext.quantization.matching import Misfit, Sample, Signature
 from ptekit.exir_ext.quantization.rounding import InputMoments
-from ptekit.exir_ext.wording import counted
-
-# The inputs of one call, flat.
-Sample = list[Any]
 
 _LONGEST_FOR_FEEDBACK = 8192
 # Of an image's windows, a sample gives about this many.
@@ -37,64 +31,20 @@ def samples_by_method(calibration: Any, methods: Mapping[str, ExportedProgram]) 
         raise UsageError(
             f"calibration must be a list with the inputs of each call, not a {type(calibration).__name__}"
         )
+    signatures = {name: Signature(program) for name, program in methods.items()}
     found: dict[str, list[Sample]] = {name: [] for name in methods}
     for number, inputs in enumerate(calibration):
         faults = []
-        for name, program in methods.items():
-            sample = _flattened(inputs, program)
-            if fault := _misfit(sample, program):
+        for name, signature in signatures.items():
+            try:
+                found[name].append(signature.sample_from(inputs))
+            except Misfit as fault:
                 faults.append(f"{name} {fault}")
-            else:
-                found[name].append(sample)
         if len(faults) == len(methods):
             raise UsageError(f"calibration call {number} does not fit the model: {'; '.join(faults)}")
     if not any(found.values()):
         raise UsageError("calibration has no inputs")
     return found
-
-
-def _flattened(inputs: Any, program: ExportedProgram) -> Sample:
-    """Keywords go in the order in which the program takes them."""
-    keywords = program.call_spec.in_spec.child(1).context
-    if isinstance(inputs, Mapping):
-        inputs = [inputs[name] for name in keywords] if set(inputs) == set(keywords) else dict(inputs)
-    leaves, wanted = tree_leaves(inputs), _input_values(program)
-    return list(map(_like, leaves, wanted)) if len(leaves) == len(wanted) else leaves
-
-
-def _like(given: Any, wanted: Any) -> Any:
-    """Samples are often kept without a batch axis, or in a wider dtype."""
-    if not (torch.is_tensor(given) and torch.is_tensor(wanted)):
-        return given
-    given = given.unsqueeze(0) if given.dim() == wanted.dim() - 1 else given
-    return given.to(wanted.dtype) if given.is_floating_point() and wanted.is_floating_point() else given
-
-
-def _input_values(program: ExportedProgram) -> list[Any]:
-    specs = programs.input_specs(program).items()
-    return [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
-
-
-def _misfit(sample: Sample, program: ExportedProgram) -> str | None:
-    wanted = _input_values(program)
-    if len(sample) != len(wanted):
-        return f"takes {counted(len(wanted), 'input')}, not {len(sample)}"
-    for position, (given, like) in enumerate(zip(sample, wanted, strict=True)):
-        if not torch.is_tensor(like):
-            continue
-        shape = [size if isinstance(size, int) else "any" for size in like.shape]
-        if not (
-            torch.is_tensor(given)
-            and (given.dtype, given.dim()) == (like.dtype, like.dim())
-            and all(size in (own, "any") for own, size in zip(given.shape, shape, strict=True))
-        ):
-            found = (
-                type_text(given.dtype, given.shape) if torch.is_tensor(given) else f"a {type(given).__name__}"
-            )
-            return f"takes {type_text(like.dtype, shape)} as input {position}, not {found}"
-        if given.isnan().any():
-            return f"is given NaN in input {position}"
-    return None
 
 
 @dataclass

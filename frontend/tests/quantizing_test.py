@@ -216,7 +216,10 @@ def test_each_kind_of_calibration_file_gives_the_same_calls(tmp_path):
     np.savez(tmp_path / "a.npz", *(torch.stack(each).numpy() for each in zip(*calls, strict=True)))
     ptekit.save_samples(tmp_path / "a.ptd", {"forward": [(inputs, X) for inputs in calls]})
     for name in ("a.pt", "a.npz", "a.ptd"):
-        torch.testing.assert_close(load_calibration(tmp_path / name), calls)
+        found = load_calibration(tmp_path / name)
+        torch.testing.assert_close(
+            [tuple(call.values()) for call in found] if "npz" in name else found, calls
+        )
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:100])
     for name in ("a.pt", "a.npz", "a.ptd", "absent.npy", "a.txt"):
         with pytest.raises(ptekit.PtekitError, match=f"calibration file {tmp_path / name}"):
