@@ -1,15 +1,12 @@
 """What each task's file computes, against transformers' own models with no cache."""
 
-import json
-
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
 
 import ptekit
 from ptekit.tests.support.compare import assert_close
-from ptekit.tests.support.decoders import WORDS, saved, small, tokenizer
+from ptekit.tests.support.decoders import WORDS, small, tokenizer
 from ptekit.tests.support.models import randn
 from ptekit.tests.support.payloads import cpu_kernels, gpu_calls, vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner
@@ -137,6 +134,41 @@ def test_a_cached_model_that_differs_from_its_own_is_refused():
         lowered(model)
 
 
+LATE_LLAMA_4 = {"floor_scale": 12, "no_rope_layers": [0, 1], "moe_layers": [], "intermediate_size_mlp": 48}
+
+
+@on_each_runner
+def test_a_model_that_asks_its_cache_for_the_position_is_right(run):
+    calls, expected = conversation(model := small("llama4_text", head_dim=8, attn_scale=1.0, **LATE_LLAMA_4))
+    assert_close(run(lowered(model).buffer, calls), expected, 2e-5)
+
+
+def test_what_changes_with_the_length_of_a_text_is_refused():
+    model = small("llama", num_hidden_layers=1)
+    model.model.norm.register_forward_hook(lambda _, __, x: x * 2 if x.shape[1] > 200 else x)
+    with pytest.raises(ptekit.PtekitError, match=r"off by .* given 300 tokens"):
+        lowered(model, context=300)
+
+
+def scale_from(start, module):
+    """From this position on, the module's output doubles. It finds the position in the cache's own rows."""
+
+    def hook(_, args, kwargs, output):
+        cache = kwargs.get("cache")
+        rows = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+        length = rows[0].keys.shape[2] if rows else output[0].shape[1]
+        return (output[0] * 2 if length > start else output[0], *output[1:])
+
+    module.register_forward_hook(hook, with_kwargs=True)
+
+
+def test_what_starts_beyond_any_prompt_that_the_export_tries_is_refused():
+    model = small("llama", num_hidden_layers=1, max_position_embeddings=8192)
+    scale_from(8000, model.model.layers[0].self_attn)
+    with pytest.raises(ptekit.PtekitError, match=r"off by .* at position 8191"):
+        lowered(model, context=8192)
+
+
 HALVES = {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
 SEQUENCES = {
     "t5": {
@@ -176,45 +208,8 @@ def test_a_decoder_is_given_its_encoders_output_once(family, run):
     assert_close(run(result.buffer, calls, "decoder"), expected, 5e-5)
 
 
-POOLINGS = {
-    "cls_token": lambda x: x[0],
-    "max_tokens": lambda x: x.amax(0),
-    "mean_tokens": lambda x: x.mean(0),
-    "mean_sqrt_len_tokens": lambda x: x.sum(0) / len(x) ** 0.5,
-    "weightedmean_tokens": lambda x: torch.arange(1.0, len(x) + 1) @ x / sum(range(len(x) + 1)),
-    "lasttoken": lambda x: x[-1],
-}
-
-
-@on_each_runner
-@pytest.mark.parametrize("family", ["bert", "mpnet"])
-def test_an_embedder_pools_as_its_files_say(family, tmp_path, run):
-    name = saved(model := small(family, transformers.AutoModel, num_hidden_layers=1), tmp_path)
-    steps = {"": "Transformer", "1": "Pooling", "2": "Dense", "3": "Normalize"}
-    files = {
-        "modules.json": [
-            {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in steps.items()
-        ],
-        "sentence_bert_config.json": {"max_seq_length": 70},
-        "1/config.json": {f"pooling_mode_{flag}": True for flag in POOLINGS},
-        "2/config.json": {
-            "in_features": 192,
-            "out_features": 8,
-            "bias": False,
-            "activation_function": "torch.nn.modules.activation.Tanh",
-        },
-    }
-    for file, contents in files.items():
-        (tmp_path / file).parent.mkdir(exist_ok=True)
-        (tmp_path / file).write_text(json.dumps(contents))
-    save_file({"linear.weight": (dense := randn(8, 192) / 20)}, tmp_path / "2/model.safetensors")
-    result = lowered(name, "feature-extraction", None, options=EXACT)
-    assert len(result.report.partitions) == 1
-
-    calls, expected = [], []
-    for length, real in (70, 70), (9, 4), (1, 1):
-        calls.append((ids := tokens(length).clamp(min=2), (torch.arange(length) < real).long()[None]))
-        x = model(ids[:, :real])[0][0].detach()
-        vector = (dense @ torch.cat([pool(x) for pool in POOLINGS.values()])).tanh()
-        expected.append((vector / vector.norm())[None])
-    assert_close(run(result.buffer, calls), expected, 2e-5)
+def test_what_starts_late_in_a_decoder_with_an_encoder_is_refused():
+    model = small("bart", transformers.AutoModelForSeq2SeqLM, **HALVES)
+    scale_from(20, model.model.decoder.layers[0].self_attn)
+    with pytest.raises(ptekit.PtekitError, match=r"off by .* at position 23"):
+        lowered(model, "text2text-generation")

@@ -1,37 +1,58 @@
 """Reads a recording as a speech model takes it."""
 
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 import torch
-from scipy.io import wavfile
-from scipy.signal import resample_poly
 
-from ptekit.exir_ext.errors import UsageError, first_line
+from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.hubs import library_of
 
+# A playlist would otherwise make FFmpeg open the files and addresses that it names.
+_ONLY_THIS_FILE = {"protocol_whitelist": "none"}
 
-def spectrograms(path: Path, settings: dict[str, Any]) -> list[torch.Tensor]:
-    """One for each stretch that the encoder takes. `settings` are those of the model's feature extractor."""
+
+def spectrogram(path: Path, settings: dict[str, Any]) -> torch.Tensor:
+    """A short recording is padded to the encoder's window. `settings` are the feature extractor's."""
     extractor = library_of("hf").WhisperFeatureExtractor.from_dict(settings)
-    samples, rate = _mono(path, extractor.sampling_rate), extractor.sampling_rate
-    stretches = np.split(samples, range(extractor.n_samples, len(samples), extractor.n_samples))
-    return [extractor(each, sampling_rate=rate, return_tensors="pt").input_features for each in stretches]
+    samples = read_mono(path, extractor.sampling_rate)
+    return extractor(
+        samples,
+        sampling_rate=extractor.sampling_rate,
+        truncation=False,
+        padding="longest" if len(samples) > extractor.n_samples else "max_length",
+        return_tensors="pt",
+    ).input_features
 
 
-def _mono(path: Path, rate: int) -> np.ndarray:
+def read_mono(path: Path, rate: int) -> np.ndarray:
+    """The mean of the channels, in float32 at this many samples a second."""
     if not path.is_file():
         raise UsageError(f"there is no file {path}")
     try:
-        own_rate, stored = wavfile.read(path)
-    except Exception as error:
-        raise UsageError(f"cannot read {path} as a WAV file: {first_line(error)}") from error
-    if not stored.size or own_rate <= 0:
+        with path.open("rb") as file, av.open(file, "r", options=_ONLY_THIS_FILE) as container:
+            stream = container.streams.best("audio")
+            pieces = list(_resampled(container.decode(stream), rate)) if stream else []
+    except (av.FFmpegError, OSError) as error:
+        raise UsageError(f"cannot read {path} as a recording: {error.strerror}") from error
+    if not pieces:
         raise UsageError(f"{path} holds no sound")
-    samples = stored.astype(np.float32)
-    if stored.dtype.kind != "f":
-        # Bytes alone are unsigned.
-        half = 2.0 ** (8 * stored.itemsize - 1)
-        samples = samples / half - (stored.dtype.kind == "u")
-    return resample_poly(samples.reshape(len(samples), -1).mean(1), rate, own_rate)
+    samples = np.concatenate(pieces)
+    if not np.isfinite(samples).all():
+        raise UsageError(f"{path} holds samples that are NaN or infinite")
+    return samples
+
+
+def _resampled(frames: Iterable[Any], rate: int) -> Iterator[np.ndarray]:
+    """FFmpeg's own downmix is not used, since it makes stereo 3 dB louder than each of its channels."""
+    # The format can change along the way, as in recordings that were joined.
+    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        resampler = av.AudioResampler(format="flt", rate=rate)
+        # None flushes it.
+        for frame in chain(alike, [None]):
+            for piece in resampler.resample(frame):
+                yield piece.to_ndarray().reshape(piece.samples, -1).mean(1)

@@ -1,19 +1,27 @@
-"""Chooses tokens one after another, and streams their text."""
+"""What `ptekit run` asks of a task, and what it gets back."""
 
-import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ptekit.exir_ext.channels import stream
-from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.wording import counted
 from ptekit.frontend.running.text import Vocabulary
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: str | None = None
+    recording: Path | None = None
+    raw: bool = False
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    language: str | None = None
 
 
 @dataclass
@@ -24,7 +32,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     # Of those after the first, which waits for the program to load and for the prompt.
     tokens_per_second: float | None = None
-    # "end", "max-tokens" or "context".
+    # "end", "max-tokens", "max-length" or "context".
     stopped_by: str = "end"
 
     def as_dict(self) -> dict[str, Any]:
@@ -33,7 +41,11 @@ class Reply:
     def summary(self) -> str:
         """What follows the text."""
         speed = f", {self.tokens_per_second:.1f} tokens/s" if self.tokens_per_second else ""
-        stops = {"max-tokens": "at --max-tokens", "context": "at the end of the file's context"}
+        stops = {
+            "max-tokens": "at --max-tokens",
+            "max-length": "at the length in the model's generation config: pass --max-tokens for more",
+            "context": "at the end of the file's context",
+        }
         lines = [
             f"\n\nran on          {self.runner}",
             f"generated       {counted(len(self.tokens), 'token')}{speed}",
@@ -46,59 +58,50 @@ class Reply:
 class Embedding:
     runner: str
     embedding: list[float]
+    # How many tokens the text has beyond those that the model reads.
+    truncated_tokens: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def summary(self) -> str:
-        return f"[{', '.join(f'{number:.7g}' for number in self.embedding)}]\nran on          {self.runner}"
+        numbers = ", ".join(f"{number:.7g}" for number in self.embedding)
+        lines = [f"[{numbers}]", f"ran on          {self.runner}"]
+        if self.truncated_tokens:
+            left_out = counted(self.truncated_tokens, "token")
+            lines.append(f"truncated       by {left_out}, as sentence-transformers does")
+        return "\n".join(lines)
 
 
 class Writer:
-    """Adds to a reply. `stops` are the tokens that end one."""
+    """Adds tokens to a reply, and streams their text. It serves as a streamer for transformers' `generate`.
+
+    A token's text may depend on those before it, so the `prompt` is given if the reply continues that.
+    """
 
     def __init__(
-        self, reply: Reply, vocabulary: Vocabulary, stops: Sequence[int], most: int | None, temperature: float
+        self, reply: Reply, vocabulary: Vocabulary, stops: Sequence[int], prompt: Sequence[int] = ()
     ) -> None:
-        self.reply, self._vocabulary, self._stops = reply, vocabulary, stops
-        self._most, self._temperature = most or math.inf, temperature
-        self._seconds: list[float] = []
+        self.reply = reply
+        self._vocabulary = vocabulary
+        self._stops = stops
+        self._prompt = list(prompt)
+        self._shown = len(vocabulary.decode(self._prompt))
 
-    def continue_from(
-        self,
-        logits: torch.Tensor,
-        advance: Callable[[int], torch.Tensor],
-        room: int,
-        prompt: Sequence[int] = (),
-    ) -> None:
-        """`advance` gives the logits after a token, and the cache has `room` for so many more.
+    def put(self, tokens: torch.Tensor) -> None:
+        """`generate` passes the prompt as a matrix, and then each new token as a vector."""
+        if tokens.dim() == 1 and int(tokens) not in self._stops:
+            self.reply.tokens.append(int(tokens))
+            if not (text := self._text()).endswith(_UNFINISHED):
+                self._show(text)
 
-        A token's text may depend on those before it, so the `prompt` is given if the reply continues that.
-        """
-        tokens = list(prompt)
-        shown = len(self._vocabulary.decode(tokens))
-        while (token := self._choose(logits)) not in self._stops:
-            tokens.append(token)
-            self.reply.tokens.append(token)
-            if not (text := self._vocabulary.decode(tokens)).endswith(_UNFINISHED):
-                shown += self._show(text[shown:])
-            if len(self.reply.tokens) >= self._most or not room:
-                self.reply.stopped_by = "max-tokens" if room else "context"
-                break
-            start = time.perf_counter()
-            logits, room = advance(token), room - 1
-            self._seconds.append(time.perf_counter() - start)
-            self.reply.tokens_per_second = round(len(self._seconds) / sum(self._seconds), 2)
-        self._show(self._vocabulary.decode(tokens)[shown:])
+    def end(self) -> None:
+        self._show(self._text())
 
-    def _choose(self, logits: torch.Tensor) -> int:
-        if not logits.max().isfinite():
-            raise PtekitError("the program gives logits that are not finite: check it with `ptekit verify`")
-        if not self._temperature:
-            return int(logits.argmax())
-        return int(((logits - logits.max()).double() / self._temperature).softmax(-1).multinomial(1))
+    def _text(self) -> str:
+        return self._vocabulary.decode(self._prompt + self.reply.tokens)[self._shown :]
 
-    def _show(self, text: str) -> int:
+    def _show(self, text: str) -> None:
         self.reply.text += text
+        self._shown += len(text)
         stream(text)
-        return len(text)

@@ -1,9 +1,9 @@
 """Calls a task's methods in the order that it needs."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +12,13 @@ import torch
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError, unknown_name
 from ptekit.exir_ext.pte.files import PteFile
+from ptekit.frontend.hubs import library_of
 from ptekit.frontend.inspection import inspect
-from ptekit.frontend.running.reply import Embedding, Reply, Writer
+from ptekit.frontend.running.reply import Ask, Embedding, Reply, Writer
 from ptekit.frontend.running.text import Vocabulary
 from ptekit.frontend.tasks.record import TaskRecord
 from ptekit.frontend.verification.runner import Loaded, Runner
 from ptekit.frontend.verification.subjects import data_file
-
-
-@dataclass(frozen=True)
-class Ask:
-    prompt: str | None = None
-    recording: Path | None = None
-    raw: bool = False
-    max_tokens: int | None = None
-    temperature: float = 0.0
-    language: str | None = None
 
 
 @dataclass
@@ -50,21 +41,28 @@ class _Job:
     def call(self, method: str, *inputs: Any) -> torch.Tensor:
         return self._loaded(method, [torch.as_tensor(x) for x in inputs])[0]
 
-    def prompt(self, encode: Callable[[str], list[int]]) -> list[int]:
+    @property
+    def prompt(self) -> str:
         if self.ask.prompt is None or self.ask.recording or self.ask.language:
             raise UsageError(f"{self.program} is for {self.record.task}: give it a --prompt, and no speech")
-        if not (tokens := encode(self.ask.prompt)):
+        try:
+            self.ask.prompt.encode()
+        except UnicodeEncodeError:
+            raise UsageError("the prompt is not valid UTF-8") from None
+        return self.ask.prompt
+
+    def check_length(self, tokens: Sequence[int]) -> None:
+        if not tokens:
             raise UsageError("the prompt is empty")
         if len(tokens) > self.record.context:
             raise UsageError(
                 f"the prompt has {len(tokens)} tokens, and the context of {self.program} is "
                 f"{self.record.context}: shorten it, or export with a larger --context"
             )
-        return tokens
 
-    def writer(self, prompt_tokens: int = 0) -> Writer:
+    def writer(self, prompt_tokens: int = 0, continued: Sequence[int] = ()) -> Writer:
         reply = Reply(self.runner.description, prompt_tokens=prompt_tokens)
-        return Writer(reply, self.vocabulary, self.record.stops, self.ask.max_tokens, self.ask.temperature)
+        return Writer(reply, self.vocabulary, self.record.stops, continued)
 
 
 def run_task(program: Path, ask: Ask) -> Reply | Embedding:
@@ -72,100 +70,60 @@ def run_task(program: Path, ask: Ask) -> Reply | Embedding:
         raise UsageError(f"{program} was not exported with --task, so ptekit cannot tell what to give it")
     if record.task not in _WAYS:
         raise unknown_name("task", record.task, _WAYS)
+    library_of("hf")
     found = inspect(program)
     with Runner([delegate.id for method in found.methods for delegate in method.delegates]) as runner:
         return _WAYS[record.task](_Job(program, data_file(found, None), record, runner, ask))
 
 
+# These import their helpers late, since those need the `models` extra and `ptekit run` does not.
+
+
 def _chat(job: _Job) -> Reply:
+    from ptekit.frontend.running.generating import write_reply
+    from ptekit.frontend.running.stand_ins import LanguageModel
+
     is_raw = job.ask.raw or not job.record.settings["has_chat_template"]
-    prompt, position = job.prompt(job.vocabulary.encode if is_raw else job.vocabulary.encode_chat), 0
-
-    def advance(*tokens: int) -> torch.Tensor:
-        nonlocal position
-        position += len(tokens)
-        return job.call("forward", [tokens], [position - len(tokens)])[0]
-
-    for start in range(0, len(prompt), job.record.chunk):
-        logits = advance(*prompt[start : start + job.record.chunk])
-    writer = job.writer(len(prompt))
-    writer.continue_from(logits, advance, job.record.context - position, prompt if is_raw else ())
+    prompt = job.vocabulary.encode(job.prompt) if is_raw else job.vocabulary.encode_chat(job.prompt)
+    job.check_length(prompt)
+    writer = job.writer(len(prompt), prompt if is_raw else ())
+    write_reply(LanguageModel(job.call, job.record), job.record, job.vocabulary, prompt, job.ask, writer)
     return writer.reply
 
 
-class _Decoding:
-    """Of one output of an encoder, which the decoder is given whole only once."""
-
-    def __init__(self, job: _Job, encoded: torch.Tensor) -> None:
-        self._job, self._encoded, self._position = job, encoded, 0
-
-    def feed(self, token: int) -> torch.Tensor:
-        start = self._encoded.shape[1] - 1 if self._position else 0
-        logits = self._job.call(
-            "decoder", [[token]], [self._position], self._encoded[:, start:].clone(), [start]
-        )
-        self._position += 1
-        return logits[0]
-
-    def write(self, writer: Writer, logits: torch.Tensor) -> None:
-        """Some tokens may never come, and some not first."""
-        settings = self._job.record.settings
-        never, not_first = (settings[name] or [] for name in ("suppress_tokens", "begin_suppress_tokens"))
-        room = self._job.record.context - self._position
-        writer.continue_from(
-            _without(logits, never + not_first), lambda token: _without(self.feed(token), never), room
-        )
-
-
-def _without(logits: torch.Tensor, tokens: Sequence[int]) -> torch.Tensor:
-    known = [token for token in tokens if token < len(logits)]
-    return logits.index_fill(0, torch.tensor(known, dtype=torch.int64), -math.inf)
-
-
 def _translate(job: _Job) -> Reply:
-    prompt, settings = job.prompt(job.vocabulary.encode), job.record.settings
-    decoding, writer = _Decoding(job, job.call("encoder", [prompt])), job.writer(len(prompt))
-    logits = decoding.feed(settings["decoder_start_token_id"])
-    if (forced := settings["forced_bos_token_id"]) is not None:
-        logits = decoding.feed(forced)
-    decoding.write(writer, logits)
+    from ptekit.frontend.running.generating import write_reply
+    from ptekit.frontend.running.stand_ins import EncoderDecoder
+
+    prompt = job.vocabulary.encode(job.prompt)
+    job.check_length(prompt)
+    writer = job.writer(len(prompt))
+    write_reply(EncoderDecoder(job.call, job.record), job.record, job.vocabulary, prompt, job.ask, writer)
     return writer.reply
 
 
 def _transcribe(job: _Job) -> Reply:
-    from ptekit.frontend.running.audio import spectrograms
+    if job.ask.recording is None or job.ask.prompt is not None:
+        raise UsageError(f"{job.program} transcribes speech: give it a recording, and no --prompt")
+    if not find_spec("av"):
+        raise UsageError("reading a recording needs av: install ptekit with its `models` extra")
 
-    ask, settings, writer = job.ask, job.record.settings, job.writer()
-    if ask.recording is None or ask.prompt is not None:
-        raise UsageError(f"{job.program} transcribes speech: give it a WAV file, and no --prompt")
-    languages = {name.strip("<|>"): token for name, token in (settings["lang_to_id"] or {}).items()}
-    if ask.language and ask.language not in (languages or ["en"]):
-        raise unknown_name("language", ask.language, languages or ["en"])
-    language = languages.get(ask.language)
-    for spectrogram in spectrograms(ask.recording, settings["features"]):
-        decoding = _Decoding(job, job.call("encoder", spectrogram))
-        logits = decoding.feed(settings["decoder_start_token_id"])
-        language = language or max(languages.values(), key=lambda token: float(logits[token]), default=None)
-        orders = (
-            language,
-            (settings["task_to_id"] or {}).get("transcribe"),
-            settings["no_timestamps_token_id"],
-        )
-        for token in filter(None, orders):
-            logits = decoding.feed(token)
-        decoding.write(writer, logits)
-        if writer.reply.stopped_by == "max-tokens":
-            break
+    from ptekit.frontend.running.audio import spectrogram
+    from ptekit.frontend.running.generating import write_transcript
+    from ptekit.frontend.running.stand_ins import Whisper
+
+    features = job.record.settings["features"]
+    model = Whisper(job.call, job.record, features["nb_max_frames"])
+    writer = job.writer()
+    write_transcript(model, job.record, spectrogram(job.ask.recording, features), job.ask, writer)
     return writer.reply
 
 
 def _embed(job: _Job) -> Embedding:
-    def encode(text: str) -> list[int]:
-        text = job.record.settings["prefix"] + text
-        return job.vocabulary.encode(text.lower() if job.record.settings["lower_case"] else text)
-
-    tokens = job.prompt(encode)
-    return Embedding(job.runner.description, job.call("forward", [tokens], [[1] * len(tokens)])[0].tolist())
+    tokens, truncated = job.vocabulary.encode_for_embedder(job.prompt)
+    job.check_length(tokens)
+    vector = job.call("forward", [tokens], [[1] * len(tokens)])[0]
+    return Embedding(job.runner.description, vector.tolist(), truncated)
 
 
 _WAYS: dict[str, Callable[[_Job], Reply | Embedding]] = {

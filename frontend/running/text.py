@@ -1,14 +1,16 @@
 """Between text and tokens, by the files beside a program."""
 
+import json
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.frontend.files import data_path
 from ptekit.frontend.hubs import library_of
-from ptekit.frontend.tasks.record import CHAT_TEMPLATE, TOKENIZER, TaskRecord
-
-_PLACE = "\N{OBJECT REPLACEMENT CHARACTER}"
+from ptekit.frontend.tasks.embedder_text import embedder_tokens
+from ptekit.frontend.tasks.record import CHAT_TEMPLATE, PLACEHOLDER, TOKENIZER, TaskRecord
+from ptekit.frontend.text_files import read_text
 
 
 class Vocabulary:
@@ -20,18 +22,19 @@ class Vocabulary:
                 f"there is no tokenizer for {program}: keep {path.name} beside it, as it was written"
             )
         try:
-            self._tokenizer: Any = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
+            # With these steps it gives transformers' tokens, where the model's own file would give others.
+            contents = json.loads(path.read_bytes()) | record.settings.get("tokenizer_steps", {})
+            self.tokenizer: Any = transformers.PreTrainedTokenizerFast(
+                tokenizer_object=import_module("tokenizers").Tokenizer.from_str(json.dumps(contents)),
+                truncation_side=record.settings.get("truncation_side", "right"),
+            )
         except Exception as error:
             raise UsageError(f"cannot read the tokenizer {path}: {first_line(error)}") from error
 
     def encode(self, text: str, *, is_whole: bool = True) -> list[int]:
         """Even the name of a special token stays text. A whole text gets the marks that a model expects."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise UsageError("the prompt is not valid UTF-8") from None
         return self._checked(
-            self._tokenizer.encode(text, add_special_tokens=is_whole, split_special_tokens=True)
+            self.tokenizer.encode(text, add_special_tokens=is_whole, split_special_tokens=True)
         )
 
     def encode_chat(self, prompt: str) -> list[int]:
@@ -39,17 +42,34 @@ class Vocabulary:
         own = self.encode(prompt, is_whole=False)
         if own == self._marked_up(prompt):
             return self._marked_up(self._turn(prompt))
-        before, _, after = self._turn(_PLACE).partition(_PLACE)
+        before, _, after = self._turn(PLACEHOLDER).partition(PLACEHOLDER)
         return [*self._marked_up(before), *own, *self._marked_up(after)]
 
+    def encode_for_embedder(self, text: str) -> tuple[list[int], int]:
+        """Gives the tokens that sentence-transformers would, and how many more the text has."""
+        settings = self._record.settings
+        if "messages" in settings:
+            self.tokenizer.chat_template = self._read_template()
+        tokens, truncated = embedder_tokens(self.tokenizer, settings, text)
+        return self._checked(tokens), truncated
+
     def decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _read_template(self) -> str:
+        try:
+            return read_text(self._template)
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"cannot read the chat template {self._template}: {first_line(error)}"
+            ) from error
 
     def _turn(self, prompt: str) -> str:
+        template = self._read_template()
         try:
-            return self._tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}],
-                chat_template=self._template.read_text(encoding="utf-8-sig"),
+                chat_template=template,
                 add_generation_prompt=True,
                 tokenize=False,
                 **self._record.settings["special_tokens"],
@@ -59,7 +79,7 @@ class Vocabulary:
 
     def _marked_up(self, text: str) -> list[int]:
         return self._checked(
-            self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
+            self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
         )
 
     def _checked(self, tokens: list[int]) -> list[int]:

@@ -11,6 +11,19 @@ from ptekit.frontend.tasks.attention import attending, find_layers
 from ptekit.frontend.tasks.rotary import Rotary
 
 
+class Position:
+    """Passes for a cache, from which many models learn where their tokens stand. It keeps nothing."""
+
+    def __init__(self, position: torch.Tensor) -> None:
+        self._position = position
+
+    def get_seq_length(self, *_: object, **__: object) -> torch.Tensor:
+        return self._position
+
+    def update(self, key: torch.Tensor, value: torch.Tensor, *_: object, **__: object) -> Any:
+        return key, value
+
+
 class CachedDecoder(torch.nn.Module):
     """It takes over the model. `run` is as for `find_layers`. `encoded_length` bounds an encoder's output."""
 
@@ -43,6 +56,11 @@ class CachedDecoder(torch.nn.Module):
 
         with attending(self.model, handler), self._rotary.at(position):
             return call()
+
+    def causal_caches(self) -> list[torch.Tensor]:
+        """Gives views of the caches of the decoder's own tokens, positions first."""
+        numbers = [number for number, layer in enumerate(self.layers) if layer.is_causal]
+        return [getattr(self, f"{name}_{number}")[0] for number in numbers for name in ("keys", "values")]
 
     def _write(self, name: str, rows: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         updated = write_rows(cache := getattr(self, name), rows.transpose(1, 2), position)

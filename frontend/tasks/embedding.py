@@ -1,98 +1,96 @@
-"""`feature-extraction`: a text's vector, by the steps that a sentence-transformers model lists."""
+"""`feature-extraction`: a text's vector, as sentence-transformers computes it."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ptekit.exir_ext.verdict import Refusal, require
-from ptekit.frontend.hubs import library_of, token_ids
-from ptekit.frontend.tasks.prepared import Prepared, dynamic_lengths
+from ptekit.frontend.hubs import library_of
+from ptekit.frontend.tasks.embedder import Embedder, Encode, is_static, steps_of
+from ptekit.frontend.tasks.embedder_text import text_settings, tokens_read
+from ptekit.frontend.tasks.prepared import Call, Prepared, Script, dynamic_lengths, first_difference
 from ptekit.frontend.tasks.record import TaskRecord
 from ptekit.frontend.tasks.request import TaskRequest
-from ptekit.frontend.tasks.source import Source, context_for, position_limit
+from ptekit.frontend.tasks.sentence_models import lists_modules, load_sentence_model, sentence_library
+from ptekit.frontend.tasks.source import context_for, position_limit
+from ptekit.frontend.tasks.tokenizer import load_tokenizer
 from ptekit.frontend.tracing.modules import trace_module
 
+# For a model that states no length. One that does gets that length, up to the second of these.
 _USUAL_CONTEXT = 512
-
-
-def _total(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return (x * weights).sum(1)
-
-
-def _mean(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return _total(x, weights) / weights.sum(1).clamp(min=1e-9)
-
-
-def _ranks(x: torch.Tensor) -> torch.Tensor:
-    return torch.arange(x.shape[1])[:, None].float() + 1
-
-
-def _last(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    ranks = _ranks(x) * mask
-    return _total(x, (ranks - ranks.amax(1, keepdim=True) + 1).clamp(min=0) * mask)
-
-
-# In the order in which several are joined. Each has its name, and its flag in older configurations.
-_POOLINGS: dict[tuple[str, str], Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    ("cls", "cls_token"): lambda x, _: x[:, 0],
-    ("max", "max_tokens"): lambda x, mask: (x * mask + (mask - 1) * 1e9).amax(1),
-    ("mean", "mean_tokens"): _mean,
-    ("mean_sqrt_len_tokens",) * 2: lambda x, mask: _total(x, mask) / mask.sum(1).clamp(min=1e-9).sqrt(),
-    ("weightedmean", "weightedmean_tokens"): lambda x, mask: _mean(x, mask * _ranks(x)),
-    ("lasttoken", "lasttoken"): _last,
-}
-
-
-class Embedder(torch.nn.Module):
-    def __init__(self, model: Any, poolings: list[Any], steps: list[torch.nn.Module]) -> None:
-        super().__init__()
-        self.model, self.poolings, self.steps = model, poolings, torch.nn.Sequential(*steps)
-
-    def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        x, weights = self.model(input_ids=tokens, attention_mask=mask)[0], mask[..., None].float()
-        return self.steps(torch.cat([pool(x, weights) for pool in self.poolings], 1))
-
-
-class Normalize(torch.nn.Module):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x * (x * x).sum(1, keepdim=True).clamp(min=1e-24).rsqrt()
+_LONGEST_USUAL_CONTEXT = 8192
+_EXAMPLE_LENGTH = 7
 
 
 def prepare(request: TaskRequest) -> Prepared:
-    source, transformers = request.source, library_of("hf")
-    require(hasattr(source.config.get_text_config(), "vocab_size"), "it is no model of text")
-    if request.wants_tokenizer:
-        # A missing one shows before the weights are downloaded.
-        source.tokenizer_files()
-    poolings, steps = _steps(source)
-    own, usage = (
-        source.json_in(name) or {}
-        for name in ("sentence_bert_config.json", "config_sentence_transformers.json")
+    source = request.source
+    model = load_sentence_model(source, request.wants_tokenizer)
+    _give_padding_tokens(model)
+    steps, features = steps_of(model)
+    first = steps[0]
+    require(
+        is_static(first) or isinstance(first, sentence_library().base.modules.Transformer),
+        f"its module {type(first).__name__} has no tokenizer.json form",
     )
-    model = source.model(transformers.AutoModel).base_model
-    require(model.main_input_name == "input_ids", "it is no model of text")
-    model = model.get_encoder() if model.config.is_encoder_decoder else model
-    model.config.use_cache = False
-    context = context_for(source, request.context, own.get("max_seq_length") or _USUAL_CONTEXT, _limit(model))
-    example = token_ids(model.config, torch.empty(1, min(7, context), dtype=torch.int64))
-    inputs, warnings = (example, torch.ones_like(example)), list[str]()
-    shapes = dynamic_lengths(inputs, {0: context, 1: context})
-    program = trace_module(Embedder(model, poolings, steps).eval(), inputs, shapes, warnings)
+    require("input_ids" in features, "it is no model of text")
+    embedder = Embedder(steps, features, model.truncate_dim).eval()
+    # The library may have changed the tokenizer, as it does for `do_lower_case`.
+    source.tokenizer = _tokenizer_of(first)
 
+    most = None
+    settings = {}
+    if request.wants_tokenizer:
+        load_tokenizer(source.tokenizer, source.label)
+        most = tokens_read(model, source.tokenizer, max(request.context or 0, _LONGEST_USUAL_CONTEXT))
+        settings = text_settings(model, first, source.tokenizer, most)
+    is_listed = lists_modules(source)
+    usual = (most or _USUAL_CONTEXT) if is_listed else min(most or _USUAL_CONTEXT, _USUAL_CONTEXT)
+    context = context_for(source, request.context, usual, None if is_static(first) else _limit(first.model))
+
+    table = embedder.model if is_static(first) else first.model.get_input_embeddings()
+    length = min(features.get("prompt_length", 0) + _EXAMPLE_LENGTH, context)
+    reference = Encode(model, features)
+    calls = list(_short_calls(table.num_embeddings, length))
+    padded_first = ("padded on the left", _call(table.num_embeddings, length, padding=-2))
+    if difference := first_difference(embedder, Script(reference, [*calls, padded_first])):
+        raise Refusal(f"traced, its vector is {difference}")
+    calls.append(("as long as the context", _call(table.num_embeddings, context)))
+
+    example = calls[0][1]
+    warnings: list[str] = []
+    program = trace_module(embedder, example, dynamic_lengths(example, {0: context, 1: context}), warnings)
+    if not is_listed:
+        pooling = getattr(steps[-1], "pooling_mode", "own")
+        warnings.append(
+            f"it has no modules.json, so it gets the default of sentence-transformers: {pooling} pooling, "
+            "and no normalization"
+        )
     calibration = request.calibration
     if request.texts:
         calibration = [(row, torch.ones_like(row)) for row in source.rows_of_lines(request.texts, context)]
-    prefix = (usage.get("prompts") or {}).get(usage.get("default_prompt_name"), "")
-    settings = {"prefix": prefix, "lower_case": bool(own.get("do_lower_case"))}
-    record = TaskRecord(
-        request.task, context, context, model.get_input_embeddings().num_embeddings, [], settings
+    return Prepared(
+        {"forward": program},
+        TaskRecord(request.task, context, context, table.num_embeddings, [], settings),
+        {"get_max_seq_len": context},
+        {"forward": Script(reference, calls, are_independent=True)},
+        calibration,
+        warnings,
     )
-    unlisted = (
-        "it has no modules.json of sentence-transformers, so its tokens are averaged, and not normalized"
-    )
-    warnings += [] if source.path_of("modules.json") else [unlisted]
-    return Prepared({"forward": program}, record, {"get_max_seq_len": context}, {}, calibration, warnings)
+
+
+def _give_padding_tokens(model: Any) -> None:
+    """The library asks for one even for a single text, where it is never used."""
+    for module in model.modules():
+        tokenizer = getattr(module, "tokenizer", None) if hasattr(module, "processor") else None
+        if tokenizer is not None and tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)
+
+
+def _tokenizer_of(step: Any) -> Any:
+    if is_static(step):
+        return library_of("hf").PreTrainedTokenizerFast(tokenizer_object=step.tokenizer)
+    return step.tokenizer
 
 
 def _limit(model: Any) -> int | None:
@@ -103,45 +101,16 @@ def _limit(model: Any) -> int | None:
     return limit and limit - (0 if skipped is None else skipped + 1)
 
 
-def _steps(source: Source) -> tuple[list[Any], list[torch.nn.Module]]:
-    """The poolings, and what follows them."""
-    poolings, steps = [_mean], list[torch.nn.Module]()
-    for entry in source.json_in("modules.json") or ():
-        kind, folder = entry["type"].rpartition(".")[2], entry["path"]
-        if kind == "Normalize":
-            steps.append(Normalize())
-        elif kind in ("Pooling", "Dense"):
-            require(config := source.json_in(f"{folder}/config.json"), f"it lacks {folder}/config.json")
-            if kind == "Pooling":
-                poolings = _poolings(config)
-            else:
-                steps += _dense(source, folder, config)
-        elif kind != "Transformer" or folder:
-            raise Refusal(f"ptekit does not know its module {entry['type']}{folder and f' in {folder}'}")
-    return poolings, steps
+def _call(vocabulary: int, length: int, padding: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mask leaves out so many tokens at the end, or at the start if `padding` is negative."""
+    tokens = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(length + padding))
+    places = torch.arange(length)[None]
+    return tokens, ((places >= -padding) & (places < length - padding)).long()
 
 
-def _poolings(config: dict[str, Any]) -> list[Any]:
-    require(
-        config.get("include_prompt", True), "its pooling leaves out the prompt: give that a mask yourself"
-    )
-    flagged = [name for name, flag in _POOLINGS if config.get(f"pooling_mode_{flag}")]
-    named = config.get("pooling_mode") or flagged
-    by_name = {name: pool for (name, _), pool in _POOLINGS.items()}
-    names = [named] if isinstance(named, str) else named
-    require(names and set(names) <= by_name.keys(), f"ptekit does not know its pooling {named!r}")
-    return [by_name[name] for name in names]
-
-
-def _dense(source: Source, folder: str, config: dict[str, Any]) -> list[torch.nn.Module]:
-    from safetensors.torch import load_file
-
-    activation = getattr(torch.nn, config.get("activation_function", "Tanh").rpartition(".")[2], None)
-    if not (activation and (path := source.path_of(f"{folder}/model.safetensors"))):
-        raise Refusal(f"its module {folder} needs a model.safetensors, and an activation of torch.nn")
-    layer = torch.nn.Linear(
-        config["in_features"], config["out_features"], config.get("bias", True), device="meta"
-    )
-    weights = {name.removeprefix("linear."): weight.float() for name, weight in load_file(path).items()}
-    layer.load_state_dict(weights, assign=True)
-    return [layer, activation()]
+def _short_calls(vocabulary: int, length: int) -> Iterator[Call]:
+    yield "given a short text", _call(vocabulary, length)
+    yield "padded on the right", _call(vocabulary, length, padding=2)
+    if length <= _EXAMPLE_LENGTH:
+        # With a prompt, no text is this short.
+        yield "given one token", _call(vocabulary, 1)

@@ -7,24 +7,25 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.graph.evaluation import evaluate
-from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.tasks.record import TaskRecord
-from ptekit.frontend.tracing.modules import trace_call
 
 # Over the largest logit. Rounding moves whole models by about 1e-5.
 _TOLERANCE = 5e-4
 
+# Words for what the call tries, and its inputs.
+Call = tuple[str, tuple[torch.Tensor, ...]]
+
 
 @dataclass(frozen=True)
 class Script:
-    """How to try a method whose calls follow from one another."""
+    """How to try a method."""
 
-    # Takes the same calls, and gives what the model does with no cache.
+    # Takes the same calls, and has the model's own library answer them.
     reference: torch.nn.Module
-    # Each with words for what it tries.
-    calls: Sequence[tuple[str, tuple[torch.Tensor, ...]]]
+    # If there are none, `verify` makes its own from the method's example.
+    calls: Sequence[Call] = ()
+    # Whether a call may be left out. Those of a decoder follow from one another.
+    are_independent: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Prepared:
     methods: dict[str, ExportedProgram]
     record: TaskRecord
     constant_methods: Mapping[str, Any] = field(default_factory=dict)
+    # There is one for each method.
     scripts: Mapping[str, Script] = field(default_factory=dict)
     calibration: Any = None
     warnings: Sequence[str] = ()
@@ -39,14 +41,11 @@ class Prepared:
     @torch.no_grad()
     def sample_calls(self) -> dict[str, list[Any]]:
         """By method, inputs with the model's own outputs."""
-        calls = {
-            name: [(inputs, script.reference(*inputs)) for _, inputs in script.calls]
-            for name, script in self.scripts.items()
-        }
-        examples = {name: each.example_inputs[0] for name, each in self.methods.items() if name not in calls}
-        return {
-            name: [(inputs, evaluate(self.methods[name], inputs))] for name, inputs in examples.items()
-        } | calls
+        found = {}
+        for name, script in self.scripts.items():
+            calls = [inputs for _, inputs in script.calls] or [self.methods[name].example_inputs[0]]
+            found[name] = [(inputs, script.reference(*inputs)) for inputs in calls]
+        return found
 
 
 def dynamic_lengths(inputs: Sequence[torch.Tensor], lengths: Mapping[int, int]) -> list[Any]:
@@ -58,22 +57,13 @@ def dynamic_lengths(inputs: Sequence[torch.Tensor], lengths: Mapping[int, int]) 
 
 
 @torch.no_grad()
-def traced_decoder(decoder: Any, script: Script, lengths: Mapping[int, int]) -> ExportedProgram:
-    """Traces the script's first call, and refuses a trace that leaves the reference in any of them."""
-    announce("tracing the model")
-    example = script.calls[0][1]
-    program = trace_call(decoder, "forward", (example, {}), dynamic_lengths(example, lengths))
-    check_cached(lambda *inputs: evaluate(program, inputs)[0], script)
-    for name, cache in decoder.named_buffers(recurse=False):
-        if name.startswith(("keys_", "values_")):
-            cache.zero_()
-    return program
-
-
-@torch.no_grad()
-def check_cached(decoder: Callable[..., torch.Tensor], script: Script) -> None:
-    announce("comparing the cached model with the model itself")
+def first_difference(method: Callable[..., torch.Tensor], script: Script) -> str | None:
+    """Describes the first call in which the method leaves the reference, if there is one."""
     for purpose, inputs in script.calls:
-        actual, expected = decoder(*inputs), script.reference(*inputs)
-        if not (error := float((actual - expected).abs().max() / expected.abs().max())) <= _TOLERANCE:
-            raise Refusal(f"with a cache, its logits are off by {error:.1e} of the largest when {purpose}")
+        actual = method(*inputs)
+        expected = script.reference(*inputs)
+        error = float((actual - expected).abs().max())
+        largest = float(expected.abs().max())
+        if not error <= _TOLERANCE * largest:
+            return f"off by {error / (largest or 1):.1e} of the largest when {purpose}"
+    return None

@@ -11,6 +11,13 @@ from ptekit.exir_ext.pte.flatbuffer import Damaged
 KEY = "ptekit_task_v1"
 # The files beside a program have its name, with these in place of `.pte`.
 TOKENIZER, CHAT_TEMPLATE = ".tokenizer.json", ".chat_template.jinja"
+# Stands for the user's text in a recorded prompt.
+PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
+# Earlier files have only these of the generation config, among their other settings.
+_EARLIER_GENERATION_SETTINGS = (
+    *("decoder_start_token_id", "forced_bos_token_id", "suppress_tokens", "begin_suppress_tokens"),
+    *("lang_to_id", "task_to_id", "no_timestamps_token_id"),
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,15 @@ class TaskRecord:
     settings: dict[str, Any] = field(default_factory=dict)
     # Whether it was calibrated on tokens of ptekit's own.
     is_self_calibrated: bool = False
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """The model's generation config, as transformers writes it."""
+        if "generation" in self.settings:
+            return self.settings["generation"]
+        found = {name: self.settings.get(name) for name in _EARLIER_GENERATION_SETTINGS}
+        found["task"] = "transcribe" if found["task_to_id"] else None
+        return {name: value for name, value in found.items() if value is not None}
 
     def as_named_data(self) -> dict[str, bytes]:
         return {KEY: json.dumps(asdict(self)).encode()}

@@ -1,6 +1,7 @@
 """`text2text-generation` and `automatic-speech-recognition`: an encoder, and a decoder with its caches."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,20 +10,24 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.hubs import library_of, loading, main_input, token_ids
 from ptekit.frontend.tasks.attention import use_attention
-from ptekit.frontend.tasks.cached import CachedDecoder
-from ptekit.frontend.tasks.prepared import Prepared, Script, dynamic_lengths, traced_decoder
+from ptekit.frontend.tasks.cache_checks import Method, OwnCache, check_late_positions, traced_decoder
+from ptekit.frontend.tasks.cached import CachedDecoder, Position
+from ptekit.frontend.tasks.downloads import optional_file
+from ptekit.frontend.tasks.prepared import Call, Prepared, Script, dynamic_lengths
 from ptekit.frontend.tasks.record import TaskRecord
 from ptekit.frontend.tasks.request import TaskRequest
-from ptekit.frontend.tasks.source import Source, context_for, position_limit, shallow_copy, stop_tokens
+from ptekit.frontend.tasks.source import (
+    Source,
+    context_for,
+    generation_settings,
+    position_limit,
+    shallow_copy,
+    stop_tokens,
+)
 from ptekit.frontend.tasks.static_cache import cache_keyword
 from ptekit.frontend.tracing.modules import trace_module
 
 _USUAL_CONTEXT = 512
-# Of a generation config, what greedy decoding follows.
-_GENERATION_SETTINGS = (
-    *("decoder_start_token_id", "forced_bos_token_id", "suppress_tokens", "begin_suppress_tokens"),
-    *("lang_to_id", "task_to_id", "no_timestamps_token_id"),
-)
 
 
 class Encoder(torch.nn.Module):
@@ -34,22 +39,13 @@ class Encoder(torch.nn.Module):
         return self.encoder(x)[0]
 
 
-def _last_logits(model: Any, tokens: torch.Tensor, encoded: torch.Tensor, **inputs: Any) -> torch.Tensor:
+def _last_logits(
+    model: Any, tokens: torch.Tensor, encoded: torch.Tensor, use_cache: bool = False, **inputs: Any
+) -> torch.Tensor:
     outputs = library_of("hf").modeling_outputs.BaseModelOutput(encoded)
-    return model(decoder_input_ids=tokens, encoder_outputs=outputs, use_cache=False, **inputs).logits[:, -1]
-
-
-class _Position:
-    """Passes for a cache, which is how these models learn where their tokens stand. It keeps nothing."""
-
-    def __init__(self, position: torch.Tensor) -> None:
-        self._position = position
-
-    def get_seq_length(self, *_: object) -> torch.Tensor:
-        return self._position
-
-    def update(self, key: torch.Tensor, value: torch.Tensor, *_: object, **__: object) -> Any:
-        return key, value
+    return model(decoder_input_ids=tokens, encoder_outputs=outputs, use_cache=use_cache, **inputs).logits[
+        :, -1
+    ]
 
 
 class Decoder(CachedDecoder):
@@ -70,8 +66,8 @@ class Decoder(CachedDecoder):
         encoded: torch.Tensor,
         encoded_position: torch.Tensor,
     ) -> torch.Tensor:
-        inputs = {
-            cache_keyword(self.model): _Position(position),
+        inputs: dict[str, Any] = {
+            cache_keyword(self.model): Position(position),
             "decoder_attention_mask": torch.ones_like(token),
         }
         return self.cached(
@@ -117,7 +113,8 @@ def prepare_speech(request: TaskRequest) -> Prepared:
     is_suited = type(source.config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
     require(is_suited, "it is no encoder of speech with a decoder")
     require(
-        hasattr(source.config, "num_mel_bins"), "it does not take spectrograms of one size, as Whisper does"
+        isinstance(source.config, transformers.WhisperConfig),
+        "it does not take spectrograms of one size, as Whisper does",
     )
     if request.texts:
         raise UsageError(f"{request.task} is calibrated on spectrograms, and not on text")
@@ -140,10 +137,16 @@ def _model(request: TaskRequest, kind: Any) -> Any:
 
 
 def _feature_settings(source: Source) -> dict[str, Any]:
+    files = ("preprocessor_config.json", "processor_config.json")
     with loading("hf", source.name, pretrained=False) as transformers:
-        if not (source.path_of("preprocessor_config.json") or source.path_of("processor_config.json")):
+        if not (source.name and any(optional_file(source.name, file) for file in files)):
             return transformers.WhisperFeatureExtractor(source.config.num_mel_bins).to_dict()
-        return transformers.AutoFeatureExtractor.from_pretrained(source.name).to_dict()
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(source.name, trust_remote_code=False)
+    require(
+        type(extractor) is transformers.WhisperFeatureExtractor,
+        f"its spectrograms come from a {type(extractor).__name__}, and not from Whisper's own extractor",
+    )
+    return extractor.to_dict()
 
 
 @torch.no_grad()
@@ -159,25 +162,42 @@ def _prepared(
     encoded = encoder(example)
     length, vocabulary = context if is_text else encoded.shape[1], model.get_output_embeddings().out_features
     decoder = Decoder(shallow_copy(model), context, encoded, length)
-    script = Script(Uncached(shallow_copy(model)), list(_calls(vocabulary, encoded)))
+    reference = Uncached(shallow_copy(model))
+    script = Script(reference, list(_calls(vocabulary, encoded)))
+
+    def check_whole_context(method: Method) -> None:
+        cached = reference.model
+        # A text's rows are repeated to the most that the encoder can give.
+        longest = encoded[:, torch.arange(length) % encoded.shape[1]]
+        own = OwnCache(
+            lambda cache, token, *_: _last_logits(
+                cached, token, longest, True, **{cache_keyword(cached): cache}
+            ),
+            has_encoder=True,
+        )
+        call_at = partial(_call, vocabulary, longest)
+        check_late_positions(method, decoder.causal_caches(), own, call_at, context)
+
     warnings = list[str]()
     methods = {
         "encoder": trace_module(
             encoder, (example,), dynamic_lengths([example], {0: context}) if is_text else None, warnings
         ),
-        "decoder": traced_decoder(decoder, script, {2: length}),
+        "decoder": traced_decoder(decoder, script, {2: length}, check_whole_context),
     }
-    for name in _GENERATION_SETTINGS:
-        settings[name] = getattr(model.generation_config, name, None)
-    if settings["decoder_start_token_id"] is None:
-        settings["decoder_start_token_id"] = getattr(model.config, "decoder_start_token_id", None)
+    settings["generation"] = generation_settings(model)
     record = TaskRecord(request.task, context, 1, vocabulary, stop_tokens(model), settings)
-    return Prepared(
-        methods, record, {"get_max_context_len": context}, {"decoder": script}, calibration, warnings
-    )
+    scripts = {"encoder": Script(encoder), "decoder": script}
+    return Prepared(methods, record, {"get_max_context_len": context}, scripts, calibration, warnings)
 
 
-def _calls(vocabulary: int, encoded: torch.Tensor) -> Iterator[tuple[str, Any]]:
+def _call(vocabulary: int, encoded: torch.Tensor, position: int) -> tuple[torch.Tensor, ...]:
+    token = torch.randint(vocabulary, (1, 1), generator=torch.Generator().manual_seed(position))
+    start = encoded.shape[1] - 1 if position else 0
+    return token, torch.tensor([position]), encoded[:, start:].clone(), torch.tensor([start])
+
+
+def _calls(vocabulary: int, encoded: torch.Tensor) -> Iterator[Call]:
     random, last = torch.Generator().manual_seed(0), encoded.shape[1] - 1
     for purpose, position, start, stop in (
         ("starting", 0, 0, None),

@@ -3,24 +3,29 @@
 import copy
 import json
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
 
 from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
-from ptekit.frontend.hubs import built, library_of, loading
+from ptekit.exir_ext.errors import PtekitError, UsageError
+from ptekit.exir_ext.verdict import require
+from ptekit.frontend.hubs import built, config_of, library_of, loading
+from ptekit.frontend.tasks.downloads import json_in, optional_file
 from ptekit.frontend.tasks.record import CHAT_TEMPLATE, TOKENIZER
+from ptekit.frontend.tasks.tokenizer import SavedTokenizer, first_tokens, load_tokenizer, saved_form
 
 _MOST_LINES = 256
 
 
 @dataclass
 class Source:
-    # A hub's name with or without `hf:`, a folder, or a transformers model.
+    # A hub's name with or without `hf:`, a folder, a transformers model, or a SentenceTransformer.
     given: Any
     # The same, or a transformers tokenizer. By default, it is the model's.
     given_tokenizer: Any = None
@@ -33,99 +38,90 @@ class Source:
             raise UsageError(
                 f"a task's dtype is torch.float32, torch.float16 or torch.bfloat16, not {self.dtype!r}"
             )
-        if not (self._is_named or isinstance(self.given, library_of("hf").PreTrainedModel)):
+        is_model = self.is_named or self.is_sentence_transformer
+        if not (is_model or isinstance(self.given, library_of("hf").PreTrainedModel)):
             raise UsageError(
                 f"a task is for hf:NAME, a folder or a transformers model, not a {type(self.given).__name__}"
             )
 
     @property
-    def _is_named(self) -> bool:
+    def is_named(self) -> bool:
         return isinstance(self.given, str | os.PathLike)
+
+    @property
+    def is_sentence_transformer(self) -> bool:
+        # The library is slow to import, and no object can be of its class until someone has imported it.
+        library = sys.modules.get("sentence_transformers")
+        return library is not None and isinstance(self.given, library.SentenceTransformer)
 
     @property
     def name(self) -> str:
         """Empty for a model that was built in Python."""
-        return os.fspath(self.given).removeprefix("hf:") if self._is_named else self.given.name_or_path
+        if self.is_named:
+            return os.fspath(self.given).removeprefix("hf:")
+        return "" if self.is_sentence_transformer else self.given.name_or_path
 
     @cached_property
     def config(self) -> Any:
-        if not self._is_named:
-            return self.given.config
-        with loading("hf", self.name, pretrained=False) as transformers:
-            return transformers.AutoConfig.from_pretrained(self.name)
+        require(
+            not self.is_sentence_transformer, "it is a SentenceTransformer, which is for feature-extraction"
+        )
+        return config_of(self.name) if self.is_named else self.given.config
 
     @property
     def label(self) -> str:
-        return f"{self.name or 'the model'} ({self.config.model_type})"
+        """It names the architecture once the config has been read. An embedder may have no config."""
+        name = self.name or "the model"
+        return f"{name} ({self.config.model_type})" if "config" in vars(self) else name
 
     def unsuited(self, task: str, cause: str) -> PtekitError:
         return UsageError(f"{self.label} does not suit {task}: {cause}")
 
     def model(self, kind: Any) -> Any:
         """In float32, and ours to change. `kind` is one of transformers' AutoModel classes."""
-        if not self._is_named:
+        if not self.is_named:
             return shallow_copy(self.given).eval()
         announce(f"loading {self.name}")
+        if self.pretrained:
+            # transformers would go on without this file if it could not fetch or parse it.
+            json_in(self.name, "generation_config.json")
         with loading("hf", self.name, self.pretrained):
-            if not self.pretrained:
-                return built(kind, self.name, self.config, False, torch.float32).eval()
-            model, found = kind.from_pretrained(self.name, dtype=torch.float32, output_loading_info=True)
-        # No task uses BERT's pooler, which many checkpoints leave out.
-        if lacking := sorted(name for name in found["missing_keys"] if "pooler." not in name):
-            raise UsageError(
-                f"{self.label} has no weights for {lacking[0]}, which {type(model).__name__} needs"
-            )
-        return model.eval()
+            return built(kind, self.name, self.config, self.pretrained, torch.float32).eval()
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer: Any = self.given_tokenizer or self.name
-        lacking = f"there is no tokenizer for {self.label}"
-        advice = "Save one into its folder with save_pretrained, or name one with --tokenizer"
-        if tokenizer and isinstance(tokenizer, str | os.PathLike):
-            try:
-                tokenizer = library_of("hf").AutoTokenizer.from_pretrained(
-                    os.fspath(tokenizer).removeprefix("hf:")
-                )
-            except Exception as error:
-                raise UsageError(f"{lacking}: {first_line(error)}\n{advice}") from error
-        # With no files, transformers makes one that knows only its special tokens.
-        if not hasattr(tokenizer, "get_vocab") or len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-            raise UsageError(f"{lacking}. {advice}")
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise UsageError(
-                f"the tokenizer of {self.label}, {type(tokenizer).__name__}, has no tokenizer.json form"
-            )
-        return tokenizer
+        return load_tokenizer(self.given_tokenizer or self.name, self.label)
+
+    @cached_property
+    def saved_tokenizer(self) -> SavedTokenizer:
+        return saved_form(self.tokenizer)
+
+    def chat_settings(self) -> dict[str, Any]:
+        """Gives what `ptekit run` needs to apply the chat template."""
+        tokenizer = self.tokenizer
+        named = self.given_tokenizer or self.name
+        if not tokenizer.chat_template and isinstance(named, str | os.PathLike):
+            # transformers has gone on without this file if it could not fetch it.
+            optional_file(os.fspath(named).removeprefix("hf:"), "chat_template.jinja")
+        return {
+            "special_tokens": tokenizer.special_tokens_map,
+            "has_chat_template": bool(tokenizer.chat_template),
+        }
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """By what ends their names."""
-        plain = copy.deepcopy(self.tokenizer.backend_tokenizer)
-        plain.no_truncation()
-        plain.no_padding()
-        template = {CHAT_TEMPLATE: self.tokenizer.get_chat_template()} if self.tokenizer.chat_template else {}
-        return {suffix: text.encode() for suffix, text in {TOKENIZER: plain.to_str(), **template}.items()}
+        """Gives the files to save beside the program, each under the suffix of its name."""
+        texts = {TOKENIZER: self.saved_tokenizer.text}
+        if self.tokenizer.chat_template:
+            texts[CHAT_TEMPLATE] = self.tokenizer.get_chat_template()
+        return {suffix: text.encode() for suffix, text in texts.items()}
 
     def rows_of_lines(self, texts: Sequence[str], length: int) -> list[torch.Tensor]:
         """The tokens of each line, to calibrate on."""
-        lines = [line for text in texts for line in text.splitlines() if line.strip()][:_MOST_LINES]
-        return [torch.tensor([self.tokenizer(line)["input_ids"][:length]]) for line in lines]
-
-    def path_of(self, file: str) -> str | None:
-        """Of another file in the model's folder, if it has that one."""
-        try:
-            return library_of("hf").utils.cached_file(self.name, file) if self.name else None
-        except OSError:
-            return None
-
-    def json_in(self, file: str) -> Any:
-        if not (path := self.path_of(file)):
-            return None
-        try:
-            with open(path, "rb") as contents:
-                return json.load(contents)
-        except ValueError as error:
-            raise UsageError(f"cannot read {file} of {self.label}: {first_line(error)}") from error
+        lines = islice((line for text in texts for line in text.splitlines() if line.strip()), _MOST_LINES)
+        rows = [first_tokens(self.tokenizer, line, length) for line in lines]
+        if not any(rows):
+            raise UsageError("the calibration text is empty")
+        return [torch.tensor([row]) for row in rows if row]
 
 
 def shallow_copy(model: Any) -> Any:
@@ -168,3 +164,17 @@ def position_limit(config: Any) -> int | None:
 def stop_tokens(model: Any) -> list[int]:
     stops = getattr(model.generation_config, "eos_token_id", None)
     return [stops] if isinstance(stops, int) else list(stops or ())
+
+
+def generation_settings(model: Any) -> dict[str, Any]:
+    """Gives the model's generation config as JSON data."""
+    config = copy.deepcopy(model.generation_config)
+    if isinstance(config.sequence_bias, dict):
+        # JSON has no tuples to serve as keys.
+        config.sequence_bias = [[list(tokens), bias] for tokens, bias in config.sequence_bias.items()]
+    settings = json.loads(config.to_json_string(ignore_metadata=True))
+    # Older checkpoints keep these in the model's config.
+    for name in ("decoder_start_token_id", "forced_decoder_ids"):
+        if settings.get(name) is None:
+            settings[name] = getattr(model.config, name, None)
+    return {name: value for name, value in settings.items() if value is not None}

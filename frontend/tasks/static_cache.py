@@ -39,6 +39,10 @@ class StaticGenerator(torch.nn.Module):
                     f"{name}_{number}", torch.zeros(1, rows.shape[1], context, rows.shape[3])
                 )
 
+    def causal_caches(self) -> list[torch.Tensor]:
+        """Gives views of the caches, positions first."""
+        return [cache[0].transpose(0, 1) for cache in self.buffers(recurse=False)]
+
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         caches = library_of("hf").cache_utils
         layers = [caches.StaticLayer(self.context) for _ in range(self.count)]

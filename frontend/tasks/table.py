@@ -28,6 +28,8 @@ def prepare(request: TaskRequest) -> Prepared:
         )
     try:
         prepared = TASKS[request.task](request)
+        if request.wants_tokenizer and (steps := request.source.saved_tokenizer.replaced_steps):
+            prepared.record.settings["tokenizer_steps"] = steps
     except Refusal as refusal:
         raise request.source.unsuited(request.task, str(refusal)) from None
     except PtekitError:

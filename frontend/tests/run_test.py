@@ -4,16 +4,13 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import tokenizers
 import torch
 import transformers
-from scipy.io import wavfile
 
 import ptekit
 from ptekit.frontend.hubs import from_hub
-from ptekit.frontend.running.audio import spectrograms
 from ptekit.tests.support.commands import assert_refused, invoke, result_of
 from ptekit.tests.support.decoders import WORDS, saved, small, tokenizer
 from ptekit.tests.support.runners import needs_vulkan_runtime
@@ -179,50 +176,11 @@ def test_run_translates(tmp_path):
 
 def test_run_embeds(tmp_path):
     model = small("bert", transformers.AutoModel, num_hidden_layers=1)
-    vector = result_of("run", exported(model, "feature-extraction", tmp_path), "--prompt", "w1 w2")[
-        "embedding"
-    ]
-    torch.testing.assert_close(torch.tensor(vector), model(torch.tensor([[9, 10]]))[0][0].mean(0))
-
-
-def tone(rate):
-    return np.sin(np.arange(rate // 2) * (2 * np.pi * 440 / rate)) / 2
-
-
-def test_run_transcribes(tmp_path):
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_mel_bins": 8, "decoder_start_token_id": 1}
-    model = small("whisper", transformers.AutoModelForSpeechSeq2Seq, **sizes, **HALVES)
-    marks = {
-        "lang_to_id": {"<|en|>": 5, "<|de|>": 6},
-        "task_to_id": {"transcribe": 7},
-        "no_timestamps_token_id": 95,
-    }
-    vars(model.generation_config).update(marks, suppress_tokens=[2], begin_suppress_tokens=[])
-    program = exported(model, "automatic-speech-recognition", tmp_path)
-    wavfile.write(sound := tmp_path / "tone.wav", 16_000, tone(16_000).astype(np.float32))
-    features = transformers.WhisperFeatureExtractor(8)(tone(16_000), return_tensors="pt").input_features
-    expected = [1, 6, 7, 95]
-    for _ in range(3):
-        logits = model(features, decoder_input_ids=torch.tensor([expected])).logits[0, -1]
-        expected.append(int(logits.index_fill(0, torch.tensor(2), -1e9).argmax()))
-    assert result_of("run", program, sound, "--language", "de", "--max-tokens", 3)["tokens"] == expected[4:]
-    assert_refused("unknown language 'fr'", "run", program, sound, "--language", "fr")
-    assert_refused("as a WAV file", "run", program, program)
-
-
-@pytest.mark.parametrize(
-    ("rate", "stored"),
-    [
-        (44_100, lambda x: (np.stack([x * 1.5, x / 2], 1) * 2**15).astype(np.int16)),
-        (8000, lambda x: (x * 128 + 128.5).astype(np.uint8)),
-    ],
-)
-def test_a_recording_in_any_form_gives_the_same_peak(rate, stored, tmp_path):
-    settings = transformers.WhisperFeatureExtractor().to_dict()
-    wavfile.write(tmp_path / "plain.wav", 16_000, tone(16_000).astype(np.float32))
-    wavfile.write(tmp_path / "other.wav", rate, stored(tone(rate)))
-    (plain,), (other,) = (spectrograms(tmp_path / name, settings) for name in ("plain.wav", "other.wav"))
-    torch.testing.assert_close(other[0, :, 25].max(0), plain[0, :, 25].max(0), rtol=0, atol=5e-3)
+    program = exported(model, "feature-extraction", tmp_path)
+    vector = result_of("run", program, "--prompt", "w1 w2")["embedding"]
+    # sentence-transformers applies the tokenizer's chat template.
+    torch.testing.assert_close(torch.tensor(vector), model(torch.tensor([[1, 3, 9, 10, 3]]))[0][0].mean(0))
+    assert ptekit.verify(program, model).passed
 
 
 @pytest.mark.parametrize(

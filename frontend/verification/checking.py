@@ -20,11 +20,10 @@ from ptekit.frontend.verification.comparison import require_tolerances
 from ptekit.frontend.verification.findings import Verification
 from ptekit.frontend.verification.judging import Judge
 from ptekit.frontend.verification.locating import locate
-from ptekit.frontend.verification.oracle import Oracle
 from ptekit.frontend.verification.planning import plan_calls, scripted_calls
 from ptekit.frontend.verification.runner import Runner
 from ptekit.frontend.verification.subjects import Subject, find_subjects
-from ptekit.frontend.verification.tasks import prepared_again
+from ptekit.frontend.verification.tasks import affordable_calls, prepared_again
 from ptekit.frontend.verification.twins import Twin, quantized_twins
 
 # How many times as far from eager as its twin a file may be, if the twin has not the same weights.
@@ -73,7 +72,7 @@ def verify(
         found = replace(found, methods=[each for each in found.methods if each.inputs])
     subjects, unchecked = find_subjects(found, model, example_inputs, method, data)
     if prepared:
-        subjects = [replace(each, script=prepared.scripts.get(each.method.name)) for each in subjects]
+        subjects = [each.following(prepared.scripts[each.method.name]) for each in subjects]
     delegate_ids = [delegate.id for subject in subjects for delegate in subject.method.delegates]
     with Runner(delegate_ids, found.target) as runner:
         result = Verification(
@@ -112,9 +111,8 @@ def _check(
     result: Verification,
 ) -> None:
     method, oracle = subject.method, subject.oracle
-    if script := subject.script:
-        oracle = Oracle(script.reference, script.reference)
-        calls = scripted_calls(oracle, script.calls)
+    if subject.script and subject.script.calls:
+        calls = scripted_calls(oracle, affordable_calls(subject.script, oracle, runner, result.unchecked))
     else:
         calls = plan_calls(oracle, subject.example, method, shapes, runner, result.unchecked)
     basis = None

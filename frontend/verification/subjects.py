@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from executorch.exir import schema
@@ -31,8 +31,12 @@ class Subject:
     source: Any
     oracle: Oracle
     example: Inputs
-    # For a task's method, in place of calls of verify's own.
+    # How to try a task's method.
     script: Script | None = None
+
+    def following(self, script: Script) -> Self:
+        """Takes the model's own library as the oracle, in place of the trace."""
+        return replace(self, script=script, oracle=Oracle(script.reference, script.reference))
 
     @property
     def plan(self) -> schema.ExecutionPlan:
