@@ -27,8 +27,6 @@ def load_calibration(path: Path, *, may_be_text: bool = False) -> Sequence[Any]:
         raise UsageError(f"there is no calibration file {path}")
     try:
         calls = read(path)
-    except UsageError:
-        raise
     except Exception as error:
         raise _unreadable(path, error) from error
     if not isinstance(calls, list | tuple | _Rows) or not calls:

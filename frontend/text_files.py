@@ -16,8 +16,10 @@ def read_text(path: Path, most_bytes: int | None = None) -> str:
         contents = _whole_characters(contents)
     # The default threshold would reject text with many symbols, such as code.
     match = charset_normalizer.from_bytes(contents, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if match is None or "\0" in (text := str(match)):
+    if match is None:
         raise ValueError("it is not text in UTF-8, Windows-1252, or UTF-16 with a byte order mark")
+    if "\0" in (text := str(match)):
+        raise ValueError("it holds NUL bytes, as a binary file does, or UTF-16 with no byte order mark")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

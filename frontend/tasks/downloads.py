@@ -31,6 +31,12 @@ def optional_file(name: str, file: str) -> str | None:
             return None
         if _is_cached_as_absent(name, file):
             return None
+        errors = huggingface_hub.errors
+        if isinstance(error, errors.HFValidationError | errors.RepositoryNotFoundError):
+            raise UsageError(
+                f"cannot load hf:{name}: it is no folder, and the hub gives no such model: "
+                f"{first_line(error)}"
+            ) from error
         raise UsageError(
             f"cannot tell whether hf:{name} has a {file}, which would change its results: "
             f"{first_line(error.__cause__ or error)}\nConnect to the hub, or give the model as a folder."

@@ -128,6 +128,7 @@ def _download(name: str, filename: str, subfolder: str, **_: Any) -> str | None:
 def _given_backbone(model: Any, kind: Any) -> Any:
     """Gives the part of the caller's model that the library would have loaded as `kind`."""
     model = shallow_copy(model)
+    model.config.use_cache = False
     for part in (model, model.base_model):
         if isinstance(part, kind):
             return part

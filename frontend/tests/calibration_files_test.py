@@ -107,7 +107,7 @@ def test_text_from_windows_is_the_same_text(encoding, tmp_path):
 @pytest.mark.parametrize("contents", [bytes(range(256)), "no mark".encode("utf-16-le")])
 def test_what_is_no_text_is_refused(contents, tmp_path):
     (path := tmp_path / "text.txt").write_bytes(contents)
-    with pytest.raises(UsageError, match="it is not text in UTF-8"):
+    with pytest.raises(UsageError, match=r"UTF-16 with (a|no) byte order mark"):
         load_calibration(path, may_be_text=True)
 
 
