@@ -103,6 +103,8 @@ class Backend:
     read_event: Callable[[str], DelegateEvent | None] = lambda _: None
     # For `ptekit bundle`. By default, the libraries of what `find_runtime` gives.
     native_parts: Callable[[], NativeParts] | None = None
+    # (options) -> whether it computes int64 in 32 bits. It is then given no call whose values may not fit.
+    narrows_int64: Callable[[Any], bool] = lambda _: False
 
     @property
     def options(self) -> type[Options]:

@@ -177,6 +177,34 @@ def add_named_data(manager: Any, blobs: Mapping[str, bytes]) -> None:
         manager._named_data_store.add_named_data(key, blob)
 
 
+def renumber_instructions(program: Any, method: str, numbers: Mapping[int, int]) -> None:
+    """Updates the maps that go by an instruction's number. `numbers` has the new one for each old one."""
+    output = program._emitter_output
+    maps = (
+        output.debug_handle_map,
+        output.method_to_delegate_debug_id_map,
+        output.instruction_id_to_num_outs_map,
+    )
+    for by_method in maps:
+        if method in by_method:
+            by_method[method] = {numbers[old]: entry for old, entry in by_method[method].items()}
+
+
+def serialize_again(program: Any, config: Any, blobs: Mapping[str, bytes]) -> None:
+    """Brings the bytes of an ExecutorchProgramManager up to date with its plans, and adds named data."""
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+    from executorch.exir._serialize._serialize import serialize_for_executorch
+
+    store = NamedDataStore()
+    store.merge_named_data_store(program._named_data)
+    for key, blob in blobs.items():
+        store.add_named_data(key, blob)
+    program._named_data = store.get_named_data_store_output()
+    program._pte_data, program._tensor_data = serialize_for_executorch(
+        program._emitter_output, config, program._data_serializer, program._named_data
+    )
+
+
 def program_size(program: Any) -> int:
     """The length of `program.buffer`, without joining its parts in memory."""
     return len(program._pte_data)

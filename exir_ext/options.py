@@ -76,7 +76,7 @@ def as_text(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Options:
-    """The options of every backend. They steer partitioning only, so no compile spec holds them."""
+    """The options of every backend. None bears on what is inside a delegate, so no compile spec has them."""
 
     operator_blocklist: tuple[str, ...] = option((), _operators, "operators to keep on the CPU")
     operator_allowlist: tuple[str, ...] | None = option(
@@ -90,6 +90,9 @@ class Options:
     )
     keep_small_partitions: bool = option(
         False, boolean, "delegate even what is too small to pay for its transfers", kw_only=True
+    )
+    check_inputs: bool = option(
+        True, boolean, "make the file refuse sizes, indices and positions that are invalid", kw_only=True
     )
 
     @classmethod
@@ -115,6 +118,11 @@ class Options:
     def named_modules(self) -> tuple[str, ...]:
         """Any that the model lacks is warned of."""
         return (*self.nn_module_blocklist, *(self.nn_module_allowlist or ()))
+
+    @property
+    def needs_calibration(self) -> bool:
+        """If so, the backend's `calibrate` is called for a method that has no samples too."""
+        return False
 
     def for_method(self, name: str) -> Self:
         """The options for one method of a program."""

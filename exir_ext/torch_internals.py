@@ -5,12 +5,15 @@ What would import Dynamo is imported where it is used, since commands that only 
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from traceback import FrameSummary
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
+import sympy
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
@@ -36,11 +39,14 @@ from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import Graph, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.nn.modules.dropout import _DropoutNd as DropoutBase
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves_with_path
 from torch.utils._sympy.functions import FloorDiv, Max, Min
-from torch.utils._sympy.value_ranges import bound_sympy
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 __all__ = [
     "DropoutBase",
@@ -50,6 +56,7 @@ __all__ = [
     "Min",
     "NormBase",
     "SpecViolationError",
+    "ValueRanges",
     "bound_sympy",
     "is_fake",
     "is_traceable_wrapper_subclass",
@@ -114,6 +121,11 @@ def constant_source(name: str) -> Any:
     return ConstantSource(name)
 
 
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns the module's own dict of buffers, which has those that are None too."""
+    return module._buffers
+
+
 def is_erased(node: Node) -> bool:
     return node._erased
 
@@ -129,7 +141,9 @@ def is_composite(op: OpOverload) -> bool:
 
 def kernel_in_python(op: OpOverload) -> Callable[..., Any]:
     """Of an operator that its library defines by others. Unlike the operator, it can be traced into."""
-    return partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
+    # The operator has one kernel, which serves every device.
+    key = torch._C.DispatchKey.CPU
+    return partial(torch.library.get_kernel(op, key).call_boxed, torch._C.DispatchKeySet(key))
 
 
 def is_contiguous(tensor: torch.Tensor) -> bool:
@@ -137,11 +151,86 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
     return bool(is_contiguous_or_false(tensor))
 
 
+def environment_of(size: torch.SymInt) -> ShapeEnv:
+    assert size.node.shape_env is not None
+    return size.node.shape_env
+
+
 def guards_of(size: torch.SymInt) -> list[tuple[Any, FrameSummary | None]]:
     """All that tracing assumed of this size and its fellows, each with the line that made it do so."""
     environment: Any = size.node.shape_env
-    found = ((guard.expr, guard.sloc.framework_loc) for guard in environment.guards)
+    found = ((environment.replace(guard.expr), guard.sloc.framework_loc) for guard in environment.guards)
     return [(formula, frame if isinstance(frame, FrameSummary) else None) for formula, frame in found]
+
+
+def stored_guards(program: ExportedProgram, inputs: Sequence[Any]) -> list[sympy.Basic]:
+    """Returns the guards of a program from `torch.export.load`, which has them only as Python source.
+
+    `inputs` are its fake inputs. PyTorch's own check is run on them, and its questions are collected.
+    """
+    from torch.export import _unlift, exported_program
+
+    if not program._guards_code or exported_program._convert_guards_to_code(program.graph_module):
+        return []
+    args, kwargs = program.call_spec.in_spec.unflatten(inputs)
+    signature: Any = program.module_call_graph[0].signature
+    named = dict(zip(signature.forward_arg_names or (), args, strict=False)) | kwargs
+    paths = [path for path, _ in tree_leaves_with_path(named)]
+    code = _unlift._force_ep_signature_match(program._guards_code, paths)
+    code = _unlift._force_gm_signature_match(code, SimpleNamespace(parameters=named))
+    found: list[sympy.Basic] = []
+    with guards_diverted(detect_fake_mode(inputs).shape_env, found.append):
+        _unlift._convert_guards_code_to_fn(code, paths)(*inputs)
+    return found
+
+
+def has_named_dim(size: torch.SymInt) -> bool:
+    """Says whether a size was declared by `Dim(name)`. A program from `torch.export.load` does not know."""
+    environment = environment_of(size)
+    sources = (
+        source for symbol in size.node.expr.free_symbols for source in environment.var_to_sources[symbol]
+    )
+    return any(source.name in environment.source_name_to_debug_name for source in sources)
+
+
+def line_that_fixed(size: torch.SymInt) -> FrameSummary | None:
+    """Returns the line at which tracing replaced a dynamic size by its value in the example."""
+    environment: Any = size.node.shape_env
+    location = environment.replacements_slocs.get(size.node._expr)
+    return location.framework_loc if location and isinstance(location.framework_loc, FrameSummary) else None
+
+
+def as_python(formula: sympy.Basic) -> str:
+    return str(PythonPrinter().doprint(formula))
+
+
+def as_function(formula: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[..., Any]:
+    """Compiles a formula of sizes to Python, which is a hundred times faster than substituting in it."""
+    return sympy.lambdify(symbols, formula, [dict(SYMPY_INTERP)], PythonPrinter(), dummify=True)
+
+
+@contextmanager
+def guards_diverted(environment: ShapeEnv, listener: Callable[[sympy.Basic], None]) -> Iterator[None]:
+    """Gives `listener` each assumption about the inputs' sizes, in place of recording it as a guard.
+
+    A recorded guard narrows a range or fixes a size, in every program that shares the environment.
+    """
+    evaluate = environment.evaluate_expr
+
+    def diverted(formula: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
+        symbols = formula.free_symbols
+        if not symbols or not symbols <= environment.backed_var_to_val.keys():
+            return evaluate(formula, *args, **kwargs)
+        with environment.suppress_guards():
+            value = evaluate(formula, *args, **kwargs)
+        if isinstance(formula, sympy.Expr):
+            listener(sympy.Eq(formula, value))
+        else:
+            listener(formula if value else sympy.Not(formula))
+        return value
+
+    with mock.patch.object(environment, "evaluate_expr", diverted):
+        yield
 
 
 def assuming_nothing_of_sizes() -> Any:

@@ -9,8 +9,10 @@ from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from ptekit.exir_ext.channels import announce, record_stage
+from ptekit.exir_ext.checks.finding import InputChecks
 from ptekit.exir_ext.encodings.on_cpu import use_quantized_kernels
 from ptekit.exir_ext.executorch_internals import unchecked_edge_config
 from ptekit.exir_ext.graph.decompose import decompose_if_opaque, decompose_remaining
@@ -23,7 +25,7 @@ from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.program.cpu_kernels import replace_calls_without_kernels
 from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
-from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls
+from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls, refuse_remaining_faults
 from ptekit.exir_ext.safeguards.dim_orders import store_densely
 from ptekit.exir_ext.safeguards.functional import functional_copy
 from ptekit.exir_ext.transforms import apply_transforms
@@ -57,6 +59,7 @@ def delegate_directly(
     functional: Mapping[str, ExportedProgram],
     judges: Sequence[Judge],
     kernels: Callable[[], KernelLibrary],
+    checks: InputChecks,
     report: Report,
 ) -> dict[str, ExportedProgram]:
     """Partitions while operators are still whole, and traces as little as it can. Gives edge programs."""
@@ -71,6 +74,13 @@ def delegate_directly(
         own = [Judge(judge.backend, judge.options.for_method(method)) for judge in judges]
         last = own.pop() if own[-1].backend.wraps else None
         for judge in own:
+            announce(f"partitioning {method} for {judge.backend.name}")
+            pin_listed(program.graph, judge.options)
+            apply_transforms(program, judge.backend.transforms)
+            if judge is own[0]:
+                checks.add_for_delegates(method, program, _may_be_delegated(own))
+            if judge.narrows_int64:
+                checks.add_for_narrowing(method, program, judge.may_take)
             program = _delegate(method, program, judge, report)
         if not last:
             report.add_cpu_operators(method, program.graph.nodes)
@@ -79,10 +89,14 @@ def delegate_directly(
         if last:
             edge[method] = _delegate_the_rest(method, program, last, report)
         else:
-            report.add_kernel_faults(method, program)
+            refuse_remaining_faults(program)
             store_densely(program)
             edge[method] = to_edge_dialect(program)
     return edge
+
+
+def _may_be_delegated(stages: Sequence[Judge | Partitioner]) -> Callable[[Node], bool]:
+    return lambda node: any(not isinstance(stage, Judge) or stage.may_take(node) for stage in stages)
 
 
 def _fit_to_cpu_kernels(program: ExportedProgram, kernels: Callable[[], KernelLibrary]) -> None:
@@ -105,14 +119,11 @@ def _delegate_the_rest(
     edge = splice_delegates(edge, plan, judge, report, method)
     record_stage(f"{method}-delegated-to-{judge.backend.name}", edge)
     report.add_cpu_operators(method, edge.graph.nodes)
-    report.add_kernel_faults(method, edge)
+    refuse_remaining_faults(edge)
     return edge
 
 
 def _delegate(method: str, program: ExportedProgram, judge: Judge, report: Report) -> ExportedProgram:
-    announce(f"partitioning {method} for {judge.backend.name}")
-    pin_listed(program.graph, judge.options)
-    apply_transforms(program, judge.backend.transforms)
     plan = judge.plan(program, judge.verdicts_after_decomposing(program), may_edit=True)
     record_stage(f"{method}-decomposed-for-{judge.backend.name}", program)
     report.add_plan(method, judge.backend.name, plan)
@@ -124,11 +135,18 @@ def _delegate(method: str, program: ExportedProgram, judge: Judge, report: Repor
 
 
 def delegate_by_standard_flow(
-    methods: Mapping[str, ExportedProgram], stages: Sequence[Judge | Partitioner], report: Report
+    methods: Mapping[str, ExportedProgram],
+    stages: Sequence[Judge | Partitioner],
+    checks: InputChecks,
+    report: Report,
 ) -> dict[str, ExportedProgram]:
     """Slower, but it calls every hook that a partitioner from elsewhere may rely on."""
     announce("lowering through ExecuTorch's standard flow")
     partitioners = {method: [_partitioner(stage, method) for stage in stages] for method in methods}
+    for method, program in methods.items():
+        checks.add_for_delegates(method, program, _may_be_delegated(stages))
+        if narrowing := [stage for stage in stages if isinstance(stage, Judge) and stage.narrows_int64]:
+            checks.add_for_narrowing(method, program, _may_be_delegated(narrowing))
     if not any(isinstance(stage, Judge) and not stage.backend.wraps for stage in stages):
         # One of ours would see to this.
         for program in methods.values():
@@ -159,7 +177,7 @@ def delegate_by_standard_flow(
                 module.meta[HELD_STATE] = state_names(module.original_module)
         report.add_cpu_operators(method, program.graph.nodes)
         if not ours:
-            report.add_kernel_faults(method, program)
+            refuse_remaining_faults(program)
     return edge
 
 

@@ -17,28 +17,33 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.checks.finding import InputChecks
 from ptekit.exir_ext.device import list_transfers
 from ptekit.exir_ext.device.config import IO_CHOICES
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line, unknown_name
+from ptekit.exir_ext.graph.assumptions import sizes_protected
+from ptekit.exir_ext.graph.state import name_state, shared_state
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.options import parse_for_each
 from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.cost import multiplications
+from ptekit.exir_ext.partition.lists import unmatched_modules
 from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.preprocessor import Preprocessor
 from ptekit.exir_ext.program import origins, trial_shapes
 from ptekit.exir_ext.program.emit import emit
+from ptekit.exir_ext.program.shared_state import require_state_to_stay_shared
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.frontend.delegation import delegate_by_standard_flow, delegate_directly, make_functional
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.dumps import dumping_stages
 from ptekit.frontend.interface import images, signature
 from ptekit.frontend.lowered import Lowered
-from ptekit.frontend.method_checks import MethodChecks
 from ptekit.frontend.shrinking import shrink
 from ptekit.frontend.tasks.request import TaskRequest
 from ptekit.frontend.tasks.source import Source
 from ptekit.frontend.tasks.table import prepare
+from ptekit.frontend.tracing.lock import one_at_a_time
 from ptekit.frontend.tracing.methods import exported_methods
 
 BackendChoice: TypeAlias = str | Partitioner
@@ -118,6 +123,7 @@ class _Request:
         return library
 
 
+@one_at_a_time
 def lower(
     model: Model,
     example_inputs: Any = None,
@@ -190,6 +196,7 @@ def lower(
     return Lowered(program, report, request.companions)
 
 
+@one_at_a_time
 def explain(
     model: Model,
     example_inputs: Any = None,
@@ -252,24 +259,28 @@ def _run(
             f'io="device" needs a target_device, and with {names} every tensor between calls is on the host'
         )
     kernels, methods = request.kernels(), request.methods(report.warnings)
-    with _failures_explained():
+    with _failures_explained(), sizes_protected(*methods.values()):
         records = {**request.records, **trial_shapes.as_named_data(methods)}
         functional = make_functional(methods)
         records |= signature.as_named_data(methods, functional)
-        checks = MethodChecks(functional, [judge.options for judge in judges])
-        report.warnings += checks.warnings
+        name_state(functional.items())
+        shared = shared_state(functional)
+        report.warnings += _unknown_modules(functional, judges)
+        checks = InputChecks(functional, wanted=all(judge.options.check_inputs for judge in judges))
         records |= shrink(functional, judges, request.recipe, request.calibration, report)
         if are_all_ours:
-            edge = delegate_directly(functional, judges, kernels, report)
+            edge = delegate_directly(functional, judges, kernels, checks, report)
         else:
-            edge = delegate_by_standard_flow(functional, stages, report)
-        report.warnings += checks.warnings_after(edge)
+            edge = delegate_by_standard_flow(functional, stages, checks, report)
+        require_state_to_stay_shared(shared, edge)
         if are_all_ours and not judges[-1].backend.wraps:
             report.warnings += _advice_on_heavy_work(edge)
         announce("emitting the program")
-        program = emit(
-            edge, request.constant_methods, request.io, kernels, records | origins.as_named_data(edge)
-        )
+        records |= origins.as_named_data(edge)
+        program = emit(edge, request.constant_methods, request.io, kernels, records, checks.by_method())
+    report.add_checks(checks.by_method())
+    for method in edge:
+        report.add_emitted_calls(method, program.exported_program(method))
     if request.io == "device":
         report.warnings += _left_on_the_host(program)
     return program
@@ -314,6 +325,12 @@ def _stages(
         return choice
 
     return [stage(choice) for choice in choices]
+
+
+def _unknown_modules(functional: Mapping[str, ExportedProgram], judges: Sequence[Judge]) -> list[str]:
+    graphs = [program.graph for program in functional.values()]
+    entries = (entry for judge in judges for entry in unmatched_modules(graphs, judge.options))
+    return [f"the model has no module {entry!r}" for entry in entries]
 
 
 def _advice_on_heavy_work(edge: Mapping[str, ExportedProgram]) -> list[str]:

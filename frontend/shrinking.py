@@ -62,18 +62,14 @@ def shrink(
     records = {}
     if is_asked:
         records = _follow_request(methods, judges[0], recipe, samples, report)
-    elif judges and _needs_calibration(judges[0]):
+    elif judges and judges[0].options.needs_calibration:
         quantized(methods, judges[0], None, samples)
-    for judge in filter(_needs_calibration, judges):
+    for judge in judges:
         for name, program in methods.items():
-            if judge is not judges[0] or not samples.get(name):
+            has_samples = judge is judges[0] and samples.get(name)
+            if judge.options.needs_calibration and not has_samples:
                 report.warnings += judge.backend.calibrate(program, judge.options, []) or []
     return records
-
-
-def _needs_calibration(judge: Judge) -> bool:
-    """If so, the backend calibrates a method that has no samples too, as well as it can without them."""
-    return getattr(judge.options, "needs_calibration", False)
 
 
 def _follow_request(

@@ -1,6 +1,7 @@
 """Plain programs that tracing or ExecuTorch would get wrong. Each is right, or refused with its cause."""
 
 import copy
+import re
 from importlib import import_module
 
 import pytest
@@ -221,22 +222,12 @@ def test_an_exported_programs_ranges_are_checked(door):
     program = torch.export.export(
         Function(lambda x: x.squeeze(0)), (randn(4, 3),), dynamic_shapes=(({0: Dim("n", max=8)},),)
     )
-    with pytest.raises(ptekit.PtekitError, match="Start its range at 2"):
+    with pytest.raises(
+        ptekit.PtekitError, match=r"wrong where axis 0 of inputs_0 is 1.*Leave such sizes out"
+    ):
         door(program)
-    (warning,) = door(export(Function(lambda x: x[:, -8:] * 2), randn(2, 16), dynamic=[{1: 16}]))[1].warnings
-    assert "not valid where axis 1 of inputs_0 is 7" in warning
-
-
-@on_each_runner
-def test_a_sum_over_an_empty_axis(run):
-    model = seeded(
-        Function(
-            lambda m, x: ((m.linear(x) + 1).sum(0), (x * x).sum(), (x > -9).any(0)), linear=nn.Linear(3, 4)
-        )
-    )
-    lowered = ptekit.lower(model, (randn(5, 3),), dynamic_shapes=(({0: Dim("n", max=8)},),))
-    assert (lowered.report.cpu_operators, "may be empty" in lowered.report.warnings[0]) == ([], True)
-    assert_matches_eager(run, lowered.buffer, model, [randn(5, 3)], [randn(0, 3)], [randn(8, 3)])
+    report = door(export(Function(lambda x: x[:, -8:] * 2), randn(2, 16), dynamic=[{1: 16}]))[1]
+    assert re.search(r"axis 1 of inputs_0 is (from|at least) 8", report.text(detailed=True))
 
 
 WHOLE = torch.tensor([[20_000_001, -16_777_219, 5], [-7, 16_777_219, 0]])
@@ -258,11 +249,6 @@ def test_integers_do_not_pass_through_float32(function, run):
     assert_matches_eager(run, lowered.buffer, Function(function), [WHOLE])
 
 
-def test_int64_that_is_made_on_the_gpu_is_reported_as_narrowed():
-    (found,) = ptekit.lower(Function(lambda x: (x * 1e12).long()), (randn(3),)).report.approximations
-    assert "narrowed" in found.description
-
-
 HUGE = WHOLE * 2**32 + 1
 AROUND_CPU_KERNELS = {
     "sum": (lambda x: (x.sum(), x.sum(0), x.sum((0, 1), keepdim=True)), HUGE),
@@ -272,6 +258,10 @@ AROUND_CPU_KERNELS = {
     "remainder": (lambda x: (x % 7, x % -7, x % (x[:1] // 5 + 3)), HUGE),
     "truncation": (lambda x: (x.fmod(7), x.div(-7, rounding_mode="trunc")), HUGE),
     "powers": (lambda x: (x**2, (x * 10) ** 2, x**0), WHOLE * 7),
+    "powers that vary": (lambda n: (n**n, 3**n, (-1) ** (n * 7), n[:, None] ** n), torch.arange(-3, 16)),
+    "a large power": (lambda x: (x**65, x**100), torch.arange(-1, 2)),
+    "in a branch": (lambda x: torch.cond(x.sum() > 0, lambda y: y % 7, lambda y: y.sum(0) + y, (x,)), HUGE),
+    "in the other": (lambda x: torch.cond(x.sum() > 0, lambda y: y % 7, lambda y: y.sum(0) + y, (x,)), -HUGE),
     "nonzero": (lambda x: (x.nonzero(), x.T.nonzero() + 1, x[None].nonzero(as_tuple=True)), WHOLE),
     "non_blocking": (lambda x: x.to(torch.float64, non_blocking=True), randn(3)),
     "int32 indices": (lambda x: x.gather(1, (x > 0).int()), WHOLE),
@@ -288,35 +278,18 @@ def test_faults_of_cpu_kernels_are_avoided(name, door):
     assert_matches_eager(real_runtime, buffer, Function(function), [x])
 
 
-def test_what_cannot_be_avoided_is_reported_or_refused():
-    (found,) = by_lower(export(Function(lambda x: x**x), WHOLE))[1].approximations
-    assert "whole powers" in found.description and found.source
-    (found,) = by_to_backend(export(Function(torch.sum), WHOLE), **ON_THE_CPU)[1].approximations
-    assert "2**24" in found.description
+def test_what_cannot_be_avoided_is_refused():
+    with pytest.raises(ptekit.PtekitError, match=r"sum.*2\*\*24.*ptekit\.lower"):
+        by_to_backend(export(Function(torch.sum), WHOLE), **ON_THE_CPU)
     with pytest.raises(ptekit.PtekitError, match=r"nonzero.*ptekit\.lower"):
         by_to_backend(export(Function(torch.nonzero), WHOLE))
 
 
-class Counting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.n, self.seen, self.total = 0, [], torch.zeros(3)
-
-    def forward(self, x, eps):
-        self.n += 1
-        self.seen.append(len(x))
-        self.total = self.total + x
-        return self.total * self.n + eps
-
-
-def test_values_that_tracing_fixes_are_warned_of():
-    model = Counting()
-    warnings = ptekit.lower(model, (randn(3), 1e-5)).report.warnings
-    assert [text.split(",")[0] for text in warnings] == [
-        *(f"the model changes its attribute {name}" for name in ("n", "total", "seen")),
-        "input eps is fixed at 1e-05",
-    ]
-    assert (model.n, model.seen, model.total.tolist()) == (0, [], [0] * 3)
+def test_a_number_that_tracing_fixes_is_warned_of_and_checked():
+    lowered = ptekit.lower(Function(torch.add), (randn(3), 2), options=ON_THE_CPU)
+    assert lowered.report.warnings[0].startswith("input inputs_1 is fixed at 2")
+    with pytest.raises(ptekit.PtekitError):
+        real_runtime(lowered.buffer, [[randn(3), 3]])
 
 
 class Dropping(nn.Module):

@@ -61,15 +61,14 @@ def test_each_named_backend_gets_its_own_options_and_gives_its_own_reason(run):
 
 
 @pytest.mark.parametrize("others", [[], [XnnpackPartitioner()]], ids=["alone", "with a foreign partitioner"])
-def test_state_that_methods_no_longer_share_is_warned_of(others):
+def test_state_that_methods_no_longer_share_is_refused(others):
     steps = torch.zeros(3)
     methods = {
         "count": export(Function(lambda m, x: x + m.steps.add_(1), steps=steps), randn(3)),
         "read": export(Function(lambda m, x: x * m.steps, steps=steps), randn(3)),
     }
-    assert ptekit.lower(methods, backend=["vulkan", *others]).report.warnings == [
-        "in PyTorch count and read share steps, but here each has its own"
-    ]
+    with pytest.raises(ptekit.PtekitError, match="count and read share steps"):
+        ptekit.lower(methods, backend=["vulkan", *others])
 
 
 @pytest.mark.parametrize("others", [[], [XnnpackPartitioner()]], ids=["alone", "with a foreign partitioner"])

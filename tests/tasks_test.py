@@ -5,11 +5,12 @@ import torch
 import transformers
 
 import ptekit
+from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.decoders import WORDS, small, tokenizer
 from ptekit.tests.support.models import randn
 from ptekit.tests.support.payloads import cpu_kernels, gpu_calls, vulkan_graphs
-from ptekit.tests.support.runners import on_each_runner
+from ptekit.tests.support.runners import loaded_on, on_each_runner
 
 CONTEXT = 24
 EXACT = {"exact_gelu": True}
@@ -69,6 +70,26 @@ def test_a_decoder_keeps_its_cache_in_one_partition(family, run):
     assert len(result.report.partitions) == 1
     calls, expected = conversation(model)
     assert_close(run(result.buffer, calls), expected, 2e-5)
+
+
+@on_each_runner
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "gptj"])
+def test_the_file_refuses_a_gap_a_full_context_and_an_unknown_token(family, run):
+    calls, expected = conversation(model := small(family, **FAMILIES[family]))
+
+    def assert_refused(new, position):
+        with pytest.raises(CallRejected):
+            call(new, torch.tensor([position]))
+
+    with loaded_on(run, lowered(model).buffer) as call:
+        assert_refused(tokens(1), 9)
+        for (new, position), logits in zip(calls, expected, strict=True):
+            assert_close(call(new, position), logits, 2e-5)
+            end = int(position) + new.shape[1]
+            assert_refused(tokens(1), end + 1)
+            assert_refused(tokens(CONTEXT - end + 1), end)
+            assert_refused(tokens(1), -1)
+            assert_refused(torch.tensor([[len(WORDS)]]), 0)
 
 
 @on_each_runner

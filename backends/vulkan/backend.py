@@ -1,7 +1,7 @@
 """The Vulkan backend's record, and its pipeline from a partition to a payload."""
 
 import os
-from typing import cast, final
+from typing import final
 
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from torch.export import ExportedProgram
@@ -149,6 +149,7 @@ BACKEND = Backend(
     takes_other_forms=True,
     crossing_cost=crossing_cost,
     read_event=read_event,
+    narrows_int64=lambda options: options.downcast_64_bit,
 )
 
 
@@ -157,8 +158,3 @@ class VulkanPartitioner(SharedPartitioner):
     """For `to_edge_transform_and_lower` and `to_backend`. `ptekit backends` lists the options."""
 
     backend = BACKEND
-
-    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        program = super().transform_for_pre_decomposition(exported_program)
-        self._warnings += keep_within_budget(program, cast(VulkanOptions, self.options), samples=[]) or []
-        return program

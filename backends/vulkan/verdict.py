@@ -11,11 +11,7 @@ from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.decoder import is_cache
 from ptekit.backends.vulkan.ops.encoded import Encoded
-from ptekit.backends.vulkan.ops.indexing import INDEXING
 from ptekit.backends.vulkan.ops.lowering import NO_RULE, add_input, lower_node
-from ptekit.backends.vulkan.ops.movement import identity
-from ptekit.backends.vulkan.ops.narrowing import WideValues
-from ptekit.backends.vulkan.ops.reduction import running_sum
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.masks import keep_masks_in_textures
 from ptekit.backends.vulkan.passes.split import require_splittable
@@ -24,7 +20,7 @@ from ptekit.exir_ext.decoder_operators import DEFINITIONS
 from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.likeness import likeness_of
-from ptekit.exir_ext.graph.operators import CASTS, aten, aten_op, first_input
+from ptekit.exir_ext.graph.operators import CASTS, aten_op
 from ptekit.exir_ext.verdict import Refusal, Verdict
 
 
@@ -33,7 +29,6 @@ class Verdicts:
 
     def __init__(self) -> None:
         self._by_likeness: dict[Any, Verdict] = {}
-        self._wide = WideValues()
 
     def __call__(self, node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
         if aten_op(node) not in RULES and aten_op(node) is not dequantize:
@@ -42,10 +37,6 @@ class Verdicts:
             return Verdict(False, reason)
         if aten_op(node) is dequantize:
             return Verdict(True, "the call that reads it decodes it")
-        if options.downcast_64_bit and self._wide.reach(node, constants):
-            return Verdict(False, "it has int64 values that are known not to fit 32 bits")
-        if _only_copies_int64(node):
-            return Verdict(False, "a copy of an input or of state keeps all 64 bits on the CPU")
         if (likeness := _likeness(node, constants)) is None:
             return _try_lowering(node, constants, options)
         if (likeness, options) not in self._by_likeness:
@@ -78,19 +69,6 @@ def _likeness(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, 
     return likeness_of(node, constants)
 
 
-def _only_copies_int64(node: Node) -> bool:
-    is_copy = aten_op(node) is aten.clone.default and first_input(node).op == "placeholder"
-    return (
-        is_copy and node.meta["val"].dtype == torch.int64 and all(user.op == "output" for user in node.users)
-    )
-
-
-def _widens(node: Node) -> bool:
-    """Whether it makes int64 numbers that are no positions, as a cast of floats or a running sum does."""
-    is_wide = any(tensor.dtype == torch.int64 for tensor in programs.tensors_of(node)[:1])
-    return is_wide and RULES[aten_op(node)] in (identity, running_sum)
-
-
 def _require_fits(graph: Graph, results: Any, target: Target) -> None:
     """As if its operands and results stayed inside the delegate. `reason_not_to_cross` judges that."""
     graph.outputs = results if isinstance(results, list) else [results]
@@ -114,16 +92,8 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
         _require_fits(builder.graph, results, options.target)
     except Refusal as refusal:
         return Verdict(False, str(refusal))
-    # An index that is in range fits 32 bits, and a constant is checked.
-    only_indexes = aten_op(node) in (*INDEXING, *DEFINITIONS, aten.sym_size.int)
-    computed = [read for read in node.all_input_nodes if read not in constants and not only_indexes]
-    dtypes = {tensor.dtype for read in computed for tensor in programs.tensors_of(read)}
-    if torch.int64 in dtypes or (_widens(node) and dtypes - {torch.bool}):
-        builder.approximate("int64 is narrowed to 32 bits (downcast_64_bit=False avoids it)")
     if options.force_fp16 and any(tensor.dtype == torch.float32 for tensor in programs.tensors_of(node)):
-        builder.approximate(
-            "it may be computed in float16, as force_fp16 asks (calibration bounds the error)"
-        )
+        builder.approximate("it may be computed in float16, as force_fp16 asks")
     return Verdict(
         True,
         "the Vulkan backend lowers it",

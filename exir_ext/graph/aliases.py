@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
@@ -46,7 +45,7 @@ def merge_tied_state(editor: Editor) -> bool:
     for one, other in (pair for nodes in by_storage.values() for pair in combinations(nodes, 2)):
         if weights[one].is_set_to(weights[other]):
             merged.setdefault(other, one)
-        elif _overlap(weights[one], weights[other]):
+        elif overlap(weights[one], weights[other]):
             names = " and ".join(str(editor.input_specs[node].target) for node in (one, other))
             raise PtekitError(
                 f"{names} overlap in memory, and the model writes to it. A program cannot hold that: "
@@ -57,7 +56,7 @@ def merge_tied_state(editor: Editor) -> bool:
     return bool(merged)
 
 
-def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
     def span(x: torch.Tensor) -> range:
         reach = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)) + 1
         return range(x.data_ptr(), x.data_ptr() + reach * x.element_size() if x.numel() else 0)
@@ -92,9 +91,7 @@ def _assignments(editor: Editor) -> Iterator[Any]:
 
 def check_inputs_are_distinct(program: ExportedProgram) -> None:
     """Tracing takes one tensor that is given twice for one input, and drops the other."""
-    inputs = [
-        node for node, spec in programs.input_specs(program).items() if spec.kind == InputKind.USER_INPUT
-    ]
+    inputs = programs.user_inputs(program)
     by_storage = defaultdict(list)
     examples = tree_leaves(program.example_inputs or ())
     for position, node in enumerate(inputs):

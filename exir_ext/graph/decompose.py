@@ -14,10 +14,12 @@ from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.decoder_operators import DEFINITIONS
 from ptekit.exir_ext.executorch_internals import core_decompositions, unwrap_edge_operator
+from ptekit.exir_ext.graph.assumptions import AssumedSize, agree_at, assumptions_tried, retrace_for_all_sizes
+from ptekit.exir_ext.graph.domain import Point
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import aten_op, result_index
+from ptekit.exir_ext.graph.operators import aten_op, display_name, result_index, used_results
 from ptekit.exir_ext.graph.programs import depends_on_data, graphs
-from ptekit.exir_ext.graph.provenance import inherit
+from ptekit.exir_ext.graph.provenance import inherit, mark
 from ptekit.exir_ext.torch_internals import (
     computing_shapes,
     fake_mode_of,
@@ -25,9 +27,10 @@ from ptekit.exir_ext.torch_internals import (
     is_composite,
     is_erased,
     portable_decompositions,
-    retrace,
 )
 
+# A mark: why a call that has a decomposition was not given it.
+WHY_WHOLE = "ptekit_why_whole"
 _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -48,7 +51,7 @@ def decompose_if_opaque(program: ExportedProgram) -> None:
     A node's own trace would not reach into control flow, and would give data-dependent sizes new symbols.
     """
     if len(list(graphs(program))) > 1:
-        retrace(program, core_decompositions())
+        retrace_for_all_sizes(program, core_decompositions())
     else:
         decompose_data_dependent(program)
 
@@ -66,7 +69,8 @@ def decompose_remaining(program: ExportedProgram) -> None:
 def decompose_data_dependent(program: ExportedProgram) -> None:
     if makers := {node.target for node in program.graph.nodes if node.meta.get("unbacked_bindings")}:
         table = core_decompositions().items()
-        retrace(program, {op: step if op in makers else _if_data_dependent(step) for op, step in table})
+        steps = {op: step if op in makers else _if_data_dependent(step) for op, step in table}
+        retrace_for_all_sizes(program, steps)
 
 
 def _if_data_dependent(decomposition: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,6 +95,9 @@ def definition(node: Node, *, fully: bool = False) -> GraphModule | None:
     steps = table if fully else {op: table[op]} if op in table else {}
     try:
         traced = trace(node, DEFINITIONS.get(op, op), decompositions=steps, functional=True)
+    except AssumedSize as error:
+        mark(node, WHY_WHOLE, str(error))
+        return None
     except AssertionError as error:
         # A piece has an effect, as the error checks of `torch.linalg` do, which no graph of values can hold.
         if "token for effect" not in str(error):
@@ -107,7 +114,10 @@ def trace(
     decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
     functional: bool = False,
 ) -> GraphModule:
-    """The graph of `function` on the arguments of `node`, with a placeholder per input node."""
+    """Returns the graph of `function` on the arguments of `node`, with a placeholder per input node.
+
+    Raises AssumedSize if that graph would not hold for all the sizes that the program takes.
+    """
     inputs = node.all_input_nodes
 
     def call(*values: Any) -> Any:
@@ -122,9 +132,23 @@ def trace(
 
     values = [read.meta["val"] for read in inputs]
     fake_mode = fake_mode_of([*values, node.meta.get("val")])
-    traced = functionalized(call) if functional else call
-    with computing_shapes(fake_mode), portable_decompositions():
-        return make_fx(traced, decomposition_table=decompositions)(*map(stand_in, values))
+    tracer = make_fx(functionalized(call) if functional else call, decomposition_table=decompositions)
+
+    def used(results: Any) -> Any:
+        # A decomposition may give anything for the others, as that of attention does.
+        is_several = isinstance(node.meta.get("val"), list | tuple)
+        return [results[number] for number in sorted(used_results(node))] if is_several else results
+
+    def is_right_at(point: Point) -> bool:
+        return agree_at(point, values, lambda *args: used(call(*args)), lambda *args: used(traced(*args)))
+
+    with (
+        assumptions_tried(values, f"decomposition of {display_name(aten_op(node))}", is_right_at),
+        computing_shapes(fake_mode),
+        portable_decompositions(),
+    ):
+        traced = tracer(*map(stand_in, values))
+    return traced
 
 
 def inline(editor: Editor, node: Node, traced: GraphModule) -> list[Node]:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.export import ExportedProgram
@@ -14,7 +14,7 @@ from torch.export.graph_signature import (
     InputSpec,
     TensorArgument,
 )
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ptekit.exir_ext.graph import programs
@@ -44,6 +44,12 @@ class Editor:
         # New constants go before the user's inputs, as ExportedProgram requires.
         inputs = (node for node, spec in self.input_specs.items() if spec.kind == InputKind.USER_INPUT)
         self._first_input = next(inputs, None)
+
+    def within(self, body: Graph) -> Self:
+        """Returns an editor for a body of the program's control flow. It can add calls, but no constants."""
+        editor = copy.copy(self)
+        editor.graph = body
+        return editor
 
     def is_call(self, node: Any, *ops: Any) -> bool:
         return isinstance(node, Node) and aten_op(node) in ops and PINNED not in node.meta

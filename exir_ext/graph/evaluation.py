@@ -1,15 +1,19 @@
-"""Runs a program's graph node by node, for a caller who wants to see or change each value."""
+"""Runs a program's graph node by node in PyTorch, and compares such runs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.aliases import written_placeholders
+
+# Of an output's largest value.
+_TOLERANCE = 1e-4
 
 
 def evaluate(
@@ -32,3 +36,55 @@ def evaluate(
     interpreter.extra_traceback = False
     with torch.set_grad_enabled(with_gradients):
         return tree_leaves(interpreter.run(*arguments, enable_io_processing=False))
+
+
+def stateful_function(program: ExportedProgram) -> Callable[..., list[Any]]:
+    """Returns a function from the user's inputs to the user's outputs, with its own copy of the state.
+
+    The program need not be functional. Its guards are not checked.
+    """
+    specs = programs.input_specs(program)
+    weights = programs.weights(program)
+    copies = {
+        id(weights[node]): weights[node].detach().clone()
+        for node in written_placeholders(program)
+        if node in weights
+    }
+    weights = {node: copies.get(id(weight), weight) for node, weight in weights.items()}
+    by_target = {specs[node].target: weight for node, weight in weights.items()}
+
+    def run(*inputs: Any) -> list[Any]:
+        given = iter(inputs)
+        arguments = [weights[node] if node in weights else next(given) for node in specs]
+        results = Interpreter(program.graph_module).run(*arguments, enable_io_processing=False)
+        outputs = []
+        for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
+            outputs.append((spec, result.clone() if isinstance(result, torch.Tensor) else result))
+        for spec, result in outputs:
+            if spec.target in by_target:
+                by_target[spec.target].copy_(result)
+        return [result for spec, result in outputs if spec.kind == OutputKind.USER_OUTPUT]
+
+    return run
+
+
+def agree(actual: Any, expected: Any) -> bool:
+    """Says whether two runs of PyTorch on the CPU differ by no more than another order of sums would."""
+    results = [
+        [torch.as_tensor(leaf) for leaf in tree_leaves(each) if isinstance(leaf, torch.Tensor | int | float)]
+        for each in (actual, expected)
+    ]
+    return len(results[0]) == len(results[1]) and all(map(_tensors_agree, *results))
+
+
+def _tensors_agree(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    actual = actual.to(expected.dtype)
+    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
+        return actual.equal(expected)
+    share = max(_TOLERANCE, 4 * torch.finfo(expected.dtype).eps)
+    sizes = expected.abs()
+    # A mask's huge values would hide any difference in the rest.
+    largest = float(sizes.where(sizes < torch.finfo(sizes.dtype).max / 4, 0).max())
+    return torch.allclose(actual, expected, rtol=share, atol=share * largest, equal_nan=True)

@@ -8,11 +8,12 @@ from torch.fx import Node
 
 from ptekit.exir_ext.decoder_operators import write_rows
 from ptekit.exir_ext.graph.aliases import keep_values_from_before_assignments, merge_tied_state
+from ptekit.exir_ext.graph.assumptions import retrace_for_all_sizes
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, may_alias_input, mutates
 from ptekit.exir_ext.graph.programs import graphs, outputs, tensors_of
 from ptekit.exir_ext.graph.subclasses import unwrap_subclasses
-from ptekit.exir_ext.torch_internals import SpecViolationError, retrace, set_dialect, set_inputs_and_outputs
+from ptekit.exir_ext.torch_internals import SpecViolationError, set_dialect, set_inputs_and_outputs
 
 # `name_(x, ...)` stores what `name(x, ...)` returns.
 _PLAIN_IN_PLACE = frozenset(
@@ -49,10 +50,10 @@ def functionalize(program: ExportedProgram) -> None:
     obstacles = list(filter(_needs_retrace, editor.graph.nodes))
     if not all(map(_stores_a_cache, obstacles)):
         try:
-            retrace(program, {})
+            retrace_for_all_sizes(program, {})
         except SpecViolationError:
             # PyTorch drops copies, and then cannot tell apart two buffers that are given one value.
-            retrace(program, {aten.copy.default: _as_clone})
+            retrace_for_all_sizes(program, {aten.copy.default: _as_clone})
     else:
         if obstacles:
             _return_new_caches(editor, obstacles)

@@ -23,6 +23,20 @@ def input_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
     return dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
 
 
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    return [node for node, spec in input_specs(program).items() if spec.kind == InputKind.USER_INPUT]
+
+
+def example_leaves(program: ExportedProgram) -> list[Any] | None:
+    """Returns the example's value for each user input, if the program came with an example."""
+    if program.example_inputs is None:
+        return None
+    args, kwargs = program.example_inputs
+    order = program.call_spec.in_spec.child(1).context
+    leaves = tree_leaves((args, [kwargs[name] for name in order]))
+    return leaves if len(leaves) == len(user_inputs(program)) else None
+
+
 def outputs(graph: Graph) -> list[Any]:
     return list(cast(Iterable[Any], graph.output_node().args[0]))
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -116,6 +116,13 @@ def source_frame(node: Node) -> re.Match[str] | None:
 def source_line(node: Node) -> str:
     frame = source_frame(node)
     return f"{frame['file']}:{frame['line']}: {frame['code'] or ''}".rstrip(": ") if frame else ""
+
+
+def file_and_line(source: str) -> str:
+    """Shortens `folder/file:line: code` to `file:line`, which is all that may go into a program."""
+    found = re.match(r"(.*?):(\d+)(?::|$)", source)
+    # Generated code is named after a counter, which would make the bytes vary.
+    return f"{PurePath(found[1]).name}:{found[2]}" if found and not source.startswith("<") else ""
 
 
 def describe(node: Node) -> str:

@@ -7,7 +7,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.aliases import overlap, storage_of
 
 # The meta key of a placeholder that is state. Methods that share a tensor in PyTorch have one name for it.
 STATE_NAME = "ptekit_state_name"
@@ -23,16 +25,23 @@ def updates(program: ExportedProgram) -> dict[Node, Node]:
 
 def name_state(methods: Iterable[tuple[str, ExportedProgram]]) -> None:
     """Marks each tensor that some method changes, in every method that has it."""
-    names: dict[int, str] = {}
+    changed: dict[object, list[tuple[str, torch.Tensor]]] = defaultdict(list)
     weights: list[tuple[Node, torch.Tensor]] = []
     for method, program in methods:
         values, specs = programs.weights(program), programs.input_specs(program)
         weights += values.items()
         for node in programs.mutated_weights(program):
-            names.setdefault(values[node].data_ptr(), f"{method}/{specs[node].target}")
+            changed[storage_of(values[node])].append((f"{method}/{specs[node].target}", values[node]))
     for node, value in weights:
-        if value.numel() and value.data_ptr() in names:
-            node.meta[STATE_NAME] = names[value.data_ptr()]
+        sharers = (each for each in changed.get(storage_of(value), ()) if overlap(each[1], value))
+        name, state = next(sharers, (None, value))
+        if name and node.users and (value.data_ptr(), value.shape) != (state.data_ptr(), state.shape):
+            raise PtekitError(
+                f"{node.name} is a view of {name}, which is state. A program cannot hold that: "
+                "keep one buffer, and take the views in forward"
+            )
+        if name:
+            node.meta[STATE_NAME] = name
 
 
 def state_names(program: ExportedProgram) -> list[str]:

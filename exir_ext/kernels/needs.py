@@ -12,6 +12,7 @@ from executorch.exir import schema
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.kernels.keys import ETKernelKey, ETKernelKeyOpArgMeta, dtype_name
 from ptekit.exir_ext.kernels.library import Kernel, KernelLibrary
+from ptekit.exir_ext.pte.checks import PlacedCheck, check_at, checks_in
 from ptekit.exir_ext.pte.files import PteFile, steps
 
 # Beside the namespace executorch_prim, the runtime's core has these, whatever kernels are linked.
@@ -29,17 +30,20 @@ class Needs:
     delegates: list[str]
 
     @staticmethod
-    def of_files(paths: Iterable[str | os.PathLike[str]]) -> Needs:
-        return Needs.of_programs([PteFile.open(path).program for path in paths])
+    def of_files(paths: Iterable[str | os.PathLike[str]], *, with_checks: bool = True) -> Needs:
+        """`with_checks` counts what the programs call to check their inputs, which a runtime needs too."""
+        files = [PteFile.open(path) for path in paths]
+        return _needs_of(
+            [
+                (plan, [] if with_checks else checks_in(file, plan.name))
+                for file in files
+                for plan in file.program.execution_plan
+            ]
+        )
 
     @staticmethod
     def of_programs(programs: Iterable[schema.Program]) -> Needs:
-        plans = [plan for program in programs for plan in program.execution_plan]
-        operators: dict[str, list[ETKernelKey]] = {}
-        calls = {call for plan in plans for call in _calls(plan)}
-        for name, key in sorted(calls, key=lambda call: (call[0], call[1].to_native_string())):
-            operators.setdefault(name, []).append(key)
-        return Needs(operators, sorted({delegate.id for plan in plans for delegate in plan.delegates}))
+        return _needs_of([(plan, []) for program in programs for plan in program.execution_plan])
 
     def served_by(self, library: KernelLibrary) -> dict[tuple[str, ETKernelKey], Kernel | None]:
         """The kernel for each operator and key, apart from the operators that are built in."""
@@ -79,6 +83,15 @@ class Needs:
         )
 
 
+def _needs_of(plans: list[tuple[schema.ExecutionPlan, list[PlacedCheck]]]) -> Needs:
+    """Each plan comes with the checks to leave out."""
+    operators: dict[str, list[ETKernelKey]] = {}
+    calls = {call for plan, checks in plans for call in _calls(plan, checks)}
+    for name, key in sorted(calls, key=lambda call: (call[0], call[1].to_native_string())):
+        operators.setdefault(name, []).append(key)
+    return Needs(operators, sorted({delegate.id for plan, _ in plans for delegate in plan.delegates}))
+
+
 def describe_key(key: ETKernelKey) -> str:
     return (
         " ".join(f"{meta.dtype}[{','.join(map(str, meta.dim_order))}]" for meta in key.arg_meta)
@@ -86,10 +99,10 @@ def describe_key(key: ETKernelKey) -> str:
     )
 
 
-def _calls(plan: schema.ExecutionPlan) -> set[tuple[str, ETKernelKey]]:
+def _calls(plan: schema.ExecutionPlan, left_out: list[PlacedCheck]) -> set[tuple[str, ETKernelKey]]:
     calls = set()
-    for step in steps(plan):
-        if isinstance(step, schema.KernelCall):
+    for number, step in enumerate(steps(plan)):
+        if isinstance(step, schema.KernelCall) and not check_at(left_out, number):
             operator, values = plan.operators[step.op_index], (plan.values[index].val for index in step.args)
             tensors = (
                 ETKernelKeyOpArgMeta("", dtype_name(value.scalar_type), tuple(value.dim_order))

@@ -35,6 +35,15 @@ class Approximation:
 
 
 @dataclass(frozen=True)
+class InputCheck:
+    method: str
+    # What must be so, or the call fails.
+    requirement: str
+    # The CPU kernel that it takes, if the runtime's own operators do not suffice.
+    kernel: str | None
+
+
+@dataclass(frozen=True)
 class StoredWeight:
     name: str
     # Those whose calls read it. A tied weight has several.
@@ -67,3 +76,5 @@ class Findings:
     needs: DeviceNeeds | None = None
     # Listed if any are small.
     weights: list[StoredWeight] = field(default_factory=list)
+    # Those by which the file refuses invalid inputs. They are no CPU operators of the model's.
+    checks: list[InputCheck] = field(default_factory=list)

@@ -10,9 +10,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.backend import Backend
+from ptekit.exir_ext.checks.narrowing import mark_wide_integers
+from ptekit.exir_ext.checks.sizes import unusual_requirements
 from ptekit.exir_ext.encodings.on_cpu import use_quantized_kernels
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.aliases import check_inputs_are_distinct
+from ptekit.exir_ext.graph.assumptions import sizes_protected
 from ptekit.exir_ext.graph.decompose import is_decomposable
 from ptekit.exir_ext.graph.operators import aten_op, may_return_view
 from ptekit.exir_ext.options import Options
@@ -21,11 +24,13 @@ from ptekit.exir_ext.partition.plan import Judge
 from ptekit.exir_ext.partition.report import Report
 from ptekit.exir_ext.partition.sizes import touches_sizes
 from ptekit.exir_ext.preprocessor import TAG_PREFIX
-from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls
+from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls, refuse_remaining_faults
 from ptekit.exir_ext.safeguards.dim_orders import require_one_order, store_densely
 from ptekit.exir_ext.safeguards.functional import functional_copy
-from ptekit.exir_ext.safeguards.ranges import check_ranges
+from ptekit.exir_ext.safeguards.ranges import with_settled_domain
 from ptekit.exir_ext.safeguards.signature import check_signature
+from ptekit.exir_ext.safeguards.size_arithmetic import require_python_arithmetic
+from ptekit.exir_ext.safeguards.sizes import keep_empty_tensors_on_cpu, make_fixed_axes_static
 from ptekit.exir_ext.safeguards.state import (
     require_storable_changes,
     turn_changed_parameters_into_buffers,
@@ -49,8 +54,8 @@ class SharedPartitioner(Partitioner):
         super().__init__()
         self.options = self.backend.options.parse(dict(compile_options or {}) | options)
         self.report = Report()
-        # Found before decomposing, for the next report.
-        self._warnings: list[str] = []
+        # Warnings for the next report. They are found before decomposing, if the flow allows.
+        self._unchecked: list[str] | None = None
         self._judge = Judge(self.backend, self.options)
 
     @staticmethod
@@ -61,10 +66,17 @@ class SharedPartitioner(Partitioner):
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         check_inputs_are_distinct(exported_program)
-        self._warnings += check_ranges(exported_program)
-        program = functional_copy(exported_program)
+        program = with_settled_domain(exported_program)
+        with sizes_protected(program):
+            return self._prepared(program)
+
+    def _prepared(self, original: ExportedProgram) -> ExportedProgram:
+        program = functional_copy(original)
         pin_listed(program.graph, self.options)
         constants = programs.constants(apply_transforms(program, self.backend.transforms))
+        self._unchecked = self._find_unchecked(program)
+        if self.options.needs_calibration:
+            self._unchecked += self.backend.calibrate(program, self.options, []) or []
 
         def reason_for_cpu(node: Node) -> str | None:
             verdict = self._judge.verdict(node, constants)
@@ -100,7 +112,13 @@ class SharedPartitioner(Partitioner):
         self.backend.details.claim_name()
         turn_changed_parameters_into_buffers(exported_program)
         require_storable_changes(exported_program)
-        warnings = [*self._warnings, *check_ranges(exported_program), *check_signature(exported_program)]
+        require_python_arithmetic(exported_program)
+        make_fixed_axes_static(exported_program)
+        if self._unchecked is None:
+            settled = with_settled_domain(exported_program)
+            keep_empty_tensors_on_cpu(settled)
+            self._unchecked = self._find_unchecked(settled)
+        warnings = [*self._unchecked, *check_signature(exported_program)]
         constants = self._judge.constants_held(exported_program)
         verdicts = self._judge.verdicts(exported_program)
         for node, verdict in verdicts.items():
@@ -124,16 +142,25 @@ class SharedPartitioner(Partitioner):
                 node.meta["delegation_tag"] = tag
         programs.keep_initial_values(exported_program)
 
-        self.report, self._warnings = Report(warnings=list(dict.fromkeys(warnings))), []
+        self.report = Report(warnings=warnings)
+        self._unchecked = None
         self.report.add_plan("forward", self.backend.name, plan)
         self.report.add_small_weights(exported_program)
         self.report.add_cpu_operators("forward", (step for step in plan.steps if isinstance(step, Node)))
-        self.report.add_kernel_faults(
-            "forward", exported_program, {node for nodes in plan.partitions for node in nodes}
-        )
+        refuse_remaining_faults(exported_program, {node for nodes in plan.partitions for node in nodes})
         # The next program must not find what was remembered of this one.
         self._judge = Judge(self.backend, self.options)
         return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
+
+    def _find_unchecked(self, program: ExportedProgram) -> list[str]:
+        """Marks the calls that need 64 bits, and lists what the file will assume of its inputs."""
+        requirements = unusual_requirements(program)
+        if self._judge.narrows_int64:
+            requirements += map(str, mark_wide_integers(program, {}, self._judge.may_take))
+        return [
+            f"the file is valid only if {each}, which only ptekit.lower makes it check"
+            for each in requirements
+        ]
 
 
 def _accepted(verdicts: Mapping[Node, Verdict], node: Node) -> bool:

@@ -11,6 +11,8 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from ptekit.exir_ext.backend import Backend
+from ptekit.exir_ext.checks.anchors import anchor
+from ptekit.exir_ext.checks.narrowing import needs_64_bits
 from ptekit.exir_ext.device import Device, Transfer, target_device
 from ptekit.exir_ext.encodings.operators import is_small_weight
 from ptekit.exir_ext.errors import PtekitError, first_line
@@ -81,6 +83,14 @@ class Judge:
     def device(self) -> Device:
         return target_device(self.options.to_compile_specs())
 
+    @property
+    def narrows_int64(self) -> bool:
+        return self.backend.narrows_int64(self.options)
+
+    def may_take(self, node: Node) -> bool:
+        """Says whether a call, or a piece of it, could be delegated. The verdict comes later."""
+        return not (objection(node, self.options) or reason_to_stay(node))
+
     @cached_property
     def _backend_verdict(self) -> VerdictFunction:
         verdict = self.backend.verdict
@@ -98,6 +108,10 @@ class Judge:
     def verdict(self, node: Node, constants: Mapping[Node, torch.Tensor]) -> Verdict:
         if reason := objection(node, self.options) or reason_to_stay(node):
             return Verdict(False, reason)
+        if self.narrows_int64 and (reason := needs_64_bits(node)):
+            return Verdict(False, reason)
+        if aten_op(node) is anchor:
+            return Verdict(False, "it is a check")
         if isinstance(aten_op(node), HigherOrderOperator):
             why = (
                 ""
@@ -196,7 +210,7 @@ class Judge:
 
     def _other_form(self, node: Node, editor: Editor) -> GraphModule | None:
         """Half of one on the CPU would be slower than the call itself."""
-        if not self.backend.takes_other_forms or objection(node, self.options) or reason_to_stay(node):
+        if not (self.backend.takes_other_forms and self.may_take(node)) or needs_64_bits(node):
             return None
         unused, likeness = self._unused_forms, likeness_of(node, editor.constants)
         traced = unused.pop(likeness) if likeness in unused else other_form(node)

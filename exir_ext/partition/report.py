@@ -1,30 +1,49 @@
 """What runs where, and why."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from executorch.exir.delegate import executorch_call_delegate
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ptekit.exir_ext.checks.anchors import is_copy_for_a_check
+from ptekit.exir_ext.checks.kinds import Check
 from ptekit.exir_ext.encodings.layers import weight_name
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
-from ptekit.exir_ext.graph.operators import aten_op, display_name, is_getitem
+from ptekit.exir_ext.graph.operators import aten, aten_op, display_name, is_getitem
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
-from ptekit.exir_ext.graph.provenance import approximations_of, module_path, remarks_of, source_line
+from ptekit.exir_ext.graph.provenance import (
+    approximations_of,
+    mark,
+    marked,
+    module_path,
+    remarks_of,
+    source_line,
+)
+from ptekit.exir_ext.kernels.needs import is_built_in
 from ptekit.exir_ext.partition.cost import bytes_of
-from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Findings, Partition, StoredWeight
+from ptekit.exir_ext.partition.findings import (
+    Approximation,
+    CpuOperator,
+    Findings,
+    InputCheck,
+    Partition,
+    StoredWeight,
+)
 from ptekit.exir_ext.partition.plan import Plan
 from ptekit.exir_ext.partition.report_text import report_text
-from ptekit.exir_ext.safeguards.cpu_calls import remaining_faults
 from ptekit.exir_ext.transforms.constant_folding import WIDENED
 from ptekit.exir_ext.wording import counted
 
 _REFUSALS = "ptekit_refusals"
+# A mark: the position of a call's entry among the CPU operators.
+_LISTED_AS = "ptekit_listed_as"
 _WIDENED = "it reads integers in a form that cannot be kept, so they are stored as floats"
 
 
@@ -84,12 +103,28 @@ class Report(Findings):
                     CpuOperator(method, _name(node), _reason(node), module_path(node), source_line(node))
                 )
                 self._add_rewritten(method, node)
+                mark(node, _LISTED_AS, str(len(self.cpu_operators) - 1))
 
-    def add_kernel_faults(
-        self, method: str, program: ExportedProgram, delegated: Container[Node] = ()
-    ) -> None:
-        nodes = (node for graph in graphs(program) for node in graph.nodes if node not in delegated)
-        self.approximations += [_finding(method, *fault) for fault in remaining_faults(nodes)]
+    def add_emitted_calls(self, method: str, emitted: ExportedProgram) -> None:
+        """Lists the kernel calls that came about after partitioning, so that none in the file is left out."""
+        by_entry: dict[str | None, list[Node]] = defaultdict(list)
+        for node in (node for graph in graphs(emitted) for node in graph.nodes):
+            if _calls_a_cpu_kernel(node):
+                by_entry[marked(node, _LISTED_AS) if node.graph is emitted.graph else None].append(node)
+        for number, nodes in by_entry.items():
+            entry = self.cpu_operators[int(number)] if number else None
+            # The entry stands for the last of its calls, which gives its result.
+            for node in nodes[:-1] if entry else nodes:
+                reason = (
+                    f"it serves {entry.operator}: {entry.reason}" if entry else _why_emitted(node, emitted)
+                )
+                self.cpu_operators.append(
+                    CpuOperator(method, _functional_name(node), reason, module_path(node), source_line(node))
+                )
+
+    def add_checks(self, checks: Mapping[str, Sequence[Check]]) -> None:
+        for method, own in checks.items():
+            self.checks += [InputCheck(method, check.requirement, check.kernel) for check in own]
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -127,6 +162,29 @@ def _reason(node: Node) -> str:
     return (
         "; ".join(f"{backend}: {reason}" for backend, reason in refusals.items()) or "no partitioner took it"
     )
+
+
+def _calls_a_cpu_kernel(node: Node) -> bool:
+    """For a node of an emitted program. Copies to and from a device are listed as transfers."""
+    op = node.target
+    if not isinstance(op, OpOverload) or op.namespace == "et_copy" or is_built_in(op.name()):
+        return False
+    return not is_copy_for_a_check(node)
+
+
+def _why_emitted(node: Node, emitted: ExportedProgram) -> str:
+    if node.graph is not emitted.graph:
+        return "it is inside control flow"
+    if node.target is aten.copy_.default:
+        return "it stores a change to an input, or to state that no delegate holds"
+    if str(node.target).startswith("dim_order_ops"):
+        return "it changes a tensor's order in memory: a delegate takes no channels-last tensor"
+    return "ExecuTorch's passes add it"
+
+
+def _functional_name(node: Node) -> str:
+    """An emitted program calls each operator's `out` form."""
+    return str(node.target).removesuffix("_out").replace(".out", ".default")
 
 
 def _is_delegate(node: Node) -> bool:

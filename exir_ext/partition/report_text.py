@@ -3,7 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Findings, Partition, StoredWeight
+from ptekit.exir_ext.partition.findings import (
+    Approximation,
+    CpuOperator,
+    Findings,
+    InputCheck,
+    Partition,
+    StoredWeight,
+)
 from ptekit.exir_ext.wording import counted, readable_size
 
 # A heading, and a finding that goes under it.
@@ -11,6 +18,7 @@ Finding = tuple[str, Approximation | CpuOperator]
 
 _MODULES_NAMED = 3
 _WEIGHTS_LISTED = 12
+_CHECKS_LISTED = 6
 
 
 def report_text(report: Findings, detailed: bool) -> str:
@@ -22,6 +30,7 @@ def report_text(report: Findings, detailed: bool) -> str:
         *(line for partition in report.partitions if detailed for line in _partition(partition)),
         f"CPU operators   {len(report.cpu_operators) or 'none'}",
         *_grouped([(f"{item.operator}: {item.reason}", item) for item in report.cpu_operators], detailed),
+        *_checks(report.checks, detailed),
         f"approximations  {len(report.approximations) or 'none'}",
         *_grouped(_by_description(report.approximations), detailed),
         *([f"notes           {len(report.notes)}"] if report.notes else []),
@@ -47,6 +56,19 @@ def _partition(partition: Partition) -> Iterator[str]:
     crossing = "".join(f", {readable_size(size)} {way}" for size, way in sizes if size is not None)
     yield f"  {partition.backend} in {partition.method}: {counted(operators.total(), 'operator')}{crossing}"
     yield "      " + ", ".join(f"{count} x {name}" for name, count in operators.most_common())
+
+
+def _checks(checks: list[InputCheck], detailed: bool) -> Iterator[str]:
+    if not checks:
+        return
+    kernels = sorted({check.kernel for check in checks if check.kernel})
+    yield f"checks          {len(checks)}, with {' and '.join(kernels) or 'no CPU kernel'}"
+    has_several_methods = len({check.method for check in checks}) > 1
+    listed = checks if detailed else checks[:_CHECKS_LISTED]
+    for check in listed:
+        yield f"  in {check.method}, {check.requirement}" if has_several_methods else f"  {check.requirement}"
+    if len(listed) < len(checks):
+        yield f"  and {len(checks) - len(listed)} more"
 
 
 def _weights(weights: list[StoredWeight], detailed: bool) -> Iterator[str]:

@@ -12,11 +12,11 @@ from torch.fx import GraphModule, Node
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import unwrap_edge_operator
-from ptekit.exir_ext.graph.decompose import inline
+from ptekit.exir_ext.graph.decompose import WHY_WHOLE, inline
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.other_forms import other_form, pieces
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
-from ptekit.exir_ext.graph.provenance import describe
+from ptekit.exir_ext.graph.provenance import describe, marked
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.torch_internals import is_erased
 
@@ -32,11 +32,16 @@ def check_cpu_operators(edge_program: ExportedProgram, library: Callable[[], Ker
         if tensors_of(node) and (name := _kernel_name(node.target)) and name not in library()
     ]
     if missing:
-        calls = "".join(f"\n  {call}" for call in dict.fromkeys(map(describe, missing)))
+        calls = "".join(f"\n  {call}" for call in dict.fromkeys(map(_describe_missing, missing)))
         raise PtekitError(
             f"no backend takes these operators, and ExecuTorch's runtime has no CPU kernel for them:{calls}\n"
             "If you have kernels of your own, name their YAML file with --yaml, or kernel_yaml in Python."
         )
+
+
+def _describe_missing(node: Node) -> str:
+    cause = marked(node, WHY_WHOLE)
+    return f"{describe(node)}: {cause}" if cause else describe(node)
 
 
 def _kernel_name(target: Any) -> str | None:

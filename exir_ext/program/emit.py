@@ -2,11 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.sym_util import eval_shape_upper_bound
@@ -15,14 +15,26 @@ from torch.fx import Node
 from torch.utils._pytree import tree_structure, treespec_dumps
 
 from ptekit.exir_ext.channels import record_stage
+from ptekit.exir_ext.checks.anchors import return_anchored
+from ptekit.exir_ext.checks.assembly import insert_checks
+from ptekit.exir_ext.checks.kinds import Check, inputs_read
+from ptekit.exir_ext.checks.terms import Source
 from ptekit.exir_ext.device import executorch_config
-from ptekit.exir_ext.executorch_internals import add_named_data, convert_to_edge, unchecked_edge_config
+from ptekit.exir_ext.executorch_internals import (
+    add_named_data,
+    convert_to_edge,
+    renumber_instructions,
+    serialize_again,
+    unchecked_edge_config,
+)
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
 from ptekit.exir_ext.kernels import KernelLibrary, Needs
 from ptekit.exir_ext.program.cpu_kernels import check_cpu_operators
+from ptekit.exir_ext.pte.checks import checks_record
 from ptekit.exir_ext.safeguards.dim_orders import mixes_orders
+from ptekit.exir_ext.safeguards.size_arithmetic import keep_python_arithmetic
 from ptekit.exir_ext.safeguards.tensors import check_strided_reads, check_tensors
 from ptekit.exir_ext.torch_internals import forget_traced_calls, is_contiguous
 
@@ -37,9 +49,14 @@ def emit(
     io: str,
     kernels: Callable[[], KernelLibrary],
     named_data: Mapping[str, bytes],
+    checks: Mapping[str, Sequence[Check]],
 ) -> ExecutorchProgramManager:
     """`methods` are edge programs, with their delegates in place. `kernels` is called only if needed."""
-    for edge in methods.values():
+    returned = {}
+    for method, edge in methods.items():
+        keep_python_arithmetic(edge)
+        on_device = inputs_read(checks[method]) if io == "device" else []
+        returned[method] = return_anchored(edge, on_device, copies=io == "device")
         _flatten_unnamed_containers(edge)
         _make_inputs_contiguous(edge)
         check_cpu_operators(edge, kernels)
@@ -53,6 +70,8 @@ def emit(
         manager = EdgeProgramManager(dict(methods), constant_methods, unchecked_edge_config())
         add_named_data(manager, named_data)
         program = manager.to_executorch(config)
+    if any(checks.values()):
+        _add_checks(program, config, checks, returned)
     # Or each delegate would stay alive, with its weights.
     forget_traced_calls(LoweredBackendModule)
     for method in methods:
@@ -60,6 +79,20 @@ def emit(
     if (needs := Needs.of_programs([program.executorch_program])).operators:
         needs.check(kernels())
     return program
+
+
+def _add_checks(
+    program: ExecutorchProgramManager,
+    config: ExecutorchBackendConfig,
+    checks: Mapping[str, Sequence[Check]],
+    returned: Mapping[str, Sequence[Source]],
+) -> None:
+    placed = {}
+    for plan in program.executorch_program.execution_plan:
+        if checks.get(plan.name):
+            placed[plan.name], numbers = insert_checks(plan, checks[plan.name], returned[plan.name])
+            renumber_instructions(program, plan.name, numbers)
+    serialize_again(program, config, checks_record(placed))
 
 
 def _flatten_unnamed_containers(edge: ExportedProgram) -> None:
@@ -88,6 +121,7 @@ def _largest_size(node: Node) -> int:
 def to_edge_dialect(program: ExportedProgram) -> ExportedProgram:
     """Converts a functional ATen program without decomposing it again. `program` is used up."""
     check_strided_reads(program)
+    keep_python_arithmetic(program)
     # The conversion numbers nodes afresh, but the delegates' maps hold the numbers of before.
     for node in program.graph.nodes:
         node.meta[_SAVED_HANDLE] = node.meta.get("debug_handle")

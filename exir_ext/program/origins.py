@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any
 
 from executorch.exir.delegate import executorch_call_delegate
@@ -10,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.graph.operators import aten_op
-from ptekit.exir_ext.graph.provenance import debug_handles, module_path, source_frame
+from ptekit.exir_ext.graph.provenance import debug_handles, file_and_line, module_path, source_line
 from ptekit.exir_ext.pte.records import ORIGINS, as_record
 
 
@@ -43,7 +42,4 @@ def _nodes_by_identifier(module: Any) -> list[Node | None]:
 
 
 def _origin(node: Node) -> tuple[str, str]:
-    frame = source_frame(node)
-    # Generated code is named after a counter, which would make the bytes vary.
-    is_named = frame and not frame["file"].startswith("<")
-    return module_path(node), f"{PurePath(frame['file']).name}:{frame['line']}" if frame and is_named else ""
+    return module_path(node), file_and_line(source_line(node))

@@ -1,5 +1,6 @@
 """Runs a `.pte` without ExecuTorch's runtime: CPU calls in PyTorch, delegates by their backends' runners."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,8 +11,9 @@ from executorch.exir.tensor import get_scalar_type, stride_from_dim_order
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.channels import record_value
-from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.executorch_internals import quantized_operators
+from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.exir_ext.pte.files import PteFile, external_key
 from ptekit.exir_ext.running import LoadedPayload, LoadingRunner, PayloadRunner
 from ptekit.exir_ext.torch_internals import schema_of
@@ -44,7 +46,12 @@ class SimulatedMethod:
         instructions = [instruction.instr_args for instruction in self._plan.chains[0].instructions]
         position = 0
         while position < len(instructions):
-            jump = self._execute(instructions[position])
+            try:
+                jump = self._execute(instructions[position])
+            except (IndexError, RuntimeError) as error:
+                if not isinstance(instructions[position], schema.KernelCall):
+                    raise
+                raise CallRejected(f"a kernel refused the call: {first_line(error)}", position) from error
             position = position + 1 if jump is None else jump
         results = [self._read(index) for index in self._plan.outputs]
         return [result.clone() if isinstance(result, torch.Tensor) else result for result in results]
@@ -66,6 +73,13 @@ class SimulatedMethod:
         if operator.name == "executorch_prim::et_view":
             self._values[indices[2]] = values[0].view(values[1])
             return
+        if operator.name == "executorch_prim::mod":
+            # The runtime's remainder has the sign of the dividend.
+            self._store(indices[2], int(math.fmod(values[0], values[1])))
+            return
+        if operator.name == "aten::index" and not values[0].numel() and len(values[1]) == 1:
+            # The runtime checks these indices, and PyTorch would not.
+            torch.empty(1).expand(len(values[0]))[values[1][0]]
         if operator.name.startswith("et_copy::"):
             self._store(indices[1], values[0])
             return

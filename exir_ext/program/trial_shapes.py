@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from torch.export import ExportedProgram
 
+from ptekit.exir_ext.graph.axes import InputAxes, domain_of
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.exir_ext.pte.flatbuffer import Damaged
-from ptekit.exir_ext.safeguards.ranges import Ranges
 
 # Named data, which the runtime ignores: JSON with a list of `Shapes` for each dynamic method.
 KEY = "ptekit_trial_shapes_v1"
@@ -18,15 +18,16 @@ _MOST_MIXED = 4
 
 def trial_shapes(program: ExportedProgram) -> list[Shapes]:
     """At the upper bounds, in the middle, at the lower bounds, and with one size alone at its lowest."""
-    ranges = Ranges(program)
+    axes = InputAxes(program)
+    domain = domain_of(program)
     highest, middle, lowest = (
-        {symbol: max(1, round(low + share * (high - low))) for symbol, (low, high) in ranges.spans.items()}
+        {symbol: round(low + share * (high - low)) for symbol, (low, high) in domain.spans.items()}
         for share in (1, 0.4, 0)
     )
     mixed = [highest | {symbol: size} for symbol, size in list(lowest.items())[:_MOST_MIXED]]
     trials: list[Shapes] = []
-    for point in (highest, middle, lowest, *mixed) if ranges.spans else ():
-        if (shapes := ranges.shapes_at(point)) not in trials:
+    for point in (highest, middle, lowest, *mixed) if domain.spans else ():
+        if (shapes := axes.shapes_at(domain.nearest(point))) not in trials:
             trials.append(shapes)
     return trials
 

@@ -1,11 +1,13 @@
-"""Lowers around the faults of ExecuTorch's CPU kernels, and finds those that are left."""
+"""Lowers around the faults of ExecuTorch's CPU kernels, and refuses those that are left."""
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections.abc import Callable, Container
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import core_decompositions
@@ -33,21 +35,44 @@ def mend_cpu_calls(program: ExportedProgram, reason_for_cpu: Callable[[Node], st
         node.meta.get("unbacked_bindings") and is_decomposable(aten_op(node)) for node in program.graph.nodes
     ):
         decompose_data_dependent(program)
-    pending = [node for node in reversed(program.graph.nodes) if node.op == "call_function"]
-    editor = None
+    _mend_bodies(program)
+    editor_of = cache(lambda: Editor(program))
+    if _mend_all(program.graph, editor_of, reason_for_cpu):
+        editor_of().commit()
+
+
+def _mend_bodies(program: ExportedProgram) -> None:
+    """Control flow is all on the CPU. Its bodies are shared with the original program, so they are copied."""
+    for name, shared in list(program.graph_module.named_children()):
+        modules = (module for module in shared.modules() if isinstance(module, GraphModule))
+        if any(_has_fault(node) for module in modules for node in module.graph.nodes):
+            setattr(program.graph_module, name, own := copy.deepcopy(shared))
+            for body in (module for module in own.modules() if isinstance(module, GraphModule)):
+                editor_of = partial(Editor(program).within, body.graph)
+                _mend_all(body.graph, editor_of, lambda _: "it is inside control flow")
+                body.recompile()
+
+
+def _mend_all(
+    graph: Graph, editor_of: Callable[[], Editor], reason_for_cpu: Callable[[Node], str | None]
+) -> bool:
+    """Says whether it changed anything. An editor is slow to make, so it is asked for only then."""
+    pending = [node for node in reversed(graph.nodes) if node.op == "call_function"]
+    is_changed = False
     while pending:
         node = pending.pop()
-        if (
-            is_erased(node)
-            or not _has_fault(node)
-            or (reason := reason_to_stay(node) or reason_for_cpu(node)) is None
-        ):
+        if is_erased(node) or not _has_fault(node):
             continue
-        mark(node, _STAYS, reason)
-        editor = editor or Editor(program)
-        pending += reversed(_mend(editor, node))
-    if editor:
-        editor.commit()
+        if reason := reason_to_stay(node) or reason_for_cpu(node):
+            keep_on_cpu(node, reason)
+            pending += reversed(_mend(editor_of(), node))
+            is_changed = True
+    return is_changed
+
+
+def keep_on_cpu(node: Node, reason: str) -> None:
+    """No backend then takes the call, or any piece of it."""
+    mark(node, _STAYS, reason)
 
 
 def reason_to_stay(node: Node) -> str | None:
@@ -55,15 +80,13 @@ def reason_to_stay(node: Node) -> str | None:
     return marked(node, _STAYS)
 
 
-def remaining_faults(nodes: Iterable[Node]) -> Iterator[tuple[Node, str]]:
-    """Of calls that stay on the CPU. One that would fail, or be wrong for any values, is an error."""
-    for node in nodes:
-        if fault := fault_of(node):
-            if fault.is_fatal:
-                is_mendable = fault.instead or aten_op(node) is aten.nonzero.default
-                hint = ". Outside control flow, ptekit.lower and to_edge_transform_and_lower avoid this"
-                raise PtekitError(f"{describe(node)}: {fault.description}{hint if is_mendable else ''}")
-            yield node, fault.description
+def refuse_remaining_faults(program: ExportedProgram, delegated: Container[Node] = ()) -> None:
+    """Raises if a call that stays on the CPU would fail there, or might be wrong."""
+    for node in (node for graph in programs.graphs(program) for node in graph.nodes):
+        if node not in delegated and (fault := fault_of(node)):
+            is_mendable = fault.instead or aten_op(node) is aten.nonzero.default
+            hint = ". ptekit.lower and to_edge_transform_and_lower avoid this" if is_mendable else ""
+            raise PtekitError(f"{describe(node)}: {fault.description}{hint}")
 
 
 def _has_fault(node: Node) -> bool:

@@ -26,8 +26,6 @@ class KernelFault:
     description: str
     # Given the operator, the dtype of the result, and the arguments by keyword. None if there is none.
     instead: Callable[..., Any] | None = None
-    # If not, the program runs, and is right for ordinary values.
-    is_fatal: bool = False
 
 
 def fault_of(node: Node) -> KernelFault | None:
@@ -93,6 +91,24 @@ def _power(_op: Any, result: torch.dtype, self: torch.Tensor, exponent: int) -> 
     return power
 
 
+def _power_by_bits(_op: Any, result: torch.dtype, self: Any, exponent: Any) -> torch.Tensor:
+    """By squaring, for an exponent that varies. Only 0, 1 and -1 have powers above the 63rd that fit."""
+    like = self if isinstance(self, torch.Tensor) else exponent
+    base, whole = (
+        each.to(result) if isinstance(each, torch.Tensor) else like.new_full((), each, dtype=result)
+        for each in (self, exponent)
+    )
+    parity = whole - torch.div(whole, 2, rounding_mode="floor") * 2
+    rest = torch.where((whole < 0) | (whole > _LARGEST_UNROLLED_POWER), parity + 2, whole)
+    power, square = torch.ones_like(base), base
+    for _ in range(_LARGEST_UNROLLED_POWER.bit_length()):
+        half = torch.div(rest, 2, rounding_mode="floor")
+        power = torch.where(rest == half * 2, power, power * square)
+        rest, square = half, square * square
+    is_fraction = (whole < 0) & (base.abs() != 1)
+    return torch.where(is_fraction, torch.zeros_like(power), power)
+
+
 def _with(**changes: Callable[..., Any]) -> Callable[..., Any]:
     """The same operator, with some arguments made from the result's dtype and their old values."""
 
@@ -150,41 +166,37 @@ _FAULTS = (
         [aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar],
         lambda result, _: _is_whole(result),
         "ExecuTorch's CPU kernel takes whole powers in floats, and gets large and negative ones wrong",
+        _power_by_bits,
     ),
     KernelFault(
         [aten.cumsum.default],
         lambda result, _: result.dim() == 0,
         "ExecuTorch's CPU kernel fails on a tensor with no axes",
         lambda _op, result, self, **_: self.to(result, copy=True),
-        is_fatal=True,
     ),
     KernelFault(
         [aten.add.Scalar, aten.sub.Scalar, aten.mul.Scalar],
         lambda result, args: args["self"].dtype != result.dtype,
         "ExecuTorch's CPU kernel fails if the number changes the dtype",
         _with(self=lambda result, x: x.to(result)),
-        is_fatal=True,
     ),
     KernelFault(
         [aten.gather.default, aten.scatter.src, aten.scatter.value, aten.scatter_add.default],
         lambda _, args: args["index"].dtype != _INDEX_DTYPE,
         "ExecuTorch's CPU kernel takes int64 indices only",
         _with(index=lambda _, index: index.to(_INDEX_DTYPE)),
-        is_fatal=True,
     ),
     KernelFault(
         [aten._to_copy.default, aten.copy.default],
         lambda _, args: args["non_blocking"],
         "ExecuTorch's CPU kernel refuses non_blocking=True",
         _with(non_blocking=lambda *_: False),
-        is_fatal=True,
     ),
     KernelFault(
         [aten._to_copy.default],
         lambda result, args: result.is_complex() and _is_whole(args["self"]),
         "ExecuTorch's CPU kernel makes complex numbers of floats only",
         _with(self=lambda result, x: x.to(result.to_real())),
-        is_fatal=True,
     ),
     KernelFault(
         [aten.masked_select.default],
@@ -193,20 +205,17 @@ _FAULTS = (
             != upper_bound(args["self"].numel())
         ),
         "its result is planned for the size of its input: expand that to the mask's shape first",
-        is_fatal=True,
     ),
     KernelFault(
         [aten._fft_r2c.default],
         lambda result, args: not (args["onesided"] and is_contiguous(result)),
         "ExecuTorch's CPU kernel gives only rfft along the last axis",
-        is_fatal=True,
     ),
     # `cpu_calls.py` mends this one, since a trace would give its length a new symbol.
     KernelFault(
         [aten.nonzero.default],
         lambda _, args: args["self"].dim() > 1,
         "ExecuTorch's CPU kernel writes rows, where the program is planned for columns",
-        is_fatal=True,
     ),
 )
 _BY_OPERATOR = {op: [fault for fault in _FAULTS if op in fault.ops] for each in _FAULTS for op in each.ops}

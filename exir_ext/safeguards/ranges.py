@@ -1,190 +1,219 @@
-"""Finds the sizes of a dynamic input for which a trace does not hold. A file checks none of its assumptions.
+"""Settles the sizes that a file will take, by trying a trace where its assumptions fail.
 
 Tracing takes every dynamic size for 2 or more, and records anything else that it assumes as a guard.
+Where such an assumption fails, one of three things is so. The model rejects the input, and the file must too.
+The trace is right all the same, and the assumption is dropped. Or the trace is wrong, and is refused.
 """
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
-from torch.fx import Interpreter, Node
+from torch.fx import Interpreter
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.axes import InputAxes, settled_domain, with_domain
+from ptekit.exir_ext.graph.domain import Domain, Guard, Point, Span, empty_at
 from ptekit.exir_ext.graph.operators import aten_op, may_return_view
-from ptekit.exir_ext.graph.provenance import describe, is_in_pytorch
-from ptekit.exir_ext.graph.sizes import is_bounded
-from ptekit.exir_ext.torch_internals import FakeTensorMode, guards_of
+from ptekit.exir_ext.graph.provenance import describe
+from ptekit.exir_ext.torch_internals import FakeTensorMode, has_named_dim
 
-Point = Mapping[sympy.Symbol, int]
-# Both ends count.
-Span = tuple[int, int]
+# Of the points at which a guard fails: how many are looked at, and how many of those are run.
+_POINTS_RANKED = 200
+_POINTS_RUN = 4
+_MOST_RETRACES = 6
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+class WrongInRange(PtekitError):
+    """A trace is wrong for sizes that the model takes, and that lie in the range which was asked for."""
 
 
 @dataclass(frozen=True)
-class Doubt:
-    """A size that tracing did not allow for."""
+class Trial:
+    """What a model and its trace do at one point."""
 
-    symbol: sympy.Symbol
-    point: Point
-    # The assumption that fails there and, if the model's own code made it, where.
-    guard: Any = None
-    source: str = ""
+    # Whether the model takes inputs of these sizes.
+    is_valid: bool
+    # How the trace differs from the model, if it does.
+    fault: str | None = None
 
 
-class Ranges:
-    """Of a program's dynamic sizes. They must have upper bounds."""
+class DomainSearch:
+    """`open_ended` has the symbols whose range may start at 2, if size 1 is wrong or empties a tensor.
 
-    def __init__(self, program: ExportedProgram) -> None:
-        self._program = program
-        specs = programs.input_specs(program)
-        self.inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
-        self._axes: dict[sympy.Symbol, tuple[Node, int]] = {}
-        self.spans: dict[sympy.Symbol, Span] = {}
-        self._example: dict[sympy.Symbol, int] = {}
-        self._guards: list[tuple[Any, Any]] = []
-        for node, axis, size in self.dynamic_axes():
-            self._guards = guards_of(size)
-            for symbol in sorted(size.node.expr.free_symbols - self.spans.keys(), key=str):
-                span = program.range_constraints.get(symbol, size.node.shape_env.var_to_range[symbol])
-                self._axes[symbol], self.spans[symbol] = (node, axis), (int(span.lower), int(span.upper))
-                hint = size.node.hint if size.node.expr == symbol else None
-                self._example[symbol] = min(int(hint or span.upper), int(span.upper))
+    `run` tries a point. `guards_at` traces the model again with a point for its example, for its guards.
+    """
 
-    def dynamic_axes(self) -> Iterator[tuple[Node, int, Any]]:
-        for node in self.inputs:
-            for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
-                if isinstance(size, torch.SymInt) and is_bounded(size):
-                    yield node, axis, size
+    def __init__(
+        self,
+        axes: InputAxes,
+        spans: Mapping[sympy.Symbol, Span],
+        open_ended: Container[sympy.Symbol],
+        run: Callable[[Point], Trial],
+        guards_at: Callable[[Point], Sequence[Guard]] = lambda _: (),
+    ) -> None:
+        self.domain = Domain(spans, axes.example())
+        self._axes = axes
+        self._open_ended = open_ended
+        self._run = run
+        self._guards_at = guards_at
+        self._retraces = 0
+        self._trials: dict[tuple[int, ...], Trial] = {}
 
-    def shapes_at(self, point: Point) -> list[list[int] | None]:
-        """Of the inputs. None for one that is no tensor."""
-        values = (node.meta.get("val") for node in self.inputs)
-        return [
-            _at(list(value.shape), point) if isinstance(value, torch.Tensor) else None for value in values
-        ]
+    def settle(self, guards: Sequence[Guard]) -> Domain:
+        """Returns the domain, or raises WrongInRange."""
+        for guard in guards:
+            self._try_without(guard, guards)
+        for symbol in self.domain.spans:
+            self._try_least_size(symbol)
+        least = {symbol: low for symbol, (low, _) in self.domain.spans.items()}
+        if list(least.values()).count(1) > 1 and least in self.domain:
+            self._is_valid(least, Guard(sympy.Add(*least) > len(least)))
+        return self.domain
 
-    def axis_name(self, symbol: sympy.Symbol) -> str:
-        node, axis = self._axes[symbol]
-        return f"axis {axis} of {node.name}"
+    def _try_without(self, guard: Guard, guards: Sequence[Guard]) -> None:
+        """Keeps a guard unless the trace is seen to be right where it fails."""
+        points = _spread(self.domain.counterexamples(guard), _POINTS_RANKED)
+        if not points:
+            if not self.domain.proves(guard.formula):
+                self.domain = self.domain.given(guard)
+            return
+        # Where other guards fail too, the model may reject the input for their sake.
+        failures = [sum(not each.holds_at(point) for each in guards) for point in points]
+        clearest = [point for point, count in zip(points, failures, strict=True) if count == min(failures)]
+        tried = [points[0], *_spread(clearest, _POINTS_RUN)]
+        valid = [point for point in tried if self._is_valid(point, guard)]
+        if not valid and self.domain.counterexamples(guard):
+            self.domain = self.domain.given(guard)
+        elif guard.source:
+            self._follow_other_branch(guard, guards, valid)
 
-    def size_text(self, doubt: Doubt) -> str:
-        node, axis = self._axes[doubt.symbol]
-        return f"{self.axis_name(doubt.symbol)} is {_at(node.meta['val'].shape[axis], doubt.point)}"
+    def _follow_other_branch(self, guard: Guard, guards: Sequence[Guard], valid: list[Point]) -> None:
+        """Where the model's own condition fails, it may ask more, as the rest of an `and` does."""
+        # Tracing would fix an axis whose example has size 1.
+        example = next((point for point in valid if min(point.values()) > 1), None)
+        if example is None or self._retraces == _MOST_RETRACES:
+            return
+        self._retraces += 1
+        known = {formula for each in guards for formula in (each.formula, sympy.Not(each.formula))}
+        further = [each for each in self._guards_at(example) if each.source and each.formula not in known]
+        for each in further:
+            self._try_without(Guard(sympy.Or(guard.formula, each.formula), each.source), [*guards, *further])
 
-    def doubts(self, spans: Mapping[sympy.Symbol, Span]) -> Iterator[Doubt]:
-        """Size 1, and the ends of what each guard excludes, with the other sizes as in the example."""
-        for symbol, (low, high) in spans.items():
-            guards = [(guard, frame) for guard, frame in self._guards if symbol in guard.free_symbols]
-            numbers = {abs(int(number)) for guard, _ in guards for number in guard.atoms(sympy.Integer)}
-            marks = {1, 2, low, high, (low + high) // 2, *self.spans[symbol], *numbers}
-            sizes = sorted(
-                {size for mark in marks for size in range(mark - 1, mark + 2) if max(low, 1) <= size <= high}
-            )
-            points = {size: {**self._example, symbol: size} for size in sizes}
-            found = {
-                size: Doubt(symbol, points[size])
-                for size in sizes[:1]
-                if size < max(2, self.spans[symbol][0])
-            }
-            for guard, frame in guards:
-                failing = [size for size in sizes if _fails(guard, points[size])]
-                is_own = frame and not is_in_pytorch(frame.filename)
-                source = f"{frame.filename}:{frame.lineno}: {frame.line}" if is_own else ""
-                for size in failing[:1] + failing[-1:]:
-                    if not (size in found and found[size].source):
-                        found[size] = Doubt(symbol, points[size], guard, source)
-            yield from found.values()
+    def _try_least_size(self, symbol: sympy.Symbol) -> None:
+        """Raises the lower bound to the first size that the model takes."""
+        example = self.domain.example
+        low = self.domain.spans[symbol][0]
+        traced_low = self._axes.homes[symbol].environment.var_to_range[symbol].lower
+        if low >= max(traced_low, 2):
+            return
+        if symbol in self._open_ended and self._axes.has_empty_tensor({**example, symbol: 1}):
+            self.domain = self.domain.starting_at(symbol, low := 2)
+        sizes = [size for size in range(low, example[symbol]) if {**example, symbol: size} in self.domain]
 
-    def shape_fault(self, point: Point) -> str | None:
-        """The first call whose result would not have the traced shape. Only views clip or drop axes."""
-        for node in (node for graph in programs.graphs(self._program) for node in graph.nodes):
-            op = aten_op(node)
-            if hasattr(op, "is_view") and may_return_view(op) and not programs.is_static(node):
-                # A call that fails is for the caller to find. A size that depends on data stays unknown.
-                with suppress(Exception):
-                    args, kwargs = map_arg(
-                        (node.args, node.kwargs), lambda read: _outline(read.meta["val"], point)
-                    )
-                    actual, traced = (
-                        [list(x.shape) for x in tree_leaves(value)]
-                        for value in (op(*args, **kwargs), _outline(node.meta["val"], point))
-                    )
-                    if actual != traced:
-                        shape, expected = (str(shapes)[1:-1] for shapes in (actual, traced))
-                        return f"{describe(node)} gives the shape {shape}, but was traced to give {expected}"
-        return None
+        def is_valid(size: int) -> bool:
+            return self._is_valid({**example, symbol: size}, Guard(symbol >= 2))
 
-    def runs_at(self, point: Point) -> bool:
-        """If not, these sizes are no valid input in PyTorch either."""
-        try:
-            with FakeTensorMode(), torch.no_grad():
-                values = [
-                    _outline(node.meta["val"], point, "cpu") for node in programs.input_specs(self._program)
-                ]
-                Interpreter(self._program.graph_module).run(*values, enable_io_processing=False)
-        except Exception:
+        if sizes and not is_valid(sizes[0]):
+            first = 1 if sizes[1:] and is_valid(sizes[1]) else bisect_left(sizes, True, key=is_valid)
+            self.domain = self.domain.starting_at(symbol, sizes[first - 1] + 1)
+
+    def _is_valid(self, point: Point, guard: Guard) -> bool:
+        """Says whether the model takes a point, at which the trace must then be right."""
+        if point not in self.domain:
             return False
-        return True
-
-
-def check_ranges(program: ExportedProgram) -> list[str]:
-    """For a program whose module is not at hand. It refuses what is wrong, and returns warnings."""
-    ranges, warnings = Ranges(program), {}
-    # A range that tracing has narrowed leaves a guard that fails below it.
-    for doubt in ranges.doubts({symbol: (min(low, 2), high) for symbol, (low, high) in ranges.spans.items()}):
-        is_in_range = doubt.point[doubt.symbol] >= ranges.spans[doubt.symbol][0]
-        if doubt.guard is None and not is_in_range:
-            continue
-        fault = ranges.shape_fault(doubt.point)
-        if fault and doubt.guard is None and ranges.runs_at(doubt.point):
-            raise PtekitError(
-                f"the program would be wrong where {ranges.size_text(doubt)}: {fault}. "
-                "Start its range at 2 or more"
-            )
-        if doubt.guard is not None and (doubt.source or (fault and ranges.runs_at(doubt.point))):
-            warnings[doubt.guard] = (
-                f"the program is not valid where {ranges.size_text(doubt)}, and does not check it: "
-                + (fault or f"tracing assumed {doubt.guard} at {doubt.source}")
-            )
-    return list(warnings.values())
-
-
-def _fails(guard: Any, point: Point) -> bool:
-    try:
-        return bool(guard.xreplace(_as_sympy(point)) == sympy.false)
-    except ZeroDivisionError:
-        return True
-
-
-def _as_sympy(point: Point) -> dict[sympy.Symbol, sympy.Integer]:
-    return {symbol: sympy.Integer(size) for symbol, size in point.items()}
-
-
-def _at(value: Any, point: Point) -> Any:
-    def evaluate(size: Any) -> Any:
-        return (
-            size.node.pytype(size.node.expr.xreplace(_as_sympy(point)))
-            if isinstance(size, _SYMBOLIC)
-            else size
+        key = tuple(point[symbol] for symbol in self.domain.spans)
+        if key not in self._trials:
+            self._trials[key] = self._run(point)
+        trial = self._trials[key]
+        if not trial.fault:
+            return trial.is_valid
+        if ones := [symbol for symbol in guard.symbols if point[symbol] == 1 and symbol in self._open_ended]:
+            for symbol in ones:
+                self.domain = self.domain.starting_at(symbol, 2)
+            return False
+        where = f", at {guard.source}" if guard.source else ""
+        raise WrongInRange(
+            f"the program would be wrong where {self._axes.describe(point, guard.symbols)}: "
+            f"{trial.fault}{where}. Leave such sizes out of the range, or give them a method of their own"
         )
 
-    return tree_map(evaluate, value)
+
+def _spread(points: list[Point], count: int) -> list[Point]:
+    """Picks the first, the last, and others evenly between."""
+    if len(points) <= count:
+        return points
+    return [points[step * (len(points) - 1) // (count - 1)] for step in range(count)]
 
 
-def _outline(value: Any, point: Point, device: str = "meta") -> Any:
-    def outline(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return torch.empty(_at(list(leaf.shape), point), dtype=leaf.dtype, device=device)
-        return _at(leaf, point)
+def with_settled_domain(program: ExportedProgram) -> ExportedProgram:
+    """Settles the domain of a program whose module is not at hand, from its shapes alone."""
+    if settled_domain(program):
+        return program
+    axes = InputAxes(program)
+    declared = axes.declared_spans()
+    # `Dim.DYNAMIC(min=1)` is recorded as starting at 2, and PyTorch's own checks let 1 through.
+    open_ended = {
+        symbol
+        for symbol, (low, _) in declared.items()
+        if low == 2 and not has_named_dim(axes.homes[symbol].size)
+    }
+    spans = {
+        symbol: (1 if symbol in open_ended else max(low, 1), high) for symbol, (low, high) in declared.items()
+    }
 
-    return tree_map(outline, value)
+    def run(point: Point) -> Trial:
+        fault = shape_fault(program, point)
+        # Running the graph is slow, so it is done only where there is a sign that it would fail.
+        is_doubtful = fault or axes.has_empty_tensor(point)
+        return Trial(is_valid=False) if is_doubtful and not _runs_at(program, point) else Trial(True, fault)
+
+    search = DomainSearch(axes, spans, open_ended, run)
+    traced = Domain({symbol: (max(low, 2), high) for symbol, (low, high) in spans.items()}, axes.example())
+    others = []
+    for guard in axes.guards():
+        # With no module, nothing says what the result should be where such a guard fails.
+        if traced.counterexamples(guard) or (guard.source and not search.domain.proves(guard.formula)):
+            search.domain = search.domain.given(guard)
+        else:
+            others.append(guard)
+    return with_domain(program, search.settle(others))
+
+
+def shape_fault(program: ExportedProgram, point: Point) -> str | None:
+    """Describes the first call whose result would not have the traced shape. Only views clip or drop axes."""
+    for node in (node for graph in programs.graphs(program) for node in graph.nodes):
+        op = aten_op(node)
+        if hasattr(op, "is_view") and may_return_view(op) and not programs.is_static(node):
+            # A call that fails is for the caller to find. A size that depends on data stays unknown.
+            with suppress(Exception):
+                args, kwargs = map_arg(
+                    (node.args, node.kwargs), lambda read: empty_at(read.meta["val"], point)
+                )
+                actual = _shapes_text(op(*args, **kwargs))
+                traced = _shapes_text(empty_at(node.meta["val"], point))
+                if actual != traced:
+                    return f"{describe(node)} gives the shape {actual}, but was traced to give {traced}"
+    return None
+
+
+def _shapes_text(tensors: object) -> str:
+    return ", ".join(str(list(tensor.shape)) for tensor in tree_leaves(tensors))
+
+
+def _runs_at(program: ExportedProgram, point: Point) -> bool:
+    """If the graph does not run, these sizes are no valid input in PyTorch either."""
+    try:
+        with FakeTensorMode(), torch.no_grad():
+            values = [empty_at(node.meta["val"], point, "cpu") for node in programs.input_specs(program)]
+            Interpreter(program.graph_module).run(*values, enable_io_processing=False)
+    except Exception:
+        return False
+    return True

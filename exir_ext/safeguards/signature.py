@@ -9,7 +9,6 @@ from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, used_results
 from ptekit.exir_ext.graph.provenance import describe
-from ptekit.exir_ext.safeguards.ranges import Ranges
 from ptekit.exir_ext.safeguards.tensors import check_rank
 
 _FLASH_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -33,12 +32,6 @@ def check_signature(program: ExportedProgram) -> list[str]:
     for node in program.graph.find_nodes(op="call_function", target=_FLASH_ATTENTION):
         if used_results(node) - {0}:
             raise PtekitError(f"{describe(node)}: ExecuTorch's decomposition gives a wrong second result")
-    ranges = Ranges(program)
-    if emptiable := [ranges.axis_name(symbol) for symbol, (low, _) in ranges.spans.items() if low == 0]:
-        warnings.append(
-            f"{' and '.join(emptiable)} may be empty, and GPU runtimes get empty tensors wrong: "
-            "never pass one, and give the range min=1 to say so"
-        )
     return warnings + [f"{describe(node)} is traced as in training" for node in training_calls(program)[:1]]
 
 

@@ -41,7 +41,7 @@ def test_operators_have_one_spelling(value):
     [
         (
             {"fats": True},
-            "unknown option 'fats'. Did you mean 'fast'. Valid: fast, keep_small_partitions, level",
+            "unknown option 'fats'. Did you mean 'fast'. Valid: check_inputs, fast, keep_small_partitions",
         ),
         ({"fast": "maybe"}, "bad value 'maybe' for option fast: expected true or false"),
         ({"operator_blocklist": "aten.rellu"}, "'aten.rellu' is not an operator"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.kernels.needs import is_built_in
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.files import data_path
 from ptekit.frontend.inspection import inspect
@@ -74,4 +75,5 @@ def _of_candidates(folder: Path) -> Iterator[Trial]:
 def _needs(program: Path) -> tuple[frozenset[str], bool]:
     plans = PteFile.open(program).program.execution_plan
     delegate_ids = frozenset(each.id for plan in plans for each in plan.delegates)
-    return delegate_ids, any(plan.operators for plan in plans)
+    operators = (f"{each.name}.{each.overload}".rstrip(".") for plan in plans for each in plan.operators)
+    return delegate_ids, not all(map(is_built_in, operators))

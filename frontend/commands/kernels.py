@@ -36,20 +36,31 @@ def kernels(programs: Sequence[Path], yamls: Sequence[Path], output: Path | None
     from ptekit.exir_ext.kernels.registration import registration_source
 
     needs, library = Needs.of_files(programs), KernelLibrary().extended(yamls)
+    for_the_model = Needs.of_files(programs, with_checks=False).operators
     served = needs.served_by(library)
-    calls: list[dict[str, Any]] = []
-    lines = []
+    model_calls: list[dict[str, Any]] = []
+    check_calls: list[dict[str, Any]] = []
+    model_lines: list[str] = []
+    check_lines: list[str] = []
     for name, keys in needs.operators.items():
+        is_for_checks = name not in for_the_model
+        if is_for_checks and is_built_in(name):
+            continue
+        lines = check_lines if is_for_checks else model_lines
         lines.append(f"{name}{' (built in)' if is_built_in(name) else ''}")
         for key in keys:
+            calls = model_calls if key in for_the_model.get(name, ()) else check_calls
             calls.append({"operator": name, "key": key.to_native_string(), "built_in": is_built_in(name)})
             lines.append(f"  {key.to_native_string()}  ({describe_key(key)})")
             if yamls and not is_built_in(name):
                 kernel = served[name, key]
                 calls[-1]["kernel"] = kernel and kernel.cpp_name
                 lines[-1] += f"  -> {calls[-1]['kernel'] or 'MISSING'}"
-    lines = [*(lines or ["no CPU operators"]), f"delegates: {', '.join(needs.delegates) or 'none'}"]
-    data = {"calls": calls, "delegates": needs.delegates}
+    lines = model_lines or ["no CPU operators"]
+    if check_lines:
+        lines += ["for the checks of inputs:", *(f"  {line}" for line in check_lines)]
+    lines.append(f"delegates: {', '.join(needs.delegates) or 'none'}")
+    data = {"calls": model_calls, "checks": check_calls, "delegates": needs.delegates}
 
     try:
         if yamls:

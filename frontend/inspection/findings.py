@@ -7,6 +7,7 @@ from typing import Any
 
 from ptekit.exir_ext.errors import unknown_name
 from ptekit.exir_ext.payload_facts import Load, PayloadFacts
+from ptekit.exir_ext.pte.checks import PlacedCheck
 
 # Of the modules whose bytes are added up.
 _DEEPEST = 16
@@ -67,6 +68,8 @@ class Method:
     # By device.
     planned_bytes: dict[str, int]
     steps: list[Step]
+    # Those by which it refuses invalid inputs. Their instructions are not among the steps.
+    checks: Sequence[PlacedCheck] = ()
 
     @property
     def cpu_operators(self) -> dict[str, int]:

@@ -11,6 +11,7 @@ from typing import Any
 from executorch.exir import schema
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.pte.checks import checks_in
 from ptekit.exir_ext.pte.files import PteFile, external_key, read_data_file
 from ptekit.exir_ext.pte.flatbuffer import Damaged
 from ptekit.frontend.discovery import backend_for
@@ -74,7 +75,10 @@ class _Reader:
         inputs, outputs = (
             [describe_value(plan.values[index].val) for index in side] for side in (plan.inputs, plan.outputs)
         )
-        return Method(plan.name, inputs, outputs, delegates, dict(planned), list_steps(plan, delegates))
+        checks = checks_in(self._file, plan.name)
+        return Method(
+            plan.name, inputs, outputs, delegates, dict(planned), list_steps(plan, delegates, checks), checks
+        )
 
     def _delegate(self, delegate: schema.BackendDelegate) -> Delegate:
         payload, backend = self._file.payload(delegate), self._backend_for(delegate.id)

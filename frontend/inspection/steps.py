@@ -1,6 +1,7 @@
 """A method as a list of steps, with delegates opened up, and the memory that is alive at each."""
 
 import math
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -8,6 +9,7 @@ from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
 from ptekit.exir_ext.payload_facts import Load, PayloadCall
+from ptekit.exir_ext.pte.checks import PlacedCheck, check_at
 from ptekit.exir_ext.pte.files import external_key, steps
 from ptekit.exir_ext.pte.flatbuffer import MOST_ITEMS, Damaged
 from ptekit.frontend.inspection.findings import Delegate, Step, Value
@@ -24,11 +26,13 @@ def device_name(info: Any) -> str:
     return f"{info.device_type.name.lower()}:{info.device_index}" if info and info.device_type else "cpu"
 
 
-def list_steps(plan: schema.ExecutionPlan, delegates: list[Delegate]) -> list[Step]:
+def list_steps(
+    plan: schema.ExecutionPlan, delegates: list[Delegate], checks: Sequence[PlacedCheck]
+) -> list[Step]:
     numbered = {
         at: step
         for at, step in enumerate(steps(plan))
-        if isinstance(step, schema.KernelCall | schema.DelegateCall)
+        if isinstance(step, schema.KernelCall | schema.DelegateCall) and not check_at(checks, at)
     }
     calls = list(numbered.values())
     tensors = [_tensors(plan, call.args) for call in calls]

@@ -69,6 +69,7 @@ def method_rows(method: Method) -> Iterator[tuple[str, str]]:
         or "none",
     )
     yield "CPU operators", _listed(method.cpu_operators, "{1} x {0}") or "none"
+    yield from (("check", check.requirement) for check in method.checks)
     for delegate in method.delegates:
         yield from _delegate_rows(delegate)
 

@@ -10,11 +10,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.graph.axes import InputAxes, domain_of
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.exir_ext.pte.flatbuffer import Damaged
 from ptekit.exir_ext.pte.records import as_record, read_record
-from ptekit.exir_ext.safeguards.ranges import Ranges
 from ptekit.frontend.inspection.findings import Method, Value
 from ptekit.frontend.interface.structure import Structure
 
@@ -46,13 +46,14 @@ class Signature:
         parameters = dict(
             zip([*names, *map(str, kwargs.keys)], [*args.children, *kwargs.children], strict=True)
         )
-        ranges, links = Ranges(program), list[Link]()
-        for node, axis, size in ranges.dynamic_axes():
+        spans = domain_of(program).spans
+        links: list[Link] = []
+        for axis in InputAxes(program):
             # PyTorch allows an input's size no other form.
-            offset, term = size.node.expr.as_coeff_Add()
+            offset, term = axis.formula.as_coeff_Add()
             scale, symbol = term.as_coeff_Mul()
-            number = list(ranges.spans).index(symbol) if symbol in ranges.spans else -1
-            links.append((ranges.inputs.index(node), axis, number, int(scale), int(offset)))
+            number = list(spans).index(symbol) if symbol in spans else -1
+            links.append((axis.position, axis.number, number, int(scale), int(offset)))
         given = [
             spec.arg for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT
         ]
@@ -66,7 +67,7 @@ class Signature:
         return cls(
             parameters,
             Structure.of(program.call_spec.out_spec),
-            list(ranges.spans.values()),
+            list(spans.values()),
             links,
             constants,
             changed,

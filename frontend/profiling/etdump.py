@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.pte.checks import check_at
 from ptekit.exir_ext.pte.flatbuffer import Damaged, Flatbuffer, Table
 from ptekit.frontend.discovery import backend_for
 from ptekit.frontend.inspection.findings import Method, Step
@@ -46,7 +47,7 @@ def read_trace(path: Path, method: Method) -> Trace:
     runs = [block for block in blocks if any(each.name == "Method::execute" for each in block)]
     if not runs:
         raise UsageError(f"{path} records no run: was the runtime built with ET_EVENT_TRACER_ENABLED?")
-    divided = [times for run in runs if (times := _divide(run, method.steps)) is not None]
+    divided = [times for run in runs if (times := _divide(run, method)) is not None]
     if not divided:
         raise UsageError(
             f"{path} has other calls than {method.name}: is it from another export, or another --method?"
@@ -63,8 +64,9 @@ def read_trace(path: Path, method: Method) -> Trace:
     return Trace(steps, others, loads[0] if loads else None, [times[""] for times in divided], list(opaque))
 
 
-def _divide(run: Sequence[Event], steps: Sequence[Step]) -> dict[int | str, float] | None:
+def _divide(run: Sequence[Event], method: Method) -> dict[int | str, float] | None:
     """Seconds by a step's position, by a name for other work, and under "" in all, if the steps match."""
+    steps = method.steps
     inside: dict[int, list[int]] = defaultdict(list)
     for at, step in enumerate(steps):
         inside[step.instruction].append(at)
@@ -76,6 +78,8 @@ def _divide(run: Sequence[Event], steps: Sequence[Step]) -> dict[int | str, floa
         own = inside.get(event.instruction, [])
         if event.name == "Method::execute":
             seconds[""] += event.seconds
+        elif event.name == _OPERATOR and check_at(method.checks, event.instruction):
+            seconds["checks of the inputs"] += event.seconds
         elif event.name in (_DELEGATE, _OPERATOR):
             if not own or (steps[own[0]].place in ("CPU", "copy")) != (event.name == _OPERATOR):
                 return None

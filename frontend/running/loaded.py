@@ -13,6 +13,7 @@ import torch
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.forking import ProcessLock, is_forked_child
 from ptekit.exir_ext.program.runtime import CallRejected, RuntimeFailure
+from ptekit.exir_ext.pte.checks import check_at
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.exir_ext.pte.state import host_state
 from ptekit.frontend.discovery import backend_for
@@ -23,6 +24,10 @@ from ptekit.frontend.running.positions import Positions
 from ptekit.frontend.running.snapshot import Snapshot
 from ptekit.frontend.tasks.record import TaskRecord
 from ptekit.frontend.verification.runner import Loaded, Runner
+
+
+class InvalidInput(CallRejected, UsageError):
+    """One of the file's own checks refused a call."""
 
 
 class Program:
@@ -134,9 +139,13 @@ class Program:
                 self._has_changed_state = True
             try:
                 return self._loaded(method.name, inputs)
+            except CallRejected as rejection:
+                if check := check_at(method.checks, rejection.instruction):
+                    message = f"the inputs are invalid: {method.name} requires that {check.requirement}"
+                    raise InvalidInput(message, rejection.instruction) from None
+                raise
             except RuntimeFailure as failure:
-                problems = self.inspection.delegate_problems
-                if isinstance(failure, CallRejected) or not problems:
+                if not (problems := self.inspection.delegate_problems):
                     raise
                 raise RuntimeFailure(f"{failure}\nThe likely cause is in {problems[0]}") from failure
 

@@ -12,7 +12,9 @@ import torch
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.graph.axes import InputAxes
 from ptekit.exir_ext.graph.evaluation import evaluate
+from ptekit.exir_ext.torch_internals import ValueRanges
 from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.hubs import library_of
 from ptekit.frontend.tasks.prepared import Script, dynamic_lengths, first_difference
@@ -37,6 +39,9 @@ def traced_decoder(
     announce("tracing the model")
     example = script.calls[0][1]
     program = trace_call(decoder, "forward", (example, {}), dynamic_lengths(example, lengths))
+    # Tracing records each range as starting at 2, and a decoder must take a single token.
+    ranges = program.range_constraints
+    ranges |= {symbol: ValueRanges(1, ranges[symbol].upper) for symbol in InputAxes(program).homes}
 
     def method(*inputs: torch.Tensor) -> torch.Tensor:
         return evaluate(program, inputs)[0]

@@ -58,8 +58,8 @@ def prepare(request: TaskRequest) -> Prepared:
     calls.append(("as long as the context", _call(table.num_embeddings, context)))
 
     example = calls[0][1]
-    warnings: list[str] = []
-    program = trace_module(embedder, example, dynamic_lengths(example, {0: context, 1: context}), warnings)
+    program = trace_module(embedder, example, dynamic_lengths(example, {0: context, 1: context}))
+    warnings = []
     if not is_listed:
         pooling = getattr(steps[-1], "pooling_mode", "own")
         warnings.append(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ptekit.exir_ext.checks.positions import declare_decoder
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.verdict import require
@@ -136,6 +137,8 @@ def prepare(request: TaskRequest) -> Prepared:
         narrow([generator, reference], source.dtype)
         whole_chunk = ("prefilling", _call(vocabulary, 0, chunk))
         program = traced_decoder(generator, Script(generator, [*script.calls, whole_chunk]), {0: chunk})
+    if isinstance(generator, StaticGenerator):
+        declare_decoder(program, tokens=0, position=1)
 
     calibration = request.calibration
     if request.texts:

@@ -178,17 +178,16 @@ def _prepared(
         call_at = partial(_call, vocabulary, longest)
         check_late_positions(method, decoder.causal_caches(), own, call_at, context)
 
-    warnings = list[str]()
     methods = {
         "encoder": trace_module(
-            encoder, (example,), dynamic_lengths([example], {0: context}) if is_text else None, warnings
+            encoder, (example,), dynamic_lengths([example], {0: context}) if is_text else None
         ),
         "decoder": traced_decoder(decoder, script, {2: length}, check_whole_context),
     }
     settings["generation"] = generation_settings(model)
     record = TaskRecord(request.task, context, 1, vocabulary, stop_tokens(model), settings)
     scripts = {"encoder": Script(encoder), "decoder": script}
-    return Prepared(methods, record, {"get_max_context_len": context}, scripts, calibration, warnings)
+    return Prepared(methods, record, {"get_max_context_len": context}, scripts, calibration)
 
 
 def _call(vocabulary: int, encoded: torch.Tensor, position: int) -> tuple[torch.Tensor, ...]:

@@ -93,6 +93,7 @@ def test_export_prints_a_summary_and_nothing_else(folder):
     ]
     assert [line.split()[0] for line in lines[5:] if not line.startswith(" ")] == [
         "approximations",
+        "notes",
         "needs",
         "fits",
         "size",
@@ -162,7 +163,7 @@ def test_a_hub_model(folder, model):
     ("arguments", "status", "message"),
     [
         (["models.py:net", "--backend", "metal"], 2, "unknown backend 'metal'. Valid: "),
-        (["models.py:net", "--option", "fast=1"], 2, "Valid: downcast_64_bit, exact_gelu, "),
+        (["models.py:net", "--option", "fast=1"], 2, "Valid: check_inputs, downcast_64_bit, exact_gelu, "),
         (["models.py:net", "--option", "exact_gelu"], 2, "write KEY=VALUE"),
         (["models.py:net", "--input", "2x-3"], 2, "cannot read the input '2x-3'"),
         (["models.py:net", "--input", "2..x3"], 2, "needs both its bounds"),

@@ -220,7 +220,7 @@ def test_methods_and_rejected_calls_leave_state_alone(tmp_path):
 
 def test_an_array_of_any_layout_is_written_to(tmp_path):
     array = torch.arange(4.0).numpy().astype(">f4")[::-1]
-    path = saved(tmp_path / "m.pte", Function(lambda x: x.mul_(2) + 1), (ONES.clone(),), require_full=True)
+    path = saved(tmp_path / "m.pte", Function(lambda x: x.mul_(2) + 1), (ONES.clone(),))
     with ptekit.load(path) as program:
         assert (program(array).tolist(), array.tolist()) == ([7, 5, 3, 1], [6, 4, 2, 0])
 

@@ -83,7 +83,7 @@ def test_an_operator_without_a_kernel_fails_at_export(function, operator):
         ({"backend": VulkanPartitioner(), "options": {"exact_gelu": True}}, "pass them to the partitioner"),
         (
             {"options": {"exact_glue": True}},
-            "Did you mean 'exact_gelu'. Valid: downcast_64_bit, exact_gelu, ",
+            "Did you mean 'exact_gelu'. Valid: check_inputs, downcast_64_bit, ",
         ),
         ({"options": {"texture_limits": (1, 2)}}, "three positive whole numbers"),
         ({"io": "gpu"}, "Valid: device, host"),

@@ -67,7 +67,7 @@ def test_what_is_not_made_small_says_why():
     model.huge.weight.data[0, 0] = 1e6
     report = ptekit.explain(model, (X,), quantize="fp16")
     assert [(each.name, each.note[:20]) for each in report.weights] == [
-        ("huge.weight", "its values are beyon"),
+        ("huge.weight", "the values of one of"),
         ("offsets", "it is no weight of a"),
     ]
     assert report.warnings == ["nothing was quantized: no layer has a float weight that could be"]

@@ -1,5 +1,6 @@
 """`export --task`, `run` and `verify`, as commands."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -92,20 +93,29 @@ def test_executorchs_own_runner_answers(tmp_path):
     )
     model, program = small("llama", vocab_size=len(own)), tmp_path / "m.pte"
     model.lm_head.weight.data[[token for token in range(len(own)) if not own.decode(token).isalpha()]] = 0
-    ptekit.lower(model, task="text-generation", context=32, tokenizer=own).save(program)
+    ptekit.lower(model, task="text-generation", context=160, tokenizer=own).save(program)
     script = """
 import ctypes, os, sys
 from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 from executorch.extension.pybindings import portable_lib
 ctypes.CDLL(os.environ["PTEKIT_VULKAN_RUNTIME"], ctypes.RTLD_GLOBAL)
 pieces, config = [], GenerationConfig(echo=False, max_new_tokens=5, temperature=0.0)
-TextLLMRunner(*sys.argv[1:]).generate("hello", config, pieces.append)
+runner = TextLLMRunner(*sys.argv[1:])
+runner.generate("hello", config, pieces.append)
 print("reply:" + "".join(pieces), flush=True)
+try:
+    for turn in range(2, 99):
+        runner.generate("hello" * 19, config, pieces.append)
+except RuntimeError:
+    print(f"refused:{turn}", flush=True)
 os._exit(0)
 """
     command = sys.executable, "-c", script, program, program.with_suffix(".tokenizer.json")
-    reply = subprocess.run(command, capture_output=True, text=True, check=True).stdout.partition("reply:")[2]
-    assert reply.strip() == own.decode(greedy(model, own.encode("hello"), 5))
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert re.search("reply:(.*)", output)[1] == own.decode(greedy(model, own.encode("hello"), 5))
+    # The runner takes a context that is longer than a chunk for a ring, so only the file can stop it.
+    first, later = (len(own.encode(prompt)) + 4 for prompt in ("hello", "hello" * 19))
+    assert f"refused:{2 + (160 - first) // later}\n" in output
 
 
 def test_mistakes_in_running_are_named(chat, tmp_path):

@@ -157,7 +157,7 @@ def test_the_tolerance_follows_the_approximations(path, runner, options, basis):
 def test_a_program_from_elsewhere_runs_in_the_wheels_runtime(path):
     model = Function(lambda x, scale: (x.mul_(scale).argmax(1), None, x.shape[0]))
     program = torch.export.export(
-        model, (X.clone(), 2), dynamic_shapes=(({0: torch.export.Dim("n", max=6)}, None),)
+        model, (X.clone(), 2), dynamic_shapes=(({0: torch.export.Dim("n", max=9)}, None),)
     )
     to_edge(program).to_executorch().save(str(path))
     result = ptekit.verify(path, program)

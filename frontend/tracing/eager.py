@@ -1,6 +1,5 @@
 """Runs a model in eager PyTorch, and leaves it as it was."""
 
-import copy
 import traceback
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,12 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.exir_ext.graph.provenance import is_in_pytorch
 from ptekit.exir_ext.graph.text import type_text
+from ptekit.exir_ext.intervals.interval import is_integer
 from ptekit.exir_ext.torch_internals import is_traceable_wrapper_subclass
+from ptekit.frontend.tracing.snapshots import Snapshot, is_same
 
 # Positional and keyword arguments.
 Inputs = tuple[Any, Any]
-
-_MODULES_OWN = vars(torch.nn.Module()).keys()
 
 
 def split_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -63,6 +62,30 @@ def resized(value: Any, shape: list[int] | None) -> Any:
     return value
 
 
+def varied(inputs: Inputs, seed: int) -> Inputs:
+    """Returns other inputs that a model should take: floats keep their signs, and integers move round."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def vary(x: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point():
+            return x.roll(seed, -1) if x.dim() else x
+        noise = torch.rand(x.shape, generator=generator).to(x.dtype)
+        # The example may be all zeros, which hide most differences.
+        return x.detach() * (1 - noise / 2) if x.any() else noise
+
+    return tree_map_only(torch.Tensor, vary, inputs)
+
+
+def with_integers(inputs: Inputs, value: int) -> Inputs:
+    return tree_map_only(torch.Tensor, lambda x: torch.full_like(x, value) if is_integer(x) else x, inputs)
+
+
+def run_seeded(module: torch.nn.Module, inputs: Inputs) -> list[Any]:
+    """Returns copies of the results of a call on copies of the inputs, whose random numbers are seeded."""
+    torch.default_generator.manual_seed(0)
+    return copied(tree_leaves(run_eagerly(module, *copied(inputs))))
+
+
 @torch.no_grad()
 def run_eagerly(module: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
@@ -95,17 +118,17 @@ def model_line(error: BaseException) -> str:
 
 @dataclass
 class Changes:
-    """By name."""
-
+    # The model's variables as the block began.
+    snapshot: Snapshot
+    # The names of the weights that changed. They are known after the block.
     weights: list[str] = field(default_factory=list)
-    attributes: list[str] = field(default_factory=list)
 
 
 @contextmanager
 def state_restored(module: torch.nn.Module, parameters: Container[str] | None = None) -> Iterator[Changes]:
-    """Undoes what calls do to buffers, to parameters (all, or those named) and to plain attributes.
+    """Undoes what calls do to buffers, to parameters (all, or those named) and to other variables.
 
-    The random number generator is put back too. What had changed is known after the block.
+    The random number generator is put back too.
     """
     weights = [
         (path, owner, name, tensor, tensor.detach().clone())
@@ -116,59 +139,15 @@ def state_restored(module: torch.nn.Module, parameters: Container[str] | None = 
         or f"{path}.{name}".lstrip(".") in parameters
         or not isinstance(tensor, torch.nn.Parameter)
     ]
-    attributes = [(path, owner, _Attributes(owner)) for path, owner in module.named_modules()]
-    changed = Changes()
+    changes = Changes(Snapshot(module))
     try:
         with torch.random.fork_rng(devices=[]):
-            yield changed
+            yield changes
     finally:
         for path, owner, name, tensor, value in weights:
-            if not _is_same(getattr(owner, name), value):
-                changed.weights.append(f"{path}.{name}".lstrip("."))
+            if not is_same(getattr(owner, name), value):
+                changes.weights.append(f"{path}.{name}".lstrip("."))
             if not tensor.equal(value):
                 tensor.data.copy_(value)
             setattr(owner, name, tensor)
-        changed.attributes += (
-            f"{path}.{name}".lstrip(".") for path, owner, saved in attributes for name in saved.restore(owner)
-        )
-
-
-class _Attributes:
-    """Those of a module that are neither weights nor modules."""
-
-    def __init__(self, owner: torch.nn.Module) -> None:
-        self._values = {name: value for name, value in vars(owner).items() if name not in _MODULES_OWN}
-        self._contents: dict[str, Any] = {
-            name: value.detach().clone() if torch.is_tensor(value) else copy.copy(value)
-            for name, value in self._values.items()
-            if isinstance(value, torch.Tensor | list | dict)
-        }
-
-    def restore(self, owner: torch.nn.Module) -> list[str]:
-        """Returns the names of those that had changed. A new one is no state: nothing read it before."""
-        changed = [name for name, value in self._values.items() if not _is_same(vars(owner).get(name), value)]
-        for name in vars(owner).keys() - self._values.keys() - _MODULES_OWN:
-            del vars(owner)[name]
-        vars(owner).update(self._values)
-        for name, contents in self._contents.items():
-            if not _is_same(value := self._values[name], contents):
-                changed.append(name)
-                if torch.is_tensor(value):
-                    value.data.copy_(contents)
-                else:
-                    value.clear()
-                    (value.extend if isinstance(value, list) else value.update)(contents)
-        return list(dict.fromkeys(changed))
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    if one is other:
-        return True
-    if torch.is_tensor(one) and torch.is_tensor(other):
-        is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
-        return is_alike and (one.equal(other) or bool(one.isclose(other, 0, 0, equal_nan=True).all()))
-    if isinstance(one, dict) and isinstance(other, dict):
-        return _is_same(list(one.items()), list(other.items()))
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(_is_same, one, other))
-    return isinstance(one, int | float | str) and type(one) is type(other) and one == other
+        changes.snapshot.restore()

@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.aliases import check_inputs_are_distinct
-from ptekit.exir_ext.safeguards.ranges import check_ranges
+from ptekit.exir_ext.safeguards.ranges import with_settled_domain
 from ptekit.exir_ext.safeguards.signature import check_signature
 from ptekit.frontend.tracing.modules import check_inputs, trace_module
 
@@ -19,9 +19,8 @@ def exported_methods(
     model: Any, example_inputs: Any, dynamic_shapes: Any, warnings: list[str]
 ) -> dict[str, ExportedProgram]:
     """Adds to `warnings` whatever the programs will do otherwise than the model."""
-    is_module = isinstance(model, torch.nn.Module)
-    if is_module:
-        methods = {"forward": trace_module(model, example_inputs, dynamic_shapes, warnings)}
+    if isinstance(model, torch.nn.Module):
+        methods = {"forward": trace_module(model, example_inputs, dynamic_shapes)}
     else:
         methods = dict(model) if isinstance(model, Mapping) else {"forward": model}
         _check_exported(methods)
@@ -30,9 +29,9 @@ def exported_methods(
     for name, program in methods.items():
         check_inputs(program)
         check_inputs_are_distinct(program)
-        found = check_signature(program) + ([] if is_module else check_ranges(program))
+        found = check_signature(program)
         warnings += [f"in {name}, {text}" if len(methods) > 1 else text for text in found]
-    return methods
+    return {name: with_settled_domain(program) for name, program in methods.items()}
 
 
 def _check_exported(methods: Mapping[Any, Any]) -> None:

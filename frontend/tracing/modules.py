@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -20,48 +21,89 @@ from ptekit.exir_ext.torch_internals import DropoutBase, NormBase, assuming_noth
 from ptekit.frontend.tracing.assignments import assignments_copied, inner_assignments_stored
 from ptekit.frontend.tracing.eager import (
     Inputs,
-    copied,
     model_line,
-    run_eagerly,
     split_arguments,
-    state_restored,
 )
-from ptekit.frontend.tracing.fidelity import Fidelity, RangeFault
+from ptekit.frontend.tracing.fidelity import Fidelity, written_weights
+from ptekit.frontend.tracing.hidden_state import HiddenState
+from ptekit.frontend.tracing.named_dims import loosened
 
 
-def trace_module(
-    module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any, warnings: list[str]
-) -> ExportedProgram:
+def trace_module(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
     if example_inputs is None:
         raise UsageError("a module needs example inputs, as in ptekit.lower(model, (x,))")
     check_evaluating(module)
     announce("tracing the model")
     given = split_arguments(example_inputs)
-    inputs = _plain(given, module)
+    return _Tracer(module, _plain(given, module), resolved(dynamic_shapes, module, given)).trace()
 
-    def attempt() -> tuple[Fidelity, RangeFault | None]:
-        check_inputs(program := _export(module, inputs, by_name))
-        _refuse_training(module, program)
-        fidelity = Fidelity(module, program, inputs)
-        return fidelity, fidelity.range_fault(dims_of_inputs(module, *inputs, by_name))
 
-    by_name = resolved(dynamic_shapes, module, given)
-    try:
-        fidelity, fault = attempt()
-    except UsageError:
-        raise
-    except PtekitError:
-        if not (dynamic_shapes and (found := _without_assumptions(attempt))):
+class _Tracer:
+    """Tries the ways of tracing in turn, from the plainest, until one does what the module does."""
+
+    def __init__(self, module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> None:
+        self._module = module
+        self._inputs = inputs
+        self._shapes = dynamic_shapes
+        self._hidden = HiddenState(module, inputs)
+
+    def trace(self) -> ExportedProgram:
+        plain = _attempt(lambda: self._export(self._shapes))
+        if isinstance(plain, UsageError):
+            raise plain
+        announce("running the model in eager PyTorch")
+        self._hidden.find(written_weights(plain) if isinstance(plain, ExportedProgram) else None)
+        if self._hidden.promoted or (self._hidden.changed and isinstance(plain, PtekitError)):
+            plain = _attempt(lambda: self._export(self._shapes))
+        if isinstance(plain, ExportedProgram):
+            plain = _attempt(partial(self._checked, plain, self._shapes))
+        if isinstance(plain, ExportedProgram):
+            return plain
+        if isinstance(plain, UsageError) or not self._shapes:
+            raise plain
+        return self._trace_otherwise(plain)
+
+    def _trace_otherwise(self, failure: PtekitError) -> ExportedProgram:
+        """Raises the most telling failure if no other way succeeds."""
+        dims = dims_of_inputs(self._module, *self._inputs, self._shapes)
+        if "Constraints violated" in str(failure) and (loose := loosened(self._inputs, dims)):
+            shapes = resolved(loose, self._module, self._inputs)
+            outcome = _attempt(lambda: self._checked(self._export(shapes), shapes))
+            if isinstance(outcome, ExportedProgram):
+                return outcome
+            failure = outcome
+        else:
+            shapes = self._shapes
+        # Slices then clip by formula. It comes last, since such formulas keep calls on the CPU.
+        with suppress(PtekitError), assuming_nothing_of_sizes():
+            return self._checked(self._export(shapes), shapes)
+        raise failure
+
+    def _export(self, dynamic_shapes: Any, inputs: Inputs | None = None) -> ExportedProgram:
+        try:
+            with self._hidden.as_buffers():
+                return _export(self._module, inputs or self._inputs, dynamic_shapes)
+        except UsageError:
             raise
-        fidelity, fault = found, None
-    if fault and (found := _without_assumptions(attempt)):
-        fidelity = found
-    elif fault and fault.was_asked_for:
-        raise PtekitError(f"the program would be wrong where {fault.text}. Leave such sizes out of the range")
-    elif fault:
-        warnings.append(f"the program is not valid where {fault.text}")
-    warnings += fidelity.check_calls()
-    return fidelity.program
+        except PtekitError as error:
+            if self._hidden.promoted:
+                raise self._hidden.refusal(f"as one, {error}") from error
+            raise
+
+    def _checked(self, program: ExportedProgram, dynamic_shapes: Any) -> ExportedProgram:
+        check_inputs(program)
+        _refuse_training(self._module, program)
+        fidelity = Fidelity(self._module, program, self._inputs)
+        fidelity.check_state(self._hidden)
+        dims = dims_of_inputs(self._module, *self._inputs, self._shapes)
+        return fidelity.with_settled_domain(dims, partial(self._export, dynamic_shapes))
+
+
+def _attempt(trace: Callable[[], ExportedProgram]) -> ExportedProgram | PtekitError:
+    try:
+        return trace()
+    except PtekitError as error:
+        return error
 
 
 def trace_call(module: torch.nn.Module, method: str, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
@@ -103,14 +145,6 @@ def check_inputs(program: ExportedProgram) -> None:
                     )
 
 
-def _without_assumptions(attempt: Callable[[], tuple[Fidelity, RangeFault | None]]) -> Fidelity | None:
-    """Slices then clip by formula. It comes second, since such formulas keep calls on the CPU."""
-    with suppress(PtekitError), assuming_nothing_of_sizes():
-        fidelity, fault = attempt()
-        return None if fault else fidelity
-    return None
-
-
 def _plain(inputs: Inputs, module: torch.nn.Module) -> Inputs:
     """Tracing would build in that two tensors share memory, or that one is a transposed view."""
     seen = {storage_of(tensor) for tensor in (*module.parameters(), *module.buffers())}
@@ -138,9 +172,6 @@ def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> Exp
         if "copy__default" in str(error):
             with suppress(Exception), assignments_copied(module), inner_assignments_stored(module):
                 return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
-        # If eager fails too, the fault is the inputs'.
-        with state_restored(module):
-            run_eagerly(module, *copied(inputs))
         raise PtekitError(
             f"torch.export cannot trace the model: {first_line(error)}{model_line(error)}"
         ) from error

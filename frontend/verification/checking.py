@@ -15,6 +15,7 @@ from ptekit.exir_ext.wording import counted
 from ptekit.frontend.inspection import inspect
 from ptekit.frontend.tasks.source import Source
 from ptekit.frontend.tracing.eager import copied
+from ptekit.frontend.tracing.lock import one_at_a_time
 from ptekit.frontend.verification.calls import asked_shapes
 from ptekit.frontend.verification.comparison import require_tolerances
 from ptekit.frontend.verification.findings import Verification
@@ -32,6 +33,7 @@ _LOOSE_MARGIN = 3
 _VAGUE = 0.2
 
 
+@one_at_a_time
 def verify(
     path: str | os.PathLike[str],
     model: torch.nn.Module

@@ -1,6 +1,5 @@
 """Finds the first operator that a program gets wrong. A file has no source lines, so this goes by values."""
 
-import tempfile
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.evaluation import evaluate
 from ptekit.exir_ext.graph.operators import aten_op, display_name, first_input, is_getitem
 from ptekit.exir_ext.graph.provenance import module_path, source_line
+from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.transforms import drop_dead_code
 from ptekit.frontend.lowering import lower
 from ptekit.frontend.verification.comparison import Tolerance
@@ -63,8 +63,8 @@ def by_bisection(
 
     def is_wrong(last: Node) -> bool:
         prefix = _up_to(program, last)
-        with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
-            actual = run(lower(prefix, backend=partitioners).save(Path(scratch, "prefix.pte")))
+        with ScratchFolder() as scratch:
+            actual = run(lower(prefix, backend=partitioners).save(scratch / "prefix.pte"))
         return not tolerance.agree(actual, evaluate(prefix, inputs))
 
     if not nodes or not is_wrong(nodes[-1]):

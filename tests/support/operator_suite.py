@@ -57,7 +57,7 @@ def outcomes(run, every=1):
 
 def _outcome(run, program, inputs, expected):
     try:
-        lowered = ptekit.lower(program, options={"exact_gelu": True})
+        lowered = ptekit.lower(program)
     except ptekit.PtekitError as error:
         return "clear error: no CPU kernel" if "no CPU kernel" in str(error) else "fails to export", str(
             error

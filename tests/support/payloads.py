@@ -1,8 +1,12 @@
 """Looks inside a `.pte`."""
 
+from executorch.exir.schema import KernelCall
+
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.payload.deserialize import deserialize
 from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
+from ptekit.exir_ext.pte.checks import check_at, checks_in
+from ptekit.exir_ext.pte.files import PteFile, steps
 
 
 def vulkan_graphs(buffer):
@@ -18,4 +22,11 @@ def gpu_calls(graph):
 
 
 def cpu_kernels(buffer):
-    return [op.name for plan in parse_pte(buffer).program.execution_plan for op in plan.operators]
+    """The name of each CPU call, apart from those that check the inputs."""
+    file = PteFile(buffer)
+    return [
+        plan.operators[step.op_index].name
+        for plan in file.program.execution_plan
+        for number, step in enumerate(steps(plan))
+        if isinstance(step, KernelCall) and not check_at(checks_in(file, plan.name), number)
+    ]

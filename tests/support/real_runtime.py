@@ -2,6 +2,7 @@
 
 import atexit
 import tempfile
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -26,6 +27,18 @@ class RealRuntime:
         return self.methods(program, [(method, inputs) for inputs in calls])
 
     def methods(self, program, calls):
+        with self._saved(program) as (path, data):
+            return self._process.run(path, calls, *data)
+
+    @contextmanager
+    def loaded(self, program, method="forward"):
+        """Gives a function that makes one call, so that a test can go on after a call that is refused."""
+        with self._saved(program) as (path, data):
+            call = self._process.keep(path, *data)
+            yield lambda *inputs: call(method, inputs)
+
+    @contextmanager
+    def _saved(self, program):
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "model.pte")
             if isinstance(program, bytes):
@@ -34,4 +47,4 @@ class RealRuntime:
                 program.save(str(path))
             if isinstance(program, ExecutorchProgramManager):
                 program.write_tensor_data_to_file(scratch)
-            return self._process.run(path, calls, *Path(scratch).glob("*.ptd"))
+            yield path, list(Path(scratch).glob("*.ptd"))

@@ -1,6 +1,7 @@
 """Two ways to run a Vulkan or demo program: simulated, and on ExecuTorch's real runtime."""
 
 import os
+from contextlib import contextmanager
 
 import pytest
 
@@ -13,10 +14,26 @@ from ptekit.tests.support.real_runtime import RealRuntime
 
 def simulate(buffer, calls, method="forward"):
     """The outputs of each call, in order, on one loaded method."""
+    loaded = _simulated(buffer, method)
+    return [loaded(*inputs) for inputs in calls]
+
+
+def _simulated(buffer, method):
     ledger.assert_tried(buffer)
     runners = {backend.delegate_id: backend.run_payload for backend in (demo.BACKEND, vulkan.BACKEND)}
-    loaded = SimulatedMethod(buffer, runners, method)
-    return [loaded(*inputs) for inputs in calls]
+    return SimulatedMethod(buffer, runners, method)
+
+
+@contextmanager
+def loaded_on(run, buffer, method="forward"):
+    """Gives a function that makes one call on that runner. It raises CallRejected if the file refuses."""
+    if run is simulate:
+        yield _simulated(buffer, method)
+        return
+    with (real_runtime if run is judged_runtime else run).loaded(buffer, method) as call:
+        yield call
+    if run is judged_runtime:
+        ledger.has_run(buffer)
 
 
 class JudgedRuntime:

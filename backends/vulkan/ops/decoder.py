@@ -83,7 +83,6 @@ def write(graph: Builder, cache: Operand, rows: Operand, position: Operand, *, n
         )
         return index_copy(graph, cache, 1, places, rows)
     _FITS.require(4 * math.prod(cache.bounds) <= graph.target.buffer_bytes)
-    graph.notes.append("nothing checks its position, which must leave no gap and stay within the context")
     graph.update(UPDATE_CACHE, rows, cache, start)
     return cache
 

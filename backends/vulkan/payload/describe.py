@@ -73,6 +73,7 @@ def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[Co
         approximations=approximations,
         needs=Assessment(graph, unsound).summary(),
         weights=weight_parts(payload),
+        has_state=any(isinstance(x, State) for call in graph.calls for x in (*call.reads(), *call.writes())),
     )
 
 

@@ -83,7 +83,7 @@ CASES = {
     "erf, softplus and mish": (lambda x: (x.erf(), F.softplus(x * 9, 2), F.mish(x * 9)), IMAGES),
     "sign": (lambda x, n: (x.round().sign(), n.sign()), X, WHOLE),
     "powers": (lambda x: (x**7, x**0, x.abs() ** 2.5, 3**x, x ** (x * 2).round(), x.relu() ** x.abs()), X),
-    "whole powers": (lambda x: x**5, WHOLE),
+    "whole powers": (lambda x: x**5, WHOLE.int()),
     "clamps": (lambda x, n: (x.clamp(x[0], x[1]), x.clamp(max=x[2]), n.clamp(-3, 4), n.relu()), X, WHOLE),
     "trigonometry": (
         lambda x: (
@@ -142,13 +142,13 @@ CASES = {
 EXACT = {
     "whole quotients": (
         lambda x, y: (x // y, x.div(y, rounding_mode="trunc"), x % y, x.fmod(y)),
-        LARGE,
-        DIVISORS,
+        LARGE.int(),
+        DIVISORS.int(),
     ),
     "the lowest integer, on either side of a division": (
         lambda x, y: (x // y, x.div(y, rounding_mode="trunc"), x % y, x.fmod(y), x // 4, x % 7),
-        torch.cat([LARGE, torch.tensor([[-(2**31)]])]),
-        torch.tensor([1, 2, -2, 3, -7, 2**31 - 1, -(2**31) + 1, -(2**31)]),
+        torch.cat([LARGE, torch.tensor([[-(2**31)]])]).int(),
+        torch.tensor([1, 2, -2, 3, -7, 2**31 - 1, -(2**31) + 1, -(2**31)]).int(),
     ),
     "quotients at their edges": (
         lambda x, y: (x // y, x.div(y, rounding_mode="trunc"), x % y, x.fmod(y)),

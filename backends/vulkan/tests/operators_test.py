@@ -316,7 +316,8 @@ def test_refused_operator_runs_on_the_cpu(name, run):
     model, x, operator, reason = REFUSALS[name]
     model = as_module(model)
     buffer, report = by_lower(export(model, x))
-    (refused,) = report.cpu_operators
+    refused, *helpers = report.cpu_operators
+    assert all(each.reason.startswith(f"it serves {operator}") for each in helpers)
     assert refused.operator == operator
     assert reason in refused.reason
     assert_matches_eager(run, buffer, model, [x])

@@ -71,7 +71,7 @@ def test_force_fp16_does_not_overflow(name, run):
     ],
 )
 def test_overrides_choose_the_layout(options, layout, door, run):
-    model, x = Function(lambda x: (x + x.sigmoid()).tanh()), randn(2, 3, 5, 7)
+    model, x = Function(lambda x: (x + x.sigmoid()).exp()), randn(2, 3, 5, 7)
     buffer, _ = door(export(model, x), **options)
     assert {tensor.layout for tensor in tensors(buffer)} == {layout}
     assert_matches_eager(run, buffer, model, [x])

@@ -62,7 +62,7 @@ def test_inputs_arrive_in_the_layout_that_a_later_call_needs():
 
 def test_a_chain_needs_two_allocations():
     def allocations(**options):
-        (graph,) = vulkan_graphs(by_lower(export(nn.Sequential(*[nn.Tanh()] * 9), X), **options)[0])
+        (graph,) = vulkan_graphs(by_lower(export(nn.Sequential(*[nn.Sigmoid()] * 9), X), **options)[0])
         return {tensor.memory for call in graph.calls for tensor in (*call.reads(), *call.results)}
 
     assert allocations() == {0, 1}

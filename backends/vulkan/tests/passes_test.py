@@ -54,7 +54,7 @@ def compiled_for(target):
 def test_each_pass_changes_the_graph_and_keeps_its_answers():
     graph, tolerance = typed_graph(), 1e-5
     # Those have tests of their own.
-    for each in (each for each in PASSES if each not in ECONOMIES and each.name != "tuned"):
+    for each in (each for each in PASSES if each not in ECONOMIES and each.name not in ("tuned", "steady")):
         before = str(GraphText(graph))
         each.run(graph, SMALL)
         # tests/tasks_test.py counts what these two save a decoder.

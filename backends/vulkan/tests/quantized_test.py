@@ -154,7 +154,7 @@ def test_with_force_fp16(length, options, scheme, run):
 def test_a_layer_on_the_cpu_keeps_its_small_weight(modules, scheme, run):
     model, ids = TiedDecoder(rows=301, width=40), token_ids(301, 2, 3)
     lowered, expected = lower_quantized(
-        model, (ids,), quantize=scheme, options={"nn_module_blocklist": modules}
+        model, (ids,), quantize=scheme, options={"nn_module_blocklist": modules, "check_inputs": False}
     )
     assert_matches_eager(run, lowered.buffer, expected, (ids,))
     copies = 1 if "table,mix" in modules else 2

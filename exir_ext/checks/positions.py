@@ -1,0 +1,87 @@
+"""Checks on a decoder's position: its tokens must fit the KV cache, and must leave no gap in it."""
+
+import operator
+from collections.abc import Container
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ptekit.exir_ext.checks.checklist import (
+    Checklist,
+    holder_of_elements,
+    holder_of_first_element,
+    input_position,
+    is_single,
+)
+from ptekit.exir_ext.checks.extents import formula_of
+from ptekit.exir_ext.checks.kinds import Holds
+from ptekit.exir_ext.checks.terms import Remembered, Term, apply, between
+from ptekit.exir_ext.decoder_operators import attend, rows_at, write_rows
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.editor import Editor
+from ptekit.exir_ext.graph.operators import arguments, aten_op
+from ptekit.exir_ext.graph.state import STATE_NAME
+from ptekit.exir_ext.intervals.interval import Interval
+
+# The attribute of an ExportedProgram that `declare_decoder` sets. Copies and retraces keep it.
+_DECODER_INPUTS = "ptekit_decoder_inputs"
+
+
+def declare_decoder(program: ExportedProgram, *, tokens: int, position: int) -> None:
+    """Says which inputs are a decoder's tokens and position, if its cache is written by plain indexing."""
+    setattr(program, _DECODER_INPUTS, (tokens, position))
+
+
+def check_positions(editor: Editor, checklist: Checklist, shared_state: Container[str]) -> None:
+    """`shared_state` names the caches that other methods fill too, in which this one cannot see a gap."""
+    if declared := getattr(editor.program, _DECODER_INPUTS, None):
+        _check_declared(editor, checklist, *declared)
+    initial = programs.weights(editor.program)
+    for node in list(editor.graph.nodes):
+        if aten_op(node) not in (write_rows, attend, rows_at):
+            continue
+        args = arguments(node)
+        count, length = _count_and_length(node)
+        if not (checklist.knows(formula_of(count)) and isinstance(length, int)):
+            continue
+        name = holder_of_first_element(args["position"]).name
+        position = checklist.first_element(editor, args["position"])
+        rows = checklist.term(formula_of(count))
+        fits = between(0, position, apply(operator.sub, length, rows))
+        checklist.add(Holds(fits, f"the tokens at {name} are within the context of {length}"))
+        holder = holder_of_elements(args["position"])
+        if (number := input_position(editor, holder)) is not None and is_single(holder):
+            checklist.input_intervals[number] = Interval(0, length - 1)
+        cache: Any = args.get("cache")
+        starts_empty = cache in initial and not initial[cache].any()
+        if starts_empty and cache.meta.get(STATE_NAME) not in shared_state:
+            checklist.add(_no_gap(name, position, rows))
+
+
+def _check_declared(editor: Editor, checklist: Checklist, tokens: int, position: int) -> None:
+    """The end of the context is left to the check of the indices at which the cache is written."""
+    inputs = programs.user_inputs(editor.program)
+    rows = checklist.term(formula_of(inputs[tokens].meta["val"].shape[1]))
+    checklist.add(_no_gap(inputs[position].name, checklist.first_element(editor, inputs[position]), rows))
+
+
+def _no_gap(name: str, position: Term, rows: Term) -> Holds:
+    """A call forgets the rows after its own, so the next may start anywhere up to their end."""
+    filled = Remembered(repr((position, rows)))
+    return Holds(
+        apply(operator.le, position, filled),
+        f"{name} leaves no gap after the tokens of the call before",
+        update=(filled, apply(operator.add, position, rows)),
+    )
+
+
+def _count_and_length(node: Node) -> tuple[Any, Any]:
+    """Gives the number of rows that a call touches, and the number that its table or cache has."""
+    args = arguments(node)
+    if aten_op(node) is write_rows:
+        return args["rows"].meta["val"].shape[1], args["cache"].meta["val"].shape[1]
+    count = args["count"].meta["val"] if isinstance(args["count"], Node) else args["count"]
+    if aten_op(node) is attend:
+        return count, args["keys"].meta["val"].shape[1]
+    return count, args["table"].meta["val"].shape[0]

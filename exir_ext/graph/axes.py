@@ -1,0 +1,140 @@
+"""The dynamic axes of a program's inputs, and the domain that its trace is known to hold on."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from traceback import FrameSummary
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.domain import Domain, Guard, Point, Span, value_at
+from ptekit.exir_ext.graph.provenance import is_in_pytorch
+from ptekit.exir_ext.graph.sizes import is_bounded
+from ptekit.exir_ext.torch_internals import environment_of, guards_of, stored_guards
+
+# The attribute of an ExportedProgram that holds its Domain. Copies and retraces keep it.
+_DOMAIN = "ptekit_domain"
+
+
+@dataclass(frozen=True)
+class Axis:
+    input: Node
+    # The position of that input among the method's.
+    position: int
+    number: int
+    size: torch.SymInt
+
+    @property
+    def formula(self) -> sympy.Expr:
+        return self.size.node.expr
+
+    @property
+    def environment(self) -> ShapeEnv:
+        return environment_of(self.size)
+
+    def __str__(self) -> str:
+        return f"axis {self.number} of {self.input.name}"
+
+
+class InputAxes:
+    """Those axes of a program's inputs whose size is symbolic and has an upper bound."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self._program = program
+        self.inputs = programs.user_inputs(program)
+        symbolic = [
+            Axis(node, position, number, size)
+            for position, node in enumerate(self.inputs)
+            for number, size in enumerate(getattr(node.meta.get("val"), "shape", ()))
+            if isinstance(size, torch.SymInt) and is_bounded(size)
+        ]
+        self._axes = [axis for axis in symbolic if not axis.formula.is_number]
+        # Those that were to be dynamic, and that tracing found to have one size only.
+        self.fixed = [axis for axis in symbolic if axis.formula.is_number]
+        # The axis that shows each symbol. One whose size is the symbol itself is preferred to a multiple.
+        self.homes: dict[sympy.Symbol, Axis] = {}
+        for axis in self._axes:
+            for symbol in sorted(axis.formula.free_symbols, key=str):
+                if symbol not in self.homes or (axis.formula == symbol != self.homes[symbol].formula):
+                    self.homes[symbol] = axis
+
+    def __iter__(self) -> Iterator[Axis]:
+        return iter(self._axes)
+
+    def declared_spans(self) -> dict[sympy.Symbol, Span]:
+        """Returns each symbol's range as the program states it."""
+        spans = {}
+        for symbol, axis in self.homes.items():
+            span = self._program.range_constraints.get(symbol, axis.environment.var_to_range[symbol])
+            spans[symbol] = (int(span.lower), int(span.upper))
+        return spans
+
+    def example(self) -> Point:
+        sizes = {}
+        for symbol, (_, high) in self.declared_spans().items():
+            hint = self.homes[symbol].environment.backed_var_to_val.get(symbol, high)
+            sizes[symbol] = min(int(hint), high)
+        return sizes
+
+    def guards(self) -> list[Guard]:
+        """Returns what tracing has assumed of these axes, apart from what it assumed of strides."""
+        if not self._axes:
+            return []
+        stored = stored_guards(self._program, [node.meta.get("val") for node in self.inputs])
+        found: dict[sympy.Basic, Guard] = {}
+        for formula, frame in [*guards_of(self._axes[0].size), *((formula, None) for formula in stored)]:
+            is_of_inputs = formula.free_symbols and formula.free_symbols <= self.homes.keys()
+            if is_of_inputs and "IsNonOverlappingAndDense" not in str(formula):
+                guard = Guard(formula, own_source(frame))
+                if formula not in found or (guard.source and not found[formula].source):
+                    found[formula] = guard
+        return list(found.values())
+
+    def shapes_at(self, point: Point) -> list[list[int] | None]:
+        """Returns the shape of each input, or None for one that is no tensor."""
+        values = (node.meta.get("val") for node in self.inputs)
+        return [value_at(list(x.shape), point) if isinstance(x, torch.Tensor) else None for x in values]
+
+    def has_empty_tensor(self, point: Point) -> bool:
+        """Says whether some dynamic size in the graph comes to 0 at this point."""
+        tensors = (x for node in self._program.graph.nodes for x in programs.tensors_of(node))
+        formulas = {size.node.expr for x in tensors for size in x.shape if isinstance(size, torch.SymInt)}
+        known = (each for each in formulas if each.free_symbols and each.free_symbols <= point.keys())
+        return not all(Guard(formula >= 1).holds_at(point) for formula in known)
+
+    def describe(self, point: Point, symbols: tuple[sympy.Symbol, ...]) -> str:
+        """Says what these symbols are at a point, as in "axis 1 of x is 4"."""
+        axes = [axis for symbol, axis in self.homes.items() if symbol in symbols]
+        return " and ".join(f"{axis} is {value_at(axis.size, point)}" for axis in axes)
+
+
+def own_source(frame: FrameSummary | None) -> str:
+    """Gives a frame as `file:line: code`, or nothing if it is PyTorch's."""
+    if frame is None or is_in_pytorch(frame.filename):
+        return ""
+    return f"{frame.filename}:{frame.lineno}: {frame.line}"
+
+
+def settled_domain(program: ExportedProgram) -> Domain | None:
+    return getattr(program, _DOMAIN, None)
+
+
+def domain_of(program: ExportedProgram) -> Domain:
+    """Returns the domain that was settled for a program, or else the one on which all its guards hold."""
+    if domain := settled_domain(program):
+        return domain
+    axes = InputAxes(program)
+    spans = {symbol: (max(low, 1), high) for symbol, (low, high) in axes.declared_spans().items()}
+    return Domain(spans, axes.example(), tuple(axes.guards()))
+
+
+def with_domain(program: ExportedProgram, domain: Domain) -> ExportedProgram:
+    """Returns a program that shares everything with this one, and has this domain."""
+    settled = copy.copy(program)
+    setattr(settled, _DOMAIN, domain)
+    return settled
