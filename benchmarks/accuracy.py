@@ -19,7 +19,9 @@ EXACT, HALF = {"exact_gelu": True}, {"force_fp16": True}
 
 
 @torch.no_grad()
-def row(label: str, model: Any, *calls: Any, options: dict[str, bool] = EXACT, dynamic: Any = None) -> str:
+def row(
+    label: str, model: Any, *calls: Any, options: dict[str, bool] | None = None, dynamic: Any = None
+) -> str:
     lowered = ptekit.lower(export(model, *calls[0], dynamic=dynamic), options=options)
     pairs = [
         (model(*inputs), outputs[0])
@@ -43,6 +45,8 @@ def rows(name: str) -> Iterator[str]:
     if name in pretrained.TEXT:
         model = pretrained.text_model(name)
         yield row(label, model, pretrained.tokens(1, 32)[:1])
+        if label == "all-MiniLM-L6-v2":
+            yield row(f"{label}, `exact_gelu`", model, pretrained.tokens(1, 32)[:1], options=EXACT)
         yield row(f"{label}, masked, padded batch", model, pretrained.tokens(2, 32))
         lengths = [pretrained.tokens(2, length) for length in (128, 17, 2)]
         yield row(f"{label}, masked, lengths 128, 17 and 2", model, *lengths, dynamic=[{1: 128}] * 2)
@@ -55,7 +59,7 @@ def rows(name: str) -> Iterator[str]:
     )
     yield row(label, model, [x])
     if name == "convnext_tiny":
-        yield row(f"{label}, tanh GELU", model, [x], options={})
+        yield row(f"{label}, `exact_gelu`", model, [x], options=EXACT)
     if name == "resnet18":
         yield row(f"{label}, `force_fp16`", model, [x], options=HALF)
 

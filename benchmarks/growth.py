@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 import ptekit
+from ptekit.exir_ext.checks.finding import InputChecks
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.partition import Report
 from ptekit.exir_ext.partition.plan import Judge
@@ -51,7 +52,8 @@ def own_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> flo
         start = time.process_time()
         with mock.patch("ptekit.frontend.delegation.to_edge_dialect", lambda delegated: delegated):
             functional = make_functional({"forward": program})
-            delegate_directly(functional, [Judge(backend, backend.options())], kernels, Report())
+            checks = InputChecks(functional, wanted=True)
+            delegate_directly(functional, [Judge(backend, backend.options())], kernels, checks, Report())
         seconds.append(time.process_time() - start)
     return statistics.median(seconds)
 

@@ -45,8 +45,7 @@ def rows(label: str, model: Any, calls: Calls, ways: dict[str, dict[str, Any]]) 
     program = export(model, *calls[0])
     whole = ptekit.lower(program).report.size_bytes or 0
     for name, keywords in ways.items():
-        options = {"exact_gelu": True, **keywords.pop("options", {})}
-        lowered, twin = lower_quantized(program, options=options, **keywords)
+        lowered, twin = lower_quantized(program, **keywords)
         report, results = lowered.report, [outputs[0] for outputs in real_runtime(lowered.buffer, calls)]
         pairs = list(zip(results, calls, strict=True))
         cosine = min(float(F.cosine_similarity(y.flatten(), model(*x).flatten(), 0)) for y, x in pairs)

@@ -44,7 +44,7 @@ def large_rows(name: str, run: RealRuntime) -> None:
     model, inputs = LARGE[name]()
     program, expected = torch.export.export(model.eval(), inputs), model(*inputs)
     for dtype in ("float32", "float16"):
-        options, start = {"exact_gelu": True, "force_fp16": dtype == "float16"}, time.process_time()
+        options, start = {"force_fp16": dtype == "float16"}, time.process_time()
         lowered = ptekit.lower(program, options=options)
         seconds, report = time.process_time() - start, lowered.report
         error = (run(lowered.buffer, [inputs])[0][0] - expected).abs().max() / expected.abs().max()

@@ -1,4 +1,4 @@
-"""Runs random programs with writes, aliases, several calls and dynamic sizes on the real runtime."""
+"""Runs random programs with state, aliases, dynamic sizes and invalid calls on the real runtime."""
 
 import argparse
 import gc
@@ -7,7 +7,7 @@ from collections import Counter
 
 from ptekit.benchmarks.tally import finish
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
-from ptekit.tests.support.whole_programs import FAULTS, RIGHT, outcome
+from ptekit.tests.support.whole_programs import BRANCHES, FAULTS, RIGHT, outcome
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     for seed in range(settings.first, settings.first + settings.count):
         found, detail = outcome(seed, real_runtime)
         counts[found] += 1
-        if found != RIGHT:
+        if found not in (RIGHT, BRANCHES):
             print(f"seed {seed}: {found}: {detail}", flush=True)
     finish(counts, "Programs", FAULTS)
 

@@ -18,7 +18,7 @@ from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
 from ptekit.tests.support.zoos import ZOOS, built
 
 WHOLE, FAULTS = "wholly on the GPU, in one partition", ("wrong", "aborts")
-_OPTIONS, _TOLERANCE = {"exact_gelu": True}, 1e-3
+_TOLERANCE = 1e-3
 
 
 class _Ranking(torch.fx.Interpreter):
@@ -54,7 +54,7 @@ def _check(program: Any, lowered: Any, x: Any, expected: Any) -> None:
 
     module = program.module(check_guards=False)
     model = Function(with_choices, net=torch.fx.GraphModule(module, module.graph))
-    ((output, *choices),) = real_runtime(ptekit.lower(model, (x,), options=_OPTIONS).buffer, [(x,)])
+    ((output, *choices),) = real_runtime(ptekit.lower(model, (x,)).buffer, [(x,)])
     assert_close([[output]], _Ranking(model.net, choices).run(x), tolerance=_TOLERANCE)
     assert_close(real_runtime(lowered.buffer, [(x,)]), output, tolerance=_TOLERANCE)
 
@@ -62,7 +62,7 @@ def _check(program: Any, lowered: Any, x: Any, expected: Any) -> None:
 def outcome_of(program: Any, x: Any, expected: Any, runs: bool) -> tuple[str, list[str]]:
     """With what is to blame."""
     try:
-        lowered = ptekit.lower(program, options=_OPTIONS)
+        lowered = ptekit.lower(program)
     except ptekit.PtekitError as error:
         return "does not export", sorted(set(re.findall(r"^  (\S+)", str(error), re.MULTILINE))) or [
             str(error)[:200]
