@@ -16,6 +16,7 @@ from ptekit.exir_ext.checks.checklist import Checklist, holder_of_elements, inpu
 from ptekit.exir_ext.checks.extents import Extent, extent_of, formula_of
 from ptekit.exir_ext.checks.kinds import Holds, Indexes
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.aliases import written_placeholders
 from ptekit.exir_ext.graph.decompose import definition, inline
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, display_name, set_arguments
@@ -51,12 +52,17 @@ class _Use:
 
 
 def check_indices(editor: Editor, checklist: Checklist, may_be_delegated: Callable[[Node], bool]) -> None:
-    """A CPU kernel checks its own indices, so only the calls that a delegate may take are looked at."""
+    """A CPU kernel checks its own indices, so the calls that a delegate may take are what matters.
+
+    In a method with state, the inputs of the others are checked too, before any of that state has changed.
+    """
     _expose_indexing(editor, may_be_delegated)
-    uses = [use for node in editor.graph.nodes for use in _uses(node) if may_be_delegated(node)]
-    if not uses:
+    has_state = bool(written_placeholders(editor.program))
+    uses = [use for node in editor.graph.nodes for use in _uses(node) if has_state or may_be_delegated(node)]
+    unchecked = [use for use in uses if not _check_as_input(editor, checklist, use)]
+    computed = [use for use in unchecked if may_be_delegated(use.call)]
+    if not computed:
         return
-    computed = [use for use in uses if not _check_as_input(editor, checklist, use)]
     intervals = Intervals(editor.constants, checklist.domain)
     for position, node in enumerate(programs.user_inputs(editor.program)):
         if position in checklist.input_intervals:
