@@ -17,6 +17,8 @@ from ptekit.tests.support.commands import result_of
 
 RELEASES = sorted(path.parent for path in Path(__file__).with_name("released").glob("*/interface.json"))
 PROGRAMS = [path for release in RELEASES for path in sorted(release.glob("*.pte"))]
+# The changelog gives the upgrade step for each.
+REMOVED = {"ptekit.exir_ext.partition:Report.add_kernel_faults"}
 
 
 def stored(release):
@@ -63,6 +65,32 @@ def test_a_stored_program_keeps_its_weights_once_it_is_loaded(release, tmp_path)
         assert program.inspection.method().delegates[0].facts.has_state
 
 
+def stored_files(name):
+    paths = [release / name for release in RELEASES if (release / name).exists()]
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.parent.name)
+
+
+@stored_files("chat-vulkan.pte")
+def test_a_stored_task_replies_as_its_model_does(path):
+    (model,) = models.chat()
+    expected = model.generate(torch.tensor([[0, 1, 2]]), max_new_tokens=5, do_sample=False)[0, 3:]
+    assert result_of("run", path, "--prompt", "abc", "--max-tokens", "5")["tokens"] == expected.tolist()
+
+
+@stored_files("image.tuning.json")
+def test_a_stored_tuning_table_still_names_the_problems(path):
+    def with_table(table):
+        return ptekit.lower(*models.image(), options={"tuning": table}).buffer
+
+    table = json.loads(path.read_text())
+    assert with_table(path) == with_table(table)
+    for problem in table["problems"].values():
+        before = with_table(table)
+        problem["form"] = next(form for form in problem["seconds"] if form != problem["form"])
+        assert with_table(table) != before
+
+
 def accepts_old_calls(old, new):
     if old is None:
         return True
@@ -82,7 +110,7 @@ def accepts_old_calls(old, new):
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_python_names_and_signatures(release):
     now = interface.python_names()
-    released = stored(release)["python_names"].items()
+    released = [(name, old) for name, old in stored(release)["python_names"].items() if name not in REMOVED]
     assert [name for name, old in released if name not in now or not accepts_old_calls(old, now[name])] == []
 
 

@@ -1,6 +1,7 @@
 """The models of the stored files. Each file is kept as a release wrote it, so these must never change."""
 
 import torch
+import transformers
 from torch import nn
 
 
@@ -37,3 +38,9 @@ def image():
 
 def counter():
     return _fixed(Counter()), (_ramp(3, 8),)
+
+
+def chat():
+    """A task's file has inputs of its own, so this gives no example."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return (_fixed(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=26, **sizes))),)
