@@ -187,9 +187,8 @@ def stored_guards(program: ExportedProgram, inputs: Sequence[Any]) -> list[sympy
 def has_named_dim(size: torch.SymInt) -> bool:
     """Says whether a size was declared by `Dim(name)`. A program from `torch.export.load` does not know."""
     environment = environment_of(size)
-    sources = (
-        source for symbol in size.node.expr.free_symbols for source in environment.var_to_sources[symbol]
-    )
+    symbols = size.node.expr.free_symbols
+    sources = (source for symbol in symbols for source in environment.var_to_sources.get(symbol, ()))
     return any(source.name in environment.source_name_to_debug_name for source in sources)
 
 
