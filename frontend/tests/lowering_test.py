@@ -14,6 +14,7 @@ from ptekit.exir_ext.options import parse_for_each
 from ptekit.exir_ext.partition import plan
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
 from ptekit.tests.support.models import Function, export, randn, seeded
+from ptekit.tests.support.payloads import cpu_kernels
 from ptekit.tests.support.runners import on_each_runner, real_runtime, simulate
 
 X = randn(2, 3)
@@ -139,6 +140,14 @@ def test_a_cpu_operator_may_mix_a_channels_last_input_with_a_delegates_result(ru
     model = Function(lambda x: torch.atan2(x * 2, x))
     x = randn(1, 4, 3, 5).contiguous(memory_format=torch.channels_last)
     assert_matches_eager(run, ptekit.lower(model, (x,)).buffer, model, [x])
+
+
+def test_the_copy_of_a_channels_last_input_counts_as_a_cpu_operator():
+    x = randn(1, 4, 3, 5).contiguous(memory_format=torch.channels_last)
+    lowered = ptekit.lower(Function(torch.relu), (x,))
+    (copy,) = lowered.report.cpu_operators
+    assert "channels-last" in copy.reason
+    assert cpu_kernels(lowered.buffer) == ["dim_order_ops::_to_dim_order_copy"]
 
 
 def test_each_backend_takes_the_targets_that_it_knows():

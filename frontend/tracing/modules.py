@@ -1,5 +1,6 @@
 """Traces a module, in such a way that the program does what the module does."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -81,7 +82,9 @@ class _Tracer:
 
     def _export(self, dynamic_shapes: Any, inputs: Inputs | None = None) -> ExportedProgram:
         try:
-            with self._hidden.as_buffers():
+            with self._hidden.as_buffers(), warnings.catch_warnings():
+                # PyTorch tells the user to make such state a buffer, which `HiddenState` does.
+                warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
                 return _export(self._module, inputs or self._inputs, dynamic_shapes)
         except UsageError:
             raise

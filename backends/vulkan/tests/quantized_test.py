@@ -151,16 +151,16 @@ def test_with_force_fp16(length, options, scheme, run):
 @on_each_runner
 @in_each_scheme
 @pytest.mark.parametrize("modules", ["table", "head,mix", "table,mix,head"])
-def test_a_layer_on_the_cpu_keeps_its_small_weight(modules, scheme, run):
+def test_a_layer_on_the_cpu_keeps_its_small_weight(modules, scheme, run, tmp_path):
     model, ids = TiedDecoder(rows=301, width=40), token_ids(301, 2, 3)
     lowered, expected = lower_quantized(
-        model, (ids,), quantize=scheme, options={"nn_module_blocklist": modules, "check_inputs": False}
+        model, (ids,), quantize=scheme, options={"nn_module_blocklist": modules}
     )
     assert_matches_eager(run, lowered.buffer, expected, (ids,))
     copies = 1 if "table,mix" in modules else 2
-    records = (blob for key, blob in PteFile(lowered.buffer).named_data.items() if key.startswith("ptekit_"))
-    size = len(lowered.buffer) - sum(map(len, records))
-    assert size < copies * sum(each.bytes for each in lowered.report.weights) * 1.1 + 12_000
+    sizes = ptekit.inspect(lowered.save(tmp_path / "m.pte")[0]).sizes
+    stored = sizes["CPU weights"] + sizes.get("VulkanBackend data", 0)
+    assert stored < copies * sum(each.bytes for each in lowered.report.weights) * 1.1 + 4_000
 
 
 @on_each_runner

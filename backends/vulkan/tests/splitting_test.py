@@ -59,8 +59,10 @@ CASES = {
 }
 
 
-def lowered_whole(program, **options):
-    lowered = ptekit.lower(program, options=options, require_full=True)
+def lowered_whole(*model_and_inputs, dynamic_shapes=None, **options):
+    lowered = ptekit.lower(
+        *model_and_inputs, dynamic_shapes=dynamic_shapes, options=options, require_full=True
+    )
     assert len(lowered.report.partitions) == 1
     # Only reading back a whole output, and the join before that, may take too many work groups.
     beyond = misfits(lowered.buffer, options.get("targets", "adreno6"))
@@ -90,7 +92,7 @@ def test_in_pieces_along_a_dynamic_axis(case, run):
     model, x = as_module(model), randn(*shape)
     dims = torch.export.ShapesCollection()
     dims[x] = {axis: torch.export.Dim.AUTO(max=shape[axis])}
-    buffer = lowered_whole(torch.export.export(model, (x,), dynamic_shapes=dims), targets=TINY)
+    buffer = lowered_whole(model, (x,), dynamic_shapes=dims, targets=TINY)
     lengths = (shape[axis], max(shape[axis] // 2 + 1, 2), shape[axis] - 1, max(shape[axis] // 4, 3))
     assert_matches_eager(run, buffer, model, *([x.narrow(axis, 0, size) * size / 50] for size in lengths))
 
