@@ -95,7 +95,15 @@ def test_state_that_grows_fast_is_exact(run):
 
 
 @on_each_runner
-def test_a_counter_stays_in_the_delegate_until_it_would_wrap(run):
+def test_a_counter_that_starts_near_the_end_of_32_bits_goes_past_it(run):
+    def make():
+        return Function(lambda m, x: m.count.add_(1) // 2, count=torch.tensor([2**31 - 5]))
+
+    assert_matches_eager(run, ptekit.lower(make(), (SMALL,)).buffer, make(), *[[SMALL]] * 10)
+
+
+@on_each_runner
+def test_a_counter_with_room_to_grow_stays_in_the_delegate(run):
     model = Function(lambda m, x: x * m.count.add_(1), count=torch.tensor([2**30 - 3]))
     lowered = ptekit.lower(model, (randn(3),), require_full=True)
     assert lowered.report.transfers == []

@@ -39,8 +39,9 @@ _CHECKABLE = Interval(-LONGEST_AXIS, LONGEST_AXIS - 1)
 # Beyond the largest vocabulary, context or image.
 _USUAL = Interval(-(2**20), 2**20 - 1)
 _MASK = Interval(0, 1)
-# State that grows by no more than this in a call, as a count of tokens does, lasts for half a million calls.
-_SLOW_GROWTH = 2**12
+# State that starts below the first, and grows by at most the second in a call, as a count of tokens does,
+# stays in 32 bits for a quarter of a million calls.
+_LARGEST_START, _SLOW_GROWTH = 2**30, 2**12
 _WIDE = "ptekit_needs_64_bits"
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_not"}
 
@@ -226,9 +227,8 @@ class _Analysis:
         """Lets the state take in what a call may store, and then sees how fast it goes on growing."""
         held = self._assumed[state] | self._intervals(self._updates[state])
         self._assume(state, _enclosing(held))
-        if not self._intervals(self._updates[state]) <= self._assumed[state] + Interval(
-            -_SLOW_GROWTH, _SLOW_GROWTH
-        ):
+        growth = _SLOW_GROWTH if self._example(state).magnitude < _LARGEST_START else 0
+        if not self._intervals(self._updates[state]) <= self._assumed[state] + Interval(-growth, growth):
             self._assume_nothing(state)
 
     def _widened(self, node: Node) -> Assumption | None:

@@ -32,7 +32,8 @@ def outcome(seed, run):
     try:
         buffer = case.lower()
     except ptekit.PtekitError as error:
-        if any(method.extras.has_branch for method in case.methods.values()) and "another path" in str(error):
+        has_branch = any(method.extras.has_branch for method in case.methods.values())
+        if has_branch and "would be wrong where" in str(error):
             return BRANCHES, sources
         return NO_CAUSE if str(error).startswith("cannot lower") else REFUSED, f"{error}\n{sources}"
     rng = random.Random(seed)
