@@ -16,6 +16,8 @@ from ptekit.frontend.inspection.findings import Method, Step
 _IDENTIFIER = b"ED00"
 # The runtime's own clock ticks in nanoseconds, as do a GPU's timestamps once it has converted them.
 _TICK = 1e-9
+# The name under which a profile gives the time of a file's checks.
+CHECKS = "checks of the inputs"
 _DELEGATE, _OPERATOR = "DELEGATE_CALL", "OPERATOR_CALL"
 
 
@@ -79,7 +81,7 @@ def _divide(run: Sequence[Event], method: Method) -> dict[int | str, float] | No
         if event.name == "Method::execute":
             seconds[""] += event.seconds
         elif event.name == _OPERATOR and check_at(method.checks, event.instruction):
-            seconds["checks of the inputs"] += event.seconds
+            seconds[CHECKS] += event.seconds
         elif event.name in (_DELEGATE, _OPERATOR):
             if not own or (steps[own[0]].place in ("CPU", "copy")) != (event.name == _OPERATOR):
                 return None
