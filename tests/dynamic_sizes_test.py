@@ -129,6 +129,21 @@ def test_a_branch_on_several_sizes_is_refused(function):
         both_axes(function, randn(32, 32))
 
 
+@pytest.mark.parametrize(
+    "is_special",
+    [
+        lambda rows, columns: rows == 1 and columns < 4,
+        lambda rows, columns: rows == 1 and columns > 20,
+        lambda rows, columns: columns % 5 == 0 and rows == 1,
+    ],
+)
+def test_a_branch_on_size_1_and_on_another_size_is_refused(is_special):
+    model = Function(lambda x: x * 2 if is_special(*x.shape) else x + 1)
+    dims = {0: Dim.DYNAMIC(min=1, max=32), 1: Dim.DYNAMIC(min=2, max=32)}
+    with pytest.raises(ptekit.PtekitError, match=r"is 1 .*another path"):
+        ptekit.lower(model, (randn(8, 8),), dynamic_shapes=((dims,),))
+
+
 @pytest.mark.parametrize("dim", [Dim.DYNAMIC(min=2, max=32), Dim.DYNAMIC(max=32), Dim("n", max=32)], ids=repr)
 @pytest.mark.parametrize(
     "example", [randn(2, 16), torch.zeros(2, 16), randn(2, 4)], ids=["random", "zeros", "short"]

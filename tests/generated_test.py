@@ -6,7 +6,7 @@ from ptekit.tests.support import mutations, op_info, whole_programs
 from ptekit.tests.support.runners import on_each_runner, real_runtime
 
 # Each of these once gave a wrong file, or none.
-FOUND_A_FAULT = (7, 10, 16, 17, 32, 85, 86, 88, 194)
+FOUND_A_FAULT = (7, 10, 16, 17, 32, 85, 86, 88, 186, 194)
 
 
 @on_each_runner

@@ -65,6 +65,8 @@ class DomainSearch:
         self._run = run
         self._guards_at = guards_at
         self._retraces = 0
+        # A point on the other side of each of the model's own conditions.
+        self._other_sides: list[Point] = []
         self._trials: dict[tuple[int, ...], Trial] = {}
 
     def settle(self, guards: Sequence[Guard]) -> Domain:
@@ -73,9 +75,8 @@ class DomainSearch:
             self._try_without(guard, guards)
         for symbol in self.domain.spans:
             self._try_least_size(symbol)
-        least = {symbol: low for symbol, (low, _) in self.domain.spans.items()}
-        if list(least.values()).count(1) > 1 and least in self.domain:
-            self._is_valid(least, Guard(sympy.Add(*least) > len(least)))
+        if len(self.domain.spans) > 1:
+            self._try_ones_with_other_sizes()
         return self.domain
 
     def _try_without(self, guard: Guard, guards: Sequence[Guard]) -> None:
@@ -93,6 +94,7 @@ class DomainSearch:
         if not valid and self.domain.counterexamples(guard):
             self.domain = self.domain.given(guard)
         elif guard.source:
+            self._other_sides += valid[-1:]
             self._follow_other_branch(guard, guards, valid)
 
     def _follow_other_branch(self, guard: Guard, guards: Sequence[Guard], valid: list[Point]) -> None:
@@ -124,6 +126,16 @@ class DomainSearch:
         if sizes and not is_valid(sizes[0]):
             first = 1 if sizes[1:] and is_valid(sizes[1]) else bisect_left(sizes, True, key=is_valid)
             self.domain = self.domain.starting_at(symbol, sizes[first - 1] + 1)
+
+    def _try_ones_with_other_sizes(self) -> None:
+        """A test for size 1 leaves no guard, and neither does a test of other sizes that comes after it."""
+        least = {symbol: low for symbol, (low, _) in self.domain.spans.items()}
+        largest = {symbol: high for symbol, (_, high) in self.domain.spans.items()}
+        # This only names the axes for a message.
+        guard = Guard(sympy.Add(*least) > len(least))
+        for symbol in [symbol for symbol, low in least.items() if low == 1]:
+            for point in (least, largest, *self._other_sides):
+                self._is_valid({**point, symbol: 1}, guard)
 
     def _is_valid(self, point: Point, guard: Guard) -> bool:
         """Says whether the model takes a point, at which the trace must then be right."""
