@@ -170,6 +170,9 @@ def stored_guards(program: ExportedProgram, inputs: Sequence[Any]) -> list[sympy
     """
     from torch.export import _unlift, exported_program
 
+    environment = getattr(detect_fake_mode(inputs), "shape_env", None)
+    if environment is None:
+        return []
     if not program._guards_code or exported_program._convert_guards_to_code(program.graph_module):
         return []
     args, kwargs = program.call_spec.in_spec.unflatten(inputs)
@@ -179,7 +182,7 @@ def stored_guards(program: ExportedProgram, inputs: Sequence[Any]) -> list[sympy
     code = _unlift._force_ep_signature_match(program._guards_code, paths)
     code = _unlift._force_gm_signature_match(code, SimpleNamespace(parameters=named))
     found: list[sympy.Basic] = []
-    with guards_diverted(detect_fake_mode(inputs).shape_env, found.append):
+    with guards_diverted(environment, found.append):
         _unlift._convert_guards_code_to_fn(code, paths)(*inputs)
     return found
 

@@ -62,6 +62,19 @@ def test_arithmetic_in_the_standard_flow_is_rewritten_or_refused():
         by_to_backend(program)
 
 
+@pytest.mark.parametrize("door", [by_transform_and_lower, by_to_backend])
+def test_the_standard_flow_takes_a_remainder_that_the_range_keeps_positive(door):
+    def rolled(shift, least):
+        model = Function(lambda x: x.roll(shift, 1))
+        dims = {1: Dim.DYNAMIC(min=least, max=16)}
+        return door(torch.export.export(model, (randn(2, 11),), dynamic_shapes=((dims,),)))[0], model
+
+    assert_matches_eager(real_runtime, *rolled(1, least=2), [randn(2, 2)])
+    assert_matches_eager(real_runtime, *rolled(4, least=4), [randn(2, 4)])
+    with pytest.raises(ptekit.PtekitError, match="as Python does"):
+        rolled(4, least=3)
+
+
 def test_arithmetic_that_the_runtime_lacks_is_refused_with_its_line():
     with pytest.raises(ptekit.PtekitError, match=r"pow.*\.py:\d+.*cannot compute this from a dynamic size"):
         lowered(lambda x: x * x.shape[1] ** -0.5, Dim.DYNAMIC(max=16))

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from traceback import FrameSummary
+from typing import Any
 
 import sympy
 import torch
@@ -103,7 +104,8 @@ class InputAxes:
     def has_empty_tensor(self, point: Point) -> bool:
         """Says whether some dynamic size in the graph comes to 0 at this point."""
         tensors = (x for node in self._program.graph.nodes for x in programs.tensors_of(node))
-        formulas = {size.node.expr for x in tensors for size in x.shape if isinstance(size, torch.SymInt)}
+        sizes: list[Any] = [size for x in tensors for size in x.shape]
+        formulas = {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
         known = (each for each in formulas if each.free_symbols and each.free_symbols <= point.keys())
         return not all(Guard(formula >= 1).holds_at(point) for formula in known)
 

@@ -6,9 +6,10 @@ It has no floor, power, shift or absolute value.
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
@@ -16,6 +17,7 @@ from torch.fx.node import map_arg
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.axes import InputAxes
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten, aten_op
 from ptekit.exir_ext.graph.provenance import describe, inherit
@@ -88,7 +90,7 @@ IN_PRIMITIVES: dict[Any, Callable[..., Any]] = {
 def keep_python_arithmetic(program: ExportedProgram) -> None:
     """Rewrites, in place, each operation on numbers that the runtime lacks or computes otherwise."""
     for module in program.graph_module.modules():
-        if isinstance(module, GraphModule) and (nodes := list(_to_rewrite(module.graph))):
+        if isinstance(module, GraphModule) and (nodes := list(_to_rewrite(module.graph, least={}))):
             for node in nodes:
                 _rewrite(node)
             module.recompile()
@@ -98,16 +100,23 @@ def keep_python_arithmetic(program: ExportedProgram) -> None:
 
 def require_python_arithmetic(program: ExportedProgram) -> None:
     """Refuses what `keep_python_arithmetic` would rewrite, in a program that can no longer be edited."""
+    # Tracing records a range that starts at 1 as starting at 2.
+    least = {
+        symbol: 1 if low <= 2 else low for symbol, (low, _) in InputAxes(program).declared_spans().items()
+    }
     for graph in programs.graphs(program):
-        for node in _to_rewrite(graph):
+        for node in _to_rewrite(graph, least):
             raise PtekitError(
                 f"{describe(node)}: ExecuTorch's runtime would not compute this from sizes as Python does. "
                 "Use ptekit.lower, which rewrites it"
             )
 
 
-def _to_rewrite(graph: Graph) -> Iterator[Node]:
-    """Leaves out what only an assertion reads, which ExecuTorch drops."""
+def _to_rewrite(graph: Graph, least: Mapping[sympy.Symbol, int]) -> Iterator[Node]:
+    """Leaves out what only an assertion reads, which ExecuTorch drops.
+
+    `least` has the lower bounds that may be relied on. Any other size may be zero.
+    """
     needed: set[Node] = set()
     for node in reversed(graph.nodes):
         if _is_number(node):
@@ -117,7 +126,8 @@ def _to_rewrite(graph: Graph) -> Iterator[Node]:
         if is_needed:
             needed.add(node)
     for node in graph.nodes:
-        if node.op == "call_function" and _is_number(node) and node in needed and not _runs_as_it_is(node):
+        is_arithmetic = node.op == "call_function" and _is_number(node)
+        if is_arithmetic and node in needed and not _runs_as_it_is(node, least):
             yield node
 
 
@@ -125,25 +135,25 @@ def _is_number(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
-def _runs_as_it_is(node: Node) -> bool:
+def _runs_as_it_is(node: Node, least: Mapping[sympy.Symbol, int]) -> bool:
     if node.target in PRIMITIVES or node.target is operator.getitem or hasattr(node.target, "namespace"):
         return True
     operands = map_arg(node.args, lambda read: read.meta["val"])
     if not all(isinstance(operand, int | torch.SymInt) for operand in operands):
         return False
     if node.target is operator.mod:
-        return all(map(_is_never_negative, operands))
+        return all(_is_never_negative(operand, least) for operand in operands)
     return node.target in (torch.sym_max, torch.sym_min)
 
 
-def _is_never_negative(number: Any) -> bool:
-    """Tracing's own ranges start at 2 or more, and a file may take less."""
+def _is_never_negative(number: Any, least: Mapping[sympy.Symbol, int]) -> bool:
     if isinstance(number, int):
         return number >= 0
     formula = number.node.expr
     if not all(symbol.is_nonnegative for symbol in formula.free_symbols):
         return False
-    return bool(bound_sympy(formula, dict.fromkeys(formula.free_symbols, ValueRanges(0, 2**31))).lower >= 0)
+    ranges = {symbol: ValueRanges(least.get(symbol, 0), 2**31) for symbol in formula.free_symbols}
+    return bool(bound_sympy(formula, ranges).lower >= 0)
 
 
 def _rewrite(node: Node) -> None:

@@ -129,7 +129,7 @@ def read_model(
     )
 
 
-def read_calibration(path: Path | None, *, for_task: bool = False) -> list[Any] | None:
+def read_calibration(path: Path | None, *, for_task: bool = False) -> Sequence[Any] | None:
     from ptekit.frontend.calibration_files import load_calibration
 
     return None if path is None else load_calibration(path, may_be_text=for_task)
