@@ -13,7 +13,7 @@ from ptekit.backends.cuda.library import Manifest
 from ptekit.backends.cuda.tests.programs import check, is_whole, kernels, libraries, lower
 from ptekit.backends.cuda.tiles import MULTIPROCESSORS
 from ptekit.exir_ext.decoder_operators import attend
-from ptekit.exir_ext.program.runtime import RuntimeFailure
+from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.cuda_simulator import cuda_simulator
 from ptekit.tests.support.decoders import small, tokenizer
@@ -110,7 +110,7 @@ def test_a_decoder_is_one_partition_whose_cache_is_written_in_place(
     assert found.passed and len(found.trials) == 7, str(found)
     assert next(model.parameters()).dtype == torch.float32
     if quantize == "int8":
-        with pytest.raises(RuntimeFailure, match=r"out of bounds|outside the device memory"):
+        with pytest.raises(CallRejected):
             cuda_simulator(lowered, [(torch.tensor([[1, 2]]), torch.tensor([9]))])
 
 

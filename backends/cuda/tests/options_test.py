@@ -53,7 +53,7 @@ def test_options_survive_as_compile_specs():
         ("data_name", b"../weights", "file name"),
         ("target_device", b"cpu", "cuda or cuda:0"),
         ("target_device", b"cuda:1", "inputs on cuda:1, but run the kernels on cuda:0.*VISIBLE_DEVICES=1"),
-        ("platform", b"windows", "unknown option 'platform'.*Valid: data_name"),
+        ("platform", b"windows", "unknown option 'platform'.*Valid: .*data_name"),
     ],
 )
 def test_a_bad_spec_gets_the_valid_values(key, value, message):
