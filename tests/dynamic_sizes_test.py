@@ -67,7 +67,8 @@ def test_the_standard_flow_takes_a_remainder_that_the_range_keeps_positive(door)
     def rolled(shift, least):
         model = Function(lambda x: x.roll(shift, 1))
         dims = {1: Dim.DYNAMIC(min=least, max=16)}
-        return door(torch.export.export(model, (randn(2, 11),), dynamic_shapes=((dims,),)))[0], model
+        program = torch.export.export(model, (randn(2, 11),), dynamic_shapes=((dims,),))
+        return door(program, **ON_THE_CPU)[0], model
 
     assert_matches_eager(real_runtime, *rolled(1, least=2), [randn(2, 2)])
     assert_matches_eager(real_runtime, *rolled(4, least=4), [randn(2, 4)])

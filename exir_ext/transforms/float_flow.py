@@ -9,6 +9,11 @@ from ptekit.exir_ext.graph.programs import tensors_of
 
 EQUALITIES = frozenset({"eq", "ne", "not_equal"})
 COMPARISONS = EQUALITIES | {"lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal"}
+PRODUCTS = frozenset(
+    {"linear", "bilinear", "mm", "addmm", "bmm", "baddbmm", "matmul", "einsum", "tensordot"}
+    | {"convolution", "conv1d", "conv2d", "conv3d"}
+    | {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+)
 
 
 def is_float(node: Node) -> bool:

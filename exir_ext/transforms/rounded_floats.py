@@ -16,6 +16,7 @@ from ptekit.exir_ext.torch_internals import is_fake
 from ptekit.exir_ext.transforms.float_flow import (
     COMPARISONS,
     EQUALITIES,
+    PRODUCTS,
     calls_where,
     family,
     float_inputs,
@@ -43,18 +44,6 @@ _CROSSING_ZERO = frozenset({"add", "sub", "rsub", "log", "log2", "log10"})
 # Their results often lie right on a threshold, as `2 ** 3` does on 8. Those of `sigmoid` or `sin` do not.
 _OFTEN_ROUND = frozenset({"pow", "exp2", "float_power", "avg_pool1d", "avg_pool2d", "avg_pool3d"})
 
-_PRODUCTS = frozenset(
-    {"linear", "bilinear", "mm", "addmm", "bmm", "baddbmm", "matmul", "einsum", "tensordot"}
-    | {
-        "convolution",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "conv_transpose1d",
-        "conv_transpose2d",
-        "conv_transpose3d",
-    }
-)
 _NEVER_REPRODUCIBLE = frozenset(
     {"layer_norm", "native_layer_norm", "group_norm", "native_group_norm", "instance_norm", "rms_norm"}
     | {"scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu", "dequantize"}
@@ -131,7 +120,7 @@ def _attainable(graph: Graph, constants: Mapping[Node, torch.Tensor]) -> dict[No
         operands = [found[read] for read in float_inputs(node)]
         if not is_float(node) or _rounds(node):
             found[node] = Exactness.REQUIRED
-        elif name in _NEVER_REPRODUCIBLE or (name in _PRODUCTS and _is_trained(node, constants)):
+        elif name in _NEVER_REPRODUCIBLE or (name in PRODUCTS and _is_trained(node, constants)):
             found[node] = Exactness.ANY
         elif Exactness.ANY not in operands:
             found[node] = min(operands, default=Exactness.REQUIRED)

@@ -12,12 +12,14 @@ from torch.fx import Graph, Node
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.programs import outputs
 from ptekit.exir_ext.graph.provenance import mark, marked
+from ptekit.exir_ext.transforms.biased_sums import biased_sums
 from ptekit.exir_ext.transforms.handled_nans import calls_before_nan_tests
 from ptekit.exir_ext.transforms.rounded_floats import Exactness, calls_before_rounding
 from ptekit.exir_ext.transforms.transform import Transform
 
 _EXACTNESS = "ptekit_exactness"
 _KEEPS_NANS = "ptekit_keeps_nans"
+_FOLLOWS_A_BIAS = "ptekit_follows_a_bias"
 
 
 @dataclass(frozen=True)
@@ -53,15 +55,23 @@ def mark_graph(graph: Graph, constants: Mapping[Node, torch.Tensor], state: Mapp
         return
     exactness = calls_before_rounding(graph, constants, state)
     keeping_nans = calls_before_nan_tests(graph, state)
+    biased = biased_sums(graph, constants)
     for node in graph.nodes:
         if node.op == "call_function":
             mark(node, _EXACTNESS, exactness.get(node, Exactness.ANY).name)
             if node in keeping_nans:
                 mark(node, _KEEPS_NANS, "the model tests what follows from it for NaN or infinity")
+            if node in biased:
+                mark(node, _FOLLOWS_A_BIAS, "its tiny values are rounding errors already")
 
 
 def is_marked(node: Node) -> bool:
     return marked(node, _EXACTNESS) is not None
+
+
+def follows_a_bias(node: Node) -> bool:
+    """Says whether an error of about 1e-7 is harmless in a call's result, even where that is tiny."""
+    return marked(node, _FOLLOWS_A_BIAS) is not None
 
 
 def sensitivity_of(node: Node) -> Sensitivity:

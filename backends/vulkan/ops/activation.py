@@ -15,6 +15,7 @@ from ptekit.backends.vulkan.ops.powers import log1p
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.transforms.conv_clamp import CLAMPS, clamp_bounds
+from ptekit.exir_ext.transforms.sensitive_calls import follows_a_bias
 from ptekit.exir_ext.verdict import Condition, Refusal
 
 _FIXED_BOUNDS = Condition("its bounds must be fixed numbers")
@@ -68,22 +69,25 @@ def silu(graph: Builder, x: Operand) -> Operand:
 
 
 @lowers(aten.tanh.default)
-def tanh(graph: Builder, operand: Operand) -> Operand:
+def tanh(graph: Builder, operand: Operand, *, node: Node) -> Operand:
     x = Formula.of(graph, operand)
-    if graph.target.prefers_float16:
-        # The shader's error is that of rounding a tiny result to float16.
+    # In either case the shader's error is no more than the rounding that a tiny result has had.
+    if graph.target.prefers_float16 or follows_a_bias(node):
         return x.tanh().value
     square = x * x
     return (square < _NEAR_ZERO**2).choose(square.polynomial(1.0, -1 / 3) * x, x.tanh()).value
 
 
 @lowers(aten.elu.default)
-def elu(graph: Builder, operand: Operand, alpha: float, scale: float, input_scale: float) -> Operand:
+def elu(
+    graph: Builder, operand: Operand, alpha: float, scale: float, input_scale: float, *, node: Node
+) -> Operand:
     x = Formula.of(graph, operand)
     below = x.clamp(high=0.0) if input_scale == 1 else x.clamp(high=0.0) * input_scale
-    series = below.polynomial(1.0, 1 / 2, 1 / 6) * below
-    is_near_zero = below > -_NEAR_ZERO if input_scale > 0 else below < _NEAR_ZERO
-    curve = is_near_zero.choose(series, below.exp() - 1.0)
+    curve = below.exp() - 1.0
+    if not follows_a_bias(node):
+        is_near_zero = below > -_NEAR_ZERO if input_scale > 0 else below < _NEAR_ZERO
+        curve = is_near_zero.choose(below.polynomial(1.0, 1 / 2, 1 / 6) * below, curve)
     result = add(graph, x.clamp(low=0.0).value, curve.value, alpha=alpha)
     return result if scale == 1 else multiply(graph, result, scale)
 
@@ -108,8 +112,8 @@ def _normal_logit(x: Formula) -> Formula:
 
 
 @lowers(aten.erf.default)
-def erf(graph: Builder, x: Operand) -> Operand:
-    return tanh(graph, (_normal_logit(Formula.of(graph, x) * math.sqrt(2)) * 0.5).value)
+def erf(graph: Builder, x: Operand, *, node: Node) -> Operand:
+    return tanh(graph, (_normal_logit(Formula.of(graph, x) * math.sqrt(2)) * 0.5).value, node=node)
 
 
 @lowers(aten.softplus.default)

@@ -10,7 +10,7 @@ from torch import nn
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.doors import by_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
-from ptekit.tests.support.payloads import vulkan_graphs
+from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner, simulate
 
 IMAGE = (1, 6, 9, 11)
@@ -287,6 +287,27 @@ def test_tiny_results_keep_their_digits(run):
     x = torch.logspace(-12, 1, 500) * torch.tensor([[1], [-1]])
     (results,) = run(lower_wholly(export(model, x)), [[x]])
     torch.testing.assert_close(list(results), model(x), rtol=1e-5, atol=0)
+
+
+@on_each_runner
+@pytest.mark.parametrize(
+    ("bias_scale", "result_scale", "has_series"),
+    [(1, 1, False), (0, 1, True), (1e-8, 1, True), (1, 1e-8, True)],
+)
+def test_tanh_takes_one_call_only_after_a_bias_that_rounds_as_much(bias_scale, result_scale, has_series, run):
+    linear = seeded(nn.Linear(4, 8))
+    linear.bias.data[:4] *= bias_scale
+    model = Function(
+        lambda m, x: (m.linear(x) if result_scale == 1 else m.linear(x) * result_scale).tanh(), linear=linear
+    )
+    buffer = lower_wholly(export(model, x := randn(3, 4) * 1e-8))
+    assert ("aten.where.self" in str(gpu_calls(*vulkan_graphs(buffer)))) == has_series
+    torch.testing.assert_close(run(buffer, [[x]])[0][0], model(x), rtol=1e-4, atol=0)
+
+
+def test_a_recurrent_layer_has_no_series_for_tanh():
+    buffer = lower_wholly(export(seeded(nn.LSTM(4, 8)), randn(3, 2, 4)))
+    assert "aten.where.self" not in str(gpu_calls(*vulkan_graphs(buffer)))
 
 
 @on_each_runner

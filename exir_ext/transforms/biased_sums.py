@@ -1,0 +1,44 @@
+"""Finds the calls that work on a sum with a bias in it.
+
+Such a sum is only ever known to within the rounding of its bias, however close to zero it comes. So a
+function of it gains nothing from being accurate for tiny values.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch.fx import Graph, Node
+
+from ptekit.exir_ext.graph.operators import aten_op, is_getitem
+from ptekit.exir_ext.torch_internals import is_fake
+from ptekit.exir_ext.transforms.float_flow import PRODUCTS, family, float_inputs
+
+_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "lstm_cell", "gru_cell", "rnn_tanh_cell"})
+# A bias counts if it reaches the first, and if no channel has been scaled down below the second.
+_SIZABLE, _TINY = 1e-2, 1e-7
+
+
+def biased_sums(graph: Graph, constants: Mapping[Node, torch.Tensor]) -> set[Node]:
+    """Returns the layers that have a bias, and the calls that keep the scale of their results."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if family(node) in PRODUCTS | _RECURRENT:
+            if any(_is_sizable_bias(constants.get(operand)) for operand in node.all_input_nodes):
+                found.add(node)
+        elif not found.isdisjoint(node.all_input_nodes) and _keeps_scale(node):
+            found.add(node)
+    return found
+
+
+def _is_sizable_bias(constant: torch.Tensor | None) -> bool:
+    if constant is None or is_fake(constant) or constant.dim() != 1 or not constant.numel():
+        return False
+    return bool(constant.abs().max() >= _SIZABLE and constant.abs().min() >= _TINY)
+
+
+def _keeps_scale(node: Node) -> bool:
+    if family(node) == "mul":
+        # A gate, as in a recurrent cell that is written out.
+        return any(family(operand) == "sigmoid" for operand in float_inputs(node))
+    is_view = is_getitem(node) or getattr(aten_op(node), "is_view", False)
+    return is_view or family(node) in ("add", "sub", "tanh", "elu", "erf")
