@@ -9,7 +9,7 @@ from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
 from ptekit.tests.support.doors import by_lower, by_to_backend, by_transform_and_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
-from ptekit.tests.support.runners import loaded_on, on_each_runner
+from ptekit.tests.support.runners import loaded_on, on_each_runner, real_runtime
 
 IDS = torch.tensor([50256, 45000, 318])
 SMALL = torch.tensor([1, 2, 3])
@@ -56,6 +56,12 @@ def test_a_hash_in_each_flow_that_may_edit_the_graph(door, run):
 def test_a_hash_is_refused_where_the_cpu_kernel_cannot_be_corrected():
     with pytest.raises(ptekit.PtekitError, match=r"aten\.remainder.*to_edge_transform_and_lower"):
         by_to_backend(export(Function(hashed), IDS))
+
+
+def test_a_remainder_that_cannot_be_negative_needs_no_correction():
+    model = Function(lambda x: x + torch.arange(x.shape[0]) % 3)
+    buffer, _ = by_to_backend(export(model, randn(7), dynamic=[{0: 9}]), operator_allowlist=[])
+    assert_matches_eager(real_runtime, buffer, model, [randn(5)])
 
 
 @on_each_runner

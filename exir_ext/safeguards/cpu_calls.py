@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import core_decompositions
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.axes import domain_of
 from ptekit.exir_ext.graph.decompose import (
     decompose_data_dependent,
     definition,
@@ -22,7 +23,8 @@ from ptekit.exir_ext.graph.decompose import (
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import describe, inherit, mark, marked
-from ptekit.exir_ext.safeguards.kernel_faults import fault_of
+from ptekit.exir_ext.intervals.analysis import Intervals
+from ptekit.exir_ext.safeguards.kernel_faults import KernelFault, fault_of
 from ptekit.exir_ext.torch_internals import computing_shapes, is_erased
 
 # A mark: why the call that this one stands for is on the CPU.
@@ -83,10 +85,18 @@ def reason_to_stay(node: Node) -> str | None:
 def refuse_remaining_faults(program: ExportedProgram, delegated: Container[Node] = ()) -> None:
     """Raises if a call that stays on the CPU would fail there, or might be wrong."""
     for node in (node for graph in programs.graphs(program) for node in graph.nodes):
-        if node not in delegated and (fault := fault_of(node)):
+        if node not in delegated and (fault := fault_of(node)) and not _is_spared(program, node, fault):
             is_mendable = fault.instead or aten_op(node) is aten.nonzero.default
             hint = ". ptekit.lower and to_edge_transform_and_lower avoid this" if is_mendable else ""
             raise PtekitError(f"{describe(node)}: {fault.description}{hint}")
+
+
+def _is_spared(program: ExportedProgram, node: Node, fault: KernelFault) -> bool:
+    """Says whether a call's operands are shown to keep clear of its kernel's fault."""
+    if fault.right_within is None:
+        return False
+    intervals = Intervals(programs.constants(program), domain_of(program))
+    return all(intervals(operand) <= fault.right_within for operand in node.args)
 
 
 def _has_fault(node: Node) -> bool:

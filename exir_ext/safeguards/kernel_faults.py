@@ -12,10 +12,12 @@ from torch.fx.node import map_arg
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.graph.sizes import upper_bound
+from ptekit.exir_ext.intervals.interval import Interval
 from ptekit.exir_ext.torch_internals import is_contiguous
 
 _LARGEST_UNROLLED_POWER = 63
 _INDEX_DTYPE = torch.int64
+_EXACT_IN_FLOAT64 = Interval(-(2**53), 2**53)
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class KernelFault:
     description: str
     # Given the operator, the dtype of the result, and the arguments by keyword. None if there is none.
     instead: Callable[..., Any] | None = None
+    # The kernel is right while all its operands lie in this.
+    right_within: Interval | None = None
 
 
 def fault_of(node: Node) -> KernelFault | None:
@@ -138,18 +142,21 @@ _FAULTS = (
         lambda result, _: _is_whole(result),
         "ExecuTorch's CPU kernel gives a remainder of whole numbers the sign of the dividend",
         _remainder,
+        right_within=Interval(0, _EXACT_IN_FLOAT64.high),
     ),
     KernelFault(
         [aten.fmod.Tensor, aten.fmod.Scalar],
         lambda result, _: result.dtype == torch.int64,
         _THROUGH_FLOAT64,
         _fmod,
+        right_within=_EXACT_IN_FLOAT64,
     ),
     KernelFault(
         [aten.div.Tensor_mode, aten.div.Scalar_mode],
         lambda result, args: result.dtype == torch.int64 and args["rounding_mode"] == "trunc",
         _THROUGH_FLOAT64,
         _truncated_quotient,
+        right_within=_EXACT_IN_FLOAT64,
     ),
     KernelFault(
         [aten.pow.Tensor_Scalar],
