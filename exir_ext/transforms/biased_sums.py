@@ -23,15 +23,15 @@ def biased_sums(graph: Graph, constants: Mapping[Node, torch.Tensor]) -> set[Nod
     found: set[Node] = set()
     for node in graph.nodes:
         if family(node) in PRODUCTS | _RECURRENT:
-            if any(_is_sizable_bias(constants.get(operand)) for operand in node.all_input_nodes):
+            if any(_is_sizable_bias(constants[each]) for each in node.all_input_nodes if each in constants):
                 found.add(node)
         elif not found.isdisjoint(node.all_input_nodes) and _keeps_scale(node):
             found.add(node)
     return found
 
 
-def _is_sizable_bias(constant: torch.Tensor | None) -> bool:
-    if constant is None or is_fake(constant) or constant.dim() != 1 or not constant.numel():
+def _is_sizable_bias(constant: torch.Tensor) -> bool:
+    if is_fake(constant) or constant.dim() != 1 or not constant.numel():
         return False
     return bool(constant.abs().max() >= _SIZABLE and constant.abs().min() >= _TINY)
 
