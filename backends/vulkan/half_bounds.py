@@ -16,10 +16,10 @@ from torch.fx import Node
 from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_of
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import arguments, aten_op, first_input, is_getitem, result_index
+from ptekit.exir_ext.graph.operators import arguments, aten_op, family, first_input, is_getitem, result_index
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.quantization.chunks import chunks
-from ptekit.exir_ext.transforms.float_flow import family, float_inputs, is_float
+from ptekit.exir_ext.transforms.float_flow import float_inputs, is_float
 
 # Beyond this a value is a mask's, which the backend keeps in float32 by itself.
 MASK = 1e30

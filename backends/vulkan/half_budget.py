@@ -21,9 +21,10 @@ from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.evaluation import evaluate
+from ptekit.exir_ext.graph.operators import family
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.quantization.calibration import Sample, watch_each
-from ptekit.exir_ext.transforms.float_flow import family, float_inputs, floats_before
+from ptekit.exir_ext.transforms.float_flow import float_inputs, floats_before
 
 # How many times as far as its samples a later input may go: after calibration, and after the example alone.
 _CALIBRATED_MARGIN = 2

@@ -22,7 +22,7 @@ from ptekit.exir_ext.checks.terms import (
 )
 from ptekit.exir_ext.graph.axes import InputAxes, domain_of
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, family, first_input
 from ptekit.exir_ext.intervals.interval import Interval, is_integer
 from ptekit.exir_ext.intervals.rules import is_cast
 from ptekit.exir_ext.torch_internals import FloorDiv, as_python
@@ -131,8 +131,7 @@ def keeps_all_elements(node: Node) -> bool:
     if is_cast(node):
         source, result = first_input(node).meta["val"], node.meta["val"]
         return is_integer(source) and is_integer(result) and result.dtype in (source.dtype, torch.int64)
-    name = getattr(getattr(aten_op(node), "overloadpacket", None), "__name__", None)
-    return name in _KEEPING_ALL and "dtype" not in arguments(node)
+    return family(node) in _KEEPING_ALL and "dtype" not in arguments(node)
 
 
 def holder_of_elements(node: Node) -> Node:

@@ -46,6 +46,12 @@ class _Use:
     length: int | torch.SymInt
     may_be_negative: bool
 
+    @property
+    def widest(self) -> Interval:
+        """The indices that are valid where the axis is at its longest."""
+        longest = upper_bound(self.length) or 0
+        return Interval(-longest if self.may_be_negative else 0, longest - 1)
+
     def describe(self) -> str:
         line = file_and_line(source_line(self.call))
         return display_name(aten_op(self.call)) + (f" at {line}" if line else "")
@@ -130,9 +136,7 @@ def _check_as_input(editor: Editor, checklist: Checklist, use: _Use) -> bool:
     if position is None or holder.meta["val"].dtype not in _CHECKABLE:
         return False
     _check_elements(editor, checklist, use, holder, f"each element of {holder.name}")
-    longest = upper_bound(use.length) or 0
-    interval = Interval(-longest if use.may_be_negative else 0, longest - 1)
-    checklist.input_intervals[position] = interval & checklist.input_intervals.get(position, interval)
+    checklist.input_intervals[position] = use.widest & checklist.input_intervals.get(position, use.widest)
     return True
 
 
@@ -156,10 +160,7 @@ def _check_as_computed(editor: Editor, checklist: Checklist, use: _Use) -> None:
     _check_elements(
         editor, checklist, use, holder if holder.meta["val"].dtype in _CHECKABLE else use.index, "each index"
     )
-    longest = upper_bound(use.length) or 0
-    safe = editor.call(
-        use.call, aten.clamp.default, use.index, -longest if use.may_be_negative else 0, longest - 1
-    )
+    safe = editor.call(use.call, aten.clamp.default, use.index, use.widest.low, use.widest.high)
     _replace_index(use, safe)
 
 

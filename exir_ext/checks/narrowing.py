@@ -25,7 +25,7 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.axes import domain_of
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.evaluation import evaluate
-from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, is_getitem
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, family, first_input, is_getitem
 from ptekit.exir_ext.graph.provenance import file_and_line, mark, marked, source_line
 from ptekit.exir_ext.graph.state import updates
 from ptekit.exir_ext.intervals.analysis import Intervals, whole_range
@@ -285,8 +285,7 @@ def _numbers(call: Node) -> list[int]:
 def _is_tested_for_truth(node: Node) -> bool:
     """Says whether a model treats an input as a mask: it compares it, or makes it bools or floats."""
     for user in node.users:
-        name = getattr(getattr(aten_op(user), "overloadpacket", None), "__name__", None)
-        if name in _COMPARISONS or (is_cast(user) and not is_integer(user.meta["val"])):
+        if family(user) in _COMPARISONS or (is_cast(user) and not is_integer(user.meta["val"])):
             return True
         if (is_cast(user) or rearranges(user)) and first_input(user) is node and _is_tested_for_truth(user):
             return True

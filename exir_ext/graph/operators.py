@@ -51,6 +51,12 @@ def aten_op(node: Node) -> Any:
     return to_aten(node.target) if node.op == "call_function" else None
 
 
+def family(node: Node) -> str:
+    """The name of a call's operator, without its namespace and overload. It is empty for any other node."""
+    packet = getattr(aten_op(node), "overloadpacket", None)
+    return packet.__name__ if packet else ""
+
+
 def display_name(op: Any) -> str:
     return str(op) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))
 

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ptekit.exir_ext.graph.operators import CASTS, arguments, aten, aten_op, first_input
+from ptekit.exir_ext.graph.operators import CASTS, arguments, aten, aten_op, family, first_input
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.graph.sizes import upper_bound
 from ptekit.exir_ext.intervals.interval import ANYTHING, Interval, is_integer
@@ -60,7 +60,7 @@ def rearranges(call: Node) -> bool:
 
 def positions_among(call: Node, number: int) -> list[Any] | None:
     """If a result holds positions, as that of argmax does, gives the sizes of the axes that they count."""
-    name = getattr(getattr(aten_op(call), "overloadpacket", None), "__name__", "")
+    name = family(call)
     if name not in _POSITIONS and not (number == 1 and name in _VALUES_AND_POSITIONS):
         return None
     shape = first_input(call).meta["val"].shape

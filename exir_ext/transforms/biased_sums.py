@@ -9,9 +9,9 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Graph, Node
 
-from ptekit.exir_ext.graph.operators import aten_op, is_getitem
+from ptekit.exir_ext.graph.operators import aten_op, family, is_getitem
 from ptekit.exir_ext.torch_internals import is_fake
-from ptekit.exir_ext.transforms.float_flow import PRODUCTS, family, float_inputs
+from ptekit.exir_ext.transforms.float_flow import PRODUCTS, float_inputs
 
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "lstm_cell", "gru_cell", "rnn_tanh_cell"})
 # A bias counts if it reaches the first, and if no channel has been scaled down below the second.

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from torch.fx import Graph, GraphModule, Node
 
-from ptekit.exir_ext.graph.operators import aten_op
 from ptekit.exir_ext.graph.programs import tensors_of
 
 EQUALITIES = frozenset({"eq", "ne", "not_equal"})
@@ -22,12 +21,6 @@ def is_float(node: Node) -> bool:
 
 def float_inputs(node: Node) -> list[Node]:
     return list(filter(is_float, node.all_input_nodes))
-
-
-def family(node: Node) -> str:
-    """The name of a call's operator, without its namespace and overload. It is empty for any other node."""
-    packet = getattr(aten_op(node), "overloadpacket", None)
-    return packet.__name__ if packet else ""
 
 
 def calls_where(graph: Graph, condition: Callable[[Node], bool]) -> Iterator[Node]:

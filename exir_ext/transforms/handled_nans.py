@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from torch.fx import Graph, Node
 
-from ptekit.exir_ext.graph.operators import arguments
+from ptekit.exir_ext.graph.operators import arguments, family
 from ptekit.exir_ext.graph.provenance import ancestor_operators
-from ptekit.exir_ext.transforms.float_flow import COMPARISONS, calls_where, family, floats_before
+from ptekit.exir_ext.transforms.float_flow import COMPARISONS, calls_where, floats_before
 
 _TESTS = frozenset(
     {"isnan", "isinf", "isposinf", "isneginf", "isfinite", "nan_to_num"}

@@ -10,7 +10,7 @@ from enum import IntEnum
 import torch
 from torch.fx import Graph, Node
 
-from ptekit.exir_ext.graph.operators import CASTS, arguments, aten_op
+from ptekit.exir_ext.graph.operators import CASTS, arguments, aten_op, family
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.torch_internals import is_fake
 from ptekit.exir_ext.transforms.float_flow import (
@@ -18,7 +18,6 @@ from ptekit.exir_ext.transforms.float_flow import (
     EQUALITIES,
     PRODUCTS,
     calls_where,
-    family,
     float_inputs,
     floats_before,
     is_float,

@@ -20,8 +20,6 @@ _FIXED_AXES = Condition("its axes must have fixed sizes")
 _NEIGHBOURS = Condition("its indexed axes must be neighbours")
 _NO_MASK = Condition("a mask is no index")
 
-INDEXING = (aten.embedding.default, aten.index_select.default)
-
 
 @lowers(aten.gather.default, given=[_HAS_AXIS])
 def gather(graph: Builder, x: Operand, axis: int, indices: Operand, *_: object) -> Operand:
