@@ -1,5 +1,7 @@
 """What each task's file computes, against transformers' own models with no cache."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -146,6 +148,11 @@ def test_the_model_is_left_as_it_was():
 def test_a_model_that_a_cache_cannot_serve_is_refused_by_name(family, settings, cause):
     with pytest.raises(ptekit.PtekitError, match=rf"\({family}\) does not suit text-generation: .*({cause})"):
         lowered(small(family, **settings))
+
+
+def test_a_file_names_the_models_source_lines_and_none_of_ptekits():
+    named = set(re.findall(rb"(\w+\.py):\d+", lowered(small("llama", num_hidden_layers=1)).buffer))
+    assert named == {b"activations.py", b"modeling_llama.py"}
 
 
 def test_a_cached_model_that_differs_from_its_own_is_refused():

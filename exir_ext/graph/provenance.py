@@ -21,6 +21,7 @@ _INHERITED = (
 )
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+)[^\n]*(?:\n    (?P<code>[^\n]*))?')
 _TORCH_FOLDER = Path(torch.__file__).parent
+_PTEKIT_FOLDER = Path(__file__).parents[2]
 
 
 def descent_from(node: Node) -> list[NodeSource]:
@@ -106,9 +107,23 @@ def is_in_pytorch(file: str) -> bool:
     return Path(file).is_relative_to(_TORCH_FOLDER)
 
 
+@cache
+def _is_in_ptekit(file: str) -> bool:
+    """Says whether a file is product code, such as a task's wrapper. The models of tests are not."""
+    path = Path(file)
+    if not path.is_relative_to(_PTEKIT_FOLDER):
+        return False
+    folders = path.relative_to(_PTEKIT_FOLDER).parts
+    return folders[0] in ("exir_ext", "frontend") and "tests" not in folders
+
+
 def source_frame(node: Node) -> re.Match[str] | None:
-    """The `file`, `line` and `code` of the innermost frame that is the model's own rather than PyTorch's."""
-    frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
+    """Returns the `file`, `line` and `code` of the innermost frame in the model's code, or else in PyTorch.
+
+    It is never a line of ptekit, so that a file's bytes do not depend on the layout of ptekit's source.
+    """
+    stack = _FRAME.finditer(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in stack if not _is_in_ptekit(frame["file"])]
     own = [frame for frame in frames if not is_in_pytorch(frame["file"])]
     return (own or frames)[-1] if frames else None
 
