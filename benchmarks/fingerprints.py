@@ -15,7 +15,7 @@ import ptekit
 from ptekit.backends.vulkan.tests import bounds_test, operators_test, random_programs
 from ptekit.benchmarks import subjects
 from ptekit.tests.support import decoders
-from ptekit.tests.support.doors import DOORS
+from ptekit.tests.support.flows import FLOWS
 from ptekit.tests.support.models import export, randn
 from ptekit.tests.support.quantized import TiedDecoder, small_cnn, token_ids
 
@@ -116,12 +116,12 @@ def _operator_programs() -> Iterator[Program]:
 
 def _through_flows(programs: Iterator[Program]) -> Iterator[Case]:
     for number, (label, program, options) in enumerate(programs, start=1):
-        for door in DOORS if number % _STANDARD_FLOW_INTERVAL == 0 else DOORS[:1]:
-            yield f"{label} {door.__name__} {options}", partial(_bytes_through, door, program, options)
+        for flow in FLOWS if number % _STANDARD_FLOW_INTERVAL == 0 else FLOWS[:1]:
+            yield f"{label} {flow.__name__} {options}", partial(_bytes_through, flow, program, options)
 
 
-def _bytes_through(door: Any, program: torch.export.ExportedProgram, options: Mapping[str, Any]) -> bytes:
-    buffer, _report = door(program, **options)
+def _bytes_through(flow: Any, program: torch.export.ExportedProgram, options: Mapping[str, Any]) -> bytes:
+    buffer, _report = flow(program, **options)
     return buffer
 
 

@@ -16,7 +16,7 @@ import ptekit
 from ptekit.exir_ext.checks.finding import InputChecks
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.partition import Report
-from ptekit.exir_ext.partition.plan import Judge
+from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.frontend.delegation import delegate_directly, make_functional
 from ptekit.frontend.discovery import load_backend
 
@@ -53,7 +53,9 @@ def own_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> flo
         with mock.patch("ptekit.frontend.delegation.to_edge_dialect", lambda delegated: delegated):
             functional = make_functional({"forward": program})
             checks = InputChecks(functional, wanted=True)
-            delegate_directly(functional, [Judge(backend, backend.options())], kernels, checks, Report())
+            delegate_directly(
+                functional, [ConfiguredBackend(backend, backend.options())], kernels, checks, Report()
+            )
         seconds.append(time.process_time() - start)
     return statistics.median(seconds)
 

@@ -18,7 +18,7 @@ from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 from ptekit.backends.vulkan import BACKEND
 from ptekit.exir_ext.graph.evaluation import evaluate
 from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
-from ptekit.exir_ext.partition.plan import Judge
+from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.exir_ext.quantization.calibration import samples_by_method
 from ptekit.exir_ext.quantization.recipe import Recipe
@@ -57,7 +57,9 @@ def logits_of_file(path: Path, text: str | None, rows: torch.Tensor) -> torch.Te
     assert prepared and record
     methods = make_functional(prepared.methods)
     samples = samples_by_method(prepared.calibration, methods)
-    compression = quantized(methods, Judge(BACKEND, BACKEND.options()), Recipe(**record.recipe), samples)
+    compression = quantized(
+        methods, ConfiguredBackend(BACKEND, BACKEND.options()), Recipe(**record.recipe), samples
+    )
     assert compression and compression.digest == record.digest
     program, found = methods["forward"], list[torch.Tensor]()
     head = [node for node in program.graph.nodes if aten_op(node) is aten.linear.default][-1]

@@ -4,9 +4,9 @@ import argparse
 from collections import Counter
 
 from ptekit.benchmarks.tally import finish
-from ptekit.tests.support.judges import judges
 from ptekit.tests.support.operator_suite import FAULTS, outcomes
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, judged_runtime, simulate
+from ptekit.tests.support.vulkan_drivers import installed_variants
 
 
 def main() -> None:
@@ -15,7 +15,11 @@ def main() -> None:
         "--verbose", action="store_true", help="list each program that is not wholly on the GPU"
     )
     verbose = parser.parse_args().verbose
-    print(f"on the real runtime, and {', '.join(judges())}" if HAS_VULKAN_RUNTIME else "on the interpreter")
+    print(
+        f"on the real runtime, and {', '.join(installed_variants())}"
+        if HAS_VULKAN_RUNTIME
+        else "on the interpreter"
+    )
     counts: Counter[str] = Counter()
     for name, outcome, detail in outcomes(judged_runtime if HAS_VULKAN_RUNTIME else simulate):
         counts[outcome] += 1

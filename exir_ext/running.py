@@ -26,7 +26,7 @@ class LoadingRunner:
 
 
 @dataclass(frozen=True)
-class Request:
+class RuntimeRequest:
     """To the process that runs ExecuTorch."""
 
     program: Path

@@ -21,7 +21,7 @@ from ptekit.exir_ext.graph.state import name_state, state_names
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.lists import pin_listed
-from ptekit.exir_ext.partition.plan import Judge
+from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.program.cpu_kernels import replace_calls_without_kernels
 from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
@@ -57,7 +57,7 @@ def make_functional(methods: Mapping[str, ExportedProgram]) -> dict[str, Exporte
 @_collector_paused()
 def delegate_directly(
     functional: Mapping[str, ExportedProgram],
-    judges: Sequence[Judge],
+    judges: Sequence[ConfiguredBackend],
     kernels: Callable[[], KernelLibrary],
     checks: InputChecks,
     report: Report,
@@ -71,7 +71,7 @@ def delegate_directly(
     name_state(functional.items())
     edge = {}
     for method, program in functional.items():
-        own = [Judge(judge.backend, judge.options.for_method(method)) for judge in judges]
+        own = [ConfiguredBackend(judge.backend, judge.options.for_method(method)) for judge in judges]
         last = own.pop() if own[-1].backend.wraps else None
         for judge in own:
             announce(f"partitioning {method} for {judge.backend.name}")
@@ -95,8 +95,10 @@ def delegate_directly(
     return edge
 
 
-def _may_be_delegated(stages: Sequence[Judge | Partitioner]) -> Callable[[Node], bool]:
-    return lambda node: any(not isinstance(stage, Judge) or stage.may_take(node) for stage in stages)
+def _may_be_delegated(stages: Sequence[ConfiguredBackend | Partitioner]) -> Callable[[Node], bool]:
+    return lambda node: any(
+        not isinstance(stage, ConfiguredBackend) or stage.may_take(node) for stage in stages
+    )
 
 
 def _fit_to_cpu_kernels(program: ExportedProgram, kernels: Callable[[], KernelLibrary]) -> None:
@@ -107,7 +109,7 @@ def _fit_to_cpu_kernels(program: ExportedProgram, kernels: Callable[[], KernelLi
 
 
 def _delegate_the_rest(
-    method: str, program: ExportedProgram, judge: Judge, report: Report
+    method: str, program: ExportedProgram, judge: ConfiguredBackend, report: Report
 ) -> ExportedProgram:
     """To one of ExecuTorch's backends, which wants what the CPU would get."""
     announce(f"compiling {method} for {judge.backend.name}")
@@ -123,7 +125,9 @@ def _delegate_the_rest(
     return edge
 
 
-def _delegate(method: str, program: ExportedProgram, judge: Judge, report: Report) -> ExportedProgram:
+def _delegate(
+    method: str, program: ExportedProgram, judge: ConfiguredBackend, report: Report
+) -> ExportedProgram:
     plan = judge.plan(program, judge.verdicts_after_decomposing(program), may_edit=True)
     record_stage(f"{method}-decomposed-for-{judge.backend.name}", program)
     report.add_plan(method, judge.backend.name, plan)
@@ -136,7 +140,7 @@ def _delegate(method: str, program: ExportedProgram, judge: Judge, report: Repor
 
 def delegate_by_standard_flow(
     methods: Mapping[str, ExportedProgram],
-    stages: Sequence[Judge | Partitioner],
+    stages: Sequence[ConfiguredBackend | Partitioner],
     checks: InputChecks,
     report: Report,
 ) -> dict[str, ExportedProgram]:
@@ -145,9 +149,11 @@ def delegate_by_standard_flow(
     partitioners = {method: [_partitioner(stage, method) for stage in stages] for method in methods}
     for method, program in methods.items():
         checks.add_for_delegates(method, program, _may_be_delegated(stages))
-        if narrowing := [stage for stage in stages if isinstance(stage, Judge) and stage.narrows_int64]:
+        if narrowing := [
+            stage for stage in stages if isinstance(stage, ConfiguredBackend) and stage.narrows_int64
+        ]:
             checks.add_for_narrowing(method, program, _may_be_delegated(narrowing))
-    if not any(isinstance(stage, Judge) and not stage.backend.wraps for stage in stages):
+    if not any(isinstance(stage, ConfiguredBackend) and not stage.backend.wraps for stage in stages):
         # One of ours would see to this.
         for program in methods.values():
             mend_cpu_calls(program, lambda _: "no partitioner took it")
@@ -181,8 +187,8 @@ def delegate_by_standard_flow(
     return edge
 
 
-def _partitioner(stage: Judge | Partitioner, method: str) -> Partitioner:
-    if not isinstance(stage, Judge):
+def _partitioner(stage: ConfiguredBackend | Partitioner, method: str) -> Partitioner:
+    if not isinstance(stage, ConfiguredBackend):
         return stage
     wrapped = stage.backend.wraps
     return (

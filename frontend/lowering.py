@@ -28,7 +28,7 @@ from ptekit.exir_ext.options import parse_for_each
 from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.cost import multiplications
 from ptekit.exir_ext.partition.lists import unmatched_modules
-from ptekit.exir_ext.partition.plan import Judge
+from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.preprocessor import Preprocessor
 from ptekit.exir_ext.program import origins, trial_shapes
 from ptekit.exir_ext.program.emit import emit
@@ -173,8 +173,8 @@ def lower(
     report, stages = Report(), _stages(backend, options)
     if require_full:
         stages = [
-            Judge(stage.backend, replace(stage.options, keep_small_partitions=True))
-            if isinstance(stage, Judge)
+            ConfiguredBackend(stage.backend, replace(stage.options, keep_small_partitions=True))
+            if isinstance(stage, ConfiguredBackend)
             else stage
             for stage in stages
         ]
@@ -225,7 +225,7 @@ def explain(
         recipe=recipe,
         calibration=calibration,
     ).for_task(task, context, tokenizer, dtype, report.warnings)
-    if any(isinstance(stage, Judge) and stage.backend.wraps for stage in stages[:-1]):
+    if any(isinstance(stage, ConfiguredBackend) and stage.backend.wraps for stage in stages[:-1]):
         raise UsageError("explain takes xnnpack only as the last backend")
     try:
         program = _run(request, list(map(_without_compiler, stages)), report)
@@ -237,18 +237,18 @@ def explain(
     return report
 
 
-def _without_compiler(stage: Judge | Partitioner) -> Judge:
-    if not isinstance(stage, Judge):
+def _without_compiler(stage: ConfiguredBackend | Partitioner) -> ConfiguredBackend:
+    if not isinstance(stage, ConfiguredBackend):
         raise UsageError(f"{type(stage).__name__} cannot partition without compiling: use ptekit.lower")
     members = {"options": stage.backend.options, "build": staticmethod(lambda *_: PreprocessResult())}
     details = type(stage.backend.delegate_id, (Preprocessor,), members)
-    return Judge(replace(stage.backend, details=details), stage.options)
+    return ConfiguredBackend(replace(stage.backend, details=details), stage.options)
 
 
 def _run(
-    request: _Request, stages: Sequence[Judge | Partitioner], report: Report
+    request: _Request, stages: Sequence[ConfiguredBackend | Partitioner], report: Report
 ) -> ExecutorchProgramManager:
-    judges = [stage for stage in stages if isinstance(stage, Judge)]
+    judges = [stage for stage in stages if isinstance(stage, ConfiguredBackend)]
     # ExecuTorch's backends leave a program in the edge dialect, so none of ptekit's can follow one directly.
     are_all_ours = judges == stages and not any(judge.backend.wraps for judge in judges[:-1])
     if request.io not in IO_CHOICES:
@@ -305,7 +305,7 @@ def _failures_explained() -> Iterator[None]:
 
 def _stages(
     backend: BackendChoice | Sequence[BackendChoice], options: Mapping[str, Any] | None
-) -> list[Judge | Partitioner]:
+) -> list[ConfiguredBackend | Partitioner]:
     choices = list(backend) if isinstance(backend, list | tuple) else [backend]
     if not choices:
         raise UsageError("the list of backends is empty")
@@ -313,13 +313,16 @@ def _stages(
     if options and not named:
         raise UsageError("options are for a backend given by name: pass them to the partitioner instead")
     parsed = parse_for_each([backend.options for backend in named.values()], options)
-    by_name = {name: Judge(backend, own) for (name, backend), own in zip(named.items(), parsed, strict=True)}
+    by_name = {
+        name: ConfiguredBackend(backend, own)
+        for (name, backend), own in zip(named.items(), parsed, strict=True)
+    }
 
-    def stage(choice: object) -> Judge | Partitioner:
+    def stage(choice: object) -> ConfiguredBackend | Partitioner:
         if isinstance(choice, str):
             return by_name[choice]
         if isinstance(choice, SharedPartitioner):
-            return Judge(choice.backend, choice.options)
+            return ConfiguredBackend(choice.backend, choice.options)
         if not isinstance(choice, Partitioner):
             raise UsageError(f"a backend is a name or an instance of a partitioner, not {choice!r}")
         return choice
@@ -327,7 +330,9 @@ def _stages(
     return [stage(choice) for choice in choices]
 
 
-def _unknown_modules(functional: Mapping[str, ExportedProgram], judges: Sequence[Judge]) -> list[str]:
+def _unknown_modules(
+    functional: Mapping[str, ExportedProgram], judges: Sequence[ConfiguredBackend]
+) -> list[str]:
     graphs = [program.graph for program in functional.values()]
     entries = (entry for judge in judges for entry in unmatched_modules(graphs, judge.options))
     return [f"the model has no module {entry!r}" for entry in entries]

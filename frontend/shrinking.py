@@ -14,7 +14,7 @@ from ptekit.exir_ext.graph.provenance import assign_debug_handles
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition import Report
 from ptekit.exir_ext.partition.lists import pin_listed
-from ptekit.exir_ext.partition.plan import Judge
+from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.exir_ext.pte.flatbuffer import Damaged
 from ptekit.exir_ext.quantization.calibration import samples_by_method
@@ -49,7 +49,7 @@ class Record:
 
 def shrink(
     methods: Mapping[str, ExportedProgram],
-    judges: Sequence[Judge],
+    judges: Sequence[ConfiguredBackend],
     recipe: Recipe | None,
     calibration: Any,
     report: Report,
@@ -74,7 +74,7 @@ def shrink(
 
 def _follow_request(
     methods: Mapping[str, ExportedProgram],
-    judge: Judge,
+    judge: ConfiguredBackend,
     recipe: Recipe | None,
     samples: Mapping[str, Any],
     report: Report,
@@ -103,7 +103,10 @@ def _follow_request(
 
 
 def quantized(
-    methods: Mapping[str, ExportedProgram], judge: Judge, recipe: Recipe | None, samples: Mapping[str, Any]
+    methods: Mapping[str, ExportedProgram],
+    judge: ConfiguredBackend,
+    recipe: Recipe | None,
+    samples: Mapping[str, Any],
 ) -> Compression | None:
     """The backend's transforms come first, so that what is folded into a weight is rounded with it."""
     for program in methods.values():

@@ -3,7 +3,7 @@ from ptekit.tests.support.processes import python
 # Two partitions, a CPU operator, state, a dynamic size, folded and shared weights.
 SCRIPT = """
 import pathlib, torch
-from ptekit.tests.support import doors, models
+from ptekit.tests.support import flows, models
 
 def forward(m, x):
     y = m.block(x).flatten(2).atan()
@@ -12,9 +12,9 @@ def forward(m, x):
 nn = torch.nn
 block = nn.Sequential(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.GELU(), nn.Conv2d(6, 6, 7, 1, 3, groups=6))
 model = models.seeded(models.Function(forward, block=block, head=nn.Linear(6, 6), steps=torch.zeros(6)))
-for door in doors.DOORS:
+for flow in flows.FLOWS:
     program = models.export(model, torch.ones(1, 3, 9, 9), dynamic=[{2: 16, 3: 16}])
-    pathlib.Path(door.__name__ + ".pte").write_bytes(door(program, exact_gelu=True)[0])
+    pathlib.Path(flow.__name__ + ".pte").write_bytes(flow(program, exact_gelu=True)[0])
 """
 
 

@@ -13,7 +13,7 @@ from torch.export import Dim
 import ptekit
 from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
-from ptekit.tests.support.doors import by_to_backend, by_transform_and_lower
+from ptekit.tests.support.flows import by_to_backend, by_transform_and_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.runners import loaded_on, on_each_runner, real_runtime
 
@@ -62,13 +62,13 @@ def test_arithmetic_in_the_standard_flow_is_rewritten_or_refused():
         by_to_backend(program)
 
 
-@pytest.mark.parametrize("door", [by_transform_and_lower, by_to_backend])
-def test_the_standard_flow_takes_a_remainder_that_the_range_keeps_positive(door):
+@pytest.mark.parametrize("flow", [by_transform_and_lower, by_to_backend])
+def test_the_standard_flow_takes_a_remainder_that_the_range_keeps_positive(flow):
     def rolled(shift, least):
         model = Function(lambda x: x.roll(shift, 1))
         dims = {1: Dim.DYNAMIC(min=least, max=16)}
         program = torch.export.export(model, (randn(2, 11),), dynamic_shapes=((dims,),))
-        return door(program, **ON_THE_CPU)[0], model
+        return flow(program, **ON_THE_CPU)[0], model
 
     assert_matches_eager(real_runtime, *rolled(1, least=2), [randn(2, 2)])
     assert_matches_eager(real_runtime, *rolled(4, least=4), [randn(2, 4)])

@@ -14,7 +14,7 @@ from torch.export import Dim
 import ptekit
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
 from ptekit.tests.support.cuda_simulator import cuda_simulator
-from ptekit.tests.support.doors import by_lower, by_to_backend, by_transform_and_lower
+from ptekit.tests.support.flows import by_lower, by_to_backend, by_transform_and_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.runners import on_each_runner, real_runtime
 
@@ -27,7 +27,7 @@ def with_a_foreign_partitioner(program, **options):
     return lowered.buffer, lowered.report
 
 
-through_doors_that_can_mend = pytest.mark.parametrize("door", [by_lower, by_transform_and_lower])
+through_flows_that_can_edit = pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower])
 
 
 def delay_line(m, x):
@@ -104,16 +104,16 @@ def test_the_delay_line_gives_1_12_123():
 
 
 @on_each_runner
-@through_doors_that_can_mend
+@through_flows_that_can_edit
 @pytest.mark.parametrize("function", STATEFUL)
-def test_state(function, door, run):
-    assert_steps_match(run, door(export(stateful(function), *STEPS[0]))[0], function)
+def test_state(function, flow, run):
+    assert_steps_match(run, flow(export(stateful(function), *STEPS[0]))[0], function)
 
 
-@pytest.mark.parametrize("door", [by_lower, by_transform_and_lower, with_a_foreign_partitioner])
+@pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower, with_a_foreign_partitioner])
 @pytest.mark.parametrize("function", STATEFUL)
-def test_state_on_the_cpu(function, door):
-    assert_steps_match(real_runtime, door(export(stateful(function), *STEPS[0]), **ON_THE_CPU)[0], function)
+def test_state_on_the_cpu(function, flow):
+    assert_steps_match(real_runtime, flow(export(stateful(function), *STEPS[0]), **ON_THE_CPU)[0], function)
 
 
 @pytest.mark.parametrize("function", [delay_line, written_parameter])
@@ -170,11 +170,11 @@ def test_example_inputs_that_alias(run):
     assert run(ptekit.lower(model, (x, x)).buffer, [[x * 10, x]])[0][0].tolist() == [8] * 3
 
 
-@through_doors_that_can_mend
-def test_a_program_that_was_exported_with_aliases_is_refused(door):
+@through_flows_that_can_edit
+def test_a_program_that_was_exported_with_aliases_is_refused(flow):
     x = torch.ones(3)
     with pytest.raises(ptekit.PtekitError, match="inputs_0 and inputs_1 shared their memory"):
-        door(export(Function(lambda a, b: a - 2 * b), x, x))
+        flow(export(Function(lambda a, b: a - 2 * b), x, x))
 
 
 def lowered_with_range(function, dim):
@@ -217,16 +217,16 @@ def test_sizes_that_eager_rejects_too_are_no_fault():
     )
 
 
-@through_doors_that_can_mend
-def test_an_exported_programs_ranges_are_checked(door):
+@through_flows_that_can_edit
+def test_an_exported_programs_ranges_are_checked(flow):
     program = torch.export.export(
         Function(lambda x: x.squeeze(0)), (randn(4, 3),), dynamic_shapes=(({0: Dim("n", max=8)},),)
     )
     with pytest.raises(
         ptekit.PtekitError, match=r"wrong where axis 0 of inputs_0 is 1.*Leave such sizes out"
     ):
-        door(program)
-    report = door(export(Function(lambda x: x[:, -8:] * 2), randn(2, 16), dynamic=[{1: 16}]))[1]
+        flow(program)
+    report = flow(export(Function(lambda x: x[:, -8:] * 2), randn(2, 16), dynamic=[{1: 16}]))[1]
     assert re.search(r"axis 1 of inputs_0 is (from|at least) 8", report.text(detailed=True))
 
 
@@ -269,11 +269,11 @@ AROUND_CPU_KERNELS = {
 }
 
 
-@pytest.mark.parametrize("door", [by_lower, by_transform_and_lower, with_a_foreign_partitioner])
+@pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower, with_a_foreign_partitioner])
 @pytest.mark.parametrize("name", AROUND_CPU_KERNELS)
-def test_faults_of_cpu_kernels_are_avoided(name, door):
+def test_faults_of_cpu_kernels_are_avoided(name, flow):
     function, x = AROUND_CPU_KERNELS[name]
-    buffer, report = door(export(Function(function), x), **ON_THE_CPU)
+    buffer, report = flow(export(Function(function), x), **ON_THE_CPU)
     assert report.approximations == []
     assert_matches_eager(real_runtime, buffer, Function(function), [x])
 
@@ -372,12 +372,12 @@ LAYOUTS = {
 
 
 @on_each_runner
-@through_doors_that_can_mend
+@through_flows_that_can_edit
 @pytest.mark.parametrize("options", [{}, ON_THE_CPU], ids=["vulkan", "cpu"])
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_unusual_strides(name, options, door, run):
+def test_unusual_strides(name, options, flow, run):
     model, x = LAYOUTS[name]()
-    buffer, _ = door(export(model, x), **options)
+    buffer, _ = flow(export(model, x), **options)
     calls = [[x.contiguous()]] * 2
     for inputs, outputs in zip(calls, run(buffer, calls), strict=True):
         assert_close(outputs, model(*inputs))

@@ -7,7 +7,7 @@ from torch import nn
 import ptekit
 from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
-from ptekit.tests.support.doors import by_lower, by_to_backend, by_transform_and_lower
+from ptekit.tests.support.flows import by_lower, by_to_backend, by_transform_and_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.runners import loaded_on, on_each_runner, real_runtime
 
@@ -46,9 +46,9 @@ def test_what_may_not_fit_is_exact(name, run):
 
 
 @on_each_runner
-@pytest.mark.parametrize("door", [by_lower, by_transform_and_lower])
-def test_a_hash_in_each_flow_that_may_edit_the_graph(door, run):
-    buffer, report = door(export(Function(hashed), IDS))
+@pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower])
+def test_a_hash_in_each_flow_that_may_edit_the_graph(flow, run):
+    buffer, report = flow(export(Function(hashed), IDS))
     assert "may not fit 32 bits" in report.cpu_operators[0].reason
     assert run(buffer, [[IDS]])[0][0].tolist() == [792, 318]
 

@@ -7,7 +7,7 @@ import torch
 
 from ptekit.tests.support import pretrained, vision
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import by_lower, by_to_backend, by_transform_and_lower
+from ptekit.tests.support.flows import by_lower, by_to_backend, by_transform_and_lower
 from ptekit.tests.support.models import export, randn
 from ptekit.tests.support.payloads import cpu_kernels, vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner
@@ -16,14 +16,14 @@ X, OTHER = randn(1, 3, 224, 224), randn(1, 3, 224, 224, seed=1) + torch.linspace
 
 
 @lru_cache(maxsize=1)
-def lowered(name, door):
+def lowered(name, flow):
     model = vision.classifier(name)
-    return model, *door(export(model, X), exact_gelu=True)
+    return model, *flow(export(model, X), exact_gelu=True)
 
 
 @on_each_runner
 @pytest.mark.parametrize(
-    ("name", "door"),
+    ("name", "flow"),
     [
         *((name, by_lower) for name in vision.NAMES),
         ("mobilenet_v3_small", by_transform_and_lower),
@@ -32,8 +32,8 @@ def lowered(name, door):
     ],
     scope="module",
 )
-def test_one_partition_with_eagers_answers(name, door, run):
-    model, buffer, report = lowered(name, door)
+def test_one_partition_with_eagers_answers(name, flow, run):
+    model, buffer, report = lowered(name, flow)
     assert (len(report.partitions), report.cpu_operators, report.approximations) == (1, [], [])
     assert (len(vulkan_graphs(buffer)), cpu_kernels(buffer)) == (1, [])
     # A model whose output ignored its input would hide any fault.

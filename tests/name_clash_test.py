@@ -33,7 +33,7 @@ watch("stock", sides["stock"].VulkanBackend, "preprocess")
 def program():
     return torch.export.export(torch.nn.ReLU(), (torch.ones(2, 3),))
 
-doors = {
+flows = {
     "last match": lambda partitioner: to_edge_transform_and_lower(program(), partitioner=[partitioner]),
     "first match": lambda partitioner: to_backend(to_edge(program()).exported_program(), partitioner),
 }
@@ -49,8 +49,8 @@ edge = to_edge(program()).exported_program()
 record("preprocess", "ours", lambda: sides["ours"].VulkanBackend.preprocess(edge, []))
 # Stock goes twice: before and after our partitioner has rearranged the classes.
 for side in ("stock", "ours", "stock"):
-    for name, door in doors.items():
-        record(name, side, lambda: door(sides[side].VulkanPartitioner()))
+    for name, flow in flows.items():
+        record(name, side, lambda: flow(sides[side].VulkanPartitioner()))
 print(json.dumps(results))
 """
 

@@ -39,9 +39,9 @@ def by_standard_flow(program, io):
     return emitted.buffer, list_transfers(emitted)
 
 
-def placed(door, model, io, *calls, dynamic=None):
+def placed(flow, model, io, *calls, dynamic=None):
     eager = copy.deepcopy(model)
-    buffer, transfers = door(export(model, *calls[0], dynamic=dynamic), io)
+    buffer, transfers = flow(export(model, *calls[0], dynamic=dynamic), io)
     placement = Placement(buffer)
     placement.assert_sound()
     assert [(transfer.source, transfer.destination) for transfer in transfers] == placement.copies
@@ -88,18 +88,18 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("door", [by_lower, by_standard_flow])
+@pytest.mark.parametrize("flow", [by_lower, by_standard_flow])
 @pytest.mark.parametrize("io", ["host", "device"])
 @pytest.mark.parametrize("name", CASES)
-def test_fewest_copies(name, io, door):
+def test_fewest_copies(name, io, flow):
     function, *copies = CASES[name]
-    assert placed(door, model_of(function), io, [X, Y], [Y, X]).copies == copies[io == "device"]
+    assert placed(flow, model_of(function), io, [X, Y], [Y, X]).copies == copies[io == "device"]
 
 
-@pytest.mark.parametrize("door", [by_lower, by_standard_flow])
-def test_dynamic_views_stay_on_the_device(door):
+@pytest.mark.parametrize("flow", [by_lower, by_standard_flow])
+def test_dynamic_views_stay_on_the_device(flow):
     model = model_of(lambda m, x: m.on.cuda0(torch.sin, m.on.cuda0(torch.sin, x).view(x.shape[0], 1, 2)))
-    assert placed(door, model, "host", [randn(5, 2)], [randn(3, 2)], dynamic=[{0: 5}]).copies == [UP, DOWN]
+    assert placed(flow, model, "host", [randn(5, 2)], [randn(3, 2)], dynamic=[{0: 5}]).copies == [UP, DOWN]
 
 
 def random_model(rng):

@@ -14,7 +14,7 @@ from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.row_product import bias_of, row_layer, row_product
 from ptekit.backends.cuda.tiles import Tiling
 from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, rotate
-from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_reading
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_reading
 from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight, round_to_grid, rounded_to_grid
 from ptekit.exir_ext.encodings.packed import Packed, decode
 from ptekit.exir_ext.graph.operators import aten, aten_op
@@ -55,7 +55,7 @@ class Implementations:
             layer = layer_reading(node, *node.users) if is_small_weight(node) else None
             if layer and self._row_layer(layer.call):
                 return _left_packed
-            if layer and layer.kind is Kind.LINEAR:
+            if layer and layer.kind is LayerKind.LINEAR:
                 return _decode_right_operand if layer.is_transposed else _decode_for_linear
             return decode
         if op is rotate:

@@ -22,7 +22,7 @@ _NO_MORE_ROWS = Tile(0, 0, 0)
 def row_layer(call: Node, weights: Container[Node], *, has_state: bool) -> layers.Layer | None:
     """A layer on one row, or on a dynamic number in a model with state, which mostly gets one token."""
     layer = layers.layer_of(call)
-    if not layer or layer.kind is not layers.Kind.LINEAR:
+    if not layer or layer.kind is not layers.LayerKind.LINEAR:
         return None
     args, (*leading, width) = arguments(call), layer.input.meta["val"].shape
     rows, bias = math.prod(leading), bias_of(layer)

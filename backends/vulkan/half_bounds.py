@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_of
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten_op, family, first_input, is_getitem, result_index
@@ -75,7 +75,7 @@ class _Finder:
         if name in _WITHIN_ONE or name in _SOFTMAX:
             axis = arguments(node).get("dim")
             return _Bound(torch.ones(()), is_softmax=axis in (-1, tensors_of(node)[0].dim() - 1))
-        if (layer := layer_of(node)) and layer.kind in (Kind.LINEAR, Kind.TABLE):
+        if (layer := layer_of(node)) and layer.kind in (LayerKind.LINEAR, LayerKind.TABLE):
             return self._of_layer(layer)
         if name in ("add", "sub", "mul", "div", "pow"):
             return self._of_arithmetic(node)
@@ -144,7 +144,7 @@ class _Finder:
         return _Bound(peaks, max(left.layers, right.layers))
 
     def _of_layer(self, layer: Layer) -> _Bound | None:
-        if layer.kind is Kind.TABLE:
+        if layer.kind is LayerKind.TABLE:
             columns = [rows.amax(0) for rows in self._magnitudes(layer)]
             return _Bound(torch.stack(columns).amax(0)) if columns else None
         x = self.bounds.get(layer.input)

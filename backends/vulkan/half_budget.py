@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from ptekit.backends.vulkan.half_bounds import MASK, may_overflow, weight_rows
 from ptekit.backends.vulkan.ops.lowering import keep_in_float32
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_of
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.encodings.packed import channel_peaks, fits_half
 from ptekit.exir_ext.errors import UsageError, first_line
@@ -164,7 +164,7 @@ class _Trial:
         self._sum_losses = {
             layer.call: _EPSILON * packed.shape[1] ** 0.5 / 2
             for layer in filter(None, map(layer_of, calls))
-            if layer.kind is Kind.LINEAR
+            if layer.kind is LayerKind.LINEAR
             and (packed := packed_in(layer.weight, constants))
             and packed.bits == 4
         }

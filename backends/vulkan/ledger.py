@@ -10,13 +10,17 @@ from typing import Any
 
 from ptekit.backends.vulkan.ir import Call, State, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.kernels import KERNELS
-from ptekit.backends.vulkan.kernels.parameter import Kind
+from ptekit.backends.vulkan.kernels.parameter import ParameterKind
 
 
 def signature(call: Call) -> str:
     """A valid call's kernel, dtypes and layouts, and the classes of shape that its shaders tell apart."""
     kernel = KERNELS[call.name]
-    stored = (name for name, each in kernel.parameters.items() if each.is_operand or each.kind is Kind.WEIGHT)
+    stored = (
+        name
+        for name, each in kernel.parameters.items()
+        if each.is_operand or each.kind is ParameterKind.WEIGHT
+    )
     arguments = [f"{name}: {_form(call.args[name])}" for name in stored if call.args[name] is not None]
     tensors = [x for _, x in kernel.operands(call.args)] + call.tensor_results
     classes = [*kernel.variant(**call.args), *["rank above 4"] * any(x.rank > 4 for x in tensors)]

@@ -9,8 +9,8 @@ from torch.fx import Node
 from ptekit.backends.vulkan.ir import Graph, State, Weight
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.decoder import is_cache
 from ptekit.backends.vulkan.ops.encoded import Encoded
+from ptekit.backends.vulkan.ops.kv_cache import is_cache
 from ptekit.backends.vulkan.ops.lowering import NO_RULE, add_input, lower_node
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.masks import keep_masks_in_textures

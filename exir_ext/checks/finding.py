@@ -8,8 +8,8 @@ from torch.fx import Node
 from ptekit.exir_ext.checks.assertions import check_assertions
 from ptekit.exir_ext.checks.checklist import Checklist
 from ptekit.exir_ext.checks.indices import check_indices
+from ptekit.exir_ext.checks.int32 import check_assumption, mark_wide_integers
 from ptekit.exir_ext.checks.kinds import Check
-from ptekit.exir_ext.checks.narrowing import check_assumption, mark_wide_integers
 from ptekit.exir_ext.checks.positions import check_positions
 from ptekit.exir_ext.checks.sizes import check_sizes
 from ptekit.exir_ext.graph.editor import Editor

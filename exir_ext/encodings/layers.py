@@ -16,7 +16,7 @@ from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.graph.provenance import module_path
 
 
-class Kind(Enum):
+class LayerKind(Enum):
     LINEAR = "linear"
     CONVOLUTION = "convolution"
     TRANSPOSED_CONVOLUTION = "transposed convolution"
@@ -33,21 +33,21 @@ TRANSPOSED_CONVOLUTIONS = (
     aten.conv_transpose3d.input,
 )
 # Each with the names of its input and of its weight.
-_LAYERS: dict[Any, tuple[Kind, str, str]] = {
-    aten.linear.default: (Kind.LINEAR, "input", "weight"),
-    aten.mm.default: (Kind.LINEAR, "self", "mat2"),
-    aten.addmm.default: (Kind.LINEAR, "mat1", "mat2"),
-    aten.matmul.default: (Kind.LINEAR, "self", "other"),
-    aten.embedding.default: (Kind.TABLE, "indices", "weight"),
-    **dict.fromkeys(FORWARD_CONVOLUTIONS, (Kind.CONVOLUTION, "input", "weight")),
-    **dict.fromkeys(TRANSPOSED_CONVOLUTIONS, (Kind.TRANSPOSED_CONVOLUTION, "input", "weight")),
+_LAYERS: dict[Any, tuple[LayerKind, str, str]] = {
+    aten.linear.default: (LayerKind.LINEAR, "input", "weight"),
+    aten.mm.default: (LayerKind.LINEAR, "self", "mat2"),
+    aten.addmm.default: (LayerKind.LINEAR, "mat1", "mat2"),
+    aten.matmul.default: (LayerKind.LINEAR, "self", "other"),
+    aten.embedding.default: (LayerKind.TABLE, "indices", "weight"),
+    **dict.fromkeys(FORWARD_CONVOLUTIONS, (LayerKind.CONVOLUTION, "input", "weight")),
+    **dict.fromkeys(TRANSPOSED_CONVOLUTIONS, (LayerKind.TRANSPOSED_CONVOLUTION, "input", "weight")),
 }
 
 
 @dataclass(frozen=True)
 class Layer:
     call: Node
-    kind: Kind
+    kind: LayerKind
     input_name: str
     weight_name: str
 
@@ -62,11 +62,11 @@ class Layer:
     @property
     def is_transposed(self) -> bool:
         """Whether its weight has the outputs second."""
-        return self.kind is Kind.TRANSPOSED_CONVOLUTION or self.weight_name != "weight"
+        return self.kind is LayerKind.TRANSPOSED_CONVOLUTION or self.weight_name != "weight"
 
     @property
     def is_convolution(self) -> bool:
-        return self.kind in (Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION)
+        return self.kind in (LayerKind.CONVOLUTION, LayerKind.TRANSPOSED_CONVOLUTION)
 
     @property
     def groups(self) -> int:
@@ -78,10 +78,12 @@ def layer_of(node: Node) -> Layer | None:
     if aten_op(node) not in _LAYERS:
         return None
     kind, *names = _LAYERS[aten_op(node)]
-    layer = Layer(node, Kind.TRANSPOSED_CONVOLUTION if arguments(node).get("transposed") else kind, *names)
+    layer = Layer(
+        node, LayerKind.TRANSPOSED_CONVOLUTION if arguments(node).get("transposed") else kind, *names
+    )
     (weight,) = tensors_of(layer.weight)
     is_sized = all(isinstance(size, int) and size > 0 for size in weight.shape)
-    has_rank = weight.dim() == 2 or kind not in (Kind.LINEAR, Kind.TABLE)
+    has_rank = weight.dim() == 2 or kind not in (LayerKind.LINEAR, LayerKind.TABLE)
     return (
         layer
         if is_sized and has_rank and weight.is_floating_point() and layer.input is not layer.weight

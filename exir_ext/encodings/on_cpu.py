@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ptekit.exir_ext.encodings.layers import Kind, layer_reading
+from ptekit.exir_ext.encodings.layers import LayerKind, layer_reading
 from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight, packed_in, round_to_grid
 from ptekit.exir_ext.encodings.packed import Packed
 from ptekit.exir_ext.executorch_internals import quantized_operators
@@ -46,7 +46,7 @@ def _round(editor: Editor, node: Node) -> None:
 def _decode(editor: Editor, node: Node, packed: Packed, swapped: dict[int, torch.Tensor]) -> None:
     """The embedding kernels decode rows: those that an embedding asks for, or else all."""
     layer = layer_reading(node, *node.users) if is_small_weight(node) else None
-    is_table = layer and layer.kind is Kind.TABLE and not packed.is_transposed
+    is_table = layer and layer.kind is LayerKind.TABLE and not packed.is_transposed
     last, dtype = layer.call if layer and is_table else node, node.meta["val"].dtype
 
     def call(op: Any, *args: Any, **kwargs: Any) -> Node:

@@ -20,7 +20,7 @@ _SHIPPED = ("portable/functions.yaml", "portable/custom_ops.yaml", "quantized/qu
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CpuKernel:
     """A C++ function, as it is registered for one operator and key."""
 
     function: NativeFunction
@@ -61,10 +61,10 @@ class KernelLibrary:
     def __contains__(self, operator: object) -> bool:
         return operator in self._operators
 
-    def find(self, operator: str, key: ETKernelKey) -> Kernel | None:
+    def find(self, operator: str, key: ETKernelKey) -> CpuKernel | None:
         """The kernel that the runtime would choose for a call."""
         if operator not in self._operators:
             return None
         function, index = self._operators[operator]
         found = index.lookup(function.func.name, key)
-        return Kernel(function, *found) if found else None
+        return CpuKernel(function, *found) if found else None

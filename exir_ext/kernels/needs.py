@@ -11,7 +11,7 @@ from executorch.exir import schema
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.kernels.keys import ETKernelKey, ETKernelKeyOpArgMeta, dtype_name
-from ptekit.exir_ext.kernels.library import Kernel, KernelLibrary
+from ptekit.exir_ext.kernels.library import CpuKernel, KernelLibrary
 from ptekit.exir_ext.pte.checks import PlacedCheck, check_at, checks_in
 from ptekit.exir_ext.pte.files import PteFile, steps
 
@@ -45,7 +45,7 @@ class Needs:
     def of_programs(programs: Iterable[schema.Program]) -> Needs:
         return _needs_of([(plan, []) for program in programs for plan in program.execution_plan])
 
-    def served_by(self, library: KernelLibrary) -> dict[tuple[str, ETKernelKey], Kernel | None]:
+    def served_by(self, library: KernelLibrary) -> dict[tuple[str, ETKernelKey], CpuKernel | None]:
         """The kernel for each operator and key, apart from the operators that are built in."""
         return {
             (name, key): library.find(name, key)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torchgen.model import Argument, BaseType, ListType, OptionalType, Type
 
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.exir_ext.kernels.library import Kernel
+from ptekit.exir_ext.kernels.library import CpuKernel
 from ptekit.exir_ext.kernels.signature import qualified_name
 
 _TENSOR = "::executorch::aten::Tensor"
@@ -68,7 +68,7 @@ void {name}({context} context, Span<EValue*> stack) {{
 """
 
 
-def registration_source(kernels: Iterable[Kernel]) -> str:
+def registration_source(kernels: Iterable[CpuKernel]) -> str:
     """Every name in it was checked when its YAML was read: none comes from a program."""
     unique = {(qualified_name(kernel.function), kernel.key.to_native_string()): kernel for kernel in kernels}
     if not unique:
@@ -90,7 +90,7 @@ def registration_source(kernels: Iterable[Kernel]) -> str:
     )
 
 
-def _declaration(kernel: Kernel) -> str:
+def _declaration(kernel: CpuKernel) -> str:
     """The signature that ExecuTorch's own kernels have."""
     schema = kernel.function.func
     parameters = ", ".join(
@@ -103,7 +103,7 @@ def _declaration(kernel: Kernel) -> str:
     )
 
 
-def _caller(name: str, kernel: Kernel) -> str:
+def _caller(name: str, kernel: CpuKernel) -> str:
     schema = kernel.function.func
     if not all(result.is_write for result in schema.returns):
         raise PtekitError(f"{qualified_name(kernel.function)} must write to an `out` argument, or in place")

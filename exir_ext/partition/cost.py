@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from ptekit.exir_ext.decoder_operators import DEFINITIONS
-from ptekit.exir_ext.encodings.layers import Kind, layer_of
+from ptekit.exir_ext.encodings.layers import LayerKind, layer_of
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, is_getitem
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.graph.sizes import upper_bound
@@ -38,7 +38,7 @@ def multiplications(node: Node) -> int:
         return written * _elements(arguments(node)["mat1"].meta["val"].shape[-1:])
     if op is aten.scaled_dot_product_attention.default:
         return 2 * written * _elements(arguments(node)["key"].meta["val"].shape[-2:-1])
-    if not (layer := layer_of(node)) or layer.kind is Kind.TABLE:
+    if not (layer := layer_of(node)) or layer.kind is LayerKind.TABLE:
         return 0
     shape = layer.weight.meta["val"].shape
     return written * _elements(shape) // shape[layer.is_transposed]

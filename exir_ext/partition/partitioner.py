@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.backend import Backend
-from ptekit.exir_ext.checks.narrowing import mark_wide_integers
+from ptekit.exir_ext.checks.int32 import mark_wide_integers
 from ptekit.exir_ext.checks.sizes import unusual_requirements
 from ptekit.exir_ext.encodings.on_cpu import use_quantized_kernels
 from ptekit.exir_ext.graph import programs
@@ -20,7 +20,7 @@ from ptekit.exir_ext.graph.decompose import is_decomposable
 from ptekit.exir_ext.graph.operators import aten_op, may_return_view
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.lists import pin_listed
-from ptekit.exir_ext.partition.plan import Judge
+from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.partition.report import Report
 from ptekit.exir_ext.partition.sizes import touches_sizes
 from ptekit.exir_ext.preprocessor import TAG_PREFIX
@@ -56,7 +56,7 @@ class SharedPartitioner(Partitioner):
         self.report = Report()
         # Warnings for the next report. They are found before decomposing, if the flow allows.
         self._unchecked: list[str] | None = None
-        self._judge = Judge(self.backend, self.options)
+        self._judge = ConfiguredBackend(self.backend, self.options)
 
     @staticmethod
     def of(backend: Backend, options: Options) -> "SharedPartitioner":
@@ -149,7 +149,7 @@ class SharedPartitioner(Partitioner):
         self.report.add_cpu_operators("forward", (step for step in plan.steps if isinstance(step, Node)))
         refuse_remaining_faults(exported_program, {node for nodes in plan.partitions for node in nodes})
         # The next program must not find what was remembered of this one.
-        self._judge = Judge(self.backend, self.options)
+        self._judge = ConfiguredBackend(self.backend, self.options)
         return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
 
     def _find_unchecked(self, program: ExportedProgram) -> list[str]:

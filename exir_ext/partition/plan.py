@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ptekit.exir_ext.backend import Backend
 from ptekit.exir_ext.checks.anchors import anchor
-from ptekit.exir_ext.checks.narrowing import needs_64_bits
+from ptekit.exir_ext.checks.int32 import needs_64_bits
 from ptekit.exir_ext.device import Device, Transfer, target_device
 from ptekit.exir_ext.encodings.operators import is_small_weight
 from ptekit.exir_ext.errors import PtekitError, first_line
@@ -20,9 +20,9 @@ from ptekit.exir_ext.forms import FORMS
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.decompose import definition, inline
 from ptekit.exir_ext.graph.editor import Editor
+from ptekit.exir_ext.graph.fallbacks import fallback_decomposition, pieces
 from ptekit.exir_ext.graph.likeness import likeness_of
 from ptekit.exir_ext.graph.operators import aten_op, first_input, is_getitem
-from ptekit.exir_ext.graph.other_forms import other_form, pieces
 from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.cost import not_worth_crossing
@@ -41,7 +41,7 @@ _SIZE_CROSSES = Verdict(
 
 
 @dataclass(frozen=True)
-class Plan:
+class PartitionPlan:
     verdicts: dict[Node, Verdict]
     steps: list[Step]
     # The mutated buffers that go into a partition, each with its next value.
@@ -73,7 +73,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Judge:
+class ConfiguredBackend:
     """A backend with its options. Use one for one export, since it may remember its verdicts."""
 
     backend: Backend
@@ -147,18 +147,22 @@ class Judge:
             verdicts, _ = self._decompose_refused(program)
         return verdicts
 
-    def plan(self, program: ExportedProgram, verdicts: dict[Node, Verdict], *, may_edit: bool) -> Plan:
+    def plan(
+        self, program: ExportedProgram, verdicts: dict[Node, Verdict], *, may_edit: bool
+    ) -> PartitionPlan:
         plan = plan_partitions(program.graph, verdicts)
         if not self.backend.passes_sizes:
             if may_edit:
-                plan = Plan(plan.verdicts, recompute_sizes(program.graph, plan.steps, plan.verdicts))
+                plan = PartitionPlan(plan.verdicts, recompute_sizes(program.graph, plan.steps, plan.verdicts))
             while crossing := sizes_at_boundaries(plan.partitions):
                 plan = plan_partitions(program.graph, plan.verdicts | dict.fromkeys(crossing, _SIZE_CROSSES))
         while stranded := self._at_closed_boundaries(program, plan):
             plan = plan_partitions(program.graph, plan.verdicts | stranded)
         if may_edit and self.backend.crossing_cost and not self.options.keep_small_partitions:
             held = frozenset({*self.constants_held(program), *programs.mutated_weights(program)})
-            crossings = [(nodes, Plan({}, [], held=held).boundary(nodes)) for nodes in plan.partitions]
+            crossings = [
+                (nodes, PartitionPlan({}, [], held=held).boundary(nodes)) for nodes in plan.partitions
+            ]
             if islands := not_worth_crossing(crossings, self.backend.crossing_cost):
                 plan = plan_partitions(
                     program.graph,
@@ -168,9 +172,9 @@ class Judge:
             program, plan.partitions, self.backend, self.options, is_standard_flow=not may_edit
         )
         held = frozenset({*state, *self.constants_held(program)})
-        return Plan(plan.verdicts, plan.steps, state, held, transfers if self.device.is_host else ())
+        return PartitionPlan(plan.verdicts, plan.steps, state, held, transfers if self.device.is_host else ())
 
-    def _at_closed_boundaries(self, program: ExportedProgram, plan: Plan) -> dict[Node, Verdict]:
+    def _at_closed_boundaries(self, program: ExportedProgram, plan: PartitionPlan) -> dict[Node, Verdict]:
         """Refuses the calls that would take a tensor across a boundary which it cannot cross."""
         if not (reason_for := self.backend.reason_not_to_cross):
             return {}
@@ -213,7 +217,7 @@ class Judge:
         if not (self.backend.takes_other_forms and self.may_take(node)) or needs_64_bits(node):
             return None
         unused, likeness = self._unused_forms, likeness_of(node, editor.constants)
-        traced = unused.pop(likeness) if likeness in unused else other_form(node)
+        traced = unused.pop(likeness) if likeness in unused else fallback_decomposition(node)
         if traced and self._takes_whole(traced, node, editor):
             return traced
         if likeness:
@@ -231,7 +235,7 @@ class Judge:
         return all(self.verdict(piece, constants).accepted for piece in varying)
 
 
-def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> Plan:
+def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> PartitionPlan:
     # A small weight is decoded where it is read, or it would cross a boundary as floats on every call.
     pairs = {node: next(iter(node.users)) for node in verdicts if is_small_weight(node)}
     verdicts = verdicts | {
@@ -249,7 +253,7 @@ def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> Plan:
             steps += step
         else:
             steps.append(step)
-    return Plan(verdicts, steps)
+    return PartitionPlan(verdicts, steps)
 
 
 def _calls(graph: Graph) -> list[Node]:

@@ -36,7 +36,7 @@ from ptekit.exir_ext.partition.findings import (
     Partition,
     StoredWeight,
 )
-from ptekit.exir_ext.partition.plan import Plan
+from ptekit.exir_ext.partition.plan import PartitionPlan
 from ptekit.exir_ext.partition.report_text import report_text
 from ptekit.exir_ext.transforms.constant_folding import WIDENED
 from ptekit.exir_ext.wording import counted
@@ -48,7 +48,7 @@ _WIDENED = "it reads integers in a form that cannot be kept, so they are stored 
 
 
 class Report(Findings):
-    def add_plan(self, method: str, backend: str, plan: Plan) -> None:
+    def add_plan(self, method: str, backend: str, plan: PartitionPlan) -> None:
         """Lists the partitions. Refusals stay on their nodes, since a later backend may still take them."""
         for node, verdict in plan.verdicts.items():
             if not verdict.accepted:

@@ -14,7 +14,7 @@ from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import unwrap_edge_operator
 from ptekit.exir_ext.graph.decompose import WHY_WHOLE, inline
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.other_forms import other_form, pieces
+from ptekit.exir_ext.graph.fallbacks import fallback_decomposition, pieces
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
 from ptekit.exir_ext.graph.provenance import describe, marked
 from ptekit.exir_ext.kernels import KernelLibrary
@@ -69,7 +69,7 @@ def replace_calls_without_kernels(program: ExportedProgram, library: Callable[[]
         return True
 
     def form_for(node: Node, depth: int) -> GraphModule | None:
-        traced = other_form(node) if depth else None
+        traced = fallback_decomposition(node) if depth else None
         return (
             traced
             if traced and all(has_kernel(each) or form_for(each, depth - 1) for each in pieces(traced))

@@ -14,7 +14,7 @@ from typing import Any, Self
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.forking import ProcessLock
-from ptekit.exir_ext.running import FOLDER, Outcome, Request, Runtime
+from ptekit.exir_ext.running import FOLDER, Outcome, Runtime, RuntimeRequest
 from ptekit.exir_ext.scratch import ScratchFolder
 
 # A method's name, and its inputs.
@@ -74,11 +74,11 @@ class RuntimeProcess:
 
     def run(self, program: Path, calls: Sequence[Call], data: Path | None = None) -> list[list[Any]]:
         """The outputs of each call, in order, on one loaded program. `data` is its `.ptd`."""
-        return [each.outputs for each in self.ask(Request(program, data, calls))]
+        return [each.outputs for each in self.ask(RuntimeRequest(program, data, calls))]
 
     def keep(self, program: Path, data: Path | None = None) -> Callable[[str, Sequence[Any]], list[Any]]:
         """Loads a program for calls that depend on one another's results. Any other request ends that."""
-        request = _with_absolute_paths(Request(program, data, stays=True))
+        request = _with_absolute_paths(RuntimeRequest(program, data, stays=True))
         with self._lock:
             self.ask(replace(request, reloads=True))
             worker = self._worker
@@ -93,10 +93,10 @@ class RuntimeProcess:
 
     def time(self, program: Path, call: Call, repeats: int = 3) -> tuple[list[Any], float]:
         """A call's outputs, and its least seconds once a first call has compiled the shaders."""
-        first, *rest = self.ask(Request(program, calls=[call] * (1 + repeats)))
+        first, *rest = self.ask(RuntimeRequest(program, calls=[call] * (1 + repeats)))
         return first.outputs, min(each.seconds for each in rest)
 
-    def ask(self, request: Request) -> list[Outcome]:
+    def ask(self, request: RuntimeRequest) -> list[Outcome]:
         with self._lock:
             if self._worker is None:
                 self._worker = _Worker(self._runtimes, self._descriptors, self._search_path)
@@ -115,7 +115,7 @@ class RuntimeProcess:
             worker.disown()
 
 
-def _with_absolute_paths(request: Request) -> Request:
+def _with_absolute_paths(request: RuntimeRequest) -> RuntimeRequest:
     """Links stay as they are, since one to a file with no name cannot be resolved."""
     return replace(
         request,
@@ -158,7 +158,7 @@ class _Worker:
         # Sent ahead of the first request. An estimate's module could be slow for the child to import.
         self._unsent: list[object] = [[replace(runtime, seconds_for=None) for runtime in runtimes]]
 
-    def ask(self, request: Request) -> list[Outcome]:
+    def ask(self, request: RuntimeRequest) -> list[Outcome]:
         self._log.write_bytes(b"")
         try:
             reply = self._exchange(request)
@@ -182,7 +182,7 @@ class _Worker:
         # Popen learns that the process is not its own, and so does not warn that it still runs.
         self._process.poll()
 
-    def _exchange(self, request: Request) -> list[Outcome] | str:
+    def _exchange(self, request: RuntimeRequest) -> list[Outcome] | str:
         """The outcome of each call, or what went wrong."""
         with open(self._requests.fileno(), "wb", closefd=False) as requests:
             for message in (*self._unsent, request):

@@ -17,7 +17,7 @@ from typing import Any
 from ptekit.exir_ext.deferring import defer_exir
 from ptekit.exir_ext.errors import first_line
 from ptekit.exir_ext.program.dlpack import AsBfloat16
-from ptekit.exir_ext.running import Outcome, Request, Runtime
+from ptekit.exir_ext.running import Outcome, Runtime, RuntimeRequest
 
 # The `memory_id` of a method's activations. ExecuTorch puts state that methods share in another.
 _ACTIVATIONS = 1
@@ -44,7 +44,7 @@ def main() -> None:
     loaded: dict[Path, _Program] = {}
     while requests.peek(1):
         try:
-            request: Request = pickle.load(requests)
+            request: RuntimeRequest = pickle.load(requests)
             # Before the next is loaded, or they would share what a runtime keeps by name.
             for path in list(loaded):
                 if not (
@@ -67,7 +67,7 @@ class _Program:
     An app's `Module` gives each its own. So where state lies in that memory, the file is loaded for each.
     """
 
-    def __init__(self, core: Any, request: Request) -> None:
+    def __init__(self, core: Any, request: RuntimeRequest) -> None:
         self._path = request.program
         self._load = partial(
             core.load_program, request.program, data_path=request.data, enable_etdump=request.traces
@@ -93,7 +93,10 @@ class _Program:
 
 
 def _serve(
-    request: Request, runtimes: list[Runtime], loaded: dict[Path, _Program], send: Callable[[int], None]
+    request: RuntimeRequest,
+    runtimes: list[Runtime],
+    loaded: dict[Path, _Program],
+    send: Callable[[int], None],
 ) -> list[Outcome]:
     program = loaded.get(request.program)
     core = None if program else _prepared_core(runtimes, request.program)

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_structure
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.provenance import descent_from
 from ptekit.exir_ext.graph.state import STATE_NAME, state_names
-from ptekit.exir_ext.partition.plan import Judge, Plan
+from ptekit.exir_ext.partition.plan import ConfiguredBackend, PartitionPlan
 from ptekit.exir_ext.partition.report import Report
 from ptekit.exir_ext.preprocessor import Compiled
 from ptekit.exir_ext.torch_internals import with_graph
@@ -34,7 +34,7 @@ HELD_STATE = "ptekit_held_state"
 
 
 def splice_delegates(
-    program: ExportedProgram, plan: Plan, judge: Judge, report: Report, method: str
+    program: ExportedProgram, plan: PartitionPlan, judge: ConfiguredBackend, report: Report, method: str
 ) -> ExportedProgram:
     """A new program, with a delegate call for each partition. `program` is used up."""
     boundaries = iter([plan.boundary(partition) for partition in plan.partitions])
@@ -136,7 +136,7 @@ def _extract(
 
 
 def _compile(
-    partition: ExportedProgram, judge: Judge, results: list[Node], report: Report, method: str
+    partition: ExportedProgram, judge: ConfiguredBackend, results: list[Node], report: Report, method: str
 ) -> LoweredBackendModule:
     state = state_names(partition) if judge.backend.holds_state and judge.backend.shares_state else []
     compiled = judge.backend.details.build(partition, judge.options)

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.encodings.layers import Kind, Layer
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.evaluation import evaluate
@@ -61,7 +61,7 @@ def observe(
 ) -> Observations:
     readers: dict[Node, list[Layer]] = {}
     for layer in layers:
-        if layer.kind in (Kind.LINEAR, Kind.CONVOLUTION):
+        if layer.kind in (LayerKind.LINEAR, LayerKind.CONVOLUTION):
             readers.setdefault(_watched_for(layer), []).append(layer)
     found = Observations()
 
@@ -74,7 +74,7 @@ def observe(
             before = found.ranges.get(layer.call, (0.0, 0.0))
             found.ranges[layer.call] = min(before[0], low), max(before[1], high)
             # Linear layers that read one tensor share their moments.
-            key = Kind.LINEAR if layer.kind is Kind.LINEAR else layer
+            key = LayerKind.LINEAR if layer.kind is LayerKind.LINEAR else layer
             if key not in counted and layer.groups == 1:
                 counted[key] = _with_more(
                     found.moments.get(layer.call), _vectors(layer, x.float()), for_feedback
@@ -104,7 +104,7 @@ def watch_each(program: ExportedProgram, samples: Sequence[Sample], watch: Any) 
 def _watched_for(layer: Layer) -> Node:
     """A decoder's head is given only the last row, but another call might give it any of the others."""
     x = layer.input
-    if layer.kind is Kind.LINEAR and aten_op(x) is aten.slice.Tensor and not programs.is_static(x):
+    if layer.kind is LayerKind.LINEAR and aten_op(x) is aten.slice.Tensor and not programs.is_static(x):
         rank = x.meta["val"].dim()
         return first_input(x) if arguments(x)["dim"] % rank < rank - 1 else x
     return x
@@ -117,7 +117,7 @@ def _with_more(earlier: InputMoments | None, vectors: torch.Tensor, for_feedback
 
 
 def _vectors(layer: Layer, x: torch.Tensor) -> torch.Tensor:
-    if layer.kind is Kind.LINEAR:
+    if layer.kind is LayerKind.LINEAR:
         return x.reshape(-1, x.shape[-1])
     args, window = arguments(layer.call), layer.weight.meta["val"].shape[2:]
 

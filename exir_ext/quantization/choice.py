@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ptekit.exir_ext.encodings.layers import Kind, Layer
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind
 from ptekit.exir_ext.encodings.packed import BITS, padded_width, survives_in_half
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.quantization.recipe import Recipe
@@ -64,7 +64,7 @@ def choose(weights: Sequence[Sequence[Use]], recipe: Recipe, encodings: Encoding
 
 
 def _is_only_looked_up(uses: Sequence[Use]) -> bool:
-    return all(use.layer.kind is Kind.TABLE for use in uses)
+    return all(use.layer.kind is LayerKind.TABLE for use in uses)
 
 
 def _first_that_suits(

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_of, layer_reading, weight_name
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of, layer_reading, weight_name
 from ptekit.exir_ext.encodings.operators import add_small_weight, packed_in, round_to_grid
 from ptekit.exir_ext.encodings.packed import BITS, Packed
 from ptekit.exir_ext.errors import PtekitError, UsageError
@@ -72,7 +72,7 @@ def compress(
             digest.update(part.numpy().data)
         for use in found:
             _substitute(use, packed)
-            if recipe.activations == "int8" and use.layer.kind is Kind.CONVOLUTION:
+            if recipe.activations == "int8" and use.layer.kind is LayerKind.CONVOLUTION:
                 digest.update(repr(_round_input(use, seen)).encode())
     for editor in editors.values():
         editor.commit()
@@ -114,7 +114,7 @@ def _packed(uses: Sequence[Use], choice: Choice, seen: Observations) -> Packed |
         return Packed.of_halves(rows) if bits == 16 else None
     found = [seen.moments.pop(use.layer.call, None) for use in uses]
     # A table's rows are read as they are, so no weight of it may make up for another.
-    is_read_whole = any(use.layer.kind is Kind.TABLE for use in uses)
+    is_read_whole = any(use.layer.kind is LayerKind.TABLE for use in uses)
     products = [each.squares if is_read_whole else each.products for each in found if each]
     moments = InputMoments(sum(products[1:], products[0])) if products else None
     values, scales = quantize(rows, bits, choice.group, moments)

@@ -11,7 +11,7 @@ import torch
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.running import Request
+from ptekit.exir_ext.running import RuntimeRequest
 from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.timing import is_settled, ratio
 from ptekit.frontend.inspection.findings import Method
@@ -50,7 +50,9 @@ def measure(program: Program, plan: Plan) -> tuple[Profile, bytes | None]:
     with ScratchFolder() as scratch:
         dump = scratch / "etdump"
         files = program.snapshot
-        request = Request(files.program, files.data, calls, traces=True, etdump=dump, returns_outputs=False)
+        request = RuntimeRequest(
+            files.program, files.data, calls, traces=True, etdump=dump, returns_outputs=False
+        )
         first, *rest = process.ask(request)
         profile = profile.with_trace(read_trace(dump, method), program.runs_on)
         times = [each.seconds for each in rest]
@@ -85,7 +87,7 @@ def compare(paths: Sequence[Path], plan: Plan) -> Comparison:
         if len(processes) < len(programs):
             return Comparison(profiles, differences, programs[0].runs_on)
         requests = [
-            Request(
+            RuntimeRequest(
                 each.snapshot.program,
                 each.snapshot.data,
                 [(method.name, leaves)],

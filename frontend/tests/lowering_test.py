@@ -9,7 +9,7 @@ from torch import nn
 import ptekit
 from ptekit.backends import cuda, vulkan
 from ptekit.backends.vulkan import VulkanPartitioner
-from ptekit.exir_ext.graph.other_forms import other_form
+from ptekit.exir_ext.graph.fallbacks import fallback_decomposition
 from ptekit.exir_ext.options import parse_for_each
 from ptekit.exir_ext.partition import plan
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
@@ -163,7 +163,7 @@ def test_each_backend_takes_the_targets_that_it_knows():
 
 def test_a_form_that_is_of_no_use_is_traced_once_for_calls_that_are_alike(monkeypatch):
     traced = []
-    monkeypatch.setattr(plan, "other_form", lambda node: traced.append(node) or other_form(node))
+    monkeypatch.setattr(plan, "other_form", lambda node: traced.append(node) or fallback_decomposition(node))
     model = Function(lambda x: x.atan().sin().atan().sin().atan()[:2].atan())
     report = ptekit.lower(model, (torch.randn(4, 8),), options={"keep_small_partitions": True}).report
     assert (len(traced), len(report.cpu_operators)) == (2, 4)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.program.runtime import RuntimeFailure, RuntimeProcess
-from ptekit.exir_ext.running import Request
+from ptekit.exir_ext.running import RuntimeRequest
 from ptekit.exir_ext.timing import is_settled, ratio
 from ptekit.exir_ext.tuning import BY_RULE
 from ptekit.frontend.samples import read_samples
@@ -54,7 +54,7 @@ def race(entry: Entry, folder: Path, process: RuntimeProcess, deadline: float) -
         keeps = not is_checked or candidate != entry.candidate(next(iter(entry.programs)), folder)
         calls = [(candidate.method, inputs)]
         return process.ask(
-            Request(
+            RuntimeRequest(
                 candidate.program,
                 candidate.data,
                 calls,

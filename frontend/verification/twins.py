@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.options import Options
-from ptekit.exir_ext.partition.plan import Judge
+from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.program.trial_shapes import Shapes
 from ptekit.exir_ext.quantization.calibration import samples_by_method
 from ptekit.exir_ext.quantization.recipe import Recipe
@@ -66,7 +66,7 @@ def quantized_twins(
     )
     lacks_ranges = not samples and settings.pop("activations", None) == "int8"
     recipe, _ = Recipe.take_from(settings.pop("scheme", None), settings)
-    judge = Judge(backend, backend.options(**vars(Options.parse(record.lists))))
+    judge = ConfiguredBackend(backend, backend.options(**vars(Options.parse(record.lists))))
     compression = quantized(methods, judge, recipe, samples)
     if not (is_the_files := bool(compression and compression.digest == record.digest)):
         cause = (

@@ -69,12 +69,12 @@ def by_to_backend(backend, program, **options):
     return to_edge(program).to_backend(partitioner(backend, **options)).to_executorch(executorch_config())
 
 
-DOORS = (by_lower, by_transform_and_lower, by_to_backend)
-through_each_door = pytest.mark.parametrize("door", DOORS)
+FLOWS = (by_lower, by_transform_and_lower, by_to_backend)
+through_each_flow = pytest.mark.parametrize("flow", FLOWS)
 
 
 def digests(backend):
-    return [hashlib.sha256(door(backend, probe()).buffer).hexdigest() for door in DOORS]
+    return [hashlib.sha256(flow(backend, probe()).buffer).hexdigest() for flow in FLOWS]
 
 
 def test_bytes_are_the_same_in_another_process_and_directory(backend, tmp_path):
@@ -84,9 +84,9 @@ def test_bytes_are_the_same_in_another_process_and_directory(backend, tmp_path):
     assert other.stdout.splitlines()[-1:] == [str(digests(backend))], other.stderr
 
 
-@through_each_door
-def test_the_program_calls_the_delegate_and_gives_eagers_answers(backend, door):
-    program = door(backend, probe())
+@through_each_flow
+def test_the_program_calls_the_delegate_and_gives_eagers_answers(backend, flow):
+    program = flow(backend, probe())
     delegates = parse_pte(program.buffer).program.execution_plan[0].delegates
     assert {delegate.id for delegate in delegates} == {backend.delegate_id}
     if backend.run_payload:
@@ -103,11 +103,11 @@ def runtime_of(name):
     return RealRuntime(load_backend(name).find_runtime)
 
 
-@through_each_door
-def test_the_callers_program_is_untouched(backend, door):
+@through_each_flow
+def test_the_callers_program_is_untouched(backend, flow):
     program = probe()
     text, weights = str(program), copy.deepcopy(dict(program.state_dict))
-    door(backend, program)
+    flow(backend, program)
     assert str(program) == text
     torch.testing.assert_close(dict(program.state_dict), weights, rtol=0, atol=0)
 
@@ -154,11 +154,11 @@ def device_index(backend):
         return 0
 
 
-@through_each_door
-def test_delegates_tensors_carry_the_target_device(backend, door):
+@through_each_flow
+def test_delegates_tensors_carry_the_target_device(backend, flow):
     has_device = "target_device" in {option.name for option in fields(backend.options)}
     index = device_index(backend) if has_device else 0
-    buffer = door(backend, probe(), **({"target_device": f" CUDA : {index} "} if has_device else {})).buffer
+    buffer = flow(backend, probe(), **({"target_device": f" CUDA : {index} "} if has_device else {})).buffer
     plan = parse_pte(buffer).program.execution_plan[0]
 
     def devices(indices):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import ptekit
-from ptekit.tests.support.doors import by_transform_and_lower
+from ptekit.tests.support.flows import by_transform_and_lower
 from ptekit.tests.support.program_extras import WIDEST, Extras, add_attributes
 
 # Every tensor is 3x4, apart from `rows`, which is n x 4. None of these overflows int32.

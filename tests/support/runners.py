@@ -8,8 +8,8 @@ import pytest
 from ptekit.backends import demo, vulkan
 from ptekit.exir_ext.program.simulator import SimulatedMethod
 from ptekit.tests.support import ledger
-from ptekit.tests.support.judges import assert_all_agree
 from ptekit.tests.support.real_runtime import RealRuntime
+from ptekit.tests.support.vulkan_drivers import assert_all_agree
 
 
 def simulate(buffer, calls, method="forward"):

@@ -100,8 +100,8 @@ def by_transform_and_lower(methods):
     return to_edge_transform_and_lower(methods, partitioner=[CudaPartitioner([])]).to_executorch()
 
 
-@pytest.mark.parametrize("door", [by_lower, by_transform_and_lower])
-def test_methods_share_state_exactly_where_pytorch_does(door):
+@pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower])
+def test_methods_share_state_exactly_where_pytorch_does(flow):
     first, second = counter(), counter()
     models = {
         "a": first,
@@ -109,7 +109,7 @@ def test_methods_share_state_exactly_where_pytorch_does(door):
         "b": second,
         "peek": Function(lambda m, x: m.count * x, count=first.count),
     }
-    program = door({name: export(model, A) for name, model in models.items()})
+    program = flow({name: export(model, A) for name, model in models.items()})
     order = ["a", "b", "also_a", "peek", "b", "a"]
     outputs = cuda_simulator.methods(program, [(name, [A]) for name in order])
     assert_close(outputs, [models[name](A).clone() for name in order])

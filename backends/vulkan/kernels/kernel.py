@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from ptekit.backends.vulkan.ir import Call, Layout, Operand, Shaped, SymInt, Tensor, Weight
-from ptekit.backends.vulkan.kernels.parameter import Kind, Parameter
+from ptekit.backends.vulkan.kernels.parameter import Parameter, ParameterKind
 from ptekit.backends.vulkan.target import Feature, Needs, Target, to_store
 from ptekit.exir_ext.graph.operators import call_in_order
 from ptekit.exir_ext.verdict import Refusal, require
@@ -115,7 +115,9 @@ class Kernel:
     def call(
         self, args: Arguments, results: Sequence[Tensor | SymInt], debug_handles: tuple[int, ...] = ()
     ) -> Call:
-        in_place = tuple(name for name, parameter in self.parameters.items() if parameter.kind is Kind.STATE)
+        in_place = tuple(
+            name for name, parameter in self.parameters.items() if parameter.kind is ParameterKind.STATE
+        )
         return Call(self.name, dict(args), list(results), debug_handles, in_place)
 
     def admits(self, args: Arguments) -> bool:

@@ -11,7 +11,7 @@ from ptekit.backends.vulkan.ir import Joined, Layout, Operand, State, SymInt, Te
 from ptekit.exir_ext.graph.sizes import Dynamic
 
 
-class Kind(Enum):
+class ParameterKind(Enum):
     """A description, and the types that fit it."""
 
     # The layout pass uploads a weight that stands where a tensor must.
@@ -32,7 +32,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Parameter:
-    kind: Kind
+    kind: ParameterKind
     is_list: bool = False
     is_optional: bool = False
     # None is the dtype that the kernel computes in.
@@ -47,12 +47,12 @@ class Parameter:
     @property
     def is_operand(self) -> bool:
         """Whether a shader finds it in GPU memory, in a layout that ptekit chooses."""
-        return self.kind in (Kind.TENSOR, Kind.STATE)
+        return self.kind in (ParameterKind.TENSOR, ParameterKind.STATE)
 
     @property
     def is_data(self) -> bool:
         """Whether it has the dtype that the kernel computes in."""
-        return self.dtype is None and (self.is_operand or self.kind is Kind.WEIGHT)
+        return self.dtype is None and (self.is_operand or self.kind is ParameterKind.WEIGHT)
 
     def admits(self, arg: Any) -> bool:
         if arg is None and self.is_optional:
@@ -79,19 +79,19 @@ def list_of(parameter: Parameter) -> Parameter:
     return replace(parameter, is_list=True)
 
 
-TENSOR = Parameter(Kind.TENSOR)
-INDICES = Parameter(Kind.TENSOR, dtype=torch.int32)
-MASK = Parameter(Kind.TENSOR, dtype=torch.bool)
+TENSOR = Parameter(ParameterKind.TENSOR)
+INDICES = Parameter(ParameterKind.TENSOR, dtype=torch.int32)
+MASK = Parameter(ParameterKind.TENSOR, dtype=torch.bool)
 # The kernel writes to it.
-STATE = Parameter(Kind.STATE)
-MEASURED = Parameter(Kind.MEASURED)
-WEIGHT = Parameter(Kind.WEIGHT)
-WEIGHT_OR_HALF = Parameter(Kind.WEIGHT, may_be_half=True)
-INT = Parameter(Kind.INT)
+STATE = Parameter(ParameterKind.STATE)
+MEASURED = Parameter(ParameterKind.MEASURED)
+WEIGHT = Parameter(ParameterKind.WEIGHT)
+WEIGHT_OR_HALF = Parameter(ParameterKind.WEIGHT, may_be_half=True)
+INT = Parameter(ParameterKind.INT)
 INTS = list_of(INT)
-NUMBER = Parameter(Kind.NUMBER)
-BOOL = Parameter(Kind.BOOL)
-SIZE = Parameter(Kind.SIZE)
+NUMBER = Parameter(ParameterKind.NUMBER)
+BOOL = Parameter(ParameterKind.BOOL)
+SIZE = Parameter(ParameterKind.SIZE)
 SIZES = list_of(SIZE)
-TEXT = Parameter(Kind.TEXT)
-NULL = Parameter(Kind.NULL)
+TEXT = Parameter(ParameterKind.TEXT)
+NULL = Parameter(ParameterKind.NULL)

@@ -5,7 +5,7 @@ import torch
 from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.movement import EMBEDDING
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.decoding import look_up
+from ptekit.backends.vulkan.ops.dequantize import look_up
 from ptekit.backends.vulkan.ops.encoded import Encoded
 from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.movement import view

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Weight
 from ptekit.backends.vulkan.target import Target
-from ptekit.exir_ext.encodings.layers import Kind, Layer, layer_reading
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_reading
 from ptekit.exir_ext.encodings.packed import bits_of, decode, integers_in
 from ptekit.exir_ext.graph.operators import arguments, first_input
 from ptekit.exir_ext.graph.programs import is_static
@@ -21,11 +21,11 @@ from ptekit.exir_ext.graph.sizes import upper_bound
 
 def encodings_for(layer: Layer) -> tuple[str, ...]:
     """Those that a kernel of the runtime takes."""
-    if layer.kind in (Kind.LINEAR, Kind.TABLE):
+    if layer.kind in (LayerKind.LINEAR, LayerKind.TABLE):
         return "int4", "int8", "fp16"
     is_depthwise = layer.groups > 1 and layer.weight.meta["val"].shape[1] == 1
     has_kernel = (
-        layer.kind is Kind.CONVOLUTION
+        layer.kind is LayerKind.CONVOLUTION
         and is_static(layer.call)
         and not is_depthwise
         and layer.weight.meta["val"].dim() < 5
@@ -53,8 +53,8 @@ class Encoded:
         *parts, shape, is_transposed, _ = arguments(node).values()
         readers = (layer_reading(use, reader) for use in first_input(node).users for reader in use.users)
         layers = list(filter(None, readers))
-        is_tied = {Kind.TABLE, Kind.LINEAR} <= {layer.kind for layer in layers}
-        products = (layer.call.meta["val"].numel() for layer in layers if layer.kind is Kind.LINEAR)
+        is_tied = {LayerKind.TABLE, LayerKind.LINEAR} <= {layer.kind for layer in layers}
+        products = (layer.call.meta["val"].numel() for layer in layers if layer.kind is LayerKind.LINEAR)
         largest = max((upper_bound(count) or 0 for count in products), default=0)
         values, scales, zeros = (part and constant(part) for part in parts)
         return cls(values, scales, zeros, tuple(shape), is_transposed, is_tied, largest)

@@ -12,7 +12,7 @@ from ptekit.backends.vulkan.ir import Graph, State, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.ir.graph import drop_unused_calls
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.decoding import decoded
+from ptekit.backends.vulkan.ops.dequantize import decoded
 from ptekit.backends.vulkan.ops.encoded import Encoded
 from ptekit.backends.vulkan.ops.exact import EXACT_STEPS
 from ptekit.backends.vulkan.ops.movement import view

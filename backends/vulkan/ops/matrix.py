@@ -5,7 +5,7 @@ from ptekit.backends.vulkan.kernels.matrix import LINEAR, linear_takes
 from ptekit.backends.vulkan.kernels.movement import CAT, VIEW
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.decoding import decoded
+from ptekit.backends.vulkan.ops.dequantize import decoded
 from ptekit.backends.vulkan.ops.encoded import Encoded, Piece
 from ptekit.backends.vulkan.ops.movement import take, transpose, view
 from ptekit.backends.vulkan.ops.quantized import has_linear_kernel, times_integers

@@ -10,7 +10,7 @@ from torch.fx import Node
 from ptekit.backends.vulkan.ir import Operand, State, Weight
 from ptekit.backends.vulkan.kernels.movement import COPY
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.decoder import is_cache
+from ptekit.backends.vulkan.ops.kv_cache import is_cache
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.exir_ext.decoder_operators import DEFINITIONS

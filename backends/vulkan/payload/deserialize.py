@@ -11,7 +11,7 @@ from ptekit.backends.vulkan.ir import Call, Graph, Layout, State, SymInt, Tensor
 from ptekit.backends.vulkan.ir.values import ForeignTensor
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.movement import PREPACK
-from ptekit.backends.vulkan.kernels.parameter import Kind
+from ptekit.backends.vulkan.kernels.parameter import ParameterKind
 from ptekit.backends.vulkan.payload import wire
 from ptekit.backends.vulkan.payload.wire import (
     BytesField,
@@ -124,7 +124,9 @@ def _state_ids(calls: list[tuple[str, list[int]]]) -> set[int]:
     for name, ids in calls:
         (uploaded if name == PREPACK else written).update(ids[-1:])
         parameters = KERNELS[name].parameters.values() if name in KERNELS else ()
-        changed.update(index for index, each in zip(ids, parameters, strict=False) if each.kind is Kind.STATE)
+        changed.update(
+            index for index, each in zip(ids, parameters, strict=False) if each.kind is ParameterKind.STATE
+        )
     return uploaded & written | changed
 
 

@@ -9,7 +9,7 @@ from torchao import quantization as ao
 import ptekit
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
-from ptekit.tests.support.doors import by_lower, by_transform_and_lower
+from ptekit.tests.support.flows import by_lower, by_transform_and_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import cpu_kernels
 from ptekit.tests.support.quantized import TiedDecoder, by_pt2e, by_torchao, small_cnn, token_ids
@@ -62,12 +62,12 @@ def test_torchao_int8_products_as_each_processor_traces_them(has_vnni, run, monk
 
 @on_each_runner
 @pytest.mark.parametrize("name", ["int4", "asymmetric int4", "int8 in groups"])
-@pytest.mark.parametrize("door", [by_lower, by_transform_and_lower])
+@pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower])
 @pytest.mark.parametrize("on_cpu", ["", "table,mix"])
-def test_torchao_decoder(on_cpu, door, name, run):
+def test_torchao_decoder(on_cpu, flow, name, run):
     model = by_torchao(TiedDecoder(), CONFIGS[name][0], (nn.Linear, nn.Embedding))
     calls = [(token_ids(50, 2, length),) for length in (3, 6)]
-    buffer, _ = door(export(model, *calls[0], dynamic=[{1: 6}]), nn_module_blocklist=on_cpu)
+    buffer, _ = flow(export(model, *calls[0], dynamic=[{1: 6}]), nn_module_blocklist=on_cpu)
     assert any(name.startswith("quantized_decomposed::embedding") for name in cpu_kernels(buffer)) == bool(
         on_cpu
     )
@@ -177,12 +177,12 @@ def test_a_grid_rounds_ties_to_even_and_saturates(run):
 
 @on_each_runner
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("door", [by_lower, by_transform_and_lower])
+@pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower])
 @pytest.mark.parametrize("is_image", [False, True])
-def test_a_model_in_16_bits(is_image, door, dtype, run):
+def test_a_model_in_16_bits(is_image, flow, dtype, run):
     model = (small_cnn() if is_image else TiedDecoder(rows=500)).to(dtype)
     x = randn(2, 3, 8, 8).to(dtype) if is_image else token_ids(500, 2, 3)
-    buffer, report = door(export(model, x))
+    buffer, report = flow(export(model, x))
     assert len(report.partitions) == 1
     assert len(report.cpu_operators) == (dtype == torch.bfloat16) * (1 + is_image)
     assert "where eager rounds to 16 bits" in report.approximations[0].description

@@ -6,7 +6,7 @@ import torch
 from ptekit.backends.vulkan.tests.operators_test import CASES, as_module
 from ptekit.backends.vulkan.tests.random_programs import is_admitted
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import by_lower
+from ptekit.tests.support.flows import by_lower
 from ptekit.tests.support.models import randn
 from ptekit.tests.support.runners import on_each_runner
 

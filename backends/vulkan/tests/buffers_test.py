@@ -10,7 +10,7 @@ import ptekit
 from ptekit.backends.vulkan.kernels.state import UPDATE_AND_READ_CACHE, UPDATE_CACHE
 from ptekit.exir_ext.decoder_operators import attend, write_rows
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import through_each_door
+from ptekit.tests.support.flows import through_each_flow
 from ptekit.tests.support.llama import CachedLlama
 from ptekit.tests.support.models import Function, export, randn
 from ptekit.tests.support.payloads import cpu_kernels, gpu_calls, vulkan_graphs
@@ -132,11 +132,11 @@ def test_an_empty_cache_takes_no_bytes_of_the_file(options, run):
 
 
 @on_each_runner
-@through_each_door
+@through_each_flow
 @pytest.mark.parametrize("write", [by_index_copy, by_fixed_slices])
-def test_state_through_each_door(write, door, run):
+def test_state_through_each_flow(write, flow, run):
     model = with_caches(write, randn)
-    buffer = door(export(model, *CALLS[0], dynamic=[{1: 4}, None]))[0]
+    buffer = flow(export(model, *CALLS[0], dynamic=[{1: 4}, None]))[0]
     assert_matches_eager(run, buffer, model, *CALLS)
 
 
@@ -256,9 +256,9 @@ def test_state_that_cannot_stay_is_listed_with_its_bytes(run):
 
 
 @on_each_runner
-@through_each_door
+@through_each_flow
 @pytest.mark.parametrize("read", [lambda x: x.atan() * 2, lambda x: x], ids=["by the CPU", "as an output"])
-def test_state_whose_new_value_leaves_its_partition(read, door, run):
+def test_state_whose_new_value_leaves_its_partition(read, flow, run):
     model = Function(lambda m, x: (read(m.total.add_(x.sin())), x.cos()), total=randn(6))
-    buffer, _ = door(export(model, randn(6)), keep_small_partitions=True)
+    buffer, _ = flow(export(model, randn(6)), keep_small_partitions=True)
     assert_matches_eager(run, buffer, model, *([randn(6, seed=seed)] for seed in range(3)))

@@ -16,7 +16,7 @@ from ptekit.backends.vulkan.validate import InvalidGraph, validate
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import named_blobs
 from ptekit.tests.support.compare import assert_close
-from ptekit.tests.support.doors import through_each_door
+from ptekit.tests.support.flows import through_each_flow
 from ptekit.tests.support.models import Function, export, randn, seeded
 
 X = randn(1, 3, 8, 8)
@@ -153,9 +153,9 @@ def test_the_interpreter_catches(graph, plant):
         interpret(graph)
 
 
-@through_each_door
-def test_every_export_is_validated(door, monkeypatch):
+@through_each_flow
+def test_every_export_is_validated(flow, monkeypatch):
     planting = Pass("planted", lambda graph, _: alias_input_and_output(graph))
     monkeypatch.setattr(backend, "PASSES", (*PASSES, planting))
     with pytest.raises(InvalidGraph):
-        door(export(MODEL, X))
+        flow(export(MODEL, X))

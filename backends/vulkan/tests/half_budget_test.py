@@ -7,7 +7,7 @@ from torch import nn
 
 import ptekit
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import by_lower, by_transform_and_lower
+from ptekit.tests.support.flows import by_lower, by_transform_and_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner
@@ -64,11 +64,11 @@ def test_calibration_keeps_the_layers_that_lose_most_within_the_budget(budget, e
 
 
 @on_each_runner
-@pytest.mark.parametrize("door", [by_lower, by_transform_and_lower])
+@pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower])
 @pytest.mark.parametrize(("example", "later"), [(1e6, 1e6), (2e3, 2e4), (1e-8, 1e-8)])
-def test_the_example_stands_in_for_calibration(example, later, door, run):
+def test_the_example_stands_in_for_calibration(example, later, flow, run):
     model = seeded(nn.Linear(32, 4, bias=False))
-    buffer, _ = door(export(model, X * example), force_fp16=True)
+    buffer, _ = flow(export(model, X * example), force_fp16=True)
     assert_matches_eager(run, buffer, model, (X * later,), tolerance=1e-2)
 
 

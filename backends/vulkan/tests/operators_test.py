@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import by_lower
+from ptekit.tests.support.flows import by_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner, simulate

@@ -7,7 +7,7 @@ from torch import nn
 
 from ptekit.backends.vulkan.ir import Layout, Tensor
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import by_lower, by_transform_and_lower
+from ptekit.tests.support.flows import by_lower, by_transform_and_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner
@@ -61,7 +61,7 @@ def test_force_fp16_does_not_overflow(name, run):
 
 
 @on_each_runner
-@pytest.mark.parametrize("door", [by_lower, by_transform_and_lower])
+@pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower])
 @pytest.mark.parametrize(
     ("options", "layout"),
     [
@@ -70,9 +70,9 @@ def test_force_fp16_does_not_overflow(name, run):
         ({"memory_layout_override": "TENSOR_CHANNELS_PACKED"}, Layout.CHANNELS),
     ],
 )
-def test_overrides_choose_the_layout(options, layout, door, run):
+def test_overrides_choose_the_layout(options, layout, flow, run):
     model, x = Function(lambda x: (x + x.sigmoid()).exp()), randn(2, 3, 5, 7)
-    buffer, _ = door(export(model, x), **options)
+    buffer, _ = flow(export(model, x), **options)
     assert {tensor.layout for tensor in tensors(buffer)} == {layout}
     assert_matches_eager(run, buffer, model, [x])
 

@@ -9,7 +9,7 @@ from torch import nn
 import ptekit
 from ptekit.backends.vulkan.payload import wire
 from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
-from ptekit.tests.support.doors import by_lower, through_each_door
+from ptekit.tests.support.flows import by_lower, through_each_flow
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 
@@ -45,9 +45,9 @@ def test_executorchs_own_schema_reads_the_payload(tmp_path):
     assert len(named_blobs(parse_pte(buffer).named_data)[constant["named_key"]]) == 8 * 4 * 3 * 3 * 4
 
 
-@through_each_door
-def test_conv_norm_and_relu_are_one_call_and_layouts_change_once(door):
-    (graph,) = vulkan_graphs(door(export(BLOCK, X))[0])
+@through_each_flow
+def test_conv_norm_and_relu_are_one_call_and_layouts_change_once(flow):
+    (graph,) = vulkan_graphs(flow(export(BLOCK, X))[0])
     names = gpu_calls(graph)
     assert names[0] == "et_vk.conv_with_clamp.default"
     assert "aten.linear.default" in names

@@ -4,7 +4,7 @@ import pytest
 
 from ptekit.backends.vulkan.tests.random_programs import random_case
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import DOORS, by_lower
+from ptekit.tests.support.flows import FLOWS, by_lower
 from ptekit.tests.support.runners import on_each_runner
 
 # It adds two symbolic sizes, which fusion must not take for arithmetic on tensors.
@@ -19,8 +19,8 @@ SEEDS = sorted({*range(int(os.environ.get("PTEKIT_RANDOM_PROGRAMS", "100"))), AD
 def test_random_program(seed, run):
     case = random_case(seed)
     # The standard flow is several times slower, so it gets a sample.
-    door = DOORS[seed % 10] if seed % 10 < len(DOORS) else by_lower
-    buffer, report = door(case.program, **case.options)
+    flow = FLOWS[seed % 10] if seed % 10 < len(FLOWS) else by_lower
+    buffer, report = flow(case.program, **case.options)
     # Running sums are the one step that has nothing for the GPU.
     assert report.partitions
     assert_matches_eager(run, buffer, case.model, *case.calls, tolerance=1e-4)

@@ -11,7 +11,7 @@ from torch import nn
 import ptekit
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import by_lower, through_each_door
+from ptekit.tests.support.flows import by_lower, through_each_flow
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner
@@ -88,13 +88,13 @@ def test_what_is_then_rounded_is_exact_on_the_gpu(name, run):
 
 
 @on_each_runner
-@through_each_door
-def test_each_flow_rounds_and_keeps_nans(door, run):
+@through_each_flow
+def test_each_flow_rounds_and_keeps_nans(flow, run):
     model = Function(
         lambda x: ((x + 128).log2().ceil(), (x / x.sum(1, keepdim=True)).clamp(-1, 1).nan_to_num(0))
     )
     x = torch.tensor([[0.0, 0.0], [128.0, 384.0]])
-    buffer, report = door(export(model, x))
+    buffer, report = flow(export(model, x))
     assert report.cpu_operators == []
     (results,) = run(buffer, [[x]])
     assert results[0].tolist() == [[7, 7], [8, 9]]

@@ -9,11 +9,11 @@ import ptekit
 from ptekit.backends.vulkan.tests.operators_test import as_module
 from ptekit.backends.vulkan.tests.random_programs import TINY
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import DOORS, through_each_door
-from ptekit.tests.support.judges import misfits
+from ptekit.tests.support.flows import FLOWS, through_each_flow
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import cpu_kernels, gpu_calls, vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner, simulate
+from ptekit.tests.support.vulkan_drivers import misfits
 
 ROOMY = "roomy@65536/65536/4294967295/2147483647+FLOAT16"
 
@@ -120,13 +120,13 @@ def test_an_infinity_in_a_table_spoils_no_other_row(run):
 
 
 @on_each_runner
-@through_each_door
-def test_the_default_splits_long_audio(door, run):
+@through_each_flow
+def test_the_default_splits_long_audio(flow, run):
     model, x = (
         seeded(nn.Sequential(nn.Conv1d(1, 4, 10, 5), nn.Tanh(), nn.Conv1d(4, 4, 3, 2))),
         randn(1, 1, 16_000),
     )
-    buffer, report = door(export(model, x))
+    buffer, report = flow(export(model, x))
     assert (len(report.partitions), report.cpu_operators, misfits(buffer, "powervr")) == (1, [], [])
     assert_matches_eager(run, buffer, model, [x])
 
@@ -176,10 +176,10 @@ def test_what_cannot_leave_a_delegate_is_made_on_the_cpu(function, shape, target
     assert_matches_eager(run, lowered.buffer, model, [x])
 
 
-@pytest.mark.parametrize("door", DOORS[:2])
-def test_a_layer_that_cannot_leave_a_delegate_is_decomposed_for_the_cpu(door):
+@pytest.mark.parametrize("flow", FLOWS[:2])
+def test_a_layer_that_cannot_leave_a_delegate_is_decomposed_for_the_cpu(flow):
     model, x = seeded(nn.Linear(8, 300)), randn(60, 8)
-    buffer, _ = door(export(model, x), targets=TINY)
+    buffer, _ = flow(export(model, x), targets=TINY)
     assert "aten::addmm" in cpu_kernels(buffer)
     assert_matches_eager(simulate, buffer, model, [x])
 

@@ -17,10 +17,10 @@ from ptekit.backends.vulkan.tests.splitting_test import ROOMY
 from ptekit.exir_ext.errors import UsageError
 from ptekit.tests.support import ledger
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.judges import judges, misfits
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import vulkan_graphs
 from ptekit.tests.support.runners import needs_vulkan_runtime, on_each_runner, real_runtime
+from ptekit.tests.support.vulkan_drivers import installed_variants, misfits
 
 LIMITS = {
     "maxImageDimension2D": 8192,
@@ -180,7 +180,7 @@ def test_the_stand_in_compiles(monkeypatch):
 )
 def test_the_stand_in_enforces_its_limits(model, x, options, failure):
     with pytest.raises(ptekit.PtekitError, match=failure):
-        judges()["adreno6"](ptekit.lower(model, (x,), options=options), [[x]])
+        installed_variants()["adreno6"](ptekit.lower(model, (x,), options=options), [[x]])
 
 
 @needs_vulkan_runtime
@@ -192,9 +192,9 @@ def test_a_max_pool_without_indices_is_right_but_invalid(monkeypatch):
     buffer = ptekit.lower(model, (x,)).buffer
     assert_matches_eager(real_runtime, buffer, model, [x])
     ledger.has_run(buffer)
-    if "validation" in judges():
+    if "validation" in installed_variants():
         with pytest.raises(AssertionError, match="VUID-vkCmdDispatch-format-07753"):
-            judges()["validation"](buffer, [[x]])
+            installed_variants()["validation"](buffer, [[x]])
 
 
 def calls_of(buffer, name):

@@ -13,7 +13,7 @@ from ptekit.backends.vulkan.tuning.forms import FORMS
 from ptekit.exir_ext.tuning import Table
 from ptekit.frontend.tuning.candidates import find_problems
 from ptekit.tests.support.compare import assert_matches_eager
-from ptekit.tests.support.doors import through_each_door
+from ptekit.tests.support.flows import through_each_flow
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner
@@ -79,8 +79,8 @@ def test_im2col_in_float16(settings, run):
     assert_matches_eager(run, buffer, model, [IMAGE], tolerance=5e-3)
 
 
-@through_each_door
-def test_a_table_gives_the_same_bytes_from_any_file(door, tmp_path):
+@through_each_flow
+def test_a_table_gives_the_same_bytes_from_any_file(flow, tmp_path):
     program = export(seeded(nn.Conv2d(6, 5, 3)), IMAGE)
     ((problem, _),) = problems_of(program)
     table, buffers = json.loads(str(Table("vulkan", ((problem.key, "im2col"),)))), set()
@@ -88,7 +88,7 @@ def test_a_table_gives_the_same_bytes_from_any_file(door, tmp_path):
         (tmp_path / name).write_text(
             json.dumps(table | {"measured_on": name}, indent=2), encoding=encoding, newline="\r\n"
         )
-        buffers.add(door(program, tuning=str(tmp_path / name), **ANY_SIZE)[0])
+        buffers.add(flow(program, tuning=str(tmp_path / name), **ANY_SIZE)[0])
     (buffer,) = buffers
     assert gpu_calls(vulkan_graphs(buffer)[0]) == ["et_vk.conv2d_gemm.default"]
 

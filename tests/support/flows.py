@@ -24,5 +24,5 @@ def by_to_backend(program, **options):
     return to_edge(program).to_backend(partitioner).to_executorch().buffer, partitioner.report
 
 
-DOORS = (by_lower, by_transform_and_lower, by_to_backend)
-through_each_door = pytest.mark.parametrize("door", DOORS)
+FLOWS = (by_lower, by_transform_and_lower, by_to_backend)
+through_each_flow = pytest.mark.parametrize("flow", FLOWS)

@@ -26,7 +26,7 @@ _LAYER_FOLDERS = [
 _LARGEST_FOR_SWIFTSHADER = 2**24
 
 
-class Judge(RealRuntime):
+class DriverVariant(RealRuntime):
     """`target` stands for what it can run."""
 
     def __init__(self, target, find_runtime):
@@ -38,7 +38,7 @@ class Judge(RealRuntime):
         return all("work groups" in text for text in misfits(buffer, self.target))
 
 
-class SwiftShader(Judge):
+class SwiftShader(DriverVariant):
     def __init__(self):
         driver = {"VK_DRIVER_FILES": str(_SWIFTSHADER)}
         limits = "SwiftShader@2048/16384/1073741824/65535"
@@ -50,7 +50,7 @@ class SwiftShader(Judge):
         return len(buffer) <= _LARGEST_FOR_SWIFTSHADER and not has_gelu and super().takes(buffer)
 
 
-class Validating(Judge):
+class Validating(DriverVariant):
     def __init__(self):
         scratch = tempfile.TemporaryDirectory()
         atexit.register(scratch.cleanup)
@@ -77,10 +77,11 @@ class Validating(Judge):
 
 
 @cache
-def judges():
+def installed_variants():
     """By name, those that are installed."""
     found = {
-        name: Judge(name, lambda name=name: BACKEND.targets.runtime_as(name)) for name in ("adreno6", "mali")
+        name: DriverVariant(name, lambda name=name: BACKEND.targets.runtime_as(name))
+        for name in ("adreno6", "mali")
     }
     if _SWIFTSHADER.exists():
         found["SwiftShader"] = SwiftShader()
@@ -92,7 +93,7 @@ def judges():
 def assert_all_agree(program, calls, outputs):
     """With `outputs`, which the caller holds to eager."""
     buffer = as_buffer(program)
-    for name, judge in judges().items():
+    for name, judge in installed_variants().items():
         if _payloads(buffer) and judge.takes(buffer):
             try:
                 assert_close(judge.methods(program, calls), outputs, _tolerance(name, buffer))

@@ -17,7 +17,7 @@ from ptekit.exir_ext.torch_internals import reference_decompositions
 _MOST_PIECES = 400
 
 
-def other_form(node: Node) -> GraphModule | None:
+def fallback_decomposition(node: Node) -> GraphModule | None:
     """In ATen's operators, and with the same dtypes. None if there is none for these arguments."""
     op: Any = aten_op(node)
     form = FORMS.get(op) or reference_decompositions().get(op)

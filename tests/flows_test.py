@@ -14,7 +14,7 @@ import ptekit
 from ptekit.backends.vulkan import BACKEND, VulkanBackend
 from ptekit.exir_ext.executorch_internals import named_blobs
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
-from ptekit.tests.support.doors import by_lower, through_each_door
+from ptekit.tests.support.flows import by_lower, through_each_flow
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import cpu_kernels
 from ptekit.tests.support.runners import on_each_runner, simulate
@@ -68,43 +68,43 @@ PROGRAMS = {
 
 
 @on_each_runner
-@through_each_door
+@through_each_flow
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_program(name, door, run):
+def test_program(name, flow, run):
     make, x, partitions = PROGRAMS[name]
     model = make()
     eager = copy.deepcopy(model)
-    buffer, report = door(export(model, x))
+    buffer, report = flow(export(model, x))
     assert len(report.partitions) == partitions
     assert_matches_eager(run, buffer, eager, [x], [-x], [x])
 
 
 @on_each_runner
-@through_each_door
-def test_channels_last(door, run):
+@through_each_flow
+def test_channels_last(flow, run):
     x = X.contiguous(memory_format=torch.channels_last)
     model = seeded(nn.Sequential(nn.Conv2d(4, 5, 3), nn.ReLU()))
-    assert_matches_eager(run, door(export(model, x))[0], model, [x])
+    assert_matches_eager(run, flow(export(model, x))[0], model, [x])
 
 
 @on_each_runner
-@through_each_door
-def test_sizes_cross_partitions(door, run):
+@through_each_flow
+def test_sizes_cross_partitions(flow, run):
     model = Function(
         lambda x: (x.sin().flatten().cumsum(0).view(x.shape[1], x.shape[0] * 2) + 1).atan() * x.shape[0]
     )
     x = randn(5, 7, 2)
-    buffer, report = door(export(model, x, dynamic=[{0: 5, 1: 7}]))
+    buffer, report = flow(export(model, x, dynamic=[{0: 5, 1: 7}]))
     assert len(report.partitions) >= 2
     assert_matches_eager(run, buffer, model, [x], [randn(2, 3, 2)])
 
 
-@through_each_door
-def test_the_callers_program_is_untouched(door):
+@through_each_flow
+def test_the_callers_program_is_untouched(flow):
     model = network()
     program, weights = export(model, X), copy.deepcopy(model.state_dict())
     before = str(program), list(program.state_dict), [sorted(node.meta) for node in program.graph.nodes]
-    door(program)
+    flow(program)
     assert (
         str(program),
         list(program.state_dict),
@@ -139,7 +139,7 @@ def test_preprocess_names_what_it_cannot_do(model, specs, message):
         VulkanBackend.preprocess(to_edge(export(model, X)).exported_program(), specs)
 
 
-@through_each_door
+@through_each_flow
 @pytest.mark.parametrize(
     ("options", "on_cpu", "reason"),
     [
@@ -163,9 +163,9 @@ def test_preprocess_names_what_it_cannot_do(model, specs, message):
         ),
     ],
 )
-def test_lists(door, options, on_cpu, reason):
+def test_lists(flow, options, on_cpu, reason):
     model = network()
-    buffer, report = door(export(model, X), **options)
+    buffer, report = flow(export(model, X), **options)
     assert report.partitions
     assert all(reason in refused.reason for refused in report.cpu_operators)
     heavy = [kind for kind in ("convolution", "batch_norm", "addmm") if kind in " ".join(cpu_kernels(buffer))]
@@ -178,13 +178,13 @@ def test_a_listed_module_that_does_not_exist_is_pointed_out():
     assert report.warnings == ["the model has no module 'haed'"]
 
 
-@through_each_door
-def test_a_refusal_names_the_module_and_the_line(door):
+@through_each_flow
+def test_a_refusal_names_the_module_and_the_line(flow):
     class Scan(nn.Module):
         def forward(self, x):
             return x.atan()
 
-    (refused,) = door(export(nn.Sequential(nn.ReLU(), Scan()), X))[1].cpu_operators
+    (refused,) = flow(export(nn.Sequential(nn.ReLU(), Scan()), X))[1].cpu_operators
     assert (refused.operator, refused.module) == ("aten.atan.default", "1")
-    assert "doors_test.py" in refused.source
+    assert "flows_test.py" in refused.source
     assert refused.source.endswith("return x.atan()")

@@ -1,0 +1,57 @@
+"""A declared replacement of one attribute of a library."""
+
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+from unittest import mock
+
+from ptekit.exir_ext.errors import PtekitError
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Names an attribute of a library that ptekit replaces while it works, and says why.
+
+    Attributes:
+        target: the attribute, as `module:name` or `module:Class.name`.
+        reason: what would go wrong with the library's own.
+        reviewed: a digest of the library's source for the target, as it was when the patch was last read
+            against it. A test fails, and prints the new digest, when that source changes.
+    """
+
+    target: str
+    _: KW_ONLY
+    reason: str
+    reviewed: str
+
+    def original(self) -> Any:
+        """Returns the attribute as the library has it now. Call this before the patch is applied."""
+        return getattr(*self.location())
+
+    def location(self) -> tuple[Any, str]:
+        """Returns the module or class that has the attribute, and the attribute's name."""
+        module, _, path = self.target.partition(":")
+        owner_path, _, name = path.rpartition(".")
+        try:
+            owner = pkgutil.resolve_name(f"{module}:{owner_path}")
+            getattr(owner, name)
+        except (AttributeError, ImportError) as error:
+            library = module.partition(".")[0]
+            raise PtekitError(
+                f"ptekit does not work with this release of {library}: it has no {self.target}"
+            ) from error
+        return owner, name
+
+    @contextmanager
+    def applied(self, replacement: Any, *, on: object | None = None) -> Iterator[None]:
+        """Puts `replacement` in the target's place until the block ends, even if it ends in an error.
+
+        Args:
+            replacement: the new value of the attribute.
+            on: an object to patch in place of the target's owner, such as one instance of its class.
+        """
+        owner, name = self.location()
+        with mock.patch.object(owner if on is None else on, name, replacement):
+            yield
