@@ -11,7 +11,6 @@ from functools import partial
 from traceback import FrameSummary
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
@@ -47,6 +46,8 @@ from torch.utils._pytree import tree_leaves_with_path
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from ptekit.exir_ext.patches.guards import guards_diverted
 
 __all__ = [
     "DropoutBase",
@@ -209,30 +210,6 @@ def as_python(formula: sympy.Basic) -> str:
 def as_function(formula: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[..., Any]:
     """Compiles a formula of sizes to Python, which is a hundred times faster than substituting in it."""
     return sympy.lambdify(symbols, formula, [dict(SYMPY_INTERP)], PythonPrinter(), dummify=True)
-
-
-@contextmanager
-def guards_diverted(environment: ShapeEnv, listener: Callable[[sympy.Basic], None]) -> Iterator[None]:
-    """Gives `listener` each assumption about the inputs' sizes, in place of recording it as a guard.
-
-    A recorded guard narrows a range or fixes a size, in every program that shares the environment.
-    """
-    evaluate = environment.evaluate_expr
-
-    def diverted(formula: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
-        symbols = formula.free_symbols
-        if not symbols or not symbols <= environment.backed_var_to_val.keys():
-            return evaluate(formula, *args, **kwargs)
-        with environment.suppress_guards():
-            value = evaluate(formula, *args, **kwargs)
-        if isinstance(formula, sympy.Expr):
-            listener(sympy.Eq(formula, value))
-        else:
-            listener(formula if value else sympy.Not(formula))
-        return value
-
-    with mock.patch.object(environment, "evaluate_expr", diverted):
-        yield
 
 
 def assuming_nothing_of_sizes() -> Any:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
-from unittest import mock
 
 from ptekit.exir_ext.errors import PtekitError
 
@@ -52,6 +51,9 @@ class Patch:
             replacement: the new value of the attribute.
             on: an object to patch in place of the target's owner, such as one instance of its class.
         """
+        # It imports asyncio, which a command that patches nothing should not wait for.
+        from unittest import mock
+
         owner, name = self.location()
         with mock.patch.object(owner if on is None else on, name, replacement):
             yield
