@@ -1,10 +1,10 @@
-"""The dynamic axes of a program's inputs, and the domain that its trace is known to hold on."""
+"""The dynamic axes of a program's inputs, and the domain of sizes for which its trace is valid."""
 
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from traceback import FrameSummary
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -22,17 +22,35 @@ from ptekit.exir_ext.torch_internals import environment_of, guards_of, stored_gu
 _DOMAIN = "ptekit_domain"
 
 
+class AffineSize(NamedTuple):
+    """A size that is written as `scale * symbol + offset`."""
+
+    scale: int
+    symbol: sympy.Expr
+    offset: int
+
+
 @dataclass(frozen=True)
 class Axis:
+    """One axis of an input tensor, with its symbolic size."""
+
     input: Node
-    # The position of that input among the method's.
+    # The position of the input among the method's inputs.
     position: int
+    # The index of the axis in the input's shape.
     number: int
     size: torch.SymInt
 
     @property
     def formula(self) -> sympy.Expr:
         return self.size.node.expr
+
+    @property
+    def affine(self) -> AffineSize:
+        """Returns the parts of the size's formula. PyTorch allows an input's size only to be affine."""
+        offset, term = self.formula.as_coeff_Add()
+        scale, symbol = term.as_coeff_Mul()
+        return AffineSize(int(scale), symbol, int(offset))
 
     @property
     def environment(self) -> ShapeEnv:
@@ -43,7 +61,7 @@ class Axis:
 
 
 class InputAxes:
-    """Those axes of a program's inputs whose size is symbolic and has an upper bound."""
+    """The axes of a program's inputs whose size is symbolic and has an upper bound."""
 
     def __init__(self, program: ExportedProgram) -> None:
         self._program = program
@@ -55,13 +73,15 @@ class InputAxes:
             if isinstance(size, torch.SymInt) and is_bounded(size)
         ]
         self._axes = [axis for axis in symbolic if not axis.formula.is_number]
-        # Those that were to be dynamic, and that tracing found to have one size only.
+        # These axes were declared dynamic, but tracing specialized each to one size.
         self.fixed = [axis for axis in symbolic if axis.formula.is_number]
-        # The axis that shows each symbol. One whose size is the symbol itself is preferred to a multiple.
+        # Maps each symbol to the axis from which its value is read. An axis whose size is the symbol itself
+        # is preferred to one whose size is derived from it.
         self.homes: dict[sympy.Symbol, Axis] = {}
         for axis in self._axes:
             for symbol in sorted(axis.formula.free_symbols, key=str):
-                if symbol not in self.homes or (axis.formula == symbol != self.homes[symbol].formula):
+                chosen = self.homes.setdefault(symbol, axis)
+                if axis.formula == symbol and chosen.formula != symbol:
                     self.homes[symbol] = axis
 
     def __iter__(self) -> Iterator[Axis]:
@@ -76,6 +96,7 @@ class InputAxes:
         return spans
 
     def example(self) -> Point:
+        """Returns each symbol's value in the example inputs, limited to its upper bound."""
         sizes = {}
         for symbol, (_, high) in self.declared_spans().items():
             hint = self.homes[symbol].environment.backed_var_to_val.get(symbol, high)
@@ -83,21 +104,24 @@ class InputAxes:
         return sizes
 
     def guards(self) -> list[Guard]:
-        """Returns what tracing has assumed of these axes, apart from what it assumed of strides."""
+        """Returns the guards that tracing put on these axes, apart from guards on strides."""
         if not self._axes:
             return []
         stored = stored_guards(self._program, [node.meta.get("val") for node in self.inputs])
-        found: dict[sympy.Basic, Guard] = {}
-        for formula, frame in [*guards_of(self._axes[0].size), *((formula, None) for formula in stored)]:
-            is_of_inputs = formula.free_symbols and formula.free_symbols <= self.homes.keys()
-            if is_of_inputs and "IsNonOverlappingAndDense" not in str(formula):
-                guard = Guard(formula, own_source(frame))
-                if formula not in found or (guard.source and not found[formula].source):
-                    found[formula] = guard
-        return list(found.values())
+        traced = guards_of(self._axes[0].size)
+        guards: dict[sympy.Basic, Guard] = {}
+        for formula, frame in [*traced, *((formula, None) for formula in stored)]:
+            is_on_inputs = formula.free_symbols and formula.free_symbols <= self.homes.keys()
+            if not is_on_inputs or "IsNonOverlappingAndDense" in str(formula):
+                continue
+            guard = Guard(formula, own_source(frame))
+            # Of equal guards, one that knows its source line is preferred.
+            if formula not in guards or (guard.source and not guards[formula].source):
+                guards[formula] = guard
+        return list(guards.values())
 
     def shapes_at(self, point: Point) -> list[list[int] | None]:
-        """Returns the shape of each input, or None for one that is no tensor."""
+        """Returns the shape of each input at a point, or None for an input that is not a tensor."""
         values = (node.meta.get("val") for node in self.inputs)
         return [value_at(list(x.shape), point) if isinstance(x, torch.Tensor) else None for x in values]
 
@@ -106,28 +130,29 @@ class InputAxes:
         tensors = (x for node in self._program.graph.nodes for x in programs.tensors_of(node))
         sizes: list[Any] = [size for x in tensors for size in x.shape]
         formulas = {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
-        known = (each for each in formulas if each.free_symbols and each.free_symbols <= point.keys())
+        known = (size for size in formulas if size.free_symbols and size.free_symbols <= point.keys())
         return not all(Guard(formula >= 1).holds_at(point) for formula in known)
 
     def describe(self, point: Point, symbols: tuple[sympy.Symbol, ...]) -> str:
-        """Says what these symbols are at a point, as in "axis 1 of x is 4"."""
+        """Describes the values of these symbols at a point, as in "axis 1 of x is 4"."""
         axes = [axis for symbol, axis in self.homes.items() if symbol in symbols]
         return " and ".join(f"{axis} is {value_at(axis.size, point)}" for axis in axes)
 
 
 def own_source(frame: FrameSummary | None) -> str:
-    """Gives a frame as `file:line: code`, or nothing if it is PyTorch's."""
+    """Returns a frame as `file:line: code`, or an empty string if the frame is inside PyTorch."""
     if frame is None or is_in_pytorch(frame.filename):
         return ""
     return f"{frame.filename}:{frame.lineno}: {frame.line}"
 
 
 def settled_domain(program: ExportedProgram) -> Domain | None:
+    """Returns the domain that `with_domain` attached to a program, if there is one."""
     return getattr(program, _DOMAIN, None)
 
 
 def domain_of(program: ExportedProgram) -> Domain:
-    """Returns the domain that was settled for a program, or else the one on which all its guards hold."""
+    """Returns the domain that is attached to a program, or else the one on which all its guards hold."""
     if domain := settled_domain(program):
         return domain
     axes = InputAxes(program)
@@ -136,7 +161,7 @@ def domain_of(program: ExportedProgram) -> Domain:
 
 
 def with_domain(program: ExportedProgram, domain: Domain) -> ExportedProgram:
-    """Returns a program that shares everything with this one, and has this domain."""
-    settled = copy.copy(program)
-    setattr(settled, _DOMAIN, domain)
-    return settled
+    """Returns a shallow copy of a program, with a domain attached."""
+    copied = copy.copy(program)
+    setattr(copied, _DOMAIN, domain)
+    return copied
