@@ -158,6 +158,106 @@ def test_a_branch_on_size_1_and_on_another_size_is_refused(is_special):
         ptekit.lower(model, (randn(8, 8),), dynamic_shapes=((dims,),))
 
 
+def branching_on(is_special, special=lambda x: x * 2):
+    return Function(lambda x: special(x) if is_special(*x.shape) else x + 1)
+
+
+def lowered_from_size_1(model, *largest, **dims):
+    """Lowers with each axis from 1 to its largest size, unless `dims` has a range for it, as `axis_0`."""
+    ranges = [dims.get(f"axis_{n}", Dim.DYNAMIC(min=1, max=size)) for n, size in enumerate(largest)]
+    example = randn(*(4, 8, 6)[: len(largest)])
+    return ptekit.lower(model, (example,), dynamic_shapes=((ranges,),), options=ON_THE_CPU)
+
+
+def count_true(*conditions):
+    """Tests every condition, where `and` would stop at the first that fails."""
+    return sum(1 for condition in conditions if condition)
+
+
+# The largest size of each axis, and a condition that no corner of that range meets.
+NARROW_BRANCHES = {
+    "one size": ((8, 64), lambda a, b: a == 1 and b == 7),
+    "one size of many": ((8, 30_000), lambda a, b: a == 1 and b == 777),
+    "a remainder": ((8, 64), lambda a, b: a == 1 and b % 16 == 5),
+    "a band": ((8, 2000), lambda a, b: a == 1 and b > 1000 and b < 1003),
+    "an inequality for size 1": ((8, 64), lambda a, b: not a > 1 and b == 7),
+    "a quotient for size 1": ((8, 64), lambda a, b: not a // 2 and b == 7),
+    "one formula": ((8, 64), lambda a, b: (a == 1) & (b == 7)),
+    "a whole shape": ((8, 64), lambda a, b: (a, b) == (1, 7)),
+    "a product that needs a 1": ((8, 64), lambda a, b: a * b == 3),
+    "int() of a size": ((8, 64), lambda a, b: a == 1 and int(b) == 23),
+    "a size as a key": ((8, 64), lambda a, b: a == 1 and b in {23: None}),
+    "three axes": ((8, 64, 32), lambda a, b, c: a == 1 and b == 7 and c == 19),
+    "two axes at 1": ((8, 64, 32), lambda a, b, c: a == 1 and b == 1 and c == 19),
+    "exactly two axes at 1": ((8, 64, 32), lambda a, b, c: a == 1 and b == 1 and 9 < c < 12),
+    "size 1 in the middle": ((8, 64, 32), lambda a, b, c: b == 7 and a == 1 and c == 19),
+    "two sizes that are related": ((8, 64, 32), lambda a, b, c: a == 1 and b == 2 * c + 1),
+    "separate tests": ((8, 64, 32), lambda a, b, c: count_true(a == 1, b == 7, c == 19) == 3),
+}
+
+
+@pytest.mark.parametrize("name", NARROW_BRANCHES)
+def test_a_narrow_branch_behind_size_1_is_refused(name):
+    largest, is_special = NARROW_BRANCHES[name]
+    with pytest.raises(ptekit.PtekitError, match=r"is 1\b.*another path.*dynamic_sizes_test\.py:\d+"):
+        lowered_from_size_1(branching_on(is_special), *largest)
+
+
+def test_a_narrow_branch_behind_size_1_is_found_with_named_and_derived_dims():
+    model = branching_on(lambda rows, columns: rows == 1 and columns == 14)
+    dims = {"axis_0": Dim("rows", min=1, max=8), "axis_1": 2 * Dim("half", min=1, max=32)}
+    with pytest.raises(ptekit.PtekitError, match=r"is 1 and axis 1 of inputs_0 is 14: .*another path"):
+        lowered_from_size_1(model, 8, 64, **dims)
+
+
+def test_a_narrow_branch_behind_size_1_is_found_after_control_flow():
+    branching = branching_on(lambda rows, columns: rows == 1 and columns == 7)
+    model = Function(lambda x: branching(torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))))
+    with pytest.raises(ptekit.PtekitError, match=r"is 1 and axis 1 of inputs_0 is 7: .*another path"):
+        lowered_from_size_1(model, 8, 64)
+
+
+def test_a_narrow_branch_behind_size_1_starts_an_open_range_at_2():
+    model = branching_on(lambda rows, columns: rows == 1 and columns == 7)
+    buffer = lowered_from_size_1(model, 8, 64, axis_0=Dim.DYNAMIC(max=8)).buffer
+    with loaded_on(real_runtime, buffer) as call:
+        assert_close(call(randn(2, 1)), model(randn(2, 1)))
+        with pytest.raises(CallRejected):
+            call(randn(1, 7))
+
+
+def test_a_narrow_branch_behind_size_1_that_changes_no_result_narrows_nothing():
+    model = branching_on(lambda rows, columns: rows == 1 and columns == 7, lambda x: 1 + x)
+    buffer = lowered_from_size_1(model, 8, 64).buffer
+    assert_matches_eager(real_runtime, buffer, model, [randn(1, 7)], [randn(1, 1)], [randn(8, 7)])
+
+
+def test_sizes_that_the_model_rejects_behind_size_1_are_rejected_by_the_file():
+    def reject(_x):
+        raise ValueError("one row of seven")
+
+    branching = branching_on(lambda rows, columns: rows == 1 and columns == 7, reject)
+    # Broadcasting makes an axis of size 1 static, which hides the test of it.
+    model = Function(lambda x: branching(torch.ones(1, 1) * x))
+    with loaded_on(real_runtime, lowered_from_size_1(model, 8, 64).buffer) as call:
+        for shape in ((1, 6), (1, 8), (2, 7)):
+            assert_close(call(randn(*shape)), model(randn(*shape)))
+        with pytest.raises(CallRejected):
+            call(randn(1, 7))
+
+
+def test_looking_behind_size_1_leaves_the_models_state_as_it_was():
+    def forward(m, x):
+        m.calls.add_(1)
+        m.last = m.last + x.sum()
+        rows, columns = x.shape
+        return m.calls + x if rows == 1 and columns == 7 else x + m.calls
+
+    model = Function(forward, calls=torch.zeros(1), last=torch.zeros(1))
+    lowered_from_size_1(model, 8, 64)
+    assert (model.calls.item(), model.last.item()) == (0, 0)
+
+
 @pytest.mark.parametrize("dim", [Dim.DYNAMIC(min=2, max=32), Dim.DYNAMIC(max=32), Dim("n", max=32)], ids=repr)
 @pytest.mark.parametrize(
     "example", [randn(2, 16), torch.zeros(2, 16), randn(2, 4)], ids=["random", "zeros", "short"]

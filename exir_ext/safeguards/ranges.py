@@ -6,9 +6,10 @@ The trace is right all the same, and the assumption is dropped. Or the trace is 
 """
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
@@ -23,12 +24,17 @@ from ptekit.exir_ext.graph.axes import InputAxes, settled_domain, with_domain
 from ptekit.exir_ext.graph.domain import Domain, Guard, Point, Span, empty_at
 from ptekit.exir_ext.graph.operators import aten_op, may_return_view
 from ptekit.exir_ext.graph.provenance import describe
+from ptekit.exir_ext.safeguards.paths import ModelPath
 from ptekit.exir_ext.torch_internals import FakeTensorMode, has_named_dim
 
 # Of the points at which a guard fails: how many are looked at, and how many of those are run.
 _POINTS_RANKED = 200
 _POINTS_RUN = 4
 _MOST_RETRACES = 6
+# The most symbolic runs that are made to find the model's branches on size 1.
+_MOST_PATHS = 32
+# How many points of such a branch are run, if its further conditions cannot be seen.
+_POINTS_SWEPT = 256
 
 
 class WrongInRange(PtekitError):
@@ -49,6 +55,7 @@ class DomainSearch:
     """`open_ended` has the symbols whose range may start at 2, if size 1 is wrong or empties a tensor.
 
     `run` tries a point. `guards_at` traces the model again with a point for its example, for its guards.
+    `path_at` runs the model on symbolic sizes, for the conditions that it tests at a point.
     """
 
     def __init__(
@@ -58,12 +65,14 @@ class DomainSearch:
         open_ended: Container[sympy.Symbol],
         run: Callable[[Point], Trial],
         guards_at: Callable[[Point], Sequence[Guard]] = lambda _: (),
+        path_at: Callable[[Point], ModelPath] = lambda _: ModelPath(),
     ) -> None:
         self.domain = Domain(spans, axes.example())
         self._axes = axes
         self._open_ended = open_ended
         self._run = run
         self._guards_at = guards_at
+        self._path_at = path_at
         self._retraces = 0
         # A point on the other side of each of the model's own conditions.
         self._other_sides: list[Point] = []
@@ -77,6 +86,7 @@ class DomainSearch:
             self._try_least_size(symbol)
         if len(self.domain.spans) > 1:
             self._try_ones_with_other_sizes()
+            self._explore_branches_on_size_one()
         return self.domain
 
     def _try_without(self, guard: Guard, guards: Sequence[Guard]) -> None:
@@ -137,11 +147,84 @@ class DomainSearch:
             for point in (least, largest, *self._other_sides):
                 self._is_valid({**point, symbol: 1}, guard)
 
+    def _explore_branches_on_size_one(self) -> None:
+        """Tries each path through the model's own code that is taken only where some size is 1.
+
+        This is concolic testing: each condition of a known path is negated in turn, the conditions before it
+        are kept, and a point that meets them all shows a further path.
+        """
+        if all(low > 1 for low, _ in self.domain.spans.values()):
+            return
+        explored: set[frozenset[sympy.Basic]] = set()
+        example = self.domain.example
+        first_path = self._path_at(example)
+        starts = [*self._other_sides, *self._try_other_branches(example, first_path, explored)]
+        # Each point comes with the path from which it branches off.
+        pending = deque((point, first_path) for point in starts)
+        visited = {self._key(example)}
+        while pending and len(visited) < _MOST_PATHS:
+            point, parent = pending.popleft()
+            if self._key(point) in visited or point not in self.domain:
+                continue
+            visited.add(self._key(point))
+            path = self._path_at(point)
+            if 1 in point.values():
+                self._try_end_of_path(point, path, parent)
+            pending.extend((other, path) for other in self._try_other_branches(point, path, explored))
+
+    def _try_other_branches(
+        self, point: Point, path: ModelPath, explored: set[frozenset[sympy.Basic]]
+    ) -> list[Point]:
+        """Tries the unexplored branches off a path that need a size of 1, and returns a point in each."""
+        next_points = []
+        for count, condition in enumerate(path.conditions):
+            earlier = path.conditions[:count]
+            prefix = frozenset(guard.formula for guard in earlier)
+            branch = prefix | {sympy.Not(condition.formula)}
+            explored.add(prefix | {condition.formula})
+            if branch in explored:
+                continue
+            explored.add(branch)
+            points = self._domain_around(point, earlier).counterexamples(condition)
+            # Tracing has recorded a guard for a branch that larger sizes take too.
+            if not all(1 in other.values() for other in points):
+                continue
+            guard = Guard(sympy.And(*branch), condition.source)
+            tried = _spread(points, _POINTS_RUN)
+            valid = [other for other in tried if self._is_valid(other, guard)]
+            candidates = [other for other in valid or tried if other in self.domain]
+            next_points += candidates[-1:]
+        return next_points
+
+    def _try_end_of_path(self, point: Point, path: ModelPath, parent: ModelPath) -> None:
+        """Handles a path on size 1 that ends in an error, or that has conditions which cannot be seen."""
+        formulas = [condition.formula for condition in path.conditions]
+        guard = Guard(sympy.And(*formulas), _last_source([*parent.conditions, *path.conditions]))
+        if not self._is_valid(point, guard):
+            if path.rejects_input and point in self.domain:
+                elsewhere = sympy.Or(*map(sympy.Not, formulas))
+                self.domain = self.domain.given(Guard(elsewhere, guard.source))
+        elif path.untracked - parent.untracked:
+            # This fails everywhere, so its counterexamples are all the sizes of the untracked axes.
+            largest_sum = sum(self.domain.spans[symbol][1] for symbol in path.untracked)
+            impossible = Guard(sympy.Add(*path.untracked) > largest_sum)
+            points = self._domain_around(point, path.conditions).counterexamples(impossible)
+            guard = Guard(sympy.And(guard.formula, sympy.Not(impossible.formula)), guard.source)
+            for other in _spread(points, _POINTS_SWEPT):
+                self._is_valid(other, guard)
+
+    def _domain_around(self, point: Point, conditions: Sequence[Guard]) -> Domain:
+        """Returns the part of the domain that meets these conditions, with `point` for its example."""
+        return replace(self.domain, example=point, guards=(*self.domain.guards, *conditions))
+
+    def _key(self, point: Point) -> tuple[int, ...]:
+        return tuple(point[symbol] for symbol in self.domain.spans)
+
     def _is_valid(self, point: Point, guard: Guard) -> bool:
         """Says whether the model takes a point, at which the trace must then be right."""
         if point not in self.domain:
             return False
-        key = tuple(point[symbol] for symbol in self.domain.spans)
+        key = self._key(point)
         if key not in self._trials:
             self._trials[key] = self._run(point)
         trial = self._trials[key]
@@ -156,6 +239,10 @@ class DomainSearch:
             f"the program would be wrong where {self._axes.describe(point, guard.symbols)}: "
             f"{trial.fault}{where}. Leave such sizes out of the range, or give them a method of their own"
         )
+
+
+def _last_source(guards: Sequence[Guard]) -> str:
+    return next((guard.source for guard in reversed(guards) if guard.source), "")
 
 
 def _spread(points: list[Point], count: int) -> list[Point]:

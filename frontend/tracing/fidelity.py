@@ -1,6 +1,7 @@
 """Compares a trace with its module, by running both."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -15,6 +16,7 @@ from ptekit.exir_ext.graph.axes import Axis, InputAxes, own_source, with_domain
 from ptekit.exir_ext.graph.domain import Domain, Guard, Point, Span
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.evaluation import agree, stateful_function
+from ptekit.exir_ext.safeguards.paths import ModelPath, path_at
 from ptekit.exir_ext.safeguards.ranges import DomainSearch, Trial, WrongInRange, shape_fault
 from ptekit.exir_ext.torch_internals import ValueRanges, line_that_fixed
 from ptekit.frontend.tracing.eager import (
@@ -85,7 +87,9 @@ class Fidelity:
             # A symbol is named after its input and its axis, so it is the same in each trace.
             return [guard for guard in guards if set(guard.symbols) <= spans.keys()]
 
-        search = DomainSearch(self._axes, spans, open_ended, self._trial, guards_at)
+        search = DomainSearch(
+            self._axes, spans, open_ended, self._trial, guards_at, partial(self._path, spans)
+        )
         for tie in ties_among(self._axes, dims):
             search.domain = search.domain.given(tie)
         domain = search.settle(self._axes.guards())
@@ -154,6 +158,16 @@ class Fidelity:
     def _resized(self, shapes: Sequence[list[int] | None]) -> Inputs:
         leaves, structure = tree_flatten(self._inputs)
         return tree_unflatten(list(map(resized, leaves, shapes)), structure)
+
+    def _path(self, spans: dict[sympy.Symbol, Span], point: Point) -> ModelPath:
+        leaves, structure = tree_flatten(copied(self._inputs))
+
+        def run(symbolic_leaves: list[Any]) -> None:
+            args, kwargs = tree_unflatten(symbolic_leaves, structure)
+            self._module(*args, **kwargs)
+
+        with state_restored(self._module, self._state):
+            return path_at(run, leaves, self._axes, spans, point)
 
     def _trial(self, point: Point) -> Trial:
         inputs = self._resized(self._axes.shapes_at(point))
