@@ -25,7 +25,11 @@ from ptekit.exir_ext.verdict import Refusal, require
 
 @dataclass(frozen=True)
 class DemoOptions(DeviceOptions):
-    """ExecuTorch's own test delegate for this format wants `max_value` as the first compile spec."""
+    """The demo backend's options.
+
+    They always start with the compile spec `max_value`, which ExecuTorch's test delegate for this format
+    wants.
+    """
 
     def to_compile_specs(self) -> list[CompileSpec]:
         return [CompileSpec("max_value", bytes([4])), *super().to_compile_specs()]
@@ -36,11 +40,11 @@ class DemoOptions(DeviceOptions):
 
 
 def operands(node: Node) -> list[Node]:
-    """The tensors that a call reads. Raises a Refusal if the delegate cannot run the call."""
+    """Returns the tensors that a call reads. Raises a Refusal if the delegate cannot run the call."""
     require(str(aten_op(node)) in OPERATORS, "the demo backend has only add, mm and sin")
     args = arguments(node)
     require(args.pop("alpha", 1) == 1, "the demo backend's add has no alpha")
-    values = [read.meta["val"] if isinstance(read, Node) else read for read in args.values()]
+    values = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in args.values()]
     is_float = all(isinstance(value, torch.Tensor) and value.dtype == torch.float32 for value in values)
     require(is_float, "the demo backend takes only float32 tensors")
     shapes = {tuple(map(size_of, value.shape)) for value in values}
@@ -65,11 +69,12 @@ class BackendWithCompilerDemo(Preprocessor, BackendDetails):
 
     @staticmethod
     def build(program: ExportedProgram, options: DemoOptions) -> PreprocessResult:
-        inputs, outputs = list(programs.input_specs(program)), programs.outputs(program.graph)
+        inputs = list(programs.input_specs(program))
+        outputs = programs.outputs(program.graph)
         calls = [node for node in program.graph.nodes if node.op == "call_function"]
-        if len(inputs) > len(program.graph_signature.user_inputs) or len(set(outputs) & set(calls)) < len(
-            outputs
-        ):
+        has_weights = len(inputs) > len(program.graph_signature.user_inputs)
+        computes_each_output = len(set(outputs) & set(calls)) == len(outputs)
+        if has_weights or not computes_each_output:
             raise PtekitError(
                 "a demo delegate holds no weights, and computes each output: use DemoPartitioner"
             )
@@ -82,7 +87,13 @@ class BackendWithCompilerDemo(Preprocessor, BackendDetails):
             except Refusal as refusal:
                 raise PtekitError(f"cannot lower {describe(node)}: {refusal}") from None
             numel = math.prod(bound(size_of(size)) for size in node.meta["val"].shape)
-            return Instruction(str(aten_op(node)), numel, node.meta["debug_handle"], reads, slots[node])
+            return Instruction(
+                operator=str(aten_op(node)),
+                numel=numel,
+                debug_handle=node.meta["debug_handle"],
+                reads=reads,
+                writes=slots[node],
+            )
 
         return PreprocessResult(
             processed_bytes=write_blob([instruction(node) for node in calls]),

@@ -13,6 +13,8 @@ import torch
 
 from ptekit.exir_ext.channels import record_value
 
+_INSTRUCTION = re.compile(r"op:demo::([^,]+),[^#]* in:([\d ]+) out:(\d+)#")
+
 OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
     "aten.add.Tensor": torch.add,
     "aten.mm.default": torch.mm,
@@ -23,9 +25,10 @@ OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
 @dataclass(frozen=True)
 class Instruction:
     operator: str
-    # Of the result; with dynamic shapes, the most that it can be.
+    # The number of elements in the result. With dynamic shapes, it is the upper bound.
     numel: int
     debug_handle: int
+    # The slots of the operands, and the slot of the result.
     reads: list[int]
     writes: int
 
@@ -46,11 +49,11 @@ def run_blob(
     """Does in PyTorch what `runtime/` does in C++."""
     slots = dict(enumerate(arguments))
     outputs = []
-    for operator, reads, writes in re.findall(
-        r"op:demo::([^,]+),[^#]* in:([\d ]+) out:(\d+)#", blob.decode()
-    ):
-        slots[int(writes)] = OPERATORS[operator](*(slots[int(read)] for read in reads.split()))
-        record_value(slots[int(writes)])
-        if int(writes) < len(arguments):
-            outputs.append(int(writes))
+    for operator, reads, writes in _INSTRUCTION.findall(blob.decode()):
+        operands = [slots[int(slot)] for slot in reads.split()]
+        result_slot = int(writes)
+        slots[result_slot] = OPERATORS[operator](*operands)
+        record_value(slots[result_slot])
+        if result_slot < len(arguments):
+            outputs.append(result_slot)
     return [slots[slot] for slot in sorted(outputs)]

@@ -1,4 +1,4 @@
-"""ExecuTorch's XNNPACK backend under a name, for what the backends before it leave on the CPU."""
+"""Wraps ExecuTorch's XNNPACK backend, for what the backends before it leave on the CPU."""
 
 from ptekit.backends.xnnpack.backend import BACKEND
 

@@ -34,8 +34,8 @@ struct Value {
 std::optional<Instruction> parse_instruction(const std::string& text) {
   char op[32], reads[32];
   size_t writes;
-  const char* form = "op:demo::%31[^,], numel:%*d, dtype:torch.float32<debug_handle>%*d in:%31[0-9 ]out:%zu";
-  if (std::sscanf(text.c_str(), form, op, reads, &writes) != 3) {
+  const char* format = "op:demo::%31[^,], numel:%*d, dtype:torch.float32<debug_handle>%*d in:%31[0-9 ]out:%zu";
+  if (std::sscanf(text.c_str(), format, op, reads, &writes) != 3) {
     return std::nullopt;
   }
   Instruction instruction{op, {}, writes};
@@ -46,7 +46,7 @@ std::optional<Instruction> parse_instruction(const std::string& text) {
   return instruction;
 }
 
-// Nothing, if the operator is unknown or its operands do not suit it.
+// Returns the operator's result, or nothing if the operator is unknown or its operands do not suit it.
 std::optional<Value> compute(const std::string& op, const std::vector<const Value*>& operands) {
   if (op == "aten.sin.default" && operands.size() == 1) {
     Value result = *operands[0];

@@ -1,3 +1,5 @@
+"""The demo backend's payload, and the calls that it declines."""
+
 import pytest
 import torch
 from executorch.exir import to_edge
