@@ -1,4 +1,4 @@
-"""Targets by name, or from `vulkaninfo`. docs/vulkan-targets.md gives the source of each figure."""
+"""Finds targets by name, or in a `vulkaninfo` report. docs/vulkan-targets.md has each limit's source."""
 
 import json
 import re
@@ -9,15 +9,16 @@ from ptekit.backends.vulkan.target import Feature, Quirk, Target
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.options import items
 
-_HALVES, _NO_QUIRKS = frozenset([Feature.FLOAT16]), frozenset[Quirk]()
+_FP16_ONLY = frozenset([Feature.FLOAT16])
+_NO_QUIRKS = frozenset[Quirk]()
 
 FAMILIES = {
     target.name: target
     for target in (
-        Target("adreno6", features=_HALVES, quirks=_NO_QUIRKS),
+        Target("adreno6", features=_FP16_ONLY, quirks=_NO_QUIRKS),
         Target("adreno7", features=frozenset(Feature), quirks=_NO_QUIRKS),
         Target("adreno8", features=frozenset(Feature), quirks=frozenset([Quirk.UNSTEADY_PRODUCTS])),
-        Target("mali", features=_HALVES, quirks=frozenset([Quirk.ALWAYS_IM2COL])),
+        Target("mali", features=_FP16_ONLY, quirks=frozenset([Quirk.ALWAYS_IM2COL])),
         Target("powervr", weight_texture_extent=4096, quirks=_NO_QUIRKS),
         Target(
             "desktop",
@@ -27,26 +28,32 @@ FAMILIES = {
     )
 }
 
-# The runtime counts a feature as present only with all of these.
+# The runtime counts a feature as present only if the device has all of its flags.
 _FLAGS = {
     Feature.FLOAT16: {"storageBuffer16BitAccess", "shaderFloat16"},
     Feature.BYTE_STORAGE: {"storageBuffer8BitAccess", "shaderInt8"},
 }
 _LARGEST_REPORT = 2**24
-# A device's name; its 3D extent, 2D extent, buffer range and work groups; its features and quirks.
+_INTEGRATED_GPU = (1, "VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU")
+# A target spelled out: its name, 3D extent, 2D extent, buffer range and work groups, then its features and
+# quirks. An example is `tiny@16/64/16384/65535+FLOAT16`.
 _SPELLED_OUT = re.compile(r"([\w .-]+)@([1-9]\d*)/([1-9]\d*)/([1-9]\d*)/([1-9]\d*)((?:\+[A-Z\d_]+)*)")
 
 
 def parse_targets(value: Any) -> tuple[str, ...]:
-    """A report is replaced by its figures, so that a program does not depend on where that file was."""
+    """Parses the `targets` option.
+
+    A report's path is replaced by its spelled-out limits, so that a program does not depend on that path.
+    """
     return tuple(sorted({_canonical(str(item)) for item in items(() if value is None else value)}))
 
 
 def find_target(name: str) -> Target:
-    """Raises ValueError on an unknown one."""
-    if (text := _canonical(name)) in FAMILIES:
+    """Returns the target with this name, report or spelled-out limits. Raises ValueError if there is none."""
+    text = _canonical(name)
+    if text in FAMILIES:
         return FAMILIES[text]
-    (device, *numbers, flags), *_ = _SPELLED_OUT.findall(text)
+    device, *numbers, flags = _SPELLED_OUT.findall(text)[0]
     extent, weight_extent, buffer_bytes, work_groups = map(int, numbers)
     return Target(
         name=device,
@@ -54,12 +61,13 @@ def find_target(name: str) -> Target:
         weight_texture_extent=weight_extent,
         buffer_bytes=buffer_bytes,
         work_groups=work_groups,
-        features=frozenset(each for each in Feature if each.name in flags.split("+")),
-        quirks=frozenset(each for each in Quirk if each.name in flags.split("+")),
+        features=frozenset(feature for feature in Feature if feature.name in flags.split("+")),
+        quirks=frozenset(quirk for quirk in Quirk if quirk.name in flags.split("+")),
     )
 
 
 def target_named(name: str) -> Target:
+    """Returns what `find_target` does, but raises a UsageError for a bad name."""
     try:
         return find_target(name)
     except ValueError as error:
@@ -67,6 +75,7 @@ def target_named(name: str) -> Target:
 
 
 def _canonical(text: str) -> str:
+    """Returns a family's name, or else a spelled-out target, which it reads from a report if need be."""
     if text.strip().lower() in FAMILIES:
         return text.strip().lower()
     if _SPELLED_OUT.fullmatch(text):
@@ -75,9 +84,10 @@ def _canonical(text: str) -> str:
         raise ValueError(f"expected {', '.join(FAMILIES)}, or a .json file from `vulkaninfo --json`")
     try:
         with Path(text).expanduser().open("rb") as file:
-            if len(contents := file.read(_LARGEST_REPORT + 1)) > _LARGEST_REPORT:
-                raise ValueError("it is over 16 MiB")
-        return _figures(json.loads(contents))
+            contents = file.read(_LARGEST_REPORT + 1)
+        if len(contents) > _LARGEST_REPORT:
+            raise ValueError("it is over 16 MiB")
+        return _spell_out(json.loads(contents))
     except OSError as error:
         raise ValueError(f"cannot read {text}: {error.strerror}") from None
     except KeyError as error:
@@ -86,23 +96,27 @@ def _canonical(text: str) -> str:
         raise ValueError(f"{text} is no report of `vulkaninfo --json`: {error}") from None
 
 
-def _figures(report: dict[str, Any]) -> str:
-    """Since 2022 it is a Vulkan profile. Before, the structures stood at the top."""
+def _spell_out(report: dict[str, Any]) -> str:
+    """Returns the spelled-out target of a `vulkaninfo --json` report.
+
+    Since 2022 a report is a Vulkan profile. In an older one, the structures are at the top level.
+    """
     device = report["capabilities"]["device"] if "capabilities" in report else {}
     structures = device.get("properties", report) | device.get("features", {})
     properties = structures["VkPhysicalDeviceProperties"]
-    fields = {
-        name: value for each in structures.values() if isinstance(each, dict) for name, value in each.items()
-    }
-    name, limits = properties["deviceName"], properties["limits"]
-    is_integrated = properties["deviceType"] in (1, "VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU")
+    fields: dict[str, Any] = {}
+    for structure in structures.values():
+        if isinstance(structure, dict):
+            fields |= structure
+    name = properties["deviceName"]
+    limits = properties["limits"]
+    is_integrated = properties["deviceType"] in _INTEGRATED_GPU
+    has_cooperative_matrices = fields.get("cooperativeMatrix") and fields.get("subgroupSize") == 64
     has: dict[Feature | Quirk, object] = {
         **{feature: all(map(fields.get, flags)) for feature, flags in _FLAGS.items()},
         Quirk.ALWAYS_IM2COL: re.search(r"(?i)mali|immortalis", name),
         Quirk.FLAT_READBACK: not is_integrated,
-        Quirk.HALF_PRODUCTS: fields.get("cooperativeMatrix")
-        and fields.get("subgroupSize") == 64
-        and not is_integrated,
+        Quirk.HALF_PRODUCTS: has_cooperative_matrices and not is_integrated,
         Quirk.UNSTEADY_PRODUCTS: re.search(r"(?i)adreno\D*8\d\d", name),
     }
     keys = ("maxImageDimension3D", "maxImageDimension2D", "maxStorageBufferRange")

@@ -19,8 +19,9 @@ def operator_table() -> str:
     # Operators with the same conditions share a row.
     rows: dict[tuple[str, str], set[str]] = defaultdict(set)
     for op, rule in RULES.items():
-        family, reasons = rule.__module__.rpartition(".")[2], (each.reason for each in CONDITIONS[op])
-        rows[family, "; ".join(reasons)].add(getattr(op, "overloadpacket", op).__name__)
+        family = rule.__module__.rpartition(".")[2]
+        reasons = "; ".join(condition.reason for condition in CONDITIONS[op])
+        rows[family, reasons].add(getattr(op, "overloadpacket", op).__name__)
     return _HEAD + "".join(
         f"| {family} | {', '.join(f'`{name}`' for name in sorted(operators))} | {reasons} |\n"
         for (family, reasons), operators in sorted(rows.items())

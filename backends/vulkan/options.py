@@ -1,3 +1,5 @@
+"""The Vulkan backend's options, their compile specs, and the target that they describe."""
+
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -14,9 +16,12 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.options import Options, boolean, items, module_names, option
 from ptekit.exir_ext.tuning import Table
 
-# The runtime would misread specs of these names as numbers. It needs neither: every tensor has its layout.
+# These options get other keys, since the runtime would misread specs of their own names as numbers. It needs
+# neither: every tensor has its layout in the payload.
 _SPEC_KEYS = {"storage_type_override": "preferred_storage", "memory_layout_override": "preferred_packing"}
-_AS_THE_TARGETS_HAVE: Any = ()
+# The default of `texture_limits`, which `__post_init__` replaces by the targets' own.
+_FROM_TARGETS: Any = ()
+# The variants that a tuning table may name.
 FORM_NAMES = ("im2col", "direct", "product", "convolution", "buffers", "products", "products on buffers")
 
 
@@ -39,15 +44,15 @@ def _tuning(value: Any) -> Table | None:
 
 
 def _one_of(**names: str) -> Callable[[Any], str | None]:
-    """Takes our names, and those of stock's enumerations."""
+    """Returns a parser that takes our names, which are the keywords, and those of ExecuTorch's enums."""
 
     def parse(value: Any) -> str | None:
         text = str(getattr(value, "name", value)).strip()
         if value is None or text.upper().startswith("DEFAULT"):
             return None
-        for ours, stocks in names.items():
-            if text.lower() in (ours, stocks.lower()):
-                return ours
+        for name, upstream_name in names.items():
+            if text.lower() in (name, upstream_name.lower()):
+                return name
         raise ValueError(f"expected {' or '.join(names)}")
 
     return parse
@@ -59,7 +64,7 @@ class VulkanOptions(Options):
         False, boolean, "write GELU out in 16 GPU calls, so that it is exact before ExecuTorch 1.6.0 too"
     )
     texture_limits: tuple[int, int, int] = option(
-        _AS_THE_TARGETS_HAVE, _extents, "the largest 3D texture, in place of that of the targets"
+        _FROM_TARGETS, _extents, "the largest 3D texture, in place of that of the targets"
     )
     skip_memory_planning: bool = option(False, boolean, "give every tensor memory of its own")
     force_fp16: bool = option(False, boolean, "store and compute in float16 where that cannot overflow a sum")
@@ -82,12 +87,11 @@ class VulkanOptions(Options):
     fp16_error_budget: float = option(
         1e-2, _fraction, "with force_fp16, the error allowed, over the largest output"
     )
-    tuning: Table | None = option(None, _tuning, "a table from `ptekit tune`, whose forms to use")
+    tuning: Table | None = option(None, _tuning, "a table from `ptekit tune`, whose variants to use")
 
     def __post_init__(self) -> None:
-        object.__setattr__(
-            self, "texture_limits", self.texture_limits or _common_to(self.targets).texture_extents
-        )
+        if not self.texture_limits:
+            object.__setattr__(self, "texture_limits", _common_target(self.targets).texture_extents)
         for target in map(find_target, self.targets if self.force_fp16 else ()):
             if Feature.FLOAT16 not in target.features:
                 raise UsageError(
@@ -111,7 +115,8 @@ class VulkanOptions(Options):
         return [
             CompileSpec(_SPEC_KEYS.get(spec.key, spec.key), spec.value)
             for spec in super().to_compile_specs()
-            if spec.key != "texture_limits" or self.texture_limits != _common_to(self.targets).texture_extents
+            if spec.key != "texture_limits"
+            or self.texture_limits != _common_target(self.targets).texture_extents
         ]
 
     @classmethod
@@ -122,7 +127,8 @@ class VulkanOptions(Options):
         )
 
 
-def _common_to(targets: tuple[str, ...]) -> Target:
+def _common_target(targets: tuple[str, ...]) -> Target:
+    """Returns the target that has only what all of the named ones can do."""
     return reduce(operator.and_, map(find_target, targets)) if targets else Target()
 
 
@@ -133,13 +139,14 @@ def _target_for(options: VulkanOptions) -> Target:
         preferred = [Layout.BUFFER]
     elif options.memory_layout_override:
         preferred = [Layout[options.memory_layout_override.upper()]]
-    # Nothing is float16 unless the user asks or the model is. That vouches for it, if no device is named.
-    vouched = set() if options.targets else {Feature.FLOAT16}
-    devices = _common_to(options.targets)
+    # Nothing is fp16 unless the user asks or the model is. If no device is named, that is taken to mean that
+    # the device has fp16.
+    assumed = set() if options.targets else {Feature.FLOAT16}
+    devices = _common_target(options.targets)
     return replace(
         devices,
         texture_extents=options.texture_limits,
-        features=devices.features | vouched,
+        features=devices.features | assumed,
         preferred_layouts=frozenset(preferred),
         prefers_float16=options.force_fp16,
         tuning=options.tuning,

@@ -1,4 +1,4 @@
-"""Judges each call with regard to what the model goes on to do with its result."""
+"""Verdicts that take into account whether the model goes on to round a result, or to test it for NaN."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from ptekit.exir_ext.verdict import Verdict
 
 
 class SensitiveVerdicts:
-    """Calls that are alike share a verdict only if they are alike in their sensitivity too."""
+    """A verdict function with one cache for each sensitivity, since that changes how a call is lowered."""
 
     def __init__(self) -> None:
         self._by_sensitivity: dict[Sensitivity, Verdicts] = defaultdict(Verdicts)

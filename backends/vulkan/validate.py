@@ -26,19 +26,27 @@ class InvalidGraph(PtekitError):
 
 
 @dataclass(frozen=True)
-class Breach:
+class Violation:
+    """One place at which a graph breaks the runtime's contract."""
+
     text: str
-    # If not, the graph goes beyond what ptekit knows to work, as another exporter's may.
+    # Whether the runtime is known to fail. Otherwise the graph only goes beyond what ptekit knows to work, as
+    # another exporter's may.
     is_certain: bool
     call: Call | None = None
 
 
 def validate(graph: Graph, target: Target) -> None:
-    for breach in breaches(graph, target):
-        raise InvalidGraph(f"the Vulkan graph breaks the runtime's contract at {breach.text}")
+    """Raises InvalidGraph at the graph's first violation."""
+    for violation in violations(graph, target):
+        raise InvalidGraph(f"the Vulkan graph breaks the runtime's contract at {violation.text}")
 
 
-def breaches(graph: Graph, target: Target, *, skip_undescribed: bool = False) -> Iterator[Breach]:
+def violations(graph: Graph, target: Target, *, skip_undescribed: bool = False) -> Iterator[Violation]:
+    """Yields each violation.
+
+    With `skip_undescribed`, calls that `kernels/` does not cover are let through.
+    """
     defined: set[Tensor | SymInt] = set()
     padding = PaddingTracker()
 
@@ -61,36 +69,38 @@ def breaches(graph: Graph, target: Target, *, skip_undescribed: bool = False) ->
         written = (value in defined for value in graph.outputs if isinstance(value, Value))
         require_no_fault(all(written), "the runtime would leave one unwritten")
 
-    yield from _breach("its inputs", _define, graph.inputs, defined, target)
+    yield from _run_check("its inputs", _define, graph.inputs, defined, target)
     for index, call in enumerate(graph.calls):
-        found = _breach(f"call {index}, {call.name}", check_call, call)
-        yield from (replace(breach, call=call) for breach in found)
+        of_call = _run_check(f"call {index}, {call.name}", check_call, call)
+        yield from (replace(violation, call=call) for violation in of_call)
         defined.update(call.results)
-    yield from _breach("its outputs", check_outputs)
-    yield from _breach("its memory plan", _check_memory, graph)
+    yield from _run_check("its outputs", check_outputs)
+    yield from _run_check("its memory plan", _check_memory, graph)
 
 
 def is_described(call: Call) -> bool:
-    """Whether `kernels/` covers a call: its operator, its kinds of argument, its layouts and dtypes."""
+    """Says whether `kernels/` covers a call: its operator, its kinds of argument, its layouts and dtypes."""
     if call.name not in KERNELS:
         return False
     kernel = KERNELS[call.name]
     tensors = [value for value in (*call.reads(), *call.results) if isinstance(value, Tensor)]
-    return all(tensor.layout and tensor.dtype in (*ANY_DTYPE, *kernel.dtypes) for tensor in tensors) and (
-        len(call.args) != len(kernel.parameters) or kernel.admits(call.args)
-    )
+    if not all(tensor.layout and tensor.dtype in (*ANY_DTYPE, *kernel.dtypes) for tensor in tensors):
+        return False
+    # A wrong number of arguments counts as covered, so that it is reported.
+    return len(call.args) != len(kernel.parameters) or kernel.admits(call.args)
 
 
-def _breach(where: str, check: Callable[..., None], *args: Any) -> Iterator[Breach]:
+def _run_check(where: str, check: Callable[..., None], *args: Any) -> Iterator[Violation]:
     try:
         check(*args)
     except Refusal as refusal:
-        yield Breach(f"{where}: {refusal}", isinstance(refusal, KnownFault))
+        yield Violation(f"{where}: {refusal}", isinstance(refusal, KnownFault))
     except (ArithmeticError, LookupError, ValueError):
-        yield Breach(f"{where}: its arguments make no sense", is_certain=True)
+        yield Violation(f"{where}: its arguments make no sense", is_certain=True)
 
 
 def _define(values: list[Tensor | SymInt], defined: set[Tensor | SymInt], target: Target) -> None:
+    """Checks each value that is written, and adds it to `defined`."""
     for value in (value for value in values if isinstance(value, Tensor | SymInt)):
         require(value not in defined or isinstance(value, State), "a value is written twice")
         defined.add(value)
@@ -110,7 +120,7 @@ def _check_values(call: Call) -> None:
         tuple(map(bound, result)) if isinstance(result, tuple) else bound(result) for result in inferred
     ]
     dtypes = KERNELS[call.name].result_dtypes(call.args)
-    allowed = chain([dtypes], ([each] for each in KERNELS[call.name].also_gives), repeat(dtypes))
+    allowed = chain([dtypes], ([dtype] for dtype in KERNELS[call.name].other_result_dtypes), repeat(dtypes))
     require(
         all(result.dtype in next(allowed) for result in call.tensor_results), "a result has the wrong dtype"
     )
@@ -122,7 +132,8 @@ def _check_values(call: Call) -> None:
 
 def _check_layouts(call: Call, target: Target) -> None:
     kernel = KERNELS[call.name]
-    operands, results = list(kernel.operands(call.args)), call.tensor_results
+    operands = list(kernel.operands(call.args))
+    results = call.tensor_results
     read = [(parameter, x.layout) for parameter, x in operands if isinstance(x, Tensor)]
     require(len(read) == len(operands), "a constant is read without being prepacked")
     require(call.name != PREPACK or results[0].memory is None, "a prepacked weight must not share memory")
@@ -132,8 +143,9 @@ def _check_layouts(call: Call, target: Target) -> None:
             result.layout is option.written for result in results
         )
 
-    is_known = kernel.faults_on_other_layouts and all(x.dtype.is_floating_point for _, x in operands)
-    (require_no_fault if is_known else require)(
+    is_known_fault = kernel.faults_on_other_layouts and all(x.dtype.is_floating_point for _, x in operands)
+    check = require_no_fault if is_known_fault else require
+    check(
         any(map(is_followed, kernel.takes(call.args, results, target))),
         f"it cannot read {[layout.value for _, layout in read if layout]} "
         f"and write {[result.layout.value for result in results if result.layout]}",

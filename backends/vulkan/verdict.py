@@ -1,4 +1,4 @@
-"""Judges a node by lowering it into a graph that is thrown away, so what is accepted is what can be built."""
+"""Decides on a node by lowering it into a scratch graph, so that whatever is accepted can be built."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from torch.fx import Node
 from ptekit.backends.vulkan.ir import Graph, State, Weight
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.encoded import Encoded
+from ptekit.backends.vulkan.ops.encoded import QuantizedWeight
 from ptekit.backends.vulkan.ops.kv_cache import is_cache
 from ptekit.backends.vulkan.ops.lowering import NO_RULE, add_input, lower_node
 from ptekit.backends.vulkan.options import VulkanOptions
@@ -25,31 +25,38 @@ from ptekit.exir_ext.verdict import Refusal, Verdict
 
 
 class Verdicts:
-    """For one export. A model repeats its layers, and ExecuTorch asks about each several times."""
+    """The verdict function of one export, with a cache.
+
+    A model repeats its layers, and ExecuTorch asks about each node several times.
+    """
 
     def __init__(self) -> None:
-        self._by_likeness: dict[Any, Verdict] = {}
+        self._cache: dict[Any, Verdict] = {}
 
     def __call__(self, node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
         if aten_op(node) not in RULES and aten_op(node) is not dequantize:
             return Verdict(False, NO_RULE)
-        if reason := _objection_to_dtypes(node):
+        if reason := _unsupported_dtypes(node):
             return Verdict(False, reason)
         if aten_op(node) is dequantize:
             return Verdict(True, "the call that reads it decodes it")
-        if (likeness := _likeness(node, constants)) is None:
+        key = _cache_key(node, constants)
+        if key is None:
             return _try_lowering(node, constants, options)
-        if (likeness, options) not in self._by_likeness:
-            self._by_likeness[likeness, options] = _try_lowering(node, constants, options)
-        return self._by_likeness[likeness, options]
+        if (key, options) not in self._cache:
+            self._cache[key, options] = _try_lowering(node, constants, options)
+        return self._cache[key, options]
 
 
-def _objection_to_dtypes(node: Node) -> str | None:
-    """What `compute_in_float32` leaves is casts, at the edges of the program or as the model's own."""
-    reads = [] if aten_op(node) is dequantize else node.all_input_nodes
-    dtypes = {tensor.dtype for each in (node, *reads) for tensor in programs.tensors_of(each)}
-    is_widened = aten_op(node) in CASTS or all(x.is_floating_point() for x in programs.tensors_of(node))
-    if torch.uint8 in dtypes and not is_widened:
+def _unsupported_dtypes(node: Node) -> str | None:
+    """Returns why the node's dtypes cannot be lowered, or None if they can.
+
+    `compute_in_float32` leaves fp16 only in casts: those at the program's edges, and the model's own.
+    """
+    inputs = [] if aten_op(node) is dequantize else node.all_input_nodes
+    dtypes = {tensor.dtype for value in (node, *inputs) for tensor in programs.tensors_of(value)}
+    is_upcast = aten_op(node) in CASTS or all(x.is_floating_point() for x in programs.tensors_of(node))
+    if torch.uint8 in dtypes and not is_upcast:
         return "tensors of torch.uint8 are lowered only as they become wider numbers"
     if torch.bfloat16 in dtypes:
         return "the runtime has no bfloat16 tensors"
@@ -62,15 +69,18 @@ def _objection_to_dtypes(node: Node) -> str | None:
     return None
 
 
-def _likeness(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, ...] | None:
-    """All that a rule can see of a call. None where it looks at the call's neighbours too."""
+def _cache_key(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, ...] | None:
+    """Returns all that a rule can see of a call, or None if the rule also looks at the call's neighbours."""
     if aten_op(node) in DEFINITIONS or any(map(is_small_weight, node.all_input_nodes)):
         return None
     return likeness_of(node, constants)
 
 
 def _require_fits(graph: Graph, results: Any, target: Target) -> None:
-    """As if its operands and results stayed inside the delegate. `reason_not_to_cross` judges that."""
+    """Raises a Refusal unless the graph can be split to fit the target.
+
+    It assumes that operands and results stay inside the delegate. `reason_not_to_cross` checks the others.
+    """
     graph.outputs = results if isinstance(results, list) else [results]
     keep_masks_in_textures(graph, target, may_cross=False)
     require_splittable(graph, target)
@@ -79,13 +89,13 @@ def _require_fits(graph: Graph, results: Any, target: Target) -> None:
 def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
     builder = Builder(options)
 
-    def operand(read: Node) -> Any:
-        value = read.meta["val"]
-        if is_small_weight(read):
-            return Encoded.of(read, operand)
-        if is_cache(read) and read not in constants:
+    def operand(source: Node) -> Any:
+        value = source.meta["val"]
+        if is_small_weight(source):
+            return QuantizedWeight.of(source, operand)
+        if is_cache(source) and source not in constants:
             return State(tuple(value.shape), dtype=builder.gpu_dtype(value.dtype))
-        return Weight(tuple(value.shape), value.dtype) if read in constants else add_input(builder, read)
+        return Weight(tuple(value.shape), value.dtype) if source in constants else add_input(builder, source)
 
     try:
         results = lower_node(builder, node, operand)
@@ -97,5 +107,6 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
     return Verdict(
         True,
         "the Vulkan backend lowers it",
-        *(tuple(dict.fromkeys(each)) for each in (builder.approximations, builder.notes)),
+        approximations=tuple(dict.fromkeys(builder.approximations)),
+        notes=tuple(dict.fromkeys(builder.notes)),
     )

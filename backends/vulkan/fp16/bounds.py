@@ -1,7 +1,7 @@
-"""For `force_fp16`: finds from the weights alone what some input could make overflow.
+"""Finds, from the weights alone, the calls that some input could make overflow fp16.
 
-A norm, a table or a sigmoid gives bounded values whatever the input is, and those bound the layers after it.
-So a language model is safe on any prompt, however tame its samples were.
+A norm, an embedding or a sigmoid gives bounded values for any input, and those bound the layers after it. So
+a language model is safe on any prompt, however small the activations were on its samples.
 """
 
 import math
@@ -21,46 +21,61 @@ from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.quantization.chunks import chunks
 from ptekit.exir_ext.transforms.float_flow import float_inputs, is_float
 
-# Beyond this a value is a mask's, which the backend keeps in float32 by itself.
-MASK = 1e30
-# Each layer loosens a bound. After more than a feed-forward block has, it would condemn any model.
+# A magnitude beyond this is an attention mask's, which the backend keeps in float32 by itself.
+MASK_MAGNITUDE = 1e30
+# Each layer loosens a bound. After more layers than a feed-forward block has, any model would seem unsafe.
 _MOST_LAYERS = 2
-_CHUNK = 2**20
+_CHUNK_ELEMENTS = 2**20
 
 _NORMS = ("layer_norm", "native_layer_norm", "rms_norm")
 _WITHIN_ONE = ("sigmoid", "hardsigmoid", "tanh", "sin", "cos", "erf")
 _SOFTMAX = ("softmax", "_softmax", "_safe_softmax")
-_NO_LARGER = ("relu", "relu6", "leaky_relu", "gelu", "silu", "mish", "hardswish", "neg", "abs", "mean")
-_KEEPING_ROWS = ("view", "reshape", "_unsafe_view", "unsqueeze", "slice", "expand", "clone", "_to_copy", "to")
-_MOVING = ("cat", "repeat", "split", "split_with_sizes", "chunk", "index_select", "write_rows")
+_NEVER_GROWING = ("relu", "relu6", "leaky_relu", "gelu", "silu", "mish", "hardswish", "neg", "abs", "mean")
+_ROW_PRESERVING = (
+    "view",
+    "reshape",
+    "_unsafe_view",
+    "unsqueeze",
+    "slice",
+    "expand",
+    "clone",
+    "_to_copy",
+    "to",
+)
+_DATA_MOVEMENT = ("cat", "repeat", "split", "split_with_sizes", "chunk", "index_select", "write_rows")
 
 
 @dataclass(frozen=True)
 class _Bound:
-    # On the magnitudes: one number for all, or one for each place along the last axis.
+    """An upper bound on the magnitudes of a tensor's values."""
+
+    # One number for the whole tensor, or one for each position along the last axis.
     peaks: torch.Tensor
-    # Since the last call that was bounded by itself.
+    # The number of linear layers since the last call that is bounded for any input.
     layers: int = 0
-    # After a norm, each row is `gains * u` plus a shift, for a `u` that is no longer than 1.
+    # After a norm, each row is `gains * u` plus a shift, where the vector `u` has a length of at most 1.
     gains: torch.Tensor | None = None
-    # Whether each row sums to 1, so that a product with it is an average.
+    # Whether each row sums to 1, so that a matmul with it is a weighted average.
     is_softmax: bool = False
 
-    def for_any_place(self) -> "_Bound":
+    def as_scalar(self) -> "_Bound":
+        """Returns a looser bound that holds at every position, and so survives any rearrangement."""
         return _Bound(self.peaks.max(), self.layers)
 
 
 def may_overflow(program: ExportedProgram) -> list[Node]:
-    """The calls whose bound is beyond float16's range. A call with no bound is not among them."""
-    finder = _Finder(Editor(program))
+    """Returns the calls whose bound is beyond fp16's range. A call with no bound is not among them."""
+    analysis = _BoundAnalysis(Editor(program))
     for node in program.graph.nodes:
-        if node.op == "call_function" and is_float(node) and (bound := finder.bound_of(node)):
-            finder.bounds[node] = bound
+        if node.op == "call_function" and is_float(node) and (bound := analysis.bound_of(node)):
+            analysis.bounds[node] = bound
     largest = torch.finfo(torch.float16).max
-    return [node for node, bound in finder.bounds.items() if bound.peaks.max() > largest]
+    return [node for node, bound in analysis.bounds.items() if bound.peaks.max() > largest]
 
 
-class _Finder:
+class _BoundAnalysis:
+    """Propagates bounds through a graph, in the order of its nodes."""
+
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self.bounds: dict[Node, _Bound] = {}
@@ -80,41 +95,43 @@ class _Finder:
         if name in ("add", "sub", "mul", "div", "pow"):
             return self._of_arithmetic(node)
         if name in ("scaled_dot_product_attention", "attend"):
-            return self._for_any_place(node.args[2])
+            return self._scalar_bound_of(node.args[2])
         if name in ("matmul", "bmm"):
-            shares = self.bounds.get(first_input(node))
-            return self._for_any_place(node.args[1]) if shares and shares.is_softmax else None
-        return self._passed_on(node)
+            left = self.bounds.get(first_input(node))
+            return self._scalar_bound_of(node.args[1]) if left and left.is_softmax else None
+        return self._of_pass_through(node)
 
-    def _for_any_place(self, node: Any) -> _Bound | None:
-        return self.bounds[node].for_any_place() if node in self.bounds else None
+    def _scalar_bound_of(self, node: Any) -> _Bound | None:
+        return self.bounds[node].as_scalar() if node in self.bounds else None
 
-    def _passed_on(self, node: Node) -> _Bound | None:
-        reads = [read for read in float_inputs(node) if read in self.bounds]
-        if not reads:
+    def _of_pass_through(self, node: Node) -> _Bound | None:
+        """Returns the bound of a call whose result is no larger than its inputs."""
+        inputs = [source for source in float_inputs(node) if source in self.bounds]
+        if not inputs:
             return None
         name = family(node)
-        keeps_rows = str(tensors_of(node)[0].shape[-1:]) == str(tensors_of(reads[0])[0].shape[-1:])
-        if keeps_rows and name in _KEEPING_ROWS:
-            return self.bounds[reads[0]]
-        if keeps_rows and name in _NO_LARGER and name != "mean":
-            return replace(self.bounds[reads[0]], gains=None, is_softmax=False)
-        if name in (*_KEEPING_ROWS, *_NO_LARGER, *_MOVING) or getattr(aten_op(node), "is_view", False):
-            return max(
-                (self.bounds[read].for_any_place() for read in reads), key=lambda bound: float(bound.peaks)
-            )
+        keeps_rows = str(tensors_of(node)[0].shape[-1:]) == str(tensors_of(inputs[0])[0].shape[-1:])
+        if keeps_rows and name in _ROW_PRESERVING:
+            return self.bounds[inputs[0]]
+        if keeps_rows and name in _NEVER_GROWING and name != "mean":
+            return replace(self.bounds[inputs[0]], gains=None, is_softmax=False)
+        if name in (*_ROW_PRESERVING, *_NEVER_GROWING, *_DATA_MOVEMENT) or getattr(
+            aten_op(node), "is_view", False
+        ):
+            bounds = [self.bounds[source].as_scalar() for source in inputs]
+            return max(bounds, key=lambda bound: float(bound.peaks))
         return None
 
     def _of_term(self, term: Any) -> _Bound | None:
-        """Of a number, a constant or a call."""
+        """Returns the bound of a number, a constant or a call."""
         value = self._editor.constants.get(term) if isinstance(term, Node) else term
         if value is None:
             return self.bounds.get(term)
-        sizes = torch.as_tensor(value).detach().float().abs()
-        if not sizes.numel():
+        magnitudes = torch.as_tensor(value).detach().float().abs()
+        if not magnitudes.numel():
             return None
-        sizes = sizes.where(sizes < MASK, 0)
-        return _Bound(sizes if sizes.dim() == 1 else sizes.max())
+        magnitudes = magnitudes.where(magnitudes < MASK_MAGNITUDE, 0)
+        return _Bound(magnitudes if magnitudes.dim() == 1 else magnitudes.max())
 
     def _of_norm(self, node: Node) -> _Bound | None:
         args = arguments(node)
@@ -139,7 +156,7 @@ class _Finder:
         if not (left and right):
             # A term with no bound does not make a sum any safer.
             known = left or right
-            return known.for_any_place() if known and name != "mul" else None
+            return known.as_scalar() if known and name != "mul" else None
         peaks = left.peaks * right.peaks if name == "mul" else left.peaks + right.peaks
         return _Bound(peaks, max(left.layers, right.layers))
 
@@ -167,14 +184,16 @@ class _Finder:
 
 
 def weight_rows(editor: Editor, layer: Layer) -> Iterator[torch.Tensor]:
-    """A layer's weight as float32, a few outputs at a time. There is nothing if the weight is computed."""
+    """Yields a layer's weight in float32, a few rows at a time. Yields nothing if it is not a constant."""
     packed = packed_in(layer.weight, editor.constants)
     if packed and packed.is_transposed == layer.is_transposed:
-        for part in chunks(packed.shape[0], math.prod(packed.shape[1:]), _CHUNK):
+        for part in chunks(packed.shape[0], math.prod(packed.shape[1:]), _CHUNK_ELEMENTS):
             yield packed.rows(part.start, part.stop).decode()
         return
     weight = packed.decode() if packed else editor.viewed_constant(layer.weight)
     if weight is not None:
-        rows = weight.detach().transpose(0, int(layer.is_transposed))
-        for part in chunks(len(rows), rows[0].numel(), _CHUNK):
+        rows = weight.detach()
+        if layer.is_transposed:
+            rows = rows.transpose(0, 1)
+        for part in chunks(len(rows), rows[0].numel(), _CHUNK_ELEMENTS):
             yield rows[part].float()

@@ -1,4 +1,4 @@
-"""The typed graph: the runtime's own calls and values, as objects."""
+"""The backend's IR: a typed graph of the runtime's own calls and values."""
 
 from ptekit.backends.vulkan.ir.graph import Call, Graph, Operand, Value
 from ptekit.backends.vulkan.ir.values import Joined, Layout, Shaped, State, SymInt, Tensor

@@ -1,4 +1,4 @@
-"""A typed graph as text for people."""
+"""Prints a typed graph as readable text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from ptekit.exir_ext.graph.text import type_text
 
 
 class GraphText:
-    """Prints as a line a call. It costs nothing until then."""
+    """A graph's text, one call to a line. The text is built only when the object is printed."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -33,10 +33,10 @@ class GraphText:
             args = ", ".join(f"{parameter}={name(arg)}" for parameter, arg in call.args.items())
             return f"{written} = {call.name}({args})"
 
-        graph = self._graph
-        return "\n".join(
-            [f"given {declared(graph.inputs)}", *map(line, graph.calls), f"return {name(graph.outputs)}"]
-        )
+        lines = [f"given {declared(self._graph.inputs)}"]
+        lines += map(line, self._graph.calls)
+        lines.append(f"return {name(self._graph.outputs)}")
+        return "\n".join(lines)
 
 
 def value_text(value: Value) -> str:
@@ -45,8 +45,13 @@ def value_text(value: Value) -> str:
     text = type_text(value.dtype, value.bounds)
     if isinstance(value, Weight):
         return f"constant {text}"
-    memory = "" if value.memory is None else f" in allocation {value.memory}"
-    return f"{'state ' * isinstance(value, State)}{text} {layout_text(value)}".rstrip() + memory
+    if isinstance(value, State):
+        text = f"state {text}"
+    if layout := layout_text(value):
+        text += f" {layout}"
+    if value.memory is not None:
+        text += f" in allocation {value.memory}"
+    return text
 
 
 def layout_text(tensor: Tensor) -> str:

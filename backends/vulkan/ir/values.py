@@ -12,7 +12,10 @@ from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 
 
 class Layout(Enum):
-    """A texture's texel holds four neighbours along one axis of (batch, channels, height, width)."""
+    """How a tensor is stored on the GPU.
+
+    A texture's texel holds four neighbours along one axis of (batch, channels, height, width).
+    """
 
     WIDTH = "width-packed texture"
     CHANNELS = "channels-packed texture"
@@ -24,6 +27,8 @@ class Layout(Enum):
 
 
 class Shaped:
+    """The base of every value that has a shape and a dtype."""
+
     shape: Shape
     dtype: torch.dtype
 
@@ -33,6 +38,7 @@ class Shaped:
 
     @property
     def bounds(self) -> tuple[int, ...]:
+        """Returns the shape, with each dynamic size at its upper bound."""
         return tuple(map(bound, self.shape))
 
     @property
@@ -40,7 +46,7 @@ class Shaped:
         return all(isinstance(size, int) for size in self.shape)
 
     def size(self, axis: int) -> Size:
-        """As the runtime has it: 1 for an axis before the first."""
+        """Returns the size of an axis. As in the runtime, an axis before the first has size 1."""
         return self.shape[axis] if -axis <= self.rank else 1
 
 
@@ -50,35 +56,39 @@ class Tensor(Shaped):
 
     shape: Shape
     layout: Layout | None = None
-    # Tensors with one number share an allocation. None is an allocation of its own.
+    # Tensors with the same number share an allocation. With None, the tensor has an allocation of its own.
     memory: int | None = None
     dtype: torch.dtype = torch.float32
-    # Uploading or reading back a texture of bools needs 8-bit storage, so ptekit declares them as bytes.
+    # Whether the payload declares it as bool. Uploading or reading back a texture of bools needs 8-bit
+    # storage, so ptekit normally declares bools as bytes.
     is_declared_bool: bool = False
 
 
 class State(Tensor):
-    """Overwritten by calls, and kept from one run to the next. Unless it is uploaded, it starts as anything.
+    """A tensor that calls overwrite, and that is kept from one run to the next.
 
-    A call that reads it sees what was last written, so the order of calls matters.
+    Its first contents are undefined unless they are uploaded. A call that reads it sees what was last
+    written, so the order of calls matters.
     """
 
 
 @dataclass(eq=False)
 class ForeignTensor(Tensor):
-    """From another exporter's file, in a layout that ptekit never chooses."""
+    """A tensor from another exporter's file, in a layout that ptekit never chooses."""
 
     storage: str = ""
-    # Of a texture, counted from the last.
+    # The packed axis of a texture, as a negative index. It is None for a buffer.
     packed_axis: int | None = None
     is_2d: bool = False
 
 
 @dataclass(eq=False)
 class Joined(Tensor):
-    """While calls are being split: parts side by side, which may be Joined in turn. No call keeps one.
+    """A concatenation that has not been computed. Its parts may be Joined in turn.
 
-    Along a dynamic axis the parts have fixed sizes that cover its bound, and hold anything past its end.
+    It exists only while calls are being split, and no call of a finished graph reads one. Along a dynamic
+    axis, the parts have fixed sizes that cover the upper bound, and their contents past the actual size are
+    undefined.
     """
 
     parts: Sequence[Any] = ()
@@ -86,6 +96,7 @@ class Joined(Tensor):
 
     @property
     def edges(self) -> list[int]:
+        """Returns the offset at which each part starts, and then the total length."""
         return [0, *accumulate(part.bounds[self.axis] for part in self.parts)]
 
 

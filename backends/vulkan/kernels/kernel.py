@@ -1,4 +1,4 @@
-"""How one operator of the runtime is described."""
+"""The record that describes one operator of the runtime, and the table of those records."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +23,10 @@ ANY_DTYPE = (*NUMBERS, torch.bool)
 
 
 class KnownFault(Refusal):
-    """The runtime has been seen to fail on this. Any other refusal may only mean that it was never tried."""
+    """A refusal of something on which the runtime has been seen to fail.
+
+    Any other refusal may only mean that the call was never tried.
+    """
 
 
 def require_no_fault(condition: object, fault: str) -> None:
@@ -34,7 +37,7 @@ def require_no_fault(condition: object, fault: str) -> None:
 class Padding(Enum):
     """What a kernel leaves in the unused lanes of a texture's last texel.
 
-    Convolutions and matrix products multiply those lanes by zero, so an infinity there makes a NaN.
+    Convolutions and matmuls multiply those lanes by zero, so an infinity there makes a NaN.
     """
 
     FINITE = auto()
@@ -43,17 +46,19 @@ class Padding(Enum):
 
 
 class Precision(Enum):
-    """Whether a kernel may work in float16."""
+    """Whether a kernel may compute in fp16."""
 
-    # Unless an input had to be float32.
+    # It may, unless one of its inputs had to be float32.
     INHERITS = auto()
-    # Even then, since its result is no longer on the scale of its inputs.
+    # It may even after a float32 input, since its result is not on the scale of its inputs.
     RESCALES = auto()
-    # Never: it could overflow, or it needs every digit.
+    # It may not: it could overflow, or it needs full precision.
     FLOAT32 = auto()
 
 
 class Option(NamedTuple):
+    """The layout in which a kernel reads its operands, and the layout in which it writes its results."""
+
     read: Layout
     written: Layout
 
@@ -64,70 +69,75 @@ Layouts = Sequence[Layout | Option]
 
 @dataclass(frozen=True)
 class Kernel:
-    """Each function here takes the arguments by keyword."""
+    """One operator of the runtime. Each field that is a function takes the call's arguments by keyword."""
 
     name: str
     parameters: Mapping[str, Parameter]
-    # A shape, a list of shapes or a size. It raises a Refusal if the arguments would not work.
+    # Infers the result: a shape, a list of shapes or a size. It raises a Refusal for arguments that the
+    # runtime does not support.
     result: Callable[..., Any]
-    # What it writes, in PyTorch: its results, then the new contents of its state.
+    # Computes in PyTorch what the kernel writes: its results, then the new contents of its state.
     reference: Callable[..., Any]
-    # What its data may be. All of it must be the same.
+    # The dtypes that the kernel can compute in. All of its data arguments must have the same one.
     dtypes: Sequence[torch.dtype] = FLOATS
-    # What its results may be, if not that.
-    gives: Sequence[torch.dtype] = ()
-    # The dtypes of the results after the first, if they differ from its own.
-    also_gives: Sequence[torch.dtype] = ()
+    # The dtypes that the first result may have, if it does not have the dtype of the data.
+    first_result_dtypes: Sequence[torch.dtype] = ()
+    # The dtypes of the later results, if they differ from that of the first.
+    other_result_dtypes: Sequence[torch.dtype] = ()
     layouts: Layouts | Callable[..., Layouts] = tuple(Layout)
     # Whether floats in any other layouts are known to crash it, or to give wrong numbers.
     faults_on_other_layouts: bool = False
-    # Whether each element of its result follows from those at the same place in its operands, broadcast.
+    # Whether each element of the result depends only on the same position of the broadcast operands.
     is_pointwise: bool = False
     # Whether it only moves elements.
     is_copy: bool = False
     # Whether it reads no more of an operand than it writes.
     selects: bool = False
-    # Whether it reads its input again for every few outputs, so that its arithmetic sets its pace.
+    # Whether it reads its input again for every few outputs, which makes it compute-bound.
     rereads: bool = False
     padding: Padding = Padding.ANYTHING
     # The parameter whose padding it multiplies by zero.
     reads_padding_of: str | None = None
     precision: Precision | Callable[..., Precision] = Precision.INHERITS
-    # Beyond those that storing its tensors takes.
+    # The device features that it needs, besides those for storing its tensors.
     features: frozenset[Feature] = frozenset()
-    # Beyond its tensors and uploads. It is also given its `result`, the layout `written`, and the `target`.
+    # Returns what it needs of a device, besides room for its tensors and uploads. The function is also given
+    # the `result`, the layout `written`, and the `target`.
     needs: Callable[..., Sequence[Needs]] = lambda **_: ()
-    # The bytes that it allocates for itself.
+    # Returns the bytes of scratch memory that it allocates for itself.
     scratch: Callable[..., int] = lambda **_: 0
-    # For each element that it writes: multiplications, or else elements read.
+    # Returns the work for each element that it writes: multiplications, or else elements read.
     work: Callable[..., int] = lambda **_: 1
-    # The shaders that it starts.
+    # Returns how many shaders it dispatches.
     dispatches: Callable[..., int] = lambda **_: 1
-    # The arguments that `reference` is to get in place of weights which it would decode on every call.
-    decoded: Callable[..., Arguments] | None = None
-    # Words for what its shaders tell apart, besides dtypes and layouts. See `ledger.py`.
+    # Returns the dequantized weights that `reference` gets in place of the quantized ones. The interpreter
+    # caches them between runs.
+    decoded_weights: Callable[..., Arguments] | None = None
+    # Returns labels for the cases that its shaders tell apart, besides dtypes and layouts. See `ledger.py`.
     variant: Callable[..., Sequence[str]] = lambda **_: ()
 
     def bind(self, *args: Any) -> dict[str, Any]:
+        """Returns positional arguments by the names of their parameters."""
         self._require_count(len(args))
         return dict(zip(self.parameters, args, strict=True))
 
     def call(
         self, args: Arguments, results: Sequence[Tensor | SymInt], debug_handles: tuple[int, ...] = ()
     ) -> Call:
+        """Returns a call of this kernel. It does not check the arguments."""
         in_place = tuple(
             name for name, parameter in self.parameters.items() if parameter.kind is ParameterKind.STATE
         )
         return Call(self.name, dict(args), list(results), debug_handles, in_place)
 
     def admits(self, args: Arguments) -> bool:
-        """Whether each argument is of the right kind."""
+        """Says whether each argument is of the right kind."""
         return args.keys() == self.parameters.keys() and all(
             parameter.admits(args[name]) for name, parameter in self.parameters.items()
         )
 
     def infer(self, args: Arguments) -> list[Any]:
-        """Checks the arguments, and gives the shape or the size of each result."""
+        """Checks the arguments, and returns the shape or the size of each result."""
         self._require_count(len(args))
         for name, parameter in self.parameters.items():
             if not parameter.admits(args[name]):
@@ -139,28 +149,30 @@ class Kernel:
         return inferred if isinstance(inferred, list) else [inferred]
 
     def data(self, args: Arguments) -> Iterator[Operand]:
-        """The arguments that share the dtype which the kernel computes in."""
+        """Yields the arguments that must have the dtype in which the kernel computes."""
         for name, parameter in self.parameters.items():
             if parameter.is_data:
-                tensors = parameter.tensors(args[name])
-                yield from (x for x in tensors if not (parameter.may_be_half and x.dtype == torch.float16))
+                for tensor in parameter.tensors(args[name]):
+                    if not (parameter.may_be_fp16 and tensor.dtype == torch.float16):
+                        yield tensor
 
     def operands(self, args: Arguments) -> Iterator[tuple[Parameter, Operand]]:
-        """The arguments that a shader finds in GPU memory."""
+        """Yields the arguments that a shader reads from GPU memory, each after its parameter."""
         for name, parameter in self.parameters.items():
             if parameter.is_operand:
                 yield from ((parameter, operand) for operand in parameter.tensors(args[name]))
 
     def result_dtypes(self, args: Arguments) -> Sequence[torch.dtype]:
-        return self.gives or [value.dtype for value in self.data(args)][:1]
+        """Returns the dtypes that the first result may have, with the default first."""
+        return self.first_result_dtypes or [value.dtype for value in self.data(args)][:1]
 
     def precision_for(self, args: Arguments) -> Precision:
         return self.precision(**args) if callable(self.precision) else self.precision
 
     def takes(self, args: Arguments, results: Sequence[Shaped], target: Target) -> list[Option]:
-        """The layouts that would work on a device of any size."""
+        """Returns the layouts that would work on a device with no limits on size."""
         layouts = self.layouts(**args) if callable(self.layouts) else self.layouts
-        options = [Option(each, each) if isinstance(each, Layout) else each for each in layouts]
+        options = [Option(entry, entry) if isinstance(entry, Layout) else entry for entry in layouts]
         operands = list(self.operands(args))
         return [
             option
@@ -172,30 +184,27 @@ class Kernel:
     def all_needs(
         self, args: Arguments, results: Sequence[Shaped], option: Option, target: Target
     ) -> list[Needs]:
-        weights = (arg for arg in args.values() if isinstance(arg, Weight))
-        return [
-            *(
-                to_store(x, parameter.layouts(option.read)[0], is_written=isinstance(x, Weight))
-                for parameter, x in self.operands(args)
-            ),
-            *(to_store(result, option.written, is_written=True) for result in results),
-            *map(to_upload, weights),
-            *(
-                self.needs(written=option.written, result=results[0], target=target, **args)
-                if results
-                else ()
-            ),
-            Needs(features=self.features),
+        """Returns everything that a call in the given layouts needs of a device."""
+        needs = [
+            to_store(x, parameter.layouts(option.read)[0], is_written=isinstance(x, Weight))
+            for parameter, x in self.operands(args)
         ]
+        needs += [to_store(result, option.written, is_written=True) for result in results]
+        needs += [to_upload(arg) for arg in args.values() if isinstance(arg, Weight)]
+        if results:
+            needs += self.needs(written=option.written, result=results[0], target=target, **args)
+        needs.append(Needs(features=self.features))
+        return needs
 
     def fits(self, args: Arguments, results: Sequence[Shaped], target: Target) -> bool:
+        """Says whether the call is within the target's limits in some layout."""
         options = self.takes(args, results, target)
         return any(
-            not any(map(target.excess, self.all_needs(args, results, each, target))) for each in options
+            not any(map(target.excess, self.all_needs(args, results, option, target))) for option in options
         )
 
     def options(self, args: Arguments, results: Sequence[Shaped], target: Target) -> list[Option]:
-        """The layouts in which the call fits the target, or else those that come closest."""
+        """Returns the layouts in which the call fits the target, or else those that come closest."""
         excesses = {
             option: sum(map(target.excess, self.all_needs(args, results, option, target)))
             for option in self.takes(args, results, target)
@@ -203,12 +212,12 @@ class Kernel:
         return [option for option, excess in excesses.items() if excess == min(excesses.values())]
 
     def operations(self, args: Arguments, results: Sequence[Shaped]) -> int:
-        """Multiplications, or else elements read."""
+        """Returns the call's count of multiplications, or else of elements read."""
         written = results[0] if results else next(self.data(args))
         return math.prod(written.bounds) * self.work(**args)
 
     def cost(self, args: Arguments, results: Sequence[Shaped], target: Target) -> int:
-        """An estimate, in units of one element copied."""
+        """Estimates the call's cost, in units of one element copied."""
         return target.dispatch_cost + self.operations(args, results)
 
     def _require_count(self, count: int) -> None:
@@ -222,36 +231,40 @@ KERNELS: dict[str, Kernel] = {}
 def kernel(
     operators: OpOverload | str | Sequence[OpOverload | str],
     parameters: Mapping[str, Parameter],
-    **facts: Any,
+    **fields: Any,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers operators, with the decorated function as their `Kernel.result`.
 
-    One that is given as an ATen operator has its name and, unless `reference` says otherwise, its meaning.
+    `fields` are the record's other fields. A kernel that is given as an ATen operator takes that operator's
+    name and, by default, has that operator as its `reference`.
     """
 
     def register(result: Callable[..., Any]) -> Callable[..., Any]:
         for operator in operators if isinstance(operators, list) else [operators]:
-            meaning: dict[str, Any] = (
-                {"reference": _same_as(operator)} if isinstance(operator, OpOverload) else {}
-            )
-            KERNELS[str(operator)] = Kernel(str(operator), parameters, result, **meaning | facts)
+            defaults: dict[str, Any] = {}
+            if isinstance(operator, OpOverload):
+                defaults["reference"] = _reference_for(operator)
+            KERNELS[str(operator)] = Kernel(str(operator), parameters, result, **defaults | fields)
         return result
 
     return register
 
 
 def to_upload(weight: Weight) -> Needs:
-    """Every weight passes through one buffer."""
+    """Returns what uploading a weight needs: every weight passes through one staging buffer."""
     return Needs(buffer_bytes=math.prod(weight.shape) * weight.dtype.itemsize)
 
 
 def to_pack(weight: Weight) -> Needs:
-    """Without 16-bit storage, the runtime's shaders that pack a matrix misread a float16 one."""
-    return Needs(features=frozenset([Feature.FLOAT16] * (weight.dtype == torch.float16)))
+    """Returns what prepacking a matrix needs. Without 16-bit storage, the shaders misread an fp16 one."""
+    return Needs(features=frozenset([Feature.FLOAT16])) if weight.dtype == torch.float16 else Needs()
 
 
 def buffer_for_sums(x: Shaped) -> tuple[Layout, ...]:
-    """A texture's shaders sum in float32 whatever they store, and a buffer's in the type that they store."""
+    """Returns the buffer layout if a kernel that accumulates `x` may use it, and otherwise no layout.
+
+    Texture shaders accumulate in float32 whatever they store. Buffer shaders accumulate in the stored dtype.
+    """
     return () if x.dtype == torch.float16 else (Layout.BUFFER,)
 
 
@@ -260,20 +273,21 @@ def require_axis(x: Shaped, axis: int) -> None:
 
 
 def axis_word(x: Shaped, axis: int) -> str:
-    """Shaders count axes from the last."""
+    """Returns an axis's label for `Kernel.variant`. Like the shaders, it counts from the last axis."""
     return f"axis {axis - x.rank if axis >= 0 else axis}"
 
 
 def words(**flags: object) -> list[str]:
-    """For `Kernel.variant`: the names of those that are true."""
+    """Returns the names of the flags that are true, as labels for `Kernel.variant`."""
     return [name.replace("_", " ") for name, is_set in flags.items() if is_set]
 
 
-def _same_as(operator: OpOverload) -> Callable[..., Any]:
+def _reference_for(operator: OpOverload) -> Callable[..., Any]:
     return lambda **args: call_in_order(operator, list(args.values()))
 
 
 def plain_sizes(arg: Any) -> Any:
+    """Returns an argument with each SymInt replaced by the size that it holds."""
     if isinstance(arg, list):
         return [plain_sizes(item) for item in arg]
     return arg.size if isinstance(arg, SymInt) else arg

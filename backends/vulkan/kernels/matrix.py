@@ -1,4 +1,4 @@
-"""Matrix products, and attention."""
+"""Matmul and attention kernels."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ptekit.backends.vulkan.ir import Layout, Operand, Tensor, Weight
-from ptekit.backends.vulkan.ir.storage import stored_elements
+from ptekit.backends.vulkan.ir.storage import ceil_div, stored_elements
 from ptekit.backends.vulkan.kernels.kernel import (
     Padding,
     Precision,
@@ -16,8 +16,8 @@ from ptekit.backends.vulkan.kernels.kernel import (
     to_pack,
     words,
 )
-from ptekit.backends.vulkan.kernels.parameter import NUMBER, TENSOR, WEIGHT, WEIGHT_OR_HALF, optional
-from ptekit.backends.vulkan.target import Needs, Quirk, groups_for, to_store
+from ptekit.backends.vulkan.kernels.parameter import NUMBER, TENSOR, WEIGHT, WEIGHT_OR_FP16, optional
+from ptekit.backends.vulkan.target import Needs, Quirk, to_store
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, bound, product
 from ptekit.exir_ext.verdict import require
@@ -25,24 +25,37 @@ from ptekit.exir_ext.verdict import require
 LINEAR = "aten.linear.default"
 ATTENTION = "et_vk.sdpa.default"
 
+# A thread of `linear` computes as many rows as leave this many threads.
+_FEWEST_THREADS = 4096
+# The runtime uses cooperative matrices if the rows, columns and inner size are multiples of these.
+_COOPERATIVE_TILE = (64, 64, 32)
+
 
 def linear_takes(x: Operand) -> bool:
-    """The shader covers three axes. A fourth goes unnoticed if it is 1, until a resize drops it."""
+    """Says whether `linear` is right on an input of this shape.
+
+    The shader covers three axes. A fourth of size 1 is harmless, until a resize drops it.
+    """
     return x.rank in (2, 3) or (x.rank == 4 and x.shape[0] == 1 and x.is_static)
 
 
 def has_wide_groups(shape: Shape, outputs: int) -> bool:
-    """Whether the runtime gives `linear` on an input of this shape work groups of 16x4, at every size."""
-    batch, rows, across = product(shape[:-2]), bound(shape[-2]), groups_for(outputs, 4)
-    # A thread takes as many rows as leave 4,096 threads.
-    least = batch if isinstance(batch, int) and isinstance(shape[-2], int) else 0
-    tile = next((each for each in (4, 2) if across * groups_for(rows, each) * least >= 4096), 1)
-    return across >= 6 > groups_for(rows, tile)
+    """Says whether `linear` gets work groups of 16x4 on an input of this shape, at every dynamic size."""
+    batch = product(shape[:-2])
+    rows = bound(shape[-2])
+    texels_per_row = ceil_div(outputs, 4)
+    rows_per_thread = 1
+    if isinstance(batch, int) and isinstance(shape[-2], int):
+        for candidate in (4, 2):
+            if texels_per_row * ceil_div(rows, candidate) * batch >= _FEWEST_THREADS:
+                rows_per_thread = candidate
+                break
+    return texels_per_row >= 6 and ceil_div(rows, rows_per_thread) < 6
 
 
-def _product_needs(left: Operand, result: Tensor, layout: Layout) -> Needs:
-    """Each matrix of a batch has work groups of its own."""
-    tiles = zip((*result.bounds, left.bounds[-1]), (64, 64, 32), strict=False)
+def _matmul_needs(left: Operand, result: Tensor, layout: Layout) -> Needs:
+    """Returns what a matmul's dispatch needs. Each matrix of a batch has work groups of its own."""
+    tiles = zip((*result.bounds, left.bounds[-1]), _COOPERATIVE_TILE, strict=False)
     is_cooperative = (
         layout is Layout.BUFFER and result.rank == 2 and not any(size % tile for size, tile in tiles)
     )
@@ -53,21 +66,22 @@ def _product_needs(left: Operand, result: Tensor, layout: Layout) -> Needs:
 
 
 def _linear_needs(x: Operand, weight: Weight, result: Tensor, written: Layout, **_: object) -> list[Needs]:
-    """The weight is padded to blocks of 4x4. If that is beyond a 2D texture, it goes into a buffer.
+    """Returns what a linear layer's dispatch and its packed weight need.
 
-    A shader reads that as its own dtype, so a float16 weight of a float32 layer must fit the texture.
+    The weight is padded to blocks of 4x4, and goes into a buffer if it is too large for a 2D texture. A
+    shader reads that buffer as its own dtype, so the fp16 weight of a float32 layer must fit the texture.
     """
-    blocks = math.prod(groups_for(size, 4) for size in weight.shape)
-    extent = max(4 * groups_for(weight.shape[0], 4), groups_for(weight.shape[1], 4)) * (
-        weight.dtype != x.dtype
-    )
+    blocks = math.prod(ceil_div(size, 4) for size in weight.shape)
+    extent = 0
+    if weight.dtype != x.dtype:
+        extent = max(4 * ceil_div(weight.shape[0], 4), ceil_div(weight.shape[1], 4))
     stored = Needs(weight_texture_extent=extent, buffer_bytes=16 * blocks * weight.dtype.itemsize)
-    return [_product_needs(x, result, written), stored, to_pack(weight)]
+    return [_matmul_needs(x, result, written), stored, to_pack(weight)]
 
 
 @kernel(
     aten.linear.default,
-    {"x": TENSOR, "weight": WEIGHT_OR_HALF, "bias": optional(WEIGHT)},
+    {"x": TENSOR, "weight": WEIGHT_OR_FP16, "bias": optional(WEIGHT)},
     layouts=lambda x, **_: (Layout.WIDTH, *buffer_for_sums(x)),
     padding=Padding.FINITE,
     reads_padding_of="x",
@@ -91,26 +105,29 @@ def linear(x: Operand, weight: Weight, bias: Weight | None) -> Shape:
     padding=Padding.AS_FINITE_AS_INPUTS,
     reads_padding_of="left",
     precision=Precision.RESCALES,
-    needs=lambda left, result, written, **_: [_product_needs(left, result, written)],
+    needs=lambda left, result, written, **_: [_matmul_needs(left, result, written)],
     work=lambda left, **_: left.bounds[-1],
 )
 def matmul(left: Operand, right: Operand) -> Shape:
     require(
         left.rank == right.rank and left.rank in (2, 3),
-        "a product takes two matrices, or two batches of them",
+        "a matmul takes two matrices, or two batches of them",
     )
     require((*left.bounds[:-2], left.bounds[-1]) == right.bounds[:-1], "the matrices do not match")
     return (*left.shape[:-1], right.shape[-1])
 
 
 def attention_takes(query: Operand, key: Operand, value: Operand) -> bool:
-    """The shaders read whole texels of each head, and give the result the query's shape."""
-    head = query.size(-1)
+    """Says whether the attention kernel supports these shapes.
+
+    Its shaders read whole texels of each head, and give the result the query's shape.
+    """
+    head_size = query.size(-1)
     return (
         query.rank == 4
-        and key.shape == value.shape == (*query.shape[:2], key.size(-2), head)
-        and isinstance(head, int)
-        and head % 4 == 0
+        and key.shape == value.shape == (*query.shape[:2], key.size(-2), head_size)
+        and isinstance(head_size, int)
+        and head_size % 4 == 0
     )
 
 
@@ -118,8 +135,8 @@ def _scores(query: Operand, key: Operand) -> Tensor:
     return Tensor((*query.shape[:-1], key.size(-2)))
 
 
-def _scores_and_their_softmax(query: Operand, key: Operand, **_: object) -> int:
-    """The scores are float32, whatever the rest is."""
+def _attention_scratch(query: Operand, key: Operand, **_: object) -> int:
+    """Returns the bytes of the scores, which are always float32, and of their softmax."""
     return stored_elements(_scores(query, key), Layout.WIDTH) * (4 + query.dtype.itemsize)
 
 
@@ -133,7 +150,7 @@ def _attend(
     ATTENTION,
     {
         **dict.fromkeys(("query", "key", "value"), TENSOR),
-        # It is added after the product.
+        # The bias is added to the scores after they are scaled.
         "bias": replace(optional(TENSOR), keeps_its_scale=True),
         "scale": NUMBER,
     },
@@ -142,7 +159,7 @@ def _attend(
     padding=Padding.FINITE,
     precision=Precision.RESCALES,
     needs=lambda query, key, **_: [to_store(_scores(query, key), Layout.WIDTH)],
-    scratch=_scores_and_their_softmax,
+    scratch=_attention_scratch,
     dispatches=lambda **_: 3,
     work=lambda key, **_: 2 * bound(key.size(-2)),
     variant=lambda query, **_: words(heads_that_split_texels=bound(query.size(-1)) % 4),

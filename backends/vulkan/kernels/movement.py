@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import product as pairs_of
+from itertools import product as cartesian_product
 
 import torch
 
 from ptekit.backends.vulkan.ir import Layout, Operand, Shaped, Tensor, Weight
-from ptekit.backends.vulkan.ir.storage import TEXTURES, stored_elements
+from ptekit.backends.vulkan.ir.storage import TEXTURES, ceil_div, stored_elements
 from ptekit.backends.vulkan.kernels.kernel import (
     ANY_DTYPE,
     NUMBERS,
@@ -50,15 +50,17 @@ GATHER = "aten.gather.default"
 EMBEDDING = "aten.embedding.default"
 
 kernel = partial(any_kernel, is_copy=True)
-_ANY_TO_ANY = [Option(*pair) for pair in pairs_of(Layout, Layout)]
-_WITHIN_STORAGE = [*(Option(*pair) for pair in pairs_of(TEXTURES, TEXTURES)), Layout.BUFFER]
+# The runtime concatenates this many tensors in one dispatch.
+_PARTS_PER_DISPATCH = 3
+_ANY_TO_ANY = [Option(*pair) for pair in cartesian_product(Layout, Layout)]
+_WITHIN_STORAGE = [*(Option(*pair) for pair in cartesian_product(TEXTURES, TEXTURES)), Layout.BUFFER]
 
 
 @kernel(
     PREPACK, {"weight": WEIGHT}, reference=lambda weight: weight, padding=Padding.FINITE, dtypes=ANY_DTYPE
 )
 def prepack(weight: Weight) -> Shape:
-    """It runs once, when the graph loads."""
+    """Describes the upload of a weight, which runs once, when the graph loads."""
     require(weight.rank <= 4, "prepacking aborts above rank 4")
     return weight.shape
 
@@ -72,7 +74,7 @@ def prepack(weight: Weight) -> Shape:
     dtypes=ANY_DTYPE,
 )
 def copy(x: Operand, **_: None) -> Shape:
-    """Into another layout, or into state."""
+    """Describes a copy into another layout, or into state."""
     return x.shape
 
 
@@ -87,9 +89,9 @@ def copy(x: Operand, **_: None) -> Shape:
 def view(x: Operand, sizes: list[Size] | None) -> Shape:
     if sizes is None:
         return x.shape
-    require(sizes.count(-1) <= 1, "a view has more than one size that the runtime cannot work out")
-    rest = product(tuple(size for size in sizes if size != -1))
-    shape = tuple(product(x.shape) // rest if size == -1 else size for size in sizes)
+    require(sizes.count(-1) <= 1, "a view has more than one size that the runtime cannot infer")
+    known_elements = product(tuple(size for size in sizes if size != -1))
+    shape = tuple(product(x.shape) // known_elements if size == -1 else size for size in sizes)
     require(bound(product(shape)) == math.prod(x.bounds), f"a view cannot turn {x.bounds} into {sizes}")
     return shape
 
@@ -101,6 +103,7 @@ def permute(x: Operand, axes: list[int]) -> Shape:
 
 
 def _slice_within(x: torch.Tensor, axis: int, start: int, end: int | None, step: int) -> torch.Tensor:
+    """Slices as the runtime does, and raises IndexError where the runtime would not clip a bound."""
     # Another exporter may write an open end as a huge number.
     if any(x.shape[axis] < abs(index) < 2**31 - 1 for index in (start, end or 0)):
         raise IndexError(f"the runtime does not clip {start}:{end} to an axis of {x.shape[axis]}")
@@ -119,9 +122,10 @@ def _slice_within(x: torch.Tensor, axis: int, start: int, end: int | None, step:
 def slice_axis(x: Operand, axis: int, start: Size, end: Size | None, step: int) -> Shape:
     require_axis(x, axis)
     length = x.shape[axis]
-    first, last = (
-        index + length if bound(index) < 0 else index for index in (start, length if end is None else end)
-    )
+    if end is None:
+        end = length
+    first = start + length if bound(start) < 0 else start
+    last = end + length if bound(end) < 0 else end
     # The runtime wraps an index that is out of range, where PyTorch clips it.
     require(step > 0 and 0 <= bound(first) < bound(last) <= bound(length), "a slice must lie within its axis")
     return (*x.shape[:axis], (last - first + step - 1) // step, *x.shape[axis + 1 :])
@@ -144,35 +148,37 @@ def split(x: Operand, sizes: list[int], axis: int) -> list[Shape]:
 
 
 def to_join(whole: Shaped, layout: Layout) -> Needs:
-    """A texture's texels get one row of work groups too, with a spare texel for each line of them."""
+    """Returns what one dispatch of `cat` needs to write `whole`.
+
+    Even a texture is written by a one-dimensional dispatch, with a spare texel for each line of texels.
+    """
     if layout is Layout.BUFFER:
         return to_store(whole, layout, is_written=True)
     lines = math.prod(whole.bounds) // bound(whole.size(layout.packed_axis))
     return Needs(work_groups=groups_for(stored_elements(whole, layout) // 4 + lines))
 
 
-def _three_at_a_time(
-    parts: list[Operand], axis: int, result: Tensor, written: Layout, **_: object
-) -> list[Needs]:
-    longest = max(sum(part.bounds[axis] for part in parts[at : at + 3]) for at in range(0, len(parts), 3))
-    return [
-        to_join(replace(result, shape=(*result.shape[:axis], longest, *result.shape[axis + 1 :])), written)
-    ]
+def _cat_needs(parts: list[Operand], axis: int, result: Tensor, written: Layout, **_: object) -> list[Needs]:
+    lengths = [part.bounds[axis] for part in parts]
+    starts = range(0, len(parts), _PARTS_PER_DISPATCH)
+    longest = max(sum(lengths[start : start + _PARTS_PER_DISPATCH]) for start in starts)
+    shape = (*result.shape[:axis], longest, *result.shape[axis + 1 :])
+    return [to_join(replace(result, shape=shape), written)]
 
 
 @kernel(
     aten.cat.default,
     {"parts": list_of(TENSOR), "axis": INT},
     dtypes=NUMBERS,
-    needs=_three_at_a_time,
-    dispatches=lambda parts, **_: 2 * groups_for(len(parts), 3),
+    needs=_cat_needs,
+    dispatches=lambda parts, **_: 2 * ceil_div(len(parts), _PARTS_PER_DISPATCH),
 )
 def cat(parts: list[Operand], axis: int) -> Shape:
-    require(parts, "there is nothing to join")
+    require(parts, "there is nothing to concatenate")
     require_axis(parts[0], axis)
     require(parts[0].rank <= 4, "cat gives wrong numbers above rank 4")
-    others = {part.bounds[:axis] + part.bounds[axis + 1 :] for part in parts}
-    require(len(others) == 1, "the tensors to join differ in shape")
+    other_sizes = {part.bounds[:axis] + part.bounds[axis + 1 :] for part in parts}
+    require(len(other_sizes) == 1, "the tensors to concatenate differ in shape")
     return (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
 
 

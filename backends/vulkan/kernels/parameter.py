@@ -1,4 +1,4 @@
-"""What one argument of a kernel must be."""
+"""The kinds of argument that kernels take."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +12,14 @@ from ptekit.exir_ext.graph.sizes import Dynamic
 
 
 class ParameterKind(Enum):
-    """A description, and the types that fit it."""
+    """A kind of argument: its description for messages, and the Python types that belong to it."""
 
-    # The layout pass uploads a weight that stands where a tensor must.
+    # A weight may be given for a tensor. The layout pass then uploads it.
     TENSOR = "a tensor", (Tensor, State, Weight, Joined)
     STATE = "state", (State,)
     MEASURED = "a tensor, which only the host reads", (Tensor, State)
     WEIGHT = "a constant", (Weight,)
-    INT = "a fixed whole number", (int,)
+    INT = "a fixed integer", (int,)
     NUMBER = "a fixed number", (int, float)
     BOOL = "true or false", (bool,)
     SIZE = "a size", (int, Dynamic, SymInt)
@@ -27,31 +27,34 @@ class ParameterKind(Enum):
     NULL = "nothing", (type(None),)
 
     def __init__(self, description: str, types: tuple[type, ...]) -> None:
-        self.description, self.types = description, types
+        self.description = description
+        self.types = types
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """What one argument of a kernel must be."""
+
     kind: ParameterKind
     is_list: bool = False
     is_optional: bool = False
-    # None is the dtype that the kernel computes in.
+    # None stands for the dtype that the kernel computes in.
     dtype: torch.dtype | None = None
-    # From the layout that the kernel works in to those that this argument may have, the best first.
+    # Maps the layout that the kernel works in to the layouts that this argument may have, the best first.
     layouts: Callable[[Layout], Sequence[Layout]] = lambda layout: (layout,)
-    # Whether it may be float16 in a kernel that computes in float32. A sampler then widens it.
-    may_be_half: bool = False
-    # Whether its magnitude shows in the result even of a kernel that rescales.
+    # Whether it may be fp16 in a kernel that computes in float32. The texture sampler then upcasts it.
+    may_be_fp16: bool = False
+    # Whether its magnitude carries over to the result, even in a kernel that rescales its other inputs.
     keeps_its_scale: bool = False
 
     @property
     def is_operand(self) -> bool:
-        """Whether a shader finds it in GPU memory, in a layout that ptekit chooses."""
+        """Says whether a shader reads the argument from GPU memory, in a layout that ptekit chooses."""
         return self.kind in (ParameterKind.TENSOR, ParameterKind.STATE)
 
     @property
     def is_data(self) -> bool:
-        """Whether it has the dtype that the kernel computes in."""
+        """Says whether the argument has the dtype that the kernel computes in."""
         return self.dtype is None and (self.is_operand or self.kind is ParameterKind.WEIGHT)
 
     def admits(self, arg: Any) -> bool:
@@ -63,12 +66,17 @@ class Parameter:
         )
 
     def tensors(self, arg: Any) -> Iterator[Operand]:
+        """Yields the tensors in an argument, which may be a tensor, a list of tensors or None."""
         if arg is not None:
             yield from arg if self.is_list else [arg]
 
     def __str__(self) -> str:
         text = self.kind.description + (f" of {self.dtype}" if self.dtype else "")
-        return f"{'a list, each item ' * self.is_list}{text}{', or nothing' * self.is_optional}"
+        if self.is_list:
+            text = f"a list, each item {text}"
+        if self.is_optional:
+            text += ", or nothing"
+        return text
 
 
 def optional(parameter: Parameter) -> Parameter:
@@ -82,11 +90,11 @@ def list_of(parameter: Parameter) -> Parameter:
 TENSOR = Parameter(ParameterKind.TENSOR)
 INDICES = Parameter(ParameterKind.TENSOR, dtype=torch.int32)
 MASK = Parameter(ParameterKind.TENSOR, dtype=torch.bool)
-# The kernel writes to it.
+# A tensor that the kernel updates in place.
 STATE = Parameter(ParameterKind.STATE)
 MEASURED = Parameter(ParameterKind.MEASURED)
 WEIGHT = Parameter(ParameterKind.WEIGHT)
-WEIGHT_OR_HALF = Parameter(ParameterKind.WEIGHT, may_be_half=True)
+WEIGHT_OR_FP16 = Parameter(ParameterKind.WEIGHT, may_be_fp16=True)
 INT = Parameter(ParameterKind.INT)
 INTS = list_of(INT)
 NUMBER = Parameter(ParameterKind.NUMBER)

@@ -1,4 +1,4 @@
-"""Kernels that work element by element."""
+"""Elementwise kernels."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,15 +23,15 @@ from ptekit.exir_ext.verdict import require
 GELU = "aten.gelu.default"
 CONVERT = "dim_order_ops._to_dim_order_copy.default"
 WIDEN_BYTES = "quantized_decomposed.dequantize_per_tensor.default"
-# Of that kernel, which ignores all but the first two.
+# The settings that make `WIDEN_BYTES` a plain conversion. It ignores all but the first two.
 UNSCALED = {"scale": 1.0, "zero": 0, "low": -128, "high": 127, "dtype": None, "result_dtype": None}
-# Of the conversion, which takes its dtype from its result.
+# The arguments that `CONVERT` ignores. It takes the dtype from its result.
 UNUSED_SETTINGS = dict.fromkeys(("dtype", "layout", "device", "pin_memory", "non_blocking", "dim_order"))
 
 kernel = partial(any_kernel, is_pointwise=True)
-_TAME = Padding.AS_FINITE_AS_INPUTS
-_ONE = {"x": TENSOR}
-_PAIR = {"left": TENSOR, "right": TENSOR}
+_KEEPS_FINITE = Padding.AS_FINITE_AS_INPUTS
+_UNARY = {"x": TENSOR}
+_BINARY = {"left": TENSOR, "right": TENSOR}
 _BOOL = [torch.bool]
 
 
@@ -40,78 +40,91 @@ _BOOL = [torch.bool]
         *(aten.abs.default, aten.neg.default, aten.sin.default, aten.cos.default, aten.tanh.default),
         *(aten.sigmoid.default, aten.hardsigmoid.default, aten.hardswish.default),
     ],
-    _ONE,
-    padding=_TAME,
+    _UNARY,
+    padding=_KEEPS_FINITE,
     faults_on_other_layouts=True,
 )
-@kernel([aten.sqrt.default, aten.rsqrt.default, aten.log10.default], _ONE, faults_on_other_layouts=True)
-@kernel(aten.exp.default, _ONE, faults_on_other_layouts=True, precision=Precision.FLOAT32)
-# Which way a tie goes is left to the GPU.
-@kernel(aten.round.default, _ONE, padding=_TAME, faults_on_other_layouts=True, precision=Precision.FLOAT32)
-# Release 1.6.0 computes the form that is named. The pinned commit always computes the tanh form.
-@kernel(GELU, {**_ONE, "form": TEXT}, reference=lambda x, form: aten.gelu(x, approximate=form), padding=_TAME)
-@kernel(aten.leaky_relu.default, {**_ONE, "slope": NUMBER}, padding=_TAME)
+@kernel([aten.sqrt.default, aten.rsqrt.default, aten.log10.default], _UNARY, faults_on_other_layouts=True)
+@kernel(aten.exp.default, _UNARY, faults_on_other_layouts=True, precision=Precision.FLOAT32)
+# GLSL leaves it to the GPU which way a tie is rounded.
+@kernel(
+    aten.round.default,
+    _UNARY,
+    padding=_KEEPS_FINITE,
+    faults_on_other_layouts=True,
+    precision=Precision.FLOAT32,
+)
+# Release 1.6.0 computes the approximation that `form` names. The pinned commit always uses tanh.
+@kernel(
+    GELU,
+    {**_UNARY, "form": TEXT},
+    reference=lambda x, form: aten.gelu(x, approximate=form),
+    padding=_KEEPS_FINITE,
+)
+@kernel(aten.leaky_relu.default, {**_UNARY, "slope": NUMBER}, padding=_KEEPS_FINITE)
 def unary(x: Operand, **_: object) -> Shape:
     require_no_fault(x.rank <= 4, "a function of one tensor aborts above rank 4")
     return x.shape
 
 
-@kernel(aten.clamp.default, {**_ONE, "low": NUMBER, "high": NUMBER}, padding=_TAME)
+@kernel(aten.clamp.default, {**_UNARY, "low": NUMBER, "high": NUMBER}, padding=_KEEPS_FINITE)
 def clamp(x: Operand, low: float, high: float) -> Shape:
     require(low <= high, "GLSL leaves a clamp with crossed bounds undefined")
     return unary(x)
 
 
-def _exact_for_integers(left: Operand, **_: object) -> Sequence[Layout]:
-    """A texture's shader multiplies by alpha as a float, which rounds integers above 2**24."""
+def _add_layouts(left: Operand, **_: object) -> Sequence[Layout]:
+    """Keeps integers in buffers: the texture shader multiplies by a float alpha, which rounds above 2**24."""
     return [Layout.BUFFER] if left.dtype == torch.int32 else list(Layout)
 
 
-def _wide_for_squares(left: Operand, right: Operand) -> Precision:
+def _multiply_precision(left: Operand, right: Operand) -> Precision:
+    """Keeps a square in float32, since it easily overflows fp16."""
     return Precision.FLOAT32 if left is right else Precision.INHERITS
 
 
-def _broadcasting(left: Operand, right: Operand, **_: object) -> list[str]:
+def _broadcast_variant(left: Operand, right: Operand, **_: object) -> list[str]:
     return words(broadcast=left.bounds != right.bounds)
 
 
 @kernel(
     [aten.add.Tensor, aten.sub.Tensor],
-    {**_PAIR, "alpha": NUMBER},
-    layouts=_exact_for_integers,
+    {**_BINARY, "alpha": NUMBER},
+    layouts=_add_layouts,
     faults_on_other_layouts=True,
-    padding=_TAME,
+    padding=_KEEPS_FINITE,
     dtypes=NUMBERS,
-    variant=_broadcasting,
+    variant=_broadcast_variant,
 )
 @kernel(
     aten.mul.Tensor,
-    _PAIR,
-    padding=_TAME,
+    _BINARY,
+    padding=_KEEPS_FINITE,
     dtypes=NUMBERS,
     faults_on_other_layouts=True,
-    precision=_wide_for_squares,
-    variant=_broadcasting,
+    precision=_multiply_precision,
+    variant=_broadcast_variant,
 )
-@kernel(aten.minimum.default, _PAIR, padding=_TAME, dtypes=NUMBERS, faults_on_other_layouts=True)
-@kernel(aten.div.Tensor, _PAIR, padding=Padding.FINITE, variant=_broadcasting)
-# Whatever the text says. That is not PyTorch's floor division, but for a divisor of 1.
+@kernel(aten.minimum.default, _BINARY, padding=_KEEPS_FINITE, dtypes=NUMBERS, faults_on_other_layouts=True)
+@kernel(aten.div.Tensor, _BINARY, padding=Padding.FINITE, variant=_broadcast_variant)
+# It floors the float quotient whatever `rounding` says. That equals PyTorch's floor division only for a
+# divisor of 1.
 @kernel(
     aten.div.Tensor_mode,
-    {**_PAIR, "rounding": TEXT},
+    {**_BINARY, "rounding": TEXT},
     reference=lambda left, right, rounding: (left / right).floor(),
     padding=Padding.FINITE,
     precision=Precision.FLOAT32,
 )
-# Its `eq` takes floats within 1e-5 for equal.
+# The runtime's `eq` of two tensors is left out, since it takes floats within 1e-5 for equal.
 @kernel(
     [aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor],
-    _PAIR,
+    _BINARY,
     dtypes=NUMBERS,
-    gives=_BOOL,
+    first_result_dtypes=_BOOL,
     precision=Precision.FLOAT32,
 )
-@kernel([aten.bitwise_and.Tensor, aten.bitwise_or.Tensor], _PAIR, dtypes=_BOOL)
+@kernel([aten.bitwise_and.Tensor, aten.bitwise_or.Tensor], _BINARY, dtypes=_BOOL)
 def binary(left: Operand, right: Operand, **_: object) -> Shape:
     require(left.rank or right.rank, "the runtime cannot broadcast two tensors of rank 0")
     return broadcast_shape(left, right)
@@ -129,7 +142,7 @@ def broadcast_shape(*operands: Operand) -> Shape:
     return tuple(shape)
 
 
-@kernel(aten.where.self, {"condition": MASK, **_PAIR}, padding=Padding.FINITE)
+@kernel(aten.where.self, {"condition": MASK, **_BINARY}, padding=Padding.FINITE)
 def where(condition: Operand, left: Operand, right: Operand) -> Shape:
     require(
         condition.rank == left.rank == right.rank,
@@ -140,19 +153,19 @@ def where(condition: Operand, left: Operand, right: Operand) -> Shape:
 
 @kernel(
     [aten.eq.Scalar, aten.ne.Scalar],
-    {**_ONE, "number": NUMBER},
+    {**_UNARY, "number": NUMBER},
     dtypes=NUMBERS,
-    gives=_BOOL,
+    first_result_dtypes=_BOOL,
     precision=Precision.FLOAT32,
 )
 @kernel(
     CONVERT,
-    _ONE | dict.fromkeys(UNUSED_SETTINGS, NULL),
+    _UNARY | dict.fromkeys(UNUSED_SETTINGS, NULL),
     # Storing the result converts it.
     reference=lambda x, **_: x,
     layouts=[Layout.BUFFER],
     dtypes=ANY_DTYPE,
-    gives=NUMBERS,
+    first_result_dtypes=NUMBERS,
     precision=Precision.FLOAT32,
 )
 def same_shape(x: Operand, **_: object) -> Shape:
@@ -161,14 +174,17 @@ def same_shape(x: Operand, **_: object) -> Shape:
 
 @any_kernel(
     WIDEN_BYTES,
-    _ONE | {name: NULL if value is None else NUMBER for name, value in UNSCALED.items()},
+    _UNARY | {name: NULL if value is None else NUMBER for name, value in UNSCALED.items()},
     reference=lambda x, scale, zero, **_: (x.view(torch.int8).float() - zero) * scale,
     layouts=[Layout.BUFFER],
     dtypes=[torch.uint8],
-    gives=[torch.float32],
+    first_result_dtypes=[torch.float32],
     precision=Precision.FLOAT32,
 )
 def signed_bytes(x: Operand, **_: object) -> Shape:
-    """Bytes enter four to a word. Without 8-bit storage, a texture would get those above 127 wrong."""
-    require(0 < x.rank <= 4, "bytes enter with one to four axes")
+    """Describes reading a uint8 input as signed bytes.
+
+    The bytes are uploaded four to a word. Without 8-bit storage, a texture would get those above 127 wrong.
+    """
+    require(0 < x.rank <= 4, "a uint8 input must have one to four axes")
     return x.shape

@@ -1,4 +1,7 @@
-"""Kernels whose weights are integers. The runtime checks few of their rules, and is wrong without them."""
+"""Kernels with quantized weights.
+
+The runtime checks few of their preconditions, and is wrong without them.
+"""
 
 import math
 from dataclasses import replace
@@ -8,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from ptekit.backends.vulkan.ir import Layout, Operand, Tensor, Weight
+from ptekit.backends.vulkan.ir.storage import ceil_div
 from ptekit.backends.vulkan.kernels.kernel import (
     Padding,
     Precision,
@@ -18,7 +22,7 @@ from ptekit.backends.vulkan.kernels.kernel import (
 )
 from ptekit.backends.vulkan.kernels.parameter import INT, INTS, NUMBER, TENSOR, WEIGHT, optional
 from ptekit.backends.vulkan.kernels.window import window_counts
-from ptekit.backends.vulkan.target import Needs, groups_for, to_store
+from ptekit.backends.vulkan.target import Needs, to_store
 from ptekit.exir_ext.encodings.packed import decode
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 from ptekit.exir_ext.verdict import require
@@ -28,7 +32,10 @@ LINEAR_INT8 = "et_vk.linear_q8csw.default"
 CONVOLUTION_INT8 = "et_vk.conv2d_q8csw.default"
 CONVOLUTION_OF_INT8 = "et_vk.conv2d_q8ta_q8csw.default"
 
-_NIBBLES, _BYTES, _SUMS = (replace(WEIGHT, dtype=dtype) for dtype in (torch.uint8, torch.int8, torch.int32))
+# Two int4 values are packed into each byte.
+_INT4_WEIGHT = replace(WEIGHT, dtype=torch.uint8)
+_INT8_WEIGHT = replace(WEIGHT, dtype=torch.int8)
+_ROW_SUMS = replace(WEIGHT, dtype=torch.int32)
 
 
 def _require_per_output(outputs: int, bias: Weight | None, scale_count: int) -> None:
@@ -38,60 +45,66 @@ def _require_per_output(outputs: int, bias: Weight | None, scale_count: int) -> 
     require(outputs % 4 == 0, "the outputs must fill whole texels")
 
 
-def _rows_times(x: Operand, outputs: int, width: int) -> Shape:
+def _linear_shape(x: Operand, outputs: int, width: int) -> Shape:
     require_no_fault(x.rank == 2 or (x.rank == 3 and x.shape[0] == 1), "it is wrong for a batch of matrices")
     require(x.shape[-1] == width, "the weight does not match the input")
     return (*x.shape[:-1], outputs)
 
 
-def _rows_in_fours(x: Operand) -> int:
-    return 4 * groups_for(bound(x.size(-2)), 4) * bound(x.size(-1)) * x.dtype.itemsize
+def _int4_scratch(x: Operand, **_: object) -> int:
+    """Returns the bytes of the buffer into which an fp16 input is transposed, four rows at a time."""
+    if x.dtype != torch.float16:
+        return 0
+    return 4 * ceil_div(bound(x.size(-2)), 4) * bound(x.size(-1)) * x.dtype.itemsize
 
 
 def _int4_needs(x: Operand, weight: Weight, scales: Weight, **_: object) -> list[Needs]:
-    """The weight's rows are padded to eights. In float16, the input is transposed into a buffer."""
+    """Returns what the weight, the scratch buffer and the scales need. The rows are padded to eights."""
     return [
-        Needs(buffer_bytes=8 * groups_for(weight.shape[0], 8) * weight.shape[1]),
-        Needs(buffer_bytes=_rows_in_fours(x) * (x.dtype == torch.float16)),
+        Needs(buffer_bytes=8 * ceil_div(weight.shape[0], 8) * weight.shape[1]),
+        Needs(buffer_bytes=_int4_scratch(x)),
         to_store(scales, Layout.BUFFER, is_written=True),
     ]
 
 
 def decoded_int4(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return decode(weight, scales.T, None, (len(weight), 2 * weight.shape[1]), False, scales.dtype)
+    """Dequantizes a weight and scales that are laid out for `LINEAR_INT4`."""
+    shape = (len(weight), 2 * weight.shape[1])
+    return decode(weight, scales.T, None, shape, False, scales.dtype)
 
 
-def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: Any, **_: object) -> torch.Tensor:
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **_: object) -> torch.Tensor:
     return F.linear(x, weight, bias)
 
 
 @kernel(
     LINEAR_INT4,
-    {"x": TENSOR, "weight": _NIBBLES, "scales": WEIGHT, "group": INT, "bias": optional(WEIGHT)},
-    reference=_multiply,
-    decoded=lambda weight, scales, **_: {"weight": decoded_int4(weight, scales)},
+    {"x": TENSOR, "weight": _INT4_WEIGHT, "scales": WEIGHT, "group": INT, "bias": optional(WEIGHT)},
+    reference=_linear,
+    decoded_weights=lambda weight, scales, **_: {"weight": decoded_int4(weight, scales)},
     layouts=[Layout.WIDTH, Layout.BUFFER],
     padding=Padding.FINITE,
     precision=Precision.RESCALES,
     needs=_int4_needs,
-    scratch=lambda x, **_: _rows_in_fours(x) * (x.dtype == torch.float16),
+    scratch=_int4_scratch,
     work=lambda x, **_: x.bounds[-1],
     variant=lambda x, **_: words(one_row=x.bounds[-2] == 1),
 )
 def linear_int4(x: Operand, weight: Weight, scales: Weight, group: int, bias: Weight | None) -> Shape:
-    """The scales have a row for each group."""
-    outputs, width = weight.shape[0], 2 * weight.shape[1]
+    """Describes a linear layer with an int4 weight. The scales have a row for each group."""
+    outputs = weight.shape[0]
+    width = 2 * weight.shape[1]
     require_no_fault(width % 8 == group % 4 == 0, "its rows must be whole words, and its groups whole texels")
     require(scales.shape[0] * group == width, "the groups do not cover a row")
     _require_per_output(outputs, bias, scales.shape[1])
-    return _rows_times(x, outputs, width)
+    return _linear_shape(x, outputs, width)
 
 
 @kernel(
     LINEAR_INT8,
-    {"x": TENSOR, "weight": _BYTES, "scales": WEIGHT, "bias": optional(WEIGHT)},
-    reference=_multiply,
-    decoded=lambda weight, scales, **_: {"weight": weight * scales[:, None]},
+    {"x": TENSOR, "weight": _INT8_WEIGHT, "scales": WEIGHT, "bias": optional(WEIGHT)},
+    reference=_linear,
+    decoded_weights=lambda weight, scales, **_: {"weight": weight * scales[:, None]},
     layouts=lambda x, **_: (Layout.WIDTH, *buffer_for_sums(x)),
     padding=Padding.FINITE,
     precision=Precision.RESCALES,
@@ -101,7 +114,7 @@ def linear_int8(x: Operand, weight: Weight, scales: Weight, bias: Weight | None)
     outputs, width = weight.shape
     require_no_fault(width % 4 == 0, "its rows must be whole texels")
     _require_per_output(outputs, bias, scales.shape[0])
-    return _rows_times(x, outputs, width)
+    return _linear_shape(x, outputs, width)
 
 
 def _result_sizes(x: Operand, **args: Any) -> list[Size]:
@@ -110,24 +123,31 @@ def _result_sizes(x: Operand, **args: Any) -> list[Size]:
     )
 
 
-def _gathered_bytes(x: Operand, weight: Weight, groups: int, **args: Any) -> int:
-    """Every window is first copied into a row of one buffer."""
+def _im2col_bytes(x: Operand, weight: Weight, groups: int, **args: Any) -> int:
+    """Returns the size of the buffer in which the kernel first gives every window a row."""
     counts = _result_sizes(x, **args)
-    return 16 * groups_for(math.prod(map(bound, counts)), 4) * weight.shape[1] * groups
+    return 16 * ceil_div(math.prod(map(bound, counts)), 4) * weight.shape[1] * groups
 
 
 def _convolution_needs(result: Tensor, **args: Any) -> list[Needs]:
-    tiles = groups_for(math.prod(result.bounds[2:]), 4)
+    tiles = ceil_div(math.prod(result.bounds[2:]), 4)
     # A work group may be only four tiles high.
-    return [Needs(buffer_bytes=_gathered_bytes(**args), work_groups=groups_for(tiles, 4))]
+    return [Needs(buffer_bytes=_im2col_bytes(**args), work_groups=ceil_div(tiles, 4))]
 
 
 def _convolve(
-    x: Any, weight: Any, scales: Any, bias: Any, window: list[int], groups: int, **args: Any
-) -> Any:
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    window: list[int],
+    groups: int,
+    **args: Any,
+) -> torch.Tensor:
     if "x_scale" in args:
-        step, zero = args["x_scale"], args["x_zero"]
-        x = (x / step).round().clamp(-128 - zero, 127 - zero) * step
+        scale = args["x_scale"]
+        zero = args["x_zero"]
+        x = (x / scale).round().clamp(-128 - zero, 127 - zero) * scale
     taps = weight[:, : math.prod(window) * x.shape[1] // groups] * scales[:, None]
     filters = taps.unflatten(1, (*window, -1)).movedim(3, 1)
     return F.conv2d(x, filters, bias, args["stride"], args["padding"], args["dilation"], groups)
@@ -139,29 +159,33 @@ _SETTINGS = {
     **dict.fromkeys(("window", "stride", "padding", "dilation"), INTS),
     "groups": INT,
 }
-_CONVOLVING = {
+_CONVOLUTION_FIELDS = {
     "reference": _convolve,
     "dtypes": [torch.float32],
     "layouts": [Layout.CHANNELS],
     "padding": Padding.FINITE,
     "needs": _convolution_needs,
-    "scratch": _gathered_bytes,
+    "scratch": _im2col_bytes,
     "work": lambda weight, **_: weight.shape[1],
     "variant": lambda x, groups, **_: words(grouped=groups > 1, splitting_texels=x.bounds[1] // groups % 4),
 }
 
 
-@kernel(CONVOLUTION_INT8, {"x": TENSOR, "weight": _BYTES, **_SETTINGS}, **_CONVOLVING)
-# With integer dot products, it rounds x to int8 and multiplies integers. Without, it is the other.
+@kernel(CONVOLUTION_INT8, {"x": TENSOR, "weight": _INT8_WEIGHT, **_SETTINGS}, **_CONVOLUTION_FIELDS)
+# On a GPU with integer dot products, this kernel quantizes x to int8 and multiplies integers. On any other,
+# it does the same as `CONVOLUTION_INT8`.
 @kernel(
     CONVOLUTION_OF_INT8,
-    {"x": TENSOR, "x_scale": NUMBER, "x_zero": INT, "weight": _BYTES, "sums": _SUMS, **_SETTINGS},
-    **_CONVOLVING,
+    {"x": TENSOR, "x_scale": NUMBER, "x_zero": INT, "weight": _INT8_WEIGHT, "sums": _ROW_SUMS, **_SETTINGS},
+    **_CONVOLUTION_FIELDS,
 )
 def convolution_int8(
     x: Operand, weight: Weight, scales: Weight, bias: Weight | None, groups: int, **args: Any
 ) -> Shape:
-    """A row of the weight goes by height, width and then channel, and is padded to whole texels."""
+    """Describes a convolution with an int8 weight.
+
+    A row of the weight is ordered by height, width and then channel, and is padded to whole texels.
+    """
     require_no_fault(x.rank == 4 and x.shape[0] == 1, "it is wrong for a batch of images")
     require(x.is_static, "it never resizes its result")
     taps = math.prod(args["window"]) * x.bounds[1] // groups

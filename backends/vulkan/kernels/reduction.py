@@ -29,13 +29,16 @@ RMS_NORM = "et_vk.rms_norm.default"
 
 
 def can_reduce(x: Operand, axis: int) -> bool:
-    """A texture's depth holds channels and batch together, so its shader cannot tell them apart."""
+    """Says whether a texture shader can reduce this axis.
+
+    A texture's depth holds channels and batch together, and the shader cannot tell them apart.
+    """
     from_end = x.rank - axis
     return x.rank <= 4 and (from_end <= 2 or (from_end == 3 and x.size(-4) == 1))
 
 
 def _group_per_row(x: Operand, written: Layout, **_: object) -> list[Needs]:
-    """A buffer's shader gives each row a work group."""
+    """Returns what the dispatch needs. The buffer shader gives each row a work group."""
     return [Needs(work_groups=math.prod(x.bounds[:-1]))] if written is Layout.BUFFER else []
 
 
@@ -44,8 +47,8 @@ def _reduced_axes(x: Operand, axes: list[int], **_: object) -> list[str]:
     return [*(axis_word(x, axis) for axis in axes), *words(of_a_batch=shares_depth)]
 
 
-_REDUCE = {"x": TENSOR, "axes": INTS, "keepdim": BOOL}
-_REDUCING = {
+_REDUCE_PARAMETERS = {"x": TENSOR, "axes": INTS, "keepdim": BOOL}
+_REDUCE_FIELDS = {
     # Never a buffer: its shader clamps every result to ±65504, in float32 too.
     "layouts": lambda axes, **_: (Layout.CHANNELS,) if len(axes) == 2 else TEXTURES,
     "padding": Padding.AS_FINITE_AS_INPUTS,
@@ -54,9 +57,11 @@ _REDUCING = {
 }
 
 
-@kernel(aten.sum.dim_IntList, {**_REDUCE, "dtype": NULL}, **_REDUCING, precision=Precision.FLOAT32)
-@kernel(aten.mean.dim, {**_REDUCE, "dtype": NULL}, **_REDUCING)
-@kernel([aten.amax.default, aten.amin.default], _REDUCE, **_REDUCING)
+@kernel(
+    aten.sum.dim_IntList, {**_REDUCE_PARAMETERS, "dtype": NULL}, **_REDUCE_FIELDS, precision=Precision.FLOAT32
+)
+@kernel(aten.mean.dim, {**_REDUCE_PARAMETERS, "dtype": NULL}, **_REDUCE_FIELDS)
+@kernel([aten.amax.default, aten.amin.default], _REDUCE_PARAMETERS, **_REDUCE_FIELDS)
 def reduce(x: Operand, axes: list[int], keepdim: bool, **_: None) -> Shape:
     axes = sorted(axis + x.rank if axis < 0 else axis for axis in axes)
     for axis in axes:
@@ -81,12 +86,16 @@ def _layer_norm_variant(x: Tensor, **_: object) -> list[str]:
 
 
 def _may_group_by_three(x: Operand, layout: Layout) -> bool:
-    """The texture shader sums by halving, but work groups are 3 wide if the middle extent is 3."""
-    axes = ((-1,), (-2,), (-3, -4))
-    choices = [
-        [extent] if all(isinstance(x.size(axis), int) for axis in covered) else range(1, min(extent, 4) + 1)
-        for extent, covered in zip(texture_extents(x, layout), axes, strict=True)
-    ]
+    """Says whether layer norm may get work groups that are 3 wide, at any dynamic size.
+
+    The runtime picks them if the middle extent is 3. The texture shader's tree reduction is then wrong.
+    """
+    axes_by_extent = ((-1,), (-2,), (-3, -4))
+    choices = []
+    for extent, axes in zip(texture_extents(x, layout), axes_by_extent, strict=True):
+        is_fixed = all(isinstance(x.size(axis), int) for axis in axes)
+        # All extents from 4 up behave alike.
+        choices.append([extent] if is_fixed else list(range(1, min(extent, 4) + 1)))
     return any(min(extents) > 1 and sorted(extents)[1] == 3 for extents in itertools.product(*choices))
 
 
@@ -127,10 +136,10 @@ def rms_norm(x: Operand, weight: Weight, **_: float) -> Shape:
     layouts=lambda x, **_: buffer_for_sums(x),
     needs=_group_per_row,
     dtypes=NUMBERS,
-    gives=[torch.int32],
+    first_result_dtypes=[torch.int32],
     precision=Precision.FLOAT32,
     work=lambda x, **_: x.bounds[-1],
 )
-def position_of_extreme(x: Operand, axis: int, keepdim: bool) -> Shape:
+def arg_reduce(x: Operand, axis: int, keepdim: bool) -> Shape:
     require(axis == x.rank - 1 >= 0 and keepdim, "the shader searches the last axis only")
     return (*x.shape[:-1], 1)

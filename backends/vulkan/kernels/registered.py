@@ -1,4 +1,4 @@
-"""The name of every operator that the runtime has. On any other, it aborts the process."""
+"""The names of all of the runtime's operators. On any other name, the runtime aborts the process."""
 
 _ATEN = """
     _log_softmax.default _native_batch_norm_legit_no_training.default _softmax.default _to_copy.default

@@ -1,4 +1,4 @@
-"""Arithmetic on sizes. It runs on the host, when an input's shape changes."""
+"""Kernels that compute sizes. They run on the host, when an input's shape changes."""
 
 import operator
 from collections.abc import Callable
@@ -24,8 +24,11 @@ def size(x: Tensor, axis: int) -> Size:
 
 @kernel(READ_SIZE, {"x": MEASURED, "axis": INT, "index": INT}, reference=lambda x, axis, index: int(x[index]))
 def element(x: Tensor, axis: int, **_: int) -> list[Size]:
-    """x must be an input, since it is read on its way to the GPU. Shapes say nothing of the result."""
-    require((x.rank, axis, x.dtype) == (1, 0, torch.int32), "it reads a row of whole numbers")
+    """Describes reading a size from a tensor's element. Shapes say nothing of the result.
+
+    `x` must be an input, since it is read from the staging buffer on its way to the GPU.
+    """
+    require((x.rank, axis, x.dtype) == (1, 0, torch.int32), "it reads a vector of integers")
     return []
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ptekit.backends.vulkan.ir import Layout, Operand, Tensor, Weight
+from ptekit.backends.vulkan.ir.storage import ceil_div
 from ptekit.backends.vulkan.kernels.kernel import Padding, Precision, kernel, require_no_fault, to_pack, words
 from ptekit.backends.vulkan.kernels.parameter import (
     BOOL,
@@ -17,7 +18,7 @@ from ptekit.backends.vulkan.kernels.parameter import (
     NULL,
     NUMBER,
     TENSOR,
-    WEIGHT_OR_HALF,
+    WEIGHT_OR_FP16,
     optional,
 )
 from ptekit.backends.vulkan.target import Needs, Quirk, Target, groups_for
@@ -30,9 +31,11 @@ CLAMPED_CONVOLUTION = "et_vk.conv_with_clamp.default"
 IM2COL_CONVOLUTION = "et_vk.conv2d_gemm.default"
 MAX_POOL = "aten.max_pool2d_with_indices.default"
 
-_ON_IMAGES = {"layouts": [Layout.CHANNELS], "faults_on_other_layouts": True}
-# From this many outputs, the runtime turns a plain convolution into a matrix product.
+_IMAGE_FIELDS = {"layouts": [Layout.CHANNELS], "faults_on_other_layouts": True}
+# From this many output channels, the runtime computes a plain convolution as a matmul, by im2col.
 LEAST_FOR_IM2COL = 128
+# The runtime gathers up to this much for im2col at a time, but at least one row of the result.
+_IM2COL_BYTES = 2**24
 
 
 def is_depthwise(weight: Weight, groups: int) -> bool:
@@ -40,66 +43,87 @@ def is_depthwise(weight: Weight, groups: int) -> bool:
 
 
 def is_tiled(weight: Weight) -> bool:
-    """Whether a depthwise kernel has shaders of its own. The general one has two faults; see below."""
+    """Says whether a depthwise weight of this size has shaders of its own.
+
+    The general shader has two faults: see `depthwise_can_stride` and `depthwise_can_pad`.
+    """
     return weight.shape[2:] in ((3, 3), (5, 5))
 
 
 def depthwise_can_stride(weight: Weight, stride: list[int], dilation: list[int]) -> bool:
-    """The general shader has no variant for a stride that differs from the dilation."""
+    """Says whether a depthwise shader has this stride. The general one needs it to equal the dilation."""
     return is_tiled(weight) or stride == dilation
 
 
 def depthwise_can_pad(x: Operand, weight: Weight, stride: list[int], dilation: list[int]) -> bool:
-    """The general shader loses its place in the kernel at the right edge.
+    """Says whether the depthwise shader handles padding correctly.
 
-    The strided tiled one takes whatever lies past an image's edge, which is zero only at the full size.
+    The general shader loses its position in the window at the right edge. The strided, tiled shader reads
+    whatever lies past the image's edge, which is zero only if the image is at its upper bound.
     """
     return is_tiled(weight) and (stride == dilation or x.is_static)
 
 
 def can_group(weight: Weight, groups: int) -> bool:
-    """Groups must fill whole texels, and the 1x1 shader ignores them."""
+    """Says whether the shaders support these groups. Each must fill whole texels, and 1x1 ignores them."""
     outputs, inputs, *window = weight.bounds
     return groups == 1 or (window != [1, 1] and inputs % 4 == 0 and (outputs // groups) % 4 == 0)
 
 
 @cache
 def divides_exactly(stride: int) -> bool:
-    """The transposed shader divides by its stride in floats, which a GPU may do by the reciprocal."""
+    """Says whether the transposed shader's division by this stride is exact.
+
+    The shader divides in floats, which a GPU may do by multiplying with the reciprocal.
+    """
     multiples = np.arange(1, 2**14, dtype=np.float32)
     return bool((multiples * stride * (np.float32(1) / np.float32(stride)) == multiples).all())
 
 
 def is_plain(weight: Weight, dilation: list[int], transposed: bool, groups: int, **_: object) -> bool:
-    """Whether the runtime may turn it into a matrix product, by im2col."""
+    """Says whether the runtime may compute a convolution as a matmul, by im2col."""
     is_dense = groups == 1 and not transposed and not is_depthwise(weight, groups)
     return is_dense and weight.shape[2:] != (1, 1) and dilation == [1, 1]
 
 
 def _convolution_needs(result: Tensor, target: Target, is_forced: bool = False, **args: Any) -> list[Needs]:
-    """Of the 2D texture that the weight is rearranged into, and of the dispatch."""
-    weight, pixels = args["weight"], math.prod(result.bounds[2:])
-    outputs, inputs = (groups_for(size, 4) for size in weight.shape[:2][:: -1 if args["transposed"] else 1])
-    height, width = weight.shape[2:]
+    """Returns what a convolution's dispatch needs, and the 2D texture into which its weight is packed.
+
+    `is_forced` says that the call uses im2col whatever its size.
+    """
+    weight = args["weight"]
+    outputs, inputs, height, width = weight.shape
+    if args["transposed"]:
+        outputs, inputs = inputs, outputs
+    output_texels = ceil_div(outputs, 4)
+    input_texels = ceil_div(inputs, 4)
+    pixels = math.prod(result.bounds[2:])
     if not args["transposed"] and is_depthwise(weight, args["groups"]):
-        threads = pixels if is_tiled(weight) else pixels * outputs
-        return [Needs(weight_texture_extent=max(outputs, height * width), work_groups=groups_for(threads))]
+        threads = pixels if is_tiled(weight) else pixels * output_texels
+        extent = max(output_texels, height * width)
+        return [Needs(weight_texture_extent=extent, work_groups=groups_for(threads))]
+
     is_pointwise = not args["transposed"] and height == width == 1
-    is_always = is_forced or (is_plain(**args) and weight.shape[0] >= LEAST_FOR_IM2COL)
-    is_im2col = is_always or (is_plain(**args) and Quirk.ALWAYS_IM2COL in target.quirks)
+    is_im2col_everywhere = is_forced or (is_plain(**args) and weight.shape[0] >= LEAST_FOR_IM2COL)
+    may_be_im2col = is_im2col_everywhere or (is_plain(**args) and Quirk.ALWAYS_IM2COL in target.quirks)
     needs = []
-    if is_pointwise or is_im2col:
-        taps = height * width * inputs
-        # At least one row of the result is gathered at a time, and otherwise up to 16 MiB.
-        texel = 4 * result.dtype.itemsize
-        gathered = min(pixels, max(result.bounds[3], 2**24 // (taps * texel))) if is_im2col else 0
+    if is_pointwise or may_be_im2col:
+        taps = height * width * input_texels
+        window_bytes = taps * 4 * result.dtype.itemsize
+        gathered = 0
+        if may_be_im2col:
+            gathered = min(pixels, max(result.bounds[3], _IM2COL_BYTES // window_bytes))
+        threads = gathered or ceil_div(pixels, 4)
         needs += [
             to_pack(weight),
-            Needs(weight_texture_extent=4 * outputs, buffer_bytes=gathered * taps * texel),
-            Needs(weight_texture_extent=taps, work_groups=groups_for(gathered or groups_for(pixels, 4), 8)),
+            Needs(weight_texture_extent=4 * output_texels, buffer_bytes=gathered * window_bytes),
+            Needs(weight_texture_extent=taps, work_groups=groups_for(threads, 8)),
         ]
-    if not is_pointwise and not is_always:
-        needs += [Needs(weight_texture_extent=extent) for extent in (4 * inputs * width, outputs * height)]
+    if not is_pointwise and not is_im2col_everywhere:
+        needs += [
+            Needs(weight_texture_extent=4 * input_texels * width),
+            Needs(weight_texture_extent=output_texels * height),
+        ]
     return needs
 
 
@@ -113,7 +137,10 @@ def _convolution_variant(
     groups: int,
     **_: object,
 ) -> list[str]:
-    """The runtime's own choice of shader. It uses no test from above, so that a fault in one shows."""
+    """Returns labels for the shader that the runtime picks.
+
+    It deliberately uses none of the predicates above, so that the ledger exposes a mistake in one of them.
+    """
     outputs, inputs, *window = weight.shape
     common = words(of_a_batch=x.shape[0] != 1)
     if (outputs, inputs) == (groups, 1):
@@ -133,10 +160,10 @@ def _convolve_and_clamp(low: float, high: float, **args: Any) -> torch.Tensor:
     return aten.convolution(*args.values()).clamp(low, high)
 
 
-_FILTER = {
+_CONVOLUTION_PARAMETERS = {
     "x": TENSOR,
-    "weight": WEIGHT_OR_HALF,
-    "bias": optional(WEIGHT_OR_HALF),
+    "weight": WEIGHT_OR_FP16,
+    "bias": optional(WEIGHT_OR_FP16),
     "stride": INTS,
     "padding": INTS,
     "dilation": INTS,
@@ -144,23 +171,23 @@ _FILTER = {
     "output_padding": INTS,
     "groups": INT,
 }
-_CONVOLVING = _ON_IMAGES | {
+_CONVOLUTION_FIELDS = _IMAGE_FIELDS | {
     "padding": Padding.FINITE,
     "reads_padding_of": "x",
     "rereads": True,
     "precision": Precision.RESCALES,
     "needs": _convolution_needs,
-    "work": lambda weight, transposed, **_: math.prod(weight.shape) // weight.shape[transposed],
+    "work": lambda weight, transposed, **_: math.prod(weight.shape) // weight.shape[1 if transposed else 0],
     "variant": _convolution_variant,
 }
 
 
-@kernel(aten.convolution.default, _FILTER, **_CONVOLVING)
+@kernel(aten.convolution.default, _CONVOLUTION_PARAMETERS, **_CONVOLUTION_FIELDS)
 @kernel(
     CLAMPED_CONVOLUTION,
-    {**_FILTER, "low": NUMBER, "high": NUMBER},
+    {**_CONVOLUTION_PARAMETERS, "low": NUMBER, "high": NUMBER},
     reference=_convolve_and_clamp,
-    **_CONVOLVING,
+    **_CONVOLUTION_FIELDS,
 )
 def convolution(
     x: Operand,
@@ -199,35 +226,32 @@ def convolution(
     if not transposed:
         return (1, outputs, *window_counts(x, [height, width], stride, padding, dilation, ceil_mode=False))
     axes = zip(x.shape[2:], (height, width), stride, padding, output_padding, strict=True)
-    return (
-        1,
-        outputs,
-        *((size - 1) * step - 2 * pad + window + extra for size, window, step, pad, extra in axes),
-    )
+    sizes = [(size - 1) * step - 2 * pad + window + extra for size, window, step, pad, extra in axes]
+    return (1, outputs, *sizes)
 
 
 @kernel(
     IM2COL_CONVOLUTION,
-    _FILTER,
+    _CONVOLUTION_PARAMETERS,
     reference=lambda **args: aten.convolution(*args.values()),
-    **_CONVOLVING | {"needs": partial(_convolution_needs, is_forced=True)},
+    **_CONVOLUTION_FIELDS | {"needs": partial(_convolution_needs, is_forced=True)},
 )
 def convolution_by_im2col(**args: Any) -> Shape:
-    """Whatever its size. It has no clamp."""
+    """Describes a convolution that uses im2col at any size. It has no fused clamp."""
     is_dense = args["groups"] == 1 and not args["transposed"] and args["dilation"] == [1, 1]
     require(is_dense, "im2col takes neither groups nor dilation")
     return convolution(**args)
 
 
-_POOL = {"x": TENSOR, "window": INTS, "stride": INTS, "padding": INTS}
-_RESAMPLING = _ON_IMAGES | {"padding": Padding.AS_FINITE_AS_INPUTS}
-_POOLING = _RESAMPLING | {
+_POOL_PARAMETERS = {"x": TENSOR, "window": INTS, "stride": INTS, "padding": INTS}
+_RESAMPLE_FIELDS = _IMAGE_FIELDS | {"padding": Padding.AS_FINITE_AS_INPUTS}
+_POOL_FIELDS = _RESAMPLE_FIELDS | {
     "work": lambda window, **_: math.prod(window),
     "variant": lambda ceil_mode, **_: words(ceil_mode=ceil_mode),
 }
 
 
-@kernel(aten.max_pool2d.default, {**_POOL, "dilation": INTS, "ceil_mode": BOOL}, **_POOLING)
+@kernel(aten.max_pool2d.default, {**_POOL_PARAMETERS, "dilation": INTS, "ceil_mode": BOOL}, **_POOL_FIELDS)
 def max_pool(
     x: Operand, window: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
 ) -> Shape:
@@ -238,19 +262,22 @@ def max_pool(
 
 @kernel(
     aten.max_pool2d_with_indices.default,
-    {**_POOL, "dilation": INTS, "ceil_mode": BOOL},
-    also_gives=[torch.int32],
-    **_POOLING,
+    {**_POOL_PARAMETERS, "dilation": INTS, "ceil_mode": BOOL},
+    other_result_dtypes=[torch.int32],
+    **_POOL_FIELDS,
 )
 def max_pool_and_indices(**args: Any) -> list[Shape]:
-    """The form without them binds a float image where the shader declares one of integers."""
+    """Describes the max pool that rules use, even where the indices are not read.
+
+    The kernel without indices binds a float image where its shader declares an integer one.
+    """
     return [max_pool(**args)] * 2
 
 
 @kernel(
     aten.avg_pool2d.default,
-    {**_POOL, "ceil_mode": BOOL, "counts_padding": BOOL, "divisor": optional(INT)},
-    **_POOLING,
+    {**_POOL_PARAMETERS, "ceil_mode": BOOL, "counts_padding": BOOL, "divisor": optional(INT)},
+    **_POOL_FIELDS,
 )
 def average_pool(
     x: Operand,
@@ -268,7 +295,7 @@ def average_pool(
 @kernel(
     aten.upsample_bilinear2d.vec,
     {"x": TENSOR, "sizes": INTS, "align_corners": BOOL, "scales": NULL},
-    **_RESAMPLING,
+    **_RESAMPLE_FIELDS,
 )
 def upsample(x: Operand, sizes: list[int], align_corners: bool, **_: None) -> Shape:
     _require_pairs(sizes)
@@ -287,10 +314,11 @@ def _require_pairs(*lists: Sequence[int]) -> None:
 def window_counts(
     x: Operand, window: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
 ) -> list[Size]:
-    """How many places a window takes along the height and the width."""
+    """Returns how many positions a window takes along the height and along the width."""
     counts = []
     for size, length, step, pad, gap in zip(x.shape[-2:], window, stride, padding, dilation, strict=True):
-        count = (size + 2 * pad - gap * (length - 1) - 1 + (step - 1) * ceil_mode) // step + 1
+        rounding = step - 1 if ceil_mode else 0
+        count = (size + 2 * pad - gap * (length - 1) - 1 + rounding) // step + 1
         starts_in_padding = ceil_mode and bound((count - 1) * step) >= bound(size) + pad
         counts.append(count - 1 if starts_in_padding else count)
     return counts

@@ -1,32 +1,33 @@
-"""How ATen operators become the runtime's calls, one family a file.
+"""The rules that lower ATen operators to the runtime's calls, with one family of operators to a file.
 
-A rule both decides and lowers: it is refused wherever one of its conditions fails, or a kernel objects.
+A rule both decides and lowers: a call is refused if one of the rule's conditions fails, or if a kernel
+rejects its arguments.
 """
 
 from ptekit.backends.vulkan.ops import (  # noqa: F401
     activation,
     arithmetic,
+    assignment,
     attention,
     convolution,
     creation,
     division,
     embedding,
+    grid_sample,
     indexing,
     kv_cache,
     logic,
     matrix,
     movement,
     normalization,
-    ordering,
     pooling,
     powers,
     quantized,
     reduction,
-    sampling,
-    scattering,
+    scatter,
     sizes,
+    sorting,
     statistics,
-    writing,
 )
 from ptekit.backends.vulkan.ops.rule import CONDITIONS, RULES
 

@@ -15,7 +15,7 @@ from ptekit.backends.vulkan.ops.movement import broadcast, transpose, view, with
 from ptekit.backends.vulkan.ops.reduction import MAX, SUM, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
-from ptekit.exir_ext.graph.sizes import bound, product
+from ptekit.exir_ext.graph.sizes import product
 from ptekit.exir_ext.verdict import Condition
 
 _NO_DROPOUT = Condition("it has dropout")
@@ -26,7 +26,7 @@ _LOWEST = torch.finfo(torch.float32).min
 
 @lowers(aten.scaled_dot_product_attention.default, given=[_NO_DROPOUT, _SAME_BATCH, SHORT_RANGE])
 def attention(
-    graph: Builder,
+    builder: Builder,
     query: Operand,
     key: Operand,
     value: Operand,
@@ -37,82 +37,89 @@ def attention(
     has_groups: bool,
 ) -> Operand:
     _NO_DROPOUT.require(dropout == 0)
-    width = query.shape[-1]
-    if scale is None and not isinstance(width, int):
-        query, scale = (
-            multiply(graph, query, unary(graph, "aten.rsqrt.default", as_tensor(graph, width))),
-            1.0,
-        )
-    scale = bound(width) ** -0.5 if scale is None else scale
+    head_size = query.shape[-1]
+    if scale is None and isinstance(head_size, int):
+        scale = head_size**-0.5
+    elif scale is None:
+        query = multiply(builder, query, unary(builder, "aten.rsqrt.default", as_tensor(builder, head_size)))
+        scale = 1.0
     if has_groups:
-        key, value = (_per_query_head(graph, x, query) for x in (key, value))
+        key, value = (_repeat_kv_heads(builder, x, query) for x in (key, value))
     _SAME_BATCH.require(query.shape[:-2] == key.shape[:-2] == value.shape[:-2])
-    rows, columns = query.shape[-2], key.shape[-2]
+    rows = query.shape[-2]
+    columns = key.shape[-2]
     if is_causal:
-        mask = compare(graph, "ge", view(graph, counting(graph, rows), (rows, 1)), counting(graph, columns))
+        mask = compare(
+            builder, "ge", view(builder, counting(builder, rows), (rows, 1)), counting(builder, columns)
+        )
 
-    bias = None if mask is None else _additive(graph, mask)
+    bias = None if mask is None else _additive_mask(builder, mask)
 
-    if graph.sensitivity.keeps_nans or not has_kernel(graph, query, key, value):
-        scores = batched_product(graph, multiply(graph, query, scale), transpose(graph, key, -2, -1))
-        weights = safe_softmax(graph, scores if bias is None else add(graph, scores, bias), -1)
-        return batched_product(graph, weights, value)
+    if builder.sensitivity.keeps_nans or not has_kernel(builder, query, key, value):
+        scores = batched_product(builder, multiply(builder, query, scale), transpose(builder, key, -2, -1))
+        weights = safe_softmax(builder, scores if bias is None else add(builder, scores, bias), -1)
+        return batched_product(builder, weights, value)
     if bias is None:
-        return graph.call(ATTENTION, query, key, value, None, scale)
+        return builder.call(ATTENTION, query, key, value, None, scale)
 
-    bias = with_rank(graph, bias, 4)
-    bias = broadcast(graph, bias, (*bias.shape[:-1], columns))
+    bias = with_rank(builder, bias, 4)
+    bias = broadcast(builder, bias, (*bias.shape[:-1], columns))
     if is_causal or (_is_known(bias) and bias.read().amax(-1).isfinite().all()):
-        return graph.call(ATTENTION, query, key, value, bias, scale)
-    # The kernel makes NaN of a wholly masked row, where PyTorch gives zeros. Layers share this preparation.
-    sees_a_key = compare(graph, "gt", reduce(graph, MAX, bias, [-1]), -math.inf)
-    attended = graph.call(
-        ATTENTION, query, key, value, where(graph, sees_a_key, bias, 0, dtype=torch.float32), scale
-    )
-    return where(graph, sees_a_key, attended, 0, dtype=torch.float32)
+        return builder.call(ATTENTION, query, key, value, bias, scale)
+    # The kernel gives NaN for a fully masked row, where PyTorch gives zeros. Layers with the same mask share
+    # the calls that prepare it.
+    sees_a_key = compare(builder, "gt", reduce(builder, MAX, bias, [-1]), -math.inf)
+    safe_bias = where(builder, sees_a_key, bias, 0, dtype=torch.float32)
+    attended = builder.call(ATTENTION, query, key, value, safe_bias, scale)
+    return where(builder, sees_a_key, attended, 0, dtype=torch.float32)
 
 
-def has_kernel(graph: Builder, query: Operand, key: Operand, value: Operand) -> bool:
-    """The kernel can be split by head and by query, but it reads all of a head's keys."""
+def has_kernel(builder: Builder, query: Operand, key: Operand, value: Operand) -> bool:
+    """Says whether the attention kernel can be used.
+
+    A call can be split by head and by query, but not by key, so all of a head's keys must fit the target.
+    """
     shapes = key.shape[-2:], key.shape[-2:-1]
-    keys_fit = all(graph.target.holds(Tensor(shape), Layout.WIDTH) for shape in shapes)
+    keys_fit = all(builder.target.holds(Tensor(shape), Layout.WIDTH) for shape in shapes)
     return keys_fit and attention_takes(query, key, value)
 
 
-def _additive(graph: Builder, mask: Operand) -> Operand | None:
-    """What a mask adds to the scores, if anything."""
+def _additive_mask(builder: Builder, mask: Operand) -> Operand | None:
+    """Returns what a mask adds to the scores, or None if it adds nothing."""
     if _is_known(mask):
         if mask.dtype == torch.bool:
             mask = Weight.of(torch.where(mask.read(), 0, -math.inf))
         return mask if mask.read().any() else None
-    return where(graph, mask, 0, -math.inf, dtype=torch.float32) if mask.dtype == torch.bool else mask
+    return where(builder, mask, 0, -math.inf, dtype=torch.float32) if mask.dtype == torch.bool else mask
 
 
 def _is_known(x: Operand) -> TypeGuard[Weight]:
-    """A verdict sees only the shapes of constants."""
+    """Says whether `x` is a constant whose values can be read. A verdict sees only their shapes."""
     return isinstance(x, Weight) and x.is_known
 
 
 @lowers(aten._safe_softmax.default)
-def safe_softmax(graph: Builder, x: Operand, axis: int, *_: object) -> Operand:
-    """A row of -inf gives zeros. Any other sums to 1 or more before it is divided."""
-    largest = unary(graph, "aten.clamp.default", reduce(graph, MAX, x, [axis]), _LOWEST, math.inf)
-    powers = unary(graph, "aten.exp.default", subtract(graph, x, largest))
-    return divide(
-        graph, powers, unary(graph, "aten.clamp.default", reduce(graph, SUM, powers, [axis]), 0.5, math.inf)
-    )
+def safe_softmax(builder: Builder, x: Operand, axis: int, *_: object) -> Operand:
+    """Computes a softmax that gives zeros for a row of -inf.
+
+    The exponentials of any other row sum to 1 or more, so clamping the sum changes only such a row.
+    """
+    largest = unary(builder, "aten.clamp.default", reduce(builder, MAX, x, [axis]), _LOWEST, math.inf)
+    exponentials = unary(builder, "aten.exp.default", subtract(builder, x, largest))
+    total = unary(builder, "aten.clamp.default", reduce(builder, SUM, exponentials, [axis]), 0.5, math.inf)
+    return divide(builder, exponentials, total)
 
 
-def batched_product(graph: Builder, left: Operand, right: Operand) -> Operand:
-    batches = (view(graph, x, (product(x.shape[:-2]), *x.shape[-2:])) for x in (left, right))
-    return view(graph, graph.call("aten.bmm.default", *batches), (*left.shape[:-1], right.shape[-1]))
+def batched_product(builder: Builder, left: Operand, right: Operand) -> Operand:
+    batches = (view(builder, x, (product(x.shape[:-2]), *x.shape[-2:])) for x in (left, right))
+    return view(builder, builder.call("aten.bmm.default", *batches), (*left.shape[:-1], right.shape[-1]))
 
 
-def _per_query_head(graph: Builder, x: Operand, query: Operand) -> Operand:
+def _repeat_kv_heads(builder: Builder, x: Operand, query: Operand) -> Operand:
     """Repeats each of x's heads for the group of queries that shares it."""
     *batch, heads, length, width = x.shape
-    shared = product((*batch, heads))
-    repeated = broadcast(
-        graph, view(graph, x, (shared, 1, length, width)), (shared, query.shape[-3] // heads, length, width)
-    )
-    return view(graph, repeated, (*batch, query.shape[-3], length, width))
+    all_heads = product((*batch, heads))
+    queries_per_head = query.shape[-3] // heads
+    single = view(builder, x, (all_heads, 1, length, width))
+    repeated = broadcast(builder, single, (all_heads, queries_per_head, length, width))
+    return view(builder, repeated, (*batch, query.shape[-3], length, width))

@@ -22,50 +22,56 @@ from ptekit.exir_ext.transforms.sensitive_calls import Sensitivity
 from ptekit.exir_ext.verdict import Condition, Refusal, require
 
 _INT32_MAX = 2**31 - 1
-MISPLACES_NANS = Condition("the model tests for NaN later, and this form of it would misplace one")
+MISPLACES_NANS = Condition("the model tests for NaN later, and this lowering would misplace one")
 
 Step = TypeVar("Step", bound=Callable[..., Operand])
-# For steps that are `overridable`, what takes their place.
+# Maps `overridable` steps to their replacements.
 Overrides = Mapping[Callable[..., Operand], Callable[..., Operand]]
 
 
 def overridable(step: Step) -> Step:
-    """Marks a step of many rules, which the first of `Builder.overrides` that has it replaces.
+    """Marks a step that many rules share, and that a table in `Builder.overrides` may replace.
 
-    While a replacement runs, only the later tables apply. So it may call the step that it replaces.
+    The first table that has the step wins. While a replacement runs, only the later tables apply, so it may
+    call the step that it replaces.
     """
 
     @wraps(step)
-    def dispatch(graph: "Builder", *args: Any) -> Operand:
-        tables = graph.overrides
+    def dispatch(builder: "Builder", *args: Any) -> Operand:
+        tables = builder.overrides
         for position, table in enumerate(tables):
             if dispatch in table:
-                graph.overrides = tables[position + 1 :]
+                builder.overrides = tables[position + 1 :]
                 try:
-                    return table[dispatch](graph, *args)
+                    return table[dispatch](builder, *args)
                 finally:
-                    graph.overrides = tables
-        return step(graph, *args)
+                    builder.overrides = tables
+        return step(builder, *args)
 
     return cast(Step, dispatch)
 
 
 class Builder:
-    """What a rule writes to. Rules pass sizes as plain values; this finds them at run time."""
+    """The graph under construction, to which rules append calls.
+
+    Rules pass dynamic sizes as plain values, and the builder adds the calls that compute them at run time.
+    """
 
     def __init__(self, options: VulkanOptions, target: Target | None = None) -> None:
-        self.options, self.target = options, target or options.target
+        self.options = options
+        self.target = target or options.target
         self.graph = Graph()
         self.approximations: list[str] = []
         self.notes: list[str] = []
-        # The sizes of inputs whose range starts at 0.
-        self.emptiable: set[Dynamic] = set()
-        # Given to each new call.
+        # The dynamic sizes of inputs that may be 0.
+        self.sizes_that_may_be_zero: set[Dynamic] = set()
+        # The debug handles that each new call gets.
         self.debug_handles: tuple[int, ...] = ()
-        # Of the operator that is being lowered, and the steps that follow from it.
+        # The sensitivity of the operator that is being lowered, and the overrides that it calls for.
         self.sensitivity = Sensitivity()
         self.overrides: list[Overrides] = []
-        # The calls that would give the same result if made now: by that result, and by their request.
+        # For common subexpression elimination: the calls that would still give the same result, and their
+        # results by kernel, dtype and arguments.
         self._producers: dict[Tensor, Call] = {}
         self._results: dict[Any, Tensor] = {}
         self._symints: dict[Dynamic, SymInt] = {}
@@ -78,25 +84,30 @@ class Builder:
         self.learn_sizes(value)
 
     def add_state(self, initial: Weight) -> State:
+        """Returns new state, which gets the initial values when the graph loads."""
         state = State(initial.shape, dtype=self.gpu_dtype(initial.dtype))
         self._checked_call(KERNELS[PREPACK], (initial,), into=state)
         return state
 
     def call(self, name: str, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
-        """Calls a kernel, and returns its first result. A call that was made before is not repeated."""
+        """Calls a kernel, and returns its first result. An identical earlier call is reused."""
         key = (name, dtype, identity([*args]))
         if key not in self._results:
             call = self._checked_call(KERNELS[name], args, dtype)
-            self._results[key] = result = call.tensor_results[0]
+            result = call.tensor_results[0]
+            self._results[key] = result
             self._producers[result] = call
         return self._results[key]
 
     def call_for_all(self, name: str, *args: Any) -> list[Tensor]:
-        """Like `call`, for every result."""
+        """Calls a kernel as `call` does, and returns all of its results."""
         return self._producers[self.call(name, *args)].tensor_results
 
     def shared(self, key: Any, make: Callable[[], Any]) -> Any:
-        """For what every layer of a model would make alike. It must not depend on state."""
+        """Returns what `make` gave for this key, calling it only the first time.
+
+        It is for values that every layer of a model would build alike. They must not depend on state.
+        """
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
@@ -106,37 +117,43 @@ class Builder:
         self._checked_call(KERNELS[name], args)
 
     def adopt(self, call: Call) -> None:
-        """Takes over a call of another graph, with its results."""
+        """Appends an existing call, such as one from another graph, with its results."""
         self.graph.calls.append(call)
         for result in call.results:
             self.learn_sizes(result)
         for state in call.written_state():
-            self._forget_readers(state)
+            self._forget_users(state)
 
     def store(self, state: State, value: Operand) -> None:
-        """Replaces all of its contents."""
+        """Overwrites all of the state with the value."""
         require(value.shape == state.shape, "state cannot change its shape")
         if value is not state:
             self._checked_call(KERNELS[COPY], (self.cast(value, state.dtype), None), into=state)
 
     def compute_size(self, name: str, left: Any, right: Any, size: Dynamic) -> None:
-        """Makes `size`, which is `left name right`, known at run time."""
+        """Computes `size` at run time, by the kernel `name` from the sizes `left` and `right`."""
         require(abs(size.bound) <= _INT32_MAX, "a size does not fit 32 bits")
         kernel = KERNELS[name]
-        kernel.infer(args := kernel.bind(left, right))
+        args = kernel.bind(left, right)
+        kernel.infer(args)
         if not self.knows(size):
             self._append(kernel, args, [SymInt(size)])
 
     def read_size(self, x: Tensor, largest: int) -> Dynamic:
-        """An input's first element as a size. The tensors that follow from it are largest at `largest`."""
+        """Returns an input's first element as a dynamic size.
+
+        `largest` is the value at which the tensors that depend on the size are largest.
+        """
         size = Dynamic(sympy.Symbol(f"at_{self.graph.inputs.index(x)}_{largest}", integer=True), largest)
         if not self.knows(size):
-            KERNELS[READ_SIZE].infer(args := KERNELS[READ_SIZE].bind(x, 0, 0))
-            self._append(KERNELS[READ_SIZE], args, [SymInt(size)])
+            kernel = KERNELS[READ_SIZE]
+            args = kernel.bind(x, 0, 0)
+            kernel.infer(args)
+            self._append(kernel, args, [SymInt(size)])
         return size
 
     def worked_out(self, size: Size) -> Size:
-        """Makes a size that came from arithmetic on others known at run time."""
+        """Returns a size that came from arithmetic, after adding the calls that compute it at run time."""
         if isinstance(size, Dynamic) and not self.knows(size) and size.origin:
             operation, *terms = size.origin
             left, right = map(self.worked_out, terms)
@@ -144,11 +161,12 @@ class Builder:
         return size
 
     def cast(self, term: Operand | float, dtype: torch.dtype) -> Operand:
-        """A tensor, a weight or a number as an operand of this dtype."""
+        """Returns a tensor, a weight or a number as an operand of this dtype."""
         if isinstance(term, Operand) and term.dtype == dtype:
             return term
         if isinstance(term, Tensor):
             if term.dtype == torch.uint8:
+                # The kernel reads the bytes as signed, so 256 is added to the negative ones.
                 signed = self.call(WIDEN_BYTES, term, *UNSCALED.values())
                 wraps = self.call("aten.div.Tensor_mode", signed, self.cast(256.0, torch.float32), "floor")
                 return self.cast(self.call("aten.sub.Tensor", signed, wraps, 256), dtype)
@@ -156,17 +174,19 @@ class Builder:
                 return self.call("aten.ne.Scalar", term, 0)
             return self.call(CONVERT, term, *UNUSED_SETTINGS.values(), dtype=dtype)
         require(isinstance(term, Weight | int | float), "a size cannot be an operand")
-        if (key := (identity(term), dtype)) not in self._weights:
-            self._weights[key] = _converted(term, dtype)
+        key = (identity(term), dtype)
+        if key not in self._weights:
+            self._weights[key] = _cast_constant(term, dtype)
         return self._weights[key]
 
     def reshaped(self, weight: Weight, shape: tuple[int, ...]) -> Weight:
-        """The same object each time, so that calls which read it are recognised as repeats."""
+        """Returns a reshaped weight. It is the same object each time, so that calls on it can be reused."""
         if (weight, shape) not in self._weights:
             self._weights[weight, shape] = weight.reshape(shape)
         return self._weights[weight, shape]
 
     def gpu_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Returns the dtype in which the GPU holds such a tensor, or raises a Refusal."""
         if dtype == torch.int64:
             require(self.options.downcast_64_bit, "it has an int64 tensor, and downcast_64_bit is off")
             return torch.int32
@@ -174,30 +194,39 @@ class Builder:
         return dtype
 
     def approximate(self, description: str) -> None:
+        """Records, for the report, that the operator's lowering is approximate."""
         self.approximations.append(description)
 
     def keep_in_float32(self, reason: str) -> None:
-        """All the calls of the operator that is being lowered, whatever `force_fp16` says."""
+        """Keeps all calls of the operator that is being lowered in float32, even with `force_fp16`."""
         for handle in self.debug_handles:
             self.graph.kept_wide.setdefault(handle, reason)
 
     def may_misplace_nans(self) -> None:
-        """Says so of what the rule is about to do. A product with a zero that eager skips is one way."""
+        """Declares that the rule may not give NaN where eager does. It is refused if the model tests for NaN.
+
+        One way to misplace a NaN is to multiply by a zero that eager skips.
+        """
         MISPLACES_NANS.require(not self.sensitivity.keeps_nans)
 
     def source(self, x: Operand, name: str) -> dict[str, Any] | None:
-        """The arguments of the call that made `x`, if it called this kernel and none has changed since."""
+        """Returns the arguments of the call that produced `x`, if that is a call of the kernel `name`.
+
+        It returns None otherwise, and also if one of those arguments has since been overwritten.
+        """
         call = self._producers.get(x) if isinstance(x, Tensor) else None
         return call.args if call and call.name == name else None
 
     def name_size(self, size: Dynamic, value: SymInt) -> None:
-        """Says that a formula is equal to one that is known."""
+        """Records that a run-time value holds this size."""
         self._symints.setdefault(size, value)
 
     def knows(self, size: int | Dynamic) -> bool:
+        """Says whether the size is available at run time."""
         return isinstance(size, int) or size in self._symints or size in self._axes
 
     def learn_sizes(self, value: Tensor | SymInt) -> None:
+        """Records the dynamic sizes that can be read from this value at run time."""
         if isinstance(value, SymInt) and isinstance(value.size, Dynamic):
             self._symints.setdefault(value.size, value)
         elif isinstance(value, Tensor):
@@ -206,12 +235,12 @@ class Builder:
                     self._axes.setdefault(size, (value, axis))
 
     def at_run_time(self, arg: Any) -> Any:
-        """An argument with each dynamic size replaced by the value that holds it."""
+        """Returns an argument with each dynamic size replaced by the SymInt that holds it."""
         if isinstance(arg, list):
             return [self.at_run_time(item) for item in arg]
         if not isinstance(arg, Dynamic):
             return arg
-        require(self.knows(arg), f"the size {arg.formula} cannot be worked out on the GPU's side")
+        require(self.knows(arg), f"the size {arg.formula} cannot be computed inside the delegate")
         require(abs(bound(arg)) <= _INT32_MAX, "a size does not fit 32 bits")
         if arg not in self._symints:
             measure = KERNELS[MEASURE]
@@ -225,10 +254,13 @@ class Builder:
         dtype: torch.dtype | None = None,
         into: State | None = None,
     ) -> Call:
-        args = {name: self._usable(arg, kernel.parameters[name]) for name, arg in kernel.bind(*given).items()}
+        args = {
+            name: self._supported_argument(arg, kernel.parameters[name])
+            for name, arg in kernel.bind(*given).items()
+        }
         shapes = kernel.infer(args)
         dtype = dtype or kernel.result_dtypes(args)[0]
-        dtypes = chain([dtype], kernel.also_gives, repeat(dtype))
+        dtypes = chain([dtype], kernel.other_result_dtypes, repeat(dtype))
         results = [into] if into else [Tensor(shape, dtype=next(dtypes)) for shape in shapes]
         require(all(size > 0 for result in results for size in result.bounds), "a tensor is empty")
         if not kernel.takes(args, results, self.target):
@@ -237,15 +269,15 @@ class Builder:
             raise Refusal(f"{sizes}: of too high a rank for the storage that {kernel.name} takes")
         return self._append(kernel, args, [*results])
 
-    def _usable(self, arg: Any, parameter: Parameter) -> Any:
-        """A weight in a dtype that the GPU has, unless the parameter takes it as it is."""
+    def _supported_argument(self, arg: Any, parameter: Parameter) -> Any:
+        """Casts a weight to a dtype that the GPU has, unless the parameter takes the weight's own."""
         if isinstance(arg, list):
-            return [self._usable(item, parameter) for item in arg]
+            return [self._supported_argument(item, parameter) for item in arg]
         if not isinstance(arg, Weight):
             return arg
         if arg.dtype == parameter.dtype:
             return arg
-        if parameter.may_be_half and arg.dtype == torch.float16:
+        if parameter.may_be_fp16 and arg.dtype == torch.float16:
             if Feature.FLOAT16 in self.target.features:
                 return arg
             self.notes.append("the target lacks 16-bit floats, so its weight is stored in float32")
@@ -254,15 +286,17 @@ class Builder:
 
     def _append(self, kernel: Kernel, args: dict[str, Any], results: list[Tensor | SymInt]) -> Call:
         args = {name: self.at_run_time(arg) for name, arg in args.items()}
-        self.adopt(call := kernel.call(args, results, self.debug_handles))
+        call = kernel.call(args, results, self.debug_handles)
+        self.adopt(call)
         return call
 
-    def _forget_readers(self, state: State) -> None:
+    def _forget_users(self, state: State) -> None:
+        """Stops the reuse of calls that read this state, since it has been overwritten."""
         self._producers = {x: call for x, call in self._producers.items() if state not in call.reads()}
         self._results = {key: x for key, x in self._results.items() if x in self._producers}
 
 
-def _converted(term: Weight | float, dtype: torch.dtype) -> Weight:
+def _cast_constant(term: Weight | float, dtype: torch.dtype) -> Weight:
     if isinstance(term, Weight):
         if term.dtype == torch.int64 and term.is_known:
             _require_fits(term.read(), dtype)

@@ -1,4 +1,4 @@
-"""Tensors made from numbers. Dynamic ones are made at their bounds, and cut to size on each call."""
+"""Factory operators. A dynamic tensor is stored at its upper bound, and sliced to size on each run."""
 
 import torch
 from torch.fx import Node
@@ -12,7 +12,7 @@ from ptekit.exir_ext.graph.sizes import Dynamic, Shape, Size, bound
 from ptekit.exir_ext.verdict import Condition
 
 _FIXED_VALUE = Condition("its value must be a fixed number")
-_WHOLE_STEPS = Condition("its start and step must be fixed whole numbers")
+_INTEGER_STEPS = Condition("its start and step must be fixed integers")
 SHORT_RANGE = Condition("its range is too long to store")
 
 
@@ -23,49 +23,55 @@ SHORT_RANGE = Condition("its range is too long to store")
     aten.scalar_tensor.default,
     given=[_FIXED_VALUE],
 )
-def full(graph: Builder, *_: object, node: Node, dtype: torch.dtype, shape: Shape) -> Operand:
+def full(builder: Builder, *_: object, node: Node, dtype: torch.dtype, shape: Shape) -> Operand:
     args = arguments(node)
     value = args["fill_value"] if "fill_value" in args else args["s"]
     _FIXED_VALUE.require(isinstance(value, int | float))
-    return broadcast(graph, graph.cast(value, dtype), shape)
+    return broadcast(builder, builder.cast(value, dtype), shape)
 
 
 @lowers(aten.ones.default, aten.ones_like.default, aten.new_ones.default)
-def ones(graph: Builder, *_: object, dtype: torch.dtype, shape: Shape) -> Operand:
-    return broadcast(graph, graph.cast(1, dtype), shape)
+def ones(builder: Builder, *_: object, dtype: torch.dtype, shape: Shape) -> Operand:
+    return broadcast(builder, builder.cast(1, dtype), shape)
 
 
 @lowers(
     aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, aten.empty_permuted.default
 )
 @lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
-def zeros(graph: Builder, *_: object, dtype: torch.dtype, shape: Shape) -> Operand:
-    return broadcast(graph, graph.cast(0, dtype), shape)
+def zeros(builder: Builder, *_: object, dtype: torch.dtype, shape: Shape) -> Operand:
+    return broadcast(builder, builder.cast(0, dtype), shape)
 
 
-@lowers(aten.arange.default, aten.arange.start, aten.arange.start_step, given=[_WHOLE_STEPS, SHORT_RANGE])
-def arange(graph: Builder, *_: object, node: Node, dtype: torch.dtype, shape: Shape) -> Operand:
+@lowers(aten.arange.default, aten.arange.start, aten.arange.start_step, given=[_INTEGER_STEPS, SHORT_RANGE])
+def arange(builder: Builder, *_: object, node: Node, dtype: torch.dtype, shape: Shape) -> Operand:
     args = arguments(node)
-    start, step = args.get("start", 0), args.get("step", 1)
-    _WHOLE_STEPS.require(isinstance(start, int) and isinstance(step, int))
-    return counting(graph, shape[0], start, step, dtype)
+    start = args.get("start", 0)
+    step = args.get("step", 1)
+    _INTEGER_STEPS.require(isinstance(start, int) and isinstance(step, int))
+    return counting(builder, shape[0], start, step, dtype)
 
 
 def counting(
-    graph: Builder, length: Size, start: int = 0, step: int = 1, dtype: torch.dtype = torch.int32
+    builder: Builder, length: Size, start: int = 0, step: int = 1, dtype: torch.dtype = torch.int32
 ) -> Operand:
-    SHORT_RANGE.require(bound(length) <= graph.target.buffer_elements)
+    """Returns the `length` numbers `start`, `start + step` and so on."""
+    SHORT_RANGE.require(bound(length) <= builder.target.buffer_elements)
     numbers = Weight.of(start + step * torch.arange(bound(length)))
-    return take(graph, graph.cast(numbers, dtype), 0, 0, length)
+    return take(builder, builder.cast(numbers, dtype), 0, 0, length)
 
 
-def as_tensor(graph: Builder, size: Size) -> Operand:
-    """A size as an int32 tensor of one element."""
+def as_tensor(builder: Builder, size: Size) -> Operand:
+    """Returns a size as an int32 tensor of one element."""
     if isinstance(size, int):
-        return graph.cast(size, torch.int32)
-    return take(graph, counting(graph, size, start=1), 0, -1, None)
+        return builder.cast(size, torch.int32)
+    return take(builder, counting(builder, size, start=1), 0, -1, None)
 
 
-def size_as_number(graph: Builder, size: Dynamic) -> Operand:
-    """A term of arithmetic, which must not be negative. Unlike `as_tensor`, it is right for 0."""
-    return view(graph, take(graph, counting(graph, size.bound + 1), 0, size, graph.worked_out(size + 1)), ())
+def size_as_number(builder: Builder, size: Dynamic) -> Operand:
+    """Returns a size, which must not be negative, as a tensor of rank 0.
+
+    Unlike `as_tensor`, it is also right for a size of 0.
+    """
+    numbers = counting(builder, size.bound + 1)
+    return view(builder, take(builder, numbers, 0, size, builder.worked_out(size + 1)), ())

@@ -1,4 +1,4 @@
-"""Looking up rows of a table."""
+"""Embedding lookups."""
 
 import torch
 
@@ -6,7 +6,7 @@ from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.movement import EMBEDDING
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.dequantize import look_up
-from ptekit.backends.vulkan.ops.encoded import Encoded
+from ptekit.backends.vulkan.ops.encoded import QuantizedWeight
 from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.rule import lowers
@@ -16,10 +16,10 @@ from ptekit.exir_ext.graph.sizes import Shape
 
 @lowers(aten.embedding.default)
 def embedding(
-    graph: Builder, table: Operand | Encoded, indices: Operand, *_: object, shape: Shape
+    builder: Builder, table: Operand | QuantizedWeight, indices: Operand, *_: object, shape: Shape
 ) -> Operand:
-    if isinstance(table, Encoded):
-        return view(graph, look_up(graph, table, indices), shape)
+    if isinstance(table, QuantizedWeight):
+        return view(builder, look_up(builder, table, indices), shape)
     if isinstance(table, Weight) and table.dtype == torch.float32:
-        return graph.call(EMBEDDING, table, indices, -1, False, False)
-    return view(graph, index_select(graph, table, 0, indices), shape)
+        return builder.call(EMBEDDING, table, indices, -1, False, False)
+    return view(builder, index_select(builder, table, 0, indices), shape)

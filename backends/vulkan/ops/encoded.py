@@ -1,4 +1,4 @@
-"""Small weights as rules get them, and their parts as the runtime's kernels want them."""
+"""Quantized weights as rules receive them, and their pieces as the runtime's kernels take them."""
 
 import math
 from collections.abc import Callable
@@ -18,9 +18,12 @@ from ptekit.exir_ext.graph.operators import arguments, first_input
 from ptekit.exir_ext.graph.programs import is_static
 from ptekit.exir_ext.graph.sizes import upper_bound
 
+# About how many pieces a tied weight may be cut into, so that its linear layer can use textures.
+_MOST_PIECES_FOR_TEXTURES = 64
+
 
 def encodings_for(layer: Layer) -> tuple[str, ...]:
-    """Those that a kernel of the runtime takes."""
+    """Returns the encodings of this layer's weight that a kernel of the runtime takes."""
     if layer.kind in (LayerKind.LINEAR, LayerKind.TABLE):
         return "int4", "int8", "fp16"
     is_depthwise = layer.groups > 1 and layer.weight.meta["val"].shape[1] == 1
@@ -34,8 +37,8 @@ def encodings_for(layer: Layer) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Encoded:
-    """A `Packed`, whose parts may have only their shapes."""
+class QuantizedWeight:
+    """A `Packed` whose parts are lazy weights, of which only the shapes may be known."""
 
     values: Weight
     scales: Weight | None
@@ -44,20 +47,28 @@ class Encoded:
     is_transposed: bool
     # Whether it is both an embedding's table and a linear layer's weight.
     is_tied: bool
-    # The most elements that a linear layer on it gives.
-    largest_product: int
+    # The most elements in the result of any linear layer that uses this weight.
+    largest_linear_result: int
 
     @classmethod
-    def of(cls, node: Node, constant: Callable[[Node], Any]) -> "Encoded":
-        """`node` is a `dequantize`."""
+    def of(cls, node: Node, constant: Callable[[Node], Any]) -> "QuantizedWeight":
+        """Returns the weight of a `dequantize` node. `constant` gives the `Weight` of each of its parts."""
         *parts, shape, is_transposed, _ = arguments(node).values()
-        readers = (layer_reading(use, reader) for use in first_input(node).users for reader in use.users)
-        layers = list(filter(None, readers))
-        is_tied = {LayerKind.TABLE, LayerKind.LINEAR} <= {layer.kind for layer in layers}
-        products = (layer.call.meta["val"].numel() for layer in layers if layer.kind is LayerKind.LINEAR)
-        largest = max((upper_bound(count) or 0 for count in products), default=0)
+        # Every use of the weight has a `dequantize` of its own.
+        uses = first_input(node).users
+        layers = [layer for use in uses for user in use.users if (layer := layer_reading(use, user))]
+        linear_layers = [layer for layer in layers if layer.kind is LayerKind.LINEAR]
+        result_sizes = [upper_bound(layer.call.meta["val"].numel()) or 0 for layer in linear_layers]
         values, scales, zeros = (part and constant(part) for part in parts)
-        return cls(values, scales, zeros, tuple(shape), is_transposed, is_tied, largest)
+        return cls(
+            values=values,
+            scales=scales,
+            zeros=zeros,
+            shape=tuple(shape),
+            is_transposed=is_transposed,
+            is_tied=bool(linear_layers) and any(layer.kind is LayerKind.TABLE for layer in layers),
+            largest_linear_result=max(result_sizes, default=0),
+        )
 
     @property
     def bits(self) -> int:
@@ -73,25 +84,28 @@ class Encoded:
 
     @property
     def groups(self) -> int:
-        """In a row."""
+        """Returns the number of quantization groups in a row."""
         return self.scales.shape[1] if self.scales else 1
 
-    def transposed(self) -> "Encoded":
+    def transposed(self) -> "QuantizedWeight":
         return replace(self, is_transposed=not self.is_transposed)
 
     def in_shape(self, rows: Callable[..., torch.Tensor], *sources: Weight) -> Weight:
-        """What `rows` makes of the sources, without padding and with the weight's axes."""
+        """Returns the matrix that `rows` computes from the sources, unpadded and in the weight's shape."""
 
         def shaped(*tensors: torch.Tensor) -> torch.Tensor:
-            return rows(*tensors)[:, : self.width].reshape(self.shape).transpose(0, int(self.is_transposed))
+            values = rows(*tensors)[:, : self.width].reshape(self.shape)
+            return values.transpose(0, 1) if self.is_transposed else values
 
         return Weight.derive(shaped, *sources)
 
     def unscaled(self) -> Weight:
-        """The halves, or the integers."""
+        """Returns the stored fp16 values or integers, in the weight's shape."""
         return self.in_shape(integers_in, self.values)
 
-    def widened(self) -> Weight:
+    def dequantized(self) -> Weight:
+        """Returns the weight in float32."""
+
         def as_floats(
             values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None = None
         ) -> torch.Tensor:
@@ -100,32 +114,35 @@ class Encoded:
         return Weight.derive(as_floats, *filter(None, (self.values, self.scales, self.zeros)))
 
     def pieces(self, target: Target) -> list["Piece"]:
-        """A tied weight is cut alike for both its uses, so that a file holds each piece once."""
+        """Cuts the weight by rows into pieces that fit the target.
+
+        A tied weight is cut alike for both its uses, so that a file holds each piece once.
+        """
         rows = self.shape[0]
-        most = max(target.buffer_elements * 32 // (self.padded_width * self.bits), 4)
-        if self.is_tied and (self.bits != 4 or self.largest_product > target.buffer_elements):
-            # Then the linear layer's result fits a texture. That is not worth countless pieces.
-            most = min(
-                most, max(min(4 * target.texture_extents[0], target.weight_texture_extent), rows // 64, 4)
-            )
-        # A power of two, which floats divide by exactly.
-        step = rows if rows <= most else 1 << most.bit_length() - 1
+        most_rows = max(target.buffer_elements * 32 // (self.padded_width * self.bits), 4)
+        if self.is_tied and (self.bits != 4 or self.largest_linear_result > target.buffer_elements):
+            # Each piece of the linear layer's result should fit a texture, unless that takes too many pieces.
+            rows_in_texture = min(4 * target.texture_extents[0], target.weight_texture_extent)
+            most_rows = min(most_rows, max(rows_in_texture, rows // _MOST_PIECES_FOR_TEXTURES, 4))
+        # The step is a power of two, by which floats divide exactly.
+        step = rows if rows <= most_rows else 2 ** (most_rows.bit_length() - 1)
         return [Piece(self, start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows of a small weight, with more of zeros to make them a multiple of 4."""
+    """A range of a quantized weight's rows, padded with rows of zeros to a multiple of 4."""
 
-    whole: Encoded
+    whole: QuantizedWeight
     start: int
     stop: int
 
     def of(self, weight: Weight) -> Weight:
-        """The same rows of anything that has one for each output."""
+        """Returns this piece's rows of any weight that has a row for each output, such as the bias."""
 
         def cut(values: torch.Tensor) -> torch.Tensor:
-            rows, spare = values[self.start : self.stop], (self.start - self.stop) % 4
+            rows = values[self.start : self.stop]
+            spare = (self.start - self.stop) % 4
             return F.pad(rows, (*[0] * (2 * rows.dim() - 1), spare)) if spare else rows
 
         return Weight.derive(cut, weight)
@@ -135,5 +152,5 @@ class Piece:
         return self.of(self.whole.values)
 
     def by_group(self, per_group: Weight) -> Weight:
-        """Scales or zero points, with a row for each group."""
+        """Returns this piece's scales or zero points, transposed to have a row for each group."""
         return Weight.derive(torch.t, self.of(per_group))

@@ -1,4 +1,4 @@
-"""Lets a rule that works element by element be written as the arithmetic that it is."""
+"""Operator overloading, so that an elementwise rule can be written as arithmetic."""
 
 import math
 from collections.abc import Callable
@@ -15,54 +15,73 @@ from ptekit.backends.vulkan.ops.builder import Builder
 def _method(
     rule: Callable[..., Operand], *settings: object, is_reversed: bool = False
 ) -> Callable[..., "Formula"]:
+    """Turns a rule into a method of `Formula`. With `is_reversed`, it swaps the two terms."""
+
     def method(self: "Formula", *others: Any) -> "Formula":
-        terms = [each.value if isinstance(each, Formula) else each for each in (self, *others)]
-        return Formula(self.graph, rule(self.graph, *settings, *terms[:: -1 if is_reversed else 1]))
+        terms = [term.value if isinstance(term, Formula) else term for term in (self, *others)]
+        if is_reversed:
+            terms.reverse()
+        return Formula(self.builder, rule(self.builder, *settings, *terms))
 
     return method
 
 
-def _choose(graph: Builder, condition: Operand, chosen: Any, other: Any) -> Operand:
-    return logic.where(graph, condition, chosen, other, dtype=arithmetic.common_dtype(chosen, other))
+def _choose(builder: Builder, condition: Operand, chosen: arithmetic.Term, other: arithmetic.Term) -> Operand:
+    return logic.where(builder, condition, chosen, other, dtype=arithmetic.common_dtype(chosen, other))
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """An operand, whose operators append calls. Their other terms are formulas, operands or numbers."""
+    """An operand whose Python operators append calls.
 
-    graph: Builder
+    The other terms may be formulas, operands or numbers.
+    """
+
+    builder: Builder
     value: Operand
 
     __add__ = __radd__ = _method(arithmetic.add)
     __mul__ = __rmul__ = _method(arithmetic.multiply)
-    __sub__, __rsub__ = _method(arithmetic.subtract), _method(arithmetic.subtract, is_reversed=True)
-    __truediv__, __rtruediv__ = _method(arithmetic.divide), _method(arithmetic.divide, is_reversed=True)
-    __lt__, __le__, __gt__, __ge__ = (_method(logic.compare, name) for name in ("lt", "le", "gt", "ge"))
-    __and__, __or__, __invert__ = _method(logic.both), _method(logic.either), _method(logic.negation)
-    equals, floor, log = _method(logic.equal), _method(arithmetic.floor), _method(arithmetic.log)
-    exp, tanh, sqrt, rsqrt = (
-        _method(arithmetic.unary, f"aten.{name}.default") for name in ("exp", "tanh", "sqrt", "rsqrt")
-    )
-    # Of a condition: the first term where it holds, and otherwise the second.
+    __sub__ = _method(arithmetic.subtract)
+    __rsub__ = _method(arithmetic.subtract, is_reversed=True)
+    __truediv__ = _method(arithmetic.divide)
+    __rtruediv__ = _method(arithmetic.divide, is_reversed=True)
+    __lt__ = _method(logic.compare, "lt")
+    __le__ = _method(logic.compare, "le")
+    __gt__ = _method(logic.compare, "gt")
+    __ge__ = _method(logic.compare, "ge")
+    __and__ = _method(logic.logical_and)
+    __or__ = _method(logic.logical_or)
+    __invert__ = _method(logic.logical_not)
+    equals = _method(logic.equal)
+    floor = _method(arithmetic.floor)
+    log = _method(arithmetic.log)
+    exp = _method(arithmetic.unary, "aten.exp.default")
+    tanh = _method(arithmetic.unary, "aten.tanh.default")
+    sqrt = _method(arithmetic.unary, "aten.sqrt.default")
+    rsqrt = _method(arithmetic.unary, "aten.rsqrt.default")
+    # `condition.choose(a, b)` is `torch.where(condition, a, b)`.
     choose = _method(_choose)
 
     @classmethod
-    def of(cls, graph: Builder, term: Any, dtype: torch.dtype = torch.float32) -> "Formula":
-        return cls(graph, graph.cast(arithmetic.plain(graph, term), dtype))
+    def of(cls, builder: Builder, term: Any, dtype: torch.dtype = torch.float32) -> "Formula":
+        return cls(builder, builder.cast(arithmetic.as_term(builder, term), dtype))
 
     def to(self, dtype: torch.dtype) -> "Formula":
-        return Formula.of(self.graph, self.value, dtype)
+        return Formula.of(self.builder, self.value, dtype)
 
     def clamp(self, low: float = -math.inf, high: float = math.inf) -> "Formula":
-        return Formula(self.graph, arithmetic.unary(self.graph, "aten.clamp.default", self.value, low, high))
+        return Formula(
+            self.builder, arithmetic.unary(self.builder, "aten.clamp.default", self.value, low, high)
+        )
 
     def __abs__(self) -> "Formula":
-        return Formula(self.graph, arithmetic.absolute(self.graph, self.value, dtype=self.value.dtype))
+        return Formula(self.builder, arithmetic.absolute(self.builder, self.value, dtype=self.value.dtype))
 
     def polynomial(self, *coefficients: float) -> "Formula":
-        """Lowest power first."""
+        """Evaluates a polynomial in this value, by Horner's rule. The lowest power's coefficient is first."""
         *lower, next_highest, highest = coefficients
-        total = Formula(self.graph, arithmetic.add(self.graph, next_highest, self.value, alpha=highest))
+        total = Formula(self.builder, arithmetic.add(self.builder, next_highest, self.value, alpha=highest))
         for coefficient in reversed(lower):
             total = total * self + coefficient
         return total

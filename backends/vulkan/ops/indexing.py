@@ -1,4 +1,4 @@
-"""Reading elements by index."""
+"""Operators that read elements by index."""
 
 from functools import partial
 
@@ -22,90 +22,96 @@ _NO_MASK = Condition("a mask is no index")
 
 
 @lowers(aten.gather.default, given=[_HAS_AXIS])
-def gather(graph: Builder, x: Operand, axis: int, indices: Operand, *_: object) -> Operand:
+def gather(builder: Builder, x: Operand, axis: int, indices: Operand, *_: object) -> Operand:
     _HAS_AXIS.require(x.rank > 0)
-    return graph.call("aten.gather.default", x, axis % x.rank, indices, False)
+    return builder.call("aten.gather.default", x, axis % x.rank, indices, False)
 
 
 @lowers(aten.index_select.default, given=[_HAS_AXIS])
-def index_select(graph: Builder, x: Operand, axis: int, indices: Operand) -> Operand:
-    """By `gather`, since the runtime's own `index_select` never resizes its result."""
+def index_select(builder: Builder, x: Operand, axis: int, indices: Operand) -> Operand:
+    """Lowers to `gather`, since the runtime's own `index_select` never resizes its result."""
     _HAS_AXIS.require(x.rank > 0)
-    axis, count = axis % x.rank, product(indices.shape)
-    along = view(graph, indices, (count, *[1] * (x.rank - axis - 1)))
-    return gather(graph, x, axis, broadcast(graph, along, (*x.shape[:axis], count, *x.shape[axis + 1 :])))
+    axis %= x.rank
+    count = product(indices.shape)
+    aligned = view(builder, indices, (count, *[1] * (x.rank - axis - 1)))
+    return gather(
+        builder, x, axis, broadcast(builder, aligned, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    )
 
 
 @lowers(aten.flip.default, given=[_FIXED_AXES])
-def flip(graph: Builder, x: Operand, axes: list[int]) -> Operand:
-    for axis in axes if x.rank else ():
+def flip(builder: Builder, x: Operand, axes: list[int]) -> Operand:
+    if x.rank == 0:
+        return x
+    for axis in axes:
         _FIXED_AXES.require(isinstance(x.shape[axis], int))
-        x = index_select(
-            graph, x, axis, Weight.of(torch.arange(bound(x.shape[axis]), dtype=torch.int32).flip(0))
-        )
+        descending = torch.arange(x.bounds[axis], dtype=torch.int32).flip(0)
+        x = index_select(builder, x, axis, Weight.of(descending))
     return x
 
 
 @lowers(aten.unfold.default, given=[_HAS_AXIS, SHORT_RANGE])
-def unfold(graph: Builder, x: Operand, axis: int, size: int, step: int, *, shape: Shape) -> Operand:
+def unfold(builder: Builder, x: Operand, axis: int, size: int, step: int, *, shape: Shape) -> Operand:
     _HAS_AXIS.require(x.rank > 0)
-    axis, count = axis % x.rank, graph.worked_out((x.shape[axis] - size) // step + 1)
+    axis %= x.rank
+    count = builder.worked_out((x.shape[axis] - size) // step + 1)
     if size != step or count * size != x.shape[axis]:
-        SHORT_RANGE.require(bound(count) * size <= graph.target.buffer_elements)
+        SHORT_RANGE.require(bound(count) * size <= builder.target.buffer_elements)
         windows = torch.arange(x.bounds[axis], dtype=torch.int32).unfold(0, size, step)
-        x = index_select(graph, x, axis, take(graph, Weight.of(windows), 0, 0, count))
-    apart = view(graph, x, (*shape[: axis + 1], size, *shape[axis + 1 : -1]))
-    return permute(graph, apart, [*range(axis + 1), *range(axis + 2, apart.rank), axis + 1])
+        x = index_select(builder, x, axis, take(builder, Weight.of(windows), 0, 0, count))
+    by_window = view(builder, x, (*shape[: axis + 1], size, *shape[axis + 1 : -1]))
+    return permute(builder, by_window, [*range(axis + 1), *range(axis + 2, by_window.rank), axis + 1])
 
 
 @lowers(aten.diagonal.default, given=[_FIXED_AXES])
-def diagonal(graph: Builder, x: Operand, offset: int, one: int, other: int) -> Operand:
+def diagonal(builder: Builder, x: Operand, offset: int, one: int, other: int) -> Operand:
     axes = [one % x.rank, other % x.rank]
-    x = permute(graph, x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])
-    _FIXED_AXES.require(isinstance(area := product(x.shape[-2:]), int))
+    x = permute(builder, x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])
+    area = product(x.shape[-2:])
+    _FIXED_AXES.require(isinstance(area, int))
     rows, columns = x.bounds[-2:]
-    along = torch.arange(max(-offset, 0), min(rows, columns - offset), dtype=torch.int32)
-    return index_select(
-        graph, view(graph, x, (*x.shape[:-2], area)), -1, Weight.of(along * (columns + 1) + offset)
-    )
+    diagonal_rows = torch.arange(max(-offset, 0), min(rows, columns - offset), dtype=torch.int32)
+    positions = Weight.of(diagonal_rows * (columns + 1) + offset)
+    return index_select(builder, view(builder, x, (*x.shape[:-2], area)), -1, positions)
 
 
 INDEX_CONDITIONS = (_NEIGHBOURS, _NO_MASK, SHORT_RANGE)
 
 
-@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, given=INDEX_CONDITIONS[1:])
-def index(graph: Builder, x: Operand, given: list[Operand | None]) -> Operand:
-    axes = [axis for axis, indices in enumerate(given) if indices is not None]
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, given=[_NO_MASK, SHORT_RANGE])
+def index(builder: Builder, x: Operand, subscripts: list[Operand | None]) -> Operand:
+    axes = [axis for axis, indices in enumerate(subscripts) if indices is not None]
     if axes[-1] - axes[0] >= len(axes):
-        # Their result's axes then come first.
-        x = permute(graph, x, [*axes, *(axis for axis in range(x.rank) if axis not in axes)])
-        given = [given[axis] for axis in axes]
-    rows, axis, flat, shape = flatten_indexing(graph, x, given)
-    return view(graph, index_select(graph, rows, axis, flat), shape)
+        # The indexed axes are not neighbours, so PyTorch puts the indices' axes first in the result.
+        x = permute(builder, x, [*axes, *(axis for axis in range(x.rank) if axis not in axes)])
+        subscripts = [subscripts[axis] for axis in axes]
+    rows, axis, flat, shape = flatten_indexing(builder, x, subscripts)
+    return view(builder, index_select(builder, rows, axis, flat), shape)
 
 
 def flatten_indexing(
-    graph: Builder, x: Operand, given: list[Operand | None]
+    builder: Builder, x: Operand, subscripts: list[Operand | None]
 ) -> tuple[Operand, int, Operand, Shape]:
-    """Index tensors on neighbouring axes become one index into those axes, flattened.
+    """Turns index tensors on neighbouring axes into one index into those axes, flattened.
 
-    Gives x in that form, the axis, the index, and the shape of `x[given]`.
+    Returns `x` with those axes flattened, the flattened axis, the index, and the shape of `x[subscripts]`.
     """
-    axes = [axis for axis, indices in enumerate(given) if indices is not None]
-    tensors = [indices for indices in given if indices is not None]
+    axes = [axis for axis, indices in enumerate(subscripts) if indices is not None]
+    tensors = [indices for indices in subscripts if indices is not None]
     _NEIGHBOURS.require(axes == list(range(axes[0], axes[-1] + 1)))
     _NO_MASK.require(all(indices.dtype in (torch.int32, torch.int64) for indices in tensors))
-    before, indexed, after = x.shape[: axes[0]], x.shape[axes[0] : axes[-1] + 1], x.shape[axes[-1] + 1 :]
+    before = x.shape[: axes[0]]
+    indexed = x.shape[axes[0] : axes[-1] + 1]
+    after = x.shape[axes[-1] + 1 :]
 
     flat: Operand | None = None
     for indices, size in zip(tensors, indexed, strict=True):
-        length = view(graph, as_tensor(graph, size), ())
+        length = view(builder, as_tensor(builder, size), ())
         if isinstance(indices, Weight) and isinstance(size, int):
             wrapped: Operand = Weight.derive(partial(torch.remainder, other=size), indices)
         else:
-            wrapped = add(
-                graph, indices, multiply(graph, binary(graph, "aten.lt.Tensor", indices, 0), length)
-            )
-        flat = wrapped if flat is None else add(graph, multiply(graph, flat, length), wrapped)
-    rows = view(graph, x, (*before, product(indexed), *after))
+            is_negative = binary(builder, "aten.lt.Tensor", indices, 0)
+            wrapped = add(builder, indices, multiply(builder, is_negative, length))
+        flat = wrapped if flat is None else add(builder, multiply(builder, flat, length), wrapped)
+    rows = view(builder, x, (*before, product(indexed), *after))
     return rows, axes[0], flat or tensors[0], (*before, *broadcast_shape(*tensors), *after)

@@ -12,8 +12,8 @@ from ptekit.backends.vulkan.ir import Graph, State, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.ir.graph import drop_unused_calls
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.dequantize import decoded
-from ptekit.backends.vulkan.ops.encoded import Encoded
+from ptekit.backends.vulkan.ops.dequantize import dequantize_on_gpu
+from ptekit.backends.vulkan.ops.encoded import QuantizedWeight
 from ptekit.backends.vulkan.ops.exact import EXACT_STEPS
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.nans import NAN_KEEPING_STEPS
@@ -34,9 +34,9 @@ from ptekit.exir_ext.transforms.sensitive_calls import sensitivity_of
 from ptekit.exir_ext.verdict import Refusal, require
 
 NO_RULE = "the Vulkan backend has no lowering for it"
-# They are done on ones and zeros.
+# On bools these operators compute with ones and zeros, so their results are cast back to bool.
 _ARITHMETIC_ON_MASKS = (aten.add.Tensor, aten.mul.Tensor, aten.maximum.default, aten.minimum.default)
-_KEPT_WIDE = "ptekit_kept_in_float32"
+_FLOAT32_MARK = "ptekit_kept_in_float32"
 
 
 def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
@@ -46,8 +46,10 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
         )
     builder = Builder(options)
     ranges = program.range_constraints.items()
-    builder.emptiable = {Dynamic(symbol, bound=0) for symbol, span in ranges if span.lower == 0}
-    specs, changes, held = programs.input_specs(program), updates(program), dict[Node, State]()
+    builder.sizes_that_may_be_zero = {Dynamic(symbol, bound=0) for symbol, span in ranges if span.lower == 0}
+    specs = programs.input_specs(program)
+    buffer_updates = updates(program)
+    states: dict[Node, State] = {}
     values: dict[Node, Any] = {
         node: Weight.of(weight.detach(), weight_name(node, specs))
         for node, weight in programs.weights(program).items()
@@ -57,19 +59,23 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
             if node.op == "output":
                 results = programs.outputs(program.graph)
                 require(all(isinstance(result, Node) for result in results), "an output is not a tensor")
-                given = [_output(builder, values[result]) for result in results[len(changes) :]]
-                new = {held[buffer]: _output(builder, values[value]) for buffer, value in changes.items()}
-                builder.graph.outputs = store_all(builder, new, given)
-            elif node in changes:
-                require(not (reason := reason_not_to_hold(node, options)), str(reason))
-                held[node] = add_state(builder, node, values[node])
-                values[node] = view(builder, held[node], values[node].shape)
+                outputs = [_output(builder, values[result]) for result in results[len(buffer_updates) :]]
+                new_contents = {
+                    states[buffer]: _output(builder, values[value])
+                    for buffer, value in buffer_updates.items()
+                }
+                builder.graph.outputs = store_all(builder, new_contents, outputs)
+            elif node in buffer_updates:
+                if reason := reason_not_to_hold(node, options):
+                    raise Refusal(reason)
+                states[node] = add_state(builder, node, values[node])
+                values[node] = view(builder, states[node], values[node].shape)
             elif node.op == "placeholder":
                 values[node] = values.get(node) or add_input(builder, node)
             elif is_getitem(node):
                 values[node] = values[node.args[0]][node.args[1]] if node.users else None
             elif aten_op(node) is dequantize:
-                values[node] = Encoded.of(node, values.__getitem__)
+                values[node] = QuantizedWeight.of(node, values.__getitem__)
             else:
                 require(aten_op(node) in RULES, NO_RULE)
                 if reason := _reason_for_float32(node, options):
@@ -77,34 +83,38 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
                 values[node] = lower_node(builder, node, values.__getitem__)
         except Refusal as refusal:
             raise PtekitError(f"cannot lower {describe(node)} to Vulkan: {refusal}") from None
-    # Rules look through views and permutes, which leaves some of those unread.
+    # Rules look through views and permutes, which leaves some of those unused.
     drop_unused_calls(builder.graph)
     return builder.graph
 
 
 def keep_in_float32(node: Node, reason: str) -> None:
-    mark(node, _KEPT_WIDE, reason)
+    """Marks a node, so that `force_fp16` leaves its calls in float32."""
+    mark(node, _FLOAT32_MARK, reason)
 
 
 def _reason_for_float32(node: Node, options: VulkanOptions) -> str | None:
     if listed := listed_module(node, options.float32_modules):
         return f"float32_modules has {listed}"
-    return marked(node, _KEPT_WIDE)
+    return marked(node, _FLOAT32_MARK)
 
 
-def _on_gpu(builder: Builder, dtype: torch.dtype, reader: Node | None) -> torch.dtype:
-    """The runtime converts float16 as it enters and leaves, so a cast there is no work."""
-    is_cast = reader is None or aten_op(reader) in CASTS
+def _dtype_on_gpu(builder: Builder, dtype: torch.dtype, node: Node | None) -> torch.dtype:
+    """Returns the dtype of a result of `node` on the GPU, or that of an input if `node` is None.
+
+    The runtime converts fp16 as it enters and leaves the delegate, so a cast at the boundary costs nothing.
+    """
+    is_cast = node is None or aten_op(node) in CASTS
     return torch.float32 if dtype == torch.float16 and is_cast else builder.gpu_dtype(dtype)
 
 
 def add_input(builder: Builder, node: Node) -> Tensor | Dynamic:
+    """Adds a node's value to the graph's inputs, as a tensor or a dynamic size."""
     value = node.meta["val"]
     if isinstance(value, torch.Tensor):
-        tensor = Tensor(
-            _shape(value),
-            dtype=value.dtype if value.dtype == torch.uint8 else _on_gpu(builder, value.dtype, None),
-        )
+        shape = _shape(value)
+        dtype = value.dtype if value.dtype == torch.uint8 else _dtype_on_gpu(builder, value.dtype, None)
+        tensor = Tensor(shape, dtype=dtype)
         builder.add_input(tensor)
         return tensor
     size = _dynamic_size(value)
@@ -113,46 +123,51 @@ def add_input(builder: Builder, node: Node) -> Tensor | Dynamic:
 
 
 def _output(builder: Builder, value: Any) -> Any:
-    if isinstance(value, Encoded):
-        return decoded(builder, value)
+    if isinstance(value, QuantizedWeight):
+        return dequantize_on_gpu(builder, value)
     if isinstance(value, Weight):
         return builder.cast(value, builder.gpu_dtype(value.dtype))
     return builder.at_run_time(value)
 
 
 def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> Any:
+    """Runs a node's rule, and checks its results against PyTorch's. `operand` gives each input's value."""
     expected = node.meta["val"]
     is_list = isinstance(expected, list | tuple)
     wanted = sorted(used_results(node) | {0}) if is_list else [0]
-    op, builder.debug_handles = aten_op(node), debug_handles(node)
-    _choose_steps(builder, node)
+    op = aten_op(node)
+    builder.debug_handles = debug_handles(node)
+    _choose_overrides(builder, node)
     if not is_list and not isinstance(expected, torch.Tensor):
         size = _dynamic_size(expected)
         return apply(RULES[op], builder, *map_arg(node.args, operand), node=node, op=op, size=size)
 
-    def usable(read: Node) -> Any:
-        if not isinstance(value := operand(read), Encoded):
+    def argument(source: Node) -> Any:
+        """Returns an input's value. Only the rule of its own layer gets a weight still quantized."""
+        value = operand(source)
+        if not isinstance(value, QuantizedWeight):
             return value
-        is_weight = layer_reading(read, node) or (op is conv_with_clamp and read is node.args[1])
-        return value if is_weight else decoded(builder, value)
+        is_weight = layer_reading(source, node) or (op is conv_with_clamp and source is node.args[1])
+        return value if is_weight else dequantize_on_gpu(builder, value)
 
-    args = [_as_lists(arg) for arg in map_arg(tuple(arguments(node).values()), usable)]
+    args = [_as_lists(arg) for arg in map_arg(tuple(arguments(node).values()), argument)]
     first = expected[0] if is_list else expected
-    shape, dtype = _shape(first), _on_gpu(builder, first.dtype, node)
+    shape = _shape(first)
+    dtype = _dtype_on_gpu(builder, first.dtype, node)
     lowered = apply(RULES[op], builder, *args, node=node, op=op, shape=shape, dtype=dtype)
     results = lowered if isinstance(lowered, list) else [lowered]
     if dtype == torch.bool and op in _ARITHMETIC_ON_MASKS:
         results = [builder.cast(results[0], dtype)]
     for index in wanted:
         require(index < len(results), f"its result number {index} is read, and only the first is lowered")
-        own = expected[index] if is_list else expected
-        is_right = builder.gpu_dtype(results[index].dtype) == _on_gpu(builder, own.dtype, node)
-        require(is_right, f"it is not lowered for {own.dtype}")
-        _adopt_shape(builder, results[index], _shape(own))
+        example = expected[index] if is_list else expected
+        has_dtype = builder.gpu_dtype(results[index].dtype) == _dtype_on_gpu(builder, example.dtype, node)
+        require(has_dtype, f"it is not lowered for {example.dtype}")
+        _adopt_shape(builder, results[index], _shape(example))
     return results if is_list else results[0]
 
 
-def _choose_steps(builder: Builder, node: Node) -> None:
+def _choose_overrides(builder: Builder, node: Node) -> None:
     builder.sensitivity = sensitivity_of(node)
     builder.overrides = [NAN_KEEPING_STEPS] if builder.sensitivity.keeps_nans else []
     if builder.sensitivity.exactness:
@@ -162,7 +177,7 @@ def _choose_steps(builder: Builder, node: Node) -> None:
 
 
 def _adopt_shape(builder: Builder, result: Tensor | Weight, shape: Shape) -> None:
-    """Takes PyTorch's formulas for dynamic sizes, so that the next node's are recognised."""
+    """Gives a result PyTorch's formulas for its dynamic sizes, so that later nodes' sizes match them."""
     require(
         result.bounds == tuple(map(bound, shape)),
         f"the runtime would give it the shape {list(result.bounds)}",

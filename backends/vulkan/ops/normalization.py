@@ -1,4 +1,4 @@
-"""Layer norm, and the batch norms that no convolution absorbed."""
+"""Layer norm, RMS norm, and the batch norms that were not folded into a convolution."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import permute, view
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.backends.vulkan.ops.statistics import by_batch
+from ptekit.backends.vulkan.ops.statistics import batch_norm_from_input
 from ptekit.exir_ext.graph.operators import arguments, aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.transforms.batch_norm import BATCH_NORMS, scale_and_shift
@@ -27,7 +27,7 @@ _RUNNING_STATISTICS = Condition("it updates its running statistics")
 
 @lowers(aten.layer_norm.default, aten.native_layer_norm.default, given=[_FIXED_SIZES])
 def layer_norm(
-    graph: Builder,
+    builder: Builder,
     x: Operand,
     sizes: list[Size],
     weight: Operand | None,
@@ -37,37 +37,37 @@ def layer_norm(
 ) -> Operand:
     width = product(tuple(sizes))
     _FIXED_SIZES.require(isinstance(width, int))
-    rows = view(graph, x, (*x.shape[: -len(sizes)], width))
+    rows = view(builder, x, (*x.shape[: -len(sizes)], width))
 
     def normalise(weight: Operand | None, bias: Operand | None) -> Operand:
-        weight = view(graph, weight, (width,)) if weight else Weight.of(torch.ones(bound(width)))
-        bias = view(graph, bias, (width,)) if bias else Weight.of(torch.zeros(bound(width)))
-        return view(
-            graph, graph.call("aten.native_layer_norm.default", rows, [width], weight, bias, eps), x.shape
-        )
+        weight = view(builder, weight, (width,)) if weight else Weight.of(torch.ones(bound(width)))
+        bias = view(builder, bias, (width,)) if bias else Weight.of(torch.zeros(bound(width)))
+        normalised = builder.call("aten.native_layer_norm.default", rows, [width], weight, bias, eps)
+        return view(builder, normalised, x.shape)
 
     if isinstance(weight, Weight | None) and isinstance(bias, Weight | None):
         return normalise(weight, bias)
-    return _affine(graph, normalise(None, None), weight, bias)
+    return _affine(builder, normalise(None, None), weight, bias)
 
 
 @lowers(aten.rms_norm.default, given=[_ONE_FIXED_AXIS])
 def rms_norm(
-    graph: Builder, x: Operand, sizes: list[Size], weight: Operand | None, eps: float | None
+    builder: Builder, x: Operand, sizes: list[Size], weight: Operand | None, eps: float | None
 ) -> Operand:
     _ONE_FIXED_AXIS.require(len(sizes) == 1 and isinstance(sizes[0], int))
     is_fused = isinstance(weight, Weight)
-    # Between a split into heads and their attention, a permutation that comes after it meets its inverse.
-    if is_fused and (moved := graph.source(x, PERMUTE)) and moved["axes"][-1] == x.rank - 1:
-        return permute(graph, rms_norm(graph, moved["x"], sizes, weight, eps), moved["axes"])
+    permuted = builder.source(x, PERMUTE)
+    # A permute is moved after the norm. Between a split into heads and attention, it cancels with another.
+    if is_fused and permuted and permuted["axes"][-1] == x.rank - 1:
+        return permute(builder, rms_norm(builder, permuted["x"], sizes, weight, eps), permuted["axes"])
     scale = weight if is_fused else Weight.of(torch.ones(bound(sizes[0])))
-    normalised = graph.call(RMS_NORM, x, scale, torch.finfo(torch.float32).eps if eps is None else eps)
-    return _affine(graph, normalised, None if is_fused else weight, None)
+    normalised = builder.call(RMS_NORM, x, scale, torch.finfo(torch.float32).eps if eps is None else eps)
+    return _affine(builder, normalised, None if is_fused else weight, None)
 
 
 @lowers(*BATCH_NORMS, given=[_RUNNING_STATISTICS])
 def batch_norm(
-    graph: Builder,
+    builder: Builder,
     x: Operand,
     weight: Operand | None,
     bias: Operand | None,
@@ -78,36 +78,36 @@ def batch_norm(
 ) -> Operand:
     args = arguments(node)
     if mean is None or var is None:
-        return by_batch(graph, x, weight, bias, args["eps"])
+        return batch_norm_from_input(builder, x, weight, bias, args["eps"])
     _RUNNING_STATISTICS.require(not args.get("training"))
     per_channel: Shape = (x.shape[1], *[1] * (x.rank - 2))
     statistics = (weight, bias, mean, var)
     if all(isinstance(value, Weight | None) for value in statistics):
         folded = _scale_and_shift(statistics, args["eps"])
-        return _affine(graph, x, *(view(graph, values, per_channel) for values in folded))
+        return _affine(builder, x, *(view(builder, values, per_channel) for values in folded))
 
-    centred = subtract(graph, x, view(graph, mean, per_channel))
-    scale = graph.call("aten.rsqrt.default", add(graph, var, args["eps"]))
-    normalised = multiply(graph, centred, view(graph, scale, per_channel))
+    centred = subtract(builder, x, view(builder, mean, per_channel))
+    scale = builder.call("aten.rsqrt.default", add(builder, var, args["eps"]))
+    normalised = multiply(builder, centred, view(builder, scale, per_channel))
     return _affine(
-        graph,
+        builder,
         normalised,
-        weight and view(graph, weight, per_channel),
-        bias and view(graph, bias, per_channel),
+        weight and view(builder, weight, per_channel),
+        bias and view(builder, bias, per_channel),
     )
 
 
 def _scale_and_shift(statistics: Sequence[Any], eps: float) -> list[Weight]:
-    """`statistics` are weights, or None."""
-    given = [value for value in statistics if value is not None]
+    """Folds a batch norm's weight, bias, mean and variance, each a constant or None, into two constants."""
+    present = [value for value in statistics if value is not None]
 
     def compute(index: int, *tensors: torch.Tensor) -> torch.Tensor:
-        values = dict(zip(given, tensors, strict=True))
+        values = dict(zip(present, tensors, strict=True))
         return scale_and_shift([values.get(value) for value in statistics], eps)[index].float()
 
-    return [Weight.derive(partial(compute, index), *given) for index in range(2)]
+    return [Weight.derive(partial(compute, index), *present) for index in range(2)]
 
 
-def _affine(graph: Builder, x: Operand, scale: Operand | None, shift: Operand | None) -> Operand:
-    scaled = x if scale is None else multiply(graph, x, scale)
-    return scaled if shift is None else add(graph, scaled, shift)
+def _affine(builder: Builder, x: Operand, scale: Operand | None, shift: Operand | None) -> Operand:
+    scaled = x if scale is None else multiply(builder, x, scale)
+    return scaled if shift is None else add(builder, scaled, shift)

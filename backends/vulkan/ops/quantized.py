@@ -1,4 +1,4 @@
-"""Layers whose weights are integers, and activations that are rounded to a grid."""
+"""Layers with quantized weights, and the fake quantization of activations."""
 
 import torch
 import torch.nn.functional as F
@@ -14,76 +14,79 @@ from ptekit.backends.vulkan.kernels.quantized import (
 )
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract, unary
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.encoded import Encoded, Piece
+from ptekit.backends.vulkan.ops.encoded import Piece, QuantizedWeight
 from ptekit.backends.vulkan.ops.movement import pad, take, view
 from ptekit.backends.vulkan.ops.reduction import SUM, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.backends.vulkan.ops.steady import steady_int8_linear, steady_linear
+from ptekit.backends.vulkan.ops.steady import adreno_int8_linear, steady_linear
 from ptekit.backends.vulkan.target import Quirk
 from ptekit.exir_ext.encodings.operators import round_to_grid
 from ptekit.exir_ext.graph.operators import arguments, aten_op
 from ptekit.exir_ext.verdict import Condition
 
 _FEW_LEVELS = Condition("its grid has more levels than a float can count")
-# Floats near this are whole, so adding it rounds: to the even one in a tie, as GLSL's `round` need not.
+# Floats near this are integers, so adding it rounds. A tie goes to even, which GLSL's `round` need not do.
 _ROUNDER = 1.5 * 2**23
 
-# The step and the zero point of int8.
+# The scale and the zero point of an int8 activation.
 Grid = tuple[float, int]
 
 
 @lowers(round_to_grid, given=[_FEW_LEVELS])
-def on_grid(graph: Builder, x: Operand, scale: float, zero: int, low: int, high: int) -> Operand:
+def fake_quantize(builder: Builder, x: Operand, scale: float, zero: int, low: int, high: int) -> Operand:
     _FEW_LEVELS.require(max(high - zero, zero - low) <= 2**22)
-    graph.approximate("a value on the edge between two steps of its grid may take the other one")
-    steps = unary(graph, "aten.clamp.default", multiply(graph, x, 1 / scale), low - zero, high - zero)
-    return multiply(graph, subtract(graph, add(graph, steps, _ROUNDER), _ROUNDER), scale)
+    builder.approximate("a value on the edge between two steps of its grid may take the other one")
+    steps = unary(builder, "aten.clamp.default", multiply(builder, x, 1 / scale), low - zero, high - zero)
+    return multiply(builder, subtract(builder, add(builder, steps, _ROUNDER), _ROUNDER), scale)
 
 
 def grid_of(node: Node) -> Grid | None:
-    """If its values are known to be int8 ones."""
+    """Returns a node's scale and zero point, if its values are known to be dequantized int8."""
     if aten_op(node) is not round_to_grid:
         return None
     _, scale, zero, low, high = arguments(node).values()
-    return (scale, zero - low - 128) if high - low < 256 and low <= zero <= high else None
+    if high - low < 256 and low <= zero <= high:
+        return scale, zero - low - 128
+    return None
 
 
-def has_linear_kernel(weight: Encoded) -> bool:
+def has_linear_kernel(weight: QuantizedWeight) -> bool:
+    """Says whether a linear kernel takes this integer weight's groups."""
     if weight.bits == 4:
         return weight.padded_width // weight.groups % 4 == 0
     return weight.groups == 1
 
 
-def times_integers(
-    graph: Builder, rows: Operand, piece: Piece, scales: Weight, bias: Weight | None
+def integer_linear(
+    builder: Builder, rows: Operand, piece: Piece, scales: Weight, bias: Weight | None
 ) -> Operand:
-    """For a weight of which `has_linear_kernel` holds. The result has the piece's padding."""
+    """Multiplies rows by one piece of a weight for which `has_linear_kernel` holds.
+
+    The result includes the piece's padding.
+    """
     weight = piece.whole
-    rows, group = (
-        pad(graph, rows, [0, weight.padded_width - weight.width]),
-        weight.padded_width // weight.groups,
-    )
-    is_unsteady = Quirk.UNSTEADY_PRODUCTS in graph.target.quirks
+    rows = pad(builder, rows, [0, weight.padded_width - weight.width])
+    group = weight.padded_width // weight.groups
+    has_adreno_fault = Quirk.UNSTEADY_PRODUCTS in builder.target.quirks
     if weight.bits == 4:
-        if graph.options.force_fp16:
-            graph.approximate("in float16 its sums are float16 too: off by 2e-2 over 4,096 terms")
-        result: Operand = graph.call(LINEAR_INT4, rows, piece.values, piece.by_group(scales), group, bias)
+        if builder.options.force_fp16:
+            builder.approximate("in float16 its sums are float16 too: off by 2e-2 over 4,096 terms")
+        result: Operand = builder.call(LINEAR_INT4, rows, piece.values, piece.by_group(scales), group, bias)
     else:
         args = (rows, piece.values, Weight.derive(torch.flatten, piece.of(scales)), bias)
-        result = steady_int8_linear(graph, *args) if is_unsteady else graph.call(LINEAR_INT8, *args)
+        result = adreno_int8_linear(builder, *args) if has_adreno_fault else builder.call(LINEAR_INT8, *args)
     if not weight.zeros:
         return result
-    graph.notes.append("no kernel takes zero points, so a second, small product in floats makes up for them")
-    sums = reduce(graph, SUM, view(graph, rows, (rows.shape[0], weight.groups, group)), [-1])
+    builder.notes.append("no kernel takes zero points, so a second, small matmul in floats makes up for them")
+    sums = reduce(builder, SUM, view(builder, rows, (rows.shape[0], weight.groups, group)), [-1])
     offsets = piece.of(Weight.derive(torch.mul, weight.zeros, scales))
-    terms = (view(graph, sums, sums.shape[:2]), offsets, None)
-    return subtract(
-        graph, result, steady_linear(graph, *terms) if is_unsteady else graph.call(LINEAR, *terms)
-    )
+    terms = (view(builder, sums, sums.shape[:2]), offsets, None)
+    correction = steady_linear(builder, *terms) if has_adreno_fault else builder.call(LINEAR, *terms)
+    return subtract(builder, result, correction)
 
 
 def convolve_with_integers(
-    graph: Builder,
+    builder: Builder,
     x: Operand,
     weight: Weight,
     scales: Weight,
@@ -91,7 +94,7 @@ def convolve_with_integers(
     grid: Grid | None,
     *settings: object,
 ) -> Operand:
-    """`settings` are the stride, the padding, the dilation and the groups."""
+    """Calls an int8 convolution. `settings` are the stride, the padding, the dilation and the groups."""
     outputs = weight.shape[0]
 
     def padded(values: torch.Tensor) -> torch.Tensor:
@@ -102,15 +105,15 @@ def convolve_with_integers(
         return F.pad(rows, (0, -rows.shape[1] % 4, 0, -outputs % 4))
 
     rows = Weight.derive(as_rows, weight)
-    rest = (
+    common_args = (
         Weight.derive(padded, scales),
         bias and Weight.derive(padded, bias),
         [*weight.shape[2:]],
         *settings,
     )
     if grid:
-        sums = Weight.derive(lambda values: values.sum(1, dtype=torch.int32), rows)
-        result = graph.call(CONVOLUTION_OF_INT8, x, *grid, rows, sums, *rest)
+        row_sums = Weight.derive(lambda values: values.sum(1, dtype=torch.int32), rows)
+        result = builder.call(CONVOLUTION_OF_INT8, x, *grid, rows, row_sums, *common_args)
     else:
-        result = graph.call(CONVOLUTION_INT8, x, rows, *rest)
-    return take(graph, result, 1, 0, outputs)
+        result = builder.call(CONVOLUTION_INT8, x, rows, *common_args)
+    return take(builder, result, 1, 0, outputs)

@@ -10,7 +10,7 @@ from ptekit.exir_ext.verdict import Condition
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
-# By operator, for the documentation.
+# The conditions of each operator's rule, for the documentation.
 CONDITIONS: dict[Any, Sequence[Condition]] = {}
 
 
@@ -30,6 +30,7 @@ def lowers(*ops: Any, given: Sequence[Condition] = ()) -> Callable[[Rule], Rule]
 
 
 def apply(rule: Callable[..., Any], *args: Any, **about_node: Any) -> Any:
+    """Calls a rule, passing only the keyword arguments that it asks for."""
     return rule(*args, **{name: about_node[name] for name in _keywords(rule)})
 
 

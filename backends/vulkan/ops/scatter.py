@@ -1,13 +1,15 @@
-"""Writes and sums at indices that differ from row to row. Every index is compared with every place."""
+"""`scatter`, `scatter_add` and `index_add`.
+
+No kernel scatters, so each index is compared with each position.
+"""
 
 import math
-from typing import Any
 
 import torch
 
 from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.kernels.movement import GATHER
-from ptekit.backends.vulkan.ops.arithmetic import add, multiply
+from ptekit.backends.vulkan.ops.arithmetic import Term, add, multiply
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.creation import as_tensor, counting
 from ptekit.backends.vulkan.ops.formula import Formula
@@ -18,69 +20,84 @@ from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, product
 from ptekit.exir_ext.verdict import Condition
 
-FEW_PLACES = Condition("it has too many indices to compare with every place")
+FEW_INDICES = Condition("it has too many indices to compare with every position")
 _SAME_ROWS = Condition("its indices must cover all of the other axes")
 
 
-def _rows(graph: Builder, x: Operand, axis: int) -> Operand:
-    turned = transpose(graph, x, axis, -1)
-    return view(graph, turned, (product(turned.shape[:-1]), turned.size(-1)))
+def _rows(builder: Builder, x: Operand, axis: int) -> Operand:
+    """Returns `x` as a matrix whose rows lie along `axis`."""
+    transposed = transpose(builder, x, axis, -1)
+    return view(builder, transposed, (product(transposed.shape[:-1]), transposed.size(-1)))
 
 
-def _from_rows(graph: Builder, rows: Operand, like: Operand, axis: int) -> Operand:
+def _from_rows(builder: Builder, rows: Operand, like: Operand, axis: int) -> Operand:
+    """Undoes `_rows`, giving the matrix the shape of `like`."""
     shape = list(like.shape)
     if shape:
         shape[axis], shape[-1] = shape[-1], shape[axis]
-    return transpose(graph, view(graph, rows, tuple(shape)), axis, -1)
+    return transpose(builder, view(builder, rows, tuple(shape)), axis, -1)
 
 
-def _matched(
-    graph: Builder, x: Operand, axis: int, indices: Operand, given: Any
+def _match_indices(
+    builder: Builder, x: Operand, axis: int, indices: Operand, source: Term
 ) -> tuple[Operand, Operand, Formula]:
-    """x and the values as rows. Then, by row, index and place, whether that index names that place."""
-    graph.keep_in_float32("it counts places")
+    """Returns `x` and the values as matrices, and a mask of which index points to which position.
+
+    The mask's axes are the row, the index and the position.
+    """
+    builder.keep_in_float32("it computes indices in floats")
     _SAME_ROWS.require(
         indices.rank == x.rank
         and all(size == x.shape[other] for other, size in enumerate(indices.shape) if other != axis % x.rank)
     )
-    values = graph.cast(given, graph.gpu_dtype(x.dtype))
-    for other, size in enumerate(indices.shape if values.rank else ()):
-        values = take(graph, values, other, 0, size)
-    rows, places, values = (
-        _rows(graph, each, axis) for each in (x, indices, broadcast(graph, values, indices.shape))
-    )
-    FEW_PLACES.require(math.prod(places.bounds) * rows.bounds[1] <= graph.target.buffer_elements)
-    named = Formula.of(graph, view(graph, places, (*places.shape, 1)))
-    return rows, values, abs(named - counting(graph, rows.shape[1], dtype=torch.float32)) < 0.5
+    values = builder.cast(source, builder.gpu_dtype(x.dtype))
+    if values.rank:
+        for other, size in enumerate(indices.shape):
+            values = take(builder, values, other, 0, size)
+    values = broadcast(builder, values, indices.shape)
+    rows = _rows(builder, x, axis)
+    index_rows = _rows(builder, indices, axis)
+    value_rows = _rows(builder, values, axis)
+    FEW_INDICES.require(math.prod(index_rows.bounds) * rows.bounds[1] <= builder.target.buffer_elements)
+    targets = Formula.of(builder, view(builder, index_rows, (*index_rows.shape, 1)))
+    positions = counting(builder, rows.shape[1], dtype=torch.float32)
+    return rows, value_rows, abs(targets - positions) < 0.5
 
 
-@lowers(aten.scatter.src, aten.scatter.value, given=[_SAME_ROWS, FEW_PLACES])
+@lowers(aten.scatter.src, aten.scatter.value, given=[_SAME_ROWS, FEW_INDICES])
 def scatter(
-    graph: Builder, x: Operand, axis: int, indices: Operand, given: Any, *, dtype: torch.dtype
+    builder: Builder, x: Operand, axis: int, indices: Operand, source: Term, *, dtype: torch.dtype
 ) -> Operand:
-    """Of several indices that name one place, the last counts."""
-    rows, values, is_named = _matched(graph, x, axis, indices, given)
-    (others, length), count = rows.shape, values.shape[1]
-    own = view(graph, add(graph, counting(graph, count), as_tensor(graph, length)), (count, 1))
-    offers = is_named.choose(Formula.of(graph, own), counting(graph, length, dtype=torch.float32))
-    sources = graph.cast(view(graph, reduce(graph, MAX, offers.value, [1]), rows.shape), torch.int32)
-    both = cat(graph, [rows, values], 1, dtype=dtype, shape=(others, length + count))
-    return _from_rows(graph, graph.call(GATHER, both, 1, sources, False), x, axis)
+    """Gathers from `x` and the values, concatenated. Of several indices of one position, the last wins."""
+    rows, values, is_target = _match_indices(builder, x, axis, indices, source)
+    row_count, length = rows.shape
+    count = values.shape[1]
+    value_positions = view(
+        builder, add(builder, counting(builder, count), as_tensor(builder, length)), (count, 1)
+    )
+    candidates = is_target.choose(
+        Formula.of(builder, value_positions), counting(builder, length, dtype=torch.float32)
+    )
+    sources = builder.cast(
+        view(builder, reduce(builder, MAX, candidates.value, [1]), rows.shape), torch.int32
+    )
+    joined = cat(builder, [rows, values], 1, dtype=dtype, shape=(row_count, length + count))
+    return _from_rows(builder, builder.call(GATHER, joined, 1, sources, False), x, axis)
 
 
-@lowers(aten.scatter_add.default, given=[_SAME_ROWS, FEW_PLACES])
+@lowers(aten.scatter_add.default, given=[_SAME_ROWS, FEW_INDICES])
 def scatter_add(
-    graph: Builder, x: Operand, axis: int, indices: Operand, given: Operand, *, dtype: torch.dtype
+    builder: Builder, x: Operand, axis: int, indices: Operand, source: Operand, *, dtype: torch.dtype
 ) -> Operand:
-    rows, values, is_named = _matched(graph, x, axis, indices, given)
-    terms = is_named.choose(view(graph, values, (*values.shape, 1)), 0).value
-    sums = reduction(graph, terms, [1], op=aten.sum.dim_IntList, dtype=terms.dtype, shape=rows.shape)
-    return _from_rows(graph, graph.cast(add(graph, rows, sums), dtype), x, axis)
+    rows, values, is_target = _match_indices(builder, x, axis, indices, source)
+    terms = is_target.choose(view(builder, values, (*values.shape, 1)), 0).value
+    sums = reduction(builder, terms, [1], op=aten.sum.dim_IntList, dtype=terms.dtype, shape=rows.shape)
+    return _from_rows(builder, builder.cast(add(builder, rows, sums), dtype), x, axis)
 
 
-@lowers(aten.index_add.default, given=[_SAME_ROWS, FEW_PLACES])
+@lowers(aten.index_add.default, given=[_SAME_ROWS, FEW_INDICES])
 def index_add(
-    graph: Builder,
+    builder: Builder,
     x: Operand,
     axis: int,
     indices: Operand,
@@ -89,11 +106,16 @@ def index_add(
     *,
     dtype: torch.dtype,
 ) -> Operand:
-    along: Shape = (product(indices.shape), *[1] * (x.rank - axis % x.rank - 1)) if x.rank else ()
-    values = view(
-        graph, values, (*x.shape[: axis % x.rank], along[0], *x.shape[axis % x.rank + 1 :]) if x.rank else ()
-    )
-    everywhere = broadcast(graph, view(graph, indices, along), values.shape)
-    return scatter_add(
-        graph, x, axis, everywhere, values if alpha == 1 else multiply(graph, values, alpha), dtype=dtype
-    )
+    index_shape: Shape = ()
+    value_shape: Shape = ()
+    if x.rank:
+        count = product(indices.shape)
+        before = x.shape[: axis % x.rank]
+        after = x.shape[axis % x.rank + 1 :]
+        index_shape = (count, *[1] * len(after))
+        value_shape = (*before, count, *after)
+    values = view(builder, values, value_shape)
+    indices = broadcast(builder, view(builder, indices, index_shape), values.shape)
+    if alpha != 1:
+        values = multiply(builder, values, alpha)
+    return scatter_add(builder, x, axis, indices, values, dtype=dtype)

@@ -1,4 +1,4 @@
-"""Dynamic sizes."""
+"""Operators that read dynamic sizes, and arithmetic on them."""
 
 import operator
 from typing import Any
@@ -10,13 +10,13 @@ from ptekit.exir_ext.graph.sizes import Dynamic, Size
 
 
 @lowers(aten.sym_size.int)
-def measure(graph: Builder, *_: object, size: Dynamic) -> Dynamic:
-    # Refuses a size that no tensor has. The call is dropped again if nothing needs it.
-    graph.at_run_time(size)
+def measure(builder: Builder, *_: object, size: Dynamic) -> Dynamic:
+    # This refuses a size that no tensor has. The call is dropped later if nothing needs it.
+    builder.at_run_time(size)
     return size
 
 
 @lowers(operator.add, operator.sub, operator.mul, operator.floordiv)
-def arithmetic(graph: Builder, left: Size, right: Size, *, op: Any, size: Dynamic) -> Dynamic:
-    graph.compute_size(op.__name__, left, right, size)
+def arithmetic(builder: Builder, left: Size, right: Size, *, op: Any, size: Dynamic) -> Dynamic:
+    builder.compute_size(op.__name__, left, right, size)
     return size

@@ -1,4 +1,4 @@
-"""Sorting, for short rows: an element's place is the count of those that come before it."""
+"""`sort` and `topk`, for short rows. An element's rank is the number of elements that come before it."""
 
 import math
 from typing import Any
@@ -21,39 +21,44 @@ _SHORT_ROWS = Condition("its rows are too long to compare each element with ever
 
 
 @lowers(aten.sort.default, aten.sort.stable, given=[_SHORT_ROWS])
-def sort(graph: Builder, x: Operand, *settings: Any) -> list[Operand]:
+def sort(builder: Builder, x: Operand, *settings: Any) -> list[Operand]:
     axis, descends = settings[-2:]
-    return first_in_order(graph, x, x.shape[axis] if x.rank else 1, axis, descends)
+    return top_k(builder, x, x.shape[axis] if x.rank else 1, axis, descends)
 
 
 @lowers(aten.topk.default, given=[_SHORT_ROWS])
-def first_in_order(
-    graph: Builder, x: Operand, count: Size, axis: int, descends: bool, *_: object
-) -> list[Operand]:
-    """Equal elements keep their order."""
-    graph.keep_in_float32("it counts places")
-    turned = transpose(graph, x, axis, -1)
-    others, length = product(turned.shape[:-1]), turned.size(-1)
-    _SHORT_ROWS.require(math.prod(x.bounds) * bound(length) <= graph.target.buffer_elements)
-    rows = view(graph, graph.cast(turned, torch.int32) if x.dtype == torch.bool else turned, (others, length))
-    own, other = (Formula(graph, view(graph, rows, (others, *shape))) for shape in ((1, length), (length, 1)))
-    places = counting(graph, length, dtype=torch.float32)
-    is_earlier = Formula(graph, view(graph, places, (length, 1))) < places
-    ahead, not_behind = _exceeds(other, own) if descends else _exceeds(own, other)
-    ranks = Formula(
-        graph, reduce(graph, SUM, (ahead | (not_behind & is_earlier)).choose(1.0, 0.0).value, [1])
-    )
-    wanted = view(graph, counting(graph, count, dtype=torch.float32), (count, 1))
-    offers = (1.0 - abs(ranks - wanted)).clamp(low=0.0) * places
-    indices = graph.cast(view(graph, reduce(graph, MAX, offers.value, [2]), (others, count)), torch.int32)
-    values = graph.cast(graph.call(GATHER, rows, 1, indices, False), graph.gpu_dtype(x.dtype))
-    shape = (*turned.shape[:-1], count) if x.rank else ()
-    return [transpose(graph, view(graph, each, shape), axis, -1) for each in (values, indices)]
+def top_k(builder: Builder, x: Operand, count: Size, axis: int, descends: bool, *_: object) -> list[Operand]:
+    """Returns the first `count` values in sorted order, and their indices. The sort is stable."""
+    builder.keep_in_float32("it computes indices in floats")
+    transposed = transpose(builder, x, axis, -1)
+    row_count = product(transposed.shape[:-1])
+    length = transposed.size(-1)
+    _SHORT_ROWS.require(math.prod(x.bounds) * bound(length) <= builder.target.buffer_elements)
+    numbers = builder.cast(transposed, torch.int32) if x.dtype == torch.bool else transposed
+    rows = view(builder, numbers, (row_count, length))
+
+    # Each element, along the last axis, is compared with each other one, along the middle axis.
+    element = Formula(builder, view(builder, rows, (row_count, 1, length)))
+    other = Formula(builder, view(builder, rows, (row_count, length, 1)))
+    positions = counting(builder, length, dtype=torch.float32)
+    is_earlier = Formula(builder, view(builder, positions, (length, 1))) < positions
+    ahead, not_behind = _exceeds(other, element) if descends else _exceeds(element, other)
+    comes_before = (ahead | (not_behind & is_earlier)).choose(1.0, 0.0)
+    ranks = Formula(builder, reduce(builder, SUM, comes_before.value, [1]))
+
+    # For each wanted rank, only the element that has it contributes its position. The others give 0.
+    wanted = view(builder, counting(builder, count, dtype=torch.float32), (count, 1))
+    candidates = (1.0 - abs(ranks - wanted)).clamp(low=0.0) * positions
+    chosen = view(builder, reduce(builder, MAX, candidates.value, [2]), (row_count, count))
+    indices = builder.cast(chosen, torch.int32)
+    values = builder.cast(builder.call(GATHER, rows, 1, indices, False), builder.gpu_dtype(x.dtype))
+    shape = (*transposed.shape[:-1], count) if x.rank else ()
+    return [transpose(builder, view(builder, result, shape), axis, -1) for result in (values, indices)]
 
 
 def _exceeds(x: Formula, y: Formula) -> tuple[Formula, Formula]:
-    """Whether x is above y, and whether it is not below. For a model that cares, NaN is above all else."""
-    if not x.graph.sensitivity.keeps_nans or x.value.dtype != torch.float32:
+    """Returns `x > y` and `x >= y`. If the model tests for NaN, NaN counts as above all else."""
+    if not x.builder.sensitivity.keeps_nans or x.value.dtype != torch.float32:
         return x > y, x >= y
     is_nan = ~(x <= x)
     return (x > y) | (is_nan & (y <= y)), (x >= y) | is_nan

@@ -19,8 +19,10 @@ from ptekit.exir_ext.graph.text import dtype_name
 
 
 def reason_not_to_hold(buffer: Node, options: VulkanOptions) -> str | None:
+    """Returns why a delegate cannot keep this buffer as state, or None if it can."""
     value = buffer.meta["val"]
-    if value.dtype not in (torch.float32, torch.int32, *[torch.int64] * options.downcast_64_bit):
+    is_downcast = value.dtype == torch.int64 and options.downcast_64_bit
+    if value.dtype not in (torch.float32, torch.int32) and not is_downcast:
         return f"state of {dtype_name(value.dtype)} is not kept on the GPU"
     if any(
         aten_op(user) in DEFINITIONS and arguments(user).get("position") is buffer for user in buffer.users
@@ -32,16 +34,19 @@ def reason_not_to_hold(buffer: Node, options: VulkanOptions) -> str | None:
 
 
 def add_state(builder: Builder, buffer: Node, initial: Weight) -> State:
-    """Its shape may differ from the buffer's, since only up to four axes can be uploaded."""
+    """Returns the state for a buffer. Its shape may differ, since only one to four axes can be uploaded."""
     if is_cache(buffer) and not initial.read().any():
         return State(initial.shape)
-    return builder.add_state(
-        initial if 0 < initial.rank <= 4 else initial.reshape((math.prod(initial.shape),))
-    )
+    if not 0 < initial.rank <= 4:
+        initial = initial.reshape((math.prod(initial.shape),))
+    return builder.add_state(initial)
 
 
 def store_all(builder: Builder, updates: Mapping[State, Operand], outputs: list[Any]) -> list[Any]:
-    """Ends a run. Returns the outputs, which keep the values that they had before."""
+    """Writes the new contents of all state at the end of a run, and returns the outputs.
+
+    State that is an output, or the new contents of other state, is copied before it is overwritten.
+    """
     changes = {state: view(builder, new, state.shape) for state, new in updates.items()}
     changes = {state: new for state, new in changes.items() if new is not state}
 
@@ -49,6 +54,7 @@ def store_all(builder: Builder, updates: Mapping[State, Operand], outputs: list[
         return builder.call(COPY, value, None) if isinstance(value, State) and value in changes else value
 
     outputs = list(map(preserved, outputs))
-    for state, new in [(state, preserved(new)) for state, new in changes.items()]:
+    changes = {state: preserved(new) for state, new in changes.items()}
+    for state, new in changes.items():
         builder.store(state, new)
     return outputs

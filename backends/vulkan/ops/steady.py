@@ -1,6 +1,6 @@
-"""Linear layers for an Adreno 840, which has corrupted products in work groups of 8x8 and 4x16.
+"""Linear layers for an Adreno 840, which has corrupted matmuls in work groups of 8x8 and 4x16.
 
-Those of 16x4 were right. The runtime takes them for over 20 outputs, and up to 20 rows in each matrix.
+Work groups of 16x4 were right. The runtime picks those for over 20 outputs and up to 20 rows in each matrix.
 """
 
 import torch
@@ -19,59 +19,62 @@ _MOST_ROWS = 20
 _FEWEST_OUTPUTS = 24
 
 
-def steady_linear(graph: Builder, x: Operand, weight: Weight, bias: Weight | None) -> Operand:
-    """In place of a call of `LINEAR`."""
+def steady_linear(builder: Builder, x: Operand, weight: Weight, bias: Weight | None) -> Operand:
+    """Computes what `LINEAR` does, in shapes that get work groups of 16x4."""
     outputs = weight.shape[0]
     if outputs <= _MOST_ROWS:
-        _note(graph, f"its outputs are padded to {_FEWEST_OUTPUTS}")
-        padded = steady_linear(graph, x, _with_more_outputs(weight), bias and _with_more_outputs(bias))
-        return take(graph, padded, -1, 0, outputs)
+        _note(builder, f"its outputs are padded to {_FEWEST_OUTPUTS}")
+        padded = steady_linear(builder, x, _with_more_outputs(weight), bias and _with_more_outputs(bias))
+        return take(builder, padded, -1, 0, outputs)
     if has_wide_groups(x.shape, outputs):
-        return graph.call(LINEAR, x, weight, bias)
-    _note(graph, f"its rows go in batches of {_MOST_ROWS} or fewer")
+        return builder.call(LINEAR, x, weight, bias)
+    _note(builder, f"its rows go in batches of {_MOST_ROWS} or fewer")
     rows = product(x.shape[:-1])
     shapes = ((rows // count, count, x.shape[-1]) for count in range(_MOST_ROWS, 0, -1))
-    # Batches of one row always do.
+    # Batches of one row always qualify, so the search finds a shape.
     batches = next(
         shape for shape in shapes if shape[0] * shape[1] == rows and has_wide_groups(shape, outputs)
     )
-    result = graph.call(LINEAR, view(graph, x, batches), weight, bias)
-    return view(graph, result, (*x.shape[:-1], outputs))
+    result = builder.call(LINEAR, view(builder, x, batches), weight, bias)
+    return view(builder, result, (*x.shape[:-1], outputs))
 
 
-def steady_int8_linear(
-    graph: Builder, x: Operand, weight: Weight, scales: Weight, bias: Weight | None
+def adreno_int8_linear(
+    builder: Builder, x: Operand, weight: Weight, scales: Weight, bias: Weight | None
 ) -> Operand:
-    """In place of a call of `LINEAR_INT8`, which takes no batch. Calls that share a weight upload it once."""
-    outputs, rows = weight.shape[0], x.shape[-2]
+    """Computes what `LINEAR_INT8` does, in shapes that get work groups of 16x4.
+
+    That kernel takes no batch, so there is a call for each slice of rows. They upload their weight once.
+    """
+    outputs = weight.shape[0]
+    rows = x.shape[-2]
     if outputs <= _MOST_ROWS:
-        _note(graph, f"its outputs are padded to {_FEWEST_OUTPUTS}")
+        _note(builder, f"its outputs are padded to {_FEWEST_OUTPUTS}")
         weight, scales = map(_with_more_outputs, (weight, scales))
-        padded = steady_int8_linear(graph, x, weight, scales, bias and _with_more_outputs(bias))
-        return take(graph, padded, -1, 0, outputs)
+        padded = adreno_int8_linear(builder, x, weight, scales, bias and _with_more_outputs(bias))
+        return take(builder, padded, -1, 0, outputs)
     if bound(rows) <= _MOST_ROWS:
-        return graph.call(LINEAR_INT8, x, weight, scales, bias)
+        return builder.call(LINEAR_INT8, x, weight, scales, bias)
     if not isinstance(rows, int):
         # Pieces would have to cover the upper bound, and make one token as slow as the longest prompt.
-        return _by_the_float_kernel(graph, x, weight, scales, bias)
-    _note(graph, f"it is a call for every {_MOST_ROWS} rows")
-    pieces = (
-        take(graph, x, -2, start, min(start + _MOST_ROWS, rows)) for start in range(0, rows, _MOST_ROWS)
-    )
-    return graph.call(
-        CAT, [graph.call(LINEAR_INT8, piece, weight, scales, bias) for piece in pieces], x.rank - 2
-    )
+        return _with_float_kernel(builder, x, weight, scales, bias)
+    _note(builder, f"it is a call for every {_MOST_ROWS} rows")
+    results = []
+    for start in range(0, rows, _MOST_ROWS):
+        piece = take(builder, x, -2, start, min(start + _MOST_ROWS, rows))
+        results.append(builder.call(LINEAR_INT8, piece, weight, scales, bias))
+    return builder.call(CAT, results, x.rank - 2)
 
 
-def _by_the_float_kernel(
-    graph: Builder, x: Operand, weight: Weight, scales: Weight, bias: Weight | None
+def _with_float_kernel(
+    builder: Builder, x: Operand, weight: Weight, scales: Weight, bias: Weight | None
 ) -> Operand:
-    _note(graph, "its integers are stored in float16, and scaled afterwards")
-    # Below 1, so that sums of them stay in float16's range.
-    halves = Weight.derive(lambda integers: (integers / 256).to(torch.float16), weight)
+    _note(builder, "its integers are stored in float16, and scaled afterwards")
+    # The values are scaled below 1, so that their sums stay in fp16's range.
+    fp16_weight = Weight.derive(lambda integers: (integers / 256).to(torch.float16), weight)
     factors = Weight.derive(lambda values: values * 256, scales)
-    result = multiply(graph, steady_linear(graph, x, halves, None), factors)
-    return result if bias is None else add(graph, result, bias)
+    result = multiply(builder, steady_linear(builder, x, fp16_weight, None), factors)
+    return result if bias is None else add(builder, result, bias)
 
 
 def _with_more_outputs(weight: Weight) -> Weight:
@@ -79,5 +82,5 @@ def _with_more_outputs(weight: Weight) -> Weight:
     return Weight.derive(lambda values: F.pad(values, amounts), weight)
 
 
-def _note(graph: Builder, change: str) -> None:
-    graph.notes.append(f"for Adreno 8xx {change}; untested on the device")
+def _note(builder: Builder, change: str) -> None:
+    builder.notes.append(f"for Adreno 8xx {change}; untested on the device")

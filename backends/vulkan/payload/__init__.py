@@ -1,1 +1,1 @@
-"""The bytes of a delegate: writing them, reading them, and telling what they hold."""
+"""A delegate's payload: writing it, reading it, and describing what it holds."""

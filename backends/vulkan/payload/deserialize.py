@@ -1,4 +1,7 @@
-"""Reads a payload, ptekit's or stock's, into a typed graph. Every size is then its upper bound."""
+"""Reads a payload, from ptekit or from ExecuTorch's exporter, into a typed graph.
+
+A payload has no formulas for dynamic sizes, so every size in the graph is its upper bound.
+"""
 
 import json
 import math
@@ -29,21 +32,20 @@ Bytes = bytes | memoryview
 
 _DTYPES = {number: dtype for dtype, number in wire.DTYPES.items()}
 _LAYOUTS = {numbers: layout for layout, numbers in wire.STORAGE.items()}
-# Far above what the runtime takes.
+# A tensor beyond these limits, which are far above the runtime's, means that the payload is damaged.
 _HIGHEST_RANK = 16
-# Each with its default.
+_MOST_ELEMENTS = 2**48
+# The `struct` code and the default of each type of number, and the code of each type of list.
 _NUMBERS = {ValueType.INT: ("q", 0), ValueType.DOUBLE: ("d", 0.0), ValueType.BOOL: ("?", False)}
 _LISTS = {ValueType.INT_LIST: "q", ValueType.DOUBLE_LIST: "d", ValueType.BOOL_LIST: "?"}
 
 
 def deserialize(payload: Bytes, named_data: Mapping[str, Bytes] | None) -> Graph:
-    """With no `named_data`, no weight is read, and constants have only their shapes."""
+    """Returns a payload's graph. If `named_data` is None, its constants have only their shapes."""
     root, inline = _open(payload)
-    weights = (
-        None
-        if named_data is None
-        else [_weight(entry, inline, named_data) for entry in root.tables(GraphField.CONSTANTS)]
-    )
+    weights = None
+    if named_data is not None:
+        weights = [_weight(entry, inline, named_data) for entry in root.tables(GraphField.CONSTANTS)]
     entries = [
         (entry.text(CallField.NAME), entry.numbers(CallField.ARGS, "i"))
         for entry in root.tables(GraphField.CALLS)
@@ -52,7 +54,9 @@ def deserialize(payload: Bytes, named_data: Mapping[str, Bytes] | None) -> Graph
     values: list[Any] = []
     for entry in root.tables(GraphField.VALUES):
         value = _value(entry.number(ValueField.TYPE, "B"), entry.table(ValueField.VALUE), values, weights)
-        values.append(State(**vars(value)) if len(values) in state and type(value) is Tensor else value)
+        if len(values) in state and type(value) is Tensor:
+            value = State(**vars(value))
+        values.append(value)
 
     for weight, (name, _) in zip((x for x in values if isinstance(x, Weight)), _labels(root), strict=False):
         weight.name = name
@@ -64,15 +68,20 @@ def deserialize(payload: Bytes, named_data: Mapping[str, Bytes] | None) -> Graph
 
 
 def call_identifiers(payload: Bytes) -> list[int]:
-    """Ours are the calls' positions."""
+    """Returns the identifier by which the profiler reports each call.
+
+    In ptekit's payloads it is the index.
+    """
     return [entry.number(CallField.NODE_ID, "I") for entry in _open(payload)[0].tables(GraphField.CALLS)]
 
 
 def is_ours(payload: Bytes) -> bool:
+    """Says whether ptekit wrote the payload."""
     return _open(payload)[0].text(GraphField.VERSION) == wire.VERSION
 
 
 def weight_keys(payload: Bytes) -> list[str]:
+    """Returns the keys of the named data that the payload loads."""
     keys = (entry.text(BytesField.KEY) for entry in _open(payload)[0].tables(GraphField.CONSTANTS))
     return list(dict.fromkeys(filter(None, keys)))
 
@@ -84,7 +93,7 @@ def weight_parts(payload: Bytes) -> list[WeightPart]:
 
 
 def _labels(root: Table) -> list[tuple[str, str]]:
-    """Each constant's name and dtype. Nothing, for a payload that does not name its weights."""
+    """Returns each constant's name and dtype, or an empty list if the payload does not name its weights."""
     for entry in list(root.tables(GraphField.VALUES))[-1:]:
         fields = entry.table(ValueField.VALUE)
         text = fields.text(0) if fields and entry.number(ValueField.TYPE, "B") == ValueType.STRING else ""
@@ -100,7 +109,7 @@ def _labels(root: Table) -> list[tuple[str, str]]:
 
 
 def _open(payload: Bytes) -> tuple[Table, Flatbuffer]:
-    """The graph, and the weights that follow it."""
+    """Returns the graph's root table, and the inline weights that follow the graph."""
     whole = Flatbuffer(payload)
     magic, _, start, size, data_start, data_size = wire.HEADER.unpack(whole.bytes(0, wire.HEADER.size))
     if magic != wire.HEADER_MAGIC:
@@ -110,24 +119,32 @@ def _open(payload: Bytes) -> tuple[Table, Flatbuffer]:
 
 def _call(name: str, values: list[Any]) -> Call:
     *args, last = values or [None]
-    results = [
-        each for each in (last if isinstance(last, list) else [last]) if isinstance(each, Tensor | SymInt)
-    ]
-    if (kernel := KERNELS.get(name)) and len(args) == len(kernel.parameters):
+    outputs = last if isinstance(last, list) else [last]
+    results = [output for output in outputs if isinstance(output, Tensor | SymInt)]
+    kernel = KERNELS.get(name)
+    if kernel and len(args) == len(kernel.parameters):
         return kernel.call(kernel.bind(*args), results)
     return Call(name, {f"argument {position}": arg for position, arg in enumerate(args)}, results)
 
 
 def _state_ids(calls: list[tuple[str, list[int]]]) -> set[int]:
-    """The format has no mark for state. It is changed in place, or uploaded and then written again."""
-    uploaded, written, changed = set[int](), set[int](), set[int]()
+    """Returns the ids of the values that are state, for which the format has no mark.
+
+    State is either updated in place, or uploaded and then written again.
+    """
+    uploaded: set[int] = set()
+    written: set[int] = set()
+    updated_in_place: set[int] = set()
     for name, ids in calls:
-        (uploaded if name == PREPACK else written).update(ids[-1:])
+        if name == PREPACK:
+            uploaded.update(ids[-1:])
+        else:
+            written.update(ids[-1:])
         parameters = KERNELS[name].parameters.values() if name in KERNELS else ()
-        changed.update(
-            index for index, each in zip(ids, parameters, strict=False) if each.kind is ParameterKind.STATE
-        )
-    return uploaded & written | changed
+        for value_id, parameter in zip(ids, parameters, strict=False):
+            if parameter.kind is ParameterKind.STATE:
+                updated_in_place.add(value_id)
+    return (uploaded & written) | updated_in_place
 
 
 def _weight(entry: Table, inline: Flatbuffer, named_data: Mapping[str, Bytes]) -> Bytes:
@@ -165,37 +182,52 @@ def _value(kind: int, fields: Table | None, earlier: list[Any], weights: list[By
 
 
 def _tensor(fields: Table, weights: list[Bytes] | None) -> Tensor | Weight:
-    dtype, shape = (
-        _DTYPES.get(fields.number(TensorField.DTYPE, "b")),
-        tuple(fields.numbers(TensorField.DIMS, "I")),
-    )
-    if dtype is None or len(shape) > _HIGHEST_RANK or math.prod(max(size, 1) for size in shape) >= 2**48:
+    dtype = _DTYPES.get(fields.number(TensorField.DTYPE, "b"))
+    shape = tuple(fields.numbers(TensorField.DIMS, "I"))
+    is_possible = len(shape) <= _HIGHEST_RANK and math.prod(max(size, 1) for size in shape) < _MOST_ELEMENTS
+    if dtype is None or not is_possible:
         raise Damaged("the Vulkan graph has a tensor of an impossible dtype or shape")
-    if (constant := fields.number(TensorField.CONSTANT, "i")) >= 0:
+    constant = fields.number(TensorField.CONSTANT, "i")
+    if constant >= 0:
         return _constant(shape, dtype, None if weights is None else _pick(weights, [constant])[0])
 
-    storage, packing = (
-        fields.number(slot, "B", wire.UNSPECIFIED) for slot in (TensorField.STORAGE, TensorField.PACKING)
-    )
-    number = fields.number(TensorField.MEMORY, "i")
-    memory = number if number >= 0 else None
-    is_bool = dtype == torch.bool
-    if (
-        dtype == torch.uint8
-        and fields.number(TensorField.STAGING, "b", wire.NO_DTYPE) == wire.DTYPES[torch.bool]
-    ):
+    storage = fields.number(TensorField.STORAGE, "B", wire.UNSPECIFIED)
+    packing = fields.number(TensorField.PACKING, "B", wire.UNSPECIFIED)
+    allocation = fields.number(TensorField.MEMORY, "i")
+    memory = allocation if allocation >= 0 else None
+    staged_as = _DTYPES.get(fields.number(TensorField.STAGING, "b", wire.NO_DTYPE))
+    if packing == wire.BYTES_IN_WORDS and staged_as == torch.uint8:
+        # The first axis is declared four times as long as it is.
+        true_shape = (*(size // 4 for size in shape[:1]), *shape[1:])
+        return Tensor(true_shape, Layout.BUFFER, memory, torch.uint8)
+    is_declared_bool = dtype == torch.bool
+    if dtype == torch.uint8 and staged_as == torch.bool:
         dtype = torch.bool
-    if packing == wire.BYTES_IN_WORDS and fields.number(TensorField.STAGING, "b") == wire.DTYPES[torch.uint8]:
-        return Tensor((*(size // 4 for size in shape[:1]), *shape[1:]), Layout.BUFFER, memory, torch.uint8)
     if layout := _LAYOUTS.get((storage, packing)):
-        return Tensor(shape, layout, memory, dtype, is_bool)
-    words = wire.PACKINGS.get(packing, f"layout-{packing}"), wire.STORAGES.get(storage, f"storage {storage}")
-    # Left to itself, the runtime packs the channels if there are several.
-    axis = -1 - packing if packing < 3 else -3 if shape[-3:-2] > (1,) else -1
-    in_texture = wire.STORAGES.get(storage, "buffer") != "buffer"
+        return Tensor(shape, layout, memory, dtype, is_declared_bool)
+
+    packing_name = wire.PACKINGS.get(packing, f"layout-{packing}")
+    storage_name = wire.STORAGES.get(storage, f"storage {storage}")
+    is_texture = storage in wire.STORAGES and storage_name != "buffer"
     return ForeignTensor(
-        shape, None, memory, dtype, is_bool, " ".join(words), axis if in_texture else None, "2D" in words[1]
+        shape,
+        memory=memory,
+        dtype=dtype,
+        is_declared_bool=is_declared_bool,
+        storage=f"{packing_name} {storage_name}",
+        packed_axis=_packed_axis(packing, shape) if is_texture else None,
+        is_2d=storage_name == "2D texture",
     )
+
+
+def _packed_axis(packing: int, shape: tuple[int, ...]) -> int:
+    """Returns the axis along which a texture is packed, as a negative index."""
+    if packing < 3:
+        # The layouts 0, 1 and 2 pack the width, the height and the channels.
+        return -1 - packing
+    # By default, the runtime packs the channels if there are several, and otherwise the width.
+    has_channels = len(shape) >= 3 and shape[-3] > 1
+    return -3 if has_channels else -1
 
 
 def _constant(shape: tuple[int, ...], dtype: torch.dtype, data: Bytes | None) -> Weight:

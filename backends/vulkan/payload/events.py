@@ -9,20 +9,23 @@ _ON_THE_HOST = {
     "ETVK_COPY_OUTPUTS": "copying outputs",
     "ETVK_RESIZE": "resizing",
 }
-# A name is nearly JSON, but it prints arguments such as infinity as C++ does.
+# An event's name is nearly JSON, but it prints arguments such as infinity as C++ does, so it is matched.
 _CALL = re.compile(r'\{"operator": \{"name": "([^"]*)", "delegate_node_id": (\d{1,10})')
 _SHADER = re.compile(r'"kernel_name": "([^"]*)", "operator_id": (\d{1,10})')
 
 
 def read_event(name: str) -> DelegateEvent | None:
+    """Returns what an event of this name stands for, or None if it is of no interest."""
     if name in _ON_THE_HOST:
         return DelegateEvent(_ON_THE_HOST[name])
     if not (shader := _SHADER.search(name)):
         return None
-    # These carry the name of whichever call was built before them.
+    # The shaders that transfer inputs and outputs carry the name of whichever call was built before them.
     if re.match(r"(\w+_)?nchw_to_", shader[1]):
         return DelegateEvent("uploading inputs")
     if "_to_nchw" in shader[1]:
         return DelegateEvent("reading outputs back")
     call = _CALL.match(name)
-    return DelegateEvent(call[1], int(call[2]), int(shader[2])) if call else DelegateEvent(shader[1])
+    if call is None:
+        return DelegateEvent(shader[1])
+    return DelegateEvent(call[1], identifier=int(call[2]), group=int(shader[2]))

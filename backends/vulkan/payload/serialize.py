@@ -38,7 +38,7 @@ Field = tuple[Any, Any] | int
 
 
 def serialize(graph: Graph) -> tuple[bytes, dict[str, Any]]:
-    """The payload, and its weights by content hash, so that equal ones are stored once per file."""
+    """Returns the payload, and its weights by content hash, so that equal ones are stored once per file."""
     writer = _Writer()
     flatbuffer = writer.graph(graph)
     start = _aligned(wire.HEADER.size)
@@ -82,7 +82,7 @@ class _Writer:
 
     def _call(self, index: int, call: Call) -> int:
         # The last argument is the result, a list of several, or nothing.
-        result = call.results[0] if len(call.results) == 1 else call.results or None
+        result = call.results[0] if len(call.results) == 1 else (call.results or None)
         ids = [self._id(value) for value in (*call.args.values(), result)]
         return self._table(
             {
@@ -93,7 +93,10 @@ class _Writer:
         )
 
     def _id(self, value: Any) -> int:
-        """Writes a value when it is first met. A list's items come before it, as the runtime needs."""
+        """Returns a value's id, and writes the value when it is first met.
+
+        A list's items are written before the list, as the runtime needs.
+        """
         key = identity(value)
         if key not in self._ids:
             kind, fields = self._describe(value)
@@ -135,16 +138,18 @@ class _Writer:
             ),
             TensorField.MEMORY: (Int32Flags, wire.NO_ID if memory is None else memory),
         }
-        if isinstance(tensor, Tensor) and tensor.dtype == torch.float16:
-            # The caller's tensors are float32 all the same.
+        if not isinstance(tensor, Tensor):
+            return fields
+        if tensor.dtype == torch.float16:
+            # The caller's tensors are float32 even so, and the runtime converts them.
             fields[TensorField.STAGING] = (Int8Flags, wire.DTYPES[torch.float32])
-        if isinstance(tensor, Tensor) and tensor.dtype == torch.bool and not tensor.is_declared_bool:
+        if tensor.dtype == torch.bool and not tensor.is_declared_bool:
             fields[TensorField.STAGING] = fields[TensorField.DTYPE]
             fields[TensorField.DTYPE] = (Int8Flags, wire.DTYPES[torch.uint8])
-        if isinstance(tensor, Tensor) and tensor.layout:
+        if tensor.layout:
             storage, packing = wire.STORAGE[tensor.layout]
             fields |= {TensorField.STORAGE: (Uint8Flags, storage), TensorField.PACKING: (Uint8Flags, packing)}
-        if isinstance(tensor, Tensor) and tensor.dtype == torch.uint8:
+        if tensor.dtype == torch.uint8:
             fields[TensorField.STAGING] = fields[TensorField.DTYPE]
             fields[TensorField.DTYPE] = (Int8Flags, wire.DTYPES[torch.int8])
             fields[TensorField.PACKING] = (Uint8Flags, wire.BYTES_IN_WORDS)

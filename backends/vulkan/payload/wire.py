@@ -1,4 +1,4 @@
-"""The numbers of the payload format: its header, and the flatbuffer schema `vkgraph`."""
+"""The constants of the payload format: its header, and the flatbuffer schema `vkgraph`."""
 
 import struct
 from enum import IntEnum
@@ -12,10 +12,10 @@ HEADER = struct.Struct("<4x4sHIIIQ")
 HEADER_MAGIC = b"VH00"
 GRAPH_IDENTIFIER = b"VK00"
 ALIGNMENT = 16
-# The runtime does not read it. It tells `ptekit inspect` that `kernels/` covers every call.
+# The runtime ignores the version. This one tells `ptekit inspect` that `kernels/` covers every call.
 VERSION = "0+ptekit"
 
-# How a last value starts, which no call reads. JSON follows, with a name and a dtype for each constant.
+# The prefix of a graph's last value, which no call reads. JSON follows, with each constant's name and dtype.
 WEIGHT_NAMES = "ptekit weights: "
 
 DTYPES = {
@@ -30,12 +30,12 @@ DTYPES = {
 }
 NO_DTYPE = 127
 NO_ID = -1
-# In place of an offset: the constant is named data in the .pte.
+# This offset says that the constant is named data in the .pte.
 NAMED_DATA = 2**64 - 1
 # Each layout's (VkStorageType, VkMemoryLayout). A field that is left out reads as UNSPECIFIED.
 STORAGE = {Layout.BUFFER: (0, 0), Layout.WIDTH: (1, 0), Layout.CHANNELS: (1, 2)}
-# That of a buffer whose words hold four bytes along the last axis. The runtime would stage one byte for each
-# word, so such an input is declared four times as long as it is, and its first call resizes it.
+# The VkMemoryLayout of a buffer whose words hold four bytes along the last axis. The runtime would stage one
+# byte for each word, so such an input is declared four times as long as it is, and its first run resizes it.
 BYTES_IN_WORDS = 5
 UNSPECIFIED = 255
 STORAGES = {0: "buffer", 1: "texture", 2: "2D texture", UNSPECIFIED: "default storage"}

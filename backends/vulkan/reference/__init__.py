@@ -1,4 +1,7 @@
-"""Runs a Vulkan graph on the CPU. It shares ptekit's assumptions about the runtime."""
+"""The reference interpreter, which runs a Vulkan graph on the CPU.
+
+It shares ptekit's assumptions about the runtime, so it cannot show that one of them is wrong.
+"""
 
 from ptekit.backends.vulkan.reference.interpreter import Interpreter, run_payload
 

@@ -15,7 +15,7 @@ from ptekit.exir_ext.channels import record_value
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.graph.operators import call_in_order, find_overload
 
-# Small weights beyond this are decoded again on every call.
+# Dequantized weights are cached up to this size. The rest are dequantized again on every run.
 _MOST_DECODED_BYTES = 2**31
 
 
@@ -27,7 +27,7 @@ class Interpreter:
         self._graph = graph
         self._memory = Memory(graph)
         self._decoded: dict[Call, Mapping[str, Any]] = {}
-        self._room = _MOST_DECODED_BYTES
+        self._cache_bytes_left = _MOST_DECODED_BYTES
         for index, call in enumerate(graph.calls):
             if call.name == PREPACK:
                 self._execute(index, call)
@@ -38,7 +38,7 @@ class Interpreter:
 
     @torch.no_grad()
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        """`arguments` starts with the inputs. Whatever follows them is ignored."""
+        """Runs the graph. `arguments` starts with the inputs, and whatever follows them is ignored."""
         graph = self._graph
         self._memory.set_inputs(graph.inputs, arguments[: len(graph.inputs)])
         for index, call in enumerate(graph.calls):
@@ -49,33 +49,32 @@ class Interpreter:
 
     def _execute(self, index: int, call: Call) -> Sequence[Any]:
         try:
-            # A shader writes while it reads, so a result that shares an input's memory spoils that input.
+            # A shader writes while it reads, so a result that shares an input's memory corrupts that input.
             for result in call.tensor_results:
-                self._memory.spoil(result)
+                self._memory.poison(result)
             computed = self._evaluate(call)
             values = computed if isinstance(computed, tuple) else (computed,)
-            for place, value in zip(call.writes(), values, strict=True):
-                self._memory.write(place, value)
+            for destination, value in zip(call.writes(), values, strict=True):
+                self._memory.write(destination, value)
         except (LookupError, RuntimeError, TypeError, ValueError) as error:
             raise PtekitError(f"call {index}, {call.name}, failed: {first_line(error)}") from error
         return values
 
     def _evaluate(self, call: Call) -> Any:
-        args, kernel = (
-            {name: self._memory.read(arg) for name, arg in call.args.items()},
-            KERNELS.get(call.name),
-        )
+        args = {name: self._memory.read(arg) for name, arg in call.args.items()}
+        kernel = KERNELS.get(call.name)
         if not kernel or args.keys() != kernel.parameters.keys():
-            # Another exporter's call, which may well mean what ATen's operator of that name does.
+            # This is another exporter's call. It is taken to mean what ATen's operator of that name does.
             return call_in_order(find_overload(call.name), list(args.values()))
         decoded = self._decoded.get(call)
-        if decoded is None and kernel.decoded:
-            decoded = kernel.decoded(**args)
-            self._room -= sum(weight.nbytes for weight in decoded.values())
-            if self._room >= 0:
+        if decoded is None and kernel.decoded_weights:
+            decoded = kernel.decoded_weights(**args)
+            self._cache_bytes_left -= sum(weight.nbytes for weight in decoded.values())
+            if self._cache_bytes_left >= 0:
                 self._decoded[call] = decoded
         return kernel.reference(**{**args, **(decoded or {})})
 
 
-# (payload, named data, arguments) -> results, from the initial state. `run_payload.load` keeps the state.
+# Runs a payload from its initial state, given its named data and arguments. `run_payload.load` returns an
+# interpreter that keeps the state.
 run_payload = LoadingRunner(Interpreter.load)

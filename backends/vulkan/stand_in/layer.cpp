@@ -12,7 +12,7 @@ namespace {
 
 using Handle = void*;
 using Function = void (*)();
-using Finder = Function (*)(Handle, const char*);
+using GetProcAddr = Function (*)(Handle, const char*);
 
 struct Chained {
   int32_t type;
@@ -46,10 +46,10 @@ struct Binding : Chained {
   const void* views;
 };
 
-// How the loader tells a layer what lies below it. A device's link has both finders, and an instance's the first.
+// How the loader tells a layer what lies below it. A device's link has both functions, and an instance's the first.
 struct Link {
   Link* below;
-  Finder of_instance, of_device;
+  GetProcAddr of_instance, of_device;
 };
 
 struct LinkInfo : Chained {
@@ -57,30 +57,37 @@ struct LinkInfo : Chained {
   Link* link;
 };
 
-constexpr int32_t kInstanceLink = 47, kDeviceLink = 48, kByteStorage = 1000177000, kSmallNumbers = 1000082000;
+// Values of VkStructureType.
+constexpr int32_t kInstanceLink = 47;
+constexpr int32_t kDeviceLink = 48;
+constexpr int32_t k8BitStorageFeatures = 1000177000;
+constexpr int32_t kFloat16Int8Features = 1000082000;
 constexpr uint32_t kStorageBuffer = 7;
-constexpr uint64_t kAllOfIt = ~uint64_t{0};
+constexpr uint64_t kWholeSize = ~uint64_t{0};
 
 // The runtime makes one instance and one device.
 Handle instance;
-Finder instance_below, device_below;
+GetProcAddr instance_below, device_below;
 
 template <typename Result = void, typename... Arguments>
 Result forward(Function function, Arguments... arguments) {
   return reinterpret_cast<Result (*)(Arguments...)>(function)(arguments...);
 }
 
-uint64_t figure(const char* variable) {
+// Returns a number of the target's profile, which comes in an environment variable.
+uint64_t setting(const char* variable) {
   return std::strtoull(std::getenv(variable), nullptr, 10);
 }
 
+// Ends the process if `asked` is beyond the limit in `variable`.
 void enforce(const char* what, uint64_t asked, const char* variable) {
-  if (asked <= figure(variable)) return;
+  if (asked <= setting(variable)) return;
   std::fprintf(stderr, "Error: %s of %llu is beyond the target's %s\n", what, static_cast<unsigned long long>(asked),
                std::getenv(variable));
   std::abort();
 }
 
+// Returns this layer's link, and advances the chain for the layer below.
 Link* take_link(Chained* info, int32_t type) {
   while (info->type != type || static_cast<LinkInfo*>(info)->purpose != 0) info = info->next;
   Link*& first = static_cast<LinkInfo*>(info)->link;
@@ -89,69 +96,69 @@ Link* take_link(Chained* info, int32_t type) {
   return ours;
 }
 
-int32_t CreateInstance(Chained* info, const void* allocator, Handle* made) {
+int32_t CreateInstance(Chained* info, const void* allocator, Handle* created) {
   instance_below = take_link(info, kInstanceLink)->of_instance;
-  const auto status = forward<int32_t>(instance_below(nullptr, "vkCreateInstance"), info, allocator, made);
-  instance = *made;
+  const auto status = forward<int32_t>(instance_below(nullptr, "vkCreateInstance"), info, allocator, created);
+  instance = *created;
   return status;
 }
 
-int32_t CreateDevice(Handle gpu, Chained* info, const void* allocator, Handle* made) {
+int32_t CreateDevice(Handle gpu, Chained* info, const void* allocator, Handle* created) {
   const Link* link = take_link(info, kDeviceLink);
   device_below = link->of_device;
-  return forward<int32_t>(link->of_instance(instance, "vkCreateDevice"), gpu, info, allocator, made);
+  return forward<int32_t>(link->of_instance(instance, "vkCreateDevice"), gpu, info, allocator, created);
 }
 
-// Asked for after the instance is made, a finder may lead back to the top of the chain. So these are kept.
+// Once the instance exists, looking these up may lead back to the top of the chain. So the first answers are kept.
 Function properties_below, features_below;
 
-void GetPhysicalDeviceProperties(Handle gpu, Properties* shown) {
-  forward(properties_below, gpu, shown);
-  std::snprintf(shown->name, sizeof shown->name, "%s", std::getenv("PTEKIT_STAND_IN_NAME"));
-  shown->device_type = figure("PTEKIT_STAND_IN_TYPE");
-  shown->extent_2d = std::min<uint64_t>(shown->extent_2d, figure("PTEKIT_STAND_IN_2D"));
-  shown->extent_3d = std::min<uint64_t>(shown->extent_3d, figure("PTEKIT_STAND_IN_3D"));
-  shown->buffer_range = std::min<uint64_t>(shown->buffer_range, figure("PTEKIT_STAND_IN_BUFFER"));
+void GetPhysicalDeviceProperties(Handle gpu, Properties* reported) {
+  forward(properties_below, gpu, reported);
+  std::snprintf(reported->name, sizeof reported->name, "%s", std::getenv("PTEKIT_DEVICE_NAME"));
+  reported->device_type = setting("PTEKIT_DEVICE_TYPE");
+  reported->extent_2d = std::min<uint64_t>(reported->extent_2d, setting("PTEKIT_DEVICE_2D"));
+  reported->extent_3d = std::min<uint64_t>(reported->extent_3d, setting("PTEKIT_DEVICE_3D"));
+  reported->buffer_range = std::min<uint64_t>(reported->buffer_range, setting("PTEKIT_DEVICE_BUFFER"));
 }
 
-void GetPhysicalDeviceFeatures2(Handle gpu, Chained* shown) {
-  forward(features_below, gpu, shown);
-  for (; shown; shown = shown->next) {
-    auto* flags = reinterpret_cast<uint32_t*>(shown + 1);
-    if (shown->type == kByteStorage && !figure("PTEKIT_STAND_IN_BYTE_STORAGE")) std::fill_n(flags, 3, 0);
-    if (shown->type == kSmallNumbers && !figure("PTEKIT_STAND_IN_FLOAT16")) flags[0] = 0;
+void GetPhysicalDeviceFeatures2(Handle gpu, Chained* reported) {
+  forward(features_below, gpu, reported);
+  for (; reported; reported = reported->next) {
+    auto* flags = reinterpret_cast<uint32_t*>(reported + 1);
+    if (reported->type == k8BitStorageFeatures && !setting("PTEKIT_DEVICE_BYTE_STORAGE")) std::fill_n(flags, 3, 0);
+    if (reported->type == kFloat16Int8Features && !setting("PTEKIT_DEVICE_FLOAT16")) flags[0] = 0;
   }
 }
 
-int32_t CreateImage(Handle device, const ImageInfo* info, const void* allocator, uint64_t* made) {
+int32_t CreateImage(Handle device, const ImageInfo* info, const void* allocator, uint64_t* created) {
   const uint32_t longest = *std::max_element(info->extents, info->extents + 3);
   if (info->dimensions_less_one == 2) {
-    enforce("a 3D texture", longest, "PTEKIT_STAND_IN_3D");
+    enforce("a 3D texture", longest, "PTEKIT_DEVICE_3D");
   } else {
-    enforce("a 2D texture", longest, "PTEKIT_STAND_IN_2D");
+    enforce("a 2D texture", longest, "PTEKIT_DEVICE_2D");
   }
-  return forward<int32_t>(device_below(device, "vkCreateImage"), device, info, allocator, made);
+  return forward<int32_t>(device_below(device, "vkCreateImage"), device, info, allocator, created);
 }
 
 void UpdateDescriptorSets(Handle device, uint32_t count, const Binding* bindings, uint32_t copies, const void* copied) {
-  std::for_each_n(bindings, count, [](const Binding& each) {
-    if (each.kind != kStorageBuffer || each.buffers->range == kAllOfIt) return;
-    enforce("a buffer", each.buffers->range, "PTEKIT_STAND_IN_BUFFER");
+  std::for_each_n(bindings, count, [](const Binding& binding) {
+    if (binding.kind != kStorageBuffer || binding.buffers->range == kWholeSize) return;
+    enforce("a buffer", binding.buffers->range, "PTEKIT_DEVICE_BUFFER");
   });
   forward(device_below(device, "vkUpdateDescriptorSets"), device, count, bindings, copies, copied);
 }
 
 // Memory that the host cannot map is left as the driver gives it.
-int32_t AllocateMemory(Handle device, const MemoryInfo* info, const void* allocator, uint64_t* made) {
-  const auto status = forward<int32_t>(device_below(device, "vkAllocateMemory"), device, info, allocator, made);
+int32_t AllocateMemory(Handle device, const MemoryInfo* info, const void* allocator, uint64_t* created) {
+  const auto status = forward<int32_t>(device_below(device, "vkAllocateMemory"), device, info, allocator, created);
   void* start = nullptr;
   if (status != 0 ||
-      forward<int32_t>(device_below(device, "vkMapMemory"), device, *made, uint64_t{0}, kAllOfIt, 0u, &start) != 0) {
+      forward<int32_t>(device_below(device, "vkMapMemory"), device, *created, uint64_t{0}, kWholeSize, 0u, &start) != 0) {
     return status;
   }
-  // All ones are NaN in float32 and in float16.
+  // A value with all bits set is NaN in float32 and in float16.
   std::fill_n(static_cast<uint8_t*>(start), info->bytes, 255);
-  forward(device_below(device, "vkUnmapMemory"), device, *made);
+  forward(device_below(device, "vkUnmapMemory"), device, *created);
   return status;
 }
 
@@ -169,14 +176,14 @@ extern "C" Function GetDeviceProcAddr(Handle device, const char* name) {
   return device_below(device, name);
 }
 
-extern "C" Function GetInstanceProcAddr(Handle asker, const char* name) {
+extern "C" Function GetInstanceProcAddr(Handle caller, const char* name) {
   std::string_view wanted = name;
   if (wanted == "vkGetPhysicalDeviceFeatures2KHR") wanted.remove_suffix(3);
   OFFER(GetInstanceProcAddr);
   OFFER(GetDeviceProcAddr);
   OFFER(CreateInstance);
   OFFER(CreateDevice);
-  const Function below = instance_below ? instance_below(asker, name) : nullptr;
+  const Function below = instance_below ? instance_below(caller, name) : nullptr;
   if (!below) return nullptr;
   if (wanted == "vkGetPhysicalDeviceProperties" && !properties_below) properties_below = below;
   if (wanted == "vkGetPhysicalDeviceFeatures2" && !features_below) features_below = below;

@@ -30,7 +30,7 @@ def export_dynamic(model, inputs, fixed=()):
 
 
 def shrunk(program, shrink):
-    """Inputs on which as many symbols are smaller as the program's guards allow."""
+    """Returns inputs in which as many dynamic sizes are reduced as the program's guards allow."""
     nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     shapes = [node.meta["val"].shape for node in nodes]
     dynamic = [size.node for shape in shapes for size in shape if isinstance(size, torch.SymInt)]

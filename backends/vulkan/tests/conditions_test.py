@@ -41,7 +41,7 @@ DECLINED = [
 def test_the_reason_given_is_in_the_operators_row(op, model, x):
     program = export(as_module(model), x)
     (node,) = (node for node in program.graph.nodes if aten_op(node) is op)
-    weights = {each: None for each in program.graph.nodes if each.name.startswith("p_")}
+    weights = {weight: None for weight in program.graph.nodes if weight.name.startswith("p_")}
     reason = BACKEND.verdict(node, weights, BACKEND.options()).reason
     assert reason in [condition.reason for condition in CONDITIONS[op]]
     name = f"`{op.overloadpacket.__name__}`"

@@ -1,4 +1,4 @@
-"""Operators that the runtime lacks, and that rules or other forms compose of those that it has."""
+"""Operators that the runtime lacks, which rules or decompositions build from those that it has."""
 
 import math
 
@@ -14,11 +14,11 @@ from ptekit.tests.support.models import Function, export, randn
 from ptekit.tests.support.runners import on_each_runner
 
 X, IMAGES, VOLUMES = randn(3, 7), randn(2, 6, 5, 7), randn(2, 4, 5, 4, 6)
-WHOLE = (randn(3, 7, seed=1) * 9).long()
+INTEGERS = (randn(3, 7, seed=1) * 9).long()
 LARGE = torch.tensor([2**31 - 1, -(2**31) + 1, 2**24 + 1, -16777217, 1_999_999_999, 7, 0])[:, None]
 DIVISORS = torch.tensor([1, -1, 3, -7, 2**24 + 1, -(2**31) + 1, 46_341])
 GRID = randn(2, 4, 3, 2)
-PLACES = torch.tensor([[6, 0, 3], [1, 2, 5], [4, 3, 0]])
+INDICES = torch.tensor([[6, 0, 3], [1, 2, 5], [4, 3, 0]])
 
 
 def written(write):
@@ -38,14 +38,18 @@ CASES = {
     "repeat": (lambda x: x.repeat(2, 3, 2), X),
     "part of the last axis": (written(lambda y: y[..., :2].mul_(2).sub_(0.5)), IMAGES),
     "a row, and a stepped slice": (written(lambda y: (y[0].fill_(1), y[:, ::2].neg_())), IMAGES),
-    "index_put, two indices": (written(lambda y, i: y.index_put_((i % 3, i), torch.tensor(9.0))), X, PLACES),
-    "index_put, adding": (written(lambda y, i: y.index_put_((i % 3,), y[0] + 0, accumulate=True)), X, PLACES),
+    "index_put, two indices": (written(lambda y, i: y.index_put_((i % 3, i), torch.tensor(9.0))), X, INDICES),
+    "index_put, adding": (
+        written(lambda y, i: y.index_put_((i % 3,), y[0] + 0, accumulate=True)),
+        X,
+        INDICES,
+    ),
     "index_put, a mask": (written(lambda y: y.index_put_((y[:, 0] > 0,), torch.tensor(9.0))), X),
-    "scatter": (lambda x, i: x.scatter(1, i, x.cos()), X, PLACES),
-    "scatter, a number, the first axis": (lambda x, i: x.T.scatter(0, i.T, 5), WHOLE, PLACES),
-    "scatter_add": (lambda x, i: x.scatter_add(1, i // 2, x.cos()), X, PLACES),
-    "index_add": (lambda x, i: x.index_add(1, i[0] // 4, x[:, :3], alpha=2), X, PLACES),
-    "indices apart": (lambda x, i: x[i % 2, :, i % 5], IMAGES, PLACES),
+    "scatter": (lambda x, i: x.scatter(1, i, x.cos()), X, INDICES),
+    "scatter, a number, the first axis": (lambda x, i: x.T.scatter(0, i.T, 5), INTEGERS, INDICES),
+    "scatter_add": (lambda x, i: x.scatter_add(1, i // 2, x.cos()), X, INDICES),
+    "index_add": (lambda x, i: x.index_add(1, i[0] // 4, x[:, :3], alpha=2), X, INDICES),
+    "indices apart": (lambda x, i: x[i % 2, :, i % 5], IMAGES, INDICES),
     "unfold": (lambda x: (x.unfold(2, 3, 2), x.unfold(1, 2, 2)), IMAGES),
     "diagonal": (lambda x: (x.diagonal(1, 1, 3) + 1, x.diagonal(-2, 3, 2) + 1), IMAGES),
     "group norm": (nn.GroupNorm(3, 6), IMAGES + 30),
@@ -58,14 +62,14 @@ CASES = {
         IMAGES,
     ),
     "max and min": (lambda x: (*x.max(1), *x.min(-1, keepdim=True), x.max()), IMAGES),
-    "extremes of whole numbers": (lambda x: (*x.max(0), x.amin(), (x > 0).amax(1)), WHOLE + 2**25),
-    "sums of whole numbers": (lambda x: (x.sum(), x.sum(0), (x > 0).sum(1)), WHOLE * (2**20 + 1)),
+    "extremes of whole numbers": (lambda x: (*x.max(0), x.amin(), (x > 0).amax(1)), INTEGERS + 2**25),
+    "sums of whole numbers": (lambda x: (x.sum(), x.sum(0), (x > 0).sum(1)), INTEGERS * (2**20 + 1)),
     "any and all": (lambda x: ((x > 2).any(), (x > -1).all((0, 3)), x.any(1)), IMAGES),
     "running sums and products": (lambda x: (x.cumsum(1), x.cumprod(-1), x.prod(0)), VOLUMES),
     "topk": (lambda x: (*x.topk(3), *x.topk(2, 1, largest=False)), IMAGES),
     "sort, with ties": (
         lambda x: (*(x // 4).sort(stable=True), *(x > 0).sort(dim=0, descending=True, stable=True)),
-        WHOLE,
+        INTEGERS,
     ),
     "histogram and search": (lambda x: (x.histc(4, -1, 1), torch.searchsorted(x.sort()[0], x.round())), X),
     "median": (lambda x: (*x.median(1), x.median()), X),
@@ -81,10 +85,10 @@ CASES = {
     "an image of bytes": (lambda x: x.permute(2, 0, 1)[None].flip(1) / 255, (randn(5, 7, 3) * 99).byte()),
     "bytes as numbers": (lambda x: (x.float(), x.long()), (IMAGES * 99).byte()),
     "erf, softplus and mish": (lambda x: (x.erf(), F.softplus(x * 9, 2), F.mish(x * 9)), IMAGES),
-    "sign": (lambda x, n: (x.round().sign(), n.sign()), X, WHOLE),
+    "sign": (lambda x, n: (x.round().sign(), n.sign()), X, INTEGERS),
     "powers": (lambda x: (x**7, x**0, x.abs() ** 2.5, 3**x, x ** (x * 2).round(), x.relu() ** x.abs()), X),
-    "whole powers": (lambda x: x**5, WHOLE.int()),
-    "clamps": (lambda x, n: (x.clamp(x[0], x[1]), x.clamp(max=x[2]), n.clamp(-3, 4), n.relu()), X, WHOLE),
+    "whole powers": (lambda x: x**5, INTEGERS.int()),
+    "clamps": (lambda x, n: (x.clamp(x[0], x[1]), x.clamp(max=x[2]), n.clamp(-3, 4), n.relu()), X, INTEGERS),
     "trigonometry": (
         lambda x: (
             x.tan(),
@@ -113,7 +117,7 @@ CASES = {
             x.scatter_reduce(1, i[:2] // 2, x, how, include_self=False) for how in ("mean", "amax")
         ],
         X,
-        PLACES,
+        INDICES,
     ),
     "running maximum": (lambda x: x.round().cummax(1), X),
     "pool indices": (
@@ -138,7 +142,7 @@ CASES = {
     "an empty part": (lambda x: torch.cat([x * 2, x[:, 7:]], 1), X),
     "exclusive or": (lambda x: (x > 0) ^ (x.abs() > 1), X),
 }
-# Each must be equal to eager's, bit for bit.
+# Each of these cases must equal eager, bit for bit.
 EXACT = {
     "whole quotients": (
         lambda x, y: (x // y, x.div(y, rounding_mode="trunc"), x % y, x.fmod(y)),
@@ -159,7 +163,7 @@ EXACT = {
 }
 
 
-def whole(model, *inputs, dynamic=None, **options):
+def lower_fully(model, *inputs, dynamic=None, **options):
     lowered = ptekit.lower(export(model, *inputs, dynamic=dynamic), options=options, require_full=True)
     assert len(lowered.report.partitions) == 1
     return lowered.buffer
@@ -167,17 +171,19 @@ def whole(model, *inputs, dynamic=None, **options):
 
 @on_each_runner
 @pytest.mark.parametrize("name", CASES | EXACT)
-def test_composition(name, run):
+def test_decomposition(name, run):
     model, *inputs = (CASES | EXACT)[name]
     model = as_module(model)
-    assert_matches_eager(run, whole(model, *inputs), model, inputs, tolerance=0 if name in EXACT else 1e-5)
+    assert_matches_eager(
+        run, lower_fully(model, *inputs), model, inputs, tolerance=0 if name in EXACT else 1e-5
+    )
 
 
 @on_each_runner
-def test_logarithms_and_powers_near_zero_keep_their_digits(run):
+def test_logarithms_and_powers_near_zero_keep_their_precision(run):
     x = torch.cat([torch.logspace(-12, 1.5, 60), -torch.logspace(-12, -0.01, 60)])
     model = Function(lambda x: (x.log1p(), x.expm1()))
-    torch.testing.assert_close(run(whole(model, x), [[x]])[0], list(model(x)), rtol=3e-6, atol=0)
+    torch.testing.assert_close(run(lower_fully(model, x), [[x]])[0], list(model(x)), rtol=3e-6, atol=0)
 
 
 DYNAMIC = {
@@ -194,15 +200,15 @@ DYNAMIC = {
 @pytest.mark.parametrize("name", DYNAMIC)
 def test_below_a_bound(name, run):
     model = Function(DYNAMIC[name])
-    buffer = whole(model, IMAGES, dynamic=[{2: 9}])
+    buffer = lower_fully(model, IMAGES, dynamic=[{2: 9}])
     assert_matches_eager(run, buffer, model, *([randn(2, 6, height, 7)] for height in (9, 3, 6)))
 
 
 @on_each_runner
-def test_places_beyond_float16s_whole_numbers_stay_exact(run):
+def test_indices_beyond_fp16s_exact_integers_stay_exact(run):
     model = Function(lambda x, i: (x.index_copy(0, i, x[:2] + 1), x.scatter(0, i, 5.0)))
     inputs = torch.arange(3000.0) % 64, torch.tensor([2049, 2999])
-    buffer = whole(model, *inputs, force_fp16=True)
+    buffer = lower_fully(model, *inputs, force_fp16=True)
     assert_matches_eager(run, buffer, model, inputs, tolerance=0)
 
 
@@ -212,5 +218,5 @@ def test_bytes_below_a_bound(run):
         Function(lambda x: x.permute(2, 0, 1) / 255),
         [(randn(n, 9 - n, 3) * 99).byte() for n in (4, 7, 2)],
     )
-    buffer = whole(model, images[0], dynamic=[{0: 7, 1: 7}])
+    buffer = lower_fully(model, images[0], dynamic=[{0: 7, 1: 7}])
     assert_matches_eager(run, buffer, model, *([x] for x in images))

@@ -23,14 +23,14 @@ def lower(model, calibration=None, **options):
     return ptekit.lower(model, (X,), options={"force_fp16": True, **options}, calibration=calibration)
 
 
-def wide_layers(lowered):
+def float32_layers(lowered):
     calls = (call for call in vulkan_graphs(lowered.buffer)[0].calls if call.name == "aten.linear.default")
     return [call.results[0].dtype == torch.float32 for call in calls]
 
 
 def test_the_report_names_what_stays_float32_and_why():
     lowered = lower(layers(lambda m, x: m.c(m.b(m.a(x).sin().exp().neg()))), float32_modules="c,nowhere")
-    assert wide_layers(lowered) == [False, False, True]
+    assert float32_layers(lowered) == [False, False, True]
     assert {
         (note.operator, note.description.removeprefix("it stays float32: ")) for note in lowered.report.notes
     } == {
@@ -46,7 +46,7 @@ def test_calibration_keeps_what_would_overflow(run):
     model = layers(lambda m, x: m.c((m.b(m.a(x).relu() * 5e4) / 5e5).tanh()))
     assert model.a(X).max() * 5e4 > torch.finfo(torch.float16).max
     lowered = lower(model, [X])
-    assert wide_layers(lowered)[1:] == [True, False]
+    assert float32_layers(lowered)[1:] == [True, False]
     assert_matches_eager(run, lowered.buffer, model, (X,), tolerance=1e-2)
 
 
@@ -55,18 +55,18 @@ def test_calibration_keeps_what_would_overflow(run):
     ("budget", "expected"), [(1, [False] * 3), (1e-2, [True, False, False]), (1e-5, [True] * 3)]
 )
 def test_calibration_keeps_the_layers_that_lose_most_within_the_budget(budget, expected, run):
-    # The sine of a large number needs all its digits.
+    # The sine of a large number needs full precision.
     model = layers(lambda m, x: m.c(m.b(m.a(x).sin())))
     model.a.weight.data *= 20
     lowered = lower(model, [X, randn(4, 32, seed=1)], fp16_error_budget=budget)
-    assert wide_layers(lowered) == expected
+    assert float32_layers(lowered) == expected
     assert_matches_eager(run, lowered.buffer, model, (X,), tolerance=max(budget, 5e-5))
 
 
 @on_each_runner
 @pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower])
 @pytest.mark.parametrize(("example", "later"), [(1e6, 1e6), (2e3, 2e4), (1e-8, 1e-8)])
-def test_the_example_stands_in_for_calibration(example, later, flow, run):
+def test_the_example_replaces_missing_calibration_inputs(example, later, flow, run):
     model = seeded(nn.Linear(32, 4, bias=False))
     buffer, _ = flow(export(model, X * example), force_fp16=True)
     assert_matches_eager(run, buffer, model, (X * later,), tolerance=1e-2)
@@ -77,7 +77,7 @@ def test_the_example_keeps_the_error_within_the_budget(run):
     model = layers(lambda m, x: m.c(m.b(m.a(x).sin())))
     model.a.weight.data *= 20
     lowered = lower(model)
-    assert wide_layers(lowered) == [True, False, False]
+    assert float32_layers(lowered) == [True, False, False]
     assert_matches_eager(run, lowered.buffer, model, (X,), tolerance=1e-2)
 
 
@@ -89,12 +89,12 @@ def test_the_weights_show_an_overflow_that_the_example_does_not(run):
 
     linears = {name: seeded(nn.Linear(32, 32, bias=False), seed) for seed, name in enumerate("abc")}
     model = Function(block, table=seeded(nn.Embedding(4, 32)), **linears)
-    # Only the last token wakes the first hidden feature, whose weights are huge.
+    # Only the last token activates the first hidden feature, whose weights are huge.
     model.table.weight.data[:, 0] = torch.tensor([-1.0, -1.0, -1.0, 30.0])
     model.a.weight.data[0] = torch.eye(32)[0] * 100
     model.b.weight.data[:, 0] = randn(32) * 500
     lowered = ptekit.lower(model, (torch.tensor([0, 1]),), options={"force_fp16": True})
-    assert wide_layers(lowered) == [False, True, False]
+    assert float32_layers(lowered) == [False, True, False]
     assert_matches_eager(run, lowered.buffer, model, (torch.tensor([2, 3]),), tolerance=1e-2)
 
 

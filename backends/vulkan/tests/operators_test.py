@@ -235,7 +235,7 @@ def as_module(model):
     return seeded(model) if isinstance(model, nn.Module) else Function(model)
 
 
-def lower_wholly(program, **options):
+def lower_fully(program, **options):
     buffer, report = by_lower(program, **options)
     assert (len(report.partitions), report.cpu_operators) == (1, [])
     return buffer
@@ -246,7 +246,7 @@ def lower_wholly(program, **options):
 def test_operator(name, run):
     model, *shapes = CASES[name]
     model, inputs = as_module(model), [randn(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-    assert_matches_eager(run, lower_wholly(export(model, *inputs)), model, inputs)
+    assert_matches_eager(run, lower_fully(export(model, *inputs)), model, inputs)
 
 
 @on_each_runner
@@ -254,7 +254,7 @@ def test_operator(name, run):
 def test_at_and_below_the_bounds(name, run):
     model, full, axes, smaller = DYNAMIC_CASES[name]
     model = as_module(model)
-    buffer = lower_wholly(export(model, randn(*full), dynamic=[{axis: full[axis] for axis in axes}]))
+    buffer = lower_fully(export(model, randn(*full), dynamic=[{axis: full[axis] for axis in axes}]))
     assert_matches_eager(run, buffer, model, *([randn(*shape)] for shape in (full, *smaller, full)))
 
 
@@ -268,24 +268,24 @@ def test_exact_gelu_is_exact_to_float32(run):
 
 @on_each_runner
 @pytest.mark.parametrize("form", ["none", "tanh"])
-def test_gelu_asks_the_kernel_for_the_models_form(form, run):
+def test_gelu_asks_the_kernel_for_the_models_approximation(form, run):
     x = torch.linspace(-12, 12, 4001)
     buffer, report = by_lower(export(nn.GELU(form), x))
     (call,) = vulkan_graphs(buffer)[0].calls
     assert call.args["form"] == form
     assert report.approximations == []
     assert ["5e-4" in note.description for note in report.notes] == [True] * (form == "none")
-    # The interpreter follows release 1.6.0, and the pinned runtime ignores the form.
+    # The interpreter follows release 1.6.0, and the pinned runtime ignores the approximation.
     computed = F.gelu(x, approximate=form if run is simulate else "tanh")
     torch.testing.assert_close(run(buffer, [[x]])[0][0], computed, rtol=1e-6, atol=1e-6)
     assert (computed - F.gelu(x, approximate=form)).abs().max() < 5e-4
 
 
 @on_each_runner
-def test_tiny_results_keep_their_digits(run):
+def test_tiny_results_keep_their_precision(run):
     model = Function(lambda x: [function(x) for function in (torch.tanh, F.elu, F.selu, torch.erf)])
     x = torch.logspace(-12, 1, 500) * torch.tensor([[1], [-1]])
-    (results,) = run(lower_wholly(export(model, x)), [[x]])
+    (results,) = run(lower_fully(export(model, x)), [[x]])
     torch.testing.assert_close(list(results), model(x), rtol=1e-5, atol=0)
 
 
@@ -300,13 +300,13 @@ def test_tanh_takes_one_call_only_after_a_bias_that_rounds_as_much(bias_scale, r
     model = Function(
         lambda m, x: (m.linear(x) if result_scale == 1 else m.linear(x) * result_scale).tanh(), linear=linear
     )
-    buffer = lower_wholly(export(model, x := randn(3, 4) * 1e-8))
+    buffer = lower_fully(export(model, x := randn(3, 4) * 1e-8))
     assert ("aten.where.self" in str(gpu_calls(*vulkan_graphs(buffer)))) == has_series
     torch.testing.assert_close(run(buffer, [[x]])[0][0], model(x), rtol=1e-4, atol=0)
 
 
 def test_a_recurrent_layer_has_no_series_for_tanh():
-    buffer = lower_wholly(export(seeded(nn.LSTM(4, 8)), randn(3, 2, 4)))
+    buffer = lower_fully(export(seeded(nn.LSTM(4, 8)), randn(3, 2, 4)))
     assert "aten.where.self" not in str(gpu_calls(*vulkan_graphs(buffer)))
 
 
@@ -314,7 +314,7 @@ def test_a_recurrent_layer_has_no_series_for_tanh():
 def test_what_no_texture_holds_goes_to_a_buffer(run):
     model = seeded(then(nn.Linear(21, 19), nn.LayerNorm(19), nn.SiLU(), Function(lambda x: x.mT * 2)))
     x = randn(2, 13, 21)
-    assert_matches_eager(run, lower_wholly(export(model, x), texture_limits=(2, 2, 2)), model, [x])
+    assert_matches_eager(run, lower_fully(export(model, x), texture_limits=(2, 2, 2)), model, [x])
 
 
 # name: (a module or a function, its input, the operator left on the CPU, part of the reason)

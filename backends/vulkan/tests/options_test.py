@@ -14,7 +14,7 @@ from ptekit.tests.support.runners import on_each_runner
 
 LOWEST = torch.finfo(torch.float32).min
 # A few roundings to float16's 11 bits.
-HALF_TOLERANCE = 5e-3
+FP16_TOLERANCE = 5e-3
 
 
 def tensors(buffer):
@@ -30,7 +30,7 @@ def test_force_fp16_halves_the_weights_and_is_reported(run):
     assert {tensor.dtype for tensor in tensors(buffer)} == {torch.float16}
     assert len(buffer) < 0.6 * len(by_lower(export(model, x))[0])
     assert str(report).count("as force_fp16 asks") == 1
-    assert_matches_eager(run, buffer, model, [x], tolerance=HALF_TOLERANCE)
+    assert_matches_eager(run, buffer, model, [x], tolerance=FP16_TOLERANCE)
 
 
 BEYOND_FLOAT16 = {
@@ -57,7 +57,7 @@ def test_force_fp16_does_not_overflow(name, run):
     model, x = Function(BEYOND_FLOAT16[name]), randn(2, 4096)
     buffer, report = by_lower(export(model, x), force_fp16=True)
     assert report.cpu_operators == []
-    assert_matches_eager(run, buffer, model, [x], tolerance=HALF_TOLERANCE)
+    assert_matches_eager(run, buffer, model, [x], tolerance=FP16_TOLERANCE)
 
 
 @on_each_runner
@@ -104,7 +104,7 @@ def test_without_downcasting_int64_stays_on_the_cpu(run):
         Function(lambda m, x: (x + m.large) * 2, large=torch.tensor([1, -(2**35)])),
     ],
 )
-def test_a_value_known_to_be_large_is_not_narrowed(model, run):
+def test_a_value_known_to_be_large_is_not_downcast(model, run):
     x = torch.tensor([5, -3])
     buffer, report = by_lower(export(model, x))
     assert "32 bits" in report.cpu_operators[0].reason

@@ -1,4 +1,4 @@
-"""Models that come quantized, or stored in 16 bits."""
+"""Models that are already quantized, or stored in 16 bits, when they reach ptekit."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from ptekit.tests.support.runners import on_each_runner
 
 decomposed = torch.ops.quantized_decomposed
 ASYMMETRIC = {"mapping_type": ao.MappingType.ASYMMETRIC}
-# Each with the most bits that a weight may take.
+# Each configuration, with the most bits that a weight may take.
 CONFIGS = {
     "int4": (ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), 5),
     "asymmetric int4": (ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), **ASYMMETRIC), 6),
@@ -36,7 +36,7 @@ def stored_bytes(buffer):
     return sum(len(blob) for key, blob in PteFile(buffer).named_data.items() if not key.startswith("ptekit_"))
 
 
-def assert_whole(report):
+def assert_fully_delegated(report):
     assert (len(report.partitions), report.cpu_operators) == (1, [])
 
 
@@ -46,7 +46,7 @@ def test_torchao_linear(name, run):
     config, bits = CONFIGS[name]
     model, x = by_torchao(seeded(nn.Sequential(nn.Linear(128, 62))), config), randn(2, 3, 128)
     lowered = ptekit.lower(export(model, x, dynamic=[{1: 5}] if name == "8da4w" else None))
-    assert_whole(lowered.report)
+    assert_fully_delegated(lowered.report)
     assert stored_bytes(lowered.buffer) < 64 * 128 * bits / 8 + 500
     assert [(each.name, each.error) for each in lowered.report.weights] == [("0.weight", None)]
     assert_matches_eager(run, lowered.buffer, model, (x,))
@@ -54,7 +54,7 @@ def test_torchao_linear(name, run):
 
 @on_each_runner
 @pytest.mark.parametrize("has_vnni", [False, True])
-def test_torchao_int8_products_as_each_processor_traces_them(has_vnni, run, monkeypatch):
+def test_torchao_int8_matmuls_as_each_processor_traces_them(has_vnni, run, monkeypatch):
     monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: has_vnni)
     monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
     test_torchao_linear("int8 throughout", run)
@@ -80,7 +80,7 @@ def test_torchao_decoder(on_cpu, flow, name, run):
 def test_pt2e_static(per_channel, batch, run):
     program = by_pt2e(small_cnn(), (x := randn(batch, 3, 8, 8),), is_per_channel=per_channel)
     lowered = ptekit.lower(program)
-    assert_whole(lowered.report)
+    assert_fully_delegated(lowered.report)
     assert [each.encoding for each in lowered.report.weights] == ["int8"] * 4
     # An average of steps is often a tie, which the order of a sum decides.
     ((result,),), step = run(lowered.buffer, [(x,)]), program.graph.output_node().args[0][0].args[1]
@@ -148,22 +148,22 @@ BY_HAND = {
 
 @on_each_runner
 @pytest.mark.parametrize("name", BY_HAND)
-def test_other_forms(name, run):
+def test_hand_written_dequantization(name, run):
     function, shape, state = BY_HAND[name]
     lowered = ptekit.lower(model := Function(function, **state), (x := randn(*shape),))
-    assert_whole(lowered.report)
+    assert_fully_delegated(lowered.report)
     assert len(lowered.report.weights) == 1
     assert_matches_eager(run, lowered.buffer, model, (x,))
 
 
-def test_bytes_that_must_be_widened_are_noted():
+def test_an_int8_weight_that_must_be_stored_as_floats_is_noted():
     model = Function(lambda m, x: x * (m.w.float() + 1), w=integers(32, 32))
     (note,) = ptekit.lower(model, (randn(32, 32),)).report.notes
     assert "stored as floats" in note.description
 
 
 @on_each_runner
-def test_a_grid_rounds_ties_to_even_and_saturates(run):
+def test_fake_quantization_rounds_ties_to_even_and_saturates(run):
     def pair(x):
         grid = (0.5, 3, -128, 127, torch.int8)
         return decomposed.dequantize_per_tensor(decomposed.quantize_per_tensor(x, *grid), *grid), x.round()

@@ -1,4 +1,4 @@
-"""`quantize`: each file is held tightly to the same weights in PyTorch."""
+"""`quantize`: each file must closely match PyTorch running the same quantized weights."""
 
 import pytest
 import torch
@@ -50,7 +50,7 @@ def test_linear(shape, outputs, options, scheme, run):
 
 @on_each_runner
 @in_each_scheme
-def test_a_product_with_the_outputs_second_and_a_dynamic_length(scheme, run):
+def test_a_matmul_with_a_transposed_weight_and_a_dynamic_length(scheme, run):
     model = Function(
         lambda m, x: torch.addmm(m.b, x.flatten(0, 1), m.w) @ m.v,
         w=randn(64, 40),
@@ -151,7 +151,7 @@ def test_with_force_fp16(length, options, scheme, run):
 @on_each_runner
 @in_each_scheme
 @pytest.mark.parametrize("modules", ["table", "head,mix", "table,mix,head"])
-def test_a_layer_on_the_cpu_keeps_its_small_weight(modules, scheme, run, tmp_path):
+def test_a_layer_on_the_cpu_keeps_its_quantized_weight(modules, scheme, run, tmp_path):
     model, ids = TiedDecoder(rows=301, width=40), token_ids(301, 2, 3)
     lowered, expected = lower_quantized(
         model, (ids,), quantize=scheme, options={"nn_module_blocklist": modules}
@@ -164,7 +164,7 @@ def test_a_layer_on_the_cpu_keeps_its_small_weight(modules, scheme, run, tmp_pat
 
 
 @on_each_runner
-def test_a_small_weight_goes_with_its_layer_into_a_later_partition(run):
+def test_a_quantized_weight_goes_with_its_layer_into_a_later_partition(run):
     model = Function(
         lambda m, x: m.b(m.a(x).atan()), a=seeded(nn.Linear(64, 64)), b=seeded(nn.Linear(64, 64), 1)
     )
@@ -174,7 +174,7 @@ def test_a_small_weight_goes_with_its_layer_into_a_later_partition(run):
 
 
 @on_each_runner
-def test_an_allowed_layer_takes_its_small_weight_with_it(run):
+def test_an_allowed_layer_takes_its_quantized_weight_with_it(run):
     options = {"operator_allowlist": "aten.convolution"}
     check(run, seeded(nn.Conv2d(4, 8, 3)), (randn(1, 4, 5, 5),), quantize="int8", options=options)
 

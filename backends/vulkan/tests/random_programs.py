@@ -117,7 +117,7 @@ def attention(rng, x):
 
 
 def mixed_dtypes(rng, x):
-    """Only ever a first step, where no rounding error can tip a value over a threshold."""
+    """Is used only as a first step, where no rounding error can tip a value over a threshold."""
     axis, whole = rng.randrange(x.dim()), rng.choice([torch.int32, torch.int64])
     table = randn(16, rng.randint(1, 9))
     return Function(
@@ -147,7 +147,7 @@ _STEPS = (
     + [pool, layer, layer, attention, on_cpu]
 )
 
-# Small programs are split for it in every way: textures of 12 and 64, buffers of 64 KiB and 2,048 elements.
+# Even small programs must split for this: textures of 12 and 64, buffers of 64 KiB and 2,048 elements.
 TINY = "tiny@12/64/65536/32+ALWAYS_IM2COL+FLAT_READBACK+FLOAT16"
 _OVERRIDES = [{"storage_type_override": "buffer"}, {"memory_layout_override": "width"}]
 
@@ -187,7 +187,7 @@ def random_case(seed):
 
 @torch.no_grad()
 def _random_model(rng, inputs):
-    """Steps are tried on every input, and those that do not apply are passed over."""
+    """Builds a model of random steps. It tries each on every input, and skips those that do not apply."""
     steps, length, most = [], rng.randint(2, 6), max(50_000, 4 * inputs[0].numel())
     while len(steps) < length and inputs[0].dim():
         try:
@@ -205,7 +205,7 @@ def _random_model(rng, inputs):
 
 
 def is_admitted(program, *inputs):
-    """Export may have narrowed the dynamic axis, or fixed it."""
+    """Says whether the program takes these inputs. Export may have restricted or fixed the dynamic axis."""
     try:
         program.module()(*inputs)
     except (AssertionError, IndexError, RuntimeError):

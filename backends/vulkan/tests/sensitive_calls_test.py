@@ -18,7 +18,7 @@ from ptekit.tests.support.runners import on_each_runner
 
 
 @pytest.fixture(autouse=True)
-def careless_gpu(monkeypatch):
+def inexact_gpu(monkeypatch):
     """Gives the interpreter the faults that Vulkan allows a GPU, and that PyTorch's kernels have not."""
 
     def alter(name, change):

@@ -39,40 +39,40 @@ class OnTheGpu:
     """The steps that a test's program is made of."""
 
     def __init__(self, builder):
-        self.graph = builder
+        self.builder = builder
 
     def state(self, initial):
-        return self.graph.add_state(Weight.of(initial))
+        return self.builder.add_state(Weight.of(initial))
 
     def store(self, state, x):
-        self.graph.store(state, x)
+        self.builder.store(state, x)
 
     def store_from(self, state, x, position):
-        rows = self.graph.call("aten.slice_copy.Tensor", x, 1, position, None, 1)
-        self.graph.update(UPDATE_CACHE, rows, state, position)
+        rows = self.builder.call("aten.slice_copy.Tensor", x, 1, position, None, 1)
+        self.builder.update(UPDATE_CACHE, rows, state, position)
 
     def add(self, x, y):
-        return add(self.graph, x, y)
+        return add(self.builder, x, y)
 
     def halve(self, x):
-        return multiply(self.graph, x, 0.5)
+        return multiply(self.builder, x, 0.5)
 
     def tanh(self, x):
-        return unary(self.graph, "aten.tanh.default", x)
+        return unary(self.builder, "aten.tanh.default", x)
 
     def linear(self, x):
-        return linear(self.graph, x, Weight.of(MATRIX))
+        return linear(self.builder, x, Weight.of(MATRIX))
 
     def convolve(self, x):
-        return self.graph.call(
+        return self.builder.call(
             CONVOLUTION, x, Weight.of(FILTER), None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1
         )
 
     def transpose(self, x):
-        return permute(self.graph, x, [0, 1, 3, 2])
+        return permute(self.builder, x, [0, 1, 3, 2])
 
     def reshape(self, x, shape):
-        return view(self.graph, x, shape)
+        return view(self.builder, x, shape)
 
 
 class InEager:
@@ -128,7 +128,7 @@ def assert_follows_eager(run, buffer, program, tolerance=1e-5):
         assert_close(outputs, program(eager, x), tolerance)
 
 
-def written_after_its_last_reader(do, x):
+def written_after_its_last_read(do, x):
     state = do.state(INITIAL)
     y = do.add(state, x)
     do.store(state, do.tanh(x))
@@ -187,7 +187,7 @@ def returned_as_it_ends(do, x):
 
 PROGRAMS = [
     *(
-        written_after_its_last_reader,
+        written_after_its_last_read,
         read_alike_before_and_after,
         scaled_after_a_write,
         viewed_across_a_write,
@@ -224,7 +224,7 @@ def test_reads_and_writes_in_any_order(seed, lower, run):
     assert_follows_eager(run, lower(program), program)
 
 
-def test_state_has_memory_of_its_own_and_is_known_again_in_the_file(lower):
+def test_state_has_memory_of_its_own_and_is_recognised_in_the_file(lower):
     (graph,) = vulkan_graphs(lower(delay_line))
     states = {value for call in graph.calls for value in call.writes() if isinstance(value, State)}
     assert [state.memory for state in states] == [None, None]
@@ -233,7 +233,7 @@ def test_state_has_memory_of_its_own_and_is_known_again_in_the_file(lower):
 def test_state_that_nothing_reads_goes_with_its_writes(lower):
     def program(do, x):
         do.store(do.state(INITIAL), do.tanh(x))
-        return do.graph.call(VIEW, x, None)
+        return do.builder.call(VIEW, x, None)
 
     assert gpu_calls(*vulkan_graphs(lower(program))) == [VIEW]
 

@@ -165,9 +165,9 @@ def test_verify_as_a_target_needs_the_runtime(tmp_path, monkeypatch):
         ptekit.verify(saved(tmp_path, AUDIO, SOUND), AUDIO, (SOUND,), target="mali")
 
 
-def test_the_stand_in_compiles(monkeypatch):
+def test_the_device_profile_layer_compiles(monkeypatch):
     monkeypatch.setenv("PTEKIT_VULKAN_RUNTIME", __file__)
-    assert BACKEND.targets.runtime_as("mali").files["stand_in.so"].startswith(b"\x7fELF")
+    assert BACKEND.targets.runtime_as("mali").files["device_profile.so"].startswith(b"\x7fELF")
 
 
 @needs_vulkan_runtime
@@ -178,7 +178,7 @@ def test_the_stand_in_compiles(monkeypatch):
         (Function(lambda x: x > 0), randn(2, 2, 2, 2, 2), {"targets": "adreno7"}, "8bit_storage"),
     ],
 )
-def test_the_stand_in_enforces_its_limits(model, x, options, failure):
+def test_the_device_profile_layer_enforces_its_limits(model, x, options, failure):
     with pytest.raises(ptekit.PtekitError, match=failure):
         installed_variants()["adreno6"](ptekit.lower(model, (x,), options=options), [[x]])
 
@@ -186,7 +186,7 @@ def test_the_stand_in_enforces_its_limits(model, x, options, failure):
 @needs_vulkan_runtime
 @pytest.mark.real_vulkan
 def test_a_max_pool_without_indices_is_right_but_invalid(monkeypatch):
-    """Released files and stock's have it."""
+    """Released files have this call, and so do those of ExecuTorch's exporter."""
     monkeypatch.setattr(pooling, "MAX_POOL", "aten.max_pool2d.default")
     model, x = nn.MaxPool2d(2), randn(1, 3, 6, 6)
     buffer = ptekit.lower(model, (x,)).buffer
@@ -201,7 +201,7 @@ def calls_of(buffer, name):
     return [call for call in vulkan_graphs(buffer)[0].calls if name in call.name]
 
 
-def test_a_float32_product_avoids_cooperative_matrices():
+def test_a_float32_matmul_avoids_cooperative_matrices():
     program, as_buffers = (
         export(seeded(nn.Linear(32, 64)), randn(64, 32)),
         {"storage_type_override": "buffer"},
@@ -209,32 +209,32 @@ def test_a_float32_product_avoids_cooperative_matrices():
     for_phones, for_all = (
         ptekit.lower(program, options=as_buffers | more).buffer for more in ({"targets": "mali"}, {})
     )
-    assert "round a float32 product to float16" in misfits(for_phones, "desktop")[0]
+    assert "round a float32 matmul to float16" in misfits(for_phones, "desktop")[0]
     assert calls_of(for_all, "linear")[0].results[0].layout is Layout.WIDTH
 
 
 @on_each_runner
 @pytest.mark.parametrize("stride", [7, (13, 2), (14, 15)])
-def test_a_transposed_convolution_divides_by_no_awkward_stride(stride, run):
+def test_a_transposed_convolution_never_divides_inexactly(stride, run):
     model, x = seeded(nn.ConvTranspose2d(3, 2, (9, 16), stride, (2, 0), (3, 1))), randn(1, 3, 4, 3)
     buffer = ptekit.lower(export(model, x, dynamic=[{2: 6}]), require_full=True).buffer
     assert set(calls_of(buffer, "convolution")[0].args["stride"]) <= {2, 8, 16}
     assert_matches_eager(run, buffer, model, [x], [randn(1, 3, 6, 3)])
 
 
-def test_which_strides_are_awkward():
+def test_which_strides_divide_inexactly():
     assert [stride for stride in range(1, 17) if not divides_exactly(stride)] == [7, 13, 14, 15]
 
 
 @pytest.mark.parametrize(("targets", "is_said"), [(None, True), ("mali", True), ("adreno7", False)])
-def test_malis_half_sums_are_reported(targets, is_said):
+def test_malis_fp16_accumulation_is_reported(targets, is_said):
     options = {"force_fp16": True, "targets": targets}
     report = ptekit.explain(nn.Conv2d(4, 4, 3).eval(), (randn(1, 4, 5, 5),), options=options)
     assert any("on Mali" in each.description for each in report.approximations) == is_said
 
 
 @on_each_runner
-def test_adreno8_gets_steady_shapes(run):
+def test_adreno8_avoids_its_faulty_shapes(run):
     model, x = (
         seeded(nn.Sequential(nn.Conv2d(4, 176, 3), nn.Flatten(2), nn.Linear(30, 384))),
         randn(1, 4, 7, 8),

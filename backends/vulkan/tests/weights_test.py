@@ -1,3 +1,5 @@
+"""Weights are computed lazily."""
+
 import weakref
 
 import torch
