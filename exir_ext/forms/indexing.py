@@ -1,4 +1,4 @@
-"""Reads and writes by index."""
+"""Decompositions of the operators that read or write by index."""
 
 import math
 from typing import Any
@@ -7,59 +7,72 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ptekit.exir_ext.forms.table import MOST_PAIRS, form_of
+from ptekit.exir_ext.forms.table import MAX_PAIRS, decomposes
 
 aten = torch.ops.aten
 
-_NEUTRAL = {"sum": 0.0, "mean": 0.0, "prod": 1.0, "amax": -math.inf, "amin": math.inf}
+# For each reduction, the value that leaves its result unchanged.
+_IDENTITY = {"sum": 0.0, "mean": 0.0, "prod": 1.0, "amax": -math.inf, "amin": math.inf}
 
 
-@form_of(aten.scatter_reduce.two)
+@decomposes(aten.scatter_reduce.two)
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    assert x.is_floating_point() and x.numel() * (index.shape[dim] if index.dim() else 1) <= MOST_PAIRS
-    rows, places, values = (torch.atleast_1d(each).transpose(dim, -1) for each in (x, index, src))
-    values = values[tuple(map(slice, places.shape))]
-    spare = [
-        each for have, full in zip(places.shape[:-1], rows.shape, strict=False) for each in (full - have, 0)
-    ]
-    places, values = (F.pad(each, [0, 0, *spare[::-1]], value=-1.0) for each in (places.float(), values))
-    is_named = places.unsqueeze(-2) == torch.arange(rows.shape[-1]).float()[:, None]
-    counts, own = (
-        is_named.to(x.dtype).sum(-1),
-        rows if include_self else torch.full_like(rows, _NEUTRAL[reduce]),
-    )
-    terms = torch.cat([own.unsqueeze(-1), values.unsqueeze(-2).where(is_named, _NEUTRAL[reduce])], -1)
-    result = terms.sum(-1) / (counts + int(include_self)) if reduce == "mean" else getattr(terms, reduce)(-1)
+    """Compares every index with every position along `dim`, and reduces the values that match."""
+    indices_per_row = index.shape[dim] if index.dim() else 1
+    assert x.is_floating_point() and x.numel() * indices_per_row <= MAX_PAIRS
+    rows, indices, values = (torch.atleast_1d(tensor).transpose(dim, -1) for tensor in (x, index, src))
+    values = values[tuple(map(slice, indices.shape))]
+
+    # The index may be smaller than `x` along the other axes. It is padded with -1, which matches nothing.
+    padding = [0, 0]
+    for axis in reversed(range(indices.dim() - 1)):
+        padding += [0, rows.shape[axis] - indices.shape[axis]]
+    indices = F.pad(indices.float(), padding, value=-1.0)
+    values = F.pad(values, padding, value=-1.0)
+
+    matches = indices.unsqueeze(-2) == torch.arange(rows.shape[-1]).float()[:, None]
+    counts = matches.to(x.dtype).sum(-1)
+    initial = rows if include_self else torch.full_like(rows, _IDENTITY[reduce])
+    terms = torch.cat([initial.unsqueeze(-1), values.unsqueeze(-2).where(matches, _IDENTITY[reduce])], -1)
+    if reduce == "mean":
+        result = terms.sum(-1) / (counts + (1 if include_self else 0))
+    else:
+        result = getattr(terms, reduce)(-1)
     return result.where(counts > 0, rows).transpose(dim, -1).reshape(x.shape)
 
 
-@form_of(aten.index_reduce.default)
+@decomposes(aten.index_reduce.default)
 def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **settings: Any) -> Tensor:
-    along = index.reshape(-1, *[1] * (x.dim() - dim % x.dim() - 1)) if x.dim() else index.reshape(())
-    return _scatter_reduce(x, dim, along.expand(source.shape), source, reduce, **settings)
+    if x.dim():
+        trailing_axes = x.dim() - dim % x.dim() - 1
+        index = index.reshape(-1, *[1] * trailing_axes)
+    else:
+        index = index.reshape(())
+    return _scatter_reduce(x, dim, index.expand(source.shape), source, reduce, **settings)
 
 
-@form_of(aten.scatter_add.default)
+@decomposes(aten.scatter_add.default)
 def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scatter_reduce(x, dim, index, src, "sum")
 
 
-@form_of(aten.put.default)
+@decomposes(aten.put.default)
 def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).reshape(x.shape)
 
 
-@form_of(aten.masked_scatter.default)
+@decomposes(aten.masked_scatter.default)
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    places = (mask.flatten().cumsum(0) - 1).clamp(0, source.numel() - 1)
-    return source.flatten().index_select(0, places).reshape(x.shape).where(mask, x)
+    indices = (mask.flatten().cumsum(0) - 1).clamp(0, source.numel() - 1)
+    return source.flatten().index_select(0, indices).reshape(x.shape).where(mask, x)
 
 
-@form_of(aten.diagonal_scatter.default)
+@decomposes(aten.diagonal_scatter.default)
 def _diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    moved, steps = x.movedim((dim1, dim2), (-2, -1)), torch.arange(src.shape[-1])
-    places = (steps + max(-offset, 0)) * moved.shape[-1] + steps + max(offset, 0)
-    return moved.flatten(-2).index_copy(-1, places, src).reshape(moved.shape).movedim((-2, -1), (dim1, dim2))
+    moved = x.movedim((dim1, dim2), (-2, -1))
+    steps = torch.arange(src.shape[-1])
+    indices = (steps + max(-offset, 0)) * moved.shape[-1] + steps + max(offset, 0)
+    return moved.flatten(-2).index_copy(-1, indices, src).reshape(moved.shape).movedim((-2, -1), (dim1, dim2))

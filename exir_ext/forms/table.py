@@ -1,18 +1,24 @@
+"""The table of fallback decompositions, and the decorator that fills it."""
+
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-Form = TypeVar("Form", bound=Callable[..., Any])
+Decomposition = TypeVar("Decomposition", bound=Callable[..., Any])
 
+# Maps an ATen operator to its fallback decomposition.
 FORMS: dict[Any, Callable[..., Any]] = {}
-# Of the tensors that a form makes by setting every element against every other.
-MOST_PAIRS = 2**24
+# Some decompositions pair every element with every other. This limits the size of the tensors that they make.
+MAX_PAIRS = 2**24
 
 
-def form_of(*ops: Any) -> Callable[[Form], Form]:
-    """A form takes the operator's arguments, and asserts whatever it needs of them."""
+def decomposes(*ops: Any) -> Callable[[Decomposition], Decomposition]:
+    """Registers a function as the decomposition of these operators.
 
-    def register(form: Form) -> Form:
-        FORMS.update(dict.fromkeys(ops, form))
-        return form
+    The function takes the operator's arguments. It declines those that it does not support by an assertion.
+    """
+
+    def register(decomposition: Decomposition) -> Decomposition:
+        FORMS.update(dict.fromkeys(ops, decomposition))
+        return decomposition
 
     return register

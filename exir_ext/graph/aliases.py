@@ -1,4 +1,4 @@
-"""Which tensors share memory, and mending what `torch.export` makes of those that are written to."""
+"""Finds the tensors that share memory, and fixes how `torch.export` traces writes to such tensors."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,29 +18,38 @@ from ptekit.exir_ext.graph.operators import aten, aten_op, first_input, written_
 
 
 def storage_of(value: Any) -> StorageWeakRef | None:
-    """Equal for tensors that are views of one another, real or fake."""
+    """Returns a key that is equal for real or fake tensors that share storage. Other values give None."""
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     return StorageWeakRef(value.untyped_storage()) if is_dense else None
 
 
 def written_placeholders(program: ExportedProgram) -> list[Node]:
-    """Those that a program changes, or whose memory it does. It need not be functional."""
+    """Returns the placeholders that a program mutates, directly or through a view.
+
+    The program need not be functional.
+    """
     nodes = (node for graph in programs.graphs(program) for node in graph.nodes)
-    written = {storage_of(each.meta.get("val")) for node in nodes for each in written_inputs(node)} - {None}
-    declared = {spec.target for spec in program.graph_signature.output_specs} - {None}
+    written = (tensor for node in nodes for tensor in written_inputs(node))
+    written_storages = {storage_of(tensor.meta.get("val")) for tensor in written} - {None}
+    declared_targets = {spec.target for spec in program.graph_signature.output_specs} - {None}
     return [
         node
         for node, spec in programs.input_specs(program).items()
-        if (spec.target or node.name) in declared or (written and storage_of(node.meta.get("val")) in written)
+        if (spec.target or node.name) in declared_targets
+        or (written_storages and storage_of(node.meta.get("val")) in written_storages)
     ]
 
 
 def merge_tied_state(editor: Editor) -> bool:
-    """Keeps one name for a changing weight that has several. PyTorch cannot functionalize it otherwise."""
-    weights, written = programs.weights(editor.program), written_placeholders(editor.program)
+    """Merges the placeholders of a mutated weight that has several names, and says whether there was any.
+
+    PyTorch cannot functionalize the program otherwise.
+    """
+    weights = programs.weights(editor.program)
     by_storage = defaultdict(list)
-    for node in filter(weights.__contains__, written):
-        by_storage[storage_of(weights[node])].append(node)
+    for node in written_placeholders(editor.program):
+        if node in weights:
+            by_storage[storage_of(weights[node])].append(node)
     merged: dict[Node, Node] = {}
     for one, other in (pair for nodes in by_storage.values() for pair in combinations(nodes, 2)):
         if weights[one].is_set_to(weights[other]):
@@ -51,46 +60,64 @@ def merge_tied_state(editor: Editor) -> bool:
                 f"{names} overlap in memory, and the model writes to it. A program cannot hold that: "
                 "keep one buffer, and take the views in forward"
             )
-    for spare, kept in merged.items():
-        editor.replace(spare, kept)
+    for duplicate, kept in merged.items():
+        editor.replace(duplicate, kept)
     return bool(merged)
 
 
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    def span(x: torch.Tensor) -> range:
-        reach = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)) + 1
-        return range(x.data_ptr(), x.data_ptr() + reach * x.element_size() if x.numel() else 0)
+    """Says whether the address ranges of two real tensors intersect."""
+    first = _address_range(one)
+    second = _address_range(other)
+    return max(first.start, second.start) < min(first.stop, second.stop)
 
-    return max(span(one).start, span(other).start) < min(span(one).stop, span(other).stop)
+
+def _address_range(tensor: torch.Tensor) -> range:
+    start = tensor.data_ptr()
+    if not tensor.numel():
+        return range(start, start)
+    last_offset = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(start, start + (last_offset + 1) * tensor.element_size())
 
 
 def keep_values_from_before_assignments(editor: Editor) -> bool:
-    """`self.buffer = x` is traced as a final copy, which would change what still names the old tensor."""
+    """Clones each old value of a buffer that is used after the buffer is assigned. Says whether any was.
+
+    `self.buffer = x` is traced as a `copy_` at the end of the graph. Unlike the assignment, that copy would
+    change the outputs, and the sources of other assignments, that still refer to the old tensor.
+    """
     assignments = list(_assignments(editor))
-    old = {storage_of(first_input(node).meta["val"]) for node in assignments}
+    overwritten = {storage_of(first_input(node).meta["val"]) for node in assignments}
     output = editor.graph.output_node()
-    sources = [(node, node.args[1]) for node in assignments] + [
-        (output, read) for read in output.all_input_nodes
+    late_uses = [(node, node.args[1]) for node in assignments]
+    late_uses += [(output, value) for value in output.all_input_nodes]
+    stale_uses = [
+        (user, value) for user, value in late_uses if storage_of(value.meta.get("val")) in overwritten
     ]
-    stale = [(reader, read) for reader, read in sources if storage_of(read.meta.get("val")) in old]
-    for reader, read in stale:
-        copy = editor.call(assignments[0], aten.clone.default, read)
-        if reader is output:
-            reader.replace_input_with(read, copy)
+    for user, value in stale_uses:
+        clone = editor.call(assignments[0], aten.clone.default, value)
+        if user is output:
+            user.replace_input_with(value, clone)
         else:
-            reader.update_arg(1, copy)
-    return bool(stale)
+            user.update_arg(1, clone)
+    return bool(stale_uses)
 
 
 def _assignments(editor: Editor) -> Iterator[Any]:
-    """`torch.export` adds them by hand, so their names differ from those of traced calls."""
+    """Yields the `copy_` calls that stand for assignments to buffers.
+
+    `torch.export` inserts them after tracing, so their names differ from those of traced calls.
+    """
     for node in editor.graph.nodes:
         if aten_op(node) is aten.copy_.default and node.name.startswith("copy__default"):
             yield node
 
 
 def check_inputs_are_distinct(program: ExportedProgram) -> None:
-    """Tracing takes one tensor that is given twice for one input, and drops the other."""
+    """Raises an error if example inputs shared memory in a way that changed the trace.
+
+    If one tensor is given for two inputs, tracing treats the two as one input and leaves the other unused.
+    """
     inputs = programs.user_inputs(program)
     by_storage = defaultdict(list)
     examples = tree_leaves(program.example_inputs or ())
@@ -98,9 +125,12 @@ def check_inputs_are_distinct(program: ExportedProgram) -> None:
         for value in (node.meta.get("val"), *examples[position : position + 1]):
             by_storage[storage_of(value)].append(node)
     by_storage.pop(None, None)
-    for nodes in (list(dict.fromkeys(nodes)) for nodes in by_storage.values()):
-        is_lost = any(node.users for node in nodes) and not all(node.users for node in nodes)
-        if len(nodes) > 1 and (is_lost or not set(nodes).isdisjoint(written_placeholders(program))):
+    for aliases in by_storage.values():
+        nodes = list(dict.fromkeys(aliases))
+        if len(nodes) < 2:
+            continue
+        is_one_dropped = any(node.users for node in nodes) and not all(node.users for node in nodes)
+        if is_one_dropped or not set(nodes).isdisjoint(written_placeholders(program)):
             raise PtekitError(
                 f"the example inputs {' and '.join(node.name for node in nodes)} shared their memory, so "
                 "torch.export took them for one. Export with a .clone() of each, or give ptekit the module"

@@ -1,7 +1,8 @@
-"""Keeps each stage after the first trace from narrowing a range, or from holding for the example alone.
+"""Keeps the stages after the first trace from shrinking a size's range, or from specializing on the example.
 
-Those stages trace again, and PyTorch answers each question about a size from the example. Here the answers
-leave no guard behind. Where one is false for other sizes in the domain, the stage's result is tried there.
+Those stages trace again, and PyTorch decides each condition on a size from the example's sizes. Here such a
+decision is recorded as an assumption and leaves no guard behind. If an assumption is false for other sizes in
+the domain, the stage's result is tested at those sizes.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,83 +25,94 @@ from ptekit.exir_ext.torch_internals import guards_diverted, retrace
 
 
 class AssumedSize(PtekitError):
-    """A trace holds for only some of the sizes that the program must take."""
+    """The error for a trace that is valid for only some of the sizes that the program must accept."""
 
 
 @dataclass
-class _Watch:
+class _AssumptionRecorder:
+    """Collects what tracing assumes about the sizes of one program."""
+
     axes: InputAxes
     domain: Domain
-    # For each stage that is under way, what it has assumed so far.
+    # Holds, for each stage that is under way, the assumptions that it has made so far, in order.
     stages: list[dict[sympy.Basic, None]] = field(default_factory=list)
-    _doubts: dict[sympy.Basic, list[Point]] = field(default_factory=dict)
+    _failing_points: dict[sympy.Basic, list[Point]] = field(default_factory=dict)
 
-    def note(self, assumption: sympy.Basic) -> None:
+    def record(self, assumption: sympy.Basic) -> None:
         for assumptions in self.stages:
             assumptions[assumption] = None
 
-    def doubts(self, assumption: sympy.Basic) -> list[Point]:
+    def failing_points(self, assumption: sympy.Basic) -> list[Point]:
         """Returns the smallest point at which an assumption fails, and one that is a little larger."""
-        if assumption not in self._doubts:
+        if assumption not in self._failing_points:
             is_known = assumption.free_symbols and assumption.free_symbols <= self.domain.spans.keys()
-            found = self.domain.counterexamples(Guard(assumption)) if is_known else []
-            # Different formulas often agree at the very smallest sizes.
-            self._doubts[assumption] = found[:1] + found[1:8][-1:]
-        return self._doubts[assumption]
+            points = self.domain.counterexamples(Guard(assumption)) if is_known else []
+            # Different formulas often agree at the very smallest sizes, so one later point is taken too.
+            smallest = points[:1]
+            larger = points[1:8][-1:]
+            self._failing_points[assumption] = smallest + larger
+        return self._failing_points[assumption]
 
 
-# By the identity of the shape environment.
-_watches: ContextVar[Mapping[int, _Watch]] = ContextVar("watches")
+# Holds the active recorders, by the `id` of their shape environments.
+_recorders: ContextVar[Mapping[int, _AssumptionRecorder]] = ContextVar("recorders")
 
 
 @contextmanager
 def sizes_protected(*methods: ExportedProgram) -> Iterator[None]:
-    """Within this block, nothing narrows a range of these programs, or fixes one of their sizes."""
-    watches = dict(_watches.get({}))
+    """Keeps tracing within the block from shrinking these programs' ranges or specializing their sizes."""
+    recorders = dict(_recorders.get({}))
     with ExitStack() as stack:
         for program in methods:
             axes = InputAxes(program)
             environment = next((axis.environment for axis in axes), None)
-            if environment is not None and id(environment) not in watches:
-                watches[id(environment)] = watch = _Watch(axes, domain_of(program))
-                stack.enter_context(guards_diverted(environment, watch.note))
-        stack.callback(_watches.reset, _watches.set(watches))
+            if environment is not None and id(environment) not in recorders:
+                recorder = _AssumptionRecorder(axes, domain_of(program))
+                recorders[id(environment)] = recorder
+                stack.enter_context(guards_diverted(environment, recorder.record))
+        token = _recorders.set(recorders)
+        stack.callback(_recorders.reset, token)
         yield
 
 
 @contextmanager
-def assumptions_tried(
+def assumptions_tested(
     values: Sequence[Any], what: str, is_right_at: Callable[[Point], bool]
 ) -> Iterator[None]:
-    """Raises AssumedSize if what the block traces from these fake values is wrong for other sizes."""
+    """Raises AssumedSize if what the block traces from these fake values is wrong for other sizes.
+
+    `is_right_at` tests the trace at a point, and `what` names the trace in the error.
+    """
     sizes = (size for value in tree_leaves(values) for size in getattr(value, "shape", [value]))
     environment = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
-    if (watch := _watches.get({}).get(id(environment))) is None:
+    recorder = _recorders.get({}).get(id(environment))
+    if recorder is None:
         yield
         return
     assumptions: dict[sympy.Basic, None] = {}
-    watch.stages.append(assumptions)
+    recorder.stages.append(assumptions)
     try:
         yield
     finally:
-        watch.stages.pop()
-    tried: list[Point] = []
+        recorder.stages.pop()
+    tested: list[Point] = []
     for assumption in assumptions:
-        for point in watch.doubts(assumption):
-            if point not in tried and not is_right_at(point):
-                where = watch.axes.describe(point, Guard(assumption).symbols)
+        for point in recorder.failing_points(assumption):
+            if point not in tested and not is_right_at(point):
+                where = recorder.axes.describe(point, Guard(assumption).symbols)
                 raise AssumedSize(f"PyTorch's {what} assumes {assumption}, and is wrong where {where}")
-            tried.append(point)
+            tested.append(point)
 
 
 def agree_at(
     point: Point, values: Sequence[Any], original: Callable[..., Any], traced: Callable[..., Any]
 ) -> bool:
-    """Compares two functions on inputs that are shaped as these fake values are at a point."""
+    """Says whether two functions agree on random inputs with the shapes that fake values have at a point."""
     generator = torch.Generator().manual_seed(0)
 
-    def filled(x: torch.Tensor) -> torch.Tensor:
-        # Such floats are in the domain of most functions, and such integers are valid as indices.
+    def random_like(x: torch.Tensor) -> torch.Tensor:
+        # Floats in [0, 1) are in the domain of most functions, and the integers 0 and 1 are usually valid
+        # indices.
         numbers = torch.rand(x.shape, generator=generator)
         return (numbers if x.is_floating_point() else numbers > 0.5).to(x.dtype)
 
@@ -110,10 +122,10 @@ def agree_at(
             return function(*tree_map_only(torch.Tensor, torch.clone, inputs))
 
     try:
-        inputs = tree_map_only(torch.Tensor, filled, empty_at(list(values), point))
+        inputs = tree_map_only(torch.Tensor, random_like, empty_at(list(values), point))
         expected = run(original)
     except Exception:
-        # The point is no valid input, a size depends on data, or the operator has no kernel here.
+        # The point is not a valid input, a size depends on data, or the operator has no CPU kernel.
         return True
     try:
         return agree(run(traced), expected)
@@ -129,5 +141,5 @@ def retrace_for_all_sizes(program: ExportedProgram, decompositions: Mapping[Any,
     def is_right_at(point: Point) -> bool:
         return agree_at(point, values, stateful_function(before), stateful_function(program))
 
-    with sizes_protected(program), assumptions_tried(values, "second trace of the model", is_right_at):
+    with sizes_protected(program), assumptions_tested(values, "second trace of the model", is_right_at):
         retrace(program, decompositions)

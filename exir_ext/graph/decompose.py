@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.decoder_operators import DEFINITIONS
 from ptekit.exir_ext.executorch_internals import core_decompositions, unwrap_edge_operator
-from ptekit.exir_ext.graph.assumptions import AssumedSize, agree_at, assumptions_tried, retrace_for_all_sizes
+from ptekit.exir_ext.graph.assumptions import AssumedSize, agree_at, assumptions_tested, retrace_for_all_sizes
 from ptekit.exir_ext.graph.domain import Point
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten_op, display_name, result_index, used_results
@@ -29,13 +29,13 @@ from ptekit.exir_ext.torch_internals import (
     portable_decompositions,
 )
 
-# A mark: why a call that has a decomposition was not given it.
-WHY_WHOLE = "ptekit_why_whole"
+# The key of a mark that says why a call was not decomposed, although it has a decomposition.
+WHY_NOT_DECOMPOSED = "ptekit_why_not_decomposed"
 _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def is_decomposable(op: Any) -> bool:
-    """Whether an operator must be broken up before the CPU can run it."""
+    """Says whether an operator must be decomposed before the CPU can run it."""
     if not isinstance(op, OpOverload):
         return False
     return (
@@ -46,9 +46,10 @@ def is_decomposable(op: Any) -> bool:
 
 
 def decompose_if_opaque(program: ExportedProgram) -> None:
-    """Decomposes at once the nodes that cannot be traced one by one.
+    """Decomposes, in one retrace, the nodes that cannot be traced one by one.
 
-    A node's own trace would not reach into control flow, and would give data-dependent sizes new symbols.
+    A trace of a single node would not reach into control flow, and would give data-dependent sizes new
+    symbols.
     """
     if len(list(graphs(program))) > 1:
         retrace_for_all_sizes(program, core_decompositions())
@@ -57,34 +58,47 @@ def decompose_if_opaque(program: ExportedProgram) -> None:
 
 
 def decompose_remaining(program: ExportedProgram) -> None:
-    """For the calls that a backend took whole, and then could not keep, such as at a boundary."""
+    """Decomposes the calls that a backend accepted whole but that stayed on the CPU, as at a boundary."""
     editor = None
     for node in list(program.graph.nodes):
-        if not is_erased(node) and not depends_on_data(node) and (traced := definition(node, fully=True)):
-            inline(editor := editor or Editor(program), node, traced)
+        if is_erased(node) or depends_on_data(node):
+            continue
+        if traced := definition(node, fully=True):
+            editor = editor or Editor(program)
+            inline(editor, node, traced)
     if editor:
         editor.commit()
 
 
 def decompose_data_dependent(program: ExportedProgram) -> None:
-    if makers := {node.target for node in program.graph.nodes if node.meta.get("unbacked_bindings")}:
-        table = core_decompositions().items()
-        steps = {op: step if op in makers else _if_data_dependent(step) for op, step in table}
-        retrace_for_all_sizes(program, steps)
+    """Decomposes, in one retrace, the calls that produce or use a data-dependent size or number."""
+    producers = {node.target for node in program.graph.nodes if node.meta.get("unbacked_bindings")}
+    if not producers:
+        return
+    decompositions = {
+        op: decomposition if op in producers else _if_data_dependent(decomposition)
+        for op, decomposition in core_decompositions().items()
+    }
+    retrace_for_all_sizes(program, decompositions)
 
 
 def _if_data_dependent(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a decomposition so that it declines any call without a data-dependent argument."""
+
     def decompose(*args: Any, **kwargs: Any) -> Any:
         values = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _SYMBOLIC))
-        return (
-            decomposition(*args, **kwargs) if any(map(has_free_unbacked_symbols, values)) else NotImplemented
-        )
+        if any(map(has_free_unbacked_symbols, values)):
+            return decomposition(*args, **kwargs)
+        return NotImplemented
 
     return decompose
 
 
 def definition(node: Node, *, fully: bool = False) -> GraphModule | None:
-    """A node in terms of other operators: one step down, or all the way. None if it has no such form."""
+    """Returns a node's decomposition as a graph, or None if it has none.
+
+    The node is decomposed by one level or, with `fully`, down to core ATen operators.
+    """
     op = aten_op(node)
     if not is_decomposable(op) or op is not unwrap_edge_operator(node.target):
         return None
@@ -92,19 +106,21 @@ def definition(node: Node, *, fully: bool = False) -> GraphModule | None:
     if isinstance(results, list | tuple) and any(isinstance(result, list | tuple) for result in results):
         return None
     table = core_decompositions()
-    steps = table if fully else {op: table[op]} if op in table else {}
+    if not fully:
+        table = {op: table[op]} if op in table else {}
     try:
-        traced = trace(node, DEFINITIONS.get(op, op), decompositions=steps, functional=True)
+        traced = trace(node, DEFINITIONS.get(op, op), decompositions=table, functional=True)
     except AssumedSize as error:
-        mark(node, WHY_WHOLE, str(error))
+        mark(node, WHY_NOT_DECOMPOSED, str(error))
         return None
     except AssertionError as error:
-        # A piece has an effect, as the error checks of `torch.linalg` do, which no graph of values can hold.
+        # The decomposition has a side effect, such as an error check of `torch.linalg`, which a purely
+        # functional graph cannot hold.
         if "token for effect" not in str(error):
             raise
         return None
     # A decomposition may decline some arguments, and leave the call as it was.
-    return None if any(piece.target is op for piece in traced.graph.nodes) else traced
+    return None if any(call.target is op for call in traced.graph.nodes) else traced
 
 
 def trace(
@@ -121,63 +137,65 @@ def trace(
     inputs = node.all_input_nodes
 
     def call(*values: Any) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
+        value_of = dict(zip(inputs, values, strict=True))
+        args, kwargs = map_arg((node.args, node.kwargs), value_of.__getitem__)
         return function(*args, **kwargs)
 
-    def stand_in(value: Any) -> Any:
-        # Nodes can share one fake tensor, which a trace would take for one input.
+    def fresh_fake(value: Any) -> Any:
+        # Nodes can share one fake tensor, which a trace would treat as a single input.
         if not isinstance(value, torch.Tensor):
             return value
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
-    values = [read.meta["val"] for read in inputs]
+    values = [operand.meta["val"] for operand in inputs]
     fake_mode = fake_mode_of([*values, node.meta.get("val")])
     tracer = make_fx(functionalized(call) if functional else call, decomposition_table=decompositions)
 
     def used(results: Any) -> Any:
-        # A decomposition may give anything for the others, as that of attention does.
-        is_several = isinstance(node.meta.get("val"), list | tuple)
-        return [results[number] for number in sorted(used_results(node))] if is_several else results
+        # A decomposition may return anything for the results that are not used, as that of attention does.
+        has_several_results = isinstance(node.meta.get("val"), list | tuple)
+        return [results[number] for number in sorted(used_results(node))] if has_several_results else results
 
     def is_right_at(point: Point) -> bool:
         return agree_at(point, values, lambda *args: used(call(*args)), lambda *args: used(traced(*args)))
 
     with (
-        assumptions_tried(values, f"decomposition of {display_name(aten_op(node))}", is_right_at),
+        assumptions_tested(values, f"decomposition of {display_name(aten_op(node))}", is_right_at),
         computing_shapes(fake_mode),
         portable_decompositions(),
     ):
-        traced = tracer(*map(stand_in, values))
+        traced = tracer(*map(fresh_fake, values))
     return traced
 
 
 def inline(editor: Editor, node: Node, traced: GraphModule) -> list[Node]:
-    """Puts the graph from `trace` in the place of `node`. Returns the new calls, in order."""
+    """Replaces `node` by the graph that `trace` returned for it. Returns the new calls, in order."""
     placeholders = traced.graph.find_nodes(op="placeholder")
     copies: dict[Node, Node] = dict(zip(placeholders, node.all_input_nodes, strict=True))
     traced.graph.eliminate_dead_code()
     added = []
-    for piece in traced.graph.nodes:
-        if piece.op == "get_attr":
-            copies[piece] = editor.add_constant(getattr(traced, piece.target), node.name)
-        elif piece.op == "call_function":
+    for traced_node in traced.graph.nodes:
+        if traced_node.op == "get_attr":
+            copies[traced_node] = editor.add_constant(getattr(traced, traced_node.target), node.name)
+        elif traced_node.op == "call_function":
             with editor.graph.inserting_before(node):
-                copies[piece] = editor.graph.node_copy(piece, copies.__getitem__)
-            # Around an in-place call a view must stay one, and the edge dialect's views copy.
-            if not getattr(piece.target, "is_view", False):
-                copies[piece].target = editor.in_dialect(piece.target)
-            copies[piece].meta = {"val": piece.meta.get("val")}
-            inherit(copies[piece], node)
-            added.append(copies[piece])
+                copies[traced_node] = editor.graph.node_copy(traced_node, copies.__getitem__)
+            # Views stay ATen views: the edge dialect's views copy, which would break an in-place call on one.
+            if not getattr(traced_node.target, "is_view", False):
+                copies[traced_node].target = editor.in_dialect(traced_node.target)
+            copies[traced_node].meta = {"val": traced_node.meta.get("val")}
+            inherit(copies[traced_node], node)
+            added.append(copies[traced_node])
 
     results: Any = map_arg(traced.graph.output_node().args[0], copies.__getitem__)
     replacements = {node: results}
     if isinstance(results, list | tuple):
         replacements = {user: results[result_index(user)] for user in node.users}
-    # Every reader moves before anything is erased, or a result that is not read yet would go too.
+    # All users are redirected before anything is erased. Otherwise a result that has no user yet would be
+    # erased too.
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     for old in (*replacements, node):
         if not is_erased(old):
             editor.erase(old)
-    return [piece for piece in added if not is_erased(piece)]
+    return [new for new in added if not is_erased(new)]

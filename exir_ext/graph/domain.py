@@ -14,14 +14,14 @@ from torch.utils._pytree import tree_map
 
 from ptekit.exir_ext.torch_internals import ValueRanges, as_function, bound_sympy
 
-# A value for each size symbol.
+# A point gives each size symbol a value.
 Point = Mapping[sympy.Symbol, int]
-# The least and the largest value of a size.
+# A span is the smallest and the largest value of a size.
 Span = tuple[int, int]
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# A search tries every point up to this many, and otherwise a sample of this many.
-_MOST_POINTS = 20_000
+# A search tries every point if there are at most this many, and otherwise a sample of this many.
+_MAX_POINTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Guard:
     """A condition on sizes."""
 
     formula: sympy.Basic
-    # The file, line and code that assumed it, if that was the model's own code.
+    # The file, line and code that caused the guard, if that was the model's own code.
     source: str = ""
 
     @property
@@ -58,9 +58,11 @@ class Domain:
         return is_within and all(guard.holds_at(point) for guard in self.guards)
 
     def given(self, guard: Guard) -> Self:
+        """Returns the domain with one more guard."""
         return replace(self, guards=(*self.guards, guard))
 
     def starting_at(self, symbol: sympy.Symbol, low: int) -> Self:
+        """Returns the domain with another lower bound for one symbol."""
         return replace(self, spans={**self.spans, symbol: (low, self.spans[symbol][1])})
 
     def bounds(self, formula: sympy.Basic) -> ValueRanges[Any]:
@@ -68,27 +70,29 @@ class Domain:
         return bound_sympy(formula, {symbol: ValueRanges(*span) for symbol, span in self.spans.items()})
 
     def proves(self, formula: sympy.Basic) -> bool:
-        """Says whether a condition holds everywhere. It may fail to see that one does."""
+        """Says whether a condition holds on the whole domain. False may also mean that no proof was found."""
         if not formula.free_symbols <= self.spans.keys():
             return False
         if self._is_always_true(formula):
             return True
         guard = Guard(formula)
-        return self._count(self._related(guard)) <= _MOST_POINTS and not self.counterexamples(guard)
+        is_search_exhaustive = self._point_count(self._related_symbols(guard)) <= _MAX_POINTS
+        return is_search_exhaustive and not self.counterexamples(guard)
 
     def counterexamples(self, guard: Guard) -> list[Point]:
         """Returns points of the domain at which a guard fails, smallest first.
 
-        The guard's axes are varied together, and so are those that other guards tie to them.
+        The search varies the guard's symbols and those that other guards tie to them. The rest keep the
+        example's values.
         """
         if self._is_always_true(guard.formula):
             return []
-        symbols = self._related(guard)
+        symbols = self._related_symbols(guard)
         points = (
             {**self.example, **dict(zip(symbols, sizes, strict=True))} for sizes in self._grid(symbols, guard)
         )
-        found: list[Point] = [point for point in points if not guard.holds_at(point) and point in self]
-        return sorted(found, key=lambda point: math.prod(point.values()))
+        failing: list[Point] = [point for point in points if not guard.holds_at(point) and point in self]
+        return sorted(failing, key=lambda point: math.prod(point.values()))
 
     def nearest(self, point: Point) -> Point:
         """Returns a point of the domain that is close to this one."""
@@ -109,52 +113,58 @@ class Domain:
             # PyTorch has no interval arithmetic for some of its functions.
             return False
 
-    def _related(self, guard: Guard) -> list[sympy.Symbol]:
+    def _related_symbols(self, guard: Guard) -> list[sympy.Symbol]:
         symbols = set(guard.symbols)
         for other in self.guards:
             if not symbols.isdisjoint(other.symbols):
                 symbols.update(other.symbols)
         return sorted(symbols, key=str)
 
-    def _count(self, symbols: Iterable[sympy.Symbol]) -> int:
+    def _point_count(self, symbols: Iterable[sympy.Symbol]) -> int:
         return math.prod(self.spans[symbol][1] - self.spans[symbol][0] + 1 for symbol in symbols)
 
     def _grid(self, symbols: list[sympy.Symbol], *guards: Guard) -> Iterator[tuple[int, ...]]:
-        """Gives every combination of sizes or, of too many, those around the guards' numbers and others."""
+        """Yields every combination of sizes for these symbols or, if there are too many, a sample.
+
+        The sample favours sizes near the guards' constants, the bounds and the example.
+        """
         spans = [self.spans[symbol] for symbol in symbols]
-        if self._count(symbols) <= _MOST_POINTS:
+        if self._point_count(symbols) <= _MAX_POINTS:
             yield from itertools.product(*(range(low, high + 1) for low, high in spans))
             return
-        numbers = {
+        constants = {
             abs(int(number))
             for guard in (*guards, *self.guards)
             for number in guard.formula.atoms(sympy.Integer)
         }
-        marks = [
-            _around({*numbers, *self.spans[each], self.example[each]}, self.spans[each]) for each in symbols
+        favoured = [
+            _near({*constants, *span, self.example[symbol]}, span)
+            for symbol, span in zip(symbols, spans, strict=True)
         ]
-        yield from itertools.islice(itertools.product(*marks), _MOST_POINTS // 2)
+        yield from itertools.islice(itertools.product(*favoured), _MAX_POINTS // 2)
         generator = random.Random(0)
-        for _ in range(_MOST_POINTS // 2):
+        for _ in range(_MAX_POINTS // 2):
             yield tuple(
-                generator.choice(own) if generator.random() < 0.5 else generator.randint(*span)
-                for own, span in zip(marks, spans, strict=True)
+                generator.choice(sizes) if generator.random() < 0.5 else generator.randint(*span)
+                for sizes, span in zip(favoured, spans, strict=True)
             )
 
 
-def _around(numbers: Iterable[int], span: Span) -> list[int]:
+def _near(numbers: Iterable[int], span: Span) -> list[int]:
+    """Returns the sizes of a span that are within 1 of any of these numbers."""
     nearby = {number + step for number in numbers for step in (-1, 0, 1)}
     return sorted(size for size in nearby if span[0] <= size <= span[1])
 
 
 @lru_cache(maxsize=4096)
 def _compiled(formula: sympy.Basic) -> tuple[Callable[..., Any], tuple[sympy.Symbol, ...]]:
+    """Returns a formula as a Python function, and the symbols that are the function's parameters."""
     symbols = Guard(formula).symbols
     return as_function(formula, symbols), symbols
 
 
 def value_at(value: Any, point: Point) -> Any:
-    """Replaces each symbolic number in a tree of values by what it is at this point."""
+    """Replaces each symbolic number in a pytree by its value at a point."""
 
     def evaluate(number: Any) -> Any:
         if not isinstance(number, _SYMBOLIC):
@@ -166,7 +176,7 @@ def value_at(value: Any, point: Point) -> Any:
 
 
 def empty_at(value: Any, point: Point, device: str = "meta") -> Any:
-    """Like `value_at`, and gives each fake tensor as an empty one of its shape at this point."""
+    """Does what `value_at` does, and replaces each fake tensor by an empty one of its shape at the point."""
 
     def empty(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):

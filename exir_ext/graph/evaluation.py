@@ -1,6 +1,6 @@
 """Runs a program's graph node by node in PyTorch, and compares such runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.aliases import written_placeholders
 
-# Of an output's largest value.
+# The difference that two runs may have, relative to an output's largest value.
 _TOLERANCE = 1e-4
 
 
@@ -23,15 +23,16 @@ def evaluate(
     *,
     with_gradients: bool = False,
 ) -> list[Any]:
-    """For a functional program. What `watch` returns takes the place of the node's value."""
+    """Runs a functional program on the user's inputs, and returns all its graph's outputs.
+
+    `watch` is called with each node and its value. What it returns takes the place of that value.
+    """
 
     class Watched(Interpreter):
         def run_node(self, n: Node) -> Any:
             return watch(n, super().run_node(n))
 
-    weights, given = programs.weights(program), iter(inputs)
-    specs = programs.input_specs(program).items()
-    arguments = [next(given) if spec.kind == InputKind.USER_INPUT else weights[node] for node, spec in specs]
+    arguments = _graph_arguments(program, programs.weights(program), inputs)
     interpreter = Watched(program.graph_module)
     interpreter.extra_traceback = False
     with torch.set_grad_enabled(with_gradients):
@@ -45,6 +46,7 @@ def stateful_function(program: ExportedProgram) -> Callable[..., list[Any]]:
     """
     specs = programs.input_specs(program)
     weights = programs.weights(program)
+    # The copies are keyed by identity, so that tied weights stay tied.
     copies = {
         id(weights[node]): weights[node].detach().clone()
         for node in written_placeholders(program)
@@ -54,8 +56,7 @@ def stateful_function(program: ExportedProgram) -> Callable[..., list[Any]]:
     by_target = {specs[node].target: weight for node, weight in weights.items()}
 
     def run(*inputs: Any) -> list[Any]:
-        given = iter(inputs)
-        arguments = [weights[node] if node in weights else next(given) for node in specs]
+        arguments = _graph_arguments(program, weights, inputs)
         results = Interpreter(program.graph_module).run(*arguments, enable_io_processing=False)
         outputs = []
         for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
@@ -68,13 +69,27 @@ def stateful_function(program: ExportedProgram) -> Callable[..., list[Any]]:
     return run
 
 
+def _graph_arguments(
+    program: ExportedProgram, weights: Mapping[Node, torch.Tensor], inputs: Sequence[Any]
+) -> list[Any]:
+    """Returns a value for each placeholder, which is the next of the user's inputs or a weight."""
+    remaining = iter(inputs)
+    specs = programs.input_specs(program).items()
+    return [next(remaining) if spec.kind == InputKind.USER_INPUT else weights[node] for node, spec in specs]
+
+
 def agree(actual: Any, expected: Any) -> bool:
-    """Says whether two runs of PyTorch on the CPU differ by no more than another order of sums would."""
-    results = [
-        [torch.as_tensor(leaf) for leaf in tree_leaves(each) if isinstance(leaf, torch.Tensor | int | float)]
-        for each in (actual, expected)
-    ]
-    return len(results[0]) == len(results[1]) and all(map(_tensors_agree, *results))
+    """Says whether two runs of PyTorch on the CPU differ by no more than another order of summation would."""
+    actual_tensors = _as_tensors(actual)
+    expected_tensors = _as_tensors(expected)
+    if len(actual_tensors) != len(expected_tensors):
+        return False
+    return all(map(_tensors_agree, actual_tensors, expected_tensors))
+
+
+def _as_tensors(results: Any) -> list[torch.Tensor]:
+    leaves = tree_leaves(results)
+    return [torch.as_tensor(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
 
 
 def _tensors_agree(actual: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -83,8 +98,9 @@ def _tensors_agree(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     actual = actual.to(expected.dtype)
     if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
         return actual.equal(expected)
-    share = max(_TOLERANCE, 4 * torch.finfo(expected.dtype).eps)
-    sizes = expected.abs()
-    # A mask's huge values would hide any difference in the rest.
-    largest = float(sizes.where(sizes < torch.finfo(sizes.dtype).max / 4, 0).max())
-    return torch.allclose(actual, expected, rtol=share, atol=share * largest, equal_nan=True)
+    tolerance = max(_TOLERANCE, 4 * torch.finfo(expected.dtype).eps)
+    magnitudes = expected.abs()
+    # Huge values, such as those of an attention mask, are left out. They would hide any difference in the
+    # rest.
+    largest = float(magnitudes.where(magnitudes < torch.finfo(magnitudes.dtype).max / 4, 0).max())
+    return torch.allclose(actual, expected, rtol=tolerance, atol=tolerance * largest, equal_nan=True)

@@ -1,4 +1,4 @@
-"""Forms of an operator that ExecuTorch does not decompose: PyTorch's own, and a few of ptekit's."""
+"""Decompositions of the operators that ExecuTorch does not decompose: PyTorch's own, and some of ptekit's."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,36 +14,44 @@ from ptekit.exir_ext.graph.operators import aten_op, is_getitem
 from ptekit.exir_ext.graph.programs import depends_on_data
 from ptekit.exir_ext.torch_internals import reference_decompositions
 
-_MOST_PIECES = 400
+# A decomposition into more calls than this is not used.
+_MAX_CALLS = 400
 
 
 def fallback_decomposition(node: Node) -> GraphModule | None:
-    """In ATen's operators, and with the same dtypes. None if there is none for these arguments."""
+    """Returns a node's decomposition into ATen operators, or None if there is none for its arguments.
+
+    The decomposition's results have the same dtypes and shapes as the node's.
+    """
     op: Any = aten_op(node)
-    form = FORMS.get(op) or reference_decompositions().get(op)
+    decomposition = FORMS.get(op) or reference_decompositions().get(op)
     is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-    if form is None or op is not node.target or depends_on_data(node) or is_random:
+    if decomposition is None or op is not node.target or depends_on_data(node) or is_random:
         return None
-    # A form need not hold for every argument, and says so in any way.
+    # A decomposition need not support all arguments, and may raise any exception for those that it does not.
     with suppress(Exception):
-        traced = trace(node, form, decompositions=core_decompositions(), functional=True)
+        traced = trace(node, decomposition, decompositions=core_decompositions(), functional=True)
         traced.graph.eliminate_dead_code()
         calls = list(pieces(traced))
-        is_plain = all(
-            piece.target is not op and not str(piece.target).startswith("prims.") for piece in calls
-        )
-        if is_plain and len(calls) <= _MOST_PIECES and _types(node.meta["val"]) == _types(_results(traced)):
+        if len(calls) > _MAX_CALLS:
+            return None
+        if any(call.target is op or str(call.target).startswith("prims.") for call in calls):
+            return None
+        if _dtypes_and_shapes(node.meta["val"]) == _dtypes_and_shapes(_fake_results(traced)):
             return traced
     return None
 
 
 def pieces(traced: GraphModule) -> Iterator[Node]:
+    """Yields the calls of a traced decomposition, apart from those of `getitem`."""
     return (node for node in traced.graph.nodes if node.op == "call_function" and not is_getitem(node))
 
 
-def _results(traced: GraphModule) -> Any:
+def _fake_results(traced: GraphModule) -> Any:
     return torch.fx.node.map_arg(traced.graph.output_node().args[0], lambda node: node.meta["val"])
 
 
-def _types(values: Any) -> list[Any]:
-    return [(x.dtype, str(x.shape)) for x in (values if isinstance(values, list | tuple) else [values])]
+def _dtypes_and_shapes(results: Any) -> list[tuple[torch.dtype, str]]:
+    """Returns each result's dtype and shape. Shapes are text, since comparing SymInts would add guards."""
+    tensors = results if isinstance(results, list | tuple) else [results]
+    return [(tensor.dtype, str(tensor.shape)) for tensor in tensors]

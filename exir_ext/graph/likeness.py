@@ -1,4 +1,4 @@
-"""Tells when two calls are alike, so that what is found for one holds for the other."""
+"""Gives equivalent calls the same key, so that what is computed for one can be reused for the others."""
 
 from collections.abc import Container
 from typing import Any
@@ -9,18 +9,24 @@ from torch.fx.node import map_arg
 
 
 def likeness_of(node: Node, constants: Container[Node]) -> tuple[Any, ...] | None:
-    """Its operator, its arguments, and its tensors' types. None if a value is neither a tensor nor a size."""
-    values: list[Any] = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    """Returns a cache key made of a call's operator, its arguments and its tensors' types.
+
+    Returns None if the result or an input is neither a tensor nor a size.
+    """
+    inputs = node.all_input_nodes
+    values: list[Any] = [source.meta.get("val") for source in (node, *inputs)]
     if not all(isinstance(value, torch.Tensor | torch.SymInt) for value in values):
         return None
-    tensors = tuple(map(_outline, values))
-    roles = {read: (position, read in constants) for position, read in enumerate(node.all_input_nodes)}
-    return node.target, tensors, repr(map_arg((node.args, node.kwargs), roles.get))
+    types = tuple(map(_type_key, values))
+    # An input is identified by its position and by whether it is a constant, and not by its name.
+    roles = {operand: (position, operand in constants) for position, operand in enumerate(inputs)}
+    return node.target, types, repr(map_arg((node.args, node.kwargs), roles.get))
 
 
-def _outline(value: torch.Tensor | torch.SymInt) -> Any:
+def _type_key(value: torch.Tensor | torch.SymInt) -> Any:
     if isinstance(value, torch.SymInt):
-        # Another method may have the same formula, for other ranges.
+        # Another method may have the same formula with other ranges, so the shape environment is part of the
+        # key.
         return value.node.expr, id(value.node.shape_env)
     numbers = (*value.shape, *value.stride(), value.storage_offset())
-    return value.dtype, tuple(each if isinstance(each, int) else _outline(each) for each in numbers)
+    return value.dtype, tuple(number if isinstance(number, int) else _type_key(number) for number in numbers)

@@ -16,28 +16,33 @@ from ptekit.exir_ext.torch_internals import is_composite, schema_of
 aten = torch.ops.aten
 CASTS = (aten._to_copy.default, aten.to.dtype, aten.to.dtype_layout, aten.to.device)
 
-# The edge dialect's forms that take a dim order in place of a memory format.
-_DIM_ORDER_FORMS = {
+# Maps the edge dialect's operators that take a dim order to the ATen operators that take a memory format.
+_DIM_ORDER_OPERATORS = {
     "dim_order_ops::_clone_dim_order": aten.clone.default,
     "dim_order_ops::_to_dim_order_copy": aten._to_copy.default,
     "dim_order_ops::_empty_dim_order": aten.empty.memory_format,
 }
+# These composite operators are known never to return an input or a view of one.
+_COMPOSITES_THAT_ALLOCATE = frozenset(
+    {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "linear", "matmul"}
+    | {"batch_norm", "group_norm", "layer_norm", "adaptive_avg_pool2d", "max_pool2d", "relu6"}
+)
 
 
 @cache
 def to_aten(target: Any) -> Any:
-    """The ATen operator behind an edge operator; `view_copy` and its kin become their views."""
+    """Returns the ATen operator behind an edge operator. `view_copy` and the like become their views."""
     op = unwrap_edge_operator(target)
     if not isinstance(op, OpOverload):
         return op
     if torch.Tag.view_copy in op.tags:
         name, overload = op.__name__.split(".")
         return getattr(getattr(aten, name.removesuffix("_copy")), overload, op)
-    return _DIM_ORDER_FORMS.get(op.name(), op)
+    return _DIM_ORDER_OPERATORS.get(op.name(), op)
 
 
 def to_edge(op: Any) -> Any:
-    """The reverse of `to_aten`. Arithmetic on sizes is the same in both dialects."""
+    """Returns the edge operator for an ATen operator. Arithmetic on sizes is the same in both dialects."""
     if not isinstance(op, OpOverload) or op is aten.sym_size.int:
         return op
     if op.is_view:
@@ -47,12 +52,12 @@ def to_edge(op: Any) -> Any:
 
 
 def aten_op(node: Node) -> Any:
-    """What a node calls, or None if it is not a call."""
+    """Returns the ATen operator that a node calls, in either dialect, or None if the node is not a call."""
     return to_aten(node.target) if node.op == "call_function" else None
 
 
 def family(node: Node) -> str:
-    """The name of a call's operator, without its namespace and overload. It is empty for any other node."""
+    """Returns the name of a call's operator without namespace and overload, or "" for any other node."""
     packet = getattr(aten_op(node), "overloadpacket", None)
     return packet.__name__ if packet else ""
 
@@ -62,33 +67,38 @@ def display_name(op: Any) -> str:
 
 
 def find_operator(name: str) -> OpOverload | OpOverloadPacket | None:
-    """Looks up `aten.add.Tensor`, `aten::add.Tensor`, `aten.add` or `add`."""
+    """Looks up an operator by a name such as `aten.add.Tensor`, `aten::add.Tensor`, `aten.add` or `add`."""
     parts = name.replace("::", ".").removeprefix("torch.ops.").split(".")
     for path in (parts, ["aten", *parts]):
-        found: Any = torch.ops
+        resolved: Any = torch.ops
         for part in path:
-            found = getattr(found, part, None)
-        if isinstance(found, OpOverload | OpOverloadPacket):
-            return found
+            resolved = getattr(resolved, part, None)
+        if isinstance(resolved, OpOverload | OpOverloadPacket):
+            return resolved
     return None
 
 
 def find_overload(name: str) -> OpOverload:
-    if not isinstance(found := find_operator(name), OpOverload):
+    """Looks up one overload of an operator by name. Raises a LookupError if there is none."""
+    op = find_operator(name)
+    if not isinstance(op, OpOverload):
         raise LookupError("there is no such operator")
-    return found
+    return op
 
 
 def operator_name(op: Any) -> str:
-    """One spelling for an operator given as an object or a name: `aten.add.Tensor`, or `aten.add` for all."""
-    found = to_aten(find_operator(op) if isinstance(op, str) else op)
-    if not isinstance(found, OpOverload | OpOverloadPacket):
+    """Returns the canonical name of an operator that is given as an object or by name.
+
+    That is `aten.add.Tensor` for one overload, and `aten.add` for all of them.
+    """
+    resolved = to_aten(find_operator(op) if isinstance(op, str) else op)
+    if not isinstance(resolved, OpOverload | OpOverloadPacket):
         raise ValueError(f"{op!r} is not an operator; name one as aten.relu or aten.add.Tensor")
-    return str(found)
+    return str(resolved)
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """A call's arguments by name, in the schema's order, with defaults filled in."""
+    """Returns a call's arguments by name, in the schema's order, with defaults filled in."""
     schema = schema_of(unwrap_edge_operator(node.target))
     return {
         argument.name: node.args[index]
@@ -99,7 +109,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def call_in_order(op: OpOverload, args: Sequence[Any]) -> Any:
-    """`args` is the whole schema in order, keyword-only arguments included."""
+    """Calls an operator with a value for each parameter of its schema, keyword-only ones included."""
     return op(**{parameter.name: arg for parameter, arg in zip(schema_of(op).arguments, args, strict=True)})
 
 
@@ -108,6 +118,7 @@ def first_input(node: Node) -> Node:
 
 
 def set_arguments(node: Node, **changes: Any) -> None:
+    """Changes the named arguments of a call."""
     values = arguments(node) | changes
     schema = schema_of(unwrap_edge_operator(node.target))
     node.args = tuple(values[argument.name] for argument in schema.arguments if not argument.kwarg_only)
@@ -121,11 +132,12 @@ def is_getitem(node: Node) -> bool:
 
 
 def result_index(getitem: Node) -> int:
+    """Returns which of its producer's results a `getitem` node selects."""
     return cast(int, getitem.args[1])
 
 
 def used_results(node: Node) -> set[int]:
-    """Which results of an operator with several are read."""
+    """Returns the indices of the results that are used, for a call that has several."""
     return {result_index(user) for user in node.users if is_getitem(user) and user.users}
 
 
@@ -135,9 +147,11 @@ def mutates(node: Node) -> bool:
 
 
 def written_inputs(node: Node) -> list[Node]:
+    """Returns the inputs that a call mutates, according to its schema."""
     if not mutates(node):
         return []
-    schema, values = schema_of(unwrap_edge_operator(node.target)), arguments(node)
+    schema = schema_of(unwrap_edge_operator(node.target))
+    values = arguments(node)
     written = [values[argument.name] for argument in schema.arguments if argument.is_write]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
 
@@ -147,7 +161,7 @@ def may_return_view(op: OpOverload) -> bool:
 
 
 def may_alias_input(node: Node) -> bool:
-    """Whether a node's result can share memory with something that existed before it."""
+    """Says whether a node's result can share memory with a tensor that existed before it."""
     op = aten_op(node)
     if not isinstance(op, OpOverload):
         return True
@@ -155,9 +169,3 @@ def may_alias_input(node: Node) -> bool:
         return True
     # A composite's schema can hide that it returns its input, as those of dropout and type_as do.
     return is_composite(op) and op.overloadpacket.__name__ not in _COMPOSITES_THAT_ALLOCATE
-
-
-_COMPOSITES_THAT_ALLOCATE = frozenset(
-    {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "linear", "matmul"}
-    | {"batch_norm", "group_norm", "layer_norm", "adaptive_avg_pool2d", "max_pool2d", "relu6"}
-)

@@ -1,4 +1,4 @@
-"""Facts about an ExportedProgram as a whole, and copies of one that share its weights."""
+"""Queries on a whole ExportedProgram, and copies of one that share its weights."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -19,6 +19,7 @@ WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
 
 
 def input_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
+    """Maps each placeholder, in order, to its entry in the signature."""
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
     return dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
 
@@ -42,19 +43,20 @@ def outputs(graph: Graph) -> list[Any]:
 
 
 def mutated_weights(program: ExportedProgram) -> list[Node]:
+    """Returns the placeholders of the buffers and parameters that a functional program mutates."""
     signature = program.graph_signature
     targets = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
     return [node for node, spec in input_specs(program).items() if spec.target in targets]
 
 
 def keep_initial_values(program: ExportedProgram) -> None:
-    """By default, ExecuTorch stores a mutated buffer's shape and drops its contents."""
+    """Makes ExecuTorch store the initial contents of mutated buffers, and not only their shapes."""
     for node in mutated_weights(program):
         node.meta[KEEP_INITIAL_VALUE] = True
 
 
 def weights(program: ExportedProgram) -> dict[Node, torch.Tensor]:
-    """By placeholder. For a mutated one, its initial value."""
+    """Maps each weight's placeholder to its value. For a mutated weight, that is the initial value."""
     stored: dict[Any, Any] = {**program.constants, **program.state_dict}
     return {
         node: stored[spec.target] for node, spec in input_specs(program).items() if spec.kind in WEIGHT_KINDS
@@ -62,13 +64,13 @@ def weights(program: ExportedProgram) -> dict[Node, torch.Tensor]:
 
 
 def constants(program: ExportedProgram) -> dict[Node, torch.Tensor]:
-    """The weights that a functional program never changes."""
+    """Maps the placeholder of each weight that a functional program never mutates to its value."""
     mutated = set(mutated_weights(program))
     return {node: value for node, value in weights(program).items() if node not in mutated}
 
 
 def varying_nodes(program: ExportedProgram) -> set[Node]:
-    """The inputs, the state, and all that is computed from them."""
+    """Returns the user's inputs, the state, and every node that is computed from them."""
     varying = input_specs(program).keys() - constants(program).keys()
     for node in program.graph.nodes:
         if not varying.isdisjoint(node.all_input_nodes):
@@ -77,7 +79,7 @@ def varying_nodes(program: ExportedProgram) -> set[Node]:
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
-    """The fake tensors that stand for a node's results."""
+    """Returns the fake tensors that stand for a node's results."""
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor):
         return [value]
@@ -85,25 +87,26 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 
 def depends_on_data(node: Node) -> bool:
-    """Whether a size of what it reads or gives does."""
-    return has_free_unbacked_symbols([x for each in (node, *node.all_input_nodes) for x in tensors_of(each)])
+    """Says whether any of a node's inputs or results has a data-dependent size."""
+    tensors = [tensor for source in (node, *node.all_input_nodes) for tensor in tensors_of(source)]
+    return has_free_unbacked_symbols(tensors)
 
 
 def is_static(node: Node) -> bool:
-    """Whether all that it reads is of fixed size."""
-    values = tree_leaves([read.meta.get("val") for read in node.all_input_nodes])
+    """Says whether none of a node's inputs has a symbolic size, or is one."""
+    values = tree_leaves([operand.meta.get("val") for operand in node.all_input_nodes])
     return not any(
         isinstance(size, torch.SymInt) for value in values for size in getattr(value, "shape", [value])
     )
 
 
 def graphs(program: ExportedProgram) -> Iterable[Graph]:
-    """The main graph, then the bodies of its control flow."""
+    """Yields the main graph, and then the bodies of its control flow."""
     return (module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule))
 
 
 def copy_program(program: ExportedProgram) -> ExportedProgram:
-    """A copy whose main graph can be edited. Weights are shared, since no edit writes to one."""
+    """Returns a copy whose main graph can be edited. Weights are shared, since no edit writes to one."""
     graph = Graph()
     copies: dict[Node, Node] = {}
     for node in program.graph.nodes:
@@ -114,13 +117,17 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
 
 
 def copy_node(graph: Graph, node: Node, copies: Mapping[Node, Node]) -> Node:
+    """Copies a node into another graph under the same name. `copies` maps its inputs to their copies."""
     copied = graph.node_copy(node, copies.__getitem__)
-    # The signature refers to names, and a new graph would rename `input`, as it does any builtin.
+    # The signature refers to nodes by name, and a new graph would rename one that is named like a builtin,
+    # such as `input`.
     copied.name = node.name
     return copied
 
 
 def copy_signature(program: ExportedProgram) -> Any:
+    """Returns a copy of a program's signature whose specs can be edited."""
+
     def copy_spec(spec: Any) -> Any:
         copied = copy.copy(spec)
         copied.arg = copy.copy(spec.arg)

@@ -1,4 +1,4 @@
-"""Where a node came from: its source line, its module, the operators it stands for, its debug handles."""
+"""Where a node came from: its source line, its module, the operators it replaces and its debug handles."""
 
 import re
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from ptekit.exir_ext.graph.operators import aten_op, display_name
 _ABSORBED_HANDLES = "ptekit_absorbed_handles"
 _APPROXIMATION = "ptekit_approximation"
 _REMARK = "ptekit_remark"
+# A new node takes these meta keys from the node that it is derived from.
 _INHERITED = (
     *("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom"),
     *("debug_handle", _ABSORBED_HANDLES, "delegation_tag"),
@@ -25,63 +26,71 @@ _PTEKIT_FOLDER = Path(__file__).parents[2]
 
 
 def descent_from(node: Node) -> list[NodeSource]:
-    """A value for `meta["from_node"]`, by which ExecuTorch's developer tools match graphs."""
+    """Returns the `meta["from_node"]` of a node derived from this one. ExecuTorch's devtools match by it."""
     return [NodeSource(node, "ptekit", NodeSourceAction.CREATE)]
 
 
 def inherit(node: Node, origin: Node) -> None:
+    """Gives a new node the source line, module, marks and debug handles of the node that it derives from."""
     node.meta.update({key: origin.meta[key] for key in _INHERITED if key in origin.meta})
     node.meta["from_node"] = descent_from(origin)
 
 
 def absorb(node: Node, *fused: Node) -> None:
-    """Records that `node` now does the work of other nodes too."""
+    """Records that `node` also does the work of the fused nodes, by adding their debug handles to its own."""
     handles = {handle for source in (node, *fused) for handle in debug_handles(source)}
     node.meta[_ABSORBED_HANDLES] = tuple(sorted(handles))
 
 
 def mark(node: Node, key: str, text: str) -> None:
-    """In `meta["custom"]`, which PyTorch's retracing keeps."""
+    """Attaches text to a node under a key. It goes into `meta["custom"]`, which PyTorch's retracing keeps."""
     node.meta["custom"] = {**node.meta.get("custom", {}), key: text}
 
 
 def marked(node: Node, key: str) -> str | None:
+    """Returns the text that `mark` attached to a node under a key, if there is any."""
     return node.meta.get("custom", {}).get(key)
 
 
 def approximate(node: Node, description: str) -> None:
-    """For the report, wherever the call ends up."""
+    """Marks a call as an approximation, which the report lists whichever backend runs the call."""
     mark(node, _APPROXIMATION, description)
 
 
 def approximations_of(node: Node) -> list[str]:
-    return list(filter(None, [marked(node, _APPROXIMATION)]))
+    description = marked(node, _APPROXIMATION)
+    return [description] if description else []
 
 
 def remark(node: Node, description: str) -> None:
-    """Like `approximate`, for what is exact but costly."""
+    """Attaches a note for the report to a call that is exact but costly."""
     mark(node, _REMARK, description)
 
 
 def remarks_of(node: Node) -> list[str]:
-    return list(filter(None, [marked(node, _REMARK)]))
+    description = marked(node, _REMARK)
+    return [description] if description else []
 
 
 def debug_handles(node: Node) -> tuple[int, ...]:
-    own = node.meta.get("debug_handle")
-    return tuple(sorted({*node.meta.get(_ABSORBED_HANDLES, ()), *([] if own is None else [own])}))
+    """Returns, in ascending order, the debug handles of a node and of the nodes that were fused into it."""
+    handles = set(node.meta.get(_ABSORBED_HANDLES, ()))
+    if (handle := node.meta.get("debug_handle")) is not None:
+        handles.add(handle)
+    return tuple(sorted(handles))
 
 
 def assign_debug_handles(graph: Graph) -> None:
-    """Numbers, in order, the calls that have no handle yet."""
+    """Gives the next unused debug handle, in graph order, to each call that has none."""
     last = max((handle for node in graph.nodes for handle in debug_handles(node)), default=0)
     for node in graph.nodes:
         if node.op not in ("placeholder", "output") and node.meta.get("debug_handle") is None:
-            node.meta["debug_handle"] = last = last + 1
+            last += 1
+            node.meta["debug_handle"] = last
 
 
 def ancestor_operators(node: Node) -> Iterator[str]:
-    """The names of the operators that were decomposed or rewritten into this node."""
+    """Yields the names of the operators that were decomposed or rewritten into this node."""
     sources = list(node.meta.get("from_node", ()))
     while sources:
         source = sources.pop()
@@ -90,7 +99,7 @@ def ancestor_operators(node: Node) -> Iterator[str]:
 
 
 def modules(node: Node) -> list[tuple[str, str]]:
-    """The path and class name of each module around a node, outermost first."""
+    """Returns the path and class name of each module around a node, outermost first."""
 
     def class_name(kind: Any) -> str:
         return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}"
@@ -99,6 +108,7 @@ def modules(node: Node) -> list[tuple[str, str]]:
 
 
 def module_path(node: Node) -> str:
+    """Returns the path of the innermost module around a node, or an empty string if there is none."""
     return modules(node)[-1][0] if modules(node) else ""
 
 
@@ -124,24 +134,28 @@ def source_frame(node: Node) -> re.Match[str] | None:
     """
     stack = _FRAME.finditer(node.meta.get("stack_trace") or "")
     frames = [frame for frame in stack if not _is_in_ptekit(frame["file"])]
-    own = [frame for frame in frames if not is_in_pytorch(frame["file"])]
-    return (own or frames)[-1] if frames else None
+    model_frames = [frame for frame in frames if not is_in_pytorch(frame["file"])]
+    return (model_frames or frames)[-1] if frames else None
 
 
 def source_line(node: Node) -> str:
+    """Returns where a node was traced from as `file:line: code`, or an empty string if that is unknown."""
     frame = source_frame(node)
     return f"{frame['file']}:{frame['line']}: {frame['code'] or ''}".rstrip(": ") if frame else ""
 
 
 def file_and_line(source: str) -> str:
     """Shortens `folder/file:line: code` to `file:line`, which is all that may go into a program."""
-    found = re.match(r"(.*?):(\d+)(?::|$)", source)
+    match = re.match(r"(.*?):(\d+)(?::|$)", source)
     # Generated code is named after a counter, which would make the bytes vary.
-    return f"{PurePath(found[1]).name}:{found[2]}" if found and not source.startswith("<") else ""
+    return f"{PurePath(match[1]).name}:{match[2]}" if match and not source.startswith("<") else ""
 
 
 def describe(node: Node) -> str:
-    """Names a node in an error message."""
-    module, source = module_path(node), source_line(node)
-    name = display_name(aten_op(node) or node.name)
-    return name + (f" in module {module}" if module else "") + (f" ({source})" if source else "")
+    """Describes a node for an error message, by its operator, module and source line."""
+    description = display_name(aten_op(node) or node.name)
+    if module := module_path(node):
+        description += f" in module {module}"
+    if source := source_line(node):
+        description += f" ({source})"
+    return description

@@ -1,4 +1,4 @@
-"""Sizes that may be dynamic, as plain values: comparing them adds no guard, as comparing SymInts does."""
+"""Sizes that may be dynamic, as plain values. Unlike SymInts, they can be compared without adding a guard."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from ptekit.exir_ext.verdict import require
 
 @dataclass(frozen=True)
 class Dynamic:
-    """A size known only at run time. Two are equal if their formulas are."""
+    """A size that is known only at run time. Two such sizes are equal if their formulas are."""
 
     formula: sympy.Expr
-    # Its value when every input is as large as it may be.
+    # The size's value when every input is as large as it may be.
     bound: int = field(compare=False)
-    # The operation and the two sizes that gave it, if it came from arithmetic here.
+    # The operation and the two operands that gave the size, if it came from this class's arithmetic.
     origin: tuple[Callable[[Any, Any], Any], Size, Size] | None = field(
         default=None, compare=False, repr=False
     )
@@ -55,6 +55,7 @@ Shape = tuple[Size, ...]
 
 
 def bound(size: Size) -> int:
+    """Returns a size's value when every input is as large as it may be."""
     return size.bound if isinstance(size, Dynamic) else size
 
 
@@ -66,10 +67,11 @@ def product(sizes: Shape) -> Size:
 
 
 def size_of(size: int | torch.SymInt) -> Size:
-    """Raises a Refusal for a size that memory cannot be planned for."""
+    """Converts a size of a fake tensor. Raises a Refusal for a size that memory cannot be planned for."""
     if isinstance(size, int):
         return size
-    formula, ranges = size.node.expr, _ranges(size)
+    formula = size.node.expr
+    ranges = _ranges(size)
     if formula.is_number:
         return int(formula)
     require(not free_unbacked_symbols(formula), "a size depends on the values in a tensor")
@@ -80,10 +82,12 @@ def size_of(size: int | torch.SymInt) -> Size:
 
 
 def is_bounded(size: int | torch.SymInt) -> bool:
+    """Says whether every symbol in a size has a finite upper bound."""
     return isinstance(size, int) or all(limits.upper.is_Integer for _, limits in _ranges(size))
 
 
 def upper_bound(size: int | torch.SymInt) -> int | None:
+    """Returns an upper bound on a size, by interval arithmetic, or None if it has no finite one."""
     if isinstance(size, int):
         return size
     largest = bound_sympy(size.node.expr, dict(_ranges(size))).upper
@@ -97,6 +101,7 @@ def _ranges(size: torch.SymInt) -> tuple[tuple[sympy.Symbol, Any], ...]:
 
 @lru_cache(maxsize=4096)
 def _extremes(formula: sympy.Expr, ranges: tuple[tuple[sympy.Symbol, Any], ...]) -> tuple[int, Any]:
+    """Returns a formula's value at its symbols' upper bounds, and an upper bound on the formula itself."""
     at_bounds = formula.xreplace({symbol: limits.upper for symbol, limits in ranges})
     return int(at_bounds), bound_sympy(formula, dict(ranges)).upper
 

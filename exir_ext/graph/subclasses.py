@@ -1,4 +1,4 @@
-"""Weights that are tensor subclasses, as torchao's are."""
+"""Unwraps weights that are tensor subclasses, as torchao's are."""
 
 from torch.export import ExportedProgram
 
@@ -9,7 +9,7 @@ _ACCESS = "export.access_subclass_inner_tensor.default"
 
 
 def unwrap_subclasses(program: ExportedProgram) -> None:
-    """In place. The plain tensors inside them become the constants. PyTorch would retrace to do this."""
+    """Makes the plain tensors inside subclass weights the program's constants, without a retrace."""
     accesses = [node for node in program.graph.nodes if display_name(aten_op(node)) == _ACCESS]
     if not accesses:
         return

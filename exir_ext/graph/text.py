@@ -1,4 +1,4 @@
-"""A program as text for people: a line a call, with its type and where it came from."""
+"""Prints a program for people to read, with each call's type and origin on the call's line."""
 
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def type_text(dtype: torch.dtype, shape: Any) -> str:
+    """Returns a tensor's type as text, as in `float32[1, 3]`."""
     return f"{dtype_name(dtype)}[{', '.join(map(str, shape))}]"
 
 
@@ -31,9 +32,16 @@ def _line(node: Node) -> str:
     if node.op != "call_function":
         return f"{declared}  # {'given' if node.op == 'placeholder' else node.target}"
     arguments = [*map(str, node.args), *(f"{name}={value}" for name, value in node.kwargs.items())]
-    file, colon, rest = source_line(node).partition(":")
-    origin = " ".join(filter(None, (module_path(node), Path(file).name + colon + rest.partition(":")[0])))
-    return f"{declared} = {display_name(aten_op(node))}({', '.join(arguments)}){origin and f'  # {origin}'}"
+    call = f"{declared} = {display_name(aten_op(node))}({', '.join(arguments)})"
+    origin = _origin(node)
+    return f"{call}  # {origin}" if origin else call
+
+
+def _origin(node: Node) -> str:
+    """Returns a node's module and `file:line`, as far as they are known."""
+    file, colon, line_and_code = source_line(node).partition(":")
+    location = Path(file).name + colon + line_and_code.partition(":")[0]
+    return " ".join(filter(None, (module_path(node), location)))
 
 
 def _type(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Finds, at export, the CPU operators that the runtime would fail to load."""
+"""Finds, at export time, the CPU operators that have no kernel, and decomposes those that it can."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import unwrap_edge_operator
-from ptekit.exir_ext.graph.decompose import WHY_WHOLE, inline
+from ptekit.exir_ext.graph.decompose import WHY_NOT_DECOMPOSED, inline
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.fallbacks import fallback_decomposition, pieces
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
@@ -20,17 +20,17 @@ from ptekit.exir_ext.graph.provenance import describe, marked
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.torch_internals import is_erased
 
-_DEEPEST = 3
+# A fallback decomposition may need further ones, down to this many levels.
+_MAX_DEPTH = 3
 
 
 def check_cpu_operators(edge_program: ExportedProgram, library: Callable[[], KernelLibrary]) -> None:
-    """By name, while nodes still know their source lines. Keys are checked on the finished program."""
-    missing = [
-        node
-        for graph in graphs(edge_program)
-        for node in graph.nodes
-        if tensors_of(node) and (name := _kernel_name(node.target)) and name not in library()
-    ]
+    """Raises an error that lists the CPU calls whose operator has no kernel.
+
+    This checks only operators' names, while nodes still know their source lines. Kernel keys are checked on
+    the finished program.
+    """
+    missing = [node for graph in graphs(edge_program) for node in graph.nodes if _lacks_kernel(node, library)]
     if missing:
         calls = "".join(f"\n  {call}" for call in dict.fromkeys(map(_describe_missing, missing)))
         raise PtekitError(
@@ -40,50 +40,62 @@ def check_cpu_operators(edge_program: ExportedProgram, library: Callable[[], Ker
 
 
 def _describe_missing(node: Node) -> str:
-    cause = marked(node, WHY_WHOLE)
+    cause = marked(node, WHY_NOT_DECOMPOSED)
     return f"{describe(node)}: {cause}" if cause else describe(node)
 
 
+def _lacks_kernel(node: Node, library: Callable[[], KernelLibrary]) -> bool:
+    name = _kernel_name(node.target) if tensors_of(node) else None
+    return name is not None and name not in library()
+
+
 def _kernel_name(target: Any) -> str | None:
+    """Returns the name under which the runtime looks up a call's kernel, or None if it needs none."""
     op = unwrap_edge_operator(target)
     # The edge dialect has a copy in the place of each view.
     if not isinstance(op, OpOverload) or op.is_view:
         return None
     if op.namespace == "quantized_decomposed":
-        # It tells PyTorch of their `out` forms.
+        # This import registers the operators' out variants with PyTorch.
         import_module("executorch.kernels.quantized")
     try:
-        # Kernels write into memory that the program plans, so it is an operator's `out` form that they have.
-        return (to_out_variant(op)[0] if target is op else target.to_out_variant()).name()
+        # Kernels write into memory that the program plans, so they implement an operator's out variant.
+        is_edge_operator = target is not op
+        out_variant = target.to_out_variant() if is_edge_operator else to_out_variant(op)[0]
+        return out_variant.name()
     except RuntimeError:
         return op.name()
 
 
 def replace_calls_without_kernels(program: ExportedProgram, library: Callable[[], KernelLibrary]) -> bool:
-    """For a functional ATen program. Each gets another form, if that has kernels. Says whether any did."""
+    """Decomposes each call without a CPU kernel whose fallback decomposition has kernels.
+
+    The program must be functional and in the ATen dialect. Says whether any call was replaced.
+    """
 
     def has_kernel(node: Node) -> bool:
-        # Some ATen operators have overloads that confuse this lookup. It is the edge program's that counts.
+        # Some ATen operators have overloads that confuse this lookup. The edge program is checked anyway.
         with suppress(AssertionError):
-            return not (tensors_of(node) and (name := _kernel_name(node.target))) or name in library()
+            return not _lacks_kernel(node, library)
         return True
 
-    def form_for(node: Node, depth: int) -> GraphModule | None:
+    def runnable_decomposition(node: Node, depth: int) -> GraphModule | None:
         traced = fallback_decomposition(node) if depth else None
-        return (
-            traced
-            if traced and all(has_kernel(each) or form_for(each, depth - 1) for each in pieces(traced))
-            else None
-        )
-
-    editor, pending = None, list(program.graph.nodes)
-    while pending:
-        if (
-            not is_erased(node := pending.pop())
-            and not has_kernel(node)
-            and (traced := form_for(node, _DEEPEST))
+        if traced and all(
+            has_kernel(call) or runnable_decomposition(call, depth - 1) for call in pieces(traced)
         ):
-            pending += inline(editor := editor or Editor(program), node, traced)
+            return traced
+        return None
+
+    editor = None
+    pending = list(program.graph.nodes)
+    while pending:
+        node = pending.pop()
+        if is_erased(node) or has_kernel(node):
+            continue
+        if traced := runnable_decomposition(node, _MAX_DEPTH):
+            editor = editor or Editor(program)
+            pending += inline(editor, node, traced)
     if editor:
         editor.commit()
     return editor is not None

@@ -1,3 +1,5 @@
+"""Tests that functionalizing keeps a model's results and side effects, and retraces only if it must."""
+
 import copy
 
 import pytest
@@ -50,7 +52,7 @@ def under_no_grad(x):
         lambda x: (x * 2).add_(x, alpha=3).relu_(),
     ],
 )
-def test_results_and_side_effects_are_eagers(function):
+def test_results_and_side_effects_match_eager_mode(function):
     x, ours, eagers = (copy.deepcopy(randn(3, 4)) for _ in range(3))
     program = export(Function(function), x)
     functionalize(program)

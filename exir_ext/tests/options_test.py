@@ -1,3 +1,5 @@
+"""Tests of parsing options, and of writing them as compile specs."""
+
 from dataclasses import dataclass
 
 import pytest
