@@ -1,4 +1,4 @@
-"""Which memory each tensor of a program lives in, and the copies between them."""
+"""Decides in which device's memory each tensor of a program lives, and inserts the copies between them."""
 
 from ptekit.exir_ext.device.config import executorch_config
 from ptekit.exir_ext.device.device import TARGET_DEVICE_COMPILE_SPEC_KEY, Device, DeviceOptions, target_device

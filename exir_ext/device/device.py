@@ -13,11 +13,13 @@ from ptekit.exir_ext.options import Options, option
 TARGET_DEVICE_COMPILE_SPEC_KEY = "target_device"
 
 # The file and the runtime hold an index in a signed byte.
-_LAST_INDEX = 127
+_MAX_INDEX = 127
 
 
 @dataclass(frozen=True)
 class Device:
+    """A kind of device, and the index of one device of that kind."""
+
     type: DeviceType
     index: int = 0
 
@@ -30,9 +32,10 @@ class Device:
             valid = ", ".join(kind.name.lower() for kind in DeviceType)
             raise UsageError(f"target_device {text!r} has an unknown type. Valid: {valid}")
         kind = DeviceType[name.upper()]
-        last = 0 if kind is DeviceType.CPU else _LAST_INDEX
-        if colon and not (index.isascii() and index.isdigit() and float(index) <= last):
-            raise UsageError(f"target_device {text!r} needs an index from 0 to {last}")
+        max_index = 0 if kind is DeviceType.CPU else _MAX_INDEX
+        # Unlike `int`, `float` accepts any number of digits.
+        if colon and not (index.isascii() and index.isdigit() and float(index) <= max_index):
+            raise UsageError(f"target_device {text!r} needs an index from 0 to {max_index}")
         return cls(kind, int(float(index or 0)))
 
     @property
@@ -40,7 +43,7 @@ class Device:
         return self.type is DeviceType.CPU
 
     def __str__(self) -> str:
-        """The canonical form, which ExecuTorch's own parser reads too."""
+        """Returns the canonical name, which ExecuTorch's own parser reads too."""
         return "cpu" if self.is_host else f"{self.type.name.lower()}:{self.index}"
 
 
@@ -48,7 +51,7 @@ HOST = Device(DeviceType.CPU)
 
 
 def target_device(specs: Iterable[CompileSpec]) -> Device:
-    """The device that a delegate's compile specs name. With none, its tensors are the host's."""
+    """Returns the device that a delegate's compile specs name, or the host if they name none."""
     values = [bytes(spec.value) for spec in specs if spec.key == TARGET_DEVICE_COMPILE_SPEC_KEY]
     devices = {Device.parse(value): value.decode() for value in values}
     if len(devices) > 1:

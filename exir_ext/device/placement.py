@@ -1,6 +1,6 @@
-"""Gives every tensor a device, and inserts a copy wherever one is first needed on another.
+"""Assigns each tensor a device, and inserts a copy where the tensor is first needed on another device.
 
-This runs inside `to_executorch`: each node has a TensorSpec, and mutations are writes again.
+This runs inside `to_executorch`, where each node has a TensorSpec and mutations are in-place calls again.
 """
 
 from collections import defaultdict
@@ -29,13 +29,15 @@ from ptekit.exir_ext.graph.operators import (
 from ptekit.exir_ext.torch_internals import is_contiguous
 from ptekit.exir_ext.transforms.views import RESHAPES, sizes_argument
 
-# On the placeholder of a constant's second home: the name of its first.
-TWIN_OF = "ptekit_twin_of"
+# A constant that several devices use has a replica on each further device. This meta key of a replica's
+# placeholder holds the name of the original.
+REPLICA_OF = "ptekit_replica_of"
 
-_SHAPE_READERS = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+_SHAPE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 
 def place_tensors(module: GraphModule, *, io_on_device: bool) -> None:
+    """Places the tensors of a graph that has device delegates. Any other graph is left as it is."""
     for body in module.modules():
         if isinstance(body, GraphModule) and body is not module and _device_delegates(body):
             raise PtekitError(
@@ -47,13 +49,17 @@ def place_tensors(module: GraphModule, *, io_on_device: bool) -> None:
 
 
 def _device_delegates(module: GraphModule) -> dict[Node, Device]:
+    """Maps each call of a delegate that does not run on the host to its device."""
     calls = module.graph.find_nodes(op="call_function", target=executorch_call_delegate)
     devices = {call: target_device(getattr(module, call.args[0].target).compile_specs) for call in calls}
     return {call: device for call, device in devices.items() if not device.is_host}
 
 
 class _Placement:
-    """A view has no home of its own: it is made again over whichever copy of its base a reader needs."""
+    """Places the tensors of one graph.
+
+    A view has no device of its own. It is rebuilt over whichever copy of its base a user needs.
+    """
 
     def __init__(self, module: GraphModule, delegates: dict[Node, Device], io_on_device: bool) -> None:
         self._graph = module.graph
@@ -61,29 +67,30 @@ class _Placement:
         self._io_on_device = io_on_device
         self._nodes = list(self._graph.nodes)
         self._written = _written_in_place(self._nodes)
-        # The tensor whose memory each view shows.
+        # Maps each view to the tensor that owns its memory.
         self._bases: dict[Node, Node] = {}
         for node in filter(self._is_view, self._nodes):
             self._bases[node] = self._base(first_input(node))
-        # Each tensor's up-to-date copies. The first is where it was made.
+        # Holds each tensor's up-to-date copies, by device. The first is on the device that produced it.
         self._copies: dict[Node, dict[Device, Node]] = {}
+        # Maps a view and a copy of its base to the view that was rebuilt over that copy.
         self._views: dict[tuple[Node, Node], Node] = {}
 
     def run(self) -> None:
-        # ExecuTorch's own pass has tagged whatever a device delegate reads.
+        # ExecuTorch's own pass has already tagged the inputs of device delegates, so the tags are reset.
         for node in self._nodes:
             _tag(node, HOST)
-        readers = self._reading_devices()
+        user_devices = self._devices_of_users()
         for node in self._nodes:
             if node in self._bases:
                 continue
             if node.op == "placeholder":
-                self._settle_placeholder(node, readers[node])
+                self._assign_placeholder(node, user_devices[node])
             elif is_getitem(node):
-                self._settle(node, self._delegates.get(node.all_input_nodes[0], HOST))
+                self._assign(node, self._delegates.get(node.all_input_nodes[0], HOST))
             else:
-                self._bring_inputs(node)
-                self._settle(node, self._delegates.get(node, HOST))
+                self._move_inputs(node)
+                self._assign(node, self._delegates.get(node, HOST))
         for view in reversed(self._bases):
             if not view.users:
                 self._graph.erase_node(view)
@@ -91,7 +98,7 @@ class _Placement:
     def _is_view(self, node: Node) -> bool:
         if node.target is memory.view:
             return True
-        # The rest still copy. They can become true views if nothing writes to either side.
+        # Other reshapes are copies at this stage. They can become true views if neither side is mutated.
         return (
             aten_op(node) in RESHAPES
             and is_contiguous(first_input(node).meta["val"])
@@ -102,100 +109,111 @@ class _Placement:
     def _base(self, node: Node) -> Node:
         return self._bases.get(node, node)
 
-    def _reading_devices(self) -> dict[Node, list[Device]]:
-        """For each tensor, the devices that read it or a view of it, in order."""
-        readers: dict[Node, list[Device]] = defaultdict(list)
+    def _devices_of_users(self) -> dict[Node, list[Device]]:
+        """Maps each tensor to the devices that use it or a view of it, in order."""
+        user_devices: dict[Node, list[Device]] = defaultdict(list)
         for node in self._nodes:
-            if node not in self._bases and not self._reads_anywhere(node):
-                for read in node.all_input_nodes:
-                    readers[self._base(read)].append(self._delegates.get(node, HOST))
-        return readers
+            if node not in self._bases and not self._accepts_any_device(node):
+                for operand in node.all_input_nodes:
+                    user_devices[self._base(operand)].append(self._delegates.get(node, HOST))
+        return user_devices
 
-    def _reads_anywhere(self, node: Node) -> bool:
-        return aten_op(node) in _SHAPE_READERS or (node.op == "output" and self._io_on_device)
+    def _accepts_any_device(self, node: Node) -> bool:
+        """Says whether a node can use its inputs on whichever device they are."""
+        return aten_op(node) in _SHAPE_QUERIES or (node.op == "output" and self._io_on_device)
 
-    def _settle(self, node: Node, device: Device) -> None:
+    def _assign(self, node: Node, device: Device) -> None:
         _tag(node, device)
         self._copies[node] = {device: node}
 
-    def _settle_placeholder(self, node: Node, readers: list[Device]) -> None:
-        spec, devices = node.meta.get("spec"), list(dict.fromkeys(readers))
+    def _assign_placeholder(self, node: Node, user_devices: list[Device]) -> None:
+        spec = node.meta.get("spec")
+        devices = list(dict.fromkeys(user_devices))
         if not isinstance(spec, TensorSpec) or node in self._written:
-            self._settle(node, HOST)
+            self._assign(node, HOST)
         elif not spec.const:
             on_devices = [device for device in devices if self._io_on_device and not device.is_host]
-            self._settle(node, next(iter(on_devices), HOST))
+            self._assign(node, next(iter(on_devices), HOST))
         else:
-            # A constant is loaded into the memory of each of its readers, so that no call copies it.
-            self._settle(node, next(iter(devices), HOST))
+            # A constant is loaded into the memory of each device that uses it, so that no call copies it.
+            self._assign(node, next(iter(devices), HOST))
             for device in devices[1:]:
-                self._copies[node][device] = self._twin(node, device)
-            for device, home in self._copies[node].items():
-                home.meta[DEVICE_RESIDENT] = not device.is_host
+                self._copies[node][device] = self._replicate(node, device)
+            for device, placeholder in self._copies[node].items():
+                placeholder.meta[DEVICE_RESIDENT] = not device.is_host
 
-    def _twin(self, constant: Node, device: Device) -> Node:
+    def _replicate(self, constant: Node, device: Device) -> Node:
         with self._graph.inserting_after(constant):
-            twin = self._graph.placeholder(f"{constant.name}_{device.type.name.lower()}_{device.index}")
-        twin.target = twin.name
-        twin.meta = {**constant.meta, **_fresh_meta(constant), TWIN_OF: constant.name}
-        twin.meta["spec"].const = True
-        _tag(twin, device)
-        return twin
+            replica = self._graph.placeholder(f"{constant.name}_{device.type.name.lower()}_{device.index}")
+        replica.target = replica.name
+        replica.meta = {**constant.meta, **_fresh_meta(constant), REPLICA_OF: constant.name}
+        replica.meta["spec"].const = True
+        _tag(replica, device)
+        return replica
 
-    def _bring_inputs(self, reader: Node) -> None:
-        device = None if self._reads_anywhere(reader) else self._delegates.get(reader, HOST)
-        written = written_inputs(reader)
-        tensors = [read for read in reader.all_input_nodes if isinstance(read.meta.get("spec"), TensorSpec)]
-        moved = {read: self._on(read, device, reader) for read in tensors}
-        reader.args, reader.kwargs = map_arg((reader.args, reader.kwargs), lambda read: moved.get(read, read))
-        # An output, and the result of a write in place, share the spec of what they read.
+    def _move_inputs(self, user: Node) -> None:
+        """Replaces a node's inputs by their copies on the device where the node runs."""
+        device = None if self._accepts_any_device(user) else self._delegates.get(user, HOST)
+        written = written_inputs(user)
+        tensors = [
+            operand for operand in user.all_input_nodes if isinstance(operand.meta.get("spec"), TensorSpec)
+        ]
+        moved = {operand: self._tensor_on(operand, device, user) for operand in tensors}
+        user.args, user.kwargs = map_arg(
+            (user.args, user.kwargs), lambda operand: moved.get(operand, operand)
+        )
+        # An output, and the result of an in-place call, share the spec of their input.
         specs = {id(old.meta["spec"]): new.meta["spec"] for old, new in moved.items()}
-        if reader.op == "output":
+        if user.op == "output":
             # The planner would take a view's spec for a tensor of its own, and move its base twice.
             views = {old: new for old, new in moved.items() if new.target is memory.view}
             specs |= {id(old.meta["spec"]): first_input(new).meta["spec"] for old, new in views.items()}
-        if "spec" in reader.meta:
-            reader.meta["spec"] = tree_map(lambda spec: specs.get(id(spec), spec), reader.meta["spec"])
+        if "spec" in user.meta:
+            user.meta["spec"] = tree_map(lambda spec: specs.get(id(spec), spec), user.meta["spec"])
+        # A mutation happens on the host, and makes the copies on devices stale.
         for base in map(self._base, written):
             self._copies[base] = {HOST: self._copies[base][HOST]}
 
-    def _on(self, tensor: Node, device: Device | None, reader: Node) -> Node:
-        """A node with the tensor's value on `device`; if that is None, wherever it was made."""
+    def _tensor_on(self, tensor: Node, device: Device | None, user: Node) -> Node:
+        """Returns a node with the tensor's value on `device`, inserting copies before `user` if needed.
+
+        If `device` is None, the tensor stays on the device that produced it.
+        """
         base = self._base(tensor)
         copies = self._copies[base]
         device = device or next(iter(copies))
         # The runtime copies only between the host and a device, so two devices go through the host.
-        for step in (HOST, device) if device not in copies else ():
-            if step not in copies:
-                source = next(iter(copies)) if step.is_host else HOST
-                copies[step] = self._transfer(base, source, step, reader)
-        return copies[device] if tensor is base else self._view(tensor, copies[device], device, reader)
+        if device not in copies and HOST not in copies:
+            copies[HOST] = self._transfer(base, next(iter(copies)), HOST, user)
+        if device not in copies:
+            copies[device] = self._transfer(base, HOST, device, user)
+        return copies[device] if tensor is base else self._view_over(tensor, copies[device], device, user)
 
-    def _view(self, view: Node, base: Node, device: Device, reader: Node) -> Node:
+    def _view_over(self, view: Node, base: Node, device: Device, user: Node) -> Node:
+        """Returns a view as it is, or rebuilt over `base`, which is a copy of the view's own base."""
         if device.is_host and base is self._bases[view]:
             return view
         if (view, base) not in self._views:
             sizes = view.args[1] if view.target is memory.view else sizes_argument(view)
             # ExecuTorch returns a host tensor as a copy, so that a caller can supply its memory.
-            copies = device.is_host and reader.op == "output"
-            with self._graph.inserting_before(reader):
-                node = self._graph.call_function(
-                    aten.view_copy.default if copies else memory.view, (base, sizes)
-                )
+            must_copy = device.is_host and user.op == "output"
+            target = aten.view_copy.default if must_copy else memory.view
+            with self._graph.inserting_before(user):
+                node = self._graph.call_function(target, (base, sizes))
             node.meta = _fresh_meta(view)
-            if not copies:
+            if not must_copy:
                 node.meta["spec"] = view_spec(base.meta["spec"], view.meta["val"].shape)
             self._views[view, base] = node
         return self._views[view, base]
 
-    def _transfer(self, tensor: Node, source: Device, destination: Device, reader: Node) -> Node:
-        with self._graph.inserting_before(reader):
+    def _transfer(self, tensor: Node, source: Device, destination: Device, user: Node) -> Node:
+        with self._graph.inserting_before(user):
             node = self._graph.call_function(
                 copy_operator(to_host=destination.is_host), (self._copies[tensor][source],)
             )
         node.meta = _fresh_meta(tensor)
         _tag(node, destination)
-        cause = f"{self._origin(tensor)}, {self._purpose(reader)}"
+        cause = f"{self._describe_producer(tensor)}, {self._describe_user(user)}"
         node.meta[TRANSFER] = {
             "tensor": tensor.name,
             "source": str(source),
@@ -204,27 +222,28 @@ class _Placement:
         }
         return node
 
-    def _origin(self, tensor: Node) -> str:
+    def _describe_producer(self, tensor: Node) -> str:
         if tensor.op == "placeholder":
             return "state that the host updates" if tensor in self._written else "an input of the method"
-        return f"a result of {self._name(tensor.all_input_nodes[0] if is_getitem(tensor) else tensor)}"
+        producer = tensor.all_input_nodes[0] if is_getitem(tensor) else tensor
+        return f"a result of {self._describe_call(producer)}"
 
-    def _purpose(self, reader: Node) -> str:
-        return "returned by the method" if reader.op == "output" else f"read by {self._name(reader)}"
+    def _describe_user(self, user: Node) -> str:
+        return "returned by the method" if user.op == "output" else f"read by {self._describe_call(user)}"
 
-    def _name(self, call: Node) -> str:
+    def _describe_call(self, call: Node) -> str:
         name = "a delegate" if call.target is executorch_call_delegate else display_name(aten_op(call))
         return f"{name} on {self._delegates.get(call, HOST)}"
 
 
 def _written_in_place(nodes: list[Node]) -> set[Node]:
-    """The tensors that some call writes to, and those that they are views of."""
+    """Returns the tensors that some call mutates, with their bases and their views."""
     written: set[Node] = set()
     for node in reversed(nodes):
         written.update(written_inputs(node))
         if node in written and node.target is memory.view:
             written.add(first_input(node))
-    # Their views too: a copy of one must be made when the program says, not when it is first read.
+    # Views count too: a copy of one must be made where the program has it, and not at its first use.
     for node in nodes:
         if node.target is memory.view and first_input(node) in written:
             written.add(node)
@@ -232,11 +251,13 @@ def _written_in_place(nodes: list[Node]) -> set[Node]:
 
 
 def _fresh_meta(like: Node) -> dict[str, Any]:
+    """Returns the meta for a new node with the same type as another, and a TensorSpec of its own."""
     value: torch.Tensor = like.meta["val"]
     return {"val": value, "tensor_meta": like.meta.get("tensor_meta"), "spec": TensorSpec.from_tensor(value)}
 
 
 def _tag(node: Node, device: Device) -> None:
+    """Sets the device in the TensorSpecs of a node's results."""
     if node.op != "output":
         for spec in tree_leaves(node.meta.get("spec")):
             if isinstance(spec, TensorSpec):

@@ -1,6 +1,6 @@
-"""Which CPU kernel serves which call, and builds that link only those that are needed.
+"""Finds the CPU kernel that serves each call, for builds that link only the kernels that they need.
 
-The names that start with ET, and their call forms, are those of ExecuTorch's code generator.
+The names that start with ET, and their signatures, are those of ExecuTorch's code generator.
 """
 
 from ptekit.exir_ext.kernels.functions_yaml import read_functions_yaml

@@ -16,16 +16,16 @@ from ptekit.exir_ext.kernels.signature import qualified_name, runtime_key
 from ptekit.exir_ext.kernels.yaml_file import Value, read_yaml
 
 MAX_KEYS_PER_FILE = 65_536
-# torchgen takes minutes over a far longer one that is broken.
+# torchgen takes minutes to reject a broken schema that is far longer than this.
 MAX_SCHEMA_LENGTH = 4096
 
 _FIELDS = ("op", "func", "kernels", "type_alias", "dim_order_alias", "dispatch")
-# Fields of PyTorch's own format, which say nothing about kernels.
+# These fields belong to PyTorch's own format, and say nothing about kernels.
 _IGNORED_FIELDS = (
     *("variants", "tags", "cpp_no_default_args", "device_check", "device_guard", "python_module", "autogen"),
     *("structured", "structured_inherits", "structured_delegate", "precomputed", "manual_cpp_binding"),
 )
-# These names go into C++ as they are.
+# Names are checked strictly, since they go into generated C++ as they are.
 _IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 _OPERATOR = re.compile(rf"({_IDENTIFIER}::)?{_IDENTIFIER}(\.{_IDENTIFIER})?")
 _KERNEL = re.compile(rf"{_IDENTIFIER}(::{_IDENTIFIER})*")
@@ -42,16 +42,23 @@ _CPP_KEYWORDS = frozenset(
 
 @dataclass(frozen=True)
 class Entry:
+    """One operator of a YAML file, with its kernels and the YAML value that declares it."""
+
     function: NativeFunction
     kernels: Kernels
     source: Value
 
 
 def read_functions_yaml(path: str | os.PathLike[str]) -> ETParsedYaml:
-    """Keys are as the file writes them. `KernelLibrary` has them as the runtime does, and with namespaces."""
+    """Returns the operators and the kernels of a YAML file.
+
+    Keys are as the file writes them, and namespaces are ignored. `KernelLibrary` has the runtime's keys, and
+    keeps namespaces apart.
+    """
     entries: dict[object, Entry] = {}
     for entry in read_entries(Path(path)):
-        if (earlier := entries.setdefault(entry.function.func.name, entry)) is not entry:
+        earlier = entries.setdefault(entry.function.func.name, entry)
+        if earlier is not entry:
             raise entry.source.error(
                 f"{qualified_name(entry.function)} and {qualified_name(earlier.function)} cannot share an "
                 "ETKernelIndex, which ignores namespaces: use KernelLibrary"
@@ -63,17 +70,18 @@ def read_functions_yaml(path: str | os.PathLike[str]) -> ETParsedYaml:
 def read_entries(path: Path) -> list[Entry]:
     root = read_yaml(path)
     entries: dict[str, Entry] = {}
-    keys = 0
+    key_count = 0
     for value in root.items("the file") if root else []:
-        entry = _entry(value, MAX_KEYS_PER_FILE - keys)
-        keys += len(entry.kernels)
+        entry = _entry(value, keys_left=MAX_KEYS_PER_FILE - key_count)
+        key_count += len(entry.kernels)
         name = qualified_name(entry.function)
-        if (earlier := entries.setdefault(name, entry)) is not entry:
+        earlier = entries.setdefault(name, entry)
+        if earlier is not entry:
             raise value.error(f"{name} has an entry already, on line {earlier.source.line}")
     return list(entries.values())
 
 
-def _entry(value: Value, room: int) -> Entry:
+def _entry(value: Value, keys_left: int) -> Entry:
     fields = _known_fields(value, "an entry", _FIELDS, _IGNORED_FIELDS)
     if ("op" in fields) == ("func" in fields):
         raise value.error("an entry needs either `op`, an ATen operator's name, or `func`, a schema")
@@ -82,24 +90,25 @@ def _entry(value: Value, room: int) -> Entry:
     orders = _aliases(fields.get("dim_order_alias"), dim_order)
 
     kernels: Kernels = {}
-    texts: set[str] = set()
+    seen_keys: set[str] = set()
     for item in fields["kernels"].items("kernels") if "kernels" in fields else []:
         parts = _known_fields(item, "a kernel", ("kernel_name", "arg_meta"))
         if "kernel_name" not in parts:
             raise item.error("a kernel needs a kernel_name")
-        kernel, meta = _kernel(parts["kernel_name"]), parts.get("arg_meta")
+        kernel = _kernel(parts["kernel_name"])
+        meta = parts.get("arg_meta")
         args = {name: pair.plain() for name, pair in meta.fields("arg_meta").items()} if meta else {}
         with (meta or item).blamed():
             keys = ETKernelKey.gen_from_yaml(args, types, orders) if args else [DEFAULT_KEY]
-            new_texts = [runtime_key(function, key).to_native_string() for key in keys]
-        if repeated := sorted(texts.intersection(new_texts)):
+            new_keys = [runtime_key(function, key).to_native_string() for key in keys]
+        if repeated := sorted(seen_keys.intersection(new_keys)):
             raise item.error(f"{qualified_name(function)} has a kernel for the key {repeated[0]} already")
-        texts.update(new_texts)
+        seen_keys.update(new_keys)
         kernels |= dict.fromkeys(keys, kernel)
-        if len(kernels) > room:
+        if len(kernels) > keys_left:
             raise item.error(f"the file has more than the limit of {MAX_KEYS_PER_FILE} keys")
     if not kernels and "dispatch" in fields:
-        kernels = _dispatched(fields["dispatch"])
+        kernels = _kernels_from_dispatch(fields["dispatch"])
     return Entry(function, kernels, value)
 
 
@@ -114,6 +123,7 @@ def _known_fields(
 
 
 def _function(value: Value, *, is_schema: bool) -> NativeFunction:
+    """Parses an entry's operator, which is either a schema or the name of an ATen operator."""
     text = " ".join(value.text("an operator").split())
     if len(text) > MAX_SCHEMA_LENGTH:
         raise value.error(f"the schema is longer than the limit of {MAX_SCHEMA_LENGTH} characters")
@@ -121,7 +131,7 @@ def _function(value: Value, *, is_schema: bool) -> NativeFunction:
     if not _OPERATOR.fullmatch(name):
         raise value.error(f"{name!r} is not an operator's name, such as add.out or mine::scale.out")
     if not is_schema:
-        # Only here, so that `ptekit kernels` need not wait for PyTorch.
+        # These are imported here, so that `ptekit kernels` need not wait for PyTorch.
         from torch._ops import OpOverloadPacket
 
         from ptekit.exir_ext.graph.operators import find_operator
@@ -132,8 +142,8 @@ def _function(value: Value, *, is_schema: bool) -> NativeFunction:
         if op is None or op.namespace != "aten":
             raise value.error(f"ATen has no operator {name}: declare one of your own with `func`")
         text = str(schema_of(op))
-    # torchgen holds schemas to PyTorch's own rules. It wants this tag on whatever sounds random,
-    # and without `dispatch` it assumes a composite kernel, which some operators may not have.
+    # torchgen applies PyTorch's own rules to a schema. It requires this tag on any operator that looks
+    # random. Without `dispatch` it assumes a composite kernel, which some operators may not have.
     tags = ["nondeterministic_seeded"] if re.search("rand|dropout|Generator", text) else []
     try:
         entry = {"func": text, "dispatch": {}, "tags": tags}
@@ -154,8 +164,9 @@ def _aliases(value: Value | None, parse: Callable[[Any], Any]) -> dict[str, Any]
 
 
 def _kernel(value: Value) -> BackendMetadata:
-    """`mine::scale_out` stands for the C++ function `mine::native::scale_out`."""
-    if not _KERNEL.fullmatch(name := value.text("a kernel's name")):
+    """Parses a kernel's name. `mine::scale_out` stands for the C++ function `mine::native::scale_out`."""
+    name = value.text("a kernel's name")
+    if not _KERNEL.fullmatch(name):
         raise value.error(f"{name!r} is not a C++ function's name")
     if reserved := [part for part in name.split("::") if part in _CPP_KEYWORDS]:
         raise value.error(f"{name!r} is not a C++ function's name: {reserved[0]} is a keyword")
@@ -163,8 +174,11 @@ def _kernel(value: Value) -> BackendMetadata:
     return BackendMetadata(function, structured=False, cpp_namespace=f"{namespace or 'at'}::native")
 
 
-def _dispatched(value: Value) -> Kernels:
-    """PyTorch's form, with a kernel per dispatch key. The CPU's, or else a composite one, is the default."""
+def _kernels_from_dispatch(value: Value) -> Kernels:
+    """Parses PyTorch's `dispatch` field, which has a kernel for each dispatch key.
+
+    The CPU's kernel, or else a composite one, becomes the default kernel.
+    """
     by_key = {}
     for keys, name in value.fields("dispatch").items():
         for key in map(str.strip, keys.split(",")):

@@ -1,4 +1,4 @@
-"""The kernels of a set of operators, by key."""
+"""An index of operators' kernels, by kernel key."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ BackendIndices = Mapping[DispatchKey, Mapping[OperatorName, BackendMetadata]]
 
 @dataclass(frozen=True)
 class ETKernelIndex:
-    """An OperatorName has no namespace, so one index cannot tell `aten::add.out` from `mine::add.out`."""
+    """Maps each operator to its kernels, by key.
+
+    An OperatorName has no namespace, so one index cannot tell `aten::add.out` from `mine::add.out`.
+    """
 
     index: dict[OperatorName, Kernels]
 
@@ -36,7 +39,7 @@ class ETKernelIndex:
         return self.index.get(function.func.name, {})
 
     def lookup(self, operator: OperatorName, key: ETKernelKey) -> tuple[ETKernelKey, BackendMetadata] | None:
-        """As the runtime does it: the kernel whose key has the same text, else the default one."""
+        """Finds a kernel as the runtime does: the one whose key has the same text, or else the default."""
         kernels = self.index.get(operator, {})
         for wanted in (key.to_native_string(), DEFAULT_KEY.to_native_string()):
             for known, kernel in kernels.items():
@@ -63,12 +66,14 @@ class ETKernelIndex:
 
     @staticmethod
     def merge_indices(index_a: ETKernelIndex, index_b: ETKernelIndex) -> ETKernelIndex:
-        """A new index. Where both have an operator's key, `index_b` wins."""
-        a, b = index_a.index, index_b.index
-        return ETKernelIndex({operator: a.get(operator, {}) | b.get(operator, {}) for operator in {**a, **b}})
+        """Returns a new index. Where both have the same operator and key, `index_b` wins."""
+        merged = {operator: dict(kernels) for operator, kernels in index_a.index.items()}
+        for operator, kernels in index_b.index.items():
+            merged.setdefault(operator, {}).update(kernels)
+        return ETKernelIndex(merged)
 
     def _to_backend_index(self) -> BackendIndex:
-        """For torchgen, which knows one kernel per operator."""
+        """Converts the index for torchgen, which allows only one kernel per operator."""
         for operator, kernels in self.index.items():
             if list(kernels) != [DEFAULT_KEY]:
                 fault = f"{len(kernels)} kernels" if len(kernels) > 1 else "no default kernel"
@@ -82,5 +87,7 @@ class ETKernelIndex:
 
 
 class ETParsedYaml(NamedTuple):
+    """The operators that a YAML file declares, and their kernels."""
+
     native_functions: list[NativeFunction]
     kernel_index: ETKernelIndex

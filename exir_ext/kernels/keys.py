@@ -1,4 +1,4 @@
-"""A kernel key: the dtype and dim order of each tensor of a call."""
+"""Kernel keys, which give the dtype and the dim order of each tensor of a call."""
 
 from __future__ import annotations
 
@@ -29,8 +29,10 @@ ScalarType = IntEnum(
 
 @dataclass(frozen=True)
 class ETKernelKeyOpArgMeta:
+    """The dtype and the dim order of one tensor argument."""
+
     arg_name: str
-    # A name in ScalarType.
+    # The name of a member of ScalarType.
     dtype: str
     dim_order: tuple[int, ...]
 
@@ -40,28 +42,33 @@ class ETKernelKeyOpArgMeta:
 
 @dataclass(frozen=True)
 class ETKernelKey:
+    """The tensor types that a kernel serves. A default key serves every call that no other key matches."""
+
     arg_meta: tuple[ETKernelKeyOpArgMeta, ...] = ()
     default: bool = False
     version: int = KERNEL_KEY_VERSION
 
     def to_native_string(self) -> str:
+        """Returns the key as the runtime writes it, as in `v1/6;0,1|6;0,1`."""
         tensors = "|".join(meta.to_native_string() for meta in self.arg_meta)
         return "default" if self.default else f"v{self.version}/{tensors}"
 
     @staticmethod
     def from_native_string(text: str) -> ETKernelKey:
-        """The text has no argument names, so they come back empty."""
+        """Parses what `to_native_string` returns. The text has no argument names, so those are left empty."""
         if text == "default":
             return DEFAULT_KEY
         tensor = r"\d{1,3};(?:\d{1,3}(?:,\d{1,3})*)?"
-        if not (match := re.fullmatch(rf"v(\d{{1,9}})(?:/({tensor}(?:\|{tensor})*)?)?", text, re.ASCII)):
+        match = re.fullmatch(rf"v(\d{{1,9}})(?:/({tensor}(?:\|{tensor})*)?)?", text, re.ASCII)
+        if not match:
             raise UsageError(f"{text!r} is not a kernel key, such as 'v1/6;0,1|6;0,1' or 'default'")
-        fields = [part.split(";") for part in match[2].split("|")] if match[2] else []
-        tensors = (
-            ETKernelKeyOpArgMeta("", dtype_name(int(dtype)), dim_order(order.split(",") if order else []))
-            for dtype, order in fields
-        )
-        return ETKernelKey(tuple(tensors), version=int(match[1]))
+        version, tensors = match.groups()
+        arg_meta = []
+        for part in tensors.split("|") if tensors else []:
+            dtype, order = part.split(";")
+            axes = order.split(",") if order else []
+            arg_meta.append(ETKernelKeyOpArgMeta("", dtype_name(int(dtype)), dim_order(axes)))
+        return ETKernelKey(tuple(arg_meta), version=int(version))
 
     @staticmethod
     def gen_from_yaml(
@@ -69,9 +76,9 @@ class ETKernelKey:
         type_alias_map: Mapping[str, Any],
         dim_order_alias_map: Mapping[str, Any],
     ) -> list[ETKernelKey]:
-        """A key for each choice of a dtype per alias. The first alias used changes slowest.
+        """Returns a key for each way to choose one dtype per type alias. The first alias varies slowest.
 
-        `args` gives each argument a type and a dim order: each an alias, or the value itself.
+        `args` gives each argument a type and a dim order. Each of those is an alias or the value itself.
         """
         choices: dict[Any, list[str]] = {}
         tensors = []
@@ -90,28 +97,27 @@ class ETKernelKey:
             # Arguments share a dtype only by sharing an alias.
             group = types if is_alias else (name,)
             choices[group] = dtype_names(type_alias_map[types] if is_alias else types)
-            tensors.append(
-                (name, group, dim_order(dim_order_alias_map[order] if isinstance(order, str) else order))
-            )
+            axes = dim_order_alias_map[order] if isinstance(order, str) else order
+            tensors.append((name, group, dim_order(axes)))
 
-        if (count := math.prod(map(len, choices.values()))) > MAX_KEYS_PER_KERNEL:
+        count = math.prod(map(len, choices.values()))
+        if count > MAX_KEYS_PER_KERNEL:
             raise UsageError(
                 f"the type aliases combine into {count} keys, and the limit is {MAX_KEYS_PER_KERNEL}"
             )
-        picks = (dict(zip(choices, pick, strict=True)) for pick in itertools.product(*choices.values()))
-        return [
-            ETKernelKey(
-                tuple(ETKernelKeyOpArgMeta(name, pick[group], order) for name, group, order in tensors)
-            )
-            for pick in picks
-        ]
+        keys = []
+        for dtypes in itertools.product(*choices.values()):
+            dtype_of = dict(zip(choices, dtypes, strict=True))
+            arg_meta = (ETKernelKeyOpArgMeta(name, dtype_of[group], order) for name, group, order in tensors)
+            keys.append(ETKernelKey(tuple(arg_meta)))
+        return keys
 
 
 DEFAULT_KEY = ETKernelKey(default=True)
 
 
 def dtype_name(dtype: Any) -> str:
-    """Takes a name or a number."""
+    """Returns the name in ScalarType of a dtype that is given by name or by number."""
     if isinstance(dtype, int) and 0 <= dtype < len(ScalarType):
         return ScalarType(dtype).name
     if isinstance(dtype, str) and dtype in ScalarType.__members__:
@@ -120,7 +126,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def dtype_names(dtypes: Any) -> list[str]:
-    """Takes one dtype or a list."""
+    """Returns the distinct names of one dtype or of a list of them."""
     names = list(dict.fromkeys(map(dtype_name, dtypes if isinstance(dtypes, list | tuple) else [dtypes])))
     if not names:
         raise UsageError("a list of dtypes is empty")
@@ -128,7 +134,7 @@ def dtype_names(dtypes: Any) -> list[str]:
 
 
 def dim_order(axes: Any) -> tuple[int, ...]:
-    """Takes numbers or their text."""
+    """Parses a dim order, whose axes are given as numbers or as text."""
     texts = [str(axis) for axis in axes] if isinstance(axes, list | tuple) else [None]
     if len(texts) > _MAX_RANK or set(texts) != set(map(str, range(len(texts)))):
         raise UsageError(

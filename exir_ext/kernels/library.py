@@ -34,37 +34,39 @@ class CpuKernel:
 
 @dataclass(frozen=True)
 class KernelLibrary:
-    """Operators go by their full names, such as `aten::add.out`, and keys are the runtime's."""
+    """CPU kernels, by their operator's full name, such as `aten::add.out`, and by the runtime's key."""
 
     _operators: dict[str, tuple[NativeFunction, ETKernelIndex]] = field(default_factory=dict)
 
     @staticmethod
     @cache
     def shipped() -> KernelLibrary:
-        """The portable and quantized kernels that come with ExecuTorch."""
+        """Returns the portable and quantized kernels that come with ExecuTorch."""
         folder = Path(str(files("executorch.kernels.portable"))).parent
         return KernelLibrary().extended(folder / name for name in _SHIPPED)
 
     def extended(self, paths: Iterable[str | os.PathLike[str]]) -> KernelLibrary:
-        """A library with these files' kernels too. For one operator and key, the last file wins."""
+        """Returns a library with these files' kernels too. For one operator and key, the last file wins."""
         operators = dict(self._operators)
-        for entry in (entry for path in paths for entry in read_entries(Path(path)) if entry.kernels):
-            function, name = entry.function, qualified_name(entry.function)
+        entries = (entry for path in paths for entry in read_entries(Path(path)) if entry.kernels)
+        for entry in entries:
+            function = entry.function
+            name = qualified_name(function)
             kernels = {runtime_key(function, key): kernel for key, kernel in entry.kernels.items()}
-            earlier = operators[name][1] if name in operators else ETKernelIndex({})
-            operators[name] = (
-                function,
-                ETKernelIndex.merge_indices(earlier, ETKernelIndex({function.func.name: kernels})),
-            )
+            index = ETKernelIndex({function.func.name: kernels})
+            if name in operators:
+                _, earlier = operators[name]
+                index = ETKernelIndex.merge_indices(earlier, index)
+            operators[name] = (function, index)
         return KernelLibrary(operators)
 
     def __contains__(self, operator: object) -> bool:
         return operator in self._operators
 
     def find(self, operator: str, key: ETKernelKey) -> CpuKernel | None:
-        """The kernel that the runtime would choose for a call."""
+        """Returns the kernel that the runtime would choose for a call, or None if it would find none."""
         if operator not in self._operators:
             return None
         function, index = self._operators[operator]
-        found = index.lookup(function.func.name, key)
-        return CpuKernel(function, *found) if found else None
+        match = index.lookup(function.func.name, key)
+        return CpuKernel(function, *match) if match else None

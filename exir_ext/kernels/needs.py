@@ -1,4 +1,4 @@
-"""What programs ask of a runtime: kernels and delegates."""
+"""Lists the kernels and the delegates that programs need from a runtime."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ptekit.exir_ext.kernels.library import CpuKernel, KernelLibrary
 from ptekit.exir_ext.pte.checks import PlacedCheck, check_at, checks_in
 from ptekit.exir_ext.pte.files import PteFile, steps
 
-# Beside the namespace executorch_prim, the runtime's core has these, whatever kernels are linked.
+# The runtime's core has these operators, and those of `executorch_prim`, whatever kernels are linked.
 _BUILT_IN = ("aten::sym_size.int", "aten::sym_numel", "aten::_local_scalar_dense")
 
 
@@ -25,28 +25,33 @@ def is_built_in(operator: str) -> bool:
 
 @dataclass(frozen=True)
 class Needs:
-    # The keys that each operator is called with. Both are sorted.
+    """The kernels and the delegates that a runtime must have in order to run some programs."""
+
+    # Maps each operator to the keys that it is called with. Operators and keys are both sorted.
     operators: dict[str, list[ETKernelKey]]
+    # The ids of the delegates, sorted.
     delegates: list[str]
 
     @staticmethod
     def of_files(paths: Iterable[str | os.PathLike[str]], *, with_checks: bool = True) -> Needs:
-        """`with_checks` counts what the programs call to check their inputs, which a runtime needs too."""
+        """Returns what these `.pte` files need.
+
+        `with_checks` includes the calls by which the programs check their inputs, which a runtime needs too.
+        """
         files = [PteFile.open(path) for path in paths]
-        return _needs_of(
-            [
-                (plan, [] if with_checks else checks_in(file, plan.name))
-                for file in files
-                for plan in file.program.execution_plan
-            ]
-        )
+        plans = []
+        for file in files:
+            for plan in file.program.execution_plan:
+                left_out = [] if with_checks else checks_in(file, plan.name)
+                plans.append((plan, left_out))
+        return _needs_of(plans)
 
     @staticmethod
     def of_programs(programs: Iterable[schema.Program]) -> Needs:
         return _needs_of([(plan, []) for program in programs for plan in program.execution_plan])
 
     def served_by(self, library: KernelLibrary) -> dict[tuple[str, ETKernelKey], CpuKernel | None]:
-        """The kernel for each operator and key, apart from the operators that are built in."""
+        """Returns the library's kernel, or None, for each key of each operator that is not built in."""
         return {
             (name, key): library.find(name, key)
             for name, keys in self.operators.items()
@@ -55,6 +60,7 @@ class Needs:
         }
 
     def check(self, library: KernelLibrary) -> None:
+        """Raises an error that lists the calls for which a library has no kernel."""
         missing = [
             f"\n  {name} with the key {key.to_native_string()} ({describe_key(key)})"
             for (name, key), kernel in self.served_by(library).items()
@@ -64,7 +70,7 @@ class Needs:
             raise PtekitError(f"no kernel serves:{''.join(missing)}")
 
     def selected_operators_yaml(self) -> str:
-        """The `selected_operators.yaml` that ExecuTorch's code generator reads."""
+        """Returns the text of the `selected_operators.yaml` that ExecuTorch's code generator reads."""
         flags = {"is_root_operator": True, "is_used_for_training": True, "include_all_overloads": False}
         return yaml.safe_dump(
             {
@@ -84,7 +90,7 @@ class Needs:
 
 
 def _needs_of(plans: list[tuple[schema.ExecutionPlan, list[PlacedCheck]]]) -> Needs:
-    """Each plan comes with the checks to leave out."""
+    """Returns what some methods need. Each method's plan is paired with the checks to leave out."""
     operators: dict[str, list[ETKernelKey]] = {}
     calls = {call for plan, checks in plans for call in _calls(plan, checks)}
     for name, key in sorted(calls, key=lambda call: (call[0], call[1].to_native_string())):
@@ -93,17 +99,18 @@ def _needs_of(plans: list[tuple[schema.ExecutionPlan, list[PlacedCheck]]]) -> Ne
 
 
 def describe_key(key: ETKernelKey) -> str:
-    return (
-        " ".join(f"{meta.dtype}[{','.join(map(str, meta.dim_order))}]" for meta in key.arg_meta)
-        or "no tensors"
-    )
+    """Returns a key for people to read, as in `Float[0,1] Long[0]`."""
+    tensors = [f"{meta.dtype}[{','.join(map(str, meta.dim_order))}]" for meta in key.arg_meta]
+    return " ".join(tensors) or "no tensors"
 
 
 def _calls(plan: schema.ExecutionPlan, left_out: list[PlacedCheck]) -> set[tuple[str, ETKernelKey]]:
+    """Returns the operator and the key of each kernel call in a method, apart from those of some checks."""
     calls = set()
     for number, step in enumerate(steps(plan)):
         if isinstance(step, schema.KernelCall) and not check_at(left_out, number):
-            operator, values = plan.operators[step.op_index], (plan.values[index].val for index in step.args)
+            operator = plan.operators[step.op_index]
+            values = (plan.values[index].val for index in step.args)
             tensors = (
                 ETKernelKeyOpArgMeta("", dtype_name(value.scalar_type), tuple(value.dim_order))
                 for value in values

@@ -1,4 +1,4 @@
-"""How the runtime calls an operator's kernel."""
+"""The name and the key under which the runtime looks up an operator's kernel."""
 
 from dataclasses import replace
 
@@ -13,10 +13,11 @@ def qualified_name(function: NativeFunction) -> str:
 
 
 def runtime_key(function: NativeFunction, key: ETKernelKey) -> ETKernelKey:
-    """The key that the runtime looks for, given one that names the arguments.
+    """Converts a key that names its arguments to the key that the runtime looks for.
 
-    It lists the single tensors on the call's stack: the arguments in the schema's order, then the return
-    value. So one `out` appears twice. Lists do not count, and several outputs are returned as one.
+    The runtime's key lists the single tensors on the call's stack: the arguments in the schema's order, and
+    then the return value. So a single `out` appears twice. Lists do not count, and several outputs are
+    returned as one list.
     """
     if key.default:
         return key
@@ -31,8 +32,11 @@ def runtime_key(function: NativeFunction, key: ETKernelKey) -> ETKernelKey:
     for name, argument in tensors.items():
         if name not in given and not argument.type.is_nullable():
             raise UsageError(f"arg_meta leaves out the tensor {name}, so no call could match it")
-    returned = list(function.func.arguments.out) or [
-        argument for argument in arguments[:1] if argument.is_write
-    ]
-    names = [*tensors, *([returned[0].name] if len(returned) == 1 else [])]
+    returned = list(function.func.arguments.out)
+    if not returned and arguments and arguments[0].is_write:
+        # An in-place operator returns its first argument.
+        returned = [arguments[0]]
+    names = list(tensors)
+    if len(returned) == 1:
+        names.append(returned[0].name)
     return replace(key, arg_meta=tuple(given[name] for name in names if name in given))

@@ -1,3 +1,3 @@
-"""The outer program: splicing delegates into it, emitting it, and running the file without a runtime."""
+"""The outer program: splicing delegates into it, emitting it, and running the finished file."""
 
 __all__: list[str] = []

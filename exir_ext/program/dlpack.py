@@ -1,16 +1,16 @@
-"""Relabels the tensor in a DLPack capsule, where ExecuTorch's Python API has no other way."""
+"""Changes the device or dtype that a DLPack capsule declares, where ExecuTorch's Python API cannot."""
 
 import ctypes
 from dataclasses import dataclass
 from typing import Any
 
-# Where dlpack.h has the DLTensor, in each kind of capsule.
-_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-_BFLOAT = 4
+# The offset of the DLTensor in each kind of capsule, as dlpack.h declares it.
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_BFLOAT_TYPE_CODE = 4
 
 
-class Labels(ctypes.Structure):
-    """The start of a DLTensor."""
+class TensorHeader(ctypes.Structure):
+    """The first fields of a DLTensor."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -21,18 +21,22 @@ class Labels(ctypes.Structure):
     )
 
 
-def labels_in(capsule: Any) -> Labels:
+def labels_in(capsule: Any) -> TensorHeader:
+    """Returns the header of a capsule's tensor. Assigning to a field of it changes the capsule."""
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
     address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     name = name_of(capsule)
-    return Labels.from_address(address_of(capsule, name) + _OFFSETS[name])
+    return TensorHeader.from_address(address_of(capsule, name) + _TENSOR_OFFSETS[name])
 
 
 @dataclass(frozen=True)
 class AsBfloat16:
-    """The runtime copies only NumPy's dtypes to a device. This takes the same bits there as int16."""
+    """Presents an int16 tensor on a device as bfloat16.
+
+    The runtime copies only NumPy's dtypes to a device, so a bfloat16 input is copied there as int16.
+    """
 
     bits: Any
 
@@ -40,5 +44,6 @@ class AsBfloat16:
         return self.bits.__dlpack_device__()
 
     def __dlpack__(self, **settings: Any) -> Any:
-        labels_in(capsule := self.bits.__dlpack__(**settings)).type_code = _BFLOAT
+        capsule = self.bits.__dlpack__(**settings)
+        labels_in(capsule).type_code = _BFLOAT_TYPE_CODE
         return capsule

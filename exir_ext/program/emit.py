@@ -12,7 +12,7 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.sym_util import eval_shape_upper_bound
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.utils._pytree import tree_structure, treespec_dumps
+from torch.utils._pytree import TreeSpec, tree_structure, treespec_dumps
 
 from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.checks.anchors import return_anchored
@@ -51,7 +51,10 @@ def emit(
     named_data: Mapping[str, bytes],
     checks: Mapping[str, Sequence[Check]],
 ) -> ExecutorchProgramManager:
-    """`methods` are edge programs, with their delegates in place. `kernels` is called only if needed."""
+    """Emits edge programs, which have their delegates in place, as one ExecuTorch program with its checks.
+
+    `kernels` returns the library of CPU kernels, and is called only if the program needs one.
+    """
     returned = {}
     for method, edge in methods.items():
         keep_python_arithmetic(edge)
@@ -65,18 +68,19 @@ def emit(
     config = executorch_config(io, remove_view_copy=all(map(_views_fit_their_bases, methods.values())))
     constant_methods = dict(constant_methods) if constant_methods else None
     with warnings.catch_warnings():
-        # It says that initial values are dropped, even when they are kept.
+        # This warning says that initial values are dropped, even when they are kept.
         warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
         manager = EdgeProgramManager(dict(methods), constant_methods, unchecked_edge_config())
         add_named_data(manager, named_data)
         program = manager.to_executorch(config)
     if any(checks.values()):
         _add_checks(program, config, checks, returned)
-    # Or each delegate would stay alive, with its weights.
+    # Otherwise PyTorch's record of traced calls would keep each delegate alive, with its weights.
     forget_traced_calls(LoweredBackendModule)
     for method in methods:
         record_stage(f"{method}-emitted", program.exported_program(method))
-    if (needs := Needs.of_programs([program.executorch_program])).operators:
+    needs = Needs.of_programs([program.executorch_program])
+    if needs.operators:
         needs.check(kernels())
     return program
 
@@ -87,6 +91,7 @@ def _add_checks(
     checks: Mapping[str, Sequence[Check]],
     returned: Mapping[str, Sequence[Source]],
 ) -> None:
+    """Inserts the checks' instructions into the emitted program, and serializes it again."""
     placed = {}
     for plan in program.executorch_program.execution_plan:
         if checks.get(plan.name):
@@ -96,17 +101,33 @@ def _add_checks(
 
 
 def _flatten_unnamed_containers(edge: ExportedProgram) -> None:
-    """ExecuTorch writes down the containers of inputs and outputs, and fails on one such as a named tuple."""
+    """Declares inputs or outputs as a flat tuple if their containers cannot be serialized.
+
+    ExecuTorch stores the pytree specs of both, and fails on an unregistered container such as a named tuple.
+    """
     signature = edge.module_call_graph[0].signature
-    for name, wrapped in (("in_spec", lambda flat: (flat, {})), ("out_spec", tuple)) if signature else ():
-        try:
-            treespec_dumps(spec := getattr(signature, name))
-        except NotImplementedError:
-            setattr(signature, name, tree_structure(wrapped((0,) * spec.num_leaves)))
+    if not signature:
+        return
+    if not _is_serializable(signature.in_spec):
+        args = (0,) * signature.in_spec.num_leaves
+        signature.in_spec = tree_structure((args, {}))
+    if not _is_serializable(signature.out_spec):
+        signature.out_spec = tree_structure((0,) * signature.out_spec.num_leaves)
+
+
+def _is_serializable(spec: TreeSpec) -> bool:
+    try:
+        treespec_dumps(spec)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def _views_fit_their_bases(edge: ExportedProgram) -> bool:
-    """A view shares its base's memory. With sizes such as n and 20 // n, its bound can be the larger."""
+    """Says whether every view can share its base's planned memory.
+
+    With sizes such as n and 20 // n, the upper bound of a view can be larger than that of its base.
+    """
     views = [
         node for graph in programs.graphs(edge) for node in graph.nodes if aten_op(node) is aten.view.default
     ]
@@ -119,16 +140,16 @@ def _largest_size(node: Node) -> int:
 
 @torch.no_grad()
 def to_edge_dialect(program: ExportedProgram) -> ExportedProgram:
-    """Converts a functional ATen program without decomposing it again. `program` is used up."""
+    """Converts a functional ATen program without decomposing it again. `program` is consumed."""
     check_strided_reads(program)
     keep_python_arithmetic(program)
-    # The conversion numbers nodes afresh, but the delegates' maps hold the numbers of before.
+    # The conversion assigns new debug handles, but the delegates' maps hold the old ones.
     for node in program.graph.nodes:
         node.meta[_SAVED_HANDLE] = node.meta.get("debug_handle")
     try:
         edge = convert_to_edge(program)
     except Exception:
-        # Some operators that have no kernel trip the conversion first.
+        # Some operators without a kernel make the conversion fail. The missing kernel is the better message.
         check_cpu_operators(program, KernelLibrary.shipped)
         raise
     for node in edge.graph.nodes:
@@ -138,28 +159,32 @@ def to_edge_dialect(program: ExportedProgram) -> ExportedProgram:
 
 
 def _make_inputs_contiguous(edge: ExportedProgram) -> None:
-    """A delegate reads its inputs' memory as it lies, so a channels-last tensor is first rearranged.
+    """Copies each non-contiguous input of a delegate, such as a channels-last one, to a contiguous tensor.
 
-    Its other readers get the copy too, since CPU kernels refuse to mix it with the delegate's results.
-    If CPU calls mix orders anyway, all of them get contiguous tensors.
+    A delegate reads its inputs' memory without regard to strides. The tensor's other users get the copy too,
+    since CPU kernels refuse to mix its dim order with that of the delegate's results. If CPU calls mix dim
+    orders anyway, all calls get contiguous tensors.
     """
     calls = edge.graph.find_nodes(op="call_function", target=executorch_call_delegate)
     if any(map(mixes_orders, edge.graph.nodes)):
         calls = [node for node in edge.graph.nodes if node.op == "call_function"]
-    reads = dict.fromkeys(read for call in calls for read in call.all_input_nodes)
-    strided = [
-        read for read in reads if torch.is_tensor(value := read.meta.get("val")) and not is_contiguous(value)
-    ]
+    operands = dict.fromkeys(operand for call in calls for operand in call.all_input_nodes)
+    strided = list(filter(_is_strided_tensor, operands))
     if not strided:
         return
     editor = Editor(edge)
     position = {node: index for index, node in enumerate(edge.graph.nodes)}
-    for read in strided:
-        readers = sorted((user for user in read.users if user.op != "output"), key=position.__getitem__)
-        in_order = list(range(read.meta["val"].dim()))
+    for tensor in strided:
+        users = sorted((user for user in tensor.users if user.op != "output"), key=position.__getitem__)
+        contiguous_order = list(range(tensor.meta["val"].dim()))
         copy = editor.call(
-            readers[0], torch.ops.dim_order_ops._to_dim_order_copy.default, read, dim_order=in_order
+            users[0], torch.ops.dim_order_ops._to_dim_order_copy.default, tensor, dim_order=contiguous_order
         )
-        for reader in readers:
-            reader.replace_input_with(read, copy)
+        for user in users:
+            user.replace_input_with(tensor, copy)
     editor.commit()
+
+
+def _is_strided_tensor(node: Node) -> bool:
+    value = node.meta.get("val")
+    return torch.is_tensor(value) and not is_contiguous(value)

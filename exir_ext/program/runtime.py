@@ -1,4 +1,4 @@
-"""Runs programs in ExecuTorch's own runtime. That is in a child process, since it aborts on some errors."""
+"""Runs programs on ExecuTorch's runtime. That runs in a child process, since it aborts on some errors."""
 
 import os
 import pickle
@@ -17,28 +17,32 @@ from ptekit.exir_ext.forking import ProcessLock
 from ptekit.exir_ext.running import FOLDER, Outcome, Runtime, RuntimeRequest
 from ptekit.exir_ext.scratch import ScratchFolder
 
-# A method's name, and its inputs.
+# A call is a method's name and the inputs for it.
 Call = tuple[str, Sequence[Any]]
 
-# How the runtime's `method.cpp` logs an instruction that failed. A program has one chain, and 0x12 is
-# `InvalidArgument`. A copy from a GPU fails when that GPU has, so its failure is no rejection.
+# Matches how the runtime's `method.cpp` logs an instruction that failed. A program has one chain, and 0x12 is
+# `InvalidArgument`. A failed copy from a GPU means that the GPU failed, so it does not count as a rejection.
 _REJECTING_INSTRUCTION = re.compile(
     r"KernelCall failed at instruction 0:(\d+) in operator (?!et_copy::)"
     r"|CALL_DELEGATE execute failed at instruction (\d+): 0x12\b"
 )
-# How its Python binding reports inputs that do not fit the method.
+# The runtime's Python binding names this function when inputs do not fit the method.
 _REJECTED_INPUTS = "set_inputs()"
+# A message quotes the lines of the runtime's log that match this, within the two limits.
+_ERROR_LINE = re.compile(r"Error\b|[Ff]ail|what\(\)|missing|not found|out of (range|bounds)")
+_MAX_QUOTED_LINES = 5
+_MAX_QUOTED_LENGTH = 300
 
 
 class RuntimeFailure(PtekitError):
-    """The runtime refused a program, or died running it."""
+    """The error for a runtime that refused a program, or died while running it."""
 
 
 class CallRejected(RuntimeFailure):
-    """The runtime refused one call's inputs. The program stays loaded, with its state.
+    """The error for a call whose inputs the runtime refused. The program stays loaded, with its state.
 
-    `instruction` is the number of the one that failed, among the method's. The instructions before it have
-    run. It is None if the inputs were refused before any did.
+    `instruction` is the index, within the method, of the instruction that failed. The instructions before it
+    have run. It is None if the inputs were refused before any instruction ran.
     """
 
     def __init__(self, message: str, instruction: int | None = None) -> None:
@@ -47,9 +51,10 @@ class CallRejected(RuntimeFailure):
 
 
 class RuntimeProcess:
-    """Starts on first use, and again after a crash. A forked child starts its own.
+    """A child process that runs ExecuTorch's runtime, and serves one thread at a time.
 
-    Threads take turns. The process inherits `descriptors`, so a request may name them under /proc/self/fd.
+    It starts on first use, and again after a crash. A forked child starts its own. The process inherits
+    `descriptors`, so a request may name them under /proc/self/fd.
     """
 
     def __init__(self, runtimes: Sequence[Runtime], descriptors: Sequence[int] = ()) -> None:
@@ -73,11 +78,14 @@ class RuntimeProcess:
                 worker.stop()
 
     def run(self, program: Path, calls: Sequence[Call], data: Path | None = None) -> list[list[Any]]:
-        """The outputs of each call, in order, on one loaded program. `data` is its `.ptd`."""
-        return [each.outputs for each in self.ask(RuntimeRequest(program, data, calls))]
+        """Loads a program once, and returns the outputs of each call. `data` is the program's `.ptd` file."""
+        return [outcome.outputs for outcome in self.ask(RuntimeRequest(program, data, calls))]
 
     def keep(self, program: Path, data: Path | None = None) -> Callable[[str, Sequence[Any]], list[Any]]:
-        """Loads a program for calls that depend on one another's results. Any other request ends that."""
+        """Loads a program, and returns a function that calls its methods while keeping its state.
+
+        Any other request to this process unloads the program.
+        """
         request = _with_absolute_paths(RuntimeRequest(program, data, stays=True))
         with self._lock:
             self.ask(replace(request, reloads=True))
@@ -91,12 +99,8 @@ class RuntimeProcess:
 
         return call
 
-    def time(self, program: Path, call: Call, repeats: int = 3) -> tuple[list[Any], float]:
-        """A call's outputs, and its least seconds once a first call has compiled the shaders."""
-        first, *rest = self.ask(RuntimeRequest(program, calls=[call] * (1 + repeats)))
-        return first.outputs, min(each.seconds for each in rest)
-
     def ask(self, request: RuntimeRequest) -> list[Outcome]:
+        """Sends a request to the process, and returns the outcome of each of its calls."""
         with self._lock:
             if self._worker is None:
                 self._worker = _Worker(self._runtimes, self._descriptors, self._search_path)
@@ -105,18 +109,19 @@ class RuntimeProcess:
             except CallRejected:
                 raise
             except BaseException:
-                # It may be in any state, and a late reply would be taken for that to the next request.
+                # The worker may be in any state, and a late reply would be mistaken for the next one.
                 self.close()
                 raise
 
     def _leave_to_parent(self) -> None:
+        """Drops the parent's worker in a forked child, without stopping it."""
         if worker := self._worker:
             self._worker = None
             worker.disown()
 
 
 def _with_absolute_paths(request: RuntimeRequest) -> RuntimeRequest:
-    """Links stay as they are, since one to a file with no name cannot be resolved."""
+    """Makes a request's paths absolute. Links are kept, since one to a nameless file cannot be resolved."""
     return replace(
         request,
         program=request.program.absolute(),
@@ -155,7 +160,8 @@ class _Worker:
         assert self._process.stdin and self._process.stdout
         self._requests = self._process.stdin
         self._replies = self._process.stdout
-        # Sent ahead of the first request. An estimate's module could be slow for the child to import.
+        # The runtimes are sent ahead of the first request. `seconds_for` is left out, since its module could
+        # be slow for the child to import.
         self._unsent: list[object] = [[replace(runtime, seconds_for=None) for runtime in runtimes]]
 
     def ask(self, request: RuntimeRequest) -> list[Outcome]:
@@ -165,7 +171,7 @@ class _Worker:
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = self._process.wait()
             how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
-            raise RuntimeFailure(f"the runtime crashed with {how}{_last_words(self._logged())}") from None
+            raise RuntimeFailure(f"the runtime crashed with {how}{_quoted_errors(self._logged())}") from None
         if isinstance(reply, str):
             raise _failure(reply, self._logged())
         return reply
@@ -177,19 +183,22 @@ class _Worker:
         self._scratch.remove()
 
     def disown(self) -> None:
-        """In a forked child. The worker ends when its pipes close, so only the parent may hold them."""
+        """Lets go of the worker in a forked child.
+
+        The worker ends when its pipes close, so only the parent may hold them open.
+        """
         self._close_pipes()
         # Popen learns that the process is not its own, and so does not warn that it still runs.
         self._process.poll()
 
     def _exchange(self, request: RuntimeRequest) -> list[Outcome] | str:
-        """The outcome of each call, or what went wrong."""
+        """Returns the outcome of each call, or the text of the error that the worker caught."""
         with open(self._requests.fileno(), "wb", closefd=False) as requests:
             for message in (*self._unsent, request):
                 pickle.dump(message, requests)
         self._unsent.clear()
         with open(self._replies.fileno(), "rb", closefd=False) as replies:
-            # The number of each call comes as it starts.
+            # Before the reply, the worker sends the number of each call as it starts that call.
             while isinstance(reply := pickle.load(replies), int):
                 if not request.stays:
                     announce(f"running call {reply} of {len(request.calls)}")
@@ -204,18 +213,15 @@ class _Worker:
 
 
 def _failure(error: str, log: str) -> RuntimeFailure:
-    """`error` is the exception that the worker caught."""
-    if found := _REJECTING_INSTRUCTION.search(log):
-        return CallRejected(f"the runtime rejected the call{_last_words(log)}", int(found[1] or found[2]))
+    """Returns the exception to raise for an error that the worker caught, given the runtime's log."""
+    if match := _REJECTING_INSTRUCTION.search(log):
+        return CallRejected(f"the runtime rejected the call{_quoted_errors(log)}", int(match[1] or match[2]))
     if _REJECTED_INPUTS in error:
         return CallRejected(f"the runtime rejected the call: {error}")
-    return RuntimeFailure(f"the runtime failed: {error}{_last_words(log)}")
+    return RuntimeFailure(f"the runtime failed: {error}{_quoted_errors(log)}")
 
 
-def _last_words(log: str) -> str:
-    errors = [
-        line.strip()
-        for line in log.splitlines()
-        if re.search(r"Error\b|[Ff]ail|what\(\)|missing|not found|out of (range|bounds)", line)
-    ]
-    return "".join(f"\n  {line[:300]}" for line in list(dict.fromkeys(errors))[:5])
+def _quoted_errors(log: str) -> str:
+    """Returns the first distinct error lines of the runtime's log, indented to follow a message."""
+    errors = list(dict.fromkeys(line.strip() for line in log.splitlines() if _ERROR_LINE.search(line)))
+    return "".join(f"\n  {line[:_MAX_QUOTED_LENGTH]}" for line in errors[:_MAX_QUOTED_LINES])

@@ -1,4 +1,7 @@
-"""The child of a `RuntimeProcess`. It must import nothing heavy before it has loaded what comes first."""
+"""The child process of a `RuntimeProcess`.
+
+It must import nothing heavy before it has loaded the libraries of `Runtime.preload`.
+"""
 
 import ctypes
 import gc
@@ -20,15 +23,17 @@ from ptekit.exir_ext.program.dlpack import AsBfloat16
 from ptekit.exir_ext.running import Outcome, Runtime, RuntimeRequest
 
 # The `memory_id` of a method's activations. ExecuTorch puts state that methods share in another.
-_ACTIVATIONS = 1
+_ACTIVATIONS_MEMORY_ID = 1
 
 
 def main() -> None:
-    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(0, "rb")
+    replies = os.fdopen(os.dup(1), "wb")
+    # Whatever libraries print goes to the log, so that it cannot corrupt the replies.
     os.dup2(2, 1)
     # Ctrl-C reaches the whole process group, also while the parent is doing something else and carries on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Most objects here come from importing PyTorch, and last.
+    # Most objects here come from importing PyTorch and never die, so frequent collections would be wasted.
     gc.set_threshold(200_000)
     defer_exir()
     runtimes: list[Runtime] = pickle.load(requests)
@@ -45,11 +50,9 @@ def main() -> None:
     while requests.peek(1):
         try:
             request: RuntimeRequest = pickle.load(requests)
-            # Before the next is loaded, or they would share what a runtime keeps by name.
+            # Programs are unloaded first, or the next one would share what a runtime keeps by name.
             for path in list(loaded):
-                if not (
-                    request.stays and not request.reloads if path == request.program else request.keeps_others
-                ):
+                if not _stays_loaded(path, request):
                     del loaded[path]
             outcomes = _serve(request, runtimes, loaded, send)
         except Exception as error:
@@ -60,11 +63,18 @@ def main() -> None:
     os._exit(0)
 
 
+def _stays_loaded(path: Path, request: RuntimeRequest) -> bool:
+    if path == request.program:
+        return request.stays and not request.reloads
+    return request.keeps_others
+
+
 class _Program:
     """A loaded program, whose methods do not overwrite one another's state.
 
     The Python binding gives the same planned memory to all of a program's methods that have none on a device.
-    An app's `Module` gives each its own. So where state lies in that memory, the file is loaded for each.
+    An app's `Module` gives each method its own. So if state lies in that memory, the file is loaded once for
+    each method.
     """
 
     def __init__(self, core: Any, request: RuntimeRequest) -> None:
@@ -73,13 +83,14 @@ class _Program:
             core.load_program, request.program, data_path=request.data, enable_etdump=request.traces
         )
         self.first = self._load()
-        # By the name of each method so far, the loaded file that it is in.
-        self._homes: dict[str, Any] = {}
+        # Maps each method that has been called to the loaded copy of the file that runs it.
+        self._instance_by_method: dict[str, Any] = {}
 
     def method(self, name: str) -> Any:
-        if name not in self._homes:
-            self._homes[name] = self._load() if self._homes and self._needs_own_memory(name) else self.first
-        return self._homes[name].load_method(name)
+        if name not in self._instance_by_method:
+            needs_new_instance = self._instance_by_method and self._needs_own_memory(name)
+            self._instance_by_method[name] = self._load() if needs_new_instance else self.first
+        return self._instance_by_method[name].load_method(name)
 
     def _needs_own_memory(self, name: str) -> bool:
         from ptekit.exir_ext.pte.files import PteFile
@@ -89,7 +100,7 @@ class _Program:
         if any(buffer.device_type for buffer in plans[name].non_const_buffer_device or ()):
             return False
         state = (tensor for plan in plans.values() for tensor in host_state(plan))
-        return any(tensor.allocation_info.memory_id == _ACTIVATIONS for tensor in state)
+        return any(tensor.allocation_info.memory_id == _ACTIVATIONS_MEMORY_ID for tensor in state)
 
 
 def _serve(
@@ -98,12 +109,13 @@ def _serve(
     loaded: dict[Path, _Program],
     send: Callable[[int], None],
 ) -> list[Outcome]:
+    """Makes a request's calls, loading its program unless that is among the `loaded` ones."""
     program = loaded.get(request.program)
     core = None if program else _prepared_core(runtimes, request.program)
-    waits = [pkgutil.resolve_name(each.wait) for each in runtimes if each.wait]
+    waits = [pkgutil.resolve_name(runtime.wait) for runtime in runtimes if runtime.wait]
     start = time.perf_counter()
     program = program or _Program(core, request)
-    # Before the calls, since it outlasts one that is rejected.
+    # The program is stored before the calls, since it must stay loaded even if a call is rejected.
     if request.stays:
         loaded[request.program] = program
     outcomes = []
@@ -120,30 +132,31 @@ def _serve(
 
 
 def _prepared_core(runtimes: list[Runtime], path: Path) -> Any:
+    """Prepares each runtime for a program, and returns ExecuTorch's runtime with their backends loaded."""
     for runtime in runtimes:
         if runtime.prepare:
             pkgutil.resolve_name(runtime.prepare)(path)
     import executorch.runtime
 
     core = executorch.runtime.Runtime.get()
-    # It registers their kernels with the core.
+    # This import registers the quantized kernels with the core.
     import_module("executorch.kernels.quantized")
     for library in (library for runtime in runtimes for library in runtime.libraries):
-        # Loading one registers its backend with the core.
+        # Loading a library registers its backend with the core.
         ctypes.CDLL(library)
     return core
 
 
 def _call(method: Any, inputs: Sequence[Any], waits: list[Callable[[], None]]) -> tuple[list[Any], float]:
-    """The outputs, and the seconds taken. Inputs are put on the device that the method wants."""
+    """Returns a call's outputs and its time in seconds. Inputs go to the device that the method wants."""
     import torch
     from executorch.runtime import ExecuTorchResult
 
-    def placed(position: int, value: Any) -> Any:
-        if (
-            not torch.is_tensor(value)
-            or (device := method.metadata.input_tensor_meta(position).device()) == "cpu"
-        ):
+    def on_input_device(position: int, value: Any) -> Any:
+        if not torch.is_tensor(value):
+            return value
+        device = method.metadata.input_tensor_meta(position).device()
+        if device == "cpu":
             return value
         index = int(device.partition(":")[2] or 0)
         if value.dtype == torch.bfloat16:
@@ -155,8 +168,9 @@ def _call(method: Any, inputs: Sequence[Any], waits: list[Callable[[], None]]) -
             return torch.utils.dlpack.from_dlpack(value.to_host()).clone()
         return value.cpu().clone() if torch.is_tensor(value) else value
 
-    given, start = [placed(*each) for each in enumerate(inputs)], time.perf_counter()
-    outputs = method.execute(given)
+    arguments = [on_input_device(position, value) for position, value in enumerate(inputs)]
+    start = time.perf_counter()
+    outputs = method.execute(arguments)
     for wait in waits:
         wait()
     seconds = time.perf_counter() - start

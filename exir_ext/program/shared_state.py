@@ -1,4 +1,7 @@
-"""The runtime gives each method its own copy of state, unless a delegate shares it by name."""
+"""Checks that the state which methods share in PyTorch is shared in the file too.
+
+The runtime gives each method its own copy of state, unless a delegate shares it by name.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +15,10 @@ from ptekit.exir_ext.program.splice import HELD_STATE
 def require_state_to_stay_shared(
     shared: Mapping[str, Sequence[str]], delegated: Mapping[str, ExportedProgram]
 ) -> None:
-    """`shared` has the methods that use each piece of state in PyTorch, by the state's name."""
+    """Raises an error if methods that share state in PyTorch would each get a copy of it.
+
+    `shared` maps the name of each piece of state to the methods that use it.
+    """
     for name, methods in shared.items():
         if not all(_is_held(delegated[method], name) for method in methods):
             raise PtekitError(

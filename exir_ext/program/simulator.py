@@ -1,4 +1,4 @@
-"""Runs a `.pte` without ExecuTorch's runtime: CPU calls in PyTorch, delegates by their backends' runners."""
+"""Runs a `.pte` without ExecuTorch's runtime: CPU calls in PyTorch, and delegates by backends' runners."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ class SimulatedMethod:
         self._delegates: dict[int, LoadedPayload] = {}
         self._named_data = {**(external_data or {}), **self._file.named_data}
         self._plan = {plan.name: plan for plan in self._file.program.execution_plan}[name]
-        # Memory starts as NaN, so that reading what nothing wrote shows.
+        # Memory starts as NaN, so that a read of uninitialized memory shows in the results.
         self._arenas = [
             torch.full((size,), 0xFF, dtype=torch.uint8) for size in self._plan.non_const_buffer_sizes
         ]
@@ -57,6 +57,7 @@ class SimulatedMethod:
         return [result.clone() if isinstance(result, torch.Tensor) else result for result in results]
 
     def _execute(self, instruction: Any) -> int | None:
+        """Runs one instruction, and returns the index of the instruction that it jumps to, if it jumps."""
         match instruction:
             case schema.KernelCall():
                 self._call_kernel(self._plan.operators[instruction.op_index], instruction.args)
@@ -68,7 +69,7 @@ class SimulatedMethod:
                 return instruction.destination_instruction
         return None
 
-    def _call_kernel(self, operator: Any, indices: Sequence[int]) -> None:
+    def _call_kernel(self, operator: schema.Operator, indices: Sequence[int]) -> None:
         values = [self._read(index) for index in indices]
         if operator.name == "executorch_prim::et_view":
             self._values[indices[2]] = values[0].view(values[1])
@@ -94,7 +95,7 @@ class SimulatedMethod:
             return
 
         args = {
-            parameter.name: _decode(parameter, value)
+            parameter.name: _decode_argument(parameter, value)
             for parameter, value in zip(parameters, values, strict=False)
         }
         outs = {
@@ -102,34 +103,36 @@ class SimulatedMethod:
             for parameter, index in zip(parameters, indices, strict=False)
             if parameter.is_out
         }
-        # PyTorch would move an output that it resizes, so results are computed aside and then stored.
-        aside = {name: _empty_like(args[name]) for name in outs}
+        # PyTorch would reallocate an output that it resizes, so results go to temporaries and are then
+        # stored.
+        temporaries = {name: _resizable_like(args[name]) for name in outs}
         if name == "as_strided_copy":
-            # Its offset counts from the tensor's start, and not from that of the planned memory.
+            # The offset must count from the tensor's start, and not from the start of the planned memory.
             args["self"] = args["self"].clone()
-        op(**args | aside)
+        op(**args | temporaries)
         for name, index in outs.items():
-            targets = self._values[index].items if isinstance(aside[name], list) else [index]
-            for target, result in zip(targets, tree_leaves(aside[name]), strict=True):
+            targets = self._values[index].items if isinstance(temporaries[name], list) else [index]
+            for target, result in zip(targets, tree_leaves(temporaries[name]), strict=True):
                 self._store(target, result)
 
     def _call_quantized(self, name: str, overload: str, indices: Sequence[int]) -> None:
-        """By its plain form. The `out` form is the runtime's kernel, which aborts where it would resize."""
-        op = getattr(
-            getattr(quantized_operators(), name),
-            overload.lower().removesuffix("out").rstrip("_") or "default",
-        )
+        """Calls a quantized operator by its functional variant.
+
+        The out variant is the runtime's own kernel, which aborts if it has to resize its output.
+        """
+        functional_overload = overload.lower().removesuffix("out").rstrip("_") or "default"
+        op = getattr(getattr(quantized_operators(), name), functional_overload)
         given = zip(schema_of(op).arguments, map(self._read, indices), strict=False)
-        results = tree_leaves(
-            op(**(args := {parameter.name: _decode(parameter, value) for parameter, value in given}))
-        )
+        args = {parameter.name: _decode_argument(parameter, value) for parameter, value in given}
+        results = tree_leaves(op(**args))
         for index, result in zip(indices[len(args) :], results, strict=False):
             self._store(index, result)
 
-    def _load_delegate(self, delegate: Any) -> LoadedPayload:
+    def _load_delegate(self, delegate: schema.BackendDelegate) -> LoadedPayload:
         if delegate.id not in self._runners:
             raise PtekitError(f"delegate {delegate.id} cannot be simulated")
-        runner, payload = self._runners[delegate.id], bytes(self._file.payload(delegate))
+        runner = self._runners[delegate.id]
+        payload = bytes(self._file.payload(delegate))
         if isinstance(runner, LoadingRunner):
             return runner.load(payload, self._named_data)
         return partial(runner, payload, self._named_data)
@@ -137,14 +140,15 @@ class SimulatedMethod:
     def _call_delegate(self, number: int, indices: Sequence[int]) -> None:
         if number not in self._delegates:
             self._delegates[number] = self._load_delegate(self._plan.delegates[number])
-        # A delegate sees memory, not strides.
-        results = self._delegates[number]([_as_it_lies(self._read(index)) for index in indices])
+        # A delegate reads and writes memory without regard to strides.
+        results = self._delegates[number]([_in_memory_order(self._read(index)) for index in indices])
         for index, result in zip(indices[len(indices) - len(results) :], results, strict=True):
             self._store(index, result)
             if isinstance(result, torch.Tensor):
-                _as_it_lies(self._values[index]).copy_(result)
+                _in_memory_order(self._values[index]).copy_(result)
 
     def _load(self, value: Any) -> Any:
+        """Converts a value of the program to Python. A list of references stays as it is until it is read."""
         match value:
             case schema.Tensor():
                 return self._load_tensor(value)
@@ -158,22 +162,25 @@ class SimulatedMethod:
                 return [float(item) for item in value.items]
         return value
 
-    def _load_tensor(self, spec: Any) -> torch.Tensor:
-        tensor = self._place(spec, spec.sizes)
+    def _load_tensor(self, spec: schema.Tensor) -> torch.Tensor:
+        tensor = self._planned_tensor(spec, spec.sizes)
         key = external_key(spec)
         if (spec.data_buffer_idx or key) and tensor.numel():
-            data = bytearray(
-                (self._named_data[key] if key else self._file.stored_value(spec))[: tensor.nbytes]
-            )
-            _as_it_lies(tensor).view(-1).copy_(torch.frombuffer(data, dtype=tensor.dtype))
+            stored = self._named_data[key] if key else self._file.stored_value(spec)
+            data = bytearray(stored[: tensor.nbytes])
+            _in_memory_order(tensor).view(-1).copy_(torch.frombuffer(data, dtype=tensor.dtype))
         return tensor
 
-    def _place(self, spec: Any, sizes: Sequence[int]) -> torch.Tensor:
-        dtype, strides = get_scalar_type(spec.scalar_type), stride_from_dim_order(list(sizes), spec.dim_order)
-        if not (place := spec.allocation_info):
+    def _planned_tensor(self, spec: schema.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+        """Returns a tensor of these sizes in the spec's planned memory, or in new memory if it has none."""
+        dtype = get_scalar_type(spec.scalar_type)
+        strides = stride_from_dim_order(list(sizes), spec.dim_order)
+        allocation = spec.allocation_info
+        if not allocation:
             return torch.empty_strided(sizes, strides, dtype=dtype)
-        size = torch.Size(spec.sizes).numel() * dtype.itemsize
-        memory = self._arenas[place.memory_id][place.memory_offset : place.memory_offset + size]
+        size = math.prod(spec.sizes) * dtype.itemsize
+        start = allocation.memory_offset
+        memory = self._arenas[allocation.memory_id][start : start + size]
         return memory.view(dtype).as_strided(sizes, strides)
 
     def _read(self, index: int) -> Any:
@@ -186,29 +193,29 @@ class SimulatedMethod:
         spec = self._plan.values[index].val
         if isinstance(spec, schema.Tensor):
             is_static = spec.shape_dynamism == schema.TensorShapeDynamism.STATIC
-            if (is_static and list(value.shape) != spec.sizes) or value.numel() > torch.Size(
-                spec.sizes
-            ).numel():
+            if (is_static and list(value.shape) != spec.sizes) or value.numel() > math.prod(spec.sizes):
                 raise PtekitError(
                     f"a tensor of shape {list(value.shape)} does not fit the planned {spec.sizes}"
                 )
-            value = self._place(spec, value.shape).copy_(value.detach().clone())
+            value = self._planned_tensor(spec, value.shape).copy_(value.detach().clone())
         self._values[index] = value
         record_value(value)
 
 
-def _as_it_lies(value: Any) -> Any:
+def _in_memory_order(value: Any) -> Any:
+    """Returns a view that reads a tensor's memory as if the tensor were contiguous."""
     if not isinstance(value, torch.Tensor):
         return value
     return value.as_strided((value.numel(),), (1,)).view(value.shape)
 
 
-def _empty_like(out: Any) -> Any:
-    return [_empty_like(item) for item in out] if isinstance(out, list) else out.new_empty(0)
+def _resizable_like(out: Any) -> Any:
+    """Returns a tensor without elements for each `out` argument, which PyTorch may then resize."""
+    return [_resizable_like(item) for item in out] if isinstance(out, list) else out.new_empty(0)
 
 
-def _decode(parameter: Any, value: Any) -> Any:
-    """The file holds a dtype or a memory format as a number."""
+def _decode_argument(parameter: Any, value: Any) -> Any:
+    """Converts a dtype, which the file holds as a number, and drops a memory format."""
     kind = str(parameter.real_type)
     if value is not None and "ScalarType" in kind:
         return get_scalar_type(schema.ScalarType(value))

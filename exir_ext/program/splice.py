@@ -29,19 +29,21 @@ from ptekit.exir_ext.preprocessor import Compiled
 from ptekit.exir_ext.torch_internals import with_graph
 from ptekit.exir_ext.transforms import drop_dead_code
 
-# In a delegate's meta: the names of the state inside it.
+# The key, in a delegate's meta, of the names of the state that it holds and shares with other methods.
 HELD_STATE = "ptekit_held_state"
 
 
 def splice_delegates(
-    program: ExportedProgram, plan: PartitionPlan, judge: ConfiguredBackend, report: Report, method: str
+    program: ExportedProgram, plan: PartitionPlan, configured: ConfiguredBackend, report: Report, method: str
 ) -> ExportedProgram:
-    """A new program, with a delegate call for each partition. `program` is used up."""
+    """Returns a new program that has a delegate call for each partition. `program` is consumed."""
     boundaries = iter([plan.boundary(partition) for partition in plan.partitions])
-    values, specs = programs.weights(program), programs.input_specs(program)
+    values = programs.weights(program)
+    specs = programs.input_specs(program)
     signature = _without_state(program, plan.state)
     last_handle = max((node.meta.get("debug_handle") or 0 for node in program.graph.nodes), default=0)
-    blank, graph = _blank(program), Graph()
+    empty = _empty_program(program)
+    graph = Graph()
     copies: dict[Node, Node] = {}
     for step in plan.steps:
         if isinstance(step, Node):
@@ -50,15 +52,15 @@ def splice_delegates(
             continue
         inputs, results = next(boundaries)
         updates = {buffer: value for buffer, value in plan.state.items() if value in step}
-        reads = (*(read for node in step for read in node.all_input_nodes), *updates)
-        weights = {read: (specs[read], values[read]) for read in reads if read in plan.held}
-        partition = _extract(blank, step, weights, updates, inputs, results)
+        operands = (*(operand for node in step for operand in node.all_input_nodes), *updates)
+        weights = {operand: (specs[operand], values[operand]) for operand in operands if operand in plan.held}
+        partition = _extract(empty, step, weights=weights, updates=updates, inputs=inputs, results=results)
 
         last_handle += 1
-        name = f"lowered_{judge.backend.name}_{last_handle}"
-        program.graph_module.add_module(name, _compile(partition, judge, results, report, method))
+        name = f"lowered_{configured.backend.name}_{last_handle}"
+        program.graph_module.add_module(name, _compile(partition, configured, results, report, method))
         module = graph.create_node("get_attr", name)
-        arguments = (module, *(copies[read] for read in inputs))
+        arguments = (module, *(copies[operand] for operand in inputs))
         call = graph.create_node("call_function", executorch_call_delegate, arguments, name=f"call_{name}")
         call.meta = {"val": [result.meta["val"] for result in results], "debug_handle": last_handle}
         call.meta["from_node"] = module.meta["from_node"] = descent_from(step[0])
@@ -72,7 +74,7 @@ def splice_delegates(
 
 
 def _without_state(program: ExportedProgram, state: Mapping[Node, Node]) -> ExportGraphSignature:
-    """Stops the graph from returning the next values of `state`. Returns the signature to match."""
+    """Stops the graph from returning the next values of `state`, and returns a signature to match."""
     signature = programs.copy_signature(program)
     targets = {spec.target for node, spec in programs.input_specs(program).items() if node in state}
     results = zip(signature.output_specs, programs.outputs(program.graph), strict=True)
@@ -82,28 +84,39 @@ def _without_state(program: ExportedProgram, state: Mapping[Node, Node]) -> Expo
     return ExportGraphSignature(inputs, [spec for spec, _ in kept])
 
 
-def _blank(program: ExportedProgram) -> ExportedProgram:
-    """With the dialect and the ranges of `program`, and nothing else."""
+def _empty_program(program: ExportedProgram) -> ExportedProgram:
+    """Returns a program that has the dialect and the size ranges of this one, and nothing else."""
     graph = Graph()
     graph.output(())
-    signature, ranges = ExportGraphSignature([], []), dict(program.range_constraints)
-    return ExportedProgram(torch.nn.Module(), graph, signature, {}, ranges, [], verifiers=program.verifiers)
+    return ExportedProgram(
+        root=torch.nn.Module(),
+        graph=graph,
+        graph_signature=ExportGraphSignature([], []),
+        state_dict={},
+        range_constraints=dict(program.range_constraints),
+        module_call_graph=[],
+        verifiers=program.verifiers,
+    )
 
 
 def _extract(
-    blank: ExportedProgram,
+    empty: ExportedProgram,
     nodes: list[Node],
+    *,
     weights: Mapping[Node, tuple[InputSpec, torch.Tensor]],
     updates: Mapping[Node, Node],
     inputs: list[Node],
     results: list[Node],
 ) -> ExportedProgram:
-    """One partition as a program of its own."""
+    """Returns one partition as a program of its own.
+
+    `weights` are those that the delegate holds. `updates` maps each mutated one to its next value.
+    """
     graph = Graph()
     copies: dict[Node, Node] = {}
-    for read in (*weights, *inputs):
-        copies[read] = graph.placeholder(read.name)
-        copies[read].meta = {key: read.meta[key] for key in ("val", STATE_NAME) if key in read.meta}
+    for source in (*weights, *inputs):
+        copies[source] = graph.placeholder(source.name)
+        copies[source].meta = {key: source.meta[key] for key in ("val", STATE_NAME) if key in source.meta}
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[result] for result in (*updates.values(), *results)))
@@ -112,34 +125,40 @@ def _extract(
         kind = TensorArgument if isinstance(node.meta["val"], torch.Tensor) else SymIntArgument
         return kind(copies[node].name)
 
-    targets = {read: str(spec.target) for read, (spec, _) in weights.items()}
-    signature = ExportGraphSignature(
-        [
-            InputSpec(InputKind.BUFFER, argument(read), target, persistent=True)
-            if read in updates
-            else InputSpec(InputKind.CONSTANT_TENSOR, argument(read), target)
-            for read, target in targets.items()
-        ]
-        + [InputSpec(InputKind.USER_INPUT, argument(read), None) for read in inputs],
-        [
-            OutputSpec(OutputKind.BUFFER_MUTATION, argument(value), targets[read])
-            for read, value in updates.items()
-        ]
-        + [OutputSpec(OutputKind.USER_OUTPUT, argument(result), None) for result in results],
-    )
+    targets = {weight: str(spec.target) for weight, (spec, _) in weights.items()}
+    input_specs = []
+    for weight, target in targets.items():
+        if weight in updates:
+            input_specs.append(InputSpec(InputKind.BUFFER, argument(weight), target, persistent=True))
+        else:
+            input_specs.append(InputSpec(InputKind.CONSTANT_TENSOR, argument(weight), target))
+    input_specs += [InputSpec(InputKind.USER_INPUT, argument(node), None) for node in inputs]
+    output_specs = [
+        OutputSpec(OutputKind.BUFFER_MUTATION, argument(updated), targets[buffer])
+        for buffer, updated in updates.items()
+    ]
+    output_specs += [OutputSpec(OutputKind.USER_OUTPUT, argument(result), None) for result in results]
+
+    partition = with_graph(empty, graph, ExportGraphSignature(input_specs, output_specs))
     call = ModuleCallSignature([], [], tree_structure((tuple(inputs), {})), tree_structure(tuple(results)))
-    partition = with_graph(blank, graph, signature)
     partition.module_call_graph.append(ModuleCallEntry("", call))
-    for read, (_, value) in weights.items():
-        (partition.state_dict if read in updates else partition.constants)[targets[read]] = value
+    for weight, (_, value) in weights.items():
+        stored = partition.state_dict if weight in updates else partition.constants
+        stored[targets[weight]] = value
     return partition
 
 
 def _compile(
-    partition: ExportedProgram, judge: ConfiguredBackend, results: list[Node], report: Report, method: str
+    partition: ExportedProgram,
+    configured: ConfiguredBackend,
+    results: list[Node],
+    report: Report,
+    method: str,
 ) -> LoweredBackendModule:
-    state = state_names(partition) if judge.backend.holds_state and judge.backend.shares_state else []
-    compiled = judge.backend.details.build(partition, judge.options)
+    """Builds one partition into a delegate, and adds the backend's findings to the report."""
+    backend = configured.backend
+    state = state_names(partition) if backend.holds_state and backend.shares_state else []
+    compiled = backend.details.build(partition, configured.options)
     if isinstance(compiled, Compiled):
         report.warnings += compiled.warnings
         report.add_notes(method, compiled.notes)
@@ -147,9 +166,9 @@ def _compile(
             report.needs = compiled.needs | (report.needs or compiled.needs)
     module = LoweredBackendModule(
         edge_program=_ShapesOnly(partition.graph, [result.meta["val"] for result in results]),
-        backend_id=judge.backend.delegate_id,
+        backend_id=backend.delegate_id,
         processed_bytes=compiled.processed_bytes,
-        compile_specs=judge.options.to_compile_specs(),
+        compile_specs=configured.options.to_compile_specs(),
         named_data_store_output=compiled.data_store_output,
         scratch_specs=compiled.scratch_specs,
     )
@@ -158,10 +177,10 @@ def _compile(
 
 
 class _ShapesOnly:
-    """Stands in for a delegate's source program, which ExecuTorch's later passes run to learn shapes."""
+    """A stub for a delegate's source program, which ExecuTorch's later passes run to learn shapes."""
 
     def __init__(self, graph: Graph, results: list[Any]) -> None:
-        # The emitter reads debug handles from this.
+        # The emitter reads debug handles from this graph.
         self.graph = graph
         self._results = results
 

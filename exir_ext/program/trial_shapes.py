@@ -1,33 +1,46 @@
-"""Input shapes at which to try a dynamic program. They go into its file, whose format records only bounds."""
+"""Input shapes at which to test a dynamic program. They are recorded, since a `.pte` holds only bounds."""
 
 import json
 from collections.abc import Mapping
 
+import sympy
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.graph.axes import InputAxes, domain_of
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.exir_ext.pte.flatbuffer import Damaged
 
-# Named data, which the runtime ignores: JSON with a list of `Shapes` for each dynamic method.
+# The key of the named data, which is JSON with a list of `Shapes` for each dynamic method.
 KEY = "ptekit_trial_shapes_v1"
-# A shape for each input, or None for one that is no tensor.
+# Holds a shape for each input, or None for an input that is not a tensor.
 Shapes = list[list[int] | None]
-_MOST_MIXED = 4
+# At most this many sizes are each tested alone at their lower bound.
+_MAX_MIXED = 4
+# How far the middle shapes lie from the lower bounds towards the upper ones.
+_MIDDLE = 0.4
+_MAX_RECORD_BYTES = 1 << 20
 
 
 def trial_shapes(program: ExportedProgram) -> list[Shapes]:
-    """At the upper bounds, in the middle, at the lower bounds, and with one size alone at its lowest."""
+    """Returns shapes at the upper bounds, in the middle, and at the lower bounds.
+
+    Further shapes have one size at its lower bound and the others at their upper bounds.
+    """
     axes = InputAxes(program)
     domain = domain_of(program)
-    highest, middle, lowest = (
-        {symbol: round(low + share * (high - low)) for symbol, (low, high) in domain.spans.items()}
-        for share in (1, 0.4, 0)
-    )
-    mixed = [highest | {symbol: size} for symbol, size in list(lowest.items())[:_MOST_MIXED]]
+    if not domain.spans:
+        return []
+
+    def point_at(fraction: float) -> dict[sympy.Symbol, int]:
+        return {symbol: round(low + fraction * (high - low)) for symbol, (low, high) in domain.spans.items()}
+
+    highest = point_at(1)
+    lowest = point_at(0)
+    mixed = [highest | {symbol: size} for symbol, size in list(lowest.items())[:_MAX_MIXED]]
     trials: list[Shapes] = []
-    for point in (highest, middle, lowest, *mixed) if domain.spans else ():
-        if (shapes := axes.shapes_at(domain.nearest(point))) not in trials:
+    for point in (highest, point_at(_MIDDLE), lowest, *mixed):
+        shapes = axes.shapes_at(domain.nearest(point))
+        if shapes not in trials:
             trials.append(shapes)
     return trials
 
@@ -38,9 +51,9 @@ def as_named_data(methods: Mapping[str, ExportedProgram]) -> dict[str, bytes]:
 
 
 def stored_in(file: PteFile, method: str, count: int) -> list[Shapes]:
-    """`count` is that of the method's inputs."""
+    """Returns the shapes that a file records for a method that has `count` inputs."""
     try:
-        trials = json.loads(bytes(file.named_data.get(KEY, b"{}")[: 1 << 20])).get(method, [])
+        trials = json.loads(bytes(file.named_data.get(KEY, b"{}")[:_MAX_RECORD_BYTES])).get(method, [])
         if all(len(trial) == count for trial in trials):
             return [[None if shape is None else [*map(int, shape)] for shape in trial] for trial in trials]
     except (AttributeError, OverflowError, RecursionError, TypeError, ValueError):

@@ -1,3 +1,3 @@
-"""Reads `.pte` and `.ptd` files, whoever wrote them and however damaged, without loading their weights."""
+"""Reads `.pte` and `.ptd` files from any exporter, even damaged ones, without loading their weights."""
 
 __all__: list[str] = []

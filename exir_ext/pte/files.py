@@ -1,4 +1,4 @@
-"""A program, and its data file, mapped into memory: only the parts that are looked at are read."""
+"""Maps a program or a data file into memory, so that only the parts that are used are read."""
 
 import hashlib
 import mmap
@@ -15,38 +15,40 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.pte.decoding import decode
 from ptekit.exir_ext.pte.flatbuffer import Damaged, Flatbuffer
 
-# After the flatbuffer's own 8 bytes: a magic and a length, then where the flatbuffer ends and segments start.
+# After the flatbuffer's own 8 bytes come a magic and the header's length. A program's header then says where
+# the flatbuffer ends and where the segments start. Of a data file's, only the latter is read.
 _PROGRAM_HEADER = struct.Struct("<8x4s4xQQ")
 _DATA_HEADER = struct.Struct("<8x4s4x16xQ")
-# The runtime's limit.
-_LARGEST_RANK = 16
+# The runtime's limit on a tensor's rank.
+_MAX_RANK = 16
 
 
 class PteFile:
-    """Once this is made, every index in `program` is in range."""
+    """A decoded `.pte` file. The constructor checks that every index in `program` is in range."""
 
     def __init__(self, data: bytes | memoryview) -> None:
         whole = Flatbuffer(data)
         self._data = data
         self.size = len(data)
         magic, end, base = _PROGRAM_HEADER.unpack(whole.bytes(0, _PROGRAM_HEADER.size))
-        # A program with nothing in its segments has no such header.
-        end, base = (end, base) if magic == b"eh00" else (self.size, 0)
+        if magic != b"eh00":
+            # A program with nothing in its segments has no extended header.
+            end = self.size
+            base = 0
         self.structure_size: int = end
-        self.program: schema.Program = decode(
-            Flatbuffer(whole.bytes(0, self.structure_size)).root(), "Program"
-        )
+        structure = Flatbuffer(whole.bytes(0, self.structure_size))
+        self.program: schema.Program = decode(structure.root(), "Program")
         self.segments = [
             whole.bytes(base + segment.offset, segment.size) for segment in self.program.segments
         ]
         self.named_data = {
-            each.key: _item(self.segments, each.segment_index) for each in self.program.named_data
+            entry.key: _item(self.segments, entry.segment_index) for entry in self.program.named_data
         }
         for stored in filter(None, (self.program.constant_segment, *self.program.mutable_data_segments)):
             if stored.offsets:
                 _item(self.segments, stored.segment_index)
         for plan in self.program.execution_plan:
-            self._check(plan)
+            self._check_indices(plan)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "PteFile":
@@ -54,7 +56,7 @@ class PteFile:
             return cls(data)
 
     def sha256(self) -> str:
-        """Of the whole file, which it reads."""
+        """Returns the digest of the whole file, which means reading all of it."""
         return hashlib.sha256(self._data).hexdigest()
 
     def payload(self, delegate: schema.BackendDelegate) -> memoryview:
@@ -65,22 +67,26 @@ class PteFile:
         return _item(self.program.backend_delegate_data, delegate.processed.index).data
 
     def stored_value(self, tensor: schema.Tensor) -> memoryview:
-        """Starts with a constant's elements, or the initial ones of state."""
+        """Returns bytes that start with a constant's elements, or with the initial elements of state."""
         index = tensor.data_buffer_idx
         if tensor.allocation_info:
-            which = tensor.extra_tensor_info.mutable_data_segments_idx if tensor.extra_tensor_info else 0
-            stored = _item(self.program.mutable_data_segments, which)
-        elif not (stored := self.program.constant_segment) or not stored.offsets:
-            return _item(self.program.constant_buffer, index).storage
+            segments_index = (
+                tensor.extra_tensor_info.mutable_data_segments_idx if tensor.extra_tensor_info else 0
+            )
+            stored = _item(self.program.mutable_data_segments, segments_index)
+        else:
+            stored = self.program.constant_segment
+            if not stored or not stored.offsets:
+                return _item(self.program.constant_buffer, index).storage
         return _item(self.segments, stored.segment_index)[_item(stored.offsets, index) :]
 
-    def _check(self, plan: schema.ExecutionPlan) -> None:
+    def _check_indices(self, plan: schema.ExecutionPlan) -> None:
         references = [*plan.inputs, *plan.outputs]
         for value in (value.val for value in plan.values):
             if isinstance(value, schema.TensorList | schema.IntList | schema.OptionalTensorList):
                 references += [item for item in value.items if item != -1]
             elif isinstance(value, schema.Tensor):
-                if len(value.sizes) > _LARGEST_RANK or min(value.sizes, default=0) < 0:
+                if len(value.sizes) > _MAX_RANK or min(value.sizes, default=0) < 0:
                     raise Damaged("a tensor's shape is impossible")
                 if value.allocation_info:
                     _item(plan.non_const_buffer_sizes, value.allocation_info.memory_id)
@@ -97,32 +103,35 @@ class PteFile:
 
 
 def steps(plan: schema.ExecutionPlan) -> list[Any]:
+    """Returns a method's instructions, in order."""
     return [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
 
 
 def external_key(value: Any) -> str | None:
-    """The key of a tensor whose elements are in a data file."""
+    """Returns the key of a tensor whose elements are in a data file, and None for any other value."""
     info = getattr(value, "extra_tensor_info", None)
     return info.fully_qualified_name if info and info.location == schema.TensorDataLocation.EXTERNAL else None
 
 
 def read_data_file(path: Path) -> dict[str, memoryview]:
-    """A `.ptd`'s blobs, by key."""
+    """Returns the blobs of a `.ptd` file, by key."""
     with _mapped(path, b"FT", "an ExecuTorch data file") as data:
         whole = Flatbuffer(data)
         _, base = _DATA_HEADER.unpack(whole.bytes(0, _DATA_HEADER.size))
         root = whole.root()
-        segments = [whole.bytes(base + each.number(0, "Q"), each.number(1, "Q")) for each in root.tables(1)]
-        return {each.text(0): _item(segments, each.number(1, "I")) for each in root.tables(2)}
+        # The root's slot 1 lists the segments, each as an offset and a size.
+        segments = [whole.bytes(base + part.number(0, "Q"), part.number(1, "Q")) for part in root.tables(1)]
+        # Its slot 2 lists the named data, each as a key and the index of a segment.
+        return {entry.text(0): _item(segments, entry.number(1, "I")) for entry in root.tables(2)}
 
 
 @contextmanager
 def _mapped(path: Path, identifier: bytes, what: str) -> Iterator[memoryview]:
+    """Yields the bytes of a file that has this identifier, and adds the path to any Damaged error."""
     # Opening a pipe would wait for ever.
     if not path.is_file():
-        raise UsageError(
-            f"cannot read {path}: {'it is not a regular file' if path.exists() else 'there is no such file'}"
-        )
+        cause = "it is not a regular file" if path.exists() else "there is no such file"
+        raise UsageError(f"cannot read {path}: {cause}")
     try:
         with path.open("rb") as file:
             start = file.read(6)
@@ -138,6 +147,7 @@ def _mapped(path: Path, identifier: bytes, what: str) -> Iterator[memoryview]:
 
 
 def _item(items: Sequence[Any], index: int) -> Any:
+    """Returns `items[index]`, and raises a Damaged error if the index is out of range."""
     if not 0 <= index < len(items):
         raise Damaged(f"it refers to item {index} of {len(items)}")
     return items[index]

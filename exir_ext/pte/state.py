@@ -6,13 +6,13 @@ from ptekit.exir_ext.pte.files import steps
 
 
 def host_state(plan: schema.ExecutionPlan) -> list[schema.Tensor]:
-    """The planned tensors that have an initial value, or that a call ends by copying a new value to."""
+    """Returns the planned host tensors that have an initial value, or that `copy_` writes to."""
     written = {
         step.args[0]
         for step in steps(plan)
         if isinstance(step, schema.KernelCall) and plan.operators[step.op_index].name == "aten::copy_"
     }
-    found = []
+    state = []
     for index, value in enumerate(plan.values):
         tensor = value.val
         if not isinstance(tensor, schema.Tensor) or not tensor.allocation_info or index in plan.inputs:
@@ -20,5 +20,5 @@ def host_state(plan: schema.ExecutionPlan) -> list[schema.Tensor]:
         # A constant that is loaded into a device's planned memory has an initial value too.
         is_on_host = not (tensor.extra_tensor_info and tensor.extra_tensor_info.device_type)
         if is_on_host and (tensor.data_buffer_idx or index in written):
-            found.append(tensor)
-    return found
+            state.append(tensor)
+    return state

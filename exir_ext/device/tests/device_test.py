@@ -1,3 +1,5 @@
+"""Tests of parsing devices, and of the configuration that places tensors on them."""
+
 import re
 
 import pytest
@@ -23,7 +25,7 @@ def specs(*values):
         (torch.device("cuda", 2), "cuda:2"),
     ],
 )
-def test_partitioners_write_the_canonical_form(value, canonical):
+def test_partitioners_write_the_canonical_name(value, canonical):
     assert DeviceOptions.parse({"target_device": value}).to_compile_specs() == specs(canonical.encode())
 
 

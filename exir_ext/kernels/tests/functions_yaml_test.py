@@ -1,3 +1,5 @@
+"""Tests of reading `functions.yaml` files, against the parser in ExecuTorch's wheel and on bad input."""
+
 import re
 from functools import cache
 from importlib.resources import files
@@ -54,7 +56,7 @@ def write(tmp_path):
 
 
 def table(parsed):
-    """The wheel's parser ends a rank-1 dim order with a comma."""
+    """Returns each operator's kernels by key, without the comma that the wheel puts after a rank-1 order."""
     return {
         str(operator): {
             re.sub(r",(?=\||$)", "", key.to_native_string()): f"{kernel.cpp_namespace}::{kernel.kernel}"
@@ -117,7 +119,7 @@ EXPECTED = {
     ],
     ids=range(9),
 )
-def test_yaml_as_people_save_it(write, contents):
+def test_common_encodings_and_line_endings_are_read(write, contents):
     assert table(read_functions_yaml(write(contents))) == EXPECTED
 
 

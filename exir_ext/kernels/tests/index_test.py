@@ -1,3 +1,5 @@
+"""Tests of kernel keys and of the kernel index."""
+
 import re
 from importlib.resources import files
 
@@ -56,7 +58,7 @@ tensors = st.builds(
 @given(
     st.just(DEFAULT) | st.builds(ETKernelKey, st.lists(tensors).map(tuple), st.just(False), st.integers(0, 9))
 )
-def test_parsing_goes_the_other_way(key):
+def test_keys_round_trip_through_their_native_strings(key):
     assert ETKernelKey.from_native_string(key.to_native_string()) == key
 
 

@@ -29,7 +29,7 @@ def test_the_cause_is_named_briefly(text, cause, tmp_path):
     assert len(str(raised.value)) < 1500
 
 
-def test_a_call_without_tensors_has_the_key_that_stock_writes():
+def test_a_call_without_tensors_has_the_key_that_executorch_writes():
     text = Needs({"executorch_prim::add.Scalar": [ETKernelKey()]}, []).selected_operators_yaml()
     assert yaml.safe_load(text)["et_kernel_metadata"] == {"executorch_prim::add.Scalar": ["v1"]}
     assert ETKernelKey.from_native_string("v1") == ETKernelKey()

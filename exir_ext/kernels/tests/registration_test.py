@@ -1,3 +1,5 @@
+"""Tests that the generated registration code compiles, and matches the kernels in ExecuTorch's wheel."""
+
 import re
 import subprocess
 from importlib.resources import files
