@@ -1,1 +1,1 @@
-"""What backends share. Nothing here knows a backend by name."""
+"""The code that all backends share. Nothing in this package knows a backend by name."""

@@ -1,4 +1,8 @@
-"""The record that describes a backend. Its partitioner, options and commands derive from it."""
+"""The record that describes a backend to ptekit, and the other names that a backend's author imports.
+
+A backend's partitioner, its options and its support in each command are all derived from its `Backend`
+record.
+"""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,78 +43,109 @@ __all__ = [
     "option",
 ]
 
-# (payload, the program's named data, compile specs). The bytes are views of a file that may be damaged.
+# Takes a delegate's payload, the program's named data and the delegate's compile specs, and returns facts
+# about the payload. The bytes are views of a file that may be damaged.
 PayloadDescriber = Callable[[memoryview, Mapping[str, memoryview], Sequence[CompileSpec]], PayloadFacts]
 
 
 @dataclass(frozen=True)
 class Targets:
-    """For `--target`. Each function takes a target's name, and raises a UsageError on an unknown one."""
+    """The functions that serve the `--target` flag of `ptekit inspect` and `ptekit verify`.
 
-    # Where a payload, which comes first, is beyond the target.
+    Each function takes a target's name, and raises a UsageError if it does not know that name.
+    """
+
+    # Takes a payload and a target's name. Returns a sentence for each way in which the payload exceeds the
+    # target's limits or features.
     misfits: Callable[[memoryview, str], Sequence[str]]
-    # Like `Backend.find_runtime`, but as near to that device as this machine can come.
+    # Returns a runtime, as `Backend.find_runtime` does, that imitates the named target as closely as this
+    # machine can.
     runtime_as: Callable[[str], Runtime]
 
 
 @dataclass(frozen=True)
 class Wrapped:
-    """One of ExecuTorch's partitioners. Its backend's `build` is given the edge dialect."""
+    """One of ExecuTorch's own partitioners, offered as a ptekit backend.
 
+    The backend's `build` is given its partitions in the edge dialect.
+    """
+
+    # Creates the partitioner.
     partitioner: Callable[[], Partitioner]
-    # A verdict for each call of a program in the edge dialect.
+    # Returns a verdict for each call of a program, which is in the edge dialect.
     verdicts: Callable[[ExportedProgram], dict[Node, Verdict]]
 
 
 @dataclass(frozen=True)
 class Backend:
+    """Everything that ptekit needs to know about one backend. Only the first five fields are required."""
+
+    # The name by which users choose the backend, as in `--backend NAME`.
     name: str
+    # The one-line description that `ptekit backends` prints.
     summary: str
+    # The class that compiles partitions. It declares the backend's options, and its name is the delegate's
+    # id.
     details: type[Preprocessor]
-    # Applied to the whole program before it is partitioned.
+    # These transforms are applied, in order, to the whole program before it is partitioned. What they produce
+    # must also be able to run on the CPU.
     transforms: Sequence[Transform]
+    # Decides whether the backend accepts a node. It must accept only what `build` can compile.
     verdict: VerdictFunction
-    # Runs a delegate on the CPU.
+    # Runs a payload in Python, on the CPU, for `ptekit verify` and the conformance tests.
     run_payload: PayloadRunner | None = None
-    # If not, weights stay in the outer program and reach the delegate as inputs.
+    # Whether constant weights are stored in the delegate. If they are not, they stay in the outer program and
+    # reach the delegate as inputs.
     holds_constants: bool = True
-    # If so, a mutated buffer that only one partition touches stays inside its delegate.
+    # Whether a mutated buffer that only one partition uses is kept inside that partition's delegate.
     holds_state: bool = False
-    # If not, only tensors enter and leave a delegate.
+    # Whether a dynamic size may be an input or an output of a delegate. If it may not, only tensors are.
     passes_sizes: bool = True
-    # What ExecuTorch's runtime needs to run this backend here, or None if it cannot.
+    # Returns what ExecuTorch's runtime needs to run this backend on this machine, or None if it cannot.
     find_runtime: Callable[[], Runtime | None] = lambda: None
+    # Reads a payload back from a file, for `ptekit inspect` and the commands that build on it.
     describe: PayloadDescriber | None = None
-    # (a fake tensor, options) -> why it could not enter or leave a delegate, though it may live inside one.
+    # Takes a fake tensor and the options. Returns why that tensor cannot be an input or an output of a
+    # delegate, even if it could exist inside one, or None if it can.
     reason_not_to_cross: Callable[[torch.Tensor, Any], str | None] | None = None
+    # Serves `--target`, for a backend that has named target devices.
     targets: Targets | None = None
-    # Those of "int4", "int8" and "fp16" that `quantize` may give a layer's weight.
+    # Returns which of "int4", "int8" and "fp16" quantization may choose for a layer's weight.
     encodings: Callable[[Layer], Container[str]] = lambda _: BITS
-    # (a transformed program, options, each calibration call's inputs). It may mark nodes.
-    # Returns warnings, or None if these options have no use for calibration.
+    # Takes a transformed program, the options, and the inputs of each calibration call. It may mark the
+    # program's nodes. Returns warnings for the report, or None if these options have no use for calibration.
     calibrate: Callable[[ExportedProgram, Any, Sequence[list[Any]]], Sequence[str] | None] = lambda *_: None
-    # With `holds_state`: (a mutated buffer's placeholder, options) -> why it must stay outside all the same.
+    # Applies only with `holds_state`. Takes a mutated buffer's placeholder and the options. Returns why that
+    # buffer must stay outside the delegate, or None if it may go inside.
     reason_not_to_hold: Callable[[Node, Any], str | None] = lambda *_: None
-    # With `holds_state`: whether the delegates of several methods share what they hold.
+    # Applies only with `holds_state`. Says whether the delegates of several methods share the state that they
+    # hold.
     shares_state: bool = True
-    # If so, a refused call is replaced by one of its `other_forms`, provided that all of that is accepted.
+    # Whether a refused call is also offered as a fallback decomposition, from `ptekit.exir_ext.forms` or from
+    # PyTorch's reference decompositions. The call is replaced only if the backend accepts the whole
+    # decomposition.
     takes_other_forms: bool = False
-    # (bytes in and out) -> the multiplications below which a partition is not worth its crossing.
+    # Takes the bytes that enter and leave a partition. Returns the cost of those transfers, counted in
+    # multiplications. A partition that does less work than that stays on the CPU.
     crossing_cost: Callable[[int], int] | None = None
-    # For a backend that is another's under a name. It then decides in place of `verdict`.
+    # Is set if the backend wraps one of ExecuTorch's own. Its verdicts then take the place of `verdict`.
     wraps: Wrapped | None = None
-    # Takes an event's name. None for one that only spans others.
+    # Takes the name of a delegate's event in an ETDump, and returns what the event timed, for `ptekit
+    # profile`. Returns None for an event that only encloses other events.
     read_event: Callable[[str], DelegateEvent | None] = lambda _: None
-    # For `ptekit bundle`. By default, the libraries of what `find_runtime` gives.
+    # Returns the native code that `ptekit bundle` includes. By default, that is the libraries of the runtime
+    # that `find_runtime` returns.
     native_parts: Callable[[], NativeParts] | None = None
-    # (options) -> whether it computes int64 in 32 bits. It is then given no call whose values may not fit.
+    # Takes the options, and says whether the backend downcasts int64 to int32. If it does, it is offered no
+    # call whose values may not fit in 32 bits.
     narrows_int64: Callable[[Any], bool] = lambda _: False
 
     @property
     def options(self) -> type[Options]:
+        """Returns the class of the backend's options."""
         return self.details.options
 
     @property
     def delegate_id(self) -> str:
-        """The name under which the runtime knows the backend."""
+        """Returns the name under which the runtime knows the backend."""
         return self.details.__name__

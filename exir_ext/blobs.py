@@ -1,7 +1,8 @@
-"""A weight's bytes on their way to a file. Large ones wait on disk, so an export holds no second copy.
+"""Holds weights' bytes until they are saved. Large weights wait on disk, so an export holds no second copy.
 
-They wait in files that have no name, which the system frees when the last process that uses them has closed
-them or ended. So a killed process leaves nothing, and neither side of a fork can take them from the other.
+They wait in spools: temporary files without a name, which the system frees when the last process that uses
+them closes them or ends. So a killed process leaves nothing behind, and neither side of a fork can delete
+them from under the other.
 """
 
 import hashlib
@@ -20,8 +21,8 @@ from ptekit.exir_ext.executorch_internals import deferred_data
 
 _LARGEST_IN_MEMORY = 1 << 20
 _CHUNK_BYTES = 8 << 20
-# Weights share a file, since a process may have few open. A file that has grown to this size takes no more,
-# since a single weight that is still in use keeps all of it.
+# Weights share a spool, since a process may have only so many files open. A spool of this size takes no more
+# weights, since a single weight that is still in use keeps the whole file alive.
 _FULL_SPOOL_BYTES = 256 << 20
 
 # Holds a weak reference to the spool that each thread is filling.
@@ -29,19 +30,19 @@ _thread = threading.local()
 
 
 class _Spool:
-    """A file of weights. Only the thread that made it appends to it, and anyone may read it."""
+    """A file of weights. Only the thread that created it appends to it, and any thread may read it."""
 
     def __init__(self) -> None:
         with tempfile.TemporaryFile(prefix="ptekit-") as file:
             self._descriptor = os.dup(file.fileno())
-        # A program may still save while it exits.
+        # The file stays open at exit, since an exit handler may still save a program.
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._owner = os.getpid()
+        self._owner_pid = os.getpid()
         self.size = 0
 
     @property
-    def takes_more(self) -> bool:
-        return self._owner == os.getpid() and self.size < _FULL_SPOOL_BYTES
+    def accepts_more(self) -> bool:
+        return self._owner_pid == os.getpid() and self.size < _FULL_SPOOL_BYTES
 
     def append(self, chunk: memoryview) -> None:
         while chunk:
@@ -54,7 +55,10 @@ class _Spool:
         self.size = size
 
     def read(self, start: int, size: int) -> Iterator[bytes]:
-        """It reads by position, since threads and forked children share the descriptor's offset."""
+        """Yields a range of the file in chunks.
+
+        It reads by position, since threads and forked children share the descriptor's offset.
+        """
         end = start + size
         while start < end:
             chunk = os.pread(self._descriptor, min(end - start, _CHUNK_BYTES), start)
@@ -65,20 +69,20 @@ class _Spool:
 
 
 def blob_of(tensor: torch.Tensor) -> tuple[str, Any]:
-    """The SHA-256 of a tensor's elements in order, and those bytes as ExecuTorch's named data takes them.
+    """Returns the SHA-256 of a tensor's contiguous bytes, and those bytes as a value for named data.
 
-    It is a snapshot: the caller may change the weight afterwards.
+    The bytes are a snapshot, so the caller may change the tensor afterwards.
     """
     # Windows cannot read by position.
     if tensor.nbytes > _LARGEST_IN_MEMORY and hasattr(os, "pread"):
-        # With no room on disk, memory will do.
+        # If the disk is full, the bytes are kept in memory.
         with suppress(OSError):
-            return _on_disk(tensor)
+            return _blob_on_disk(tensor)
     data = b"".join(_chunks(tensor))
     return hashlib.sha256(data).hexdigest(), data
 
 
-def _on_disk(tensor: torch.Tensor) -> tuple[str, Any]:
+def _blob_on_disk(tensor: torch.Tensor) -> tuple[str, Any]:
     spool = _spool_to_fill()
     start = spool.size
     digest = hashlib.sha256()
@@ -94,13 +98,17 @@ def _on_disk(tensor: torch.Tensor) -> tuple[str, Any]:
 
 def _spool_to_fill() -> _Spool:
     spool = _thread.spool() if hasattr(_thread, "spool") else None
-    if spool is None or not spool.takes_more:
+    if spool is None or not spool.accepts_more:
         spool = _Spool()
         _thread.spool = weakref.ref(spool)
     return spool
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """Yields a tensor's bytes in whole rows, so that a strided tensor is never copied all at once."""
     rows = torch.atleast_1d(tensor.detach())
-    for part in rows.split(max(1, _CHUNK_BYTES * len(rows) // rows.nbytes)) if rows.nbytes else ():
+    if not rows.nbytes:
+        return
+    rows_per_chunk = max(1, _CHUNK_BYTES * len(rows) // rows.nbytes)
+    for part in rows.split(rows_per_chunk):
         yield part.contiguous().view(-1).view(torch.uint8).numpy().data

@@ -1,4 +1,4 @@
-"""Lets a command watch work that goes on far below it. With nobody listening, a message is dropped."""
+"""Channels by which a command observes work that happens deep inside the library."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +9,8 @@ Message = ParamSpec("Message")
 
 
 class Channel(Generic[Message]):
+    """A callable that passes its arguments to the current listener, or drops them if there is none."""
+
     def __init__(self) -> None:
         self._listener: ContextVar[Callable[Message, object] | None] = ContextVar("listener", default=None)
 
@@ -18,6 +20,7 @@ class Channel(Generic[Message]):
 
     @contextmanager
     def listening(self, listener: Callable[Message, object] | None) -> Iterator[None]:
+        """Sets the listener for the duration of a block. None silences the channel."""
         token = self._listener.set(listener)
         try:
             yield
@@ -25,13 +28,13 @@ class Channel(Generic[Message]):
             self._listener.reset(token)
 
 
-# What is being done, for a progress display.
+# Carries a description of the current step, for a progress display.
 announce: Channel[[str]] = Channel()
-# Something that the user should know before a long wait.
+# Carries a warning that the user should see before a long wait.
 forewarn: Channel[[str]] = Channel()
-# A stage's name and its outcome: a program, or anything that prints as text.
+# Carries a stage's name and its result, which is a program or anything that prints as text.
 record_stage: Channel[[str, Any]] = Channel()
-# Each value that an interpreter computes.
+# Carries each value that an interpreter computes.
 record_value: Channel[[Any]] = Channel()
-# The next piece of a reply, as soon as it is known.
+# Carries the next piece of generated text, as soon as it is known.
 stream: Channel[[str]] = Channel()

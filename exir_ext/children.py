@@ -1,4 +1,4 @@
-"""Runs compilers, on several threads, so that an interrupt ends them all at once."""
+"""Runs compilers as child processes, on several threads, so that an interrupt ends them all at once."""
 
 import os
 import signal
@@ -13,11 +13,12 @@ from typing import Any
 from ptekit.exir_ext.scratch import ScratchFolder
 
 
-class _Crew:
-    """The programs that some threads have started."""
+class _ChildGroup:
+    """The child processes that the threads of one pool have started."""
 
     def __init__(self) -> None:
-        self.lock, self.is_stopped = threading.Lock(), False
+        self.lock = threading.Lock()
+        self.is_stopped = False
         self.running: set[subprocess.Popen[str]] = set()
 
     def stop(self) -> None:
@@ -32,29 +33,29 @@ _thread = threading.local()
 
 @contextmanager
 def workers(count: int) -> Iterator[ThreadPoolExecutor]:
-    """If the block fails, the waiting jobs are dropped, and the programs of the others are killed."""
-    crew = _Crew()
-    pool = ThreadPoolExecutor(count, initializer=setattr, initargs=(_thread, "crew", crew))
+    """Yields a thread pool. If the block raises, queued jobs are dropped and running children are killed."""
+    group = _ChildGroup()
+    pool = ThreadPoolExecutor(count, initializer=setattr, initargs=(_thread, "group", group))
     try:
         yield pool
         pool.shutdown()
     except BaseException:
-        crew.stop()
+        group.stop()
         raise
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def check_still_wanted() -> None:
-    """For a job to call between steps that cannot be interrupted."""
-    if _own_crew().is_stopped:
+    """Raises CancelledError if this thread's pool has stopped. A job calls it between long steps."""
+    if _current_group().is_stopped:
         raise CancelledError
 
 
 def run_child(
     command: Sequence[str | Path], cwd: Path | None, environment: Mapping[str, str]
 ) -> subprocess.CompletedProcess[str]:
-    """The program gets a temporary folder of its own, so that it leaves nothing however it ends."""
+    """Runs a command with a temporary folder of its own, so that it leaves no files however it ends."""
     with ScratchFolder() as scratch:
         return _run(command, cwd, {**environment, "TMPDIR": str(scratch)})
 
@@ -62,13 +63,13 @@ def run_child(
 def _run(
     command: Sequence[str | Path], cwd: Path | None, environment: Mapping[str, str]
 ) -> subprocess.CompletedProcess[str]:
-    crew = _own_crew()
+    group = _current_group()
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
-    with crew.lock:
+    with group.lock:
         check_still_wanted()
-        # A group of its own, since g++ leaves the work to programs that would outlive it.
+        # The child leads a process group, since g++ starts further processes that would outlive it.
         child = subprocess.Popen(command, cwd=cwd, env=environment, process_group=0, **pipes)
-        crew.running.add(child)
+        group.running.add(child)
     with child:
         try:
             output, errors = child.communicate()
@@ -76,13 +77,14 @@ def _run(
             _kill(child)
             raise
         finally:
-            with crew.lock:
-                crew.running.remove(child)
+            with group.lock:
+                group.running.remove(child)
     return subprocess.CompletedProcess(command, child.returncode, output, errors)
 
 
-def _own_crew() -> _Crew:
-    return vars(_thread).setdefault("crew", _Crew())
+def _current_group() -> _ChildGroup:
+    """Returns the group of this thread's pool. A thread outside any pool gets a group of its own."""
+    return vars(_thread).setdefault("group", _ChildGroup())
 
 
 def _kill(child: subprocess.Popen[str]) -> None:

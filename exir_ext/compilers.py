@@ -10,6 +10,7 @@ from ptekit.exir_ext.errors import PtekitError, UsageError
 
 
 def host_compiler(needed_by: str = "the CUDA backend") -> str:
+    """Returns the path of g++, or raises a UsageError that says what needs it."""
     if not (path := shutil.which("g++")):
         raise UsageError(f"{needed_by} needs g++: install it, for example with 'sudo apt-get install g++'")
     return path
@@ -21,15 +22,16 @@ def compiler_version(compiler: str) -> str:
 
 
 def run(*command: str | Path, cwd: Path | None = None) -> str:
-    """What the program printed."""
-    # The caller's include and library paths must not reach the file.
+    """Runs a command and returns what it printed. Raises a PtekitError if the command fails."""
+    # The environment is kept minimal, so that the caller's include and library paths cannot affect the
+    # output.
     environment = {name: os.environ[name] for name in ("PATH", "TMPDIR") if name in os.environ}
     try:
-        done = run_child(command, cwd, environment)
+        result = run_child(command, cwd, environment)
     except OSError as error:
         raise UsageError(f"cannot run {command[0]}: {error.strerror}") from error
-    if done.returncode:
-        lines = done.stderr.splitlines()
+    if result.returncode:
+        lines = result.stderr.splitlines()
         cause = next((line for line in lines if "error" in line.lower()), " ".join(lines[-1:]))
-        raise PtekitError(f"{Path(command[0]).name} failed with status {done.returncode}: {cause}")
-    return done.stdout + done.stderr
+        raise PtekitError(f"{Path(command[0]).name} failed with status {result.returncode}: {cause}")
+    return result.stdout + result.stderr

@@ -1,7 +1,7 @@
-"""The operators by which a graph holds a decoder's cache and its rotary embedding.
+"""The operators that represent a decoder's KV cache and its rotary embedding in a graph.
 
-A `position` is a tensor whose first element counts. No CPU kernel has these operators, so a call that no
-backend takes is replaced by its entry in DEFINITIONS.
+A `position` argument is a tensor of which only the first element is read. These operators have no CPU
+kernels, so a call that no backend accepts is replaced by its decomposition in DEFINITIONS.
 """
 
 import math
@@ -13,20 +13,22 @@ import torch
 Tensor = torch.Tensor
 
 
-def _places(position: Tensor, count: int) -> Tensor:
+def _positions_from(position: Tensor, count: int) -> Tensor:
     return position[:1] + torch.arange(count, device=position.device)
 
 
 def _rows_at(table: Tensor, position: Tensor, count: int) -> Tensor:
-    return table.index_select(0, _places(position, count))
+    """Returns `count` consecutive rows of a table, starting at `position`."""
+    return table.index_select(0, _positions_from(position, count))
 
 
 def _write_rows(cache: Tensor, rows: Tensor, position: Tensor) -> Tensor:
-    """Both are (1, positions, heads, head size).
+    """Returns the cache with `rows` written at `position`. Both are (1, positions, heads, head size).
 
-    A backend may leave anything in the rows after these, and in any that were never written.
+    A backend may leave arbitrary values in the rows after the written ones, and in rows that were never
+    written.
     """
-    return cache.index_copy(1, _places(position, rows.shape[1]), rows)
+    return cache.index_copy(1, _positions_from(position, rows.shape[1]), rows)
 
 
 def _attend(
@@ -41,61 +43,82 @@ def _attend(
     cap: float,
     bias: Tensor | None,
 ) -> Tensor:
-    """Over a cache that ends with `count` rows at `position`. If it is causal, those are the queries' own.
+    """Computes attention over a KV cache whose last valid rows are the `count` rows at `position`.
 
-    A query then sees only the last `window` keys, unless that is 0, and `bias` has a row for each head and a
-    column for each distance. Scores are squeezed below `cap`, unless that is 0.
+    If the attention is causal, those rows are the queries' own. A query then sees only the last `window`
+    keys, unless `window` is 0, and `bias` has a row for each head and a column for each distance between a
+    query and a key. Scores are soft-capped at `cap`, unless `cap` is 0.
     """
-    places = _places(position, count) if is_causal else position[:1] + torch.full((1,), count - 1)
-    distances = places[:, None] - torch.arange(keys.shape[1])
-    is_visible = (distances >= 0) & (distances < window) if window else distances >= 0
-    group = query.shape[2] // keys.shape[2]
+    if is_causal:
+        query_positions = _positions_from(position, count)
+    else:
+        # Every query sees what a query at the last valid position would see.
+        query_positions = position[:1] + torch.full((1,), count - 1)
+    distances = query_positions[:, None] - torch.arange(keys.shape[1])
+    is_visible = distances >= 0
+    if window:
+        is_visible = is_visible & (distances < window)
+
+    queries_per_key = query.shape[2] // keys.shape[2]
     query, keys, values = (x[0].transpose(0, 1) for x in (query, keys, values))
-    keys, values = (x[:, None].expand(-1, group, -1, -1).flatten(0, 1) for x in (keys, values))
+    keys, values = (x[:, None].expand(-1, queries_per_key, -1, -1).flatten(0, 1) for x in (keys, values))
     scores = (query * scale) @ keys.mT
-    scores = (scores / cap).tanh() * cap if cap else scores
-    scores = scores if bias is None else scores + bias[:, distances.clamp(0, bias.shape[1] - 1)]
-    return (
-        (scores.masked_fill(~is_visible, -math.inf).softmax(-1) @ values).transpose(0, 1)[None].contiguous()
-    )
+    if cap:
+        scores = (scores / cap).tanh() * cap
+    if bias is not None:
+        scores = scores + bias[:, distances.clamp(0, bias.shape[1] - 1)]
+    probabilities = scores.masked_fill(~is_visible, -math.inf).softmax(-1)
+    return (probabilities @ values).transpose(0, 1)[None].contiguous()
 
 
 def _attend_eagerly(
     query: Tensor, keys: Tensor, values: Tensor, position: Tensor, count: int, *rest: Any
 ) -> Tensor:
+    """Computes `_attend` on only the filled part of the cache, whose length is known in eager mode."""
     filled = int(position[0]) + count
     return _attend(query, keys[:, :filled], values[:, :filled], position, count, *rest)
 
 
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Turns the first half of each head's leading elements against the second.
+    """Applies the rotary embedding, which pairs the two halves of each head's leading elements.
 
-    Both are (1, heads, positions, head size). `cos` and `sin` have a row for each position, whose halves are
-    equal, and which is as long as the part that turns.
+    `query` and `key` are (1, heads, positions, head size). `cos` and `sin` have a row for each position. A
+    row is as long as the rotated part of a head, and its two halves are equal.
     """
     half = cos.shape[1] // 2
-    cos, sin = cos[:, :half], sin[:, :half]
+    cos = cos[:, :half]
+    sin = sin[:, :half]
 
-    def turned(x: Tensor) -> Tensor:
-        first, second = x[..., :half], x[..., half : 2 * half]
+    def rotated(x: Tensor) -> Tensor:
+        first = x[..., :half]
+        second = x[..., half : 2 * half]
         rest = [x[..., 2 * half :]] if x.shape[-1] > 2 * half else []
         return torch.cat([first * cos - second * sin, second * cos + first * sin, *rest], -1).contiguous()
 
-    return turned(query), turned(key)
+    return rotated(query), rotated(key)
 
 
 _library = torch.library.Library("ptekit", "FRAGMENT")
+# Maps each of these operators to its decomposition into ATen operators.
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def _define(
-    schema: str, definition: Callable[..., Any], outline: Callable[..., Any], eager: Any = None
+    schema: str,
+    definition: Callable[..., Any],
+    fake: Callable[..., Any],
+    eager: Callable[..., Any] | None = None,
 ) -> Any:
-    """`outline` gives the shapes alone, so that tracing need not go through the definition."""
+    """Registers an operator and returns it.
+
+    `fake` computes only shapes, so that tracing need not run the definition. `eager`, if it is given, takes
+    the place of the definition in eager mode.
+    """
     name = _library.define(schema)
     _library.impl(name, eager or definition, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ptekit::{name}", outline, lib=_library)
-    DEFINITIONS[op := getattr(torch.ops.ptekit, name).default] = definition
+    torch.library.register_fake(f"ptekit::{name}", fake, lib=_library)
+    op = getattr(torch.ops.ptekit, name).default
+    DEFINITIONS[op] = definition
     return op
 
 

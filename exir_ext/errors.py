@@ -5,18 +5,22 @@ from difflib import get_close_matches
 
 
 class PtekitError(Exception):
-    """Base of every error raised on purpose. Raised itself when a model cannot be lowered."""
+    """The base of every error that ptekit raises on purpose.
+
+    This class itself is raised if a model cannot be lowered.
+    """
 
     exit_status = 1
 
 
 class UsageError(PtekitError):
-    """A bad argument or an unreadable file."""
+    """An error in what the user gave, such as a bad argument or an unreadable file."""
 
     exit_status = 2
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:
+    """Returns an error that lists the valid names, and suggests the closest one."""
     choices = sorted(valid)
     close = get_close_matches(str(name), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
@@ -24,6 +28,6 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
+    """Returns an error's type and the first line of its message, which is short enough to quote."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

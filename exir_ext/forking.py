@@ -1,4 +1,4 @@
-"""What a forked child needs: a lock that it can still take, and to know that it is one."""
+"""Support for forked children: a lock that stays usable after a fork, and a way to detect a fork."""
 
 import os
 import threading
@@ -8,10 +8,10 @@ from contextlib import ContextDecorator
 
 
 class ProcessLock(ContextDecorator):
-    """A re-entrant lock for the threads of one process. It may decorate a function.
+    """A re-entrant lock for the threads of one process. It can also decorate a function.
 
     Only the forking thread lives on in a child, so a lock that another thread held would never be released
-    there. The child gets a free one instead, and then calls `after_fork`, which must be a bound method. The
+    there. The child gets a free lock instead, and then calls `after_fork`, which must be a bound method. The
     lock does not keep that method's object alive.
     """
 
@@ -28,8 +28,8 @@ class ProcessLock(ContextDecorator):
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
-    def renew(self) -> None:
-        """Runs in the child of a fork."""
+    def reset_after_fork(self) -> None:
+        """Makes the lock usable in the child of a fork, and calls `after_fork`."""
         self.was_abandoned = not self._lock.acquire(blocking=False)
         if self.was_abandoned:
             self._lock = threading.RLock()
@@ -40,19 +40,19 @@ class ProcessLock(ContextDecorator):
 
 
 _locks: weakref.WeakSet[ProcessLock] = weakref.WeakSet()
-_first_process = os.getpid()
+_importing_pid = os.getpid()
 
 
 def is_forked_child() -> bool:
-    """Whether this process was forked from one that had imported ptekit."""
-    return os.getpid() != _first_process
+    """Says whether this process was forked from one that had imported ptekit."""
+    return os.getpid() != _importing_pid
 
 
-def _renew_all() -> None:
+def _reset_locks_after_fork() -> None:
     for lock in list(_locks):
-        lock.renew()
+        lock.reset_after_fork()
 
 
 # Windows cannot fork.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_all)
+    os.register_at_fork(after_in_child=_reset_locks_after_fork)

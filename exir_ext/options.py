@@ -1,4 +1,4 @@
-"""A backend's options: one dataclass, read from Python values, the command line or compile specs."""
+"""A backend's options: one dataclass, which is read from Python values, the command line or compile specs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -13,11 +13,16 @@ T = TypeVar("T")
 
 
 def option(default: T, parse: Callable[[Any], T], description: str, *, kw_only: bool = False) -> T:
-    """Declares an option. `parse` takes a Python value or typed text, and raises ValueError on a bad one."""
+    """Declares an option as a field of an `Options` dataclass.
+
+    `parse` takes a Python value or text from the command line, and raises a ValueError if it is invalid.
+    `description` is what `ptekit backends` prints.
+    """
     return field(default=default, kw_only=kw_only, metadata={"parse": parse, "description": description})
 
 
 def boolean(value: Any) -> bool:
+    """Parses an option that is true or false. It also accepts 1 and 0, yes and no, and on and off."""
     text = str(value).strip().lower()
     if text in ("true", "1", "yes", "on"):
         return True
@@ -27,7 +32,7 @@ def boolean(value: Any) -> bool:
 
 
 def items(value: Any) -> list[Any]:
-    """A collection's items, or those of text such as `a, b` and `[a, b]`."""
+    """Returns the items of a collection or of text such as `a, b` and `[a, b]`, or else the one value."""
     if isinstance(value, str):
         return [item.strip(" '\"") for item in value.strip(" []()").split(",") if item.strip()]
     return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
@@ -38,6 +43,7 @@ def _operators(value: Any) -> tuple[str, ...]:
 
 
 def module_name(module: Any) -> str:
+    """Returns a module's path or class name as it is, and a class as its qualified name."""
     if isinstance(module, type):
         return f"{module.__module__}.{module.__qualname__}"
     if not isinstance(module, str):
@@ -49,9 +55,14 @@ def module_names(value: Any) -> tuple[str, ...]:
     return () if value is None else tuple(sorted(map(module_name, items(value))))
 
 
+def _parsers_of(kind: Any) -> dict[str, Callable[[Any], Any]]:
+    """Returns the parser of each option that a dataclass declares, by the option's name."""
+    return {declared.name: declared.metadata["parse"] for declared in fields(kind) if declared.metadata}
+
+
 def parse_fields(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Values for the options of a dataclass."""
-    parsers = {declared.name: declared.metadata["parse"] for declared in fields(kind) if declared.metadata}
+    """Parses values for the fields that the dataclass `kind` declares with `option`."""
+    parsers = _parsers_of(kind)
     parsed = {}
     for name, value in values.items():
         if name not in parsers:
@@ -68,7 +79,7 @@ def _unless_none(parse: Callable[[Any], T]) -> Callable[[Any], T | None]:
 
 
 def as_text(value: Any) -> str:
-    """A value as one would type it."""
+    """Returns a value as it would be typed on the command line."""
     if isinstance(value, tuple):
         return ",".join(map(as_text, value))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
@@ -76,7 +87,11 @@ def as_text(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Options:
-    """The options of every backend. None bears on what is inside a delegate, so no compile spec has them."""
+    """The options that every backend has. A backend adds its own in a frozen subclass, with `option`.
+
+    The options declared here do not affect what is inside a delegate, so they are never written as compile
+    specs.
+    """
 
     operator_blocklist: tuple[str, ...] = option((), _operators, "operators to keep on the CPU")
     operator_allowlist: tuple[str, ...] | None = option(
@@ -97,12 +112,15 @@ class Options:
 
     @classmethod
     def parse(cls, values: Mapping[str, Any] | None) -> Self:
+        """Returns the options that a dict describes. An unknown name or a bad value is a UsageError."""
         if not isinstance(values, Mapping | None):
             raise UsageError(f"options must be a dict, not {type(values).__name__}")
         return cls(**parse_fields(cls, values or {}))
 
     @classmethod
     def from_compile_specs(cls, specs: Iterable[CompileSpec]) -> Self:
+        """Reads back what `to_compile_specs` wrote. Specs with the same key must agree."""
+
         def decode(value: bytes) -> bool | str:
             return bool(value[0]) if value in (b"\0", b"\1") else value.decode(errors="replace")
 
@@ -116,53 +134,72 @@ class Options:
 
     @property
     def named_modules(self) -> tuple[str, ...]:
-        """Any that the model lacks is warned of."""
+        """Returns the modules that the options name. An export warns of any that the model lacks."""
         return (*self.nn_module_blocklist, *(self.nn_module_allowlist or ()))
 
     @property
     def needs_calibration(self) -> bool:
-        """If so, the backend's `calibrate` is called for a method that has no samples too."""
+        """Says whether the backend's `calibrate` is called even for a method that has no samples."""
         return False
 
     def for_method(self, name: str) -> Self:
-        """The options for one method of a program."""
+        """Returns the options for one method of a program. By default, all methods have the same."""
         return self
 
     def to_compile_specs(self) -> list[CompileSpec]:
-        """The options that differ from their defaults: a flag as one byte, anything else as text."""
+        """Returns a spec for each of the backend's own options that differs from its default.
+
+        A bool is written as one byte, and any other value as text.
+        """
         shared = {declared.name for declared in fields(Options)}
-        return [
-            CompileSpec(declared.name, bytes([value]) if isinstance(value, bool) else as_text(value).encode())
-            for declared in fields(self)
-            if declared.name not in shared and (value := getattr(self, declared.name)) != declared.default
-        ]
+        specs = []
+        for declared in fields(self):
+            value = getattr(self, declared.name)
+            if declared.name not in shared and value != declared.default:
+                encoded = bytes([value]) if isinstance(value, bool) else as_text(value).encode()
+                specs.append(CompileSpec(declared.name, encoded))
+        return specs
 
 
 def parse_for_each(kinds: Sequence[type[Options]], values: Mapping[str, Any] | None) -> list[Options]:
-    """Gives each backend the options that it has. One that none of them has is an error."""
+    """Parses one dict of options for several backends, each of which gets the options that it declares.
+
+    An option that no backend declares is an error.
+    """
     if len(kinds) == 1 or not isinstance(values, Mapping):
         return [kind.parse(values) for kind in kinds]
-    known = [{declared.name: declared.metadata["parse"] for declared in fields(kind)} for kind in kinds]
+    parsers = [_parsers_of(kind) for kind in kinds]
+    known = {name for declared in parsers for name in declared}
     for name in values:
-        if not any(name in names for names in known):
-            raise unknown_name("option", name, set().union(*known))
-    shares = [{name: values[name] for name in values if name in names} for names in known]
-    if len(takers := [each for each in zip(shares, known, strict=True) if "targets" in each[0]]) > 1:
-        _share_out(items(values["targets"]), takers)
+        if name not in known:
+            raise unknown_name("option", name, known)
+    shares = [{name: values[name] for name in values if name in declared} for declared in parsers]
+    with_targets = [
+        (share, declared["targets"])
+        for share, declared in zip(shares, parsers, strict=True)
+        if "targets" in share
+    ]
+    if len(with_targets) > 1:
+        _distribute_targets(items(values["targets"]), with_targets)
     return [kind.parse(share) for kind, share in zip(kinds, shares, strict=True)]
 
 
-def _share_out(targets: list[Any], takers: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-    """Each backend keeps the targets that it knows. `takers` have its values, and its parsers."""
-    for share, _ in takers:
-        del share["targets"]
+def _distribute_targets(
+    targets: list[Any], backends: list[tuple[dict[str, Any], Callable[[Any], Any]]]
+) -> None:
+    """Leaves each backend only the targets that it knows. A target that none knows is an error.
+
+    `backends` pairs each backend's option values, which are changed in place, with its parser of targets.
+    """
+    for values, _ in backends:
+        del values["targets"]
     for target in targets:
-        objections = []
-        for share, parsers in takers:
+        errors = []
+        for values, parse_targets in backends:
             try:
-                parsers["targets"](target)
-                share.setdefault("targets", []).append(target)
+                parse_targets(target)
+                values.setdefault("targets", []).append(target)
             except ValueError as error:
-                objections.append(str(error))
-        if len(objections) == len(takers):
-            raise UsageError(f"bad value {target!r} for option targets: {'; or '.join(objections)}")
+                errors.append(str(error))
+        if len(errors) == len(backends):
+            raise UsageError(f"bad value {target!r} for option targets: {'; or '.join(errors)}")

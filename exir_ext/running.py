@@ -1,22 +1,25 @@
-"""What a backend offers for running its delegates: on ExecuTorch's runtime, or in Python."""
+"""What a backend provides for running its delegates, on ExecuTorch's runtime or in Python."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+# In a value of `Runtime.environment`, this stands for the folder that holds `Runtime.files`.
 FOLDER = "<folder>"
 
-# From the arguments that the runtime passes (inputs, then places for the results) to the results.
+# Takes the arguments that the runtime passes to a delegate, which are its inputs and then tensors for its
+# results. Returns the results.
 LoadedPayload = Callable[[Sequence[Any]], Sequence[Any]]
-# (payload, named data, arguments) -> results.
+# Takes a payload, the named data, and the arguments of a LoadedPayload. Returns the results.
 PayloadRunner = Callable[[bytes, Mapping[str, Any], Sequence[Any]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
 class LoadingRunner:
-    """A PayloadRunner for delegates that keep state, or are slow to load. A simulation loads each once."""
+    """A PayloadRunner for delegates that keep state or are slow to load. A simulation loads each once."""
 
+    # Takes a payload and the named data, and returns the function that runs the loaded delegate.
     load: Callable[[bytes, Mapping[str, Any]], LoadedPayload]
 
     def __call__(
@@ -27,68 +30,81 @@ class LoadingRunner:
 
 @dataclass(frozen=True)
 class RuntimeRequest:
-    """To the process that runs ExecuTorch."""
+    """A request to the child process that runs ExecuTorch's runtime."""
 
+    # The path of the `.pte` file.
     program: Path
+    # The path of the program's `.ptd` file, if it has one.
     data: Path | None = None
-    # Each a method's name, and its inputs.
+    # The calls to make, in order. Each is a method's name and the inputs for it.
     calls: Sequence[tuple[str, Sequence[Any]]] = ()
-    # Whether the program stays loaded. If it is already, it is then used as it is, unless it `reloads`.
+    # Whether the program stays loaded afterwards. If this is set and the program is loaded already, it is
+    # reused with its state.
     stays: bool = False
+    # Whether the program is loaded afresh even if it could be reused.
     reloads: bool = False
-    # Whether the programs that have stayed do so still.
+    # Whether the other programs that are loaded stay loaded.
     keeps_others: bool = False
-    # Whether it records events, if it is loaded now, and where to write those so far.
+    # Whether the program records profiling events. It has an effect only if this request loads the program.
     traces: bool = False
+    # The path to which the events that have been recorded so far are written.
     etdump: Path | None = None
+    # Whether the outputs are sent back. A request that only times calls does not need them.
     returns_outputs: bool = True
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one call."""
+    """The result of one call on ExecuTorch's runtime."""
 
+    # The method's outputs, on the host. The list is empty if the request did not ask for them.
     outputs: list[Any]
+    # The time that the call itself took.
     seconds: float
-    # Spent on the program and the method, before a first call.
+    # The time spent on loading the program and the method, which happens before a first call.
     load_seconds: float
 
 
 @dataclass(frozen=True)
 class Work:
-    """Of one call of a model, as eager PyTorch does it."""
+    """The amount of work in one call of a model, as eager PyTorch does it."""
 
-    # That its operators write.
+    # The number of elements that the model's operators write.
     elements: int
-    # In matrix products, convolutions and attention.
+    # The number of multiplications in matmuls, convolutions and attention.
     multiplications: int
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """What a process that runs ExecuTorch needs in order to serve a backend."""
+    """What a process that runs ExecuTorch's runtime needs in order to run a backend's delegates."""
 
+    # The words by which reports name this runtime.
     description: str
-    # The contents of shared libraries to load before any other.
+    # The contents of the shared libraries to load before any other library.
     preload: tuple[bytes, ...] = ()
-    # The paths of shared libraries to load after ExecuTorch's.
+    # The paths of the shared libraries to load after ExecuTorch's own.
     libraries: tuple[str, ...] = ()
+    # The environment variables to set in the process.
     environment: Mapping[str, str] = field(default_factory=dict)
-    # `module:function`, which is called with each program's path before it is loaded.
+    # A function, named as `module:function`, that is called with each program's path before the program is
+    # loaded.
     prepare: str | None = None
-    # For a simulator, which is too slow for large calls: roughly how long one takes.
+    # Estimates how long a call takes. Only a simulator, which is too slow for large calls, sets this.
     seconds_for: Callable[[Work], float] | None = None
-    # Contents by name. They are put into a folder, for which FOLDER stands in `environment`.
+    # The contents of files that the runtime needs, by name. They are written into a temporary folder, for
+    # which FOLDER stands in `environment`.
     files: Mapping[str, bytes] = field(default_factory=dict)
-    # `module:function`, which waits for the device, if a call can return before that has finished.
+    # A function, named as `module:function`, that waits for the device. It is needed if a call can return
+    # before the device has finished.
     wait: str | None = None
 
 
 @dataclass(frozen=True)
 class NativeParts:
-    """What a C++ program needs beside ExecuTorch's core, in order to serve a backend."""
+    """What a C++ program needs, beside ExecuTorch's core, in order to run a backend's delegates."""
 
-    # To load in this order.
+    # The shared libraries to load, in this order.
     libraries: Sequence[Path] = ()
-    # To compile into one more library, with the headers that lie beside them.
+    # The source files to compile into one more library, with the headers that lie beside them.
     sources: Sequence[Path] = ()

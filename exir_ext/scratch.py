@@ -1,8 +1,8 @@
-"""Temporary folders and files that do not outlive the process that made them, even if it is killed.
+"""Temporary folders and files that do not outlive the process that created them, even if it is killed.
 
-A killed process cleans up nothing, and a library cannot take over its host's signals. So each name here holds
-a token of this process, and a shell waits for the process to end, and then removes the names with that token.
-A forked child has a token of its own, and leaves its parent's files alone.
+A killed process cleans up nothing, and a library must not take over its host's signal handlers. So each
+temporary name contains a token of this process, and a shell waits for the process to end and then removes the
+paths with that token. A forked child has a token of its own, and leaves its parent's files alone.
 """
 
 import os
@@ -16,9 +16,10 @@ from pathlib import Path
 
 from ptekit.exir_ext.forking import ProcessLock
 
-# It reads the starts of paths until their writer has gone. It runs in the background, so that it is no
-# child for the host to wait for. The second attempt is for a compiler that was still writing.
-_SWEEP = """
+# This script reads path prefixes from a pipe until the writer has gone, and then removes what starts with a
+# prefix and the token, which is `$0`. It runs in the background, so that the host process has no child to
+# wait for. The second attempt to remove is for a compiler that was still writing.
+_CLEANUP_SCRIPT = """
 trap '' HUP INT TERM
 exec 3<&0
 (
@@ -30,66 +31,69 @@ exec 3<&0
 """
 
 
-class _Sweeper:
-    """The shell of one process. It is started when the first name is asked for."""
+class _Cleaner:
+    """The shell that cleans up after this process. It is started when the first path is asked for."""
 
     def __init__(self) -> None:
         self._token = secrets.token_hex(8)
-        self._starts: set[str] = set()
+        self._prefixes: set[str] = set()
         self._pipe: int | None = None
 
-    def new_path(self, start: str) -> Path:
-        if start not in self._starts:
-            self._starts.add(start)
-            # Where there is no shell, as on Windows, only a killed process leaves anything.
+    def new_path(self, prefix: str) -> Path:
+        if prefix not in self._prefixes:
+            self._prefixes.add(prefix)
+            # Without a shell, as on Windows, files are left behind only if the process is killed.
             with suppress(OSError):
-                self._tell(start)
-        return Path(f"{start}{self._token}-{secrets.token_hex(4)}")
+                self._send_prefix(prefix)
+        return Path(f"{prefix}{self._token}-{secrets.token_hex(4)}")
 
-    def start_afresh(self) -> None:
-        """In a forked child, which must not keep its parent's shell waiting."""
+    def reset_after_fork(self) -> None:
+        """Detaches a forked child from its parent's shell, which the child's open pipe would keep waiting."""
         if self._pipe is not None:
             os.close(self._pipe)
         self._token = secrets.token_hex(8)
-        self._starts = set()
+        self._prefixes = set()
         self._pipe = None
 
-    def _tell(self, start: str) -> None:
+    def _send_prefix(self, prefix: str) -> None:
         if self._pipe is None:
-            reading, self._pipe = os.pipe()
+            read_end, self._pipe = os.pipe()
             try:
                 subprocess.run(
-                    ["/bin/sh", "-c", _SWEEP, self._token],
-                    stdin=reading,
+                    ["/bin/sh", "-c", _CLEANUP_SCRIPT, self._token],
+                    stdin=read_end,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     cwd="/",
-                    # A signal to this process's group must spare it.
+                    # A signal to this process's group must not reach the shell.
                     start_new_session=True,
                 )
             finally:
-                os.close(reading)
-        os.write(self._pipe, os.fsencode(start) + b"\n")
+                os.close(read_end)
+        os.write(self._pipe, os.fsencode(prefix) + b"\n")
 
 
-_sweeper = _Sweeper()
-_lock = ProcessLock(after_fork=_sweeper.start_afresh)
+_cleaner = _Cleaner()
+_lock = ProcessLock(after_fork=_cleaner.reset_after_fork)
 
 
 def scratch_path(parent: Path | None = None) -> Path:
-    """An unused name in the temporary folder, or a hidden one in `parent`. It may be given a suffix."""
-    start = Path(tempfile.gettempdir(), "ptekit-") if parent is None else parent / ".ptekit-"
+    """Returns an unused path in the temporary folder, or a hidden one in `parent`. A suffix may be added."""
+    prefix = Path(tempfile.gettempdir(), "ptekit-") if parent is None else parent / ".ptekit-"
     with _lock:
-        return _sweeper.new_path(str(start.absolute()))
+        return _cleaner.new_path(str(prefix.absolute()))
 
 
 class ScratchFolder:
-    """A private folder. `remove`, the end of a `with` block and the last reference each remove it."""
+    """A private temporary folder.
+
+    It is removed by `remove`, at the end of a `with` block, or when the last reference to this object goes.
+    """
 
     def __init__(self, parent: Path | None = None) -> None:
         self.path = scratch_path(parent)
         self.path.mkdir(mode=0o700)
-        self.remove = weakref.finalize(self, _remove_if_own, self.path, os.getpid())
+        self.remove = weakref.finalize(self, _remove_if_owner, self.path, os.getpid())
 
     def __enter__(self) -> Path:
         return self.path
@@ -98,6 +102,6 @@ class ScratchFolder:
         self.remove()
 
 
-def _remove_if_own(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
+def _remove_if_owner(folder: Path, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:
         shutil.rmtree(folder, ignore_errors=True)

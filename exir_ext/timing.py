@@ -1,25 +1,34 @@
-"""Tells programs' times apart on a machine whose speed wanders."""
+"""Compares programs' running times on a machine whose speed drifts."""
 
 import math
 import statistics
 from collections.abc import Sequence
 
-# Fewer say nothing of their own spread.
+# With fewer pairs of runs than this, their spread cannot be estimated.
 LEAST_TURNS = 4
+# The uncertainty of a ratio is this many standard errors.
 _STANDARD_ERRORS = 2.5
 
 
 def ratio(times: Sequence[float], baseline: Sequence[float]) -> tuple[float, float]:
-    """Of runs that took turns: the median ratio, and how far off that may be, as a share of it.
+    """Returns the median ratio of interleaved runs to their baseline, and its relative uncertainty.
 
-    Each is held to its neighbour in time, so a slow spell of the machine falls on both.
+    Each run is compared with the baseline run next to it, so a slow spell of the machine affects both.
     """
-    logs = [math.log(own / other) for own, other in zip(times, baseline, strict=False)]
-    error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) >= LEAST_TURNS else math.inf
-    return math.exp(statistics.median(logs)), _STANDARD_ERRORS * error
+    log_ratios = [
+        math.log(time / baseline_time) for time, baseline_time in zip(times, baseline, strict=False)
+    ]
+    median = math.exp(statistics.median(log_ratios))
+    if len(log_ratios) < LEAST_TURNS:
+        return median, math.inf
+    standard_error = statistics.stdev(log_ratios) / math.sqrt(len(log_ratios))
+    return median, _STANDARD_ERRORS * standard_error
 
 
 def is_settled(times: Sequence[float], baseline: Sequence[float], resolution: float) -> bool:
-    """Whether the doubt is below the difference, or below the least difference that matters."""
-    found, doubt = ratio(times, baseline)
-    return doubt < max(abs(math.log(found)), resolution)
+    """Says whether the ratio's uncertainty is below the measured difference, or below `resolution`.
+
+    `resolution` is the smallest relative difference that matters.
+    """
+    median, uncertainty = ratio(times, baseline)
+    return uncertainty < max(abs(math.log(median)), resolution)

@@ -1,4 +1,4 @@
-"""What a backend says about one node."""
+"""A backend's decision on whether it accepts a node, and the helpers with which a backend refuses one."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,41 +10,50 @@ from torch.fx import Node
 
 @dataclass(frozen=True)
 class Verdict:
+    """A backend's decision about one node."""
+
+    # Whether the backend can compile the node.
     accepted: bool
+    # Why the node is accepted or refused. The user sees this beside the node's source line.
     reason: str
+    # A description of each way in which the backend's result only approximates PyTorch's.
     approximations: tuple[str, ...] = ()
-    # Exact, but worth knowing, such as a slower route.
+    # Facts that do not affect the result but are worth reporting, such as a slow implementation.
     notes: tuple[str, ...] = ()
 
 
 class Refusal(Exception):
-    """Ends a lowering that cannot be right. The message becomes the verdict's reason."""
+    """Stops the lowering of a node that would not be correct. The message becomes the verdict's reason."""
 
 
 def require(condition: object, reason: str) -> None:
+    """Raises a Refusal with this reason unless the condition is true."""
     if not condition:
         raise Refusal(reason)
 
 
 @dataclass(frozen=True)
 class Condition:
-    """A requirement with a name, so that documentation can list it."""
+    """A requirement that is declared as an object, so that the documentation can list it."""
 
-    # What is said when it does not hold.
+    # The reason that a refusal gives if the requirement is not met.
     reason: str
 
     def require(self, holds: object) -> None:
         require(holds, self.reason)
 
 
-# (node, the nodes that are constants, options). It may be given fake weights, so it reads none.
+# Takes a node, the values of the constant nodes, and the options. The constants may be fake tensors, so the
+# function must not read their elements.
 VerdictFunction = Callable[[Node, Mapping[Node, torch.Tensor], Any], Verdict]
 
 
 @dataclass(frozen=True)
 class CachingVerdict:
-    """A verdict function that remembers its answers. Each export starts its own, and then drops it."""
+    """A verdict function that caches its answers for the length of one export."""
 
+    # Returns a verdict function with an empty cache. Each export calls this, and drops the result when it
+    # ends.
     start: Callable[[], VerdictFunction]
 
     def __call__(self, node: Node, constants: Mapping[Node, torch.Tensor], options: Any) -> Verdict:

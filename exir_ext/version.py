@@ -1,1 +1,3 @@
+"""The version of ptekit."""
+
 __version__ = "0.1.0"

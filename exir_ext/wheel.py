@@ -1,4 +1,4 @@
-"""Files of installed packages."""
+"""Locates files that installed packages ship."""
 
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
@@ -7,6 +7,7 @@ from ptekit.exir_ext.errors import UsageError
 
 
 def wheel_file(package: str, path: str) -> Path:
+    """Returns where a file of a package's wheel is installed, without importing the package."""
     try:
         return Path(str(distribution(package).locate_file(path)))
     except PackageNotFoundError:

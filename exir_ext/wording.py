@@ -1,7 +1,8 @@
-"""Numbers as reports write them."""
+"""Formats counts, sizes and times for reports."""
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, as in "1 call" and "2 calls"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
@@ -10,14 +11,16 @@ def readable_size(size: int) -> str:
 
 
 def readable_time(seconds: float) -> str:
-    return (
-        f"{seconds:.2f} s"
-        if seconds >= 1
-        else f"{seconds * 1e3:.3g} ms"
-        if seconds >= 1e-4
-        else f"{seconds * 1e6:.0f} µs"
-    )
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    if seconds >= 1e-4:
+        return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds * 1e6:.0f} µs"
 
 
 def readable_count(count: int) -> str:
-    return f"{count / 1e9:.1f} G" if count >= 1e9 else f"{count / 1e6:.1f} M" if count >= 1e5 else str(count)
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} G"
+    if count >= 1e5:
+        return f"{count / 1e6:.1f} M"
+    return str(count)
