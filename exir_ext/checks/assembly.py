@@ -1,8 +1,8 @@
 """Writes checks into an emitted method, as instructions of ExecuTorch's runtime.
 
-A condition ends in a view of an empty tensor, whose size is 0 if it holds and negative if not. That view and
-the arithmetic before it are built into the runtime. A check of indices looks them up in a table with no
-columns. So no check takes any planned memory, or copies anything.
+A check of a condition ends in a view of an empty tensor, whose size is 0 if the condition holds and negative
+if not. That view and the arithmetic before it are built into the runtime. A check of indices looks them up in
+a table with no columns. So no check takes any planned memory, or copies anything.
 """
 
 import math
@@ -22,118 +22,124 @@ from ptekit.exir_ext.safeguards.size_arithmetic import PRIMITIVES
 
 # The sizes of a tensor in a program have 32 bits.
 LONGEST_AXIS = 2**31 - 1
-# A view takes -1 for a size to be inferred.
-_NO_SIZE = -2
+# A size that makes a view fail. It is not -1, which asks the view to infer the size.
+_INVALID_SIZE = -2
 
 
 def insert_checks(
     plan: schema.ExecutionPlan, checks: Sequence[Check], returned: Sequence[Source]
 ) -> tuple[list[PlacedCheck], dict[int, int]]:
-    """Edits a method in place. Its last outputs are those in `returned`, and they cease to be outputs.
+    """Adds checks to a method in place. `returned` describes its last outputs, which cease to be outputs.
 
-    Returns the checks with their places, and the new number of each instruction that the method had.
+    Returns the checks with their positions, and the new position of each of the method's own instructions.
     """
-    count = len(plan.outputs) - len(returned)
+    output_count = len(plan.outputs) - len(returned)
     tensors: dict[Source, int] = {Input(position): index for position, index in enumerate(plan.inputs)}
-    tensors |= zip(returned, plan.outputs[count:], strict=True)
+    tensors |= zip(returned, plan.outputs[output_count:], strict=True)
     (chain,) = plan.chains
-    plan.outputs = plan.outputs[:count]
+    plan.outputs = plan.outputs[:output_count]
     chain.outputs = plan.outputs
-    own = steps(plan)
+    original = steps(plan)
 
-    # An input is there from the start, and a copy of one is once the call that makes it has run.
+    # An input can be read from the start, but a copy of an input only after the call that makes the copy.
     copies = {tensors[source] for source in returned if isinstance(source, Input)}
-    start = max(
-        (number + 1 for number, step in enumerate(own) if copies & {*getattr(step, "args", ())}), default=0
-    )
+    start = 0
+    for position, step in enumerate(original):
+        if not copies.isdisjoint(getattr(step, "args", ())):
+            start = position + 1
     early = [check for check in checks if all(isinstance(source, Input) for source in check.sources)]
     late = [check for check in checks if check not in early]
 
-    assembler = _Assembler(plan, tensors, own[:start])
+    assembler = _Assembler(plan, tensors, original[:start])
     placed = assembler.add_checks(early)
     shift = len(assembler.steps) - start
-    for step in own:
+    for step in original:
         if isinstance(step, schema.JumpFalseCall):
             step.destination_instruction += shift
-    assembler.steps += own[start:]
+    assembler.steps += original[start:]
     placed += assembler.add_checks(late)
     chain.instructions = [schema.Instruction(step) for step in assembler.steps]
-    return placed, {number: number + (shift if number >= start else 0) for number in range(len(own))}
+    return placed, {old: old + shift if old >= start else old for old in range(len(original))}
 
 
 class _Assembler:
+    """Appends instructions to `steps`, and the values and operators that they use to the method.
+
+    A tensor or a number is given by its index among the method's values.
+    """
+
     def __init__(self, plan: schema.ExecutionPlan, tensors: Mapping[Source, int], steps: list[Any]) -> None:
         self.steps = steps
         self._plan = plan
         self._tensors = tensors
-        # The index of each term's value, by the term's text, since 1, 1.0 and True are equal.
-        self._numbers: dict[str, int] = {}
-        self._empty = self._tensor([0])
+        # The index of each term's value. The key is the term's text, since 1, 1.0 and True compare as equal.
+        self._term_indices: dict[str, int] = {}
+        self._empty = self._add_tensor([0])
 
     def add_checks(self, checks: Sequence[Check]) -> list[PlacedCheck]:
         placed = []
         for check in checks:
             start = len(self.steps)
             if isinstance(check, Holds):
-                self._view(
-                    self._empty, [apply(torch.sym_ite, check.condition, 0, _NO_SIZE)], self._tensor([0])
-                )
+                size = apply(torch.sym_ite, check.condition, 0, _INVALID_SIZE)
+                self._view(self._empty, [size], self._add_tensor([0]))
             else:
-                self._look_up(check)
+                self._check_indices(check)
             placed.append(PlacedCheck(check.requirement, start, len(self.steps), check.kernel))
-        # A call that is refused must change nothing, so these come last. They count with the last check.
+        # A refused call must change nothing, so the updates come last. They count as part of the last check.
         for check in checks:
             if isinstance(check, Holds) and check.update:
                 remembered, term = check.update
-                self._primitive(operator.add, [self._number(term), self._number(0)], self._number(remembered))
+                # The runtime has no assignment, so this computes `remembered = term + 0`.
+                self._primitive(operator.add, [self._term(term), self._term(0)], self._term(remembered))
                 placed[-1] = replace(placed[-1], stop=len(self.steps))
         return placed
 
-    def _look_up(self, check: Indexes) -> None:
+    def _check_indices(self, check: Indexes) -> None:
         index = self._tensors[check.source]
         tensor = self._plan.values[index].val
         count = math.prod(tensor.sizes)
         if len(tensor.sizes) != 1:
-            index = self._view(index, [-1], self._tensor([count], tensor.scalar_type))
+            index = self._view(index, [-1], self._add_tensor([count], tensor.scalar_type))
         if isinstance(check.length, int):
-            table = self._tensor([check.length, 0])
+            table = self._add_tensor([check.length, 0])
         else:
-            table = self._view(self._empty, [check.length, 0], self._tensor([LONGEST_AXIS, 0]))
-        result = self._tensor([count, 0])
+            table = self._view(self._empty, [check.length, 0], self._add_tensor([LONGEST_AXIS, 0]))
+        result = self._add_tensor([count, 0])
         if check.may_be_negative:
-            operands = [table, self._value(schema.OptionalTensorList([index]))]
+            operands = [table, self._add_value(schema.OptionalTensorList([index]))]
         else:
-            operands = [table, self._number(0), index]
+            operands = [table, self._term(0), index]
         # A kernel's arguments end with its result twice: as `out`, and as what it returns.
         self._call(check.kernel, [*operands, result, result])
 
     def _view(self, tensor: int, sizes: list[Term], result: int) -> int:
-        shape = self._value(schema.IntList(list(map(self._number, sizes))))
+        shape = self._add_value(schema.IntList(list(map(self._term, sizes))))
         self._call("executorch_prim::et_view.default", [tensor, shape, result])
         return result
 
-    def _number(self, term: Term) -> int:
-        """Gives the index of the value that holds a term, after the instructions that compute it."""
-        if (key := repr(term)) not in self._numbers:
-            self._numbers[key] = self._compute(term)
-        return self._numbers[key]
+    def _term(self, term: Term) -> int:
+        """Returns the index of the value that holds a term, after adding the calls that compute it."""
+        key = repr(term)
+        if key not in self._term_indices:
+            self._term_indices[key] = self._compute(term)
+        return self._term_indices[key]
 
     def _compute(self, term: Term) -> int:
         if isinstance(term, bool):
-            return self._value(schema.Bool(term))
+            return self._add_value(schema.Bool(term))
         if isinstance(term, float):
-            return self._value(schema.Double(term))
-        # An operator on numbers replaces its result, whatever the type of that was.
-        result = self._value(schema.Int(term if isinstance(term, int) else 0))
+            return self._add_value(schema.Double(term))
+        # A scalar operator overwrites its result, whatever type that had, so an integer serves for all.
+        result = self._add_value(schema.Int(term if isinstance(term, int) else 0))
         match term:
             case Size():
-                self._call(
-                    "aten::sym_size.int", [self._tensors[term.source], self._number(term.axis), result]
-                )
+                axis = self._term(term.axis)
+                self._call("aten::sym_size.int", [self._tensors[term.source], axis, result])
             case FirstElement():
                 self._call("aten::_local_scalar_dense", [self._tensors[term.source], result])
             case Primitive():
-                self._primitive(term.op, list(map(self._number, term.args)), result)
+                self._primitive(term.op, list(map(self._term, term.args)), result)
         return result
 
     def _primitive(self, op: Any, args: list[int], result: int) -> None:
@@ -142,11 +148,12 @@ class _Assembler:
     def _call(self, full_name: str, args: list[int]) -> None:
         name, _, overload = full_name.partition(".")
         operators = self._plan.operators
-        if (kernel := schema.Operator(name, overload)) not in operators:
+        kernel = schema.Operator(name, overload)
+        if kernel not in operators:
             operators.append(kernel)
         self.steps.append(schema.KernelCall(operators.index(kernel), args))
 
-    def _tensor(self, bounds: list[int], dtype: schema.ScalarType = schema.ScalarType.FLOAT) -> int:
+    def _add_tensor(self, bounds: list[int], dtype: schema.ScalarType = schema.ScalarType.FLOAT) -> int:
         """Adds a tensor that has no memory of its own."""
         tensor = schema.Tensor(
             scalar_type=dtype,
@@ -159,8 +166,8 @@ class _Assembler:
             allocation_info=None,
             shape_dynamism=schema.TensorShapeDynamism.DYNAMIC_BOUND,
         )
-        return self._value(tensor)
+        return self._add_value(tensor)
 
-    def _value(self, value: Any) -> int:
+    def _add_value(self, value: Any) -> int:
         self._plan.values.append(schema.EValue(value))
         return len(self._plan.values) - 1

@@ -1,4 +1,4 @@
-"""Checks for the model's own assertions, such as `torch._check`, which ExecuTorch drops."""
+"""Turns the model's own assertions, such as `torch._check`, into checks. ExecuTorch would drop them."""
 
 import operator
 from typing import Any
@@ -14,13 +14,13 @@ from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import describe, file_and_line, source_line
 
-_ON_TENSORS = (aten._assert_async.default, aten._assert_async.msg)
+_TENSOR_ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 _ITEMS = (aten._local_scalar_dense.default, aten.item.default)
 
 
 def check_assertions(editor: Editor, checklist: Checklist) -> None:
     for node in list(editor.graph.nodes):
-        if aten_op(node) in _ON_TENSORS:
+        if aten_op(node) in _TENSOR_ASSERTIONS:
             condition = apply(operator.ne, checklist.first_element(editor, first_input(node)), 0)
         elif aten_op(node) is aten._assert_scalar.default and not _is_implied(node.args[0]):
             try:
@@ -33,11 +33,15 @@ def check_assertions(editor: Editor, checklist: Checklist) -> None:
         else:
             continue
         line = file_and_line(source_line(node))
-        checklist.add(Holds(condition, f"the model's assertion{line and f' at {line}'} holds"))
+        where = f" at {line}" if line else ""
+        checklist.add(Holds(condition, f"the model's assertion{where} holds"))
 
 
 def _is_implied(condition: Any) -> bool:
-    """Tracing asserts of each size that depends on data that it is not negative."""
+    """Says whether a condition is a constant, or only states that a size is not negative.
+
+    Tracing asserts the latter of each size that depends on data.
+    """
     if not isinstance(condition, Node):
         return True
     if condition.target is not operator.ge or condition.args[1] != 0:
@@ -46,9 +50,12 @@ def _is_implied(condition: Any) -> bool:
 
 
 def _term(editor: Editor, checklist: Checklist, number: Any) -> Any:
-    """Follows the graph and not the formula, which tracing has simplified by this very assertion."""
+    """Translates a scalar node, a number or a list of them into terms.
+
+    It follows the graph and not the node's formula, which tracing has simplified by this very assertion.
+    """
     if isinstance(number, list | tuple):
-        return [_term(editor, checklist, each) for each in number]
+        return [_term(editor, checklist, item) for item in number]
     if not isinstance(number, Node):
         return number
     if aten_op(number) in _ITEMS:

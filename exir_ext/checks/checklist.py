@@ -1,4 +1,4 @@
-"""One method's checks, while they are being found."""
+"""Collects one method's checks, and translates its sizes and tensors into the terms that checks use."""
 
 import operator
 
@@ -27,40 +27,29 @@ from ptekit.exir_ext.intervals.interval import Interval, is_integer
 from ptekit.exir_ext.intervals.rules import is_cast
 from ptekit.exir_ext.torch_internals import FloorDiv, as_python
 
-# Their results hold every element of the first operand, and nothing else.
+# The results of these operators hold every element of the first operand, and nothing else.
 _KEEPING_ALL = {
     *("alias", "clone", "contiguous", "detach", "expand", "expand_as", "broadcast_to", "repeat", "tile"),
-    *(
-        "view",
-        "_unsafe_view",
-        "view_as",
-        "reshape",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-    ),
-    *("permute", "transpose", "t", "numpy_T", "mT", "movedim"),
+    *("view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"),
+    *("squeeze", "unsqueeze", "permute", "transpose", "t", "numpy_T", "mT", "movedim"),
 }
 
 
 class Checklist:
+    """One method's checks, while they are being gathered."""
+
     def __init__(self, program: ExportedProgram) -> None:
         self.checks: list[Check] = []
         self.domain = domain_of(program)
-        # By position, what the checks so far ensure of all the elements of an input.
+        # For each input's position, the interval in which the checks so far keep all its elements.
         self.input_intervals: dict[int, Interval] = {}
         self._symbols: dict[sympy.Symbol, Term] = {}
         self._anchors: dict[Node, Anchored] = {}
         for symbol, axis in InputAxes(program).homes.items():
-            # PyTorch allows an input's size no other form than `scale * symbol + offset`.
-            offset, multiple = axis.formula.as_coeff_Add()
             term: Term = Size(Input(axis.position), axis.number)
             if axis.formula != symbol:
-                term = apply(
-                    operator.floordiv, apply(operator.sub, term, int(offset)), int(multiple / symbol)
-                )
+                scale, _, offset = axis.affine
+                term = apply(operator.floordiv, apply(operator.sub, term, offset), scale)
             self._symbols[symbol] = term
 
     def add(self, check: Check) -> None:
@@ -75,8 +64,9 @@ class Checklist:
         return from_formula(formula, self._symbols)
 
     def source(self, editor: Editor, node: Node) -> Source:
-        """Gives an input by its position. Any other tensor is anchored, to be checked after the delegates."""
-        if (position := input_position(editor, node)) is not None:
+        """Returns an input by its position. Any other tensor is anchored, and checked after the delegates."""
+        position = input_position(editor, node)
+        if position is not None:
             return Input(position)
         if node not in self._anchors:
             self._anchors[node] = Anchored(len(self._anchors))
@@ -84,23 +74,24 @@ class Checklist:
         return self._anchors[node]
 
     def first_element(self, editor: Editor, node: Node) -> Term:
-        holder = holder_of_first_element(node)
-        if input_position(editor, holder) is None:
-            holder = node
-        if holder.meta["val"].dtype in (torch.float16, torch.bfloat16):
-            # The runtime cannot take a number out of those.
-            holder = editor.call(
-                editor.graph.output_node(), aten._to_copy.default, holder, dtype=torch.float32
-            )
-        element = FirstElement(self.source(editor, holder))
-        return apply(torch.sym_ite, element, 1, 0) if holder.meta["val"].dtype == torch.bool else element
+        """Returns the term for a tensor's first element, in which a bool is 0 or 1."""
+        origin = origin_of_first_element(node)
+        if input_position(editor, origin) is None:
+            origin = node
+        if origin.meta["val"].dtype in (torch.float16, torch.bfloat16):
+            # The runtime cannot take a number out of a 16-bit float tensor.
+            output = editor.graph.output_node()
+            origin = editor.call(output, aten._to_copy.default, origin, dtype=torch.float32)
+        element = FirstElement(self.source(editor, origin))
+        return apply(torch.sym_ite, element, 1, 0) if origin.meta["val"].dtype == torch.bool else element
 
     def symbol_for_first_element(self, editor: Editor, node: Node) -> sympy.Symbol | None:
-        """Gives a symbol for the first element of a tensor of integers, if that is an input's."""
-        holder = holder_of_first_element(node)
-        if (position := input_position(editor, holder)) is None or not is_integer(holder.meta["val"]):
+        """Returns a symbol for the first element of an integer tensor, if an input holds that element."""
+        origin = origin_of_first_element(node)
+        position = input_position(editor, origin)
+        if position is None or not is_integer(origin.meta["val"]):
             return None
-        symbol = sympy.Symbol(holder.name, integer=True)
+        symbol = sympy.Symbol(origin.name, integer=True)
         self._symbols[symbol] = FirstElement(Input(position))
         return symbol
 
@@ -109,19 +100,22 @@ class Checklist:
         names = {}
         for symbol, axis in InputAxes(program).homes.items():
             size = sympy.Symbol(f"{axis.input.name}.shape[{axis.number}]", integer=True)
-            offset, multiple = axis.formula.as_coeff_Add()
-            names[symbol] = size if axis.formula == symbol else FloorDiv(size - offset, multiple / symbol)
+            scale, _, offset = axis.affine
+            names[symbol] = size if axis.formula == symbol else FloorDiv(size - offset, scale)
         return as_python(formula.xreplace(names))
 
 
 def input_position(editor: Editor, node: Node) -> int | None:
+    """Returns a node's position among the user's inputs, or None if it is not one of them."""
     if node.op != "placeholder":
         return None
-    inputs = [each for each, spec in editor.input_specs.items() if spec.kind == InputKind.USER_INPUT]
+    inputs = [
+        placeholder for placeholder, spec in editor.input_specs.items() if spec.kind == InputKind.USER_INPUT
+    ]
     return inputs.index(node) if node in inputs else None
 
 
-def is_single(node: Node) -> bool:
+def has_one_element(node: Node) -> bool:
     """Says whether a tensor always has exactly one element."""
     return all(isinstance(size, int) and size == 1 for size in node.meta["val"].shape)
 
@@ -129,24 +123,25 @@ def is_single(node: Node) -> bool:
 def keeps_all_elements(node: Node) -> bool:
     """Says whether a call's result has the same set of values as its first operand."""
     if is_cast(node):
-        source, result = first_input(node).meta["val"], node.meta["val"]
+        source = first_input(node).meta["val"]
+        result = node.meta["val"]
         return is_integer(source) and is_integer(result) and result.dtype in (source.dtype, torch.int64)
     return family(node) in _KEEPING_ALL and "dtype" not in arguments(node)
 
 
-def holder_of_elements(node: Node) -> Node:
-    """Gives the earliest tensor that has the same set of values."""
+def origin_of_elements(node: Node) -> Node:
+    """Returns the earliest tensor that has the same set of values as this one."""
     while keeps_all_elements(node):
         node = first_input(node)
     return node
 
 
-def holder_of_first_element(node: Node) -> Node:
-    """Gives the earliest tensor that has the same first element."""
+def origin_of_first_element(node: Node) -> Node:
+    """Returns the earliest tensor that has the same first element as this one."""
     while True:
         op = aten_op(node)
-        is_first = op is aten.select.int and arguments(node)["index"] == 0
-        starts_there = op is aten.slice.Tensor and arguments(node)["start"] in (0, None)
-        if not (is_first or starts_there or keeps_all_elements(node)):
+        selects_first = op is aten.select.int and arguments(node)["index"] == 0
+        slices_from_start = op is aten.slice.Tensor and arguments(node)["start"] in (0, None)
+        if not (selects_first or slices_from_start or keeps_all_elements(node)):
             return node
         node = first_input(node)

@@ -1,7 +1,8 @@
-"""The least and the largest element of an integer tensor, as formulas in the inputs' sizes and values.
+"""Finds the least and the largest element of an integer tensor, as formulas in the inputs' sizes and values.
 
-They prove what intervals cannot, such as that `arange(n)` indexes an axis of length n. And where they are
-reached, as by `position + arange(n)`, a check of the two ends takes the place of a check of every element.
+These extents prove what intervals cannot, such as that `arange(n)` indexes an axis of length n. Where a
+tensor attains both ends, as `position + arange(n)` does, a check of the two ends replaces a check of every
+element.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from ptekit.exir_ext.checks.checklist import Checklist, is_single, keeps_all_elements
+from ptekit.exir_ext.checks.checklist import Checklist, has_one_element, keeps_all_elements
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, is_getitem, result_index
 from ptekit.exir_ext.intervals.interval import Interval, is_integer
@@ -19,18 +20,20 @@ from ptekit.exir_ext.intervals.rules import positions_among, rearranges
 
 _RANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step)
 _SIGNS = {aten.add.Tensor: 1, aten.add.Scalar: 1, aten.sub.Tensor: -1, aten.sub.Scalar: -1}
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
 class Extent:
+    """Symbolic bounds on a tensor's elements."""
+
     low: sympy.Expr
     high: sympy.Expr
     # Whether the tensor holds both ends, and is not merely bounded by them.
-    is_reached: bool = True
+    is_tight: bool = True
 
     @property
-    def is_single(self) -> bool:
+    def is_one_value(self) -> bool:
         return bool(self.low == self.high)
 
 
@@ -39,39 +42,44 @@ def formula_of(number: int | torch.SymInt) -> sympy.Expr:
 
 
 def extent_of(editor: Editor, checklist: Checklist, operand: Any, depth: int = 0) -> Extent | None:
-    """Takes a node or a number. Returns None if nothing is known."""
+    """Returns the extent of a node or of a number, or None if nothing is known of it."""
 
-    def inner(other: Any) -> Extent | None:
+    def recurse(other: Any) -> Extent | None:
         return extent_of(editor, checklist, other, depth + 1)
 
     value: Any = operand.meta.get("val") if isinstance(operand, Node) else operand
     if isinstance(value, int | torch.SymInt):
         formula = formula_of(value)
         return Extent(formula, formula) if checklist.knows(formula) else None
-    if not is_integer(value) or depth > _DEEPEST:
+    if not is_integer(value) or depth > _MAX_DEPTH:
         return None
     if operand in editor.constants:
         interval = Interval.of_tensor(editor.constants[operand])
         return Extent(sympy.Integer(interval.low), sympy.Integer(interval.high))
-    if is_single(operand) and (symbol := checklist.symbol_for_first_element(editor, operand)) is not None:
-        return Extent(symbol, symbol)
+    if has_one_element(operand):
+        symbol = checklist.symbol_for_first_element(editor, operand)
+        if symbol is not None:
+            return Extent(symbol, symbol)
     if keeps_all_elements(operand):
-        return inner(first_input(operand))
+        return recurse(first_input(operand))
     op = aten_op(operand)
     if op in _RANGES:
         args = arguments(operand)
-        start, count, step = inner(args.get("start", 0)), inner(value.shape[0]), args.get("step", 1)
+        start = recurse(args.get("start", 0))
+        count = recurse(value.shape[0])
+        step = args.get("step", 1)
         if start and count and isinstance(step, int) and step > 0:
             return Extent(start.low, start.low + (count.low - 1) * step)
         return None
     if op in _SIGNS and arguments(operand)["alpha"] == 1:
-        return _sum(inner(operand.args[0]), inner(operand.args[1]), _SIGNS[op])
-    call, number = (first_input(operand), result_index(operand)) if is_getitem(operand) else (operand, 0)
-    if (sizes := positions_among(call, number)) is not None:
+        return _sum(recurse(operand.args[0]), recurse(operand.args[1]), _SIGNS[op])
+    call = first_input(operand) if is_getitem(operand) else operand
+    sizes = positions_among(call, result_index(operand) if is_getitem(operand) else 0)
+    if sizes is not None:
         count = sympy.Mul(*map(formula_of, sizes))
-        return Extent(sympy.Integer(0), count - 1, is_reached=False) if checklist.knows(count) else None
-    if rearranges(call) and (whole := inner(first_input(call))):
-        return replace(whole, is_reached=whole.is_single)
+        return Extent(sympy.Integer(0), count - 1, is_tight=False) if checklist.knows(count) else None
+    if rearranges(call) and (source := recurse(first_input(call))):
+        return replace(source, is_tight=source.is_one_value)
     return None
 
 
@@ -79,5 +87,5 @@ def _sum(one: Extent | None, other: Extent | None, sign: int) -> Extent | None:
     if not (one and other):
         return None
     low, high = (other.low, other.high) if sign > 0 else (-other.high, -other.low)
-    is_reached = one.is_reached and other.is_reached and (one.is_single or other.is_single)
-    return Extent(one.low + low, one.high + high, is_reached)
+    is_tight = one.is_tight and other.is_tight and (one.is_one_value or other.is_one_value)
+    return Extent(one.low + low, one.high + high, is_tight)

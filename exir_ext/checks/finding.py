@@ -1,4 +1,4 @@
-"""Gathers the checks of a program's methods, each at the stage of a lowering where it can be seen."""
+"""Gathers the checks of a program's methods, each at the stage of lowering where it can be seen."""
 
 from collections.abc import Callable, Mapping
 
@@ -17,16 +17,19 @@ from ptekit.exir_ext.graph.state import shared_state
 
 
 class InputChecks:
-    """Make it before any transform, since those drop assertions. It edits the functional programs.
+    """The checks of all of a program's methods. Gathering them edits the functional programs.
 
-    If checks are not `wanted`, it finds none. It still marks the calls that need 64 bits.
+    Create it before any transform runs, since transforms drop assertions. If checks are not `wanted`, it
+    gathers none, but it still marks the calls that need 64 bits.
     """
 
     def __init__(self, methods: Mapping[str, ExportedProgram], *, wanted: bool) -> None:
         self._wanted = wanted
         self._shared_state = shared_state(methods)
         self._checklists = {method: Checklist(program) for method, program in methods.items()}
-        for method, program in methods.items() if wanted else ():
+        if not wanted:
+            return
+        for method, program in methods.items():
             check_sizes(program, self._checklists[method])
             editor = Editor(program)
             check_assertions(editor, self._checklists[method])
@@ -38,7 +41,7 @@ class InputChecks:
     def add_for_delegates(
         self, method: str, program: ExportedProgram, may_be_delegated: Callable[[Node], bool]
     ) -> None:
-        """Adds what a CPU kernel would check by itself. Call it once, before anything is decomposed."""
+        """Adds the checks that a CPU kernel would make itself. Call it once, before any decomposition."""
         if self._wanted:
             editor = Editor(program)
             check_positions(editor, self._checklists[method], self._shared_state)
@@ -48,7 +51,7 @@ class InputChecks:
     def add_for_narrowing(
         self, method: str, program: ExportedProgram, may_be_delegated: Callable[[Node], bool]
     ) -> None:
-        """Prepares a program for a backend that computes int64 in 32 bits."""
+        """Prepares a program for a backend that downcasts int64 to int32, and checks what that assumes."""
         checklist = self._checklists[method]
         assumptions = mark_wide_integers(program, checklist.input_intervals, may_be_delegated)
         if self._wanted and assumptions:

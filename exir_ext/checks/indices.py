@@ -1,7 +1,7 @@
-"""Checks on indices, which a GPU would follow out of its tensor without a word.
+"""Checks indices, since a GPU would silently read or write outside a tensor.
 
-An index that is proved to be in range needs none. One that is an input is checked before the delegates.
-One that the model computes is clamped where it is used, and is checked after them.
+An index that is proved to be in range needs no check. An index that is an input is checked before the
+delegates. An index that the model computes is clamped where it is used, and is checked after the delegates.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from ptekit.exir_ext.checks.checklist import Checklist, holder_of_elements, input_position
+from ptekit.exir_ext.checks.checklist import Checklist, input_position, origin_of_elements
 from ptekit.exir_ext.checks.extents import Extent, extent_of, formula_of
 from ptekit.exir_ext.checks.kinds import Holds, Indexes
 from ptekit.exir_ext.graph import programs
@@ -25,14 +25,14 @@ from ptekit.exir_ext.graph.sizes import upper_bound
 from ptekit.exir_ext.intervals.analysis import Intervals
 from ptekit.exir_ext.intervals.interval import Interval, is_integer
 
-# These take `index` along `dim`.
+# These operators take `index` along `dim`.
 _ALONG_AN_AXIS = {
     *("gather", "index_select", "index_copy", "index_add", "index_reduce", "index_fill"),
     *("scatter", "scatter_add", "scatter_reduce"),
 }
-# These take a list of `indices`, one for each leading axis.
+# These operators take a list of `indices`, one for each leading axis.
 _BY_LISTS = {"index", "index_put"}
-# In PyTorch, only these count a negative index from the end.
+# In PyTorch, only these operators count a negative index from the end.
 _FROM_THE_END = {*_BY_LISTS, "index_fill", "take", "put"}
 _NAMES_OF_INDICES = ("index", "indices", "target")
 # The dtypes that the runtime's kernels take as indices.
@@ -40,7 +40,9 @@ _CHECKABLE = (torch.int64, torch.int32)
 
 
 @dataclass(frozen=True)
-class _Use:
+class _IndexUse:
+    """A call's use of an integer tensor to index an axis of some length."""
+
     call: Node
     index: Node
     length: int | torch.SymInt
@@ -48,7 +50,7 @@ class _Use:
 
     @property
     def widest(self) -> Interval:
-        """The indices that are valid where the axis is at its longest."""
+        """Returns the interval of the indices that are valid where the axis is at its longest."""
         longest = upper_bound(self.length) or 0
         return Interval(-longest if self.may_be_negative else 0, longest - 1)
 
@@ -58,9 +60,9 @@ class _Use:
 
 
 def check_indices(editor: Editor, checklist: Checklist, may_be_delegated: Callable[[Node], bool]) -> None:
-    """A CPU kernel checks its own indices, so the calls that a delegate may take are what matters.
+    """Checks the indices of the calls that a delegate may take. A CPU kernel checks its own.
 
-    In a method with state, the inputs of the others are checked too, before any of that state has changed.
+    In a method with state, indices that are inputs are checked for CPU calls too, before any state changes.
     """
     _expose_indexing(editor, may_be_delegated)
     has_state = bool(written_placeholders(editor.program))
@@ -78,33 +80,37 @@ def check_indices(editor: Editor, checklist: Checklist, may_be_delegated: Callab
             intervals(node)
     for use in computed:
         shortest = intervals.of_size(use.length).low
-        if not intervals(use.index) <= Interval(-shortest if use.may_be_negative else 0, shortest - 1):
+        always_valid = Interval(-shortest if use.may_be_negative else 0, shortest - 1)
+        if not intervals(use.index) <= always_valid:
             _check_as_computed(editor, checklist, use)
 
 
 def _expose_indexing(editor: Editor, may_be_delegated: Callable[[Node], bool]) -> None:
-    """Decomposes the operators that index on the way to something else, as a loss does by its target."""
+    """Decomposes the operators that index internally, as a loss does with its target."""
     for node in list(editor.graph.nodes):
-        if hasattr(aten_op(node), "overloadpacket") and not any(_uses(node)):
-            indices = (arguments(node).get(name) for name in _NAMES_OF_INDICES)
-            has_indices = any(isinstance(each, Node) and is_integer(each.meta["val"]) for each in indices)
-            if has_indices and may_be_delegated(node) and not programs.depends_on_data(node):
-                traced = definition(node, fully=True)
-                if traced and any(any(_uses(piece)) for piece in traced.graph.nodes):
-                    inline(editor, node, traced)
+        if not hasattr(aten_op(node), "overloadpacket") or any(_uses(node)):
+            continue
+        candidates = (arguments(node).get(name) for name in _NAMES_OF_INDICES)
+        has_indices = any(isinstance(arg, Node) and is_integer(arg.meta["val"]) for arg in candidates)
+        if not has_indices or not may_be_delegated(node) or programs.depends_on_data(node):
+            continue
+        traced = definition(node, fully=True)
+        if traced and any(any(_uses(part)) for part in traced.graph.nodes):
+            inline(editor, node, traced)
 
 
-def _uses(node: Node) -> Iterator[_Use]:
+def _uses(node: Node) -> Iterator[_IndexUse]:
     op = aten_op(node)
     if getattr(op, "namespace", None) != "aten":
         return
     name = op.overloadpacket.__name__
     for index, length in _indices_and_lengths(name, node):
         if isinstance(index, Node) and is_integer(index.meta["val"]):
-            yield _Use(node, index, length, name in _FROM_THE_END)
+            yield _IndexUse(node, index, length, name in _FROM_THE_END)
 
 
 def _indices_and_lengths(name: str, node: Node) -> Iterator[tuple[Any, Any]]:
+    """Yields each index argument of a call, with the length of the axis that it indexes."""
     if name == "embedding":
         yield arguments(node)["indices"], arguments(node)["weight"].meta["val"].shape[0]
     elif name == "one_hot":
@@ -123,28 +129,30 @@ def _indices_and_lengths(name: str, node: Node) -> Iterator[tuple[Any, Any]]:
             axis += index.meta["val"].dim() if is_mask else 1
 
 
-def _check_as_input(editor: Editor, checklist: Checklist, use: _Use) -> bool:
-    """Proves a use right, or checks it before the delegates. Returns False if it can do neither."""
+def _check_as_input(editor: Editor, checklist: Checklist, use: _IndexUse) -> bool:
+    """Proves an index in range, or checks it before the delegates. Returns False if it can do neither."""
     length = formula_of(use.length)
     if not checklist.knows(length):
         return False
     extent = extent_of(editor, checklist, use.index)
     if extent and _check_ends(editor, checklist, use, extent):
         return True
-    holder = holder_of_elements(use.index)
-    position = input_position(editor, holder)
-    if position is None or holder.meta["val"].dtype not in _CHECKABLE:
+    origin = origin_of_elements(use.index)
+    position = input_position(editor, origin)
+    if position is None or origin.meta["val"].dtype not in _CHECKABLE:
         return False
-    _check_elements(editor, checklist, use, holder, f"each element of {holder.name}")
+    _check_elements(editor, checklist, use, origin, f"each element of {origin.name}")
     checklist.input_intervals[position] = use.widest & checklist.input_intervals.get(position, use.widest)
     return True
 
 
-def _check_ends(editor: Editor, checklist: Checklist, use: _Use, extent: Extent) -> bool:
+def _check_ends(editor: Editor, checklist: Checklist, use: _IndexUse, extent: Extent) -> bool:
+    """Checks only the least and the largest index, and says whether that is enough."""
     length = formula_of(use.length)
-    conditions = (extent.low >= (-length if use.may_be_negative else 0), extent.high < length)
+    least_valid = -length if use.may_be_negative else 0
+    conditions = (extent.low >= least_valid, extent.high < length)
     unproved = [condition for condition in conditions if not checklist.domain.proves(condition)]
-    if unproved and not extent.is_reached:
+    if unproved and not extent.is_tight:
         return False
     for condition in unproved:
         requirement = f"{checklist.in_words(editor.program, condition)}, for the indices of {use.describe()}"
@@ -152,35 +160,38 @@ def _check_ends(editor: Editor, checklist: Checklist, use: _Use, extent: Extent)
     return True
 
 
-def _check_as_computed(editor: Editor, checklist: Checklist, use: _Use) -> None:
+def _check_as_computed(editor: Editor, checklist: Checklist, use: _IndexUse) -> None:
+    """Clamps an index where it is used, and checks it after the delegates."""
     if not checklist.knows(formula_of(use.length)):
         # A length that depends on data keeps the call on the CPU.
         return
-    holder = holder_of_elements(use.index)
-    _check_elements(
-        editor, checklist, use, holder if holder.meta["val"].dtype in _CHECKABLE else use.index, "each index"
-    )
-    safe = editor.call(use.call, aten.clamp.default, use.index, use.widest.low, use.widest.high)
-    _replace_index(use, safe)
+    origin = origin_of_elements(use.index)
+    checked = origin if origin.meta["val"].dtype in _CHECKABLE else use.index
+    _check_elements(editor, checklist, use, checked, "each index")
+    clamped = editor.call(use.call, aten.clamp.default, use.index, use.widest.low, use.widest.high)
+    _replace_index(use, clamped)
 
 
-def _replace_index(use: _Use, safe: Node) -> None:
-    """One tensor may be the values too, or index two axes. Its first use as an index is the one replaced."""
+def _replace_index(use: _IndexUse, clamped: Node) -> None:
+    """Replaces only the tensor's first use as an index, since it may also be the values or another index."""
     args = arguments(use.call)
-    if isinstance(indices := args.get("indices"), list | tuple):
-        position = list(indices).index(use.index)
-        set_arguments(use.call, indices=[*indices[:position], safe, *indices[position + 1 :]])
+    if isinstance(args.get("indices"), list | tuple):
+        indices = list(args["indices"])
+        indices[indices.index(use.index)] = clamped
+        set_arguments(use.call, indices=indices)
     else:
-        set_arguments(use.call, **{next(name for name in ("index", "indices", "self") if name in args): safe})
+        name = next(name for name in ("index", "indices", "self") if name in args)
+        set_arguments(use.call, **{name: clamped})
 
 
-def _check_elements(editor: Editor, checklist: Checklist, use: _Use, tensor: Node, subject: str) -> None:
+def _check_elements(editor: Editor, checklist: Checklist, use: _IndexUse, tensor: Node, subject: str) -> None:
     length = formula_of(use.length)
-    low, high = (
-        checklist.in_words(editor.program, end)
-        for end in (-length if use.may_be_negative else sympy.Integer(0), length - 1)
+    low = checklist.in_words(editor.program, -length if use.may_be_negative else sympy.Integer(0))
+    high = checklist.in_words(editor.program, length - 1)
+    check = Indexes(
+        source=checklist.source(editor, tensor),
+        length=checklist.term(length),
+        may_be_negative=use.may_be_negative,
+        requirement=f"{subject} is from {low} to {high}, for {use.describe()}",
     )
-    requirement = f"{subject} is from {low} to {high}, for {use.describe()}"
-    checklist.add(
-        Indexes(checklist.source(editor, tensor), checklist.term(length), use.may_be_negative, requirement)
-    )
+    checklist.add(check)

@@ -9,11 +9,11 @@ from ptekit.exir_ext.checks.terms import FirstElement, Input, Remembered, Source
 
 @dataclass(frozen=True)
 class Holds:
-    """A condition on numbers. It takes only what is built into the runtime."""
+    """A check that a condition on numbers holds. It needs only the runtime's built-in operators."""
 
     condition: Term
     requirement: str = field(compare=False)
-    # What to remember for the next call, once every check has passed.
+    # A variable and its value for the next call, which is stored once every check has passed.
     update: tuple[Remembered, Term] | None = None
 
     @property
@@ -22,12 +22,15 @@ class Holds:
 
     @property
     def sources(self) -> set[Source]:
-        return sources_of(self.condition) | sources_of(self.update[1] if self.update else 0)
+        if self.update is None:
+            return sources_of(self.condition)
+        _, next_value = self.update
+        return sources_of(self.condition) | sources_of(next_value)
 
 
 @dataclass(frozen=True)
 class Indexes:
-    """Each element of a tensor is an index into an axis of this length. It takes one CPU kernel."""
+    """A check that each element of a tensor indexes an axis of this length. It needs one CPU kernel."""
 
     source: Source
     length: Term
@@ -54,4 +57,5 @@ def inputs_read(checks: Iterable[Check]) -> list[Input]:
             sources.add(check.source)
         else:
             sources |= {leaf.source for leaf in leaves_of(check.condition) if isinstance(leaf, FirstElement)}
-    return sorted((each for each in sources if isinstance(each, Input)), key=lambda each: each.position)
+    inputs = [source for source in sources if isinstance(source, Input)]
+    return sorted(inputs, key=lambda source: source.position)

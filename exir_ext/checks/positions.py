@@ -1,4 +1,4 @@
-"""Checks on a decoder's position: its tokens must fit the KV cache, and must leave no gap in it."""
+"""Checks a decoder's position: its tokens must fit in the KV cache, and must leave no gap in it."""
 
 import operator
 from collections.abc import Container
@@ -9,10 +9,10 @@ from torch.fx import Node
 
 from ptekit.exir_ext.checks.checklist import (
     Checklist,
-    holder_of_elements,
-    holder_of_first_element,
+    has_one_element,
     input_position,
-    is_single,
+    origin_of_elements,
+    origin_of_first_element,
 )
 from ptekit.exir_ext.checks.extents import formula_of
 from ptekit.exir_ext.checks.kinds import Holds
@@ -29,12 +29,15 @@ _DECODER_INPUTS = "ptekit_decoder_inputs"
 
 
 def declare_decoder(program: ExportedProgram, *, tokens: int, position: int) -> None:
-    """Says which inputs are a decoder's tokens and position, if its cache is written by plain indexing."""
+    """Records which inputs are a decoder's tokens and position, for a KV cache written by plain indexing."""
     setattr(program, _DECODER_INPUTS, (tokens, position))
 
 
 def check_positions(editor: Editor, checklist: Checklist, shared_state: Container[str]) -> None:
-    """`shared_state` names the caches that other methods fill too, in which this one cannot see a gap."""
+    """Checks the position of each call that reads or writes rows of a KV cache or of a table.
+
+    `shared_state` names the caches that other methods fill too, in which this method cannot detect a gap.
+    """
     if declared := getattr(editor.program, _DECODER_INPUTS, None):
         _check_declared(editor, checklist, *declared)
     initial = programs.weights(editor.program)
@@ -45,14 +48,15 @@ def check_positions(editor: Editor, checklist: Checklist, shared_state: Containe
         count, length = _count_and_length(node)
         if not (checklist.knows(formula_of(count)) and isinstance(length, int)):
             continue
-        name = holder_of_first_element(args["position"]).name
+        name = origin_of_first_element(args["position"]).name
         position = checklist.first_element(editor, args["position"])
         rows = checklist.term(formula_of(count))
         fits = between(0, position, apply(operator.sub, length, rows))
         checklist.add(Holds(fits, f"the tokens at {name} are within the context of {length}"))
-        holder = holder_of_elements(args["position"])
-        if (number := input_position(editor, holder)) is not None and is_single(holder):
-            checklist.input_intervals[number] = Interval(0, length - 1)
+        origin = origin_of_elements(args["position"])
+        input_index = input_position(editor, origin)
+        if input_index is not None and has_one_element(origin):
+            checklist.input_intervals[input_index] = Interval(0, length - 1)
         cache: Any = args.get("cache")
         starts_empty = cache in initial and not initial[cache].any()
         if starts_empty and cache.meta.get(STATE_NAME) not in shared_state:
@@ -60,14 +64,17 @@ def check_positions(editor: Editor, checklist: Checklist, shared_state: Containe
 
 
 def _check_declared(editor: Editor, checklist: Checklist, tokens: int, position: int) -> None:
-    """The end of the context is left to the check of the indices at which the cache is written."""
+    """Checks only for a gap. The check of the cache's write indices covers the end of the context."""
     inputs = programs.user_inputs(editor.program)
     rows = checklist.term(formula_of(inputs[tokens].meta["val"].shape[1]))
     checklist.add(_no_gap(inputs[position].name, checklist.first_element(editor, inputs[position]), rows))
 
 
 def _no_gap(name: str, position: Term, rows: Term) -> Holds:
-    """A call forgets the rows after its own, so the next may start anywhere up to their end."""
+    """Returns the check that a call starts no later than where the previous call's tokens ended.
+
+    A call invalidates the rows after its own, so the next call may start anywhere up to their end.
+    """
     filled = Remembered(repr((position, rows)))
     return Holds(
         apply(operator.le, position, filled),
@@ -77,7 +84,7 @@ def _no_gap(name: str, position: Term, rows: Term) -> Holds:
 
 
 def _count_and_length(node: Node) -> tuple[Any, Any]:
-    """Gives the number of rows that a call touches, and the number that its table or cache has."""
+    """Returns the number of rows that a call touches, and the number of rows in its table or KV cache."""
     args = arguments(node)
     if aten_op(node) is write_rows:
         return args["rows"].meta["val"].shape[1], args["cache"].meta["val"].shape[1]

@@ -1,4 +1,4 @@
-"""Checks on the sizes of dynamic inputs. The runtime itself checks only that their elements fit."""
+"""Checks the sizes of dynamic inputs. The runtime itself checks only that their elements fit in memory."""
 
 import operator
 
@@ -15,6 +15,7 @@ from ptekit.exir_ext.graph.provenance import file_and_line
 
 
 def check_sizes(program: ExportedProgram, checklist: Checklist) -> None:
+    """Checks every axis of each input that has a dynamic one, and every guard of the domain."""
     axes = InputAxes(program)
     for axis in axes:
         _check_axis(program, axes, axis, checklist)
@@ -28,19 +29,22 @@ def check_sizes(program: ExportedProgram, checklist: Checklist) -> None:
 
 
 def unusual_requirements(program: ExportedProgram) -> list[str]:
-    """Lists what a user who declared the ranges might not expect, for a file that will check nothing."""
+    """Lists the requirements that go beyond the declared ranges, for a file that will have no checks."""
     axes = InputAxes(program)
     checklist = Checklist(program)
-    found = []
+    requirements = []
     for symbol, (declared, _) in axes.declared_spans().items():
         low = checklist.domain.spans[symbol][0]
         if declared == 0 or low > 2:
             axis = axes.homes[symbol]
-            found.append(f"{axis} is at least {checklist.domain.bounds(axis.formula).lower}")
-    return found + [_requirement(program, guard, checklist) for guard in _needed_guards(checklist.domain)]
+            requirements.append(f"{axis} is at least {checklist.domain.bounds(axis.formula).lower}")
+    return requirements + [
+        _requirement(program, guard, checklist) for guard in _needed_guards(checklist.domain)
+    ]
 
 
 def _needed_guards(domain: Domain) -> list[Guard]:
+    """Returns the guards that do not follow from the ranges alone."""
     everywhere = Domain(domain.spans, domain.example)
     return [guard for guard in domain.guards if not everywhere.proves(guard.formula)]
 
@@ -54,9 +58,11 @@ def _check_axis(program: ExportedProgram, axes: InputAxes, axis: Axis, checklist
     size = Size(Input(axis.position), axis.number)
     if axis in axes.homes.values():
         limits = checklist.domain.bounds(axis.formula)
-        low, high = int(limits.lower), int(limits.upper)
+        low = int(limits.lower)
+        high = int(limits.upper)
         checklist.add(Holds(between(low, size, high), f"{axis} is from {low} to {high}"))
-        if axis.formula.as_coeff_Add()[1].is_Symbol:
+        if axis.affine.scale == 1 and axis.affine.symbol.is_Symbol:
+            # Every size in that range is possible.
             return
     expected = checklist.in_words(program, axis.formula)
     checklist.add(Holds(apply(operator.eq, size, checklist.term(axis.formula)), f"{axis} is {expected}"))

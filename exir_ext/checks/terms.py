@@ -1,4 +1,4 @@
-"""Numbers that a file computes at run time, from its tensors' sizes and first elements."""
+"""Expressions that a file evaluates at run time, from its tensors' sizes and first elements."""
 
 import math
 import operator
@@ -15,12 +15,14 @@ from ptekit.exir_ext.safeguards.size_arithmetic import IN_PRIMITIVES, PRIMITIVES
 
 @dataclass(frozen=True)
 class Input:
+    """One of the method's inputs."""
+
     position: int
 
 
 @dataclass(frozen=True)
 class Anchored:
-    """A tensor that the method computes, by the number of its anchor."""
+    """A tensor that the method computes, identified by the number of its anchor."""
 
     number: int
 
@@ -30,6 +32,8 @@ Source: TypeAlias = Input | Anchored
 
 @dataclass(frozen=True)
 class Size:
+    """The size of a tensor along one axis."""
+
     source: Source
     axis: int
 
@@ -41,14 +45,14 @@ class FirstElement:
 
 @dataclass(frozen=True)
 class Remembered:
-    """An integer that lasts from call to call, and starts at 0."""
+    """An integer variable that keeps its value from call to call, and starts at 0."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Primitive:
-    """A call of one of the runtime's operators on numbers."""
+    """A call of one of the runtime's scalar operators."""
 
     op: Any
     args: tuple["Term", ...]
@@ -58,7 +62,7 @@ Term: TypeAlias = Size | FirstElement | Remembered | Primitive | bool | int | fl
 
 
 class Inexpressible(Exception):
-    """The runtime has no operators from which to compute a term."""
+    """The error for a term that the runtime has no operators to compute."""
 
 
 def apply(op: Any, *args: Any) -> Term:
@@ -76,7 +80,9 @@ def between(low: Term, term: Term, high: Term) -> Term:
 
 
 def leaves_of(term: Term) -> list[Term]:
-    return [leaf for arg in term.args for leaf in leaves_of(arg)] if isinstance(term, Primitive) else [term]
+    if isinstance(term, Primitive):
+        return [leaf for arg in term.args for leaf in leaves_of(arg)]
+    return [term]
 
 
 def sources_of(term: Term) -> set[Source]:
@@ -96,10 +102,12 @@ def from_formula(formula: sympy.Basic, symbols: Mapping[sympy.Symbol, Term]) -> 
     if name not in _FUNCTIONS:
         raise Inexpressible(name)
     op = _FUNCTIONS[name]
-    return apply(op, *args) if len(args) == 1 else reduce(lambda one, other: apply(op, one, other), args)
+    if len(args) == 1:
+        return apply(op, *args)
+    return reduce(lambda left, right: apply(op, left, right), args)
 
 
-# By the name of the class, in SymPy or in PyTorch.
+# Python's operator for each function in a formula, by the name of its class in SymPy or in PyTorch.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,

@@ -1,1 +1,1 @@
-"""How a graph holds weights in few bits, and activations that are rounded to a grid."""
+"""The representation in a graph of quantized weights and of fake-quantized activations."""

@@ -1,4 +1,4 @@
-"""The calls whose weights are worth making small."""
+"""Recognizes the calls whose weights are worth quantizing: matmuls, convolutions and embeddings."""
 
 import re
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ TRANSPOSED_CONVOLUTIONS = (
     aten.conv_transpose2d.input,
     aten.conv_transpose3d.input,
 )
-# Each with the names of its input and of its weight.
+# For each operator, its kind and the names of its input and weight arguments.
 _LAYERS: dict[Any, tuple[LayerKind, str, str]] = {
     aten.linear.default: (LayerKind.LINEAR, "input", "weight"),
     aten.mm.default: (LayerKind.LINEAR, "self", "mat2"),
@@ -46,6 +46,8 @@ _LAYERS: dict[Any, tuple[LayerKind, str, str]] = {
 
 @dataclass(frozen=True)
 class Layer:
+    """A call that applies a weight to an input."""
+
     call: Node
     kind: LayerKind
     input_name: str
@@ -61,7 +63,7 @@ class Layer:
 
     @property
     def is_transposed(self) -> bool:
-        """Whether its weight has the outputs second."""
+        """Says whether the weight has its output channels on the second axis."""
         return self.kind is LayerKind.TRANSPOSED_CONVOLUTION or self.weight_name != "weight"
 
     @property
@@ -74,38 +76,42 @@ class Layer:
 
 
 def layer_of(node: Node) -> Layer | None:
-    """Its weight need not be a constant."""
+    """Returns a call as a layer, if it has a float weight of a static shape. That need not be a constant."""
     if aten_op(node) not in _LAYERS:
         return None
-    kind, *names = _LAYERS[aten_op(node)]
-    layer = Layer(
-        node, LayerKind.TRANSPOSED_CONVOLUTION if arguments(node).get("transposed") else kind, *names
-    )
+    kind, input_argument, weight_argument = _LAYERS[aten_op(node)]
+    if arguments(node).get("transposed"):
+        kind = LayerKind.TRANSPOSED_CONVOLUTION
+    layer = Layer(node, kind, input_argument, weight_argument)
     (weight,) = tensors_of(layer.weight)
-    is_sized = all(isinstance(size, int) and size > 0 for size in weight.shape)
-    has_rank = weight.dim() == 2 or kind not in (LayerKind.LINEAR, LayerKind.TABLE)
-    return (
-        layer
-        if is_sized and has_rank and weight.is_floating_point() and layer.input is not layer.weight
-        else None
-    )
+    if not all(isinstance(size, int) and size > 0 for size in weight.shape):
+        return None
+    if kind in (LayerKind.LINEAR, LayerKind.TABLE) and weight.dim() != 2:
+        return None
+    if not weight.is_floating_point() or layer.input is layer.weight:
+        return None
+    return layer
 
 
 def weight_name(node: Node, specs: Mapping[Node, InputSpec]) -> str:
-    """The model's name for a constant. One that ptekit has made is named after the call that reads it."""
+    """Returns the model's name for a constant. One that ptekit created is named after its first user."""
     target = str(specs[node].target) if node in specs else ""
     if target and not re.fullmatch(r"c_\w+", target):
         return target
-    reader = next(iter(node.users), None)
-    if reader is None or not isinstance(aten_op(reader), OpOverload):
+    user = next(iter(node.users), None)
+    if user is None or not isinstance(aten_op(user), OpOverload):
         return node.name
-    if aten_op(reader) is dequantize:
-        return weight_name(reader, specs)
-    role = next((name for name, arg in arguments(reader).items() if arg is node), "")
-    role = "weight" if layer_reading(node, reader) else role if role in ("weight", "bias") else "constant"
-    return f"{module_path(reader) or reader.name}.{role}"
+    if aten_op(user) is dequantize:
+        return weight_name(user, specs)
+    role = next((name for name, arg in arguments(user).items() if arg is node), "")
+    if layer_reading(node, user):
+        role = "weight"
+    elif role not in ("weight", "bias"):
+        role = "constant"
+    return f"{module_path(user) or user.name}.{role}"
 
 
-def layer_reading(weight: Node, reader: Node) -> Layer | None:
-    layer = layer_of(reader)
+def layer_reading(weight: Node, user: Node) -> Layer | None:
+    """Returns `user` as a layer, if `weight` is its weight."""
+    layer = layer_of(user)
     return layer if layer and layer.weight is weight else None

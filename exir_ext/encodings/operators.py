@@ -1,4 +1,7 @@
-"""The two operators by which a graph holds quantization. No CPU kernel has them: see `on_cpu.py`."""
+"""The two operators that represent quantization in a graph: `dequantize` and `round_to_grid`.
+
+No CPU kernel has them, so `on_cpu.py` rewrites those that stay on the CPU.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +15,7 @@ from ptekit.exir_ext.graph.operators import arguments, aten_op
 
 
 def rounded_to_grid(x: torch.Tensor, scale: float, zero: int, low: int, high: int) -> torch.Tensor:
-    """What `quantize_per_tensor` and then `dequantize_per_tensor` give."""
+    """Fake-quantizes a tensor, as `quantize_per_tensor` followed by `dequantize_per_tensor` does."""
     return (x * (1 / scale)).round().clamp(low - zero, high - zero) * scale
 
 
@@ -24,11 +27,12 @@ _library.define(
 _library.impl("dequantize", lambda *args: decode(*args).contiguous(), "CompositeExplicitAutograd")
 _library.define("round_to_grid(Tensor x, float scale, int zero, int low, int high) -> Tensor")
 _library.impl("round_to_grid", rounded_to_grid, "CompositeExplicitAutograd")
-dequantize, round_to_grid = torch.ops.ptekit.dequantize.default, torch.ops.ptekit.round_to_grid.default
+dequantize = torch.ops.ptekit.dequantize.default
+round_to_grid = torch.ops.ptekit.round_to_grid.default
 
 
 def is_small_weight(node: Any) -> bool:
-    """Whether it is a `dequantize` with one reader. It then goes wherever that reader goes."""
+    """Says whether a node is a `dequantize` with one user. Such a node is placed wherever its user is."""
     return (
         isinstance(node, Node)
         and aten_op(node) is dequantize
@@ -37,6 +41,7 @@ def is_small_weight(node: Any) -> bool:
 
 
 def packed_in(node: Any, constants: Mapping[Node, torch.Tensor]) -> Packed | None:
+    """Returns the quantized weight that a node dequantizes, if it is a `dequantize` of constants."""
     if not isinstance(node, Node) or aten_op(node) is not dequantize:
         return None
     *parts, shape, is_transposed, _ = arguments(node).values()
@@ -44,10 +49,10 @@ def packed_in(node: Any, constants: Mapping[Node, torch.Tensor]) -> Packed | Non
     return None if values is None else Packed(values, scales, zeros, tuple(shape), is_transposed)
 
 
-def add_small_weight(editor: Editor, reader: Node, packed: Packed, dtype: torch.dtype) -> Node:
-    """A new `dequantize` before `reader`. Those of one `Packed` share their constants."""
+def add_small_weight(editor: Editor, user: Node, packed: Packed, dtype: torch.dtype) -> Node:
+    """Inserts a `dequantize` before `user`. Those made from one `Packed` share their constants."""
     parts = (
-        part if part is None else editor.constant_for(part, f"{reader.name}_{role}")
+        part if part is None else editor.constant_for(part, f"{user.name}_{role}")
         for part, role in zip(packed.parts, ("values", "scales", "zeros"), strict=True)
     )
-    return editor.call(reader, dequantize, *parts, list(packed.shape), packed.is_transposed, dtype)
+    return editor.call(user, dequantize, *parts, list(packed.shape), packed.is_transposed, dtype)

@@ -1,4 +1,4 @@
-"""The one form in which every small weight is stored, whoever quantized it."""
+"""The one packing in which every quantized weight is stored, whichever tool quantized it."""
 
 import math
 from dataclasses import dataclass
@@ -7,32 +7,42 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 
-# From the smallest to the largest.
+# The bits per element of each encoding, from the smallest to the largest.
 BITS = {"int4": 4, "int8": 8, "fp16": 16, "float32": 32}
 
 
 def padded_width(width: int, bits: int, group: int | None) -> int:
-    """A row of integers is whole groups, and whole 32-bit words."""
+    """Returns the stored length of a row, which is a multiple of the group and fills whole 32-bit words."""
     return width + -width % math.lcm(32 // bits, group or 1)
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A row for each place along the first axis. It stands for `(integers - zeros) * scales`."""
+    """A quantized weight, with one row for each index of its first axis.
 
-    # By `bits`: float16, int8, or uint8 that holds two integers plus 8, the first in its low half.
+    Its value is `(integers - zeros) * scales`.
+    """
+
+    # The dtype follows `bits`: float16, int8, or uint8 that holds two int4 values plus 8, the first in its
+    # low nibble.
     values: torch.Tensor
-    # Float32, a column for each group of neighbours in a row. Float16 values have neither.
+    # Scales and zero points are float32, with a column for each group of a row. An fp16 weight has neither.
     scales: torch.Tensor | None
     zeros: torch.Tensor | None
     shape: tuple[int, ...]
-    # If so, the weight is this with its first two axes swapped.
+    # Whether the model's weight is this one with its first two axes swapped.
     is_transposed: bool = False
 
     @classmethod
-    def of_halves(cls, weight: torch.Tensor, is_transposed: bool = False) -> Self:
+    def of_fp16(cls, weight: torch.Tensor, is_transposed: bool = False) -> Self:
         rows = weight.detach().to(torch.float16, memory_format=torch.contiguous_format)
-        return cls(rows.reshape(len(weight), -1), None, None, tuple(weight.shape), is_transposed)
+        return cls(
+            values=rows.reshape(len(weight), -1),
+            scales=None,
+            zeros=None,
+            shape=tuple(weight.shape),
+            is_transposed=is_transposed,
+        )
 
     @classmethod
     def of_integers(
@@ -42,21 +52,23 @@ class Packed:
         zeros: torch.Tensor | None,
         is_transposed: bool = False,
     ) -> Self:
-        """For int8 in the weight's shape, whose rows are whole groups. It takes the fewest bits that do."""
-        rows, (low, high) = integers.reshape(len(integers), -1), integers.aminmax()
+        """Packs int8 values of the weight's shape, in 4 bits if they fit. Each row must be whole groups."""
+        rows = integers.reshape(len(integers), -1)
+        low, high = integers.aminmax()
         bits = 4 if low >= -8 and high <= 7 else 8
         group = rows.shape[1] // scales.shape[1] if scales.shape[1] > 1 else None
         width = padded_width(rows.shape[1], bits, group)
 
-        def widened(per_group: torch.Tensor) -> torch.Tensor:
-            return F.pad(per_group.float(), (0, width // (group or width) - scales.shape[1])).contiguous()
+        def padded(per_group: torch.Tensor) -> torch.Tensor:
+            group_count = width // (group or width)
+            return F.pad(per_group.float(), (0, group_count - scales.shape[1])).contiguous()
 
         return cls(
-            stored(F.pad(rows, (0, width - rows.shape[1])), bits),
-            widened(scales),
-            widened(zeros) if zeros is not None and zeros.any() else None,
-            tuple(integers.shape),
-            is_transposed,
+            values=pack_integers(F.pad(rows, (0, width - rows.shape[1])), bits),
+            scales=padded(scales),
+            zeros=padded(zeros) if zeros is not None and zeros.any() else None,
+            shape=tuple(integers.shape),
+            is_transposed=is_transposed,
         )
 
     @property
@@ -73,12 +85,17 @@ class Packed:
 
     @property
     def encoding(self) -> str:
-        """As a report gives it."""
+        """Describes the encoding for a report, as in "int4 in groups of 32"."""
         if self.scales is None:
             return "fp16"
-        groups = self.scales.shape[1]
-        grouping = f" in groups of {self.values.shape[1] * 8 // self.bits // groups}" if groups > 1 else ""
-        return f"int{self.bits}{grouping}{', asymmetric' * (self.zeros is not None)}"
+        text = f"int{self.bits}"
+        group_count = self.scales.shape[1]
+        if group_count > 1:
+            width = self.values.shape[1] * 8 // self.bits
+            text += f" in groups of {width // group_count}"
+        if self.zeros is not None:
+            text += ", asymmetric"
+        return text
 
     def rows(self, start: int, stop: int) -> "Packed":
         values = self.values[start:stop]
@@ -93,8 +110,8 @@ def bits_of(dtype: torch.dtype) -> int:
     return {torch.uint8: 4, torch.int8: 8, torch.float16: 16}[dtype]
 
 
-def stored(integers: torch.Tensor, bits: int) -> torch.Tensor:
-    """Rows of int8 as `Packed.values`."""
+def pack_integers(integers: torch.Tensor, bits: int) -> torch.Tensor:
+    """Packs rows of int8 as `Packed.values` holds them."""
     if bits == 8:
         return integers.contiguous()
     nibbles = (integers + 8).view(torch.uint8)
@@ -102,7 +119,7 @@ def stored(integers: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def integers_in(values: torch.Tensor) -> torch.Tensor:
-    """The reverse of `stored`. Each element follows from one of `values`, so a compiler can fuse it."""
+    """Reverses `pack_integers`. Each result depends on one element of `values`, so a compiler can fuse it."""
     if values.dtype != torch.uint8:
         return values
     shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=values.device)
@@ -117,19 +134,27 @@ def decode(
     is_transposed: bool,
     dtype: torch.dtype,
 ) -> torch.Tensor:
+    """Dequantizes the fields of a `Packed` to the weight that they stand for."""
     rows = integers_in(values).float()
     if scales is not None:
         groups = rows.unflatten(1, (scales.shape[1], -1))
-        rows = ((groups if zeros is None else groups - zeros.unsqueeze(-1)) * scales.unsqueeze(-1)).flatten(1)
+        if zeros is not None:
+            groups = groups - zeros.unsqueeze(-1)
+        rows = (groups * scales.unsqueeze(-1)).flatten(1)
     weight = rows[:, : math.prod(shape[1:])].reshape(shape).to(dtype)
+    return transposed_if(is_transposed, weight)
+
+
+def transposed_if(is_transposed: bool, weight: torch.Tensor) -> torch.Tensor:
+    """Swaps a weight's first two axes if `is_transposed`."""
     return weight.transpose(0, 1) if is_transposed else weight
 
 
-def survives_in_half(weight: torch.Tensor) -> bool:
-    """Whether float16 holds the largest magnitude of each output and of each input, with all its digits.
+def survives_in_fp16(weight: torch.Tensor) -> bool:
+    """Says whether the largest magnitude of each output and each input channel is a normal fp16 number.
 
-    What is lost is then slight beside that. The weight as a whole is no guide: a layer's channels may
-    differ in scale by any factor, which the layers around it make up for.
+    What rounding loses is then slight beside that magnitude. The weight as a whole is no guide: a layer's
+    channels may differ in scale by any factor, which the layers around it make up for.
     """
     weight = weight.detach()
     if weight.dtype == torch.float16:
@@ -138,12 +163,13 @@ def survives_in_half(weight: torch.Tensor) -> bool:
 
 
 def channel_peaks(weight: torch.Tensor, axis: int) -> torch.Tensor:
-    """The largest magnitude at each place along an axis, of a weight that has two axes or more."""
+    """Returns the largest magnitude at each index of an axis, for a weight with two axes or more."""
     others = [other for other in range(weight.dim()) if other != axis]
     return weight.amax(others).maximum(-weight.amin(others)).float()
 
 
 def fits_half(magnitudes: torch.Tensor) -> bool:
-    """Whether each is zero, or in the range where float16 has all its digits."""
-    half = torch.finfo(torch.float16)
-    return bool(((magnitudes == 0) | ((magnitudes >= half.tiny) & (magnitudes <= half.max))).all())
+    """Says whether each magnitude is zero, or in the range where fp16 has its full precision."""
+    fp16 = torch.finfo(torch.float16)
+    is_normal = (magnitudes >= fp16.tiny) & (magnitudes <= fp16.max)
+    return bool(((magnitudes == 0) | is_normal).all())

@@ -1,4 +1,4 @@
-"""Gives each node of a graph its interval, on demand."""
+"""Computes the interval of each node of a graph, on demand."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,45 +12,49 @@ from ptekit.exir_ext.intervals.interval import ANYTHING, Interval, is_integer
 from ptekit.exir_ext.intervals.rules import interval_of_result
 from ptekit.exir_ext.torch_internals import bound_sympy, environment_of, is_fake
 
-# Floats are followed only as far as they may bound an integer, and not through a whole network.
-_DEEPEST = 24
+# Floats are followed only far enough back to bound an integer, and not through a whole network.
+_MAX_DEPTH = 24
+# A float constant with more elements than this is not read, and is taken to hold anything.
 _MOST_FLOATS_READ = 1 << 20
 
 
 class Intervals:
-    """Ask for the integer nodes in the graph's order, since a chain is followed only so far back."""
+    """The intervals of one graph's nodes, computed when they are asked for and then cached.
+
+    Ask for the integer nodes in the graph's order, since a chain of calls is followed only so far back.
+    """
 
     def __init__(self, constants: Mapping[Node, torch.Tensor], domain: Domain) -> None:
         self._constants = constants
         self._domain = domain
         self._known: dict[Node, Interval] = {}
-        self._given: set[Node] = set()
+        self._assumed: set[Node] = set()
         self._depth = 0
 
     def __call__(self, operand: Any) -> Interval:
-        """Gives the interval of a node or of a number."""
+        """Returns the interval of a node or of a number."""
         if not isinstance(operand, Node):
             return ANYTHING if isinstance(operand, complex) else Interval.around([operand])
         if operand not in self._known:
-            whole = whole_range(operand)
-            if self._depth > _DEEPEST:
-                return whole
+            widest = dtype_range(operand)
+            if self._depth > _MAX_DEPTH:
+                return widest
             self._depth += 1
-            found = self._compute(operand)
+            interval = self._compute(operand)
             self._depth -= 1
-            # An integer that leaves its type wraps round.
-            self._known[operand] = found if found <= whole else whole
+            # An integer that overflows its dtype wraps around.
+            self._known[operand] = interval if interval <= widest else widest
         return self._known[operand]
 
     def assume(self, node: Node, interval: Interval, dependents: Iterable[Node] = ()) -> None:
-        """Takes a node's interval as given. Those of `dependents` are computed again, in their order."""
+        """Takes a node's interval as given, and computes those of `dependents` again, in their order."""
         self._known[node] = interval
-        self._given.add(node)
-        stale = [each for each in dependents if each not in self._given]
-        for each in stale:
-            self._known.pop(each, None)
-        for each in stale:
-            self(each)
+        self._assumed.add(node)
+        stale = [dependent for dependent in dependents if dependent not in self._assumed]
+        for dependent in stale:
+            self._known.pop(dependent, None)
+        for dependent in stale:
+            self(dependent)
 
     def _compute(self, node: Node) -> Interval:
         value = node.meta.get("val")
@@ -79,6 +83,7 @@ class Intervals:
         return Interval(*(int(end) if end.is_Integer else float(end) for end in (limits.lower, limits.upper)))
 
 
-def whole_range(node: Node) -> Interval:
+def dtype_range(node: Node) -> Interval:
+    """Returns the interval of all the values that a node's dtype can hold."""
     value = node.meta.get("val")
     return Interval.of_dtype(value.dtype) if isinstance(value, torch.Tensor) else ANYTHING

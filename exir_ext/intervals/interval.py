@@ -1,4 +1,4 @@
-"""A range of numbers, with arithmetic."""
+"""A closed interval of numbers, with interval arithmetic."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ import torch
 
 @dataclass(frozen=True)
 class Interval:
-    """Both ends count. NaN is left out of account."""
+    """The numbers from `low` to `high`, with both ends included. NaN is ignored."""
 
     low: float
     high: float
@@ -29,7 +29,10 @@ class Interval:
 
     @classmethod
     def around(cls, numbers: Iterable[float]) -> Self:
-        """A NaN among the numbers comes from adding opposite infinities, and may stand for anything."""
+        """Returns the least interval that holds these numbers.
+
+        A NaN among them comes from adding opposite infinities, and may stand for anything.
+        """
         numbers = list(numbers)
         if any(number != number for number in numbers):
             return cls(-math.inf, math.inf)
@@ -40,7 +43,7 @@ class Interval:
         return max(-self.low, self.high)
 
     def __le__(self, other: "Interval") -> bool:
-        """Says whether it lies within the other."""
+        """Says whether this interval lies within the other."""
         return other.low <= self.low and self.high <= other.high
 
     def __or__(self, other: "Interval") -> "Interval":
@@ -57,16 +60,18 @@ class Interval:
 
     def __mul__(self, other: "Interval") -> "Interval":
         pairs = ((one, two) for one in (self.low, self.high) for two in (other.low, other.high))
+        # Zero times infinity counts as zero.
         return Interval.around(one * two if one and two else 0 for one, two in pairs)
 
-    def mapped(self, rising: Callable[[float], float]) -> "Interval":
-        return Interval(*(end if math.isinf(end) else rising(end) for end in (self.low, self.high)))
+    def mapped(self, increasing: Callable[[float], float]) -> "Interval":
+        """Applies a function that never decreases to each finite end."""
+        return Interval(*(end if math.isinf(end) else increasing(end) for end in (self.low, self.high)))
 
 
 ANYTHING = Interval(-math.inf, math.inf)
 
 
 def is_integer(value: Any) -> bool:
-    """Says whether a value is a tensor of integers, which one of bools is not."""
+    """Says whether a value is a tensor of integers. A tensor of bools is not."""
     is_tensor = isinstance(value, torch.Tensor)
     return is_tensor and not (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool)

@@ -1,4 +1,4 @@
-"""Decides what a backend takes, and says why it leaves the rest."""
+"""Decides which calls a backend takes, and reports why it leaves the rest on the CPU."""
 
 from ptekit.exir_ext.partition.findings import Approximation, CpuOperator, Partition
 from ptekit.exir_ext.partition.partitioner import SharedPartitioner

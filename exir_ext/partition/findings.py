@@ -1,4 +1,4 @@
-"""What a report holds."""
+"""The records that a report holds."""
 
 from dataclasses import dataclass, field
 
@@ -8,16 +8,21 @@ from ptekit.exir_ext.payload_facts import DeviceNeeds
 
 @dataclass(frozen=True)
 class Partition:
+    """One delegate call, with the number of calls of each operator inside it."""
+
     method: str
     backend: str
     operators: dict[str, int]
-    # On each call, at the upper bounds. Unknown for a partitioner from elsewhere.
+    # The bytes that enter and leave on each call, at the sizes' upper bounds. They are None for a partitioner
+    # that is not ptekit's.
     bytes_in: int | None = None
     bytes_out: int | None = None
 
 
 @dataclass(frozen=True)
 class CpuOperator:
+    """A call that stays on the CPU, with the reason and its place in the model."""
+
     method: str
     operator: str
     reason: str
@@ -27,6 +32,8 @@ class CpuOperator:
 
 @dataclass(frozen=True)
 class Approximation:
+    """A call whose result differs from eager PyTorch's by design, with its place in the model."""
+
     method: str
     operator: str
     description: str
@@ -36,45 +43,53 @@ class Approximation:
 
 @dataclass(frozen=True)
 class InputCheck:
+    """A check by which the file refuses invalid inputs."""
+
     method: str
-    # What must be so, or the call fails.
+    # The condition that must hold, or the call fails.
     requirement: str
-    # The CPU kernel that it takes, if the runtime's own operators do not suffice.
+    # The CPU kernel that the check needs, if the runtime's built-in operators do not suffice.
     kernel: str | None
 
 
 @dataclass(frozen=True)
 class StoredWeight:
+    """A weight as the file stores it."""
+
     name: str
-    # Those whose calls read it. A tied weight has several.
+    # The modules whose calls use the weight. A tied weight has several.
     modules: tuple[str, ...]
     encoding: str
     bytes: int
-    # The root mean square of what it lost, over its own. None if it came quantized.
+    # The RMS of the quantization error, relative to the weight's RMS. It is None if the weight came
+    # quantized.
     error: float | None
-    # Why it has not the encoding that was asked for.
+    # Why the weight does not have the encoding that was asked for.
     note: str = ""
 
 
 @dataclass
 class Findings:
+    """Everything that an export found out about a program."""
+
     partitions: list[Partition] = field(default_factory=list)
     cpu_operators: list[CpuOperator] = field(default_factory=list)
     approximations: list[Approximation] = field(default_factory=list)
-    # Like approximations in form, but exact.
+    # Remarks on calls whose results are exact.
     notes: list[Approximation] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # Of state that a delegate cannot hold and, once the program is emitted, between host and device.
+    # Transfers of state that a delegate cannot hold and, once the program is emitted, between host and
+    # device.
     transfers: list[Transfer] = field(default_factory=list)
-    # These are known once the program is emitted, which a partitioner never sees.
+    # The sizes are known once the program is emitted, which a partitioner never sees.
     size_bytes: int | None = None
-    # Of the weights that are in `.ptd` files.
+    # The size of the weights that are in `.ptd` files.
     data_bytes: int = 0
-    # From a dry run: why the export would fail.
+    # After a dry run, why the export would fail.
     obstacle: str | None = None
-    # Of all the partitions together. Known once they are compiled.
+    # What all the partitions together need of a device. It is known once they are compiled.
     needs: DeviceNeeds | None = None
-    # Listed if any are small.
+    # The weights are listed only if some of them are quantized.
     weights: list[StoredWeight] = field(default_factory=list)
-    # Those by which the file refuses invalid inputs. They are no CPU operators of the model's.
+    # The file's input checks. They do not count as CPU operators of the model.
     checks: list[InputCheck] = field(default_factory=list)

@@ -10,12 +10,12 @@ Step = Node | list[Node]
 
 
 def schedule(graph: Graph, accepted: Container[Node], followers: Container[Node] = ()) -> list[Step]:
-    """The graph in an order that can run, with accepted nodes gathered. Linear in its size.
+    """Returns the graph in a topological order, with the accepted nodes grouped. It takes linear time.
 
     A node's round is the most times that any path to it leaves the accepted nodes. Each round runs
     its refused nodes, then its accepted ones as one partition. No grouping has fewer partitions,
-    since a path that leaves a partition can never return to it. A follower reads only
-    constants, and goes just before its one reader.
+    since a path that leaves a partition can never return to it. A follower uses only
+    constants, and goes just before its one user.
     """
     rounds: dict[Node, int] = {}
     outside: dict[int, list[Node]] = defaultdict(list)
@@ -26,13 +26,14 @@ def schedule(graph: Graph, accepted: Container[Node], followers: Container[Node]
         if node.op == "output" or node in followers:
             continue
         is_inside = node in accepted
-        rounds[node] = max(
-            (rounds[read] + (read in accepted and not is_inside) for read in node.all_input_nodes), default=0
-        )
-        (inside if is_inside else outside)[rounds[node]] += [
-            *(read for read in node.all_input_nodes if read in followers),
-            node,
-        ]
+        rounds[node] = 0
+        for operand in node.all_input_nodes:
+            leaves_partition = operand in accepted and not is_inside
+            earliest = rounds[operand] + 1 if leaves_partition else rounds[operand]
+            rounds[node] = max(rounds[node], earliest)
+        group = inside[rounds[node]] if is_inside else outside[rounds[node]]
+        group += [operand for operand in node.all_input_nodes if operand in followers]
+        group.append(node)
 
     steps: list[Step] = []
     for number in range(max(rounds.values(), default=0) + 1):

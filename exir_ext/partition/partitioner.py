@@ -1,6 +1,6 @@
 """A backend's partitioner for ExecuTorch's standard flow."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -20,7 +20,7 @@ from ptekit.exir_ext.graph.decompose import is_decomposable
 from ptekit.exir_ext.graph.operators import aten_op, may_return_view
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.lists import pin_listed
-from ptekit.exir_ext.partition.plan import ConfiguredBackend
+from ptekit.exir_ext.partition.plan import ConfiguredBackend, PartitionPlan
 from ptekit.exir_ext.partition.report import Report
 from ptekit.exir_ext.partition.sizes import touches_sizes
 from ptekit.exir_ext.preprocessor import TAG_PREFIX
@@ -43,9 +43,9 @@ _CHANNELS_LAST = Verdict(False, "a delegate's tensors must be contiguous, and on
 
 
 class SharedPartitioner(Partitioner):
-    """Derive from this and set `backend`. `report` holds the findings on the last program partitioned.
+    """The base of each backend's partitioner. A subclass sets `backend`.
 
-    Options come as a dict, as keywords, or both.
+    Options come as a dict, as keywords, or both. `report` holds the findings on the last program partitioned.
     """
 
     backend: ClassVar[Backend]
@@ -54,32 +54,33 @@ class SharedPartitioner(Partitioner):
         super().__init__()
         self.options = self.backend.options.parse(dict(compile_options or {}) | options)
         self.report = Report()
-        # Warnings for the next report. They are found before decomposing, if the flow allows.
-        self._unchecked: list[str] | None = None
-        self._judge = ConfiguredBackend(self.backend, self.options)
+        # Warnings for the next report. They are found before decomposition, if the flow allows.
+        self._unchecked_warnings: list[str] | None = None
+        self._configured = ConfiguredBackend(self.backend, self.options)
 
     @staticmethod
     def of(backend: Backend, options: Options) -> "SharedPartitioner":
-        """A partitioner for any backend, from its record."""
-        kind = type(f"{backend.delegate_id}Partitioner", (SharedPartitioner,), {"backend": backend})
-        return kind(vars(options))
+        """Returns a partitioner for any backend, from its record."""
+        subclass = type(f"{backend.delegate_id}Partitioner", (SharedPartitioner,), {"backend": backend})
+        return subclass(vars(options))
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        """Returns a functional copy, with the safeguards and the backend's transforms applied."""
         check_inputs_are_distinct(exported_program)
         program = with_settled_domain(exported_program)
         with sizes_protected(program):
-            return self._prepared(program)
+            return self._prepare(program)
 
-    def _prepared(self, original: ExportedProgram) -> ExportedProgram:
+    def _prepare(self, original: ExportedProgram) -> ExportedProgram:
         program = functional_copy(original)
         pin_listed(program.graph, self.options)
         constants = programs.constants(apply_transforms(program, self.backend.transforms))
-        self._unchecked = self._find_unchecked(program)
+        self._unchecked_warnings = self._unchecked_requirements(program)
         if self.options.needs_calibration:
-            self._unchecked += self.backend.calibrate(program, self.options, []) or []
+            self._unchecked_warnings += self.backend.calibrate(program, self.options, []) or []
 
         def reason_for_cpu(node: Node) -> str | None:
-            verdict = self._judge.verdict(node, constants)
+            verdict = self._configured.verdict(node, constants)
             return None if verdict.accepted else verdict.reason
 
         use_quantized_kernels(program, reason_for_cpu)
@@ -89,77 +90,80 @@ class SharedPartitioner(Partitioner):
         return program
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
-        """The operators whose every call will be delegated: the CPU has no kernel for one left whole."""
-        verdicts = self._judge.verdicts(ep)
+        """Returns the operators whose calls will all be delegated. The CPU has no kernels for them."""
+        verdicts = self._configured.verdicts(ep)
         outside = [
             node for graph in programs.graphs(ep) for node in graph.nodes if not _accepted(verdicts, node)
         ]
         # Strides are not final yet. Where channels-last tensors may arise, `partition` could refuse anything.
         if any(map(_is_channels_last, outside)) or any(map(_asks_for_channels_last, verdicts)):
             return [], None
-        plan = self._judge.plan(ep, verdicts, may_edit=False)
+        plan = self._configured.plan(ep, verdicts, may_edit=False)
         refused = [node for node, verdict in plan.verdicts.items() if not verdict.accepted]
-        needed_apart = set(map(aten_op, (*outside, *refused)))
+        must_decompose = set(map(aten_op, (*outside, *refused)))
         if refused and not self.backend.passes_sizes:
             # Which sizes would cross a boundary is not settled until the rest is decomposed.
-            needed_apart |= {aten_op(node) for node in verdicts if touches_sizes(node)}
-        whole = dict.fromkeys(map(aten_op, verdicts))
-        return [
-            op for op in whole if op not in needed_apart and is_decomposable(op) and not may_return_view(op)
-        ], None
+            must_decompose |= {aten_op(node) for node in verdicts if touches_sizes(node)}
+        delegated = [op for op in dict.fromkeys(map(aten_op, verdicts)) if op not in must_decompose]
+        return [op for op in delegated if is_decomposable(op) and not may_return_view(op)], None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        """Tags the nodes of each partition, and fills in `report`."""
         self.backend.details.claim_name()
         turn_changed_parameters_into_buffers(exported_program)
         require_storable_changes(exported_program)
         require_python_arithmetic(exported_program)
         make_fixed_axes_static(exported_program)
-        if self._unchecked is None:
+        if self._unchecked_warnings is None:
             settled = with_settled_domain(exported_program)
             keep_empty_tensors_on_cpu(settled)
-            self._unchecked = self._find_unchecked(settled)
-        warnings = [*self._unchecked, *check_signature(exported_program)]
-        constants = self._judge.constants_held(exported_program)
-        verdicts = self._judge.verdicts(exported_program)
+            self._unchecked_warnings = self._unchecked_requirements(settled)
+        warnings = [*self._unchecked_warnings, *check_signature(exported_program)]
+        constants = self._configured.constants_held(exported_program)
+        verdicts = self._configured.verdicts(exported_program)
         for node, verdict in verdicts.items():
-            neighbours = [node, *(read for read in node.all_input_nodes if read not in constants)]
-            if verdict.accepted and any(map(_is_strided, neighbours)):
+            neighbours = [node, *(operand for operand in node.all_input_nodes if operand not in constants)]
+            if verdict.accepted and any(map(_is_non_contiguous, neighbours)):
                 verdicts[node] = _CHANNELS_LAST
-        plan = self._judge.plan(exported_program, verdicts, may_edit=False)
+        plan = self._configured.plan(exported_program, verdicts, may_edit=False)
+        outer_nodes = [step for step in plan.steps if isinstance(step, Node)]
+        require_one_order(outer_nodes)
+        tags = self._tag(plan, constants)
+        programs.keep_initial_values(exported_program)
 
-        require_one_order(step for step in plan.steps if isinstance(step, Node))
+        self.report = Report(warnings=warnings)
+        self._unchecked_warnings = None
+        self.report.add_plan("forward", self.backend.name, plan)
+        self.report.add_small_weights(exported_program)
+        self.report.add_cpu_operators("forward", outer_nodes)
+        refuse_remaining_faults(exported_program, {node for nodes in plan.partitions for node in nodes})
+        # The next program must not reuse the verdicts that were cached for this one.
+        self._configured = ConfiguredBackend(self.backend, self.options)
+        return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
 
+    def _tag(self, plan: PartitionPlan, constants: Container[Node]) -> dict[str, DelegationSpec]:
+        """Tags each partition's nodes and the weights that it holds, and returns the spec for each tag."""
         spec = DelegationSpec(self.backend.delegate_id, self.options.to_compile_specs())
         tags = {}
         for number, nodes in enumerate(plan.partitions):
             tag = f"{TAG_PREFIX}{self.backend.name}_{number}"
             tags[tag] = spec
-            # ExecuTorch gives every other reader of a tagged constant a placeholder of its own.
-            weights = [read for node in nodes for read in node.all_input_nodes if read in constants]
-            # Any other mutated buffer stays outside, and is an input like the rest.
+            # ExecuTorch gives every other user of a tagged constant a placeholder of its own.
+            weights = [operand for node in nodes for operand in node.all_input_nodes if operand in constants]
+            # A mutated buffer that the plan does not hold stays outside, and is an input like any other.
             weights += [buffer for buffer, value in plan.state.items() if value in nodes]
             for node in (*nodes, *weights):
                 node.meta["delegation_tag"] = tag
-        programs.keep_initial_values(exported_program)
+        return tags
 
-        self.report = Report(warnings=warnings)
-        self._unchecked = None
-        self.report.add_plan("forward", self.backend.name, plan)
-        self.report.add_small_weights(exported_program)
-        self.report.add_cpu_operators("forward", (step for step in plan.steps if isinstance(step, Node)))
-        refuse_remaining_faults(exported_program, {node for nodes in plan.partitions for node in nodes})
-        # The next program must not find what was remembered of this one.
-        self._judge = ConfiguredBackend(self.backend, self.options)
-        return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
-
-    def _find_unchecked(self, program: ExportedProgram) -> list[str]:
-        """Marks the calls that need 64 bits, and lists what the file will assume of its inputs."""
+    def _unchecked_requirements(self, program: ExportedProgram) -> list[str]:
+        """Marks the calls that need 64 bits, and returns a warning for each assumption about the inputs."""
         requirements = unusual_requirements(program)
-        if self._judge.narrows_int64:
-            requirements += map(str, mark_wide_integers(program, {}, self._judge.may_take))
+        if self._configured.narrows_int64:
+            requirements += map(str, mark_wide_integers(program, {}, self._configured.may_take))
         return [
-            f"the file is valid only if {each}, which only ptekit.lower makes it check"
-            for each in requirements
+            f"the file is valid only if {requirement}, which only ptekit.lower makes it check"
+            for requirement in requirements
         ]
 
 
@@ -167,12 +171,12 @@ def _accepted(verdicts: Mapping[Node, Verdict], node: Node) -> bool:
     return node in verdicts and verdicts[node].accepted
 
 
-def _is_strided(node: Node) -> bool:
+def _is_non_contiguous(node: Node) -> bool:
     return not all(map(is_contiguous, programs.tensors_of(node)))
 
 
 def _is_channels_last(node: Node) -> bool:
-    return _is_strided(node) and any(tensor.dim() >= 4 for tensor in programs.tensors_of(node))
+    return _is_non_contiguous(node) and any(tensor.dim() >= 4 for tensor in programs.tensors_of(node))
 
 
 def _asks_for_channels_last(node: Node) -> bool:

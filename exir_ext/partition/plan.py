@@ -1,8 +1,8 @@
-"""A verdict for every call of a program, and the partitions that follow from them."""
+"""Gives every call of a program a verdict, and plans the partitions that follow from the verdicts."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -27,7 +27,7 @@ from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.cost import not_worth_crossing
 from ptekit.exir_ext.partition.grouping import Step, schedule
-from ptekit.exir_ext.partition.lists import objection, pin_listed
+from ptekit.exir_ext.partition.lists import blocked_by_lists, pin_listed
 from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries
 from ptekit.exir_ext.partition.state import divide_state
 from ptekit.exir_ext.safeguards.cpu_calls import reason_to_stay
@@ -42,13 +42,15 @@ _SIZE_CROSSES = Verdict(
 
 @dataclass(frozen=True)
 class PartitionPlan:
+    """The verdicts on a program's calls, and the order in which its partitions and other nodes run."""
+
     verdicts: dict[Node, Verdict]
     steps: list[Step]
     # The mutated buffers that go into a partition, each with its next value.
     state: dict[Node, Node] = field(default_factory=dict)
-    # Those, and the constants that do.
+    # The weights that go into a partition: the buffers of `state`, and constants.
     held: frozenset[Node] = frozenset()
-    # Of the other mutated buffers, where the outer program does not show them.
+    # The transfers of the other mutated buffers, where the outer program does not show them.
     transfers: tuple[Transfer, ...] = ()
 
     @property
@@ -56,25 +58,26 @@ class PartitionPlan:
         return [step for step in self.steps if isinstance(step, list)]
 
     def boundary(self, partition: list[Node]) -> tuple[list[Node], list[Node]]:
-        """What enters a partition on each call, and what leaves it."""
+        """Returns the nodes that enter a partition on each call, and the nodes that leave it."""
         members = set(partition)
-        reads = dict.fromkeys(
-            read for node in partition for read in node.all_input_nodes if read not in members
+        operands = dict.fromkeys(
+            operand for node in partition for operand in node.all_input_nodes if operand not in members
         )
         updates = Counter(self.state.values())
 
         def leaves(node: Node) -> bool:
-            readers = [user for user in node.users if user not in members]
-            if node in updates and [user.op for user in readers] == ["output"]:
+            outside_users = [user for user in node.users if user not in members]
+            # The next value of held state leaves only if the method also returns it as a result.
+            if node in updates and [user.op for user in outside_users] == ["output"]:
                 return programs.outputs(node.graph).count(node) > updates[node]
-            return bool(readers)
+            return bool(outside_users)
 
-        return [read for read in reads if read not in self.held], list(filter(leaves, partition))
+        return [operand for operand in operands if operand not in self.held], list(filter(leaves, partition))
 
 
 @dataclass(frozen=True)
 class ConfiguredBackend:
-    """A backend with its options. Use one for one export, since it may remember its verdicts."""
+    """A backend with its options. Create one for each export, since it may cache its verdicts."""
 
     backend: Backend
     options: Options
@@ -88,8 +91,8 @@ class ConfiguredBackend:
         return self.backend.narrows_int64(self.options)
 
     def may_take(self, node: Node) -> bool:
-        """Says whether a call, or a piece of it, could be delegated. The verdict comes later."""
-        return not (objection(node, self.options) or reason_to_stay(node))
+        """Says whether a call, or a part of its decomposition, could be delegated. This is no verdict yet."""
+        return not (blocked_by_lists(node, self.options) or reason_to_stay(node))
 
     @cached_property
     def _backend_verdict(self) -> VerdictFunction:
@@ -97,51 +100,51 @@ class ConfiguredBackend:
         return verdict.start() if isinstance(verdict, CachingVerdict) else verdict
 
     @cached_property
-    def _unused_forms(self) -> dict[object, GraphModule | None]:
-        """By the likeness of the call. Tracing one takes far longer than judging it."""
+    def _unused_fallbacks(self) -> dict[object, GraphModule | None]:
+        """Caches the rejected fallbacks by call signature. Tracing one takes far longer than its verdicts."""
         return {}
 
     def constants_held(self, program: ExportedProgram) -> dict[Node, torch.Tensor]:
-        """The weights that go into a partition with their readers."""
+        """Returns the constants that go into a partition with their users."""
         return programs.constants(program) if self.backend.holds_constants else {}
 
     def verdict(self, node: Node, constants: Mapping[Node, torch.Tensor]) -> Verdict:
-        if reason := objection(node, self.options) or reason_to_stay(node):
+        if reason := blocked_by_lists(node, self.options) or reason_to_stay(node):
             return Verdict(False, reason)
         if self.narrows_int64 and (reason := needs_64_bits(node)):
             return Verdict(False, reason)
         if aten_op(node) is anchor:
             return Verdict(False, "it is a check")
         if isinstance(aten_op(node), HigherOrderOperator):
-            why = (
-                ""
-                if self.device.is_host
-                else ": ExecuTorch plans branches in CPU memory, so none holds a device delegate"
-            )
-            return Verdict(False, f"control flow stays on the CPU, with all that is inside it{why}")
+            reason = "control flow stays on the CPU, with all that is inside it"
+            if not self.device.is_host:
+                reason += ": ExecuTorch plans branches in CPU memory, so none holds a device delegate"
+            return Verdict(False, reason)
         try:
             return self._backend_verdict(node, constants, self.options)
         except PtekitError:
             raise
         except Exception as error:
             raise PtekitError(
-                f"backend {self.backend.name} failed to judge {describe(node)}: {first_line(error)}"
+                f"backend {self.backend.name} gave no verdict on {describe(node)}: {first_line(error)}"
             ) from error
 
     def verdicts(self, program: ExportedProgram) -> dict[Node, Verdict]:
-        """Judges a program as it stands."""
+        """Returns the verdict on each call of a program as it stands."""
         if wrapped := self.backend.wraps:
-            found = wrapped.verdicts(program)
-            reasons = {node: objection(node, self.options) or reason_to_stay(node) for node in found}
-            return found | {node: Verdict(False, reason) for node, reason in reasons.items() if reason}
+            verdicts = wrapped.verdicts(program)
+            reasons = {
+                node: blocked_by_lists(node, self.options) or reason_to_stay(node) for node in verdicts
+            }
+            return verdicts | {node: Verdict(False, reason) for node, reason in reasons.items() if reason}
         constants = programs.constants(program)
         return {node: self.verdict(node, constants) for node in _calls(program.graph)}
 
     def verdicts_after_decomposing(self, program: ExportedProgram) -> dict[Node, Verdict]:
-        """Judges a program, breaking up each refused call in place and judging its pieces in turn."""
-        verdicts, has_pieces = self._decompose_refused(program)
-        if has_pieces:
-            # Some pieces are arithmetic on constants, such as the indices of a reflection.
+        """Returns the verdicts after decomposing each refused call in place, recursively."""
+        verdicts, has_decomposed = self._decompose_refused(program)
+        if has_decomposed:
+            # Decompositions may hold arithmetic on constants to fold, such as the indices of a reflection.
             pin_listed(program.graph, self.options)
             apply_transforms(program, self.backend.transforms)
             verdicts, _ = self._decompose_refused(program)
@@ -150,46 +153,59 @@ class ConfiguredBackend:
     def plan(
         self, program: ExportedProgram, verdicts: dict[Node, Verdict], *, may_edit: bool
     ) -> PartitionPlan:
+        """Groups the accepted calls into partitions, and refuses those that the boundaries rule out.
+
+        `may_edit` is False in the standard flow, where a partitioner must not change the graph.
+        """
         plan = plan_partitions(program.graph, verdicts)
         if not self.backend.passes_sizes:
             if may_edit:
                 plan = PartitionPlan(plan.verdicts, recompute_sizes(program.graph, plan.steps, plan.verdicts))
             while crossing := sizes_at_boundaries(plan.partitions):
                 plan = plan_partitions(program.graph, plan.verdicts | dict.fromkeys(crossing, _SIZE_CROSSES))
-        while stranded := self._at_closed_boundaries(program, plan):
-            plan = plan_partitions(program.graph, plan.verdicts | stranded)
+        while refused := self._refuse_at_boundaries(program, plan):
+            plan = plan_partitions(program.graph, plan.verdicts | refused)
         if may_edit and self.backend.crossing_cost and not self.options.keep_small_partitions:
-            held = frozenset({*self.constants_held(program), *programs.mutated_weights(program)})
-            crossings = [
-                (nodes, PartitionPlan({}, [], held=held).boundary(nodes)) for nodes in plan.partitions
-            ]
-            if islands := not_worth_crossing(crossings, self.backend.crossing_cost):
-                plan = plan_partitions(
-                    program.graph,
-                    plan.verdicts | {node: islands[node] for node in islands if node in plan.verdicts},
-                )
+            plan = self._without_small_partitions(program, plan, self.backend.crossing_cost)
         state, transfers = divide_state(
             program, plan.partitions, self.backend, self.options, is_standard_flow=not may_edit
         )
         held = frozenset({*state, *self.constants_held(program)})
         return PartitionPlan(plan.verdicts, plan.steps, state, held, transfers if self.device.is_host else ())
 
-    def _at_closed_boundaries(self, program: ExportedProgram, plan: PartitionPlan) -> dict[Node, Verdict]:
+    def _without_small_partitions(
+        self, program: ExportedProgram, plan: PartitionPlan, crossing_cost: Callable[[int], int]
+    ) -> PartitionPlan:
+        weights = frozenset({*self.constants_held(program), *programs.mutated_weights(program)})
+        holding_all_weights = replace(plan, held=weights)
+        crossings = [(nodes, holding_all_weights.boundary(nodes)) for nodes in plan.partitions]
+        refused = not_worth_crossing(crossings, crossing_cost)
+        if not refused:
+            return plan
+        verdicts = {node: refused.get(node, verdict) for node, verdict in plan.verdicts.items()}
+        return plan_partitions(program.graph, verdicts)
+
+    def _refuse_at_boundaries(self, program: ExportedProgram, plan: PartitionPlan) -> dict[Node, Verdict]:
         """Refuses the calls that would take a tensor across a boundary which it cannot cross."""
-        if not (reason_for := self.backend.reason_not_to_cross):
+        reason_for = self.backend.reason_not_to_cross
+        if not reason_for:
             return {}
-        held, refused = self.constants_held(program), dict[Node, Verdict]()
+        held = self.constants_held(program)
+        refused: dict[Node, Verdict] = {}
         for partition in plan.partitions:
             entering, leaving = plan.boundary(partition)
-            for node in (node for node in (*entering, *leaving) if node not in held):
+            for node in (*entering, *leaving):
+                if node in held:
+                    continue
                 reasons = (reason_for(tensor, self.options) for tensor in programs.tensors_of(node))
                 if reason := next(filter(None, reasons), None):
-                    maker = first_input(node) if is_getitem(node) else node
-                    calls = [maker] if node in leaving else set(node.users).intersection(partition)
+                    producer = first_input(node) if is_getitem(node) else node
+                    calls = [producer] if node in leaving else set(node.users).intersection(partition)
                     refused |= dict.fromkeys(calls, Verdict(False, reason))
         return refused
 
     def _decompose_refused(self, program: ExportedProgram) -> tuple[dict[Node, Verdict], bool]:
+        """Decomposes the refused calls, and returns the verdicts and whether the graph changed."""
         editor = Editor(program)
         verdicts = {}
         pending = _calls(program.graph)[::-1]
@@ -199,50 +215,60 @@ class ConfiguredBackend:
             if is_erased(node) or is_getitem(node):
                 continue
             verdicts[node] = self.verdict(node, editor.constants)
-            if not verdicts[node].accepted and (traced := self._replacement(node, editor)):
+            if not verdicts[node].accepted and (traced := self._decomposition(node, editor)):
                 pending += reversed(inline(editor, node, traced))
                 changed = True
         if changed:
             editor.commit()
         return {node: verdicts[node] for node in _calls(program.graph)}, changed
 
-    def _replacement(self, node: Node, editor: Editor) -> GraphModule | None:
-        # A form of ptekit's is there because the usual definition, if any, serves a GPU badly.
+    def _decomposition(self, node: Node, editor: Editor) -> GraphModule | None:
+        # ptekit has a decomposition of its own only where the usual one, if any, serves a GPU badly.
         if aten_op(node) in FORMS:
-            return self._other_form(node, editor) or definition(node)
-        return definition(node) or self._other_form(node, editor)
+            return self._fallback(node, editor) or definition(node)
+        return definition(node) or self._fallback(node, editor)
 
-    def _other_form(self, node: Node, editor: Editor) -> GraphModule | None:
-        """Half of one on the CPU would be slower than the call itself."""
+    def _fallback(self, node: Node, editor: Editor) -> GraphModule | None:
+        """Returns a call's fallback decomposition, if the backend accepts all of it.
+
+        With some of it on the CPU, it would be slower than the call itself.
+        """
         if not (self.backend.takes_other_forms and self.may_take(node)) or needs_64_bits(node):
             return None
-        unused, likeness = self._unused_forms, likeness_of(node, editor.constants)
-        traced = unused.pop(likeness) if likeness in unused else fallback_decomposition(node)
-        if traced and self._takes_whole(traced, node, editor):
+        unused = self._unused_fallbacks
+        signature = likeness_of(node, editor.constants)
+        traced = unused.pop(signature) if signature in unused else fallback_decomposition(node)
+        if traced and self._accepts_all_of(traced, node, editor):
             return traced
-        if likeness:
-            unused[likeness] = traced
+        if signature:
+            unused[signature] = traced
         return None
 
-    def _takes_whole(self, traced: GraphModule, node: Node, editor: Editor) -> bool:
+    def _accepts_all_of(self, traced: GraphModule, node: Node, editor: Editor) -> bool:
         given = zip(traced.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True)
-        constants = {own: editor.constants[read] for own, read in given if read in editor.constants}
-        for piece in traced.graph.nodes:
-            # These are folded afterwards.
-            if piece.op != "placeholder" and all(read in constants for read in piece.all_input_nodes):
-                constants[piece] = piece.meta.get("val", torch.empty(0))
-        varying = (piece for piece in pieces(traced) if piece not in constants)
-        return all(self.verdict(piece, constants).accepted for piece in varying)
+        constants = {
+            placeholder: editor.constants[operand]
+            for placeholder, operand in given
+            if operand in editor.constants
+        }
+        for part in traced.graph.nodes:
+            # Calls on constants alone are folded afterwards.
+            if part.op != "placeholder" and all(operand in constants for operand in part.all_input_nodes):
+                constants[part] = part.meta.get("val", torch.empty(0))
+        varying = (part for part in pieces(traced) if part not in constants)
+        return all(self.verdict(part, constants).accepted for part in varying)
 
 
 def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> PartitionPlan:
-    # A small weight is decoded where it is read, or it would cross a boundary as floats on every call.
-    pairs = {node: next(iter(node.users)) for node in verdicts if is_small_weight(node)}
+    """Groups the accepted nodes into partitions, without regard to what a backend can pass."""
+    # A quantized weight is dequantized where it is used, or it would cross a boundary as floats on every
+    # call.
+    user_of_weight = {node: next(iter(node.users)) for node in verdicts if is_small_weight(node)}
     verdicts = verdicts | {
-        node: verdicts[reader] for node, reader in pairs.items() if not verdicts[reader].accepted
+        node: verdicts[user] for node, user in user_of_weight.items() if not verdicts[user].accepted
     }
     followers = {
-        node for node, reader in pairs.items() if verdicts[node].accepted == verdicts[reader].accepted
+        node for node, user in user_of_weight.items() if verdicts[node].accepted == verdicts[user].accepted
     }
     accepted = {node for node, verdict in verdicts.items() if verdict.accepted}
     accepted |= {user for node in accepted for user in node.users if is_getitem(user)}
@@ -257,5 +283,5 @@ def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> PartitionPla
 
 
 def _calls(graph: Graph) -> list[Node]:
-    """The nodes that get a verdict. A getitem goes wherever the call that it reads goes."""
+    """Returns the nodes that get a verdict. A getitem goes wherever its producer goes."""
     return [node for node in graph.nodes if node.op == "call_function" and not is_getitem(node)]

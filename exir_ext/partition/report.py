@@ -1,4 +1,4 @@
-"""What runs where, and why."""
+"""The report of an export: what runs where, and why."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -41,13 +41,16 @@ from ptekit.exir_ext.partition.report_text import report_text
 from ptekit.exir_ext.transforms.constant_folding import WIDENED
 from ptekit.exir_ext.wording import counted
 
+# The meta key of a node's refusals: the reason that each backend gave, by the backend's name.
 _REFUSALS = "ptekit_refusals"
-# A mark: the position of a call's entry among the CPU operators.
+# The key of the mark that has the position of a call's entry in `cpu_operators`.
 _LISTED_AS = "ptekit_listed_as"
 _WIDENED = "it reads integers in a form that cannot be kept, so they are stored as floats"
 
 
 class Report(Findings):
+    """The findings of an export, with the methods that gather and print them."""
+
     def add_plan(self, method: str, backend: str, plan: PartitionPlan) -> None:
         """Lists the partitions. Refusals stay on their nodes, since a later backend may still take them."""
         for node, verdict in plan.verdicts.items():
@@ -67,64 +70,67 @@ class Report(Findings):
         self.notes += [_finding(method, *note) for note in notes]
 
     def add_small_weights(self, program: ExportedProgram) -> None:
-        """Those that it came with. Any that are listed already stay as they are."""
-        constants, specs = programs.constants(program), programs.input_specs(program)
-        listed = {module for weight in self.weights for module in weight.modules}
-        readers: dict[Any, list[Node]] = defaultdict(list)
+        """Lists the weights that a program came with already quantized, unless they are listed."""
+        constants = programs.constants(program)
+        specs = programs.input_specs(program)
+        listed_modules = {module for weight in self.weights for module in weight.modules}
+        # The `dequantize` calls of each weight, by the node of its values.
+        dequantizations: dict[Any, list[Node]] = defaultdict(list)
         for node in program.graph.nodes:
             if packed_in(node, constants):
-                readers[node.args[0]].append(node)
-        for nodes in readers.values():
-            modules, packed = tuple(dict.fromkeys(map(module_path, nodes))), packed_in(nodes[0], constants)
-            if packed and not listed.issuperset(modules):
+                dequantizations[node.args[0]].append(node)
+        for nodes in dequantizations.values():
+            modules = tuple(dict.fromkeys(map(module_path, nodes)))
+            packed = packed_in(nodes[0], constants)
+            if packed and not listed_modules.issuperset(modules):
                 name = weight_name(nodes[0], specs)
-                self.weights.append(StoredWeight(name, modules, packed.encoding, packed.bytes, None))
+                self.weights.append(StoredWeight(name, modules, packed.encoding, packed.bytes, error=None))
 
     def _add_rewritten(self, method: str, node: Node) -> None:
-        """What transforms have done to a call, wherever it runs."""
+        """Lists what transforms have done to a call, wherever it runs."""
         self.approximations += [_finding(method, node, text) for text in approximations_of(node)]
         self.notes += [_finding(method, node, text) for text in remarks_of(node)]
-        if any(WIDENED in read.meta for read in node.all_input_nodes):
+        if any(WIDENED in operand.meta for operand in node.all_input_nodes):
             self.notes.append(_finding(method, node, _WIDENED))
 
     def add_partition(self, method: str, backend: str, nodes: Iterable[Node], *crossing: int) -> None:
+        """Lists a partition. `crossing` has the bytes that enter and leave it, if they are known."""
         names = (_name(node) for node in nodes if node.op == "call_function" and not is_getitem(node))
         self.partitions.append(Partition(method, backend, dict(Counter(names)), *crossing))
 
     def add_cpu_operators(self, method: str, nodes: Iterable[Node]) -> None:
         """Lists those of the outer program's nodes that compute tensors."""
         for node in nodes:
-            if (
-                node.op == "call_function"
-                and tensors_of(node)
-                and not (is_getitem(node) or _is_delegate(node))
-            ):
-                self.cpu_operators.append(
-                    CpuOperator(method, _name(node), _reason(node), module_path(node), source_line(node))
-                )
-                self._add_rewritten(method, node)
-                mark(node, _LISTED_AS, str(len(self.cpu_operators) - 1))
+            if node.op != "call_function" or not tensors_of(node) or is_getitem(node) or _is_delegate(node):
+                continue
+            self.cpu_operators.append(
+                CpuOperator(method, _name(node), _reason(node), module_path(node), source_line(node))
+            )
+            self._add_rewritten(method, node)
+            mark(node, _LISTED_AS, str(len(self.cpu_operators) - 1))
 
     def add_emitted_calls(self, method: str, emitted: ExportedProgram) -> None:
-        """Lists the kernel calls that came about after partitioning, so that none in the file is left out."""
+        """Lists the kernel calls that arose after partitioning, so that none in the file is left out."""
         by_entry: dict[str | None, list[Node]] = defaultdict(list)
-        for node in (node for graph in graphs(emitted) for node in graph.nodes):
-            if _calls_a_cpu_kernel(node):
-                by_entry[marked(node, _LISTED_AS) if node.graph is emitted.graph else None].append(node)
-        for number, nodes in by_entry.items():
-            entry = self.cpu_operators[int(number)] if number else None
-            # The entry stands for the last of its calls, which gives its result.
-            for node in nodes[:-1] if entry else nodes:
-                reason = (
-                    f"it serves {entry.operator}: {entry.reason}" if entry else _why_emitted(node, emitted)
-                )
+        for graph in graphs(emitted):
+            for node in filter(_calls_a_cpu_kernel, graph.nodes):
+                position = marked(node, _LISTED_AS) if graph is emitted.graph else None
+                by_entry[position].append(node)
+        for position, nodes in by_entry.items():
+            if position:
+                entry = self.cpu_operators[int(position)]
+                # The entry itself stands for the last of its calls, which gives its result.
+                reasons = dict.fromkeys(nodes[:-1], f"it serves {entry.operator}: {entry.reason}")
+            else:
+                reasons = {node: _why_emitted(node, emitted) for node in nodes}
+            for node, reason in reasons.items():
                 self.cpu_operators.append(
                     CpuOperator(method, _functional_name(node), reason, module_path(node), source_line(node))
                 )
 
     def add_checks(self, checks: Mapping[str, Sequence[Check]]) -> None:
-        for method, own in checks.items():
-            self.checks += [InputCheck(method, check.requirement, check.kernel) for check in own]
+        for method, method_checks in checks.items():
+            self.checks += [InputCheck(method, check.requirement, check.kernel) for check in method_checks]
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -140,7 +146,7 @@ class Report(Findings):
             )
 
     def text(self, *, detailed: bool = False) -> str:
-        """`detailed` adds each partition, and every place in the model where a finding arises."""
+        """Formats the report. `detailed` adds each partition, and every place where a finding arises."""
         return report_text(self, detailed)
 
     def __str__(self) -> str:
@@ -157,15 +163,15 @@ def _finding(method: str, node: Node, description: str) -> Approximation:
 
 def _reason(node: Node) -> str:
     refusals = node.meta.get(_REFUSALS, {})
+    if not refusals:
+        return "no partitioner took it"
     if len(refusals) == 1:
         return next(iter(refusals.values()))
-    return (
-        "; ".join(f"{backend}: {reason}" for backend, reason in refusals.items()) or "no partitioner took it"
-    )
+    return "; ".join(f"{backend}: {reason}" for backend, reason in refusals.items())
 
 
 def _calls_a_cpu_kernel(node: Node) -> bool:
-    """For a node of an emitted program. Copies to and from a device are listed as transfers."""
+    """Says whether an emitted node counts as a CPU operator. A copy to or from a device is a transfer."""
     op = node.target
     if not isinstance(op, OpOverload) or op.namespace == "et_copy" or is_built_in(op.name()):
         return False
@@ -183,7 +189,7 @@ def _why_emitted(node: Node, emitted: ExportedProgram) -> str:
 
 
 def _functional_name(node: Node) -> str:
-    """An emitted program calls each operator's `out` form."""
+    """Returns the name of the functional operator whose `out` variant an emitted node calls."""
     return str(node.target).removesuffix("_out").replace(".out", ".default")
 
 

@@ -1,4 +1,4 @@
-"""A report as the commands print it."""
+"""Formats a report as the commands print it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -16,44 +16,52 @@ from ptekit.exir_ext.wording import counted, readable_size
 # A heading, and a finding that goes under it.
 Finding = tuple[str, Approximation | CpuOperator]
 
+# How many of each a report lists before it abbreviates.
 _MODULES_NAMED = 3
 _WEIGHTS_LISTED = 12
 _CHECKS_LISTED = 6
 
 
 def report_text(report: Findings, detailed: bool) -> str:
-    delegated = sum(sum(partition.operators.values()) for partition in report.partitions)
-    backends = ", ".join(dict.fromkeys(partition.backend for partition in report.partitions))
-    lines = [
-        f"partitions      {len(report.partitions)}"
-        + (f" ({backends}, {counted(delegated, 'operator')})" if backends else ""),
-        *(line for partition in report.partitions if detailed for line in _partition(partition)),
-        f"CPU operators   {len(report.cpu_operators) or 'none'}",
-        *_grouped([(f"{item.operator}: {item.reason}", item) for item in report.cpu_operators], detailed),
-        *_checks(report.checks, detailed),
-        f"approximations  {len(report.approximations) or 'none'}",
-        *_grouped(_by_description(report.approximations), detailed),
-        *([f"notes           {len(report.notes)}"] if report.notes else []),
-        *_grouped(_by_description(report.notes), detailed),
-        *_weights(report.weights, detailed),
-        *([f"transfers       {len(report.transfers)} per call"] if report.transfers else []),
-        *(
-            f"  {item.bytes} bytes, {item.source} to {item.destination}: {item.cause}"
-            for item in report.transfers
-        ),
-        *(f"{label:<16}{text}" for label, text in (report.needs.rows() if report.needs else {}).items()),
-        *(f"warning         {warning}" for warning in report.warnings),
-    ]
+    lines = list(_partitions(report.partitions, detailed))
+    lines.append(f"CPU operators   {len(report.cpu_operators) or 'none'}")
+    lines += _grouped([(f"{item.operator}: {item.reason}", item) for item in report.cpu_operators], detailed)
+    lines += _checks(report.checks, detailed)
+    lines.append(f"approximations  {len(report.approximations) or 'none'}")
+    lines += _grouped(_by_description(report.approximations), detailed)
+    if report.notes:
+        lines.append(f"notes           {len(report.notes)}")
+        lines += _grouped(_by_description(report.notes), detailed)
+    lines += _weights(report.weights, detailed)
+    if report.transfers:
+        lines.append(f"transfers       {len(report.transfers)} per call")
+        for item in report.transfers:
+            lines.append(f"  {item.bytes} bytes, {item.source} to {item.destination}: {item.cause}")
+    if report.needs:
+        lines += [f"{label:<16}{text}" for label, text in report.needs.rows().items()]
+    lines += [f"warning         {warning}" for warning in report.warnings]
     if report.size_bytes is not None:
         data = f", and {readable_size(report.data_bytes)} of weights beside it" if report.data_bytes else ""
         lines.append(f"size            {readable_size(report.size_bytes)}{data}")
     return "\n".join(lines)
 
 
+def _partitions(partitions: list[Partition], detailed: bool) -> Iterator[str]:
+    delegated = sum(sum(partition.operators.values()) for partition in partitions)
+    backends = ", ".join(dict.fromkeys(partition.backend for partition in partitions))
+    summary = f" ({backends}, {counted(delegated, 'operator')})" if backends else ""
+    yield f"partitions      {len(partitions)}{summary}"
+    if detailed:
+        for partition in partitions:
+            yield from _partition(partition)
+
+
 def _partition(partition: Partition) -> Iterator[str]:
     operators = Counter(partition.operators)
     sizes = ((partition.bytes_in, "in"), (partition.bytes_out, "out"))
-    crossing = "".join(f", {readable_size(size)} {way}" for size, way in sizes if size is not None)
+    crossing = "".join(
+        f", {readable_size(size)} {direction}" for size, direction in sizes if size is not None
+    )
     yield f"  {partition.backend} in {partition.method}: {counted(operators.total(), 'operator')}{crossing}"
     yield "      " + ", ".join(f"{count} x {name}" for name, count in operators.most_common())
 
@@ -72,39 +80,42 @@ def _checks(checks: list[InputCheck], detailed: bool) -> Iterator[str]:
 
 
 def _weights(weights: list[StoredWeight], detailed: bool) -> Iterator[str]:
-    """Each of them or, of many, a line for each encoding with the one that lost most."""
+    """Yields a line for each weight or, if there are many, for each encoding with its largest error."""
     if not weights:
         return
-    yield f"weights         {len(weights)}, in {readable_size(sum(each.bytes for each in weights))}"
+    yield f"weights         {len(weights)}, in {readable_size(sum(weight.bytes for weight in weights))}"
+    lists_each = detailed or len(weights) <= _WEIGHTS_LISTED
     groups = defaultdict(list)
     for position, weight in enumerate(weights):
-        is_alone = detailed or len(weights) <= _WEIGHTS_LISTED
-        groups[position if is_alone else (weight.encoding, weight.note)].append(weight)
+        groups[position if lists_each else (weight.encoding, weight.note)].append(weight)
     for group in groups.values():
-        worst, size = max(group, key=lambda each: each.error or 0), sum(each.bytes for each in group)
+        worst = max(group, key=lambda weight: weight.error or 0)
+        size = sum(weight.bytes for weight in group)
         label = f"{worst.name}: " if len(group) == 1 else f"{len(group)} x "
-        text = f"{label}{worst.encoding}, {readable_size(size)}"
+        text = f"  {label}{worst.encoding}, {readable_size(size)}"
         if worst.error:
-            text += f", error {worst.error:.1e}" + f" at most, in {worst.name}" * (len(group) > 1)
-        yield f"  {text}{worst.note and f' ({worst.note})'}"
+            text += f", error {worst.error:.1e}"
+            if len(group) > 1:
+                text += f" at most, in {worst.name}"
+        if worst.note:
+            text += f" ({worst.note})"
+        yield text
 
 
 def _by_description(approximations: list[Approximation]) -> list[Finding]:
-    """One that touches many operators, such as half precision, is a single finding."""
+    """Gives each approximation a heading. One that affects many operators, such as fp16, has a single one."""
     operators = defaultdict(set)
     for item in approximations:
         operators[item.description].add(item.operator)
-    return [
-        (
-            f"{item.operator if len(operators[item.description]) == 1 else 'operators'}: {item.description}",
-            item,
-        )
-        for item in approximations
-    ]
+    findings: list[Finding] = []
+    for item in approximations:
+        subject = item.operator if len(operators[item.description]) == 1 else "operators"
+        findings.append((f"{subject}: {item.description}", item))
+    return findings
 
 
 def _grouped(findings: list[Finding], detailed: bool) -> Iterator[str]:
-    """A line for each heading, then its first source line, or else each with its modules."""
+    """Yields a line for each heading, then its first source line or, if `detailed`, each with its modules."""
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for heading, item in findings:
         groups[heading][item.source].append(item.module)

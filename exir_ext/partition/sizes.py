@@ -7,63 +7,71 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from ptekit.exir_ext.partition.grouping import Step
 from ptekit.exir_ext.verdict import Verdict
 
+# The verdicts on the copies of a size that are inside a partition, and outside any.
 _INSIDE = Verdict(True, "a size is computed where it is read")
 _OUTSIDE = Verdict(False, "a size is computed where it is read")
 
 
 def recompute_sizes(graph: Graph, steps: list[Step], verdicts: dict[Node, Verdict]) -> list[Step]:
-    """Gives each partition, and the outer program, its own copy of the sizes that it reads."""
-    outer: dict[Node, Node] = {}
-
-    def with_sizes(nodes: list[Node], copies: dict[Node, Node], verdict: Verdict) -> list[Node]:
-        ordered: list[Node] = []
-
-        for node in (node for node in nodes if node not in originals):
-            for size in _not_yet_copied(node, originals, copies):
-                # Next to the original, which comes before all of its readers.
-                with graph.inserting_before(size):
-                    copies[size] = graph.node_copy(size, lambda read: copies.get(read, read))
-                verdicts[copies[size]] = verdict
-                ordered.append(copies[size])
-            for read in filter(copies.__contains__, node.all_input_nodes):
-                node.replace_input_with(read, copies[read])
-            ordered.append(node)
-        return ordered
-
+    """Gives each partition, and the outer program, its own copy of the sizes that it uses."""
+    # The nodes that compute sizes, each with its position in the graph.
     originals = {node: position for position, node in enumerate(graph.nodes) if _is_derived_size(node)}
     if not originals:
         return steps
-    result: list[Step] = []
+
+    def with_sizes(nodes: list[Node], copies: dict[Node, Node], verdict: Verdict) -> list[Node]:
+        ordered: list[Node] = []
+        for node in nodes:
+            if node in originals:
+                continue
+            for size in _not_yet_copied(node, originals, copies):
+                # The copy goes next to the original, which comes before all of its users.
+                with graph.inserting_before(size):
+                    copies[size] = graph.node_copy(size, lambda operand: copies.get(operand, operand))
+                verdicts[copies[size]] = verdict
+                ordered.append(copies[size])
+            for operand in node.all_input_nodes:
+                if operand in copies:
+                    node.replace_input_with(operand, copies[operand])
+            ordered.append(node)
+        return ordered
+
+    outer_copies: dict[Node, Node] = {}
+    new_steps: list[Step] = []
     for step in steps:
-        result += (
-            [with_sizes(step, {}, _INSIDE)] if isinstance(step, list) else with_sizes([step], outer, _OUTSIDE)
-        )
+        if isinstance(step, list):
+            new_steps.append(with_sizes(step, {}, _INSIDE))
+        else:
+            new_steps += with_sizes([step], outer_copies, _OUTSIDE)
     for node in reversed(originals):
         del verdicts[node]
         graph.erase_node(node)
-    return result
+    return new_steps
 
 
 def _not_yet_copied(node: Node, originals: dict[Node, int], copies: dict[Node, Node]) -> list[Node]:
-    """The sizes that a node needs, directly or not, in the graph's order."""
-    found: set[Node] = set()
+    """Returns the sizes that a node needs, directly or not, and that have no copy, in the graph's order."""
+    needed: set[Node] = set()
     pending = [node]
     while pending:
-        reads = {read for read in pending.pop().all_input_nodes if read in originals and read not in copies}
-        pending += reads - found
-        found |= reads
-    return sorted(found, key=originals.__getitem__)
+        for operand in pending.pop().all_input_nodes:
+            if operand in originals and operand not in copies and operand not in needed:
+                needed.add(operand)
+                pending.append(operand)
+    return sorted(needed, key=originals.__getitem__)
 
 
 def sizes_at_boundaries(partitions: list[list[Node]]) -> list[Node]:
-    """The calls in partitions that read a size from outside, or make one that is read outside."""
-    homes = {node: number for number, nodes in enumerate(partitions) for node in nodes}
-    return [
-        node
-        for node, home in homes.items()
-        for other in (*filter(_is_number, node.all_input_nodes), *(node.users if _is_number(node) else ()))
-        if homes.get(other) != home
-    ]
+    """Returns the calls in partitions that use a size from outside, or produce one that is used outside."""
+    partition_of = {node: number for number, nodes in enumerate(partitions) for node in nodes}
+    crossing = []
+    for node, number in partition_of.items():
+        linked_by_size = list(filter(_is_number, node.all_input_nodes))
+        if _is_number(node):
+            linked_by_size += node.users
+        if any(partition_of.get(other) != number for other in linked_by_size):
+            crossing.append(node)
+    return crossing
 
 
 def touches_sizes(node: Node) -> bool:
@@ -75,5 +83,5 @@ def _is_number(node: Node) -> bool:
 
 
 def _is_derived_size(node: Node) -> bool:
-    """Whether it follows from the shapes of tensors alone."""
+    """Says whether a node computes a number from the shapes of tensors alone."""
     return node.op == "call_function" and _is_number(node) and not free_unbacked_symbols(node.meta["val"])

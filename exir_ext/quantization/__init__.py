@@ -1,1 +1,1 @@
-"""Makes the weights of a float model small."""
+"""Quantizes the weights of a float model, and optionally its activations."""

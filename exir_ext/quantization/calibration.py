@@ -1,7 +1,7 @@
-"""Runs a program on the user's sample inputs, to see what each layer is given."""
+"""Runs a program on the user's sample inputs, and collects statistics of each layer's input."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,78 +17,87 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.evaluation import evaluate
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import describe
-from ptekit.exir_ext.quantization.matching import Misfit, Sample, Signature
+from ptekit.exir_ext.quantization.matching import InputMismatch, Sample, Signature
 from ptekit.exir_ext.quantization.rounding import InputMoments
 
+# Error feedback needs a matrix of this size squared, so a layer with more inputs does without it.
 _LONGEST_FOR_FEEDBACK = 8192
-# Of an image's windows, a sample gives about this many.
+# About this many of a convolution's windows are taken from each sample.
 _MOST_WINDOWS = 8192
 
 
 def samples_by_method(calibration: Any, methods: Mapping[str, ExportedProgram]) -> dict[str, list[Sample]]:
-    """Each call goes to every method that takes it."""
+    """Assigns each calibration call to every method that accepts its inputs."""
     if isinstance(calibration, str | bytes | Mapping | torch.Tensor) or not isinstance(calibration, Iterable):
         raise UsageError(
             f"calibration must be a list with the inputs of each call, not a {type(calibration).__name__}"
         )
     signatures = {name: Signature(program) for name, program in methods.items()}
-    found: dict[str, list[Sample]] = {name: [] for name in methods}
+    samples: dict[str, list[Sample]] = {name: [] for name in methods}
     for number, inputs in enumerate(calibration):
-        faults = []
+        mismatches = []
         for name, signature in signatures.items():
             try:
-                found[name].append(signature.sample_from(inputs))
-            except Misfit as fault:
-                faults.append(f"{name} {fault}")
-        if len(faults) == len(methods):
-            raise UsageError(f"calibration call {number} does not fit the model: {'; '.join(faults)}")
-    if not any(found.values()):
+                samples[name].append(signature.sample_from(inputs))
+            except InputMismatch as mismatch:
+                mismatches.append(f"{name} {mismatch}")
+        if len(mismatches) == len(methods):
+            raise UsageError(f"calibration call {number} does not fit the model: {'; '.join(mismatches)}")
+    if not any(samples.values()):
         raise UsageError("calibration has no inputs")
-    return found
+    return samples
 
 
 @dataclass
 class Observations:
-    # By the layer's call.
+    """The statistics that calibration gathered, each keyed by the layer's call."""
+
+    # The second moments of each layer's input.
     moments: dict[Node, InputMoments] = field(default_factory=dict)
-    # Of its input, taken to include zero.
+    # The least and the largest element of each layer's input, widened to include zero.
     ranges: dict[Node, tuple[float, float]] = field(default_factory=dict)
+
+    def update(self, other: "Observations") -> None:
+        self.moments |= other.moments
+        self.ranges |= other.ranges
 
 
 @torch.no_grad()
 def observe(
     program: ExportedProgram, layers: Iterable[Layer], samples: Sequence[Sample], for_feedback: bool = True
 ) -> Observations:
-    readers: dict[Node, list[Layer]] = {}
+    """Runs the samples, and returns the statistics of the inputs of linear layers and convolutions."""
+    layers_by_input: dict[Node, list[Layer]] = {}
     for layer in layers:
         if layer.kind in (LayerKind.LINEAR, LayerKind.CONVOLUTION):
-            readers.setdefault(_watched_for(layer), []).append(layer)
-    found = Observations()
+            layers_by_input.setdefault(_observed_input(layer), []).append(layer)
+    observed = Observations()
 
     def watch(node: Node, x: Any) -> Any:
-        counted: dict[Any, InputMoments] = {}
-        for layer in readers.get(node, ()):
+        updated: dict[LayerKind | Layer, InputMoments] = {}
+        for layer in layers_by_input.get(node, ()):
             low, high = (float(end) for end in x.aminmax())
             if not math.isfinite(high - low):
                 raise UsageError(f"calibration gives {describe(layer.call)} an infinity or a NaN")
-            before = found.ranges.get(layer.call, (0.0, 0.0))
-            found.ranges[layer.call] = min(before[0], low), max(before[1], high)
-            # Linear layers that read one tensor share their moments.
+            earlier_low, earlier_high = observed.ranges.get(layer.call, (0.0, 0.0))
+            observed.ranges[layer.call] = min(earlier_low, low), max(earlier_high, high)
+            # Linear layers with the same input share their moments.
             key = LayerKind.LINEAR if layer.kind is LayerKind.LINEAR else layer
-            if key not in counted and layer.groups == 1:
-                counted[key] = _with_more(
-                    found.moments.get(layer.call), _vectors(layer, x.float()), for_feedback
-                )
-            if key in counted:
-                found.moments[layer.call] = counted[key]
+            if key not in updated and layer.groups == 1:
+                earlier = observed.moments.get(layer.call)
+                updated[key] = _accumulated(earlier, _input_vectors(layer, x.float()), for_feedback)
+            if key in updated:
+                observed.moments[layer.call] = updated[key]
         return x
 
     watch_each(program, samples, watch)
-    return found
+    return observed
 
 
-def watch_each(program: ExportedProgram, samples: Sequence[Sample], watch: Any) -> None:
-    """Runs each sample, from the initial state."""
+def watch_each(
+    program: ExportedProgram, samples: Sequence[Sample], watch: Callable[[Node, Any], Any]
+) -> None:
+    """Runs each sample from the initial state, and passes every node's value through `watch`."""
     for number, sample in enumerate(samples):
         announce(f"calibrating, on call {number + 1} of {len(samples)}")
         try:
@@ -101,8 +110,12 @@ def watch_each(program: ExportedProgram, samples: Sequence[Sample], watch: Any) 
             ) from error
 
 
-def _watched_for(layer: Layer) -> Node:
-    """A decoder's head is given only the last row, but another call might give it any of the others."""
+def _observed_input(layer: Layer) -> Node:
+    """Returns the tensor whose statistics stand for a layer's input.
+
+    A decoder's head gets only the last row, but another call might give it any of the others, so the tensor
+    before such a slice is observed.
+    """
     x = layer.input
     if layer.kind is LayerKind.LINEAR and aten_op(x) is aten.slice.Tensor and not programs.is_static(x):
         rank = x.meta["val"].dim()
@@ -110,32 +123,39 @@ def _watched_for(layer: Layer) -> Node:
     return x
 
 
-def _with_more(earlier: InputMoments | None, vectors: torch.Tensor, for_feedback: bool) -> InputMoments:
-    in_pairs = for_feedback and vectors.shape[1] <= _LONGEST_FOR_FEEDBACK
-    products = vectors.T @ vectors if in_pairs else vectors.square().sum(0)
+def _accumulated(earlier: InputMoments | None, vectors: torch.Tensor, for_feedback: bool) -> InputMoments:
+    """Adds these vectors to the moments of the earlier ones."""
+    is_full_matrix = for_feedback and vectors.shape[1] <= _LONGEST_FOR_FEEDBACK
+    products = vectors.T @ vectors if is_full_matrix else vectors.square().sum(0)
     return InputMoments(products.add_(earlier.products) if earlier else products)
 
 
-def _vectors(layer: Layer, x: torch.Tensor) -> torch.Tensor:
+def _input_vectors(layer: Layer, x: torch.Tensor) -> torch.Tensor:
+    """Returns, as rows, the vectors by which a layer multiplies the rows of its weight."""
     if layer.kind is LayerKind.LINEAR:
         return x.reshape(-1, x.shape[-1])
-    args, window = arguments(layer.call), layer.weight.meta["val"].shape[2:]
+    args = arguments(layer.call)
+    window = layer.weight.meta["val"].shape[2:]
+    rank = len(window)
 
     def per_axis(name: str) -> list[int]:
+        # Padding that is given as "same" or "valid" is ignored.
         values = [0] if isinstance(args[name], str) else list(args[name])
-        return values * (len(window) // len(values))
+        return values * (rank // len(values))
 
-    x = x.reshape(-1, *x.shape[-1 - len(window) :])
-    spans = [gap * (size - 1) + 1 for size, gap in zip(window, per_axis("dilation"), strict=True)]
+    # An unbatched input gets a batch axis.
+    x = x.reshape(-1, *x.shape[-1 - rank :])
+    dilations = per_axis("dilation")
+    spans = [dilation * (size - 1) + 1 for size, dilation in zip(window, dilations, strict=True)]
     margins = [
         max(pad, span - size) for pad, span, size in zip(per_axis("padding"), spans, x.shape[2:], strict=True)
     ]
-    x = F.pad(x, [margin for margin in reversed(margins) for _ in range(2)])
-    for axis, (span, step, gap) in enumerate(
-        zip(spans, per_axis("stride"), per_axis("dilation"), strict=True)
-    ):
-        x = x.unfold(2 + axis, span, step)[..., ::gap]
-    windows = x.movedim(1, 1 + len(window))
-    places = windows.shape[: 1 + len(window)]
-    chosen = torch.arange(0, places.numel(), places.numel() // _MOST_WINDOWS | 1)
-    return windows[torch.unravel_index(chosen, places)].flatten(1)
+    x = F.pad(x, [side for margin in reversed(margins) for side in (margin, margin)])
+    for axis, (span, stride, dilation) in enumerate(zip(spans, per_axis("stride"), dilations, strict=True)):
+        x = x.unfold(2 + axis, span, stride)[..., ::dilation]
+    windows = x.movedim(1, 1 + rank)
+    positions = windows.shape[: 1 + rank]
+    # The step is odd, so that it does not keep to the same columns of an image of even width.
+    step = (positions.numel() // _MOST_WINDOWS) | 1
+    chosen = torch.arange(0, positions.numel(), step)
+    return windows[torch.unravel_index(chosen, positions)].flatten(1)

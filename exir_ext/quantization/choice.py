@@ -1,88 +1,100 @@
-"""Which encoding each weight gets."""
+"""Chooses the encoding of each weight."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind
-from ptekit.exir_ext.encodings.packed import BITS, padded_width, survives_in_half
+from ptekit.exir_ext.encodings.packed import BITS, padded_width, survives_in_fp16
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.quantization.recipe import Recipe
 
-# The encodings for which a backend has a kernel for this layer.
+# A function that returns the encodings in which a backend can run a layer.
 Encodings = Callable[[Layer], Container[str]]
 
-_USUAL_GROUP = 32
-# Of all the weights. Such a table, of positions or token types, adds the same error to every input.
-_SMALL_TABLE = 0.02
+_DEFAULT_GROUP = 32
+# An embedding with less than this share of all the weights is not worth int4. Such a table, of positions or
+# token types, adds the same error to every input.
+_SMALL_TABLE_SHARE = 0.02
 
 
 @dataclass(frozen=True)
 class Use:
+    """One layer's use of a float weight."""
+
     editor: Editor
     layer: Layer
     name: str
-    # With the layer's outputs first.
+    # The weight, with the layer's output channels on the first axis.
     rows: torch.Tensor
 
     @property
-    def identity(self) -> Any:
-        """Equal for the uses of a tied weight."""
+    def identity(self) -> Hashable:
+        """Returns a key that is equal for all the uses of a tied weight."""
         return self.rows.data_ptr(), self.rows.shape, self.rows.stride(), self.rows.dtype
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The encoding of one weight, and the size of the groups that share a scale, if not whole rows."""
+
     encoding: str
     group: int | None
-    # Why it is not the encoding that was asked for.
+    # Why the encoding is not the one that was asked for.
     note: str
 
 
 def choose(weights: Sequence[Sequence[Use]], recipe: Recipe, encodings: Encodings) -> list[Choice]:
-    """Each of `weights` is the uses of one."""
+    """Returns a choice for each weight. Each item of `weights` lists the uses of one weight."""
     total = sum(uses[0].rows.numel() for uses in weights)
-    in_tables = sum(uses[0].rows.numel() for uses in weights if _is_only_looked_up(uses))
+    in_tables = sum(uses[0].rows.numel() for uses in weights if _is_only_an_embedding(uses))
 
     def group_for(uses: Sequence[Use]) -> int:
-        if recipe.group_size or not total / 2 <= in_tables < total:
-            return recipe.group_size or _USUAL_GROUP
-        # A table loses far less than a product does, so its scales are better spent on those.
-        return _USUAL_GROUP * 2 if _is_only_looked_up(uses) else _USUAL_GROUP // 2
+        if recipe.group_size:
+            return recipe.group_size
+        is_mostly_tables = total / 2 <= in_tables < total
+        if not is_mostly_tables:
+            return _DEFAULT_GROUP
+        # An embedding loses far less accuracy than a matmul does, so scales are better spent on matmuls.
+        return _DEFAULT_GROUP * 2 if _is_only_an_embedding(uses) else _DEFAULT_GROUP // 2
 
     def choice(uses: Sequence[Use]) -> Choice:
         listed = [recipe.listed_for(use.layer.call) for use in uses]
         asked = max(filter(None, listed), key=BITS.__getitem__, default=recipe.scheme)
-        is_small = _is_only_looked_up(uses) and uses[0].rows.numel() < _SMALL_TABLE * total
+        is_small = _is_only_an_embedding(uses) and uses[0].rows.numel() < _SMALL_TABLE_SHARE * total
         if asked == "int4" and is_small and not any(listed):
-            return _first_that_suits(uses, "int8", 0, encodings, "so small a table is not worth int4's loss")
-        return _first_that_suits(uses, asked, group_for(uses), encodings)
+            return _smallest_suitable(uses, "int8", 0, encodings, "so small a table is not worth int4's loss")
+        return _smallest_suitable(uses, asked, group_for(uses), encodings)
 
     return list(map(choice, weights))
 
 
-def _is_only_looked_up(uses: Sequence[Use]) -> bool:
+def _is_only_an_embedding(uses: Sequence[Use]) -> bool:
     return all(use.layer.kind is LayerKind.TABLE for use in uses)
 
 
-def _first_that_suits(
+def _smallest_suitable(
     uses: Sequence[Use], least: str, group: int, encodings: Encodings, note: str = ""
 ) -> Choice:
+    """Chooses the smallest encoding from `least` up that has kernels, saves space and holds the values."""
     rows = uses[0].rows
     width = rows[0].numel()
+    fp16_row_bytes = 2 * width
     for encoding, bits in BITS.items():
         if not BITS[least] <= bits < 32:
             continue
-        own_group = group if bits == 4 and group < width else None
-        padded = padded_width(width, bits, own_group)
-        if lacking := [use.layer.kind.value for use in uses if encoding not in encodings(use.layer)]:
-            note = f"no {encoding} kernel fits this {lacking[0]}"
-        elif bits < 16 and padded * bits // 8 + 4 * (padded // (own_group or padded)) > 2 * width:
+        row_group = group if bits == 4 and group < width else None
+        padded = padded_width(width, bits, row_group)
+        scale_count = padded // (row_group or padded)
+        row_bytes = padded * bits // 8 + scale_count * torch.float32.itemsize
+        unsupported = [use.layer for use in uses if encoding not in encodings(use.layer)]
+        if unsupported:
+            note = f"no {encoding} kernel fits this {unsupported[0].kind.value}"
+        elif bits < 16 and row_bytes > fp16_row_bytes:
             note = f"its rows are too short to gain from {encoding}"
-        elif bits == 16 and not survives_in_half(rows):
+        elif bits == 16 and not survives_in_fp16(rows):
             note = "the values of one of its channels are too small or too large for float16"
         else:
-            return Choice(encoding, own_group, note)
+            return Choice(encoding, row_group, note)
     return Choice("float32", None, note)

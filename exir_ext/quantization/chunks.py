@@ -10,21 +10,23 @@ from ptekit.exir_ext.children import workers
 
 _Result = TypeVar("_Result")
 
-_ELEMENTS = 2**17
-# More would mostly wait for Python's lock.
+_ELEMENTS_PER_CHUNK = 2**17
+# More threads would mostly wait for Python's global interpreter lock.
 _MOST_THREADS = 4
 
 
-def chunks(rows: int, width: int, elements: int = _ELEMENTS) -> list[slice]:
+def chunks(rows: int, width: int, elements: int = _ELEMENTS_PER_CHUNK) -> list[slice]:
+    """Splits `rows` rows of this width into slices of about `elements` elements."""
     count = max(elements // width, 1)
     return [slice(start, start + count) for start in range(0, rows, count)]
 
 
 @contextmanager
-def unshared_operators() -> Iterator[None]:
-    """For loops of small operators, which PyTorch would share out, waiting for every thread after each.
+def single_threaded_operators() -> Iterator[None]:
+    """Turns off PyTorch's intra-op threads, for a loop of small operators.
 
-    That is tens of times slower once another program has one of the cores.
+    PyTorch waits for every thread after each operator, which is tens of times slower once another program has
+    one of the cores.
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -35,12 +37,13 @@ def unshared_operators() -> Iterator[None]:
 
 
 def map_chunks(job: Callable[[slice], _Result], parts: list[slice]) -> list[_Result]:
-    """Each thread takes whole chunks."""
-    threads, is_inferring = min(torch.get_num_threads(), _MOST_THREADS), torch.is_inference_mode_enabled()
+    """Runs `job` on each chunk, in threads that each take whole chunks."""
+    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    is_inferring = torch.is_inference_mode_enabled()
 
     def in_callers_mode(part: slice) -> _Result:
         with torch.inference_mode(is_inferring), torch.no_grad():
             return job(part)
 
-    with unshared_operators(), workers(threads) as pool:
+    with single_threaded_operators(), workers(threads) as pool:
         return list(pool.map(in_callers_mode, parts))

@@ -1,10 +1,11 @@
-"""Follows a recipe: gives each layer of a program a small weight."""
+"""Quantizes the weights of a program's layers as a recipe asks."""
 
 import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch.export import ExportedProgram
@@ -13,7 +14,7 @@ from torch.fx import Node
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of, layer_reading, weight_name
 from ptekit.exir_ext.encodings.operators import add_small_weight, packed_in, round_to_grid
-from ptekit.exir_ext.encodings.packed import BITS, Packed
+from ptekit.exir_ext.encodings.packed import BITS, Packed, transposed_if
 from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, set_arguments
@@ -27,14 +28,16 @@ from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.exir_ext.quantization.rounding import InputMoments, quantize, relative_error
 from ptekit.exir_ext.transforms import drop_dead_code
 
-# A constant from this size up is listed even if no layer reads it.
+# A constant of at least this many bytes is listed in the report even if it is no layer's weight.
 _WORTH_LISTING = 2**16
 
 
 @dataclass(frozen=True)
 class Compression:
+    """The result of quantizing a program."""
+
     weights: list[StoredWeight]
-    # Of all that was made. It tells whether a second run has come to the same numbers.
+    # A hash of all the quantized values. It tells whether a second run has come to the same numbers.
     digest: str
 
 
@@ -44,52 +47,60 @@ def compress(
     encodings: Encodings,
     samples: Mapping[str, Sequence[Sample]],
 ) -> Compression:
-    """In place, for functional programs. A weight that arrives as integers stays as it is."""
+    """Quantizes functional programs in place. A weight that is integers already stays as it is."""
     if recipe.activations == "int8" and not samples:
         raise UsageError("activations=int8 takes their ranges from sample inputs: give calibration too")
     editors = {name: Editor(program) for name, program in methods.items()}
-    uses = {name: _uses(editor) for name, editor in editors.items()}
-    tied, seen = defaultdict(list), Observations()
-    for use in (use for found in uses.values() for use in found):
-        tied[use.identity].append(use)
-    _check_modules(recipe, [use.layer for found in tied.values() for use in found])
-    for found in tied.values():
-        _check_finite(found[0])
-    choices = dict(zip(tied, choose(list(tied.values()), recipe, encodings), strict=True))
+    uses_by_method = {name: _weight_uses(editor) for name, editor in editors.items()}
+    uses_by_weight = defaultdict(list)
+    for use in chain.from_iterable(uses_by_method.values()):
+        uses_by_weight[use.identity].append(use)
+    weights = list(uses_by_weight.values())
+    _check_modules(recipe, [use.layer for uses in weights for use in uses])
+    for uses in weights:
+        _check_finite(uses[0])
+    choices = dict(zip(uses_by_weight, choose(weights, recipe, encodings), strict=True))
+
+    observed = Observations()
     for name, calls in samples.items():
-        layers = [use.layer for use in uses[name] if BITS[choices[use.identity].encoding] <= 8]
-        observed = observe(methods[name], layers, calls if layers else [], recipe.error_feedback)
-        seen = Observations(seen.moments | observed.moments, seen.ranges | observed.ranges)
-    digest, weights = hashlib.sha256(), []
-    for number, found in enumerate(tied.values(), start=1):
-        announce(f"quantizing weight {number} of {len(tied)}")
-        choice = choices[found[0].identity]
-        packed = _packed(found, choice, seen)
-        weights.append(_listing(found, packed, choice.note))
+        layers = [use.layer for use in uses_by_method[name] if BITS[choices[use.identity].encoding] <= 8]
+        if layers:
+            # Only `observed` may keep the moments, so that each is freed once its weight is done.
+            observed.update(observe(methods[name], layers, calls, recipe.error_feedback))
+
+    digest = hashlib.sha256()
+    entries = []
+    for number, uses in enumerate(weights, start=1):
+        announce(f"quantizing weight {number} of {len(weights)}")
+        choice = choices[uses[0].identity]
+        packed = _quantized(uses, choice, observed)
+        entries.append(_report_entry(uses, packed, choice.note))
         if packed is None:
             continue
         for part in filter(torch.is_tensor, packed.parts):
             digest.update(part.numpy().data)
-        for use in found:
-            _substitute(use, packed)
+        for use in uses:
+            _replace_weight(use, packed)
             if recipe.activations == "int8" and use.layer.kind is LayerKind.CONVOLUTION:
-                digest.update(repr(_round_input(use, seen)).encode())
+                grid = _fake_quantize_input(use, observed)
+                digest.update(repr(grid).encode())
     for editor in editors.values():
         editor.commit()
-        weights += _other_constants(drop_dead_code(editor.program))
-    return Compression(list(dict.fromkeys(weights)), digest.hexdigest())
+        entries += _other_constants(drop_dead_code(editor.program))
+    return Compression(list(dict.fromkeys(entries)), digest.hexdigest())
 
 
-def _uses(editor: Editor) -> list[Use]:
+def _weight_uses(editor: Editor) -> list[Use]:
+    """Lists the layers whose weight is a float constant, or is stored in fp16."""
     uses = []
     for layer in filter(None, map(layer_of, editor.graph.nodes)):
         weight = editor.viewed_constant(layer.weight)
-        if (packed := packed_in(layer.weight, editor.constants)) and packed.bits == 16:
-            weight = packed.values.view(packed.shape)
-            weight = weight.transpose(0, 1) if packed.is_transposed else weight
+        packed = packed_in(layer.weight, editor.constants)
+        if packed and packed.bits == 16:
+            weight = transposed_if(packed.is_transposed, packed.values.view(packed.shape))
         if weight is not None and weight.dtype != torch.float64:
             name = weight_name(layer.weight, editor.input_specs)
-            uses.append(Use(editor, layer, name, weight.detach().transpose(0, int(layer.is_transposed))))
+            uses.append(Use(editor, layer, name, transposed_if(layer.is_transposed, weight.detach())))
     return uses
 
 
@@ -108,46 +119,53 @@ def _check_finite(use: Use) -> None:
         raise PtekitError(f"cannot quantize the weight {use.name}: it holds {kind}")
 
 
-def _packed(uses: Sequence[Use], choice: Choice, seen: Observations) -> Packed | None:
-    rows, bits = uses[0].rows, BITS[choice.encoding]
-    if bits >= 16:
-        return Packed.of_halves(rows) if bits == 16 else None
-    found = [seen.moments.pop(use.layer.call, None) for use in uses]
-    # A table's rows are read as they are, so no weight of it may make up for another.
-    is_read_whole = any(use.layer.kind is LayerKind.TABLE for use in uses)
-    products = [each.squares if is_read_whole else each.products for each in found if each]
-    moments = InputMoments(sum(products[1:], products[0])) if products else None
-    values, scales = quantize(rows, bits, choice.group, moments)
-    return Packed(values, scales, None, tuple(rows.shape))
+def _quantized(uses: Sequence[Use], choice: Choice, observed: Observations) -> Packed | None:
+    """Returns a weight in its chosen encoding, or None if it stays in float32."""
+    rows = uses[0].rows
+    bits = BITS[choice.encoding]
+    if bits == 32:
+        return None
+    if bits == 16:
+        return Packed.of_fp16(rows)
+    per_use = [observed.moments.pop(use.layer.call, None) for use in uses]
+    # An embedding's elements are used as they are, so none may make up for the error of another.
+    is_embedding = any(use.layer.kind is LayerKind.TABLE for use in uses)
+    products = [moments.squares if is_embedding else moments.products for moments in per_use if moments]
+    total = InputMoments(sum(products[1:], products[0])) if products else None
+    values, scales = quantize(rows, bits, choice.group, total)
+    return Packed(values, scales, zeros=None, shape=tuple(rows.shape))
 
 
-def _listing(uses: Sequence[Use], packed: Packed | None, note: str) -> StoredWeight:
-    use, modules = uses[0], tuple(dict.fromkeys(module_path(use.layer.call) for use in uses))
+def _report_entry(uses: Sequence[Use], packed: Packed | None, note: str) -> StoredWeight:
+    modules = tuple(dict.fromkeys(module_path(use.layer.call) for use in uses))
+    use = uses[0]
     if packed is None:
         return StoredWeight(use.name, modules, dtype_name(use.rows.dtype), use.rows.nbytes, 0.0, note)
     error = float(f"{relative_error(packed, use.rows):.3g}")
     return StoredWeight(use.name, modules, packed.encoding, packed.bytes, error, note)
 
 
-def _substitute(use: Use, packed: Packed) -> None:
-    editor, layer, old = use.editor, use.layer, use.layer.weight
-    own = replace(packed, is_transposed=layer.is_transposed)
-    changes = {layer.weight_name: add_small_weight(editor, layer.call, own, old.meta["val"].dtype)}
+def _replace_weight(use: Use, packed: Packed) -> None:
+    editor = use.editor
+    layer = use.layer
+    oriented = replace(packed, is_transposed=layer.is_transposed)
+    dtype = layer.weight.meta["val"].dtype
+    changes = {layer.weight_name: add_small_weight(editor, layer.call, oriented, dtype)}
     bias = editor.constants.get(arguments(layer.call)["bias"]) if layer.is_convolution else None
     # A runtime may take a convolution's bias only in its weight's dtype.
-    if packed.bits == 16 and bias is not None and _is_kept_by_half(bias):
+    if packed.bits == 16 and bias is not None and _fits_fp16(bias):
         changes["bias"] = editor.add_constant(bias.detach().half().to(bias.dtype), f"{layer.call.name}_bias")
     set_arguments(layer.call, **changes)
 
 
-def _is_kept_by_half(bias: torch.Tensor) -> bool:
-    """Each element may be all that its channel gives, so each must keep 8 bits at the least."""
+def _fits_fp16(bias: torch.Tensor) -> bool:
+    """Says whether each element keeps at least 8 bits in fp16, since it may be its channel's whole output."""
     return torch.allclose(bias.half().float(), bias.float(), rtol=2**-8, atol=0)
 
 
-def _round_input(use: Use, seen: Observations) -> tuple[float, int] | None:
-    """To the int8 grid that covers all that calibration gave it."""
-    low, high = seen.ranges.get(use.layer.call, (0, 0))
+def _fake_quantize_input(use: Use, observed: Observations) -> tuple[float, int] | None:
+    """Rounds a layer's input to the int8 grid that covers its range, and returns its scale and zero point."""
+    low, high = observed.ranges.get(use.layer.call, (0, 0))
     if low == high or use.layer.input.meta["val"].dtype != torch.float32:
         return None
     scale = float(torch.tensor((high - low) / 255))
@@ -158,6 +176,7 @@ def _round_input(use: Use, seen: Observations) -> tuple[float, int] | None:
 
 
 def _other_constants(program: ExportedProgram) -> list[StoredWeight]:
+    """Returns entries for the large float constants that are no layer's weights."""
     editor = Editor(program)
 
     def is_listed(node: Node) -> bool:
@@ -165,12 +184,12 @@ def _other_constants(program: ExportedProgram) -> list[StoredWeight]:
 
     return [
         StoredWeight(
-            weight_name(node, editor.input_specs),
-            tuple(dict.fromkeys(map(module_path, node.users))),
-            dtype_name(value.dtype),
-            value.nbytes,
-            0.0,
-            "it is no weight of a linear layer, a convolution or an embedding",
+            name=weight_name(node, editor.input_specs),
+            modules=tuple(dict.fromkeys(map(module_path, node.users))),
+            encoding=dtype_name(value.dtype),
+            bytes=value.nbytes,
+            error=0.0,
+            note="it is no weight of a linear layer, a convolution or an embedding",
         )
         for node, value in editor.constants.items()
         if value.nbytes >= _WORTH_LISTING and value.is_floating_point() and not is_listed(node)

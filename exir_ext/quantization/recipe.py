@@ -1,4 +1,4 @@
-"""What the user asks of quantization."""
+"""The user's request for quantization, and the parsers of its options."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -25,25 +25,28 @@ def _group_size(value: Any) -> int | None:
 
 
 def _module_encodings(value: Any) -> tuple[str, ...]:
-    pairs = (
-        value.items()
-        if isinstance(value, Mapping)
-        else (str(item).rpartition(":")[::2] for item in items(value))
-    )
-    found = [(module_name(module).strip(), str(encoding).strip()) for module, encoding in pairs]
-    if not all(module and encoding in BITS for module, encoding in found):
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        parts = [str(item).rpartition(":") for item in items(value)]
+        pairs = [(module, encoding) for module, _, encoding in parts]
+    entries = [(module_name(module).strip(), str(encoding).strip()) for module, encoding in pairs]
+    if not all(module and encoding in BITS for module, encoding in entries):
         raise ValueError(f"expected MODULE:ENCODING, with an encoding of {', '.join(BITS)}")
-    return tuple(f"{module}:{encoding}" for module, encoding in found)
+    return tuple(f"{module}:{encoding}" for module, encoding in entries)
 
 
 def _activations(value: Any) -> str:
-    if (text := str(value).strip()) not in ("float32", "int8"):
+    text = str(value).strip()
+    if text not in ("float32", "int8"):
         raise ValueError("expected float32 or int8")
     return text
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A quantization scheme with its options."""
+
     scheme: str
     group_size: int | None = option(
         None, _group_size, "how many neighbouring int4 weights share a scale; usually 32"
@@ -60,25 +63,28 @@ class Recipe:
 
     @classmethod
     def take_from(cls, scheme: Any, options: Any) -> tuple[Self | None, Any]:
-        """The recipe, and the options that are left for the backends."""
+        """Returns the recipe, if a scheme was chosen, and the options that are left for the backends."""
         names = {declared.name for declared in fields(cls) if declared.metadata}
-        own = (
-            {name: options[name] for name in options if name in names} if isinstance(options, Mapping) else {}
-        )
+        recipe_options = {}
+        if isinstance(options, Mapping):
+            recipe_options = {name: value for name, value in options.items() if name in names}
         if scheme is None:
-            if own:
-                raise UsageError(f"the option {next(iter(own))} is for quantizing: choose a scheme too")
+            if recipe_options:
+                raise UsageError(
+                    f"the option {next(iter(recipe_options))} is for quantizing: choose a scheme too"
+                )
             return None, options
         if not isinstance(scheme, str) or scheme not in SCHEMES:
             raise unknown_name("quantization scheme", scheme, SCHEMES)
-        rest = {name: value for name, value in options.items() if name not in own} if own else options
-        return cls(scheme, **parse_fields(cls, own)), rest
+        if recipe_options:
+            options = {name: value for name, value in options.items() if name not in recipe_options}
+        return cls(scheme, **parse_fields(cls, recipe_options)), options
 
     @property
     def modules(self) -> dict[str, str]:
         return dict(entry.rsplit(":", 1) for entry in self.module_encodings)
 
     def listed_for(self, call: Node) -> str | None:
-        """Of several entries that cover its module, the longest counts."""
+        """Returns the encoding that `module_encodings` gives a call. The longest matching entry counts."""
         listed = listed_module(call, sorted(self.modules, key=len, reverse=True))
         return self.modules[listed] if listed else None

@@ -1,28 +1,30 @@
-"""Chooses the integers and the scales that stand for a weight."""
+"""Chooses the integers and the scales that represent a weight."""
 
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-from ptekit.exir_ext.encodings.packed import Packed, padded_width, stored
-from ptekit.exir_ext.quantization.chunks import chunks, map_chunks, unshared_operators
+from ptekit.exir_ext.encodings.packed import Packed, pack_integers, padded_width
+from ptekit.exir_ext.quantization.chunks import chunks, map_chunks, single_threaded_operators
 
-# The integers at which a group's largest magnitude is tried. Int4 has one more below zero than above.
-_PEAKS = {4: (-8.0, -7.3, -8.6), 8: (127.0, 124.0, 131.0)}
+# For each number of bits, the values to which a group's largest magnitude is mapped in turn. Int4 has one
+# more value below zero than above.
+_PEAK_TARGETS = {4: (-8.0, -7.3, -8.6), 8: (127.0, 124.0, 131.0)}
 _RANGES = {4: (-8, 7), 8: (-127, 127)}
-# Feedback takes a step for each column, so it needs many rows at once.
+# Error feedback takes a step for each column, so it needs many rows at once.
 _CHUNK_WITH_FEEDBACK = 2**22
+# Error feedback updates this many columns one by one, and then the rest by a single matmul.
 _BLOCK = 128
-# Of the mean energy, added to each input's. It keeps a fit to few samples from chasing them.
+# The share of the mean energy that is added to each input's. It prevents overfitting to a few samples.
 _DAMPING = 0.05
 
 
 @dataclass(frozen=True)
 class InputMoments:
-    """Of the vectors that a weight's rows are multiplied by."""
+    """The second moments of the input vectors by which a weight's rows are multiplied."""
 
-    # The sum of their outer products. For very long ones, its diagonal alone.
+    # The sum of the vectors' outer products or, for very long vectors, only its diagonal.
     products: torch.Tensor
 
     @property
@@ -31,6 +33,7 @@ class InputMoments:
 
     @property
     def energies(self) -> torch.Tensor:
+        """Returns the mean square of each input relative to that of all inputs, with damping."""
         return self.squares / (float(self.squares.mean()) or 1) + _DAMPING
 
 
@@ -38,12 +41,15 @@ class InputMoments:
 def quantize(
     weight: torch.Tensor, bits: int, group: int | None, moments: InputMoments | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`Packed.values` and `Packed.scales`, with no zero points. With no `group`, a row has one scale."""
+    """Returns `Packed.values` and `Packed.scales`, for symmetric quantization.
+
+    With no `group`, each row has one scale.
+    """
     width = weight[0].numel()
     group = group if group and group < width else None
     padded = padded_width(width, bits, group)
     importance = F.pad(moments.energies, (0, padded - width)).view(-1, group or padded) if moments else None
-    feedback = _Feedback(moments) if moments and moments.products.dim() == 2 else None
+    feedback = _ErrorFeedback(moments) if moments and moments.products.dim() == 2 else None
     values = torch.empty(len(weight), padded * bits // 8, dtype=torch.int8 if bits == 8 else torch.uint8)
     scales = torch.empty(len(weight), padded // (group or padded))
 
@@ -56,7 +62,7 @@ def quantize(
         integers = (groups.flatten(1) / steps).round_().clamp_(*_RANGES[bits])
         if feedback:
             integers[:, :width] = feedback.rounded(groups.flatten(1)[:, :width], steps[:, :width], bits)
-        values[rows] = stored(integers.to(torch.int8), bits)
+        values[rows] = pack_integers(integers.to(torch.int8), bits)
 
     if feedback:
         for rows in chunks(len(weight), padded, _CHUNK_WITH_FEEDBACK):
@@ -67,35 +73,45 @@ def quantize(
 
 
 def _best_scales(groups: torch.Tensor, bits: int, importance: torch.Tensor | None) -> torch.Tensor:
-    """Each trial's integers get the scale that fits them best. The trial with the least error wins."""
-    # With a group's elements first, its sums run along whole vectors.
-    groups = groups.permute(2, 0, 1).contiguous() if bits == 4 else groups.permute(2, 0, 1)
-    importance = importance if importance is None else importance.T.unsqueeze(1)
-    low, high = groups.amin(0), groups.amax(0)
+    """Tries several roundings of each group, fits a scale to each, and keeps the one with the least error."""
+    # With a group's elements on the first axis, its sums vectorize well.
+    groups = groups.permute(2, 0, 1)
+    if bits == 4:
+        groups = groups.contiguous()
+    if importance is not None:
+        importance = importance.T.unsqueeze(1)
+    low = groups.amin(0)
+    high = groups.amax(0)
+    # Int4's range is not symmetric, so its peak keeps its sign.
     peak = low.where(-low > high, high) if bits == 4 else high.maximum(-low)
     unit = groups / peak.where(peak != 0, 1)
-    best_fit, best_scale = torch.zeros_like(peak), torch.zeros_like(peak)
-    integers, products = torch.empty_like(unit), torch.empty_like(unit)
-    for place in _PEAKS[bits]:
-        torch.mul(unit, place, out=integers).round_().clamp_(*_RANGES[bits])
+    best_fit = torch.zeros_like(peak)
+    best_scale = torch.zeros_like(peak)
+    integers = torch.empty_like(unit)
+    products = torch.empty_like(unit)
+    for target in _PEAK_TARGETS[bits]:
+        torch.mul(unit, target, out=integers).round_().clamp_(*_RANGES[bits])
         weighted = integers if importance is None else integers * importance
         overlap = torch.mul(weighted, unit, out=products).sum(0)
         scale = overlap / torch.mul(weighted, integers, out=products).sum(0)
         if bits == 4:
             fit = overlap * scale
         else:
-            # At 8 bits the error is lost in the rounding of that product.
+            # At 8 bits the error is below the rounding of `overlap * scale`, so it is computed directly.
             errors = integers.mul_(scale).sub_(unit).square_()
             fit = 1 / (errors if importance is None else errors * importance).sum(0)
-        best_scale, best_fit = scale.where(fit > best_fit, best_scale), fit.fmax(best_fit)
+        best_scale = scale.where(fit > best_fit, best_scale)
+        best_fit = fit.fmax(best_fit)
     scales = (best_scale * peak).unsqueeze(-1)
-    # A float16 graph holds them in float16, and must stand for the same weight.
-    halves = scales.half().float()
-    return halves.where(halves.isfinite() & (halves.abs() >= torch.finfo(torch.float16).tiny), scales)
+    # An fp16 graph holds the scales in fp16, and must represent the same weight.
+    rounded_scales = scales.half().float()
+    return rounded_scales.where(
+        rounded_scales.isfinite() & (rounded_scales.abs() >= torch.finfo(torch.float16).tiny), scales
+    )
 
 
-class _Feedback:
-    """Rounds a column at a time, and moves those after it to make up for the error, as GPTQ does."""
+class _ErrorFeedback:
+    """Rounds one column at a time, and adjusts the later ones to make up for the error, as GPTQ does."""
 
     def __init__(self, moments: InputMoments) -> None:
         self._order = moments.energies.argsort(descending=True, stable=True)
@@ -107,26 +123,31 @@ class _Feedback:
         self._shares = (factor / factor.diagonal()[:, None]).float().contiguous()
 
     def rounded(self, rows: torch.Tensor, steps: torch.Tensor, bits: int) -> torch.Tensor:
-        columns, steps = (x.T[self._order].contiguous() for x in (rows, steps))
+        columns = rows.T[self._order].contiguous()
+        steps = steps.T[self._order].contiguous()
         integers = torch.empty_like(columns)
         for start in range(0, len(columns), _BLOCK):
             end = min(start + _BLOCK, len(columns))
-            with unshared_operators():
-                for at in range(start, end):
-                    integers[at] = (columns[at] / steps[at]).round_().clamp_(*_RANGES[bits])
+            with single_threaded_operators():
+                for column in range(start, end):
+                    integers[column] = (columns[column] / steps[column]).round_().clamp_(*_RANGES[bits])
                     # From here on, the column holds its error.
-                    columns[at] -= integers[at] * steps[at]
-                    columns[at + 1 : end].addr_(self._shares[at, at + 1 : end], columns[at], alpha=-1)
+                    columns[column] -= integers[column] * steps[column]
+                    columns[column + 1 : end].addr_(
+                        self._shares[column, column + 1 : end], columns[column], alpha=-1
+                    )
             columns[end:] -= self._shares[start:end, end:].T @ columns[start:end]
         return integers[self._order.argsort()].T
 
 
 def relative_error(packed: Packed, weight: torch.Tensor) -> float:
-    """The root mean square of the difference, over that of `weight`, which has the rows of `packed`."""
+    """Returns the RMS of the quantization error over the RMS of `weight`, which has the rows of `packed`."""
 
     def squares(rows: slice) -> tuple[float, float]:
         decoded = packed.rows(rows.start, rows.stop).decode()
         return float((decoded - weight[rows]).norm()) ** 2, float(weight[rows].float().norm()) ** 2
 
-    lost, whole = map(sum, zip(*map_chunks(squares, chunks(len(weight), weight[0].numel())), strict=True))
-    return (lost / whole) ** 0.5 if whole else 0.0
+    per_chunk = map_chunks(squares, chunks(len(weight), weight[0].numel()))
+    error_energy = sum(error for error, _ in per_chunk)
+    weight_energy = sum(energy for _, energy in per_chunk)
+    return (error_energy / weight_energy) ** 0.5 if weight_energy else 0.0

@@ -1,6 +1,6 @@
-"""What PyTorch's tracing or ExecuTorch would get wrong without a word: mended, refused or reported.
+"""Fixes, refuses or reports what PyTorch's tracing or ExecuTorch would silently get wrong.
 
-They hold for every backend, and in both flows as far as its hooks allow.
+The safeguards apply to every backend, and to ExecuTorch's standard flow as far as its hooks allow.
 """
 
 __all__: list[str] = []

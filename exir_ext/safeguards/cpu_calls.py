@@ -1,4 +1,4 @@
-"""Lowers around the faults of ExecuTorch's CPU kernels, and refuses those that are left."""
+"""Rewrites the calls that ExecuTorch's CPU kernels get wrong, and refuses those that cannot be rewritten."""
 
 import copy
 from collections.abc import Callable, Container
@@ -27,38 +27,51 @@ from ptekit.exir_ext.intervals.analysis import Intervals
 from ptekit.exir_ext.safeguards.kernel_faults import KernelFault, fault_of
 from ptekit.exir_ext.torch_internals import computing_shapes, is_erased
 
-# A mark: why the call that this one stands for is on the CPU.
-_STAYS = "ptekit_stays_on_the_cpu"
+# The key of the mark that says why a call, or the call that it was decomposed from, must run on the CPU.
+_CPU_REASON = "ptekit_stays_on_the_cpu"
 
 
 def mend_cpu_calls(program: ExportedProgram, reason_for_cpu: Callable[[Node], str | None]) -> None:
-    """For a functional ATen program. `reason_for_cpu` is None for a call that a delegate takes."""
-    if any(
-        node.meta.get("unbacked_bindings") and is_decomposable(aten_op(node)) for node in program.graph.nodes
-    ):
+    """Rewrites, in a functional ATen program, each CPU call whose kernel has a known fault.
+
+    `reason_for_cpu` returns None for a call that a delegate takes.
+    """
+    calls_with_data_dependent_sizes = (
+        node for node in program.graph.nodes if node.meta.get("unbacked_bindings")
+    )
+    if any(is_decomposable(aten_op(node)) for node in calls_with_data_dependent_sizes):
         decompose_data_dependent(program)
-    _mend_bodies(program)
-    editor_of = cache(lambda: Editor(program))
-    if _mend_all(program.graph, editor_of, reason_for_cpu):
-        editor_of().commit()
+    _fix_control_flow(program)
+    get_editor = cache(lambda: Editor(program))
+    if _fix_graph(program.graph, get_editor, reason_for_cpu):
+        get_editor().commit()
 
 
-def _mend_bodies(program: ExportedProgram) -> None:
-    """Control flow is all on the CPU. Its bodies are shared with the original program, so they are copied."""
+def _fix_control_flow(program: ExportedProgram) -> None:
+    """Rewrites the faulty calls in the bodies of control flow, all of which runs on the CPU."""
     for name, shared in list(program.graph_module.named_children()):
-        modules = (module for module in shared.modules() if isinstance(module, GraphModule))
-        if any(_has_fault(node) for module in modules for node in module.graph.nodes):
-            setattr(program.graph_module, name, own := copy.deepcopy(shared))
-            for body in (module for module in own.modules() if isinstance(module, GraphModule)):
-                editor_of = partial(Editor(program).within, body.graph)
-                _mend_all(body.graph, editor_of, lambda _: "it is inside control flow")
-                body.recompile()
+        if not any(_has_fault(node) for body in _graph_modules(shared) for node in body.graph.nodes):
+            continue
+        # The bodies are shared with the original program, which must not change.
+        copied = copy.deepcopy(shared)
+        setattr(program.graph_module, name, copied)
+        for body in _graph_modules(copied):
+            get_editor = partial(Editor(program).within, body.graph)
+            _fix_graph(body.graph, get_editor, lambda _: "it is inside control flow")
+            body.recompile()
 
 
-def _mend_all(
-    graph: Graph, editor_of: Callable[[], Editor], reason_for_cpu: Callable[[Node], str | None]
+def _graph_modules(root: torch.nn.Module) -> list[GraphModule]:
+    return [module for module in root.modules() if isinstance(module, GraphModule)]
+
+
+def _fix_graph(
+    graph: Graph, get_editor: Callable[[], Editor], reason_for_cpu: Callable[[Node], str | None]
 ) -> bool:
-    """Says whether it changed anything. An editor is slow to make, so it is asked for only then."""
+    """Rewrites a graph's faulty CPU calls, and says whether there were any.
+
+    An editor is slow to create, so `get_editor` is called only for such a call.
+    """
     pending = [node for node in reversed(graph.nodes) if node.op == "call_function"]
     is_changed = False
     while pending:
@@ -67,102 +80,121 @@ def _mend_all(
             continue
         if reason := reason_to_stay(node) or reason_for_cpu(node):
             keep_on_cpu(node, reason)
-            pending += reversed(_mend(editor_of(), node))
+            pending += reversed(_fix_call(get_editor(), node))
             is_changed = True
     return is_changed
 
 
 def keep_on_cpu(node: Node, reason: str) -> None:
-    """No backend then takes the call, or any piece of it."""
-    mark(node, _STAYS, reason)
+    """Marks a call so that no backend takes it, or any part of its decomposition."""
+    mark(node, _CPU_REASON, reason)
 
 
 def reason_to_stay(node: Node) -> str | None:
-    """A delegate might take the pieces of a mended call, but with less precision than they were made for."""
-    return marked(node, _STAYS)
+    """Returns the reason that was given to `keep_on_cpu` for a call, if any.
+
+    A delegate could run the replacement of a faulty call, but with less precision than the replacement needs.
+    """
+    return marked(node, _CPU_REASON)
 
 
 def refuse_remaining_faults(program: ExportedProgram, delegated: Container[Node] = ()) -> None:
     """Raises if a call that stays on the CPU would fail there, or might be wrong."""
-    for node in (node for graph in programs.graphs(program) for node in graph.nodes):
-        if node not in delegated and (fault := fault_of(node)) and not _is_spared(program, node, fault):
-            is_mendable = fault.instead or aten_op(node) is aten.nonzero.default
-            hint = ". ptekit.lower and to_edge_transform_and_lower avoid this" if is_mendable else ""
+    for graph in programs.graphs(program):
+        for node in graph.nodes:
+            fault = None if node in delegated else fault_of(node)
+            if fault is None or _operands_avoid_fault(program, node, fault):
+                continue
+            is_fixable = fault.replacement or aten_op(node) is aten.nonzero.default
+            hint = ". ptekit.lower and to_edge_transform_and_lower avoid this" if is_fixable else ""
             raise PtekitError(f"{describe(node)}: {fault.description}{hint}")
 
 
-def _is_spared(program: ExportedProgram, node: Node, fault: KernelFault) -> bool:
-    """Says whether a call's operands are shown to keep clear of its kernel's fault."""
-    if fault.right_within is None:
+def _operands_avoid_fault(program: ExportedProgram, node: Node, fault: KernelFault) -> bool:
+    """Says whether a call's operands provably lie in the range where its kernel is correct."""
+    if fault.correct_within is None:
         return False
     intervals = Intervals(programs.constants(program), domain_of(program))
-    return all(intervals(operand) <= fault.right_within for operand in node.args)
+    return all(intervals(operand) <= fault.correct_within for operand in node.args)
 
 
 def _has_fault(node: Node) -> bool:
-    """Or one of its pieces will, once ExecuTorch has decomposed it."""
+    """Says whether a call has a kernel fault, or will have one after ExecuTorch has decomposed it."""
     if fault_of(node):
         return True
     if not is_decomposable(aten_op(node)) or programs.depends_on_data(node):
         return False
-    tensors = (x for each in (node, *node.all_input_nodes) for x in programs.tensors_of(each))
-    # Tracing is slow, and these are what all faults have.
-    if (
-        node.kwargs.get("non_blocking")
-        or any(arg is True for arg in node.args)
-        or not all(map(torch.is_floating_point, tensors))
-    ):
-        traced = definition(node, fully=True)
-        return bool(traced and any(map(fault_of, traced.graph.nodes)))
-    return False
+    # Tracing is slow, so it is skipped for a call that has nothing in common with any fault.
+    may_be_non_blocking = node.kwargs.get("non_blocking") or any(arg is True for arg in node.args)
+    if not may_be_non_blocking and all(map(torch.is_floating_point, tensors_around(node))):
+        return False
+    traced = definition(node, fully=True)
+    return bool(traced and any(map(fault_of, traced.graph.nodes)))
 
 
-def _mend(editor: Editor, node: Node) -> list[Node]:
-    """Returns the new calls, which may have faults of their own."""
-    op, fault = aten_op(node), fault_of(node)
-    if op is aten.nonzero.default:
-        _find_nonzero_in_one_row(editor, node)
+def tensors_around(node: Node) -> list[torch.Tensor]:
+    """Returns the fake tensors of a call's results and of its operands."""
+    return [tensor for value in (node, *node.all_input_nodes) for tensor in programs.tensors_of(value)]
+
+
+def _fix_call(editor: Editor, node: Node) -> list[Node]:
+    """Replaces a faulty call if it can, and returns the new calls, which may have faults of their own."""
+    if aten_op(node) is aten.nonzero.default:
+        _flatten_nonzero(editor, node)
         return []
+    fault = fault_of(node)
     if fault is None:
+        # The fault is in a part of the decomposition.
         traced = definition(node, fully=True)
-    elif instead := fault.instead:
-        names, dtype = list(arguments(node)), programs.tensors_of(node)[0].dtype
-        defaults = {name: value for name, value in arguments(node).items() if not isinstance(value, Node)}
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return instead(op, dtype, **defaults | dict(zip(names, args, strict=False)) | kwargs)
-
-        traced = trace(node, call, decompositions=core_decompositions(), functional=True)
+    elif fault.replacement:
+        traced = _trace_replacement(node, fault.replacement)
     else:
         traced = None
     return inline(editor, node, traced) if traced else []
 
 
-def _find_nonzero_in_one_row(editor: Editor, node: Node) -> None:
-    """A single column is the same in either order. Its positions are then taken apart into coordinates."""
-    x, readers, after = first_input(node), list(node.users), node.next
+def _trace_replacement(node: Node, replacement: Callable[..., Any]) -> GraphModule:
+    op = aten_op(node)
+    dtype = programs.tensors_of(node)[0].dtype
+    names = list(arguments(node))
+    defaults = {name: value for name, value in arguments(node).items() if not isinstance(value, Node)}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        by_name = defaults | dict(zip(names, args, strict=False)) | kwargs
+        return replacement(op, dtype, **by_name)
+
+    return trace(node, call, decompositions=core_decompositions(), functional=True)
+
+
+def _flatten_nonzero(editor: Editor, node: Node) -> None:
+    """Takes `nonzero` of the flattened tensor, and converts each flat position to coordinates.
+
+    The result then has one column, which is the same in row-major and in column-major order.
+    """
+    x = first_input(node)
+    users = list(node.users)
+    following = node.next
     dense = editor.call(node, aten.clone.default, x, memory_format=torch.contiguous_format)
     node.args = (editor.call(node, aten.view.default, dense, [-1]),)
     with computing_shapes(editor.fake_mode):
         node.meta["val"] = torch.empty((node.meta["val"].shape[0], 1), dtype=torch.int64)
 
     def call(op: Any, *args: Any, **kwargs: Any) -> Node:
-        inherit(made := editor.call(after, op, *args, **kwargs), node)
-        return made
+        inserted = editor.call(following, op, *args, **kwargs)
+        inherit(inserted, node)
+        return inserted
 
-    rest, columns = call(aten.view.default, node, [-1]), []
-    for axis, size in reversed(list(enumerate(x.meta["val"].shape))[1:]):
-        length = call(
-            aten.full.default,
-            [1],
-            size if isinstance(size, int) else call(aten.sym_size.int, x, axis),
-            dtype=torch.int64,
-        )
-        quotient = call(aten.div.Tensor_mode, rest, length, rounding_mode="floor")
-        columns.append(call(aten.sub.Tensor, rest, call(aten.mul.Tensor, quotient, length)))
-        rest = quotient
-    coordinates = call(
-        aten.cat.default, [call(aten.view.default, each, [-1, 1]) for each in (rest, *reversed(columns))], 1
-    )
-    for reader in readers:
-        reader.replace_input_with(node, coordinates)
+    shape = x.meta["val"].shape
+    positions = call(aten.view.default, node, [-1])
+    inner_coordinates: list[Node] = []
+    for axis in reversed(range(1, len(shape))):
+        size = shape[axis] if isinstance(shape[axis], int) else call(aten.sym_size.int, x, axis)
+        length = call(aten.full.default, [1], size, dtype=torch.int64)
+        quotient = call(aten.div.Tensor_mode, positions, length, rounding_mode="floor")
+        remainder = call(aten.sub.Tensor, positions, call(aten.mul.Tensor, quotient, length))
+        inner_coordinates.insert(0, remainder)
+        positions = quotient
+    columns = [call(aten.view.default, column, [-1, 1]) for column in (positions, *inner_coordinates)]
+    coordinates = call(aten.cat.default, columns, 1)
+    for user in users:
+        user.replace_input_with(node, coordinates)

@@ -1,4 +1,4 @@
-"""Most of ExecuTorch's CPU kernels fail unless all of their tensors lie in memory in the same order."""
+"""Keeps tensors in one memory order, since most of ExecuTorch's CPU kernels fail on a mix of orders."""
 
 from collections.abc import Iterable
 
@@ -10,6 +10,7 @@ from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import aten, aten_op
 from ptekit.exir_ext.graph.provenance import describe
+from ptekit.exir_ext.safeguards.cpu_calls import tensors_around
 from ptekit.exir_ext.torch_internals import (
     computing_shapes,
     fake_mode_of,
@@ -17,44 +18,52 @@ from ptekit.exir_ext.torch_internals import (
     set_inputs_and_outputs,
 )
 
-# Besides those that work element by element.
-_STRICT = (aten.cumsum.default, aten.addmm.default, aten.mm.default, aten.bmm.default, aten.cat.default)
+# The kernels that need one order, besides the elementwise ones.
+_NEED_ONE_ORDER = (
+    aten.cumsum.default,
+    aten.addmm.default,
+    aten.mm.default,
+    aten.bmm.default,
+    aten.cat.default,
+)
 
 
 def store_densely(program: ExportedProgram) -> None:
-    """Makes weights contiguous, and inputs unless they are channels-last. The next trace carries it on."""
-    weights, specs = programs.weights(program), programs.input_specs(program)
+    """Makes weights contiguous, and inputs too unless they are channels-last.
+
+    The next trace propagates the new strides through the graph.
+    """
+    weights = programs.weights(program)
     dense = {}
-    for node, spec in specs.items():
+    for node, spec in programs.input_specs(program).items():
         value = node.meta.get("val")
-        if (
-            isinstance(value, torch.Tensor)
-            and not is_contiguous(value)
-            and (node in weights or not _is_channels_last(value))
-        ):
-            with computing_shapes(fake_mode_of([value])):
-                node.meta["val"] = torch.empty(value.shape, dtype=value.dtype)
-            node.meta.pop("tensor_meta", None)
-            if node in weights:
-                dense[spec.target] = _contiguous(weights[node])
+        if not isinstance(value, torch.Tensor) or is_contiguous(value):
+            continue
+        if node not in weights and _is_channels_last(value):
+            continue
+        with computing_shapes(fake_mode_of([value])):
+            node.meta["val"] = torch.empty(value.shape, dtype=value.dtype)
+        node.meta.pop("tensor_meta", None)
+        if node in weights:
+            dense[spec.target] = _contiguous(weights[node])
     if dense:
-        state_dict, constants = (
-            {name: dense.get(name, value) for name, value in stored.items()}
-            for stored in (program.state_dict, program.constants)
-        )
+        state_dict = {name: dense.get(name, value) for name, value in program.state_dict.items()}
+        constants = {name: dense.get(name, value) for name, value in program.constants.items()}
         set_inputs_and_outputs(program, program.graph_signature, state_dict, constants)
 
 
 def mixes_orders(node: Node) -> bool:
-    """For a call of an edge program that stays on the CPU."""
+    """Says whether a CPU call of an edge program would fail because its tensors' orders differ."""
     op = aten_op(node)
-    if not (torch.Tag.pointwise in getattr(op, "tags", ()) or op in _STRICT) or op is aten.clone.default:
+    needs_one_order = torch.Tag.pointwise in getattr(op, "tags", ()) or op in _NEED_ONE_ORDER
+    if not needs_one_order or op is aten.clone.default:
         return False
-    tensors = [x for each in (node, *node.all_input_nodes) for x in programs.tensors_of(each) if x.dim() > 1]
+    tensors = [tensor for tensor in tensors_around(node) if tensor.dim() > 1]
     return not (all(map(is_contiguous, tensors)) or all(map(_is_channels_last, tensors)))
 
 
 def require_one_order(nodes: Iterable[Node]) -> None:
+    """Raises if one of these CPU calls mixes memory orders."""
     for node in filter(mixes_orders, nodes):
         raise PtekitError(
             f"{describe(node)} would run on the CPU with tensors in different memory orders, which its "
@@ -68,6 +77,6 @@ def _is_channels_last(x: torch.Tensor) -> bool:
 
 def _contiguous(weight: torch.Tensor) -> torch.Tensor:
     dense = weight.detach().contiguous()
-    return (
-        torch.nn.Parameter(dense, weight.requires_grad) if isinstance(weight, torch.nn.Parameter) else dense
-    )
+    if isinstance(weight, torch.nn.Parameter):
+        return torch.nn.Parameter(dense, weight.requires_grad)
+    return dense

@@ -1,4 +1,4 @@
-"""The first step of every flow that may edit a program."""
+"""Makes a functional copy of a program, which is the first step of every flow that may edit one."""
 
 from contextlib import nullcontext
 
@@ -16,7 +16,7 @@ from ptekit.exir_ext.torch_internals import assuming_nothing_of_sizes
 
 
 def functional_copy(original: ExportedProgram) -> ExportedProgram:
-    """It shares the original's weights, and keeps its meaning through ExecuTorch's passes."""
+    """Returns a functional copy that shares the weights and keeps its meaning through ExecuTorch's passes."""
     program = copy_program(original)
     with sizes_protected(program):
         make_fixed_axes_static(program)

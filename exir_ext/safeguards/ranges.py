@@ -1,8 +1,8 @@
-"""Settles the sizes that a file will take, by trying a trace where its assumptions fail.
+"""Settles the input sizes that a file accepts, by testing a trace at the sizes where its assumptions fail.
 
-Tracing takes every dynamic size for 2 or more, and records anything else that it assumes as a guard.
-Where such an assumption fails, one of three things is so. The model rejects the input, and the file must too.
-The trace is right all the same, and the assumption is dropped. Or the trace is wrong, and is refused.
+Tracing assumes that every dynamic size is 2 or more, and records any other assumption as a guard. Where an
+assumption fails, there are three cases. If the model rejects the input, the file must reject it too. If the
+trace is still right, the assumption is dropped. If the trace is wrong, the export is refused.
 """
 
 from bisect import bisect_left
@@ -27,9 +27,10 @@ from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.safeguards.paths import ModelPath
 from ptekit.exir_ext.torch_internals import FakeTensorMode, has_named_dim
 
-# Of the points at which a guard fails: how many are looked at, and how many of those are run.
+# How many of the points at which a guard fails are ranked, and how many of the best are then run.
 _POINTS_RANKED = 200
 _POINTS_RUN = 4
+# The most further traces that are made to find the guards in other branches.
 _MOST_RETRACES = 6
 # The most symbolic runs that are made to find the model's branches on size 1.
 _MOST_PATHS = 32
@@ -38,12 +39,12 @@ _POINTS_SWEPT = 256
 
 
 class WrongInRange(PtekitError):
-    """A trace is wrong for sizes that the model takes, and that lie in the range which was asked for."""
+    """The error for a trace that is wrong at sizes which the model accepts, within the requested range."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What a model and its trace do at one point."""
+    """The result of running a model and its trace at one point."""
 
     # Whether the model takes inputs of these sizes.
     is_valid: bool
@@ -52,10 +53,12 @@ class Trial:
 
 
 class DomainSearch:
-    """`open_ended` has the symbols whose range may start at 2, if size 1 is wrong or empties a tensor.
+    """The search for the domain on which a trace is right.
 
-    `run` tries a point. `guards_at` traces the model again with a point for its example, for its guards.
-    `path_at` runs the model on symbolic sizes, for the conditions that it tests at a point.
+    `open_ended` has the symbols whose range may start at 2, if size 1 is wrong or empties a tensor. `run`
+    compares the model with its trace at a point. `guards_at` traces the model again, with a point as its
+    example, and returns the guards. `path_at` runs the model on symbolic sizes, and returns the conditions
+    that it tests at a point.
     """
 
     def __init__(
@@ -81,25 +84,26 @@ class DomainSearch:
     def settle(self, guards: Sequence[Guard]) -> Domain:
         """Returns the domain, or raises WrongInRange."""
         for guard in guards:
-            self._try_without(guard, guards)
+            self._try_dropping_guard(guard, guards)
         for symbol in self.domain.spans:
-            self._try_least_size(symbol)
+            self._settle_lower_bound(symbol)
         if len(self.domain.spans) > 1:
             self._try_ones_with_other_sizes()
             self._explore_branches_on_size_one()
         return self.domain
 
-    def _try_without(self, guard: Guard, guards: Sequence[Guard]) -> None:
-        """Keeps a guard unless the trace is seen to be right where it fails."""
+    def _try_dropping_guard(self, guard: Guard, guards: Sequence[Guard]) -> None:
+        """Adds a guard to the domain, unless the trace proves to be right where the guard fails."""
         points = _spread(self.domain.counterexamples(guard), _POINTS_RANKED)
         if not points:
             if not self.domain.proves(guard.formula):
                 self.domain = self.domain.given(guard)
             return
-        # Where other guards fail too, the model may reject the input for their sake.
-        failures = [sum(not each.holds_at(point) for each in guards) for point in points]
-        clearest = [point for point, count in zip(points, failures, strict=True) if count == min(failures)]
-        tried = [points[0], *_spread(clearest, _POINTS_RUN)]
+        # Points where the fewest guards fail are preferred, since the model may reject an input because of
+        # another guard.
+        failures = [sum(1 for other in guards if not other.holds_at(point)) for point in points]
+        isolated = [point for point, count in zip(points, failures, strict=True) if count == min(failures)]
+        tried = [points[0], *_spread(isolated, _POINTS_RUN)]
         valid = [point for point in tried if self._is_valid(point, guard)]
         if not valid and self.domain.counterexamples(guard):
             self.domain = self.domain.given(guard)
@@ -108,40 +112,49 @@ class DomainSearch:
             self._follow_other_branch(guard, guards, valid)
 
     def _follow_other_branch(self, guard: Guard, guards: Sequence[Guard], valid: list[Point]) -> None:
-        """Where the model's own condition fails, it may ask more, as the rest of an `and` does."""
+        """Tries the further conditions that the model tests where its own guard fails, as in an `and`."""
         # Tracing would fix an axis whose example has size 1.
         example = next((point for point in valid if min(point.values()) > 1), None)
         if example is None or self._retraces == _MOST_RETRACES:
             return
         self._retraces += 1
-        known = {formula for each in guards for formula in (each.formula, sympy.Not(each.formula))}
-        further = [each for each in self._guards_at(example) if each.source and each.formula not in known]
-        for each in further:
-            self._try_without(Guard(sympy.Or(guard.formula, each.formula), each.source), [*guards, *further])
+        known = {formula for other in guards for formula in (other.formula, sympy.Not(other.formula))}
+        further = [other for other in self._guards_at(example) if other.source and other.formula not in known]
+        for other in further:
+            self._try_dropping_guard(
+                Guard(sympy.Or(guard.formula, other.formula), other.source), [*guards, *further]
+            )
 
-    def _try_least_size(self, symbol: sympy.Symbol) -> None:
-        """Raises the lower bound to the first size that the model takes."""
+    def _settle_lower_bound(self, symbol: sympy.Symbol) -> None:
+        """Raises a symbol's lower bound to the first size that the model accepts."""
         example = self.domain.example
         low = self.domain.spans[symbol][0]
         traced_low = self._axes.homes[symbol].environment.var_to_range[symbol].lower
         if low >= max(traced_low, 2):
             return
         if symbol in self._open_ended and self._axes.has_empty_tensor({**example, symbol: 1}):
-            self.domain = self.domain.starting_at(symbol, low := 2)
+            low = 2
+            self.domain = self.domain.starting_at(symbol, low)
         sizes = [size for size in range(low, example[symbol]) if {**example, symbol: size} in self.domain]
 
         def is_valid(size: int) -> bool:
             return self._is_valid({**example, symbol: size}, Guard(symbol >= 2))
 
-        if sizes and not is_valid(sizes[0]):
-            first = 1 if sizes[1:] and is_valid(sizes[1]) else bisect_left(sizes, True, key=is_valid)
-            self.domain = self.domain.starting_at(symbol, sizes[first - 1] + 1)
+        if not sizes or is_valid(sizes[0]):
+            return
+        # Usually the second size is valid, which saves the binary search.
+        is_second_valid = len(sizes) > 1 and is_valid(sizes[1])
+        first_valid = 1 if is_second_valid else bisect_left(sizes, True, key=is_valid)
+        self.domain = self.domain.starting_at(symbol, sizes[first_valid - 1] + 1)
 
     def _try_ones_with_other_sizes(self) -> None:
-        """A test for size 1 leaves no guard, and neither does a test of other sizes that comes after it."""
+        """Tries each axis at size 1, with the others at their ends and in each of the model's branches.
+
+        A test for size 1 leaves no guard, also where it is inside one of PyTorch's operators.
+        """
         least = {symbol: low for symbol, (low, _) in self.domain.spans.items()}
         largest = {symbol: high for symbol, (_, high) in self.domain.spans.items()}
-        # This only names the axes for a message.
+        # This guard only names the axes for a message.
         guard = Guard(sympy.Add(*least) > len(least))
         for symbol in [symbol for symbol, low in least.items() if low == 1]:
             for point in (least, largest, *self._other_sides):
@@ -221,7 +234,10 @@ class DomainSearch:
         return tuple(point[symbol] for symbol in self.domain.spans)
 
     def _is_valid(self, point: Point, guard: Guard) -> bool:
-        """Says whether the model takes a point, at which the trace must then be right."""
+        """Says whether the model accepts a point of the domain, and raises if the trace is wrong there.
+
+        A trace that is wrong where an open-ended symbol of `guard` is 1 makes that symbol start at 2 instead.
+        """
         if point not in self.domain:
             return False
         key = self._key(point)
@@ -230,7 +246,8 @@ class DomainSearch:
         trial = self._trials[key]
         if not trial.fault:
             return trial.is_valid
-        if ones := [symbol for symbol in guard.symbols if point[symbol] == 1 and symbol in self._open_ended]:
+        ones = [symbol for symbol in guard.symbols if point[symbol] == 1 and symbol in self._open_ended]
+        if ones:
             for symbol in ones:
                 self.domain = self.domain.starting_at(symbol, 2)
             return False
@@ -246,14 +263,14 @@ def _last_source(guards: Sequence[Guard]) -> str:
 
 
 def _spread(points: list[Point], count: int) -> list[Point]:
-    """Picks the first, the last, and others evenly between."""
+    """Picks the first point, the last, and others evenly between them."""
     if len(points) <= count:
         return points
     return [points[step * (len(points) - 1) // (count - 1)] for step in range(count)]
 
 
 def with_settled_domain(program: ExportedProgram) -> ExportedProgram:
-    """Settles the domain of a program whose module is not at hand, from its shapes alone."""
+    """Settles the domain of a program whose module is not available, from its shapes alone."""
     if settled_domain(program):
         return program
     axes = InputAxes(program)
@@ -272,29 +289,34 @@ def with_settled_domain(program: ExportedProgram) -> ExportedProgram:
         fault = shape_fault(program, point)
         # Running the graph is slow, so it is done only where there is a sign that it would fail.
         is_doubtful = fault or axes.has_empty_tensor(point)
-        return Trial(is_valid=False) if is_doubtful and not _runs_at(program, point) else Trial(True, fault)
+        if is_doubtful and not _runs_at(program, point):
+            return Trial(is_valid=False)
+        return Trial(is_valid=True, fault=fault)
 
     search = DomainSearch(axes, spans, open_ended, run)
     traced = Domain({symbol: (max(low, 2), high) for symbol, (low, high) in spans.items()}, axes.example())
-    others = []
+    guards_to_try = []
     for guard in axes.guards():
         # With no module, nothing says what the result should be where such a guard fails.
         if traced.counterexamples(guard) or (guard.source and not search.domain.proves(guard.formula)):
             search.domain = search.domain.given(guard)
         else:
-            others.append(guard)
-    return with_domain(program, search.settle(others))
+            guards_to_try.append(guard)
+    return with_domain(program, search.settle(guards_to_try))
 
 
 def shape_fault(program: ExportedProgram, point: Point) -> str | None:
-    """Describes the first call whose result would not have the traced shape. Only views clip or drop axes."""
+    """Describes the first call whose result would not have the traced shape at a point.
+
+    Only views are tested, since only they clip or drop axes.
+    """
     for node in (node for graph in programs.graphs(program) for node in graph.nodes):
         op = aten_op(node)
         if hasattr(op, "is_view") and may_return_view(op) and not programs.is_static(node):
             # A call that fails is for the caller to find. A size that depends on data stays unknown.
             with suppress(Exception):
                 args, kwargs = map_arg(
-                    (node.args, node.kwargs), lambda read: empty_at(read.meta["val"], point)
+                    (node.args, node.kwargs), lambda operand: empty_at(operand.meta["val"], point)
                 )
                 actual = _shapes_text(op(*args, **kwargs))
                 traced = _shapes_text(empty_at(node.meta["val"], point))
@@ -308,7 +330,7 @@ def _shapes_text(tensors: object) -> str:
 
 
 def _runs_at(program: ExportedProgram, point: Point) -> bool:
-    """If the graph does not run, these sizes are no valid input in PyTorch either."""
+    """Says whether the graph runs at a point. If it does not, PyTorch rejects these sizes too."""
     try:
         with FakeTensorMode(), torch.no_grad():
             values = [empty_at(node.meta["val"], point, "cpu") for node in programs.input_specs(program)]

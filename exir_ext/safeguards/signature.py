@@ -1,4 +1,4 @@
-"""What a method takes, where a file would treat it otherwise than the model does."""
+"""Checks a method's inputs and calls for what a file would treat differently from the model."""
 
 import torch
 from torch.export import ExportedProgram
@@ -15,7 +15,7 @@ _FLASH_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def check_signature(program: ExportedProgram) -> list[str]:
-    """Refuses what the runtime would, and returns warnings."""
+    """Raises for what the runtime would refuse or get wrong, and returns warnings about the rest."""
     warnings = []
     for node, spec in programs.input_specs(program).items():
         check_rank(node)
@@ -32,11 +32,13 @@ def check_signature(program: ExportedProgram) -> list[str]:
     for node in program.graph.find_nodes(op="call_function", target=_FLASH_ATTENTION):
         if used_results(node) - {0}:
             raise PtekitError(f"{describe(node)}: ExecuTorch's decomposition gives a wrong second result")
-    return warnings + [f"{describe(node)} is traced as in training" for node in training_calls(program)[:1]]
+    if in_training := training_calls(program):
+        warnings.append(f"{describe(in_training[0])} is traced as in training")
+    return warnings
 
 
 def training_calls(program: ExportedProgram) -> list[Node]:
-    """Those that drop values at random, or update running statistics."""
+    """Returns the calls that drop values at random, or that update running statistics."""
     nodes = (node for graph in programs.graphs(program) for node in graph.nodes)
     return [node for node in nodes if hasattr(aten_op(node), "is_view") and _is_training(arguments(node))]
 

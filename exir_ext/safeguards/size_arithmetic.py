@@ -1,7 +1,7 @@
-"""Gives arithmetic on sizes its Python meaning, in the few operators on numbers that the runtime has.
+"""Rewrites arithmetic on sizes in the runtime's few scalar operators, keeping its meaning in Python.
 
-The runtime's remainder has C's sign, and takes no floats. Its maximum and minimum take no floats either.
-It has no floor, power, shift or absolute value.
+The runtime's remainder has C's sign, and takes no floats. Its maximum and minimum take no floats either. It
+has no floor, power, shift or absolute value.
 """
 
 import math
@@ -23,10 +23,10 @@ from ptekit.exir_ext.graph.operators import aten, aten_op
 from ptekit.exir_ext.graph.provenance import describe, inherit
 from ptekit.exir_ext.torch_internals import ValueRanges, bound_sympy
 
-# It applies one of PRIMITIVES to numbers, and returns the result.
+# A function that applies one of PRIMITIVES to numbers, and returns the result.
 Call = Callable[..., Any]
 
-# By the runtime's name for each, in the namespace executorch_prim.
+# The runtime's scalar operators, each with its name in the namespace executorch_prim.
 PRIMITIVES: dict[Any, str] = {
     **{op: op.__name__ for op in (operator.add, operator.sub, operator.mul, operator.neg)},
     **{op: op.__name__ for op in (operator.floordiv, operator.truediv, math.ceil, math.trunc, round)},
@@ -69,7 +69,8 @@ def _shift_by(op: Any) -> Callable[..., Any]:
     return lambda call, number, bits: call(op, number, 2**bits) if isinstance(bits, int) else NotImplemented
 
 
-# Each takes a Call and the operator's arguments. It gives NotImplemented if it cannot take those.
+# Decompositions into PRIMITIVES. Each takes a Call and the operator's arguments, and returns NotImplemented
+# for arguments that it does not support.
 IN_PRIMITIVES: dict[Any, Callable[..., Any]] = {
     operator.mod: _remainder,
     operator.pow: _power,
@@ -88,9 +89,11 @@ IN_PRIMITIVES: dict[Any, Callable[..., Any]] = {
 
 
 def keep_python_arithmetic(program: ExportedProgram) -> None:
-    """Rewrites, in place, each operation on numbers that the runtime lacks or computes otherwise."""
+    """Rewrites, in place, each scalar operation that the runtime lacks or computes differently."""
     for module in program.graph_module.modules():
-        if isinstance(module, GraphModule) and (nodes := list(_to_rewrite(module.graph, least={}))):
+        if not isinstance(module, GraphModule):
+            continue
+        if nodes := list(_nodes_to_rewrite(module.graph, lower_bounds={})):
             for node in nodes:
                 _rewrite(node)
             module.recompile()
@@ -101,21 +104,22 @@ def keep_python_arithmetic(program: ExportedProgram) -> None:
 def require_python_arithmetic(program: ExportedProgram) -> None:
     """Refuses what `keep_python_arithmetic` would rewrite, in a program that can no longer be edited."""
     # Tracing records a range that starts at 1 as starting at 2.
-    least = {
+    lower_bounds = {
         symbol: 1 if low <= 2 else low for symbol, (low, _) in InputAxes(program).declared_spans().items()
     }
     for graph in programs.graphs(program):
-        for node in _to_rewrite(graph, least):
+        for node in _nodes_to_rewrite(graph, lower_bounds):
             raise PtekitError(
                 f"{describe(node)}: ExecuTorch's runtime would not compute this from sizes as Python does. "
                 "Use ptekit.lower, which rewrites it"
             )
 
 
-def _to_rewrite(graph: Graph, least: Mapping[sympy.Symbol, int]) -> Iterator[Node]:
-    """Leaves out what only an assertion reads, which ExecuTorch drops.
+def _nodes_to_rewrite(graph: Graph, lower_bounds: Mapping[sympy.Symbol, int]) -> Iterator[Node]:
+    """Yields the scalar operations that the runtime would not compute as Python does.
 
-    `least` has the lower bounds that may be relied on. Any other size may be zero.
+    It skips those that only an assertion uses, since ExecuTorch drops them. `lower_bounds` has the bounds
+    that may be relied on. Any other size may be zero.
     """
     needed: set[Node] = set()
     for node in reversed(graph.nodes):
@@ -127,7 +131,7 @@ def _to_rewrite(graph: Graph, least: Mapping[sympy.Symbol, int]) -> Iterator[Nod
             needed.add(node)
     for node in graph.nodes:
         is_arithmetic = node.op == "call_function" and _is_number(node)
-        if is_arithmetic and node in needed and not _runs_as_it_is(node, least):
+        if is_arithmetic and node in needed and not _runtime_matches_python(node, lower_bounds):
             yield node
 
 
@@ -135,24 +139,24 @@ def _is_number(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
-def _runs_as_it_is(node: Node, least: Mapping[sympy.Symbol, int]) -> bool:
+def _runtime_matches_python(node: Node, lower_bounds: Mapping[sympy.Symbol, int]) -> bool:
     if node.target in PRIMITIVES or node.target is operator.getitem or hasattr(node.target, "namespace"):
         return True
-    operands = map_arg(node.args, lambda read: read.meta["val"])
+    operands = map_arg(node.args, lambda operand: operand.meta["val"])
     if not all(isinstance(operand, int | torch.SymInt) for operand in operands):
         return False
     if node.target is operator.mod:
-        return all(_is_never_negative(operand, least) for operand in operands)
+        return all(_is_never_negative(operand, lower_bounds) for operand in operands)
     return node.target in (torch.sym_max, torch.sym_min)
 
 
-def _is_never_negative(number: Any, least: Mapping[sympy.Symbol, int]) -> bool:
+def _is_never_negative(number: Any, lower_bounds: Mapping[sympy.Symbol, int]) -> bool:
     if isinstance(number, int):
         return number >= 0
     formula = number.node.expr
     if not all(symbol.is_nonnegative for symbol in formula.free_symbols):
         return False
-    ranges = {symbol: ValueRanges(least.get(symbol, 0), 2**31) for symbol in formula.free_symbols}
+    ranges = {symbol: ValueRanges(lower_bounds.get(symbol, 0), 2**31) for symbol in formula.free_symbols}
     return bool(bound_sympy(formula, ranges).lower >= 0)
 
 
@@ -161,19 +165,19 @@ def _rewrite(node: Node) -> None:
         if op is torch.sym_ite and any(isinstance(value, float | torch.SymFloat) for value in _values(args)):
             args = (args[0], *map(as_float, args[1:]))
         with node.graph.inserting_before(node):
-            made = node.graph.call_function(op, args)
-        inherit(made, node)
-        made.meta["val"] = op(*_values(args))
-        return made
+            inserted = node.graph.call_function(op, args)
+        inherit(inserted, node)
+        inserted.meta["val"] = op(*_values(args))
+        return inserted
 
     def as_float(number: Any) -> Any:
         if isinstance(number, Node):
             return call(torch.sym_float, number)
-        # PyTorch chooses only between two symbolic numbers.
+        # `torch.sym_ite` chooses only between two symbolic numbers, so the constant is made symbolic.
         symbolic = call(torch.sym_float, node.all_input_nodes[0])
         return call(operator.add, call(operator.mul, symbolic, 0.0), float(number))
 
-    target, args = _on_integers(node)
+    target, args = _without_bitwise_integers(node)
     result = IN_PRIMITIVES[target](call, *args) if target in IN_PRIMITIVES else NotImplemented
     if result is NotImplemented:
         raise PtekitError(
@@ -184,15 +188,18 @@ def _rewrite(node: Node) -> None:
     node.graph.erase_node(node)
 
 
-def _on_integers(node: Node) -> tuple[Any, tuple[Any, ...]]:
-    """`&` and `|` work on the bits of integers. Only a mask of the lowest bits is a remainder."""
+def _without_bitwise_integers(node: Node) -> tuple[Any, tuple[Any, ...]]:
+    """Returns a call's operator and arguments, with a mask of an integer's lowest bits as a remainder.
+
+    The operator is None for any other `&` or `|` of integers, which the runtime cannot compute.
+    """
     if node.target not in (operator.and_, operator.or_) or isinstance(node.meta["val"], torch.SymBool):
         return node.target, node.args
-    number, mask = sorted(node.args, key=lambda arg: isinstance(arg, int))
-    if node.target is operator.and_ and isinstance(mask, int) and mask >= 0 and not mask & (mask + 1):
+    number, mask = reversed(node.args) if isinstance(node.args[0], int) else node.args
+    if node.target is operator.and_ and isinstance(mask, int) and mask >= 0 and mask & (mask + 1) == 0:
         return operator.mod, (number, mask + 1)
     return None, ()
 
 
 def _values(args: tuple[Any, ...]) -> Any:
-    return map_arg(args, lambda read: read.meta["val"])
+    return map_arg(args, lambda operand: operand.meta["val"])

@@ -1,30 +1,37 @@
-"""Dynamic sizes that a runtime would get wrong: those that tracing has fixed, and those that may be 0."""
+"""Handles dynamic sizes that a runtime would get wrong: those that tracing fixed, and those that may be 0."""
 
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 
-from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.axes import InputAxes, domain_of
 from ptekit.exir_ext.graph.domain import Guard
 from ptekit.exir_ext.graph.operators import aten, aten_op
-from ptekit.exir_ext.safeguards.cpu_calls import keep_on_cpu
+from ptekit.exir_ext.safeguards.cpu_calls import keep_on_cpu, tensors_around
 from ptekit.exir_ext.torch_internals import computing_shapes, fake_mode_of
 
 
 def make_fixed_axes_static(program: ExportedProgram) -> None:
-    """ExecuTorch would take an axis that tracing has fixed for a dynamic one, and accept smaller sizes."""
+    """Gives a static size to each input axis that tracing has specialized to one value.
+
+    ExecuTorch would otherwise take the axis for a dynamic one, and accept smaller sizes.
+    """
     for node in dict.fromkeys(axis.input for axis in InputAxes(program).fixed):
         value = node.meta["val"]
         with computing_shapes(fake_mode_of([value])):
             node.meta["val"] = torch.empty_strided(
-                list(map(_plain, value.shape)), list(map(_plain, value.stride())), dtype=value.dtype
+                list(map(_as_int_if_fixed, value.shape)),
+                list(map(_as_int_if_fixed, value.stride())),
+                dtype=value.dtype,
             )
         node.meta.pop("tensor_meta", None)
 
 
-def _plain(size: int | torch.SymInt) -> int | torch.SymInt:
+def _as_int_if_fixed(size: int | torch.SymInt) -> int | torch.SymInt:
     return int(size.node.expr) if isinstance(size, torch.SymInt) and size.node.expr.is_number else size
 
 
@@ -35,23 +42,24 @@ def keep_empty_tensors_on_cpu(program: ExportedProgram) -> None:
     """
     axes = InputAxes(program)
     domain = domain_of(program)
-    reasons: dict[object, str | None] = {}
+    if not domain.spans:
+        return
 
-    def reason_for(size: Any) -> str | None:
-        formula = size.node.expr
-        if formula not in reasons:
-            guard = Guard(formula >= 1)
-            is_of_inputs = formula.free_symbols and formula.free_symbols <= domain.spans.keys()
-            points = domain.counterexamples(guard) if is_of_inputs else []
-            reasons[formula] = None
-            if points:
-                where = axes.describe(points[-1], guard.symbols)
-                reasons[formula] = f"a tensor is empty where {where} (a larger lower bound avoids it)"
-        return reasons[formula]
+    @cache
+    def reason_for(size: sympy.Expr) -> str | None:
+        if not size.free_symbols or not size.free_symbols <= domain.spans.keys():
+            return None
+        is_not_empty = Guard(size >= 1)
+        points = domain.counterexamples(is_not_empty)
+        if not points:
+            return None
+        where = axes.describe(points[-1], is_not_empty.symbols)
+        return f"a tensor is empty where {where} (a larger lower bound avoids it)"
 
-    for node in program.graph.nodes if domain.spans else ():
-        if node.op == "call_function" and aten_op(node) is not aten.sym_size.int:
-            tensors = (x for each in (node, *node.all_input_nodes) for x in programs.tensors_of(each))
-            sizes = (size for x in tensors for size in x.shape if isinstance(size, torch.SymInt))
-            if reason := next(filter(None, map(reason_for, sizes)), None):
-                keep_on_cpu(node, reason)
+    for node in program.graph.nodes:
+        if node.op != "call_function" or aten_op(node) is aten.sym_size.int:
+            continue
+        sizes: Iterable[Any] = (size for tensor in tensors_around(node) for size in tensor.shape)
+        reasons = (reason_for(size.node.expr) for size in sizes if isinstance(size, torch.SymInt))
+        if reason := next(filter(None, reasons), None):
+            keep_on_cpu(node, reason)

@@ -1,4 +1,7 @@
-"""A slice that is clipped at some sizes only. ExecuTorch's retracing would fix it as it is in the example."""
+"""Handles slices whose ends are clipped to the axis at some sizes only, as `x[-8:]` is below 8.
+
+ExecuTorch's retracing would specialize such a slice to what it does for the example.
+"""
 
 import operator
 from typing import Any
@@ -12,7 +15,7 @@ from ptekit.exir_ext.graph.operators import arguments, aten, set_arguments
 from ptekit.exir_ext.graph.programs import graphs
 from ptekit.exir_ext.torch_internals import Max, Min
 
-# PyTorch writes an open end as the largest int64.
+# PyTorch writes an open end as the largest int64. Any index from this one up is taken for an open end.
 _OPEN_END = 2**62
 
 
@@ -21,7 +24,7 @@ def has_clipped_slices(program: ExportedProgram) -> bool:
 
 
 def clip_slices_explicitly(program: ExportedProgram) -> None:
-    """Computes their ends at run time, so that each lies within its axis."""
+    """Makes each clipped slice compute its ends at run time, so that they lie within its axis."""
     if nodes := _clipped_slices(program.graph):
         editor = Editor(program)
         for node in nodes:
@@ -49,11 +52,13 @@ def _clip(editor: Editor, node: Node) -> None:
     def clipped(index: Any) -> Any:
         if index is None or (isinstance(index, int) and (index == 0 or index >= _OPEN_END)):
             return index
-        if (index if isinstance(index, int) else index.meta["val"].node.hint) < 0:
+        example_index = index if isinstance(index, int) else index.meta["val"].node.hint
+        if example_index < 0:
             return editor.call(node, torch.sym_max, editor.call(node, operator.add, length, index), 0)
         return editor.call(node, torch.sym_min, index, length)
 
-    start, end = clipped(args["start"]), clipped(args["end"])
+    start = clipped(args["start"])
+    end = clipped(args["end"])
     if isinstance(start, Node) and isinstance(end, Node):
         end = editor.call(node, torch.sym_max, start, end)
     set_arguments(node, start=start, end=end)

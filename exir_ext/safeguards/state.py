@@ -1,4 +1,7 @@
-"""ExecuTorch stores a method's changes with one copy after another, and only into buffers and inputs."""
+"""Makes a method's mutations safe for ExecuTorch to store.
+
+ExecuTorch stores them with one copy after another, and only into buffers and inputs.
+"""
 
 from dataclasses import replace
 
@@ -13,9 +16,10 @@ from ptekit.exir_ext.graph.operators import aten, aten_op, first_input, is_getit
 from ptekit.exir_ext.graph.provenance import inherit
 from ptekit.exir_ext.torch_internals import set_inputs_and_outputs
 
-# Besides views, these may be dropped as doing nothing.
+# These casts, like views, may be dropped as no-ops, and their result then aliases their operand.
 _MAY_VANISH = (aten.to.dtype, aten._to_copy.default)
-# A new value that is itself a buffer, or an input, passes for a change in place and is never stored.
+# If the new value of a buffer is itself a buffer, ExecuTorch takes it for an in-place mutation and never
+# stores it. The same holds for inputs.
 _TAKEN_FOR_IN_PLACE = (
     (InputKind.BUFFER, OutputKind.BUFFER_MUTATION),
     (InputKind.USER_INPUT, OutputKind.USER_INPUT_MUTATION),
@@ -23,10 +27,11 @@ _TAKEN_FOR_IN_PLACE = (
 
 
 def make_changes_storable(program: ExportedProgram) -> None:
-    """For a functional program, in place."""
+    """Edits a functional program in place, so that storing its mutations loses no value."""
     turn_changed_parameters_into_buffers(program)
     if hazards := _hazards(program):
-        editor, output = Editor(program), program.graph.output_node()
+        editor = Editor(program)
+        output = program.graph.output_node()
         results = programs.outputs(program.graph)
         for position, source in hazards.items():
             results[position] = editor.call(output, aten.clone.default, results[position])
@@ -36,10 +41,10 @@ def make_changes_storable(program: ExportedProgram) -> None:
 
 
 def require_storable_changes(program: ExportedProgram) -> None:
-    """For a program that can no longer be edited."""
+    """Raises if storing the mutations of a program that can no longer be edited would lose a value."""
     for position, source in _hazards(program).items():
-        chain = _chain(programs.outputs(program.graph)[position])
-        # A view that is returned, or that is no plain reshape, is a copy by now.
+        chain = _alias_chain(programs.outputs(program.graph)[position])
+        # At this stage a view is a copy, unless it is a plain reshape that is stored as a mutation.
         target = program.graph_signature.output_specs[position].target
         if len(chain) == 1 or (target and all(aten_op(node) is aten.view.default for node in chain[:-1])):
             name = getattr(programs.input_specs(program).get(source), "target", None) or source.name
@@ -50,9 +55,10 @@ def require_storable_changes(program: ExportedProgram) -> None:
 
 
 def turn_changed_parameters_into_buffers(program: ExportedProgram) -> None:
-    """It leaves the graph as it is."""
+    """Declares each mutated parameter as a buffer in the signature. The graph's calls do not change."""
     signature = program.graph_signature
-    if not (changed := set(signature.parameters_to_mutate.values())):
+    changed = set(signature.parameters_to_mutate.values())
+    if not changed:
         return
     inputs = [
         replace(spec, kind=InputKind.BUFFER, persistent=True) if spec.target in changed else spec
@@ -72,28 +78,39 @@ def turn_changed_parameters_into_buffers(program: ExportedProgram) -> None:
 
 
 def _hazards(program: ExportedProgram) -> dict[int, Node]:
-    """The results that must be copied before anything is stored: by position, with the value that each is."""
-    specs, output_specs = programs.input_specs(program), program.graph_signature.output_specs
-    targets = {spec.target for spec in output_specs} - {None}
-    hazards, stored = {}, set()
-    for position, (spec, result) in enumerate(
-        zip(output_specs, programs.outputs(program.graph), strict=True)
-    ):
-        if not (targets and isinstance(result, Node)):
+    """Finds the outputs that must be copied before any mutation is stored.
+
+    It maps the position of each to the node whose memory it may share.
+    """
+    input_specs = programs.input_specs(program)
+    output_specs = program.graph_signature.output_specs
+    mutated = {spec.target for spec in output_specs} - {None}
+    if not mutated:
+        return {}
+    hazards = {}
+    stored = set()
+    results = programs.outputs(program.graph)
+    for position, (spec, result) in enumerate(zip(output_specs, results, strict=True)):
+        if not isinstance(result, Node):
             continue
-        source = _chain(result)[-1]
-        changes = source in specs and (specs[source].target or source.name) in targets
-        is_skipped = source in specs and (specs[source].kind, spec.kind) in _TAKEN_FOR_IN_PLACE
-        # A signature looks a change up by the name of its value.
-        if changes or is_skipped or (spec.target and result in stored):
-            hazards[position] = source
-        stored |= {result} if spec.target else set()
+        source = _alias_chain(result)[-1]
+        if source in input_specs:
+            is_overwritten = (input_specs[source].target or source.name) in mutated
+            is_never_stored = (input_specs[source].kind, spec.kind) in _TAKEN_FOR_IN_PLACE
+            if is_overwritten or is_never_stored:
+                hazards[position] = source
+        if spec.target:
+            # A signature looks a mutation up by the name of its value, so two cannot share a value.
+            if result in stored:
+                hazards[position] = source
+            stored.add(result)
     return hazards
 
 
-def _chain(node: Node) -> list[Node]:
-    """A node, and in turn each whose memory it may end up sharing."""
+def _alias_chain(node: Node) -> list[Node]:
+    """Returns a node, followed by each earlier node whose memory it may end up sharing."""
     chain = [node]
     while is_getitem(node) or aten_op(node) in _MAY_VANISH or getattr(aten_op(node), "is_view", False):
-        chain.append(node := first_input(node))
+        node = first_input(node)
+        chain.append(node)
     return chain

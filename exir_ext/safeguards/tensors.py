@@ -1,6 +1,5 @@
-"""The tensors that a `.pte` cannot hold, or that ExecuTorch's runtime refuses."""
+"""Refuses the tensors that a `.pte` cannot hold, or that ExecuTorch's runtime would reject or misread."""
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -12,12 +11,12 @@ from ptekit.exir_ext.graph.sizes import upper_bound
 from ptekit.exir_ext.torch_internals import is_contiguous
 
 _LARGEST_SIZE = 2**31 - 1
-# The runtime's kTensorDimensionLimit.
+# This is the runtime's kTensorDimensionLimit.
 _HIGHEST_RANK = 16
 
 
 def check_tensors(outer: ExportedProgram) -> None:
-    """Of a program that has its delegates in place."""
+    """Checks the ranks and sizes in the outer program, once its delegates are in place."""
     for node in (node for graph in programs.graphs(outer) for node in graph.nodes):
         check_rank(node)
         for size in (upper_bound(size) for tensor in programs.tensors_of(node) for size in tensor.shape):
@@ -31,16 +30,17 @@ def check_tensors(outer: ExportedProgram) -> None:
 
 
 def check_rank(node: Node) -> None:
-    if (rank := max(map(torch.Tensor.dim, programs.tensors_of(node)), default=0)) > _HIGHEST_RANK:
+    rank = max((tensor.dim() for tensor in programs.tensors_of(node)), default=0)
+    if rank > _HIGHEST_RANK:
         raise PtekitError(
             f"{describe(node)} has {rank} axes, and ExecuTorch's runtime takes up to {_HIGHEST_RANK}"
         )
 
 
 def check_strided_reads(program: ExportedProgram, *, may_fold: bool = False) -> None:
-    """ExecuTorch makes a dense copy of every view, so `as_strided` of one would read other elements.
+    """Refuses `as_strided` of a view, which would read other elements since ExecuTorch copies every view.
 
-    `may_fold` spares the calls that a transform may yet remove: those on constants, and unread ones.
+    With `may_fold`, it allows the calls that a transform may yet remove: those on constants, and unused ones.
     """
     nodes = program.graph.find_nodes(op="call_function", target=aten.as_strided.default)
     if nodes and may_fold:

@@ -1,6 +1,6 @@
 """Rewrites that any backend can use. Each changes an ExportedProgram in place and returns it.
 
-They take the ATen and the edge dialect, keep source lines and debug handles, and never write to a weight.
+They accept the ATen and the edge dialect, keep source lines and debug handles, and never write to a weight.
 """
 
 from ptekit.exir_ext.transforms.auto_functionalized import remove_auto_functionalized

@@ -1,5 +1,7 @@
-import torch
+"""Unwraps PyTorch's `auto_functionalized` calls of custom operators that write in place."""
+
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from ptekit.exir_ext.graph.decompose import inline, trace
 from ptekit.exir_ext.graph.editor import Editor
@@ -13,11 +15,11 @@ from ptekit.exir_ext.transforms.transform import Transform
 def remove_auto_functionalized(editor: Editor) -> None:
     """Calls a custom operator that writes in place directly, not through PyTorch's functional wrapper.
 
-    It gets a copy of any tensor whose old value is still needed. The graph stops being functional,
+    The operator gets a copy of any tensor whose old value is still needed. The graph stops being functional,
     so this transform runs last.
     """
     for node in editor.calls(*UNWRAPPED):
-        for written in _written(node):
+        for written in _written_tensors(node):
             if not _may_overwrite(editor, node, written):
                 _write_to_copy(editor, node, written)
         inline(editor, node, trace(node, UNWRAPPED[node.target]))
@@ -26,18 +28,17 @@ def remove_auto_functionalized(editor: Editor) -> None:
             set_dialect(editor.program, is_functional=False)
 
 
-def _written(node: Node) -> list[Node]:
-    found: list[Node] = []
-    torch.fx.node.map_arg([node.kwargs.get(name) for name in wrapped_writes(node)], found.append)
-    return list(dict.fromkeys(found))
+def _written_tensors(node: Node) -> list[Node]:
+    tensors: list[Node] = []
+    map_arg([node.kwargs.get(name) for name in wrapped_writes(node)], tensors.append)
+    return list(dict.fromkeys(tensors))
 
 
 def _write_to_copy(editor: Editor, node: Node, tensor: Node) -> None:
     copy = editor.call(node, aten.clone.default, tensor)
     for name in wrapped_writes(node):
-        node.update_kwarg(
-            name, torch.fx.node.map_arg(node.kwargs[name], lambda read: copy if read is tensor else read)
-        )
+        replaced = map_arg(node.kwargs[name], lambda operand: copy if operand is tensor else operand)
+        node.update_kwarg(name, replaced)
 
 
 def _may_overwrite(editor: Editor, node: Node, tensor: Node) -> bool:

@@ -1,5 +1,6 @@
+"""Folds batch norms into convolutions."""
+
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -26,21 +27,27 @@ def fold_batch_norm(editor: Editor) -> None:
     """
     for norm in editor.calls(*BATCH_NORMS):
         conv = arguments(norm)["input"]
-        if editor.is_call(conv, *FORWARD_CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS) and _can_fold(
-            editor, conv, norm
-        ):
+        is_convolution = editor.is_call(conv, *FORWARD_CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
+        if is_convolution and _can_fold(editor, conv, norm):
             _fold(editor, conv, norm)
 
 
-def scale_and_shift(statistics: Sequence[Any], eps: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """A batch norm as `x * scale + shift`, in float64. Of its statistics, weight and bias may be None."""
+def scale_and_shift(
+    statistics: Sequence[torch.Tensor | None], eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns a batch norm as the float64 terms of `x * scale + shift`.
+
+    `statistics` has its weight, bias, mean and variance. The weight and the bias may be None.
+    """
     weight, bias, mean, var = statistics
+    assert mean is not None and var is not None
     scale = (1 if weight is None else weight.double()) / (var.double() + eps).sqrt()
     return scale, (0 if bias is None else bias.double()) - mean.double() * scale
 
 
 def _can_fold(editor: Editor, conv: Node, norm: Node) -> bool:
-    conv_args, norm_args = arguments(conv), arguments(norm)
+    conv_args = arguments(conv)
+    norm_args = arguments(norm)
     required = (conv_args["weight"], norm_args["running_mean"], norm_args["running_var"])
     optional = (conv_args["bias"], norm_args["weight"], norm_args["bias"])
     return (
@@ -56,12 +63,14 @@ def _can_fold(editor: Editor, conv: Node, norm: Node) -> bool:
 
 @torch.no_grad()
 def _fold(editor: Editor, conv: Node, norm: Node) -> None:
-    conv_args, norm_args = arguments(conv), arguments(norm)
+    conv_args = arguments(conv)
+    norm_args = arguments(norm)
     statistics = [
         editor.constants.get(norm_args[name]) for name in ("weight", "bias", "running_mean", "running_var")
     ]
     scale, shift = scale_and_shift(statistics, norm_args["eps"])
-    weight, bias = editor.constants[conv_args["weight"]], editor.constants.get(conv_args["bias"])
+    weight = editor.constants[conv_args["weight"]]
+    bias = editor.constants.get(conv_args["bias"])
     if bias is not None:
         shift = shift + bias.double() * scale
 

@@ -1,4 +1,7 @@
+"""Precomputes the tables of relative position buckets that depend only on a dynamic length."""
+
 import math
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -11,8 +14,8 @@ from ptekit.exir_ext.graph.sizes import upper_bound
 from ptekit.exir_ext.transforms.transform import Transform
 
 _RANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step)
-# Besides those that PyTorch tags as pointwise.
-_PLACE_BY_PLACE = (
+# The elementwise operators that PyTorch does not tag as pointwise.
+_ELEMENTWISE = (
     *CASTS,
     *(aten.unsqueeze.default, aten.alias.default, aten.min.other, aten.max.other, aten.where.self),
     *(aten.full_like.default, aten.zeros_like.default, aten.ones_like.default),
@@ -22,42 +25,51 @@ _LARGEST_TABLE = 2**22
 
 @Transform
 def tabulate_buckets(editor: Editor) -> None:
-    """Whole numbers that are rounded from `arange(n)` alone are computed for the largest n, and cut to size.
+    """Computes integers that are rounded from `arange(n)` alone for the largest n, and slices them to size.
 
-    T5 and MPNet sort distances by a logarithm, where a GPU's last digit would move some to the next bucket.
+    T5 and MPNet bucket distances by a logarithm, where a GPU's last digit would move some to the next bucket.
     """
-    counted, rounded = dict[Node, None](), set[Node]()
-    for node in editor.graph.nodes if editor.program.dialect != "EDGE" else ():
-        if _counts_to_a_size(editor, node) or _follows_from(editor, node, counted):
-            counted[node] = None
+    if editor.program.dialect == "EDGE":
+        return
+    # The nodes that depend on such ranges alone, in the graph's order, and those of them after a rounding.
+    from_ranges: dict[Node, None] = {}
+    rounded: set[Node] = set()
+    for node in editor.graph.nodes:
+        if _is_range_to_a_size(editor, node) or _is_elementwise_on(editor, node, from_ranges):
+            from_ranges[node] = None
             if _rounds(node) or not rounded.isdisjoint(node.all_input_nodes):
                 rounded.add(node)
-    ranges = (node for node in reversed(counted) if aten_op(node) in _RANGES)
+    ranges = (node for node in reversed(from_ranges) if aten_op(node) in _RANGES)
     lengths = {str(node.meta["val"].shape[0]): arguments(node)["end"] for node in ranges}
-    last = [node for node in counted if node in rounded and not counted.keys() >= node.users.keys()]
+    used_elsewhere = [node for node in from_ranges if not node.users.keys() <= from_ranges.keys()]
     values: dict[Node, Any] = dict(editor.constants)
-    tables = {node: _at_bounds(node, values) for node in last if _is_small(node)}
+    tables = {
+        node: _evaluate_at_bounds(node, values)
+        for node in used_elsewhere
+        if node in rounded and _fits_a_table(node)
+    }
     for node, table in tables.items():
-        cut = editor.add_constant(table.contiguous(), node.name)
+        sliced = editor.add_constant(table.contiguous(), node.name)
         for axis, size in enumerate(node.meta["val"].shape):
             if not isinstance(size, int):
-                cut = editor.call(node, aten.slice.Tensor, cut, axis, 0, lengths[str(size)])
-        node.replace_all_uses_with(cut)
+                sliced = editor.call(node, aten.slice.Tensor, sliced, axis, 0, lengths[str(size)])
+        node.replace_all_uses_with(sliced)
 
 
-def _counts_to_a_size(editor: Editor, node: Node) -> bool:
+def _is_range_to_a_size(editor: Editor, node: Node) -> bool:
     if not editor.is_call(node, *_RANGES):
         return False
     args = arguments(node)
     return (args.get("start", 0), args.get("step", 1)) == (0, 1) and isinstance(args["end"], Node)
 
 
-def _follows_from(editor: Editor, node: Node, counted: dict[Node, None]) -> bool:
-    """Whether its result for a smaller size is a corner of that for a larger one."""
-    reads = [read for read in node.all_input_nodes if read not in editor.constants]
-    if not (reads and all(read in counted for read in reads) and editor.is_call(node, op := aten_op(node))):
+def _is_elementwise_on(editor: Editor, node: Node, sources: Container[Node]) -> bool:
+    """Says whether a call is elementwise on `sources`, so that a smaller size gives a corner of it."""
+    op = aten_op(node)
+    operands = [operand for operand in node.all_input_nodes if operand not in editor.constants]
+    if not operands or not all(operand in sources for operand in operands) or not editor.is_call(node, op):
         return False
-    return op in _PLACE_BY_PLACE or torch.Tag.pointwise in getattr(op, "tags", ())
+    return op in _ELEMENTWISE or torch.Tag.pointwise in getattr(op, "tags", ())
 
 
 def _rounds(node: Node) -> bool:
@@ -65,14 +77,15 @@ def _rounds(node: Node) -> bool:
     return is_cast and node.meta["val"].dtype in (torch.int32, torch.int64)
 
 
-def _is_small(node: Node) -> bool:
+def _fits_a_table(node: Node) -> bool:
     return math.prod(upper_bound(size) or math.inf for size in node.meta["val"].shape) <= _LARGEST_TABLE
 
 
-def _at_bounds(node: Node, values: dict[Node, Any]) -> Any:
-    if isinstance(size := node.meta["val"], torch.SymInt):
-        return upper_bound(size)
+def _evaluate_at_bounds(node: Node, values: dict[Node, Any]) -> Any:
+    """Computes a node's value with each size at its upper bound, and caches it in `values`."""
+    if isinstance(node.meta["val"], torch.SymInt):
+        return upper_bound(node.meta["val"])
     if node not in values:
-        args, kwargs = map_arg((node.args, node.kwargs), lambda read: _at_bounds(read, values))
+        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: _evaluate_at_bounds(operand, values))
         values[node] = aten_op(node)(*args, **kwargs)
     return values[node]

@@ -1,4 +1,8 @@
+"""Rewrites complex arithmetic as real arithmetic on the real and imaginary parts."""
+
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,44 +23,47 @@ _MOVES = (
     aten.index.Tensor,
 )
 
-_PARTS = (aten.real.default, aten.imag.default)
 _FOURIER = (aten.fft_fft.default, aten.fft_fft2.default, aten.fft_fftn.default)
-# Each axis becomes products with two square matrices of its length.
+# Each axis of a Fourier transform becomes matmuls with two square matrices of that axis's length.
 _LONGEST_FOURIER = 1024
+
+# The real and the imaginary part of each complex node that has been split.
+_Splits = dict[Node, tuple[Node, Node]]
 
 
 @Transform
 def split_complex_numbers(editor: Editor) -> None:
-    """Products and short Fourier transforms whose results are read as real numbers are computed in parts."""
-    known: dict[Node, tuple[Node, Node]] = {}
-    for node in editor.calls(aten.view_as_real.default, *_PARTS) if editor.program.dialect != "EDGE" else ():
+    """Computes complex products and short Fourier transforms in real numbers, if they are used as such."""
+    if editor.program.dialect == "EDGE":
+        return
+    splits: _Splits = {}
+    for node in editor.calls(aten.view_as_real.default, aten.real.default, aten.imag.default):
         try:
-            parts = _parts(editor, first_input(node), known)
+            real, imaginary = _parts(editor, first_input(node), splits)
         except Refusal:
             continue
-        if aten_op(node) in _PARTS:
-            node.replace_all_uses_with(parts[_PARTS.index(aten_op(node))])
-            continue
-        columns = [editor.call(node, aten.unsqueeze.default, part, -1) for part in parts]
-        node.replace_all_uses_with(editor.call(node, aten.cat.default, columns, -1))
+        if aten_op(node) is aten.real.default:
+            node.replace_all_uses_with(real)
+        elif aten_op(node) is aten.imag.default:
+            node.replace_all_uses_with(imaginary)
+        else:
+            columns = [editor.call(node, aten.unsqueeze.default, part, -1) for part in (real, imaginary)]
+            node.replace_all_uses_with(editor.call(node, aten.cat.default, columns, -1))
 
 
-def _parts(editor: Editor, node: Node, known: dict[Node, tuple[Node, Node]]) -> tuple[Node, Node]:
-    if node not in known:
+def _parts(editor: Editor, node: Node, splits: _Splits) -> tuple[Node, Node]:
+    """Returns a complex node's real and imaginary parts, or raises Refusal if it cannot be split."""
+    if node not in splits:
         require(node.meta["val"].dtype == torch.complex64, "it is not in float32")
-        real, imaginary = _new_parts(editor, node, known)
-        known[node] = real, imaginary
-    return known[node]
+        real, imaginary = _new_parts(editor, node, splits)
+        splits[node] = real, imaginary
+    return splits[node]
 
 
-def _new_parts(editor: Editor, node: Node, known: dict[Node, tuple[Node, Node]]) -> list[Node]:
-    def call(op: Any, *args: Any) -> Node:
-        return editor.call(node, op, *args)
-
-    def is_complex(arg: Any) -> bool:
-        return arg.meta["val"].is_complex() if isinstance(arg, Node) else isinstance(arg, complex)
-
-    if (value := editor.constants.get(node)) is not None:
+def _new_parts(editor: Editor, node: Node, splits: _Splits) -> Sequence[Node]:
+    call = partial(editor.call, node)
+    if node in editor.constants:
+        value = editor.constants[node]
         return [
             editor.add_constant(part.detach().contiguous(), node.name) for part in (value.real, value.imag)
         ]
@@ -66,46 +73,59 @@ def _new_parts(editor: Editor, node: Node, known: dict[Node, tuple[Node, Node]])
         length, angle = node.args
         return [call(aten.mul.Tensor, length, call(op, angle)) for op in (aten.cos.default, aten.sin.default)]
     if editor.is_call(node, *_FOURIER):
-        return _fourier_parts(editor, node, known)
-    require(editor.is_call(node, *_MOVES, *CASTS, aten.mul.Tensor), "it has no real form")
+        return _fourier_parts(editor, node, splits)
+    require(editor.is_call(node, *_MOVES, *CASTS, aten.mul.Tensor), "it has no real decomposition")
     args: Any = node.args
-    left, *others = sorted(args, key=is_complex, reverse=True) if aten_op(node) is aten.mul.Tensor else args
-    require(
-        isinstance(left, Node) and not any(isinstance(arg, complex) for arg in others),
-        "it has a complex number",
-    )
-    a, b = _parts(editor, left, known)
+    if aten_op(node) is aten.mul.Tensor:
+        # The complex operand goes first.
+        args = sorted(args, key=_is_complex, reverse=True)
+    first, *others = args
+    has_complex_number = any(isinstance(arg, complex) for arg in others)
+    require(isinstance(first, Node) and not has_complex_number, "it has a complex number")
+    parts = _parts(editor, first, splits)
     if aten_op(node) in CASTS:
-        return [a, b]
-    if aten_op(node) in _MOVES or not is_complex(others[0]):
-        return [call(node.target, part, *others) for part in (a, b)]
-    c, d = _parts(editor, others[0], known)
-    ac, bd, ad, bc = (call(aten.mul.Tensor, *pair) for pair in ((a, c), (b, d), (a, d), (b, c)))
+        return parts
+    if aten_op(node) in _MOVES or not _is_complex(others[0]):
+        return [call(node.target, part, *others) for part in parts]
+    return _complex_product(call, aten.mul.Tensor, parts, _parts(editor, others[0], splits))
+
+
+def _is_complex(arg: Any) -> bool:
+    return arg.meta["val"].is_complex() if isinstance(arg, Node) else isinstance(arg, complex)
+
+
+def _complex_product(
+    call: Callable[..., Node], multiply: Any, left: Sequence[Node], right: Sequence[Node]
+) -> list[Node]:
+    """Computes (a + bi)(c + di) = (ac - bd) + (ad + bc)i, with `multiply` for each real product."""
+    a, b = left
+    c, d = right
+    ac, bd, ad, bc = (call(multiply, *pair) for pair in ((a, c), (b, d), (a, d), (b, c)))
     return [call(aten.sub.Tensor, ac, bd), call(aten.add.Tensor, ad, bc)]
 
 
-def _fourier_parts(editor: Editor, node: Node, known: dict[Node, tuple[Node, Node]]) -> list[Node]:
-    def call(op: Any, *args: Any) -> Node:
-        return editor.call(node, op, *args)
-
-    x, given = first_input(node), arguments(node)
-    shape, dim = x.meta["val"].shape, given["dim"]
-    axes = range(len(shape)) if dim is None else [dim] if isinstance(dim, int) else dim
-    require(not (given.get("n") or given.get("s") or given["norm"]), "it is resized or scaled")
-    require(
-        all(isinstance(shape[axis], int) and shape[axis] <= _LONGEST_FOURIER for axis in axes), "it is long"
-    )
-    a, b = (
-        (x, call(aten.mul.Tensor, x, 0.0))
-        if x.meta["val"].dtype == torch.float32
-        else _parts(editor, x, known)
-    )
+def _fourier_parts(editor: Editor, node: Node, splits: _Splits) -> Sequence[Node]:
+    """Multiplies by the DFT matrix along each transformed axis."""
+    call = partial(editor.call, node)
+    x = first_input(node)
+    args = arguments(node)
+    shape = x.meta["val"].shape
+    axes = range(len(shape)) if args["dim"] is None else args["dim"]
+    if isinstance(axes, int):
+        axes = [axes]
+    require(not (args.get("n") or args.get("s") or args["norm"]), "it is resized or scaled")
+    is_short = all(isinstance(shape[axis], int) and shape[axis] <= _LONGEST_FOURIER for axis in axes)
+    require(is_short, "it is long")
+    parts: Sequence[Node]
+    if x.meta["val"].dtype == torch.float32:
+        parts = x, call(aten.mul.Tensor, x, 0.0)
+    else:
+        parts = _parts(editor, x, splits)
     for axis in axes:
         steps = torch.arange(shape[axis], dtype=torch.float64)
         angles = -2 * math.pi / shape[axis] * steps.outer(steps)
-        c, d = (editor.add_constant(part.float(), node.name) for part in (angles.cos(), angles.sin()))
-        a, b = (call(aten.transpose.int, part, axis, -1) for part in (a, b))
-        ac, bd, ad, bc = (call(aten.linear.default, *pair) for pair in ((a, c), (b, d), (a, d), (b, c)))
-        parts = call(aten.sub.Tensor, ac, bd), call(aten.add.Tensor, ad, bc)
-        a, b = (call(aten.transpose.int, part, axis, -1) for part in parts)
-    return [a, b]
+        matrix = [editor.add_constant(part.float(), node.name) for part in (angles.cos(), angles.sin())]
+        parts = [call(aten.transpose.int, part, axis, -1) for part in parts]
+        parts = _complex_product(call, aten.linear.default, parts, matrix)
+        parts = [call(aten.transpose.int, part, axis, -1) for part in parts]
+    return parts

@@ -1,4 +1,6 @@
-from typing import Any
+"""Computes at export time the calls that depend on constants alone."""
+
+from collections.abc import Iterable
 
 import torch
 from torch._ops import OpOverload
@@ -14,17 +16,18 @@ from ptekit.exir_ext.transforms.transform import Transform
 # Folding may turn int8 weights into float32, and make small tables, but must not bloat the file.
 _GROWTH_FACTOR = 4
 _GROWTH_BYTES = 4 << 20
+# The report notes that 8-bit integers were widened only if there are at least this many.
 _WORTH_A_NOTE = 1024
-# The meta key of a constant that was bytes in the model, and is wider now.
+# The meta key of a constant that the model holds in 8-bit integers, and that the file holds in a wider dtype.
 WIDENED = "ptekit_widened"
 
 
 @Transform
 def fold_constants(editor: Editor) -> None:
-    """Computes at export whatever depends on constants alone.
+    """Computes at export time whatever depends on constants alone.
 
-    Left alone are random and uninitialised tensors, operators outside ATen (such as dequantization),
-    results far larger than their inputs, and the calls that yield the program's outputs.
+    It leaves alone random and uninitialized tensors, operators outside ATen (such as dequantization), results
+    far larger than their inputs, and the calls that produce the program's outputs.
     """
     for node in list(editor.graph.nodes):
         if is_erased(node) or not _is_foldable(editor, node):
@@ -42,12 +45,12 @@ def fold_constants(editor: Editor) -> None:
 
 
 def _widens_integers(editor: Editor, node: Node) -> bool:
-    def is_bytes(read: Node) -> bool:
-        value = editor.constants[read]
+    def is_large_8_bit_tensor(operand: Node) -> bool:
+        value = editor.constants[operand]
         return value.dtype in (torch.int8, torch.uint8) and value.numel() >= _WORTH_A_NOTE
 
     return tensors_of(node)[0].element_size() > 1 and any(
-        WIDENED in read.meta or is_bytes(read) for read in node.all_input_nodes
+        WIDENED in operand.meta or is_large_8_bit_tensor(operand) for operand in node.all_input_nodes
     )
 
 
@@ -57,27 +60,28 @@ def _results(node: Node) -> list[Node]:
 
 def _is_foldable(editor: Editor, node: Node) -> bool:
     op = aten_op(node)
-    if not isinstance(op, OpOverload) or not all(read in editor.constants for read in node.all_input_nodes):
+    if not isinstance(op, OpOverload) or not all(
+        operand in editor.constants for operand in node.all_input_nodes
+    ):
         return False
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.__name__:
         return False
     tensors = tensors_of(node)
     if not tensors or not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
         return False
-    if not is_removable(node) or any(
-        user.op == "output" for result in _results(node) for user in result.users
-    ):
+    is_output = any(user.op == "output" for result in _results(node) for user in result.users)
+    if is_output or not is_removable(node):
         return False
-    read = _bytes(editor.constants[read] for read in node.all_input_nodes)
-    return _bytes(tensors) <= _GROWTH_FACTOR * read + _GROWTH_BYTES
+    operand_bytes = _bytes(editor.constants[operand] for operand in node.all_input_nodes)
+    return _bytes(tensors) <= _GROWTH_FACTOR * operand_bytes + _GROWTH_BYTES
 
 
-def _bytes(tensors: Any) -> int:
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def _storable(tensor: torch.Tensor) -> torch.Tensor:
-    """A file holds dense tensors: not the views that `permute`, `slice` and `expand` return."""
+    """Returns a dense tensor, since a file cannot hold the views from `permute`, `slice` or `expand`."""
     if tensor.is_contiguous(memory_format=torch.channels_last) and tensor.dim() == 4:
         return tensor.detach()
     return tensor.detach().contiguous()

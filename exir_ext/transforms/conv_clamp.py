@@ -1,3 +1,5 @@
+"""Fuses a convolution with the clamp or activation that follows it."""
+
 import math
 from typing import Any
 
@@ -33,33 +35,36 @@ CLAMPS = (
 
 @Transform
 def fuse_conv_with_clamp(editor: Editor) -> None:
-    """A convolution and the relu, hardtanh or clamp after it become `ptekit::conv_with_clamp`.
+    """Replaces a convolution and the relu, hardtanh or clamp after it by `ptekit::conv_with_clamp`.
 
-    A constant scale or shift per channel between them is folded into the convolution first.
-    No CPU kernel has that operator, so run this inside a partition, on a backend that lowers it.
+    A constant scale or shift per channel between them is folded into the convolution first. No CPU kernel has
+    the fused operator, so run this inside a partition, on a backend that lowers it.
     """
     for clamp in editor.calls(*CLAMPS):
-        if (bounds := clamp_bounds(clamp)) is None:
+        bounds = clamp_bounds(clamp)
+        if bounds is None:
             continue
-        # A fused clamp may drop a NaN, and a folded scale is rounded otherwise.
+        # A fused clamp may drop a NaN, and a folded scale is rounded differently.
         if sensitivity_of(clamp).keeps_nans or sensitivity_of(first_input(clamp)):
             continue
         _fold_arithmetic_before(editor, clamp)
         conv = first_input(clamp)
         if not editor.is_call(conv, *CONVOLUTIONS) or len(conv.users) > 1:
             continue
-        args, result = convolution_arguments(conv), conv.meta["val"]
-        if result.is_floating_point() and result.dim() == args[1].meta["val"].dim():
-            fused = editor.call(clamp, conv_with_clamp, *args, *bounds)
+        result = conv.meta["val"]
+        is_batched = result.dim() == arguments(conv)["weight"].meta["val"].dim()
+        if result.is_floating_point() and is_batched:
+            fused = editor.call(clamp, conv_with_clamp, *convolution_arguments(conv), *bounds)
             inherit(fused, conv)
             absorb(fused, clamp)
             editor.replace(clamp, fused)
 
 
 def _fold_arithmetic_before(editor: Editor, clamp: Node) -> None:
-    steps, node = [], first_input(clamp)
+    steps = []
+    node = first_input(clamp)
     while editor.is_call(node, *ARITHMETIC) and len(node.users) == 1:
-        computed = [read for read in node.all_input_nodes if read not in editor.constants]
+        computed = [operand for operand in node.all_input_nodes if operand not in editor.constants]
         if len(computed) != 1:
             return
         steps.append(node)
@@ -71,7 +76,7 @@ def _fold_arithmetic_before(editor: Editor, clamp: Node) -> None:
 
 
 def convolution_arguments(node: Node) -> list[Any]:
-    """The arguments of `aten.convolution` that mean the same as this call of one of CONVOLUTIONS."""
+    """Returns the arguments of the `aten.convolution` call that equals a call of one of CONVOLUTIONS."""
     args: dict[str, Any] = {"transposed": False, "output_padding": [0]} | arguments(node)
     spatial_rank = args["weight"].meta["val"].dim() - 2
 
@@ -80,20 +85,32 @@ def convolution_arguments(node: Node) -> list[Any]:
         return values * spatial_rank if len(values) == 1 else values
 
     return [
-        *(args["input"], args["weight"], args["bias"]),
-        *(per_axis("stride"), per_axis("padding"), per_axis("dilation")),
-        *(args["transposed"], per_axis("output_padding"), args["groups"]),
+        args["input"],
+        args["weight"],
+        args["bias"],
+        per_axis("stride"),
+        per_axis("padding"),
+        per_axis("dilation"),
+        args["transposed"],
+        per_axis("output_padding"),
+        args["groups"],
     ]
 
 
 def clamp_bounds(node: Node) -> tuple[float, float] | None:
-    """The range that one of CLAMPS keeps, or None unless both ends are fixed numbers."""
+    """Returns the range to which one of CLAMPS clamps, or None unless both ends are fixed numbers."""
+    if aten_op(node) is aten.relu.default:
+        return 0.0, math.inf
+    if aten_op(node) is aten.relu6.default:
+        return 0.0, 6.0
     args = arguments(node)
-    low, high = {aten.relu.default: (0, None), aten.relu6.default: (0, 6)}.get(
-        aten_op(node), (args.get("min", args.get("min_val")), args.get("max", args.get("max_val")))
-    )
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    low = args.get("min", args.get("min_val"))
+    high = args.get("max", args.get("max_val"))
+    if low is None:
+        low = -math.inf
+    if high is None:
+        high = math.inf
     if not all(isinstance(bound, int | float) and not math.isnan(bound) for bound in (low, high)):
         return None
-    # With crossed bounds, PyTorch returns the upper one.
+    # If the bounds are crossed, PyTorch returns the upper one.
     return float(min(low, high)), float(high)

@@ -1,4 +1,4 @@
-"""Follows floats backwards through a graph."""
+"""Follows float values backwards through a graph."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -8,7 +8,7 @@ from ptekit.exir_ext.graph.programs import tensors_of
 
 EQUALITIES = frozenset({"eq", "ne", "not_equal"})
 COMPARISONS = EQUALITIES | {"lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal"}
-PRODUCTS = frozenset(
+MATMULS_AND_CONVOLUTIONS = frozenset(
     {"linear", "bilinear", "mm", "addmm", "bmm", "baddbmm", "matmul", "einsum", "tensordot"}
     | {"convolution", "conv1d", "conv2d", "conv3d"}
     | {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
@@ -24,7 +24,7 @@ def float_inputs(node: Node) -> list[Node]:
 
 
 def calls_where(graph: Graph, condition: Callable[[Node], bool]) -> Iterator[Node]:
-    """The calls that meet the condition, and the control flow that has such a call inside."""
+    """Yields the calls that meet the condition, and the control flow that has such a call inside."""
     for node in graph.nodes:
         if node.op != "call_function":
             continue
@@ -34,7 +34,7 @@ def calls_where(graph: Graph, condition: Callable[[Node], bool]) -> Iterator[Nod
 
 def _bodies(node: Node) -> list[Graph]:
     owner = node.graph.owning_module
-    attributes = (read for read in node.all_input_nodes if read.op == "get_attr")
+    attributes = (operand for operand in node.all_input_nodes if operand.op == "get_attr")
     values = (getattr(owner, str(attribute.target), None) for attribute in attributes)
     return [value.graph for value in values if isinstance(value, GraphModule)]
 
@@ -42,15 +42,15 @@ def _bodies(node: Node) -> list[Graph]:
 def floats_before(
     ends: Iterable[Node], state: Mapping[Node, Node], passes: Callable[[Node], bool] = lambda _: True
 ) -> set[Node]:
-    """The floats from which these calls' operands follow, in this run or, through state, in an earlier one.
+    """Returns the float nodes that the operands of `ends` depend on, also through state from an earlier run.
 
     The search leaves out a node that `passes` rejects, and does not go beyond it.
     """
-    found: set[Node] = set()
-    pending = [read for end in ends for read in float_inputs(end)]
+    reached: set[Node] = set()
+    pending = [operand for end in ends for operand in float_inputs(end)]
     while pending:
         node = pending.pop()
-        if node not in found and passes(node):
-            found.add(node)
+        if node not in reached and passes(node):
+            reached.add(node)
             pending += [state[node]] if node in state else float_inputs(node)
-    return found
+    return reached

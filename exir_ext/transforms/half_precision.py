@@ -1,3 +1,6 @@
+"""Upcasts a float16 or bfloat16 model's computation to float32."""
+
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -7,7 +10,7 @@ from torch.fx.node import map_aggregate
 
 from ptekit.exir_ext.encodings.layers import layer_reading
 from ptekit.exir_ext.encodings.operators import add_small_weight, dequantize
-from ptekit.exir_ext.encodings.packed import Packed, survives_in_half
+from ptekit.exir_ext.encodings.packed import Packed, survives_in_fp16, transposed_if
 from ptekit.exir_ext.graph.editor import PINNED, Editor
 from ptekit.exir_ext.graph.operators import (
     CASTS,
@@ -23,10 +26,10 @@ from ptekit.exir_ext.graph.provenance import approximate
 from ptekit.exir_ext.torch_internals import is_erased
 from ptekit.exir_ext.transforms.transform import Transform
 
-HALVES = (torch.float16, torch.bfloat16)
+_LOW_PRECISION = (torch.float16, torch.bfloat16)
 _UNROUNDED = "it is computed in float32, where eager rounds to 16 bits"
-# Their results depend on the dtype itself, or on where the elements lie.
-_BOUND_TO_DTYPE = (aten.view.dtype, aten.nan_to_num.default, aten.nextafter.default, aten.as_strided.default)
+# The results of these operators depend on the dtype itself, or on where the elements lie in memory.
+_DTYPE_SPECIFIC = (aten.view.dtype, aten.nan_to_num.default, aten.nextafter.default, aten.as_strided.default)
 _COMPARISONS = (
     aten.eq.Scalar,
     aten.ne.Scalar,
@@ -39,27 +42,30 @@ _COMPARISONS = (
 
 @Transform
 def compute_in_float32(editor: Editor) -> None:
-    """Calls on float16 and bfloat16 become calls on float32. Inputs, outputs and state keep their dtypes.
+    """Replaces calls on float16 and bfloat16 by calls on float32.
 
-    The weights of layers stay in 16 bits, under `ptekit::dequantize`.
+    Inputs, outputs and state keep their dtypes. The weights of layers stay in 16 bits, under
+    `ptekit::dequantize`.
     """
-    widener = _Widener(editor)
-    for node in list(editor.graph.nodes) if editor.program.dialect != "EDGE" else ():
-        if not is_erased(node) and _can_widen(node):
-            widener.widen(node)
+    if editor.program.dialect == "EDGE":
+        return
+    upcaster = _Upcaster(editor)
+    for node in list(editor.graph.nodes):
+        if not is_erased(node) and _can_upcast(node):
+            upcaster.upcast(node)
 
 
-def _is_half(node: Any) -> bool:
-    return isinstance(node, Node) and any(tensor.dtype in HALVES for tensor in tensors_of(node))
+def _is_16_bit(node: Any) -> bool:
+    return isinstance(node, Node) and any(tensor.dtype in _LOW_PRECISION for tensor in tensors_of(node))
 
 
-def _can_widen(node: Node) -> bool:
+def _can_upcast(node: Node) -> bool:
     op = aten_op(node)
     return (
         isinstance(op, OpOverload)
-        and any(map(_is_half, (node, *node.all_input_nodes)))
+        and any(map(_is_16_bit, (node, *node.all_input_nodes)))
         and (op.namespace == "aten" or op is dequantize)
-        and op not in _BOUND_TO_DTYPE
+        and op not in _DTYPE_SPECIFIC
         and PINNED not in node.meta
         and node.meta.get("val") is not None
         and not depends_on_data(node)
@@ -67,69 +73,75 @@ def _can_widen(node: Node) -> bool:
     )
 
 
-class _Widener:
+class _Upcaster:
+    """Upcasts calls one at a time, in the graph's order."""
+
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
-        # The float32 form of each 16-bit value.
-        self._wide: dict[Node, Node] = {}
-        # The casts that were put after widened calls, and are not the model's own.
-        self._narrowings: set[Node] = set()
-        self._packed: dict[Any, Packed] = {}
+        # The float32 version of each 16-bit value.
+        self._upcast: dict[Node, Node] = {}
+        # The casts that were inserted after upcast calls, as opposed to the model's own casts.
+        self._downcasts: set[Node] = set()
+        # Tied weights share one packed copy.
+        self._packed: dict[Hashable, Packed] = {}
 
-    def widen(self, node: Node) -> None:
-        editor, op = self._editor, aten_op(node)
-        # The model's own casts stay, so that one there and back still rounds.
-        if op in CASTS and (source := first_input(node)) not in self._narrowings:
+    def upcast(self, node: Node) -> None:
+        editor = self._editor
+        op = aten_op(node)
+        # The model's own casts stay, so that a round trip through 16 bits still rounds.
+        if op in CASTS and first_input(node) not in self._downcasts:
+            source = first_input(node)
             if source.meta["val"].dtype == torch.float32:
-                self._wide[node] = source
+                self._upcast[node] = source
                 return
             if node.meta["val"].dtype == torch.float32:
                 return
 
-        def widened(arg: Any) -> Any:
-            if _is_half(arg) and op is not dequantize:
-                return self._operand(arg, node)
-            return torch.float32 if isinstance(arg, torch.dtype) and arg in HALVES else arg
+        def upcast_argument(arg: Any) -> Any:
+            if _is_16_bit(arg) and op is not dequantize:
+                return self._upcast_operand(arg, node)
+            return torch.float32 if isinstance(arg, torch.dtype) and arg in _LOW_PRECISION else arg
 
         _round_compared_number(node)
-        args, kwargs = map_aggregate((node.args, node.kwargs), widened)
-        wide = editor.call(node, op, *args, **kwargs)
-        approximate(wide, _UNROUNDED)
+        args, kwargs = map_aggregate((node.args, node.kwargs), upcast_argument)
+        in_float32 = editor.call(node, op, *args, **kwargs)
+        approximate(in_float32, _UNROUNDED)
         if not isinstance(node.meta["val"], list | tuple):
-            self._hand_over(node, wide)
+            self._replace_result(node, in_float32)
             return
         for item in list(node.users):
-            self._hand_over(item, editor.call(item, item.target, wide, result_index(item)))
+            self._replace_result(item, editor.call(item, item.target, in_float32, result_index(item)))
 
-    def _hand_over(self, old: Node, wide: Node) -> None:
-        """Readers get `wide` rounded to their dtype. Those that are widened in turn look through that."""
-        if _is_half(old):
-            narrow = self._editor.call(old, aten._to_copy.default, wide, dtype=old.meta["val"].dtype)
-            self._wide[narrow] = wide
-            self._narrowings.add(narrow)
-            self._editor.replace(old, narrow)
+    def _replace_result(self, old: Node, in_float32: Node) -> None:
+        """Gives the users of `old` the new result in their dtype. Users that are upcast skip the cast."""
+        if _is_16_bit(old):
+            downcast = self._editor.call(old, aten._to_copy.default, in_float32, dtype=old.meta["val"].dtype)
+            self._upcast[downcast] = in_float32
+            self._downcasts.add(downcast)
+            self._editor.replace(old, downcast)
         else:
-            self._editor.replace(old, wide)
+            self._editor.replace(old, in_float32)
 
-    def _operand(self, node: Node, reader: Node) -> Node:
-        editor, value = self._editor, self._editor.constants.get(node)
-        if value is not None and (layer := layer_reading(node, reader)) and survives_in_half(value):
+    def _upcast_operand(self, node: Node, user: Node) -> Node:
+        editor = self._editor
+        value = editor.constants.get(node)
+        layer = None if value is None else layer_reading(node, user)
+        if value is not None and layer and survives_in_fp16(value):
             key = value.data_ptr(), value.shape, value.stride(), layer.is_transposed
             if key not in self._packed:
-                self._packed[key] = Packed.of_halves(
-                    value.transpose(0, int(layer.is_transposed)), layer.is_transposed
-                )
-            return add_small_weight(editor, reader, self._packed[key], torch.float32)
-        if node not in self._wide or is_erased(self._wide[node]):
+                rows = transposed_if(layer.is_transposed, value)
+                self._packed[key] = Packed.of_fp16(rows, layer.is_transposed)
+            return add_small_weight(editor, user, self._packed[key], torch.float32)
+        if node not in self._upcast or is_erased(self._upcast[node]):
             if value is not None:
-                self._wide[node] = editor.add_constant(value.detach().float(), node.name)
+                self._upcast[node] = editor.add_constant(value.detach().float(), node.name)
             else:
-                self._wide[node] = editor.call(reader, aten._to_copy.default, node, dtype=torch.float32)
-        return self._wide[node]
+                self._upcast[node] = editor.call(user, aten._to_copy.default, node, dtype=torch.float32)
+        return self._upcast[node]
 
 
 def _round_compared_number(node: Node) -> None:
-    """Eager does, so that a half which was set to 0.1 is equal to 0.1."""
-    op, args = aten_op(node), arguments(node)
-    if op in _COMPARISONS and isinstance(args["other"], int | float):
+    """Rounds the number in a comparison to 16 bits, as eager does, so that an fp16 0.1 equals 0.1."""
+    args = arguments(node)
+    if aten_op(node) in _COMPARISONS and isinstance(args["other"], int | float):
         set_arguments(node, other=float(torch.tensor(args["other"], dtype=args["self"].meta["val"].dtype)))

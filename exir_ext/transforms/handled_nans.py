@@ -13,6 +13,7 @@ _TESTS = frozenset(
     {"isnan", "isinf", "isposinf", "isneginf", "isfinite", "nan_to_num"}
     | {"nansum", "nanmean", "nanmedian", "nanquantile", "fmax", "fmin"}
 )
+# The decompositions of operators with these words in their names have NaN tests of their own.
 _WITH_TESTS_INSIDE = ("softmax", "attention", "logsumexp")
 
 
@@ -21,13 +22,14 @@ def calls_before_nan_tests(graph: Graph, state: Mapping[Node, Node]) -> set[Node
 
 
 def _is_the_models_test(node: Node) -> bool:
-    """A graph may come decomposed, and the definitions of softmax and its kin have tests of their own."""
+    """Says whether a call is a NaN test that the model wrote, as opposed to part of a decomposition."""
     return tests_for_nan(node) and not any(
         word in ancestor for ancestor in ancestor_operators(node) for word in _WITH_TESTS_INSIDE
     )
 
 
 def tests_for_nan(node: Node) -> bool:
+    """Says whether a call tests for, skips or replaces NaN or infinity."""
     name = family(node)
     if name in COMPARISONS:
         left, right = list(arguments(node).values())[:2]

@@ -1,4 +1,4 @@
-from typing import Any
+"""Rewrites matmuls with a transposed weight as linear layers."""
 
 from torch.fx import Node
 
@@ -10,13 +10,15 @@ from ptekit.exir_ext.transforms.transform import Transform
 
 @Transform
 def addmm_to_linear(editor: Editor) -> None:
-    """`mm(x, wᵀ)` becomes `linear(x, w)`, and `addmm(b, x, wᵀ)` becomes `linear(x, w, b)`.
+    """Replaces `mm(x, wᵀ)` by `linear(x, w)`, and `addmm(b, x, wᵀ)` by `linear(x, w, b)`.
 
     An addmm stays if it scales by alpha or beta, or if `b` is not one value per output column.
     """
     for node in editor.calls(aten.mm.default, aten.addmm.default):
         args = arguments(node)
-        x, bias = (args["mat1"], args["self"]) if "mat1" in args else (args["self"], None)
+        is_addmm = "mat1" in args
+        x = args["mat1"] if is_addmm else args["self"]
+        bias = args["self"] if is_addmm else None
         transposed = args["mat2"]
         if not _is_transpose(editor, transposed) or (args.get("alpha", 1), args.get("beta", 1)) != (1, 1):
             continue
@@ -26,7 +28,7 @@ def addmm_to_linear(editor: Editor) -> None:
             editor.replace(node, linear)
 
 
-def _is_transpose(editor: Editor, node: Any) -> bool:
+def _is_transpose(editor: Editor, node: Node) -> bool:
     if editor.is_call(node, aten.permute.default):
         return [axis % 2 for axis in arguments(node)["dims"]] == [1, 0]
     if editor.is_call(node, aten.transpose.int):
@@ -34,6 +36,6 @@ def _is_transpose(editor: Editor, node: Any) -> bool:
     return editor.is_call(node, aten.t.default, aten.numpy_T.default)
 
 
-def _is_row(bias: Node, product: Node) -> bool:
-    # Compared as text, because comparing symbolic sizes would add a guard.
-    return [str(size) for size in bias.meta["val"].shape] == [str(product.meta["val"].shape[1])]
+def _is_row(bias: Node, matmul: Node) -> bool:
+    # Sizes are compared as text, because comparing symbolic sizes would add a guard.
+    return [str(size) for size in bias.meta["val"].shape] == [str(matmul.meta["val"].shape[1])]

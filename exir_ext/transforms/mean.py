@@ -1,3 +1,5 @@
+"""Decomposes a mean into a sum and a division."""
+
 import math
 import operator
 
@@ -11,24 +13,25 @@ from ptekit.exir_ext.transforms.transform import Transform
 
 @Transform
 def mean_to_sum_div(editor: Editor) -> None:
-    """`mean(x, dims)` becomes `sum(x, dims) / count`.
+    """Replaces `mean(x, dims)` by `sum(x, dims) / count`.
 
-    Half types are summed in float32, as `mean` does inside: their sum can overflow where their mean does not.
+    16-bit floats are summed in float32, as `mean` does: their sum can overflow where their mean does not.
     """
     for node in editor.calls(aten.mean.default, aten.mean.dim):
         args = arguments(node)
-        x, dtype = args["self"], node.meta["val"].dtype
+        x = args["self"]
+        dtype = node.meta["val"].dtype
         axes = list(args.get("dim") or range(x.meta["val"].dim()))
-        wide = torch.promote_types(dtype, torch.float32)
-        total = editor.call(node, aten.sum.dim_IntList, x, axes, args.get("keepdim", False), dtype=wide)
+        sum_dtype = torch.promote_types(dtype, torch.float32)
+        total = editor.call(node, aten.sum.dim_IntList, x, axes, args.get("keepdim", False), dtype=sum_dtype)
         result = editor.call(node, aten.div.Scalar, total, _count(editor, node, x, axes))
-        if wide != dtype:
+        if sum_dtype != dtype:
             result = editor.call(node, aten._to_copy.default, result, dtype=dtype)
         editor.replace(node, result)
 
 
 def _count(editor: Editor, origin: Node, x: Node, axes: list[int]) -> Node | int:
-    """How many elements each mean covers: a number, or a node if a reduced size is dynamic."""
+    """Returns how many elements each mean covers: a number, or a node if a reduced size is dynamic."""
     shape = x.meta["val"].shape or (1,)
     count: Node | int = math.prod(shape[axis] for axis in axes if isinstance(shape[axis], int))
     for axis in axes:

@@ -1,3 +1,5 @@
+"""Recognizes an RMS norm that a model writes out."""
+
 from typing import Any
 
 from torch.fx import Node
@@ -10,34 +12,35 @@ from ptekit.exir_ext.transforms.transform import Transform
 
 @Transform
 def fuse_rms_norm(editor: Editor) -> None:
-    """`x * rsqrt(mean(x², -1, keepdim=True) + eps)`, and a product with a constant row, become `rms_norm`.
+    """Replaces `x * rsqrt(mean(x², -1, keepdim=True) + eps)` by `rms_norm`.
 
-    The edge dialect has no such operator, and is left alone.
+    A multiplication by a constant row after it becomes the norm's weight. The edge dialect has no such
+    operator, and is left alone.
     """
-    for product in editor.calls(aten.mul.Tensor) if editor.program.dialect != "EDGE" else ():
+    if editor.program.dialect == "EDGE":
+        return
+    for product in editor.calls(aten.mul.Tensor):
         for x, factor in (product.args, product.args[::-1]):
-            if found := _inverse_rms(editor, factor, x):
-                _fuse(editor, product, x, *found)
+            if match := _inverse_rms(editor, factor, x):
+                eps, steps = match
+                _fuse(editor, product, x, eps, steps)
                 break
 
 
 def _inverse_rms(editor: Editor, root: Any, x: Any) -> tuple[float, list[Node]] | None:
-    """If `root` is x's inverse root mean square: its epsilon, and the nodes that compute it."""
-    if not (
-        editor.is_call(root, aten.rsqrt.default)
-        and editor.is_call(shifted := first_input(root), aten.add.Tensor)
-    ):
+    """Returns the epsilon and the nodes that compute `root`, if that is the inverse RMS of `x`."""
+    if not isinstance(x, Node) or not editor.is_call(root, aten.rsqrt.default):
+        return None
+    shifted = first_input(root)
+    if not editor.is_call(shifted, aten.add.Tensor):
         return None
     mean, eps, alpha = arguments(shifted).values()
-    if not (
-        editor.is_call(mean, aten.mean.dim) and isinstance(eps, float) and alpha == 1 and isinstance(x, Node)
-    ):
+    if not editor.is_call(mean, aten.mean.dim) or not isinstance(eps, float) or alpha != 1:
         return None
     square, axes, keepdim, dtype = arguments(mean).values()
-    is_square = (editor.is_call(square, aten.pow.Tensor_Scalar) and square.args == (x, 2)) or (
-        editor.is_call(square, aten.mul.Tensor) and square.args == (x, x)
-    )
-    if not is_square or not keepdim or dtype is not None:
+    is_power = editor.is_call(square, aten.pow.Tensor_Scalar) and square.args == (x, 2)
+    is_product = editor.is_call(square, aten.mul.Tensor) and square.args == (x, x)
+    if not (is_power or is_product) or not keepdim or dtype is not None:
         return None
     shape = x.meta["val"].shape
     is_last_axis = shape and isinstance(shape[-1], int) and list(axes or ()) in ([-1], [len(shape) - 1])
@@ -45,15 +48,20 @@ def _inverse_rms(editor: Editor, root: Any, x: Any) -> tuple[float, list[Node]] 
 
 
 def _fuse(editor: Editor, result: Node, x: Any, eps: float, steps: list[Node]) -> None:
-    value, weight = x.meta["val"], None
+    value = x.meta["val"]
+    weight = None
     # Models cast back to their own dtype here, which in float32 does nothing.
     for cast in [user for user in result.users if editor.is_call(user, *CASTS)]:
         if cast.meta["val"].dtype == result.meta["val"].dtype and cast.users:
             editor.replace(cast, result)
-    if len(result.users) == 1 and editor.is_call(scaled := next(iter(result.users)), aten.mul.Tensor):
-        other = next((read for read in scaled.all_input_nodes if read in editor.constants), None)
-        if other and (other.meta["val"].shape, other.meta["val"].dtype) == (value.shape[-1:], value.dtype):
-            steps, result, weight = [*steps, result], scaled, other
+    users = list(result.users)
+    if len(users) == 1 and editor.is_call(users[0], aten.mul.Tensor):
+        scaled = users[0]
+        row = next((operand for operand in scaled.all_input_nodes if operand in editor.constants), None)
+        if row and row.meta["val"].shape == value.shape[-1:] and row.meta["val"].dtype == value.dtype:
+            steps = [*steps, result]
+            result = scaled
+            weight = row
     fused = editor.call(result, aten.rms_norm.default, x, [value.shape[-1]], weight, eps)
     absorb(fused, *steps)
     editor.replace(result, fused)

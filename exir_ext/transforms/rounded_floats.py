@@ -1,7 +1,7 @@
-"""Finds the calls whose last digit counts, since the model goes on to round or to compare their result.
+"""Finds the calls whose last digit matters, since the model goes on to round or to compare their result.
 
-`ceil(log2(128))` is 8 if the logarithm is one step too large. That concerns only values which eager gets
-exactly. After a trained layer no two machines agree on the last digit, so there nothing is asked.
+`ceil(log2(128))` is 8 if the logarithm is one ulp too large. This concerns only values that eager computes
+exactly. After a trained layer no two machines agree on the last digit, so nothing is required there.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from ptekit.exir_ext.torch_internals import is_fake
 from ptekit.exir_ext.transforms.float_flow import (
     COMPARISONS,
     EQUALITIES,
-    PRODUCTS,
+    MATMULS_AND_CONVOLUTIONS,
     calls_where,
     float_inputs,
     floats_before,
@@ -26,10 +26,10 @@ from ptekit.exir_ext.transforms.handled_nans import tests_for_nan
 
 
 class Exactness(IntEnum):
-    """How much it matters that a result is eager's, to the last digit."""
+    """How much it matters that a result equals eager's to the last digit."""
 
     ANY = 0
-    # Worth more calls, but no move to the CPU.
+    # Exactness is worth extra calls, but not a move to the CPU.
     PREFERRED = 1
     REQUIRED = 2
 
@@ -38,27 +38,31 @@ _ROUNDING = frozenset({"floor", "ceil", "round", "trunc", "fix", "frac", "floor_
 _CONVERSIONS = frozenset({"to", "type_as", "copy"})
 _SEARCHES = frozenset({"bucketize", "searchsorted", "histc", "isin"})
 _SIGN_TESTS = frozenset({"sign", "sgn", "signbit", "heaviside", "logical_not"})
-# Any other function gives zero, and the right sign, however inexact it is.
+# Only these functions can get a zero or a sign wrong. Any other gets both right, however inexact it is.
 _CROSSING_ZERO = frozenset({"add", "sub", "rsub", "log", "log2", "log10"})
-# Their results often lie right on a threshold, as `2 ** 3` does on 8. Those of `sigmoid` or `sin` do not.
-_OFTEN_ROUND = frozenset({"pow", "exp2", "float_power", "avg_pool1d", "avg_pool2d", "avg_pool3d"})
+# The results of these operators often lie exactly on a threshold, as `2 ** 3` does on 8. Those of `sigmoid`
+# or `sin` do not.
+_OFTEN_ON_A_THRESHOLD = frozenset({"pow", "exp2", "float_power", "avg_pool1d", "avg_pool2d", "avg_pool3d"})
 
 _NEVER_REPRODUCIBLE = frozenset(
     {"layer_norm", "native_layer_norm", "group_norm", "native_group_norm", "instance_norm", "rms_norm"}
     | {"scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu", "dequantize"}
 )
-# Some elements of their result may come from a bound, or from another operand.
+# Some elements of these operators' results may come from a bound, or from another operand.
 _SELECTING = frozenset(
     {"clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "minimum", "maximum", "min", "max"}
     | {"where", "masked_fill", "cat", "stack", "index_put", "slice_scatter", "select_scatter"}
 )
-# So many of a weight's numbers are enough to tell a trained one from, say, a kernel of ones.
+# This many of a weight's elements are enough to tell a trained weight from, say, a kernel of ones.
 _WEIGHTS_TO_LOOK_AT = 4096
+# A weight is taken for hand-written if each element is a multiple of one over this.
+_HAND_WRITTEN_DENOMINATOR = 256
 
 
 def calls_before_rounding(
     graph: Graph, constants: Mapping[Node, torch.Tensor], state: Mapping[Node, Node]
 ) -> dict[Node, Exactness]:
+    """Returns the exactness that each float call before a rounding or a comparison should have."""
     rounding = list(calls_where(graph, _needs_the_value))
     ordering = list(calls_where(graph, _needs_the_order))
     if not rounding and not ordering:
@@ -69,7 +73,7 @@ def calls_before_rounding(
         return attainable[node] is not Exactness.ANY and not _rounds(node)
 
     wanted = {
-        node: Exactness.REQUIRED if family(node) in _OFTEN_ROUND else Exactness.PREFERRED
+        node: Exactness.REQUIRED if family(node) in _OFTEN_ON_A_THRESHOLD else Exactness.PREFERRED
         for node in floats_before(ordering, state, may_be_exact)
     }
     wanted |= dict.fromkeys(floats_before(rounding, state, may_be_exact), Exactness.REQUIRED)
@@ -77,22 +81,25 @@ def calls_before_rounding(
 
 
 def _rounds(node: Node) -> bool:
-    is_whole_quotient = family(node) in ("div", "divide") and node.kwargs.get("rounding_mode") is not None
-    return is_whole_quotient or family(node) in _ROUNDING
+    is_rounded_division = family(node) in ("div", "divide") and node.kwargs.get("rounding_mode") is not None
+    return is_rounded_division or family(node) in _ROUNDING
 
 
 def _converted_to(node: Node) -> torch.dtype | None:
+    """Returns the integer or bool dtype to which a call converts, if it is such a conversion."""
     is_conversion = aten_op(node) in CASTS or family(node) in _CONVERSIONS
     return tensors_of(node)[0].dtype if is_conversion and not is_float(node) else None
 
 
 def _needs_the_value(node: Node) -> bool:
+    """Says whether a call's result can change with the last digit of an operand that is a round number."""
     if family(node) in EQUALITIES:
         return not tests_for_nan(node) and not _compares_with_zero(node)
     return _rounds(node) or _converted_to(node) not in (None, torch.bool)
 
 
 def _needs_the_order(node: Node) -> bool:
+    """Says whether a call's result depends on which side of a threshold its operand lies."""
     if _compares_with_zero(node) or family(node) in _SIGN_TESTS or _converted_to(node) is torch.bool:
         return any(map(_may_cross_zero, float_inputs(node)))
     return family(node) in _SEARCHES or (family(node) in COMPARISONS and not tests_for_nan(node))
@@ -109,47 +116,53 @@ def _may_cross_zero(node: Node) -> bool:
 
 
 def _attainable(graph: Graph, constants: Mapping[Node, torch.Tensor]) -> dict[Node, Exactness]:
-    """The most that is worth asking of each node.
+    """Returns the most exactness that is worth asking of each node.
 
     That is `REQUIRED` if all of its result can be reproduced exactly, and `PREFERRED` if only some can.
     """
-    found: dict[Node, Exactness] = {}
+    attainable: dict[Node, Exactness] = {}
     for node in graph.nodes:
         name = family(node)
-        operands = [found[read] for read in float_inputs(node)]
+        operands = [attainable[operand] for operand in float_inputs(node)]
         if not is_float(node) or _rounds(node):
-            found[node] = Exactness.REQUIRED
-        elif name in _NEVER_REPRODUCIBLE or (name in PRODUCTS and _is_trained(node, constants)):
-            found[node] = Exactness.ANY
+            attainable[node] = Exactness.REQUIRED
+        elif name in _NEVER_REPRODUCIBLE or (
+            name in MATMULS_AND_CONVOLUTIONS and _is_trained(node, constants)
+        ):
+            attainable[node] = Exactness.ANY
         elif Exactness.ANY not in operands:
-            found[node] = min(operands, default=Exactness.REQUIRED)
+            attainable[node] = min(operands, default=Exactness.REQUIRED)
         else:
-            found[node] = Exactness.PREFERRED if _is_exact_in_places(node, operands) else Exactness.ANY
-    return found
+            attainable[node] = Exactness.PREFERRED if _has_exact_elements(node, operands) else Exactness.ANY
+    return attainable
 
 
-def _is_exact_in_places(node: Node, operands: list[Exactness]) -> bool:
-    """For a call on inexact values. A box may be clipped to 224, and `x / x.max()` has a 1 in it."""
+def _has_exact_elements(node: Node, operands: list[Exactness]) -> bool:
+    """Says whether a call on inexact values may give some exact elements.
+
+    For example, a box may be clipped to 224, and `x / x.max()` has a 1 in it.
+    """
     if family(node) in ("div", "divide", "true_divide"):
         return operands == [Exactness.ANY, Exactness.ANY]
     if family(node) not in _SELECTING:
         return False
     has_bound = any(isinstance(arg, int | float) and arg != 0 for arg in node.args)
     is_along_an_axis = "dim" in str(aten_op(node)) or family(node) in ("cat", "stack")
-    return any(operands) or (has_bound and not is_along_an_axis)
+    has_exact_operand = any(operand is not Exactness.ANY for operand in operands)
+    return has_exact_operand or (has_bound and not is_along_an_axis)
 
 
 def _is_trained(layer: Node, constants: Mapping[Node, torch.Tensor]) -> bool:
-    """Whether a constant of the layer has numbers so long that sums of their products are rounded."""
+    """Says whether a constant of the layer has so many digits that sums of its products are rounded."""
 
-    def has_long_numbers(weight: torch.Tensor) -> bool:
+    def has_many_digits(weight: torch.Tensor) -> bool:
         if is_fake(weight):
             return True
-        some = weight.detach().flatten()[:_WEIGHTS_TO_LOOK_AT].float()
-        return bool((some * 256).frac().any())
+        sample = weight.detach().flatten()[:_WEIGHTS_TO_LOOK_AT].float()
+        return bool((sample * _HAND_WRITTEN_DENOMINATOR).frac().any())
 
-    reads = (_behind_views(read) for read in float_inputs(layer))
-    return any(has_long_numbers(constants[read]) for read in reads if read in constants)
+    operands = (_behind_views(operand) for operand in float_inputs(layer))
+    return any(has_many_digits(constants[operand]) for operand in operands if operand in constants)
 
 
 def _behind_views(node: Node) -> Node:

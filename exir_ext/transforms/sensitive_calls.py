@@ -1,6 +1,6 @@
 """Marks the calls whose last digit, or whose treatment of NaN, decides what the model computes.
 
-A GPU is careless of both. That is harmless until the model rounds a result, or tests it for NaN.
+A GPU guarantees neither. That is harmless until the model rounds a result, or tests it for NaN.
 """
 
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ from ptekit.exir_ext.transforms.handled_nans import calls_before_nan_tests
 from ptekit.exir_ext.transforms.rounded_floats import Exactness, calls_before_rounding
 from ptekit.exir_ext.transforms.transform import Transform
 
+# The keys of the marks.
 _EXACTNESS = "ptekit_exactness"
 _KEEPS_NANS = "ptekit_keeps_nans"
 _FOLLOWS_A_BIAS = "ptekit_follows_a_bias"
@@ -24,8 +25,10 @@ _FOLLOWS_A_BIAS = "ptekit_follows_a_bias"
 
 @dataclass(frozen=True)
 class Sensitivity:
+    """What a call must get exactly as eager does. It is false if there is nothing."""
+
     exactness: Exactness = Exactness.ANY
-    # Whether it must give NaN and infinity wherever eager does.
+    # Whether the call must give NaN and infinity wherever eager does.
     keeps_nans: bool = False
 
     def __bool__(self) -> bool:
@@ -48,8 +51,8 @@ def mark_sensitive_calls(editor: Editor) -> None:
 def mark_graph(graph: Graph, constants: Mapping[Node, torch.Tensor], state: Mapping[Node, Node]) -> None:
     """Marks a graph, unless it has marks already. `state` has the next value of each mutated buffer.
 
-    The pieces of a call inherit its marks. A second look would be misled, by the tests inside
-    decompositions, and by a partition's lack of its surroundings.
+    The parts of a decomposed call inherit its marks. A second analysis would be misled by the NaN tests
+    inside decompositions, and by a partition's lack of its surroundings.
     """
     if any(map(is_marked, graph.nodes)):
         return

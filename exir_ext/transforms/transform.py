@@ -1,4 +1,4 @@
-"""What a transform is, and how several run together."""
+"""The `Transform` decorator, and the driver that applies several transforms in turn."""
 
 from collections.abc import Callable, Iterable
 

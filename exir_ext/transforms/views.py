@@ -1,3 +1,5 @@
+"""Fuses chains of reshapes."""
+
 from typing import Any
 
 from torch.fx import Node
@@ -18,12 +20,13 @@ RESHAPES = (
 
 @Transform
 def fuse_views(editor: Editor) -> None:
-    """A chain of views, reshapes, squeezes and flattens becomes one, from the chain's start."""
+    """Replaces a chain of views, reshapes, squeezes and flattens by one call on the chain's start."""
     for node in editor.calls(*RESHAPES):
         inner = first_input(node)
-        if not editor.is_call(inner, *RESHAPES) or (sizes := sizes_argument(node)) is None:
+        sizes = sizes_argument(node) if editor.is_call(inner, *RESHAPES) else None
+        if sizes is None:
             continue
-        # Edge views copy, so they take any strides. In ATen only reshape does.
+        # A view in the edge dialect copies, so it accepts any strides. In ATen only `reshape` does.
         source = first_input(inner)
         can_view = editor.program.dialect == "EDGE" or is_contiguous(source.meta["val"])
         if not can_view and not is_contiguous(node.meta["val"]):
@@ -35,8 +38,11 @@ def fuse_views(editor: Editor) -> None:
 
 
 def sizes_argument(node: Node) -> list[Any] | None:
-    """A size argument that gives the shape of one of RESHAPES, if one can be written."""
+    """Returns a size argument that gives the result's shape of one of RESHAPES, if one can be written."""
     if aten_op(node) in _WITH_SIZES:
-        return list(list(arguments(node).values())[1])
+        _, given = arguments(node).values()
+        return list(given)
     sizes = [size if isinstance(size, int) else -1 for size in node.meta["val"].shape]
-    return sizes if -1 not in sizes or (sizes.count(-1) == 1 and 0 not in sizes) else None
+    # One dynamic size can be inferred, unless the tensor is empty.
+    is_inferable = -1 not in sizes or (sizes.count(-1) == 1 and 0 not in sizes)
+    return sizes if is_inferable else None

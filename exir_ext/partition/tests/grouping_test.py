@@ -22,7 +22,7 @@ def random_graph(rng, size):
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_steps_can_run_in_order_and_are_no_more_than_stocks(seed):
+def test_steps_can_run_in_order_and_are_no_more_than_upstreams(seed):
     graph, accepted = random_graph(random.Random(seed), 30)
     steps = schedule(graph, accepted)
 
@@ -34,12 +34,12 @@ def test_steps_can_run_in_order_and_are_no_more_than_stocks(seed):
             done.add(node)
     assert done == set(graph.nodes)
 
-    # What stock's partitioners group with.
+    # ExecuTorch's own partitioners group with this.
     support = create_op_support(lambda _, node: node in accepted)
-    stock = CapabilityBasedPartitioner(
+    upstream = CapabilityBasedPartitioner(
         GraphModule(torch.nn.Module(), graph), support, True
     ).propose_partitions()
-    assert sum(isinstance(step, list) for step in steps) <= len(stock)
+    assert sum(isinstance(step, list) for step in steps) <= len(upstream)
 
 
 def test_work_grows_in_step_with_the_graph():

@@ -23,7 +23,7 @@ TRANSPOSES = [torch.t, lambda w: w.permute(-1, 0), lambda w: w.transpose(1, 0), 
     has_bias=st.booleans(),
     dialect=dialects,
 )
-def test_products_become_linear(sizes, transpose, has_bias, dialect):
+def test_matmuls_become_linear(sizes, transpose, has_bias, dialect):
     rows, inner, columns = sizes
     model = Function(lambda b, x, w: torch.addmm(b, x, transpose(w)) if has_bias else x.mm(transpose(w)))
     inputs = randn(columns), randn(rows, inner), randn(columns, inner, seed=1)

@@ -72,7 +72,7 @@ def test_batch_norm_stays_after_an_unbatched_convolution():
 
 
 @in_each_dialect
-def test_a_shared_weight_keeps_its_value_for_the_other_reader(dialect):
+def test_a_shared_weight_keeps_its_value_for_the_other_user(dialect):
     model = with_conv_and_norm(lambda m, x: m.norm(m.conv(x)) + m.conv(x * 2))
     assert batch_norms(transformed(fold_batch_norm, model, X, dialect=dialect)) == 0
 

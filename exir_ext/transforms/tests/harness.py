@@ -25,7 +25,7 @@ seeded_property = settings(
 
 
 def transformed(transform, model, *inputs, dialect="training", dynamic=None, tolerance=1e-5, also=()):
-    """The program after `transform`, which has matched eager on `inputs`, twice, and on each of `also`."""
+    """Returns the transformed program, having matched it with eager twice on `inputs`, then on `also`."""
     eager = copy.deepcopy(model)
     program = export(model, *inputs, dynamic=dynamic)
     if dialect == "edge":
@@ -56,13 +56,13 @@ def calls(program):
 
 
 def count(program):
-    """How often each operator is called, by its name without the overload."""
+    """Counts how often each operator is called, by its name without the overload."""
     names = (display_name(aten_op(node)).split(".") for node in calls(program))
     return Counter(name[1] if len(name) > 1 else name[0] for name in names)
 
 
 def _check_metadata(program, inputs):
-    """Each node's `val` has the dtype and shape of what it really computes."""
+    """Checks that each node's `val` has the dtype and shape of what it really computes."""
 
     class Checker(Interpreter):
         def run_node(self, node):

@@ -1,4 +1,4 @@
-"""The transforms that change which tensors share memory."""
+"""Tests the transforms that change which tensors share memory."""
 
 import pytest
 import torch
