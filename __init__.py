@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ptekit.exir_ext.errors import PtekitError
+    from ptekit.frontend.execution.program import Program, load
+    from ptekit.frontend.export.entry_points import explain, lower
+    from ptekit.frontend.export.lowered import Lowered
     from ptekit.frontend.inspection import inspect
-    from ptekit.frontend.lowered import Lowered
-    from ptekit.frontend.lowering import explain, lower
-    from ptekit.frontend.running.loaded import Program, load
-    from ptekit.frontend.samples import save_samples
+    from ptekit.frontend.records.samples import save_samples
     from ptekit.frontend.verification import verify
 
 __all__ = [
@@ -27,14 +27,14 @@ __all__ = [
 # Imported on first use, so that `ptekit --help` does not wait for torch.
 _HOMES = {
     "__version__": "ptekit.exir_ext.version",
-    "Lowered": "ptekit.frontend.lowered",
-    "Program": "ptekit.frontend.running.loaded",
+    "Lowered": "ptekit.frontend.export.lowered",
+    "Program": "ptekit.frontend.execution.program",
     "PtekitError": "ptekit.exir_ext.errors",
-    "explain": "ptekit.frontend.lowering",
+    "explain": "ptekit.frontend.export.entry_points",
     "inspect": "ptekit.frontend.inspection",
-    "load": "ptekit.frontend.running.loaded",
-    "lower": "ptekit.frontend.lowering",
-    "save_samples": "ptekit.frontend.samples",
+    "load": "ptekit.frontend.execution.program",
+    "lower": "ptekit.frontend.export.entry_points",
+    "save_samples": "ptekit.frontend.records.samples",
     "verify": "ptekit.frontend.verification",
 }
 

@@ -22,7 +22,7 @@ MODELS = (
 def traced(name: str, *, pretrained: bool) -> Any:
     import torch
 
-    from ptekit.frontend.models import load_model
+    from ptekit.frontend.sources.models.loading import load_model
 
     if name != "llama":
         model = load_model(name, pretrained=pretrained)

@@ -18,9 +18,8 @@ from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.frontend.bundling.trials import trials_of
 from ptekit.frontend.bundling.writing import write_bundle
 from ptekit.frontend.files import require_free
-from ptekit.frontend.tasks.generation import Uncached
-from ptekit.frontend.tasks.source import narrow
-from ptekit.frontend.tasks.static_cache import StaticGenerator
+from ptekit.frontend.tasks.decoders.causal import Uncached, downcast
+from ptekit.frontend.tasks.decoders.static_cache import StaticGenerator
 from ptekit.tests.support.decoders import small, tokenizer
 from ptekit.tests.support.models import Function, export, randn
 
@@ -82,7 +81,7 @@ def _decoder(dtype: torch.dtype, quantize: str | None, scale: int) -> Problem:
             5 + scale.bit_length()
         )
     module, oracle = StaticGenerator(copy.deepcopy(model), context), Uncached(copy.deepcopy(model))
-    narrow([module, oracle], dtype)
+    downcast([module, oracle], dtype)
     tokens = torch.randint(model.config.vocab_size, (1, 101), generator=torch.Generator().manual_seed(0))
     calls = [(tokens[:, :100], torch.tensor([0])), (tokens[:, 100:], torch.tensor([100]))]
     task: dict[str, Any] = {

@@ -17,8 +17,8 @@ from ptekit.exir_ext.checks.finding import InputChecks
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.partition import Report
 from ptekit.exir_ext.partition.plan import ConfiguredBackend
-from ptekit.frontend.delegation import delegate_directly, make_functional
 from ptekit.frontend.discovery import load_backend
+from ptekit.frontend.export.delegation import delegate_directly, make_functional
 
 Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 # Each makes two nodes, from the latest value and the input.
@@ -50,7 +50,7 @@ def own_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> flo
     for _ in range(repeats):
         gc.collect()
         start = time.process_time()
-        with mock.patch("ptekit.frontend.delegation.to_edge_dialect", lambda delegated: delegated):
+        with mock.patch("ptekit.frontend.export.delegation.to_edge_dialect", lambda delegated: delegated):
             functional = make_functional({"forward": program})
             checks = InputChecks(functional, wanted=True)
             delegate_directly(

@@ -11,7 +11,7 @@ import torch
 from torch.export import Dim
 
 import ptekit
-from ptekit.frontend.profiling.etdump import CHECKS
+from ptekit.frontend.execution.etdump import CHECKS
 from ptekit.frontend.profiling.measuring import Plan, measure
 from ptekit.tests.support import pretrained, vision
 from ptekit.tests.support.models import randn

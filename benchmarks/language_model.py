@@ -22,9 +22,10 @@ from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.exir_ext.quantization.calibration import samples_by_method
 from ptekit.exir_ext.quantization.recipe import Recipe
-from ptekit.frontend.delegation import make_functional
-from ptekit.frontend.shrinking import Record, quantized
-from ptekit.frontend.verification.tasks import prepared_again
+from ptekit.frontend.export.delegation import make_functional
+from ptekit.frontend.export.quantizing import quantize
+from ptekit.frontend.records.reader import Records
+from ptekit.frontend.verification.tasks import trace_task_again
 from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,11 +54,12 @@ def cost(output: Path, *command: object) -> dict[str, float]:
 
 def logits_of_file(path: Path, text: str | None, rows: torch.Tensor) -> torch.Tensor:
     """In eager, on the file's own weights, and for every position."""
-    prepared, record = prepared_again(path, NAME, text), Record.stored_in(PteFile.open(path))
-    assert prepared and record
-    methods = make_functional(prepared.methods)
-    samples = samples_by_method(prepared.calibration, methods)
-    compression = quantized(
+    task = trace_task_again(path, NAME, text)
+    record = Records(PteFile.open(path)).quantization
+    assert task and record
+    methods = make_functional(task.programs)
+    samples = samples_by_method(task.prepared.calibration, methods)
+    compression = quantize(
         methods, ConfiguredBackend(BACKEND, BACKEND.options()), Recipe(**record.recipe), samples
     )
     assert compression and compression.digest == record.digest

@@ -10,11 +10,11 @@ import torch
 
 import ptekit
 from ptekit.benchmarks import against_stock, subjects
+from ptekit.frontend.execution.comparison import Tolerance
 from ptekit.frontend.profiling.findings import Comparison
 from ptekit.frontend.profiling.measuring import Plan, compare
 from ptekit.frontend.tuning.candidates import find_problems
 from ptekit.frontend.tuning.tuning import runtime_to_time, tune_here
-from ptekit.frontend.verification.comparison import Tolerance
 
 
 def measure(name: str, folder: Path, budget: float) -> float | None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ptekit.frontend.input_specs import InputSpec
-from ptekit.frontend.models import load_model
+from ptekit.frontend.sources.models.input_specs import InputSpec
+from ptekit.frontend.sources.models.loading import load_model
 
 Subject = tuple[torch.nn.Module, tuple[Any, ...]]
 IMAGE_MODELS = (

@@ -3,28 +3,43 @@
 import atexit
 import gc
 import os
+import pkgutil
 import sys
+from collections import UserDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile
+from typing import Any
 
 import click
 
 from ptekit.exir_ext.deferring import defer_exir
 from ptekit.exir_ext.version import __version__
-from ptekit.frontend.commands.backends import backends, new_backend
-from ptekit.frontend.commands.bundle import bundle
-from ptekit.frontend.commands.export import explain, export
-from ptekit.frontend.commands.inspect import inspect
-from ptekit.frontend.commands.kernels import kernels
-from ptekit.frontend.commands.profile import profile
 from ptekit.frontend.commands.result import print_json_error
-from ptekit.frontend.commands.run import run
-from ptekit.frontend.commands.tune import tune
-from ptekit.frontend.commands.verify import verify
-from ptekit.frontend.terminal import reserving_stdout
+from ptekit.frontend.commands.terminal import reserving_stdout
 
 _WANTS_JSON = "ptekit.wants_json"
+# Where each command is defined in `commands/`.
+_COMMANDS = {
+    "backends": "backends:backends",
+    "bundle": "bundle:bundle",
+    "explain": "export:explain",
+    "export": "export:export",
+    "inspect": "inspect:inspect",
+    "kernels": "kernels:kernels",
+    "new-backend": "backends:new_backend",
+    "profile": "profile:profile",
+    "run": "run:run",
+    "tune": "tune:tune",
+    "verify": "verify:verify",
+}
+
+
+class _ImportedOnUse(UserDict[str, Any]):
+    """The commands by name. Running one imports no other."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        return pkgutil.resolve_name(f"ptekit.frontend.commands.{self.data[name]}")
 
 
 class _Commands(click.Group):
@@ -53,7 +68,7 @@ def _errors_as_json(context: click.Context) -> Iterator[None]:
 
 @click.group(
     cls=_Commands,
-    commands=[export, explain, inspect, verify, run, profile, tune, bundle, kernels, backends, new_backend],
+    commands=_ImportedOnUse(_COMMANDS),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ptekit")

@@ -14,8 +14,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import ptekit
-from ptekit.frontend.samples import read_samples
-from ptekit.frontend.tasks import embedder
+from ptekit.frontend.records.samples import read_samples
+from ptekit.frontend.tasks.embedders import embedder
 from ptekit.tests.support.commands import assert_refused, result_of
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.decoders import small, tokenizer

@@ -7,13 +7,17 @@ from pathlib import Path
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.kernels.needs import is_built_in
 from ptekit.exir_ext.pte.files import PteFile
+from ptekit.frontend.execution.comparison import require_tolerances
+from ptekit.frontend.execution.data_files import data_file
+from ptekit.frontend.execution.sample_checks import (
+    another_export_text,
+    is_from_another_export,
+    usual_tolerance,
+)
 from ptekit.frontend.files import data_path
 from ptekit.frontend.inspection import inspect
-from ptekit.frontend.sample_checks import another_export_text, is_from_another_export, usual_tolerance
-from ptekit.frontend.samples import origin_of, read_samples
-from ptekit.frontend.tuning.candidates import read_manifest
-from ptekit.frontend.verification.comparison import require_tolerances
-from ptekit.frontend.verification.subjects import data_file
+from ptekit.frontend.records.candidates import read_manifest
+from ptekit.frontend.records.samples import origin_of, read_samples
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,8 @@ def profile(
             "--etdump and --estimate run nothing: give one of them, and no --input or --save-etdump"
         )
 
+    from ptekit.frontend.execution.etdump import read_trace
     from ptekit.frontend.inspection import inspect
-    from ptekit.frontend.profiling.etdump import read_trace
     from ptekit.frontend.profiling.findings import Comparison, Profile
 
     found, dump = inspect(program), None
@@ -62,8 +62,8 @@ def profile(
     if etdump:
         result = result.with_trace(read_trace(etdump, result.method), f"the device that wrote {etdump}")
     elif not estimate:
+        from ptekit.frontend.execution.program import load
         from ptekit.frontend.profiling.measuring import Plan, compare, measure
-        from ptekit.frontend.running.loaded import load
 
         plan = Plan(method, inputs, runs)
         if other:

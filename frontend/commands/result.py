@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from ptekit.exir_ext.errors import PtekitError, first_line
+from ptekit.frontend.commands.terminal import printable, working
 from ptekit.frontend.json_text import json_text
 from ptekit.frontend.signals import Stopped, stopping_by_exception
-from ptekit.frontend.terminal import printable, working
 
 
 @dataclass(frozen=True)

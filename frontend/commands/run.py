@@ -1,3 +1,5 @@
+"""`ptekit run`."""
+
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +9,8 @@ import click
 from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.commands.result import Result, prints_result
 from ptekit.frontend.files import check_outputs, write_atomically
+
+_TENSOR_FILES = (".npy", ".npz", ".ptd")
 
 
 @click.command()
@@ -46,17 +50,23 @@ def run(
     check_outputs([output], [program, *inputs, *filter(None, [data])])
 
     from ptekit.exir_ext.pte.files import PteFile
-    from ptekit.frontend.running.loaded import load
-    from ptekit.frontend.running.results import run_on_files
-    from ptekit.frontend.running.tasks import Ask, run_task
-    from ptekit.frontend.tasks.record import TaskRecord
+    from ptekit.frontend.execution.program import load
+    from ptekit.frontend.execution.results import run_on_files
+    from ptekit.frontend.records.reader import Records
+    from ptekit.frontend.tasks import load_task
+    from ptekit.frontend.tasks.base.session import Query, Session
 
-    ask = Ask(prompt, None, raw, max_tokens, temperature, language)
-    has_tensors = method or any(path.suffix.lower() in (".npy", ".npz", ".ptd") for path in inputs)
-    if ask != Ask() or (TaskRecord.stored_in(PteFile.open(program)) and not has_tensors):
+    query = Query(prompt, raw=raw, max_tokens=max_tokens, temperature=temperature, language=language)
+    has_tensors = method or any(path.suffix.lower() in _TENSOR_FILES for path in inputs)
+    record = Records(PteFile.open(program)).task
+    if query != Query() or (record and not has_tensors):
         if has_tensors or data or output or inputs[1:]:
             raise UsageError("a task takes a --prompt or a recording, and no --method, --data or --output")
-        answer = run_task(program, replace(ask, recording=inputs[0] if inputs else None))
+        if record is None:
+            raise UsageError(f"{program} was not exported with --task, so ptekit cannot tell what to give it")
+        task = load_task(record.task)
+        with Session(program, record, replace(query, recording=inputs[0] if inputs else None)) as session:
+            answer = task.run(session)
         return Result(answer.as_dict(), answer.summary())
     with load(program, data=data) as loaded:
         results = run_on_files(loaded, method, inputs)

@@ -1,29 +1,35 @@
-from collections.abc import Sequence
-from dataclasses import fields
+"""`ptekit tune`."""
+
+from __future__ import annotations
+
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.wording import counted
-from ptekit.frontend.commands.flags import (
-    MODEL_HELP,
-    lowering_flags,
-    model_flags,
-    read_calibration,
-    read_model,
-    read_options,
+from ptekit.frontend.commands.model_flags import MODEL_HELP, ModelFlags
+from ptekit.frontend.commands.request_flags import (
+    RequestFlags,
+    check_options,
+    parse_request,
+    takes_request_flags,
+    with_model,
 )
 from ptekit.frontend.commands.result import Result, prints_result
 from ptekit.frontend.discovery import load_backend
+from ptekit.frontend.export.request import ExportRequest
 from ptekit.frontend.files import check_outputs, require_free, write_atomically
 from ptekit.frontend.json_text import json_text
 
+if TYPE_CHECKING:
+    from ptekit.frontend.tuning.tuning import Problems
+
 
 @click.command(epilog=MODEL_HELP)
-@model_flags
-@lowering_flags
+@takes_request_flags
 @click.option("-o", "--output", type=Path, metavar="tuning.json", help="The table to write.")
 @click.option(
     "--budget",
@@ -41,94 +47,86 @@ from ptekit.frontend.json_text import json_text
 )
 @prints_result
 def tune(
-    model: str, output: Path | None, budget: float, folder: Path | None, times: Path | None, **export: Any
+    source: ModelFlags,
+    flags: RequestFlags,
+    output: Path | None,
+    budget: float,
+    folder: Path | None,
+    times: Path | None,
 ) -> Result:
-    """Times the equal forms of MODEL's convolutions, products and attention, for `--option tuning=FILE`.
+    """Times the variants of MODEL's convolutions, matmuls and attention, for `--option tuning=FILE`.
 
     Give it the flags of the export. MODEL may also be a folder that --write-candidates wrote.
     """
+    request = parse_request(source, flags)
+    has_candidates = Path(source.model).is_dir()
     if bool(output) == bool(folder):
         raise UsageError("give either -o for the table, or --write-candidates")
-    if (Path(model).is_dir() and folder) or (times and not Path(model).is_dir()):
+    if (has_candidates and folder) or (times and not has_candidates):
         raise UsageError("--write-candidates takes a model, and --times takes the folder that it wrote")
     if folder:
-        require_free(folder)
-    check_outputs([output], [Path(model), Path(model.rpartition(":")[0]), *filter(None, [times])])
+        return _write_candidates(source, request, folder)
+    assert output
+    check_outputs([output], [*source.paths, *filter(None, [times])])
 
     from ptekit.frontend.tuning import tuning
 
-    if Path(model).is_dir():
-        outcome = tuning.tune_from(Path(model), times, budget)
+    if has_candidates:
+        outcome = tuning.tune_from(Path(source.model), times, budget)
     else:
-        backend, settings = (
-            _tuned_backend(export["backends"]),
-            read_options(export["options"], export["backends"], export["quantize"]),
+        backend = _tuned_backend(request)
+        # This fails before the model is loaded if nothing here can time the backend.
+        tuning.runtime_to_time(backend)
+        outcome = tuning.tune_here(
+            _problems(source, request, backend), backend, request.options or {}, budget
         )
-        if not folder:
-            tuning.runtime_to_time(backend)
-        problems = _problems(model, backend, settings, **export)
-        if folder:
-            _make_folder(folder)
-            warnings = tuning.export_candidates(problems, backend, settings, folder)
-            lines = [
-                f"wrote the candidates of {counted(len(problems), 'problem')} to {folder}",
-                *(f"warning: {each}" for each in warnings),
-            ]
-            return Result(
-                {"folder": folder, "problems": len(problems), "warnings": warnings}, "\n".join(lines)
-            )
-        outcome = tuning.tune_here(problems, backend, settings, budget)
-    assert output
     write_atomically(output, json_text(outcome.as_dict(), indent=1).encode())
     return Result(outcome.as_dict(), f"{outcome.text()}\nwrote {output}")
 
 
-def _tuned_backend(names: Sequence[str]) -> str:
-    for name in names:
-        if any(option.name == "tuning" for option in fields(load_backend(name).options)):
-            return name
-    raise UsageError(f"{' and '.join(names)} has no forms to tune")
+def _write_candidates(source: ModelFlags, request: ExportRequest, folder: Path) -> Result:
+    require_free(folder)
 
+    from ptekit.frontend.tuning.tuning import export_candidates
 
-def _make_folder(folder: Path) -> None:
+    backend = _tuned_backend(request)
+    problems = _problems(source, request, backend)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make {folder}: {error.strerror}") from error
+    warnings = export_candidates(problems, backend, request.options or {}, folder)
+    lines = [f"wrote the candidates of {counted(len(problems), 'problem')} to {folder}"]
+    lines += [f"warning: {warning}" for warning in warnings]
+    return Result({"folder": folder, "problems": len(problems), "warnings": warnings}, "\n".join(lines))
 
 
-def _problems(model: str, backend: str, settings: dict[str, str], **flags: Any) -> Any:
-    from ptekit.frontend.lowering import lower
+def _tuned_backend(request: ExportRequest) -> str:
+    """Checks the request's options, and returns the first of its backends that takes a tuning table."""
+    tunable = [
+        name
+        for name in request.backends
+        if any(option.name == "tuning" for option in fields(load_backend(name).options))
+    ]
+    if not tunable:
+        raise UsageError(f"{' and '.join(request.backends)} has no variants to tune")
+    check_options(request)
+    return tunable[0]
+
+
+def _problems(source: ModelFlags, request: ExportRequest, backend: str) -> Problems:
+    from ptekit.frontend.export.entry_points import lower
     from ptekit.frontend.tuning.candidates import find_problems
 
-    for_task = flags["task"] is not None
-    calibration = read_calibration(flags["calibrate"], for_task=for_task)
-    loaded = read_model(
-        model,
-        flags["inputs"],
-        flags["random_weights"],
-        flags["dtype"],
-        for_task=for_task,
-        tokenizer=flags["tokenizer"],
-    )
-    problems = find_problems(
-        backend,
-        lambda added: lower(
-            loaded.source,
-            loaded.example_inputs,
-            flags["backends"],
-            {**settings, **added},
-            loaded.dynamic_shapes,
-            flags["io"],
-            kernel_yaml=flags["yamls"],
-            require_full=flags["require_full"],
-            calibration=calibration,
-            **{name: flags[name] for name in ("quantize", "task", "context")},
-        ),
-    )
+    loaded = with_model(request, source)
+
+    def export(added_options: Any) -> object:
+        return lower(**vars(replace(loaded, options={**(loaded.options or {}), **added_options})))
+
+    problems = find_problems(backend, export)
     if not problems:
         raise UsageError(
-            f"{model} has nothing to tune: "
-            "only convolutions, products and attention of fixed sizes and float weights have several forms"
+            f"{source.model} has nothing to tune: "
+            "only convolutions, matmuls and attention of fixed sizes and float weights have several variants"
         )
     return problems

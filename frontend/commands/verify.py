@@ -1,15 +1,16 @@
-from collections.abc import Sequence
+"""`ptekit verify`."""
+
 from pathlib import Path
 
 import click
 
-from ptekit.frontend.commands.flags import MODEL_HELP, model_flags, read_calibration, read_model
+from ptekit.frontend.commands.model_flags import MODEL_HELP, ModelFlags, takes_model_flags
 from ptekit.frontend.commands.result import Result, prints_result
 
 
 @click.command(epilog=MODEL_HELP)
 @click.argument("program", type=Path, metavar="FILE.pte")
-@model_flags
+@takes_model_flags
 @click.option("--method", metavar="NAME", help="The one method to check. By default, each that MODEL has.")
 @click.option(
     "--data", type=Path, metavar="FILE.ptd", help="The program's weights, if they are not beside it."
@@ -26,12 +27,7 @@ from ptekit.frontend.commands.result import Result, prints_result
 @prints_result
 def verify(
     program: Path,
-    model: str,
-    inputs: Sequence[str],
-    random_weights: bool,
-    dtype: str | None,
-    calibrate: Path | None,
-    tokenizer: str | None,
+    source: ModelFlags,
     method: str | None,
     data: Path | None,
     rtol: float | None,
@@ -41,12 +37,12 @@ def verify(
     """Runs FILE.pte and compares it with MODEL in eager PyTorch. If they differ, it finds where."""
     from ptekit.exir_ext.pte.files import PteFile
     from ptekit.frontend import verification
-    from ptekit.frontend.tasks.record import TaskRecord
+    from ptekit.frontend.records.reader import Records
 
     # A bad file shows before the model is downloaded.
-    for_task = TaskRecord.stored_in(PteFile.open(program)) is not None
-    calibration = read_calibration(calibrate, for_task=for_task)
-    loaded = read_model(model, inputs, random_weights, dtype, for_task=for_task, tokenizer=tokenizer)
+    for_task = Records(PteFile.open(program)).task is not None
+    calibration = source.read_calibration(for_task=for_task)
+    loaded = source.load_model(for_task=for_task)
     result = verification.verify(
         program,
         loaded.source,

@@ -5,7 +5,6 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from ptekit.exir_ext.wording import counted, readable_size, readable_time
-from ptekit.frontend.inspection.findings import Contents, Method, Step
 from ptekit.frontend.inspection.pictures import (
     PALETTE,
     element,
@@ -17,6 +16,7 @@ from ptekit.frontend.inspection.pictures import (
 from ptekit.frontend.inspection.shares import UNKNOWN, Share, by_line, by_module, by_operator
 from ptekit.frontend.inspection.tables import share_table, weight_table
 from ptekit.frontend.inspection.text import data_text, method_rows
+from ptekit.frontend.records.contents import Contents, Method, Step
 
 _MOST_IN_ONE_PICTURE = 120
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"

@@ -11,15 +11,14 @@ from typing import Any
 from executorch.exir import schema
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.pte.checks import checks_in
 from ptekit.exir_ext.pte.files import PteFile, external_key, read_data_file
 from ptekit.exir_ext.pte.flatbuffer import Damaged
 from ptekit.frontend.discovery import backend_for
 from ptekit.frontend.files import data_path
-from ptekit.frontend.inspection.findings import Delegate, ExternalData, Method, NamedWeight
-from ptekit.frontend.inspection.origins import with_origins
 from ptekit.frontend.inspection.result import Inspection
 from ptekit.frontend.inspection.steps import describe_value, device_name, list_steps
+from ptekit.frontend.records.contents import Delegate, ExternalData, Method, NamedWeight
+from ptekit.frontend.records.reader import Records
 
 
 def inspect(path: str | os.PathLike[str], *, target: str | os.PathLike[str] | None = None) -> Inspection:
@@ -30,7 +29,7 @@ def inspect(path: str | os.PathLike[str], *, target: str | os.PathLike[str] | No
     file = PteFile.open(path)
     try:
         reader = _Reader(file)
-        methods = with_origins(file, [reader.method(plan) for plan in file.program.execution_plan])
+        methods = Records(file).with_origins([reader.method(plan) for plan in file.program.execution_plan])
     except UsageError as error:
         raise Damaged(f"{path} is damaged: {error}") from None
     delegates = [delegate for method in methods for delegate in method.delegates]
@@ -54,7 +53,7 @@ def _misfits(file: PteFile, target: str) -> list[str]:
         if (backend := backend_for(delegate.id)) and backend.targets
     ]
     if not checks:
-        raise UsageError("the program has no delegate that can be held to a target, as Vulkan's can")
+        raise UsageError("the program has no delegate whose backend knows targets")
     return [f"{where}: {text}" for where, found in checks for text in found]
 
 
@@ -75,7 +74,7 @@ class _Reader:
         inputs, outputs = (
             [describe_value(plan.values[index].val) for index in side] for side in (plan.inputs, plan.outputs)
         )
-        checks = checks_in(self._file, plan.name)
+        checks = Records(self._file).checks(plan.name)
         return Method(
             plan.name, inputs, outputs, delegates, dict(planned), list_steps(plan, delegates, checks), checks
         )

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Self
 
-from ptekit.frontend.inspection.findings import Contents, Method
 from ptekit.frontend.inspection.page import page
 from ptekit.frontend.inspection.text import inspection_text
+from ptekit.frontend.records.contents import Contents, Method
 
 
 class Inspection(Contents):

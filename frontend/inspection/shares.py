@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from ptekit.frontend.inspection.findings import Step
+from ptekit.frontend.records.contents import Step
 
 UNKNOWN = "(not recorded)"
 # Of the modules that are added up.

@@ -12,7 +12,7 @@ from ptekit.exir_ext.payload_facts import Load, PayloadCall
 from ptekit.exir_ext.pte.checks import PlacedCheck, check_at
 from ptekit.exir_ext.pte.files import external_key, steps
 from ptekit.exir_ext.pte.flatbuffer import MOST_ITEMS, Damaged
-from ptekit.frontend.inspection.findings import Delegate, Step, Value
+from ptekit.frontend.records.contents import Delegate, Step, Value
 
 
 def describe_value(value: Any) -> Value:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from ptekit.exir_ext.wording import readable_count, readable_size, readable_time
-from ptekit.frontend.inspection.findings import NamedWeight
 from ptekit.frontend.inspection.pictures import element
 from ptekit.frontend.inspection.shares import Share
+from ptekit.frontend.records.contents import NamedWeight
 
 # The first are in view. The rest, up to the second number, open on a click.
 _SHOWN, _LISTED = 10, 200

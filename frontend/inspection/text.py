@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ptekit.exir_ext.wording import counted, readable_size
-from ptekit.frontend.inspection.findings import Contents, Delegate, ExternalData, Method
+from ptekit.frontend.records.contents import Contents, Delegate, ExternalData, Method
 
 _MISFITS_LISTED = _WEIGHTS_LISTED = 5
 

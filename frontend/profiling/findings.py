@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.wording import counted, readable_count, readable_size, readable_time
+from ptekit.frontend.execution.etdump import Trace, read_trace
 from ptekit.frontend.inspection import shares
-from ptekit.frontend.inspection.findings import Contents, Method
 from ptekit.frontend.inspection.shares import Share
-from ptekit.frontend.profiling.etdump import Trace, read_trace
+from ptekit.frontend.records.contents import Contents, Method
 
 _TABLES = {
     "operator": shares.by_operator,

@@ -14,13 +14,13 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.running import RuntimeRequest
 from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.timing import is_settled, ratio
-from ptekit.frontend.inspection.findings import Method
-from ptekit.frontend.interface.signature import Signature
-from ptekit.frontend.profiling.etdump import read_trace
+from ptekit.frontend.execution.arguments import checked_inputs
+from ptekit.frontend.execution.calls import read_calls
+from ptekit.frontend.execution.comparison import Tolerance
+from ptekit.frontend.execution.etdump import read_trace
+from ptekit.frontend.execution.program import Program
 from ptekit.frontend.profiling.findings import Comparison, Profile
-from ptekit.frontend.running.inputs import read_calls
-from ptekit.frontend.running.loaded import Program
-from ptekit.frontend.verification.comparison import Tolerance
+from ptekit.frontend.records.contents import Method
 
 _RESOLUTION = 0.02
 _MOST_TURNS = 200
@@ -81,7 +81,7 @@ def compare(paths: Sequence[Path], plan: Plan) -> Comparison:
             announce(f"running {program.path}")
             # A program may write to its inputs.
             own = [leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
-            outputs.append(program.call_flat(method, Signature.stored_in(program.file, method), own))
+            outputs.append(program.call_flat(method, program.records.signature(method), own))
         differences = _differences(*outputs)
         processes = [process for each in programs if (process := each.runner.timed_process)]
         if len(processes) < len(programs):
@@ -137,13 +137,13 @@ def _inputs(program: Program, method: Method, paths: Sequence[Path]) -> tuple[li
 
 def _given_inputs(program: Program, method: Method, paths: Sequence[Path]) -> tuple[list[Any], list[str]]:
     call = read_calls(paths, program, method)[0]
-    leaves = Signature.stored_in(program.file, method).checked(call.leaves, method)
+    leaves = checked_inputs(program.records.signature(method), call.leaves, method)
     return leaves, [call.warning] if call.warning else []
 
 
 def _random_inputs(program: Program, method: Method) -> list[Any]:
     """They have the largest shapes. Integers are zeros, which are valid indices and positions."""
-    signature = Signature.stored_in(program.file, method)
+    signature = program.records.signature(method)
     generator, leaves = torch.Generator().manual_seed(0), list[Any]()
     for at, value in enumerate(method.inputs):
         if value.shape is None and signature.constants is None:

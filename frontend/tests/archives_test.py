@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
 import ptekit
-from ptekit.frontend.archives import load_archive
+from ptekit.frontend.sources.models.archives import load_archive
 from ptekit.tests.support.commands import assert_refused, result_of
 from ptekit.tests.support.models import randn
 

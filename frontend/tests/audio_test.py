@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.frontend.running.audio import read_mono
+from ptekit.frontend.sources.inputs.audio import read_mono
 
 RATE = 16_000
 

@@ -8,9 +8,9 @@ import torch
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.quantization.calibration import samples_by_method
-from ptekit.frontend.calibration_files import load_calibration
-from ptekit.frontend.tasks.tokenizer import first_tokens
-from ptekit.frontend.text_files import read_text
+from ptekit.frontend.sources.inputs.calibration import load_calibration
+from ptekit.frontend.sources.inputs.text import read_text
+from ptekit.frontend.sources.models.tokenizer import first_tokens
 from ptekit.tests.support.decoders import tokenizer
 
 TEXT = "“The café’s naïve résumé” costs €5…\nSão Paulo, à 20°C\n"  # noqa: RUF001

@@ -10,7 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 from ptekit import PtekitError
-from ptekit.frontend.hubs import built, config_of, from_hub
+from ptekit.frontend.sources.models.hubs import built, config_of, from_hub
 from ptekit.tests.support.commands import invoke
 from ptekit.tests.support.decoders import small
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from ptekit.backends.vulkan import VulkanBackend
 from ptekit.frontend.cli import commands
-from ptekit.frontend.input_specs import InputSpec
+from ptekit.frontend.sources.models.input_specs import InputSpec
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.models import export, randn, seeded
 from ptekit.tests.support.payloads import vulkan_graphs

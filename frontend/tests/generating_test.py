@@ -11,8 +11,8 @@ import transformers
 
 import ptekit
 from ptekit.exir_ext.pte.files import PteFile
-from ptekit.frontend.tasks.record import TaskRecord
-from ptekit.frontend.tasks.source import generation_settings
+from ptekit.frontend.records.reader import Records
+from ptekit.frontend.tasks.decoders.generation_config import generation_settings
 from ptekit.tests.support.commands import assert_refused, result_of
 from ptekit.tests.support.decoders import saved, small, tokenizer
 
@@ -39,9 +39,9 @@ def configure(monkeypatch):
     def change(model, program, settings):
         config = transformers.GenerationConfig(**model.generation_config.to_diff_dict() | settings)
         monkeypatch.setattr(model, "generation_config", config)
-        record = TaskRecord.stored_in(PteFile.open(program))
+        record = Records(PteFile.open(program)).task
         changed = replace(record, settings=record.settings | {"generation": generation_settings(model)})
-        monkeypatch.setattr(TaskRecord, "stored_in", lambda _: changed)
+        monkeypatch.setattr(Records, "task", changed)
 
     return change
 
@@ -204,6 +204,6 @@ def test_an_earlier_files_settings_still_serve(whisper, monkeypatch, tmp_path):
         "forced_bos_token_id": None,
         **MARKS,
     }
-    record = replace(TaskRecord.stored_in(PteFile.open(program)), settings=settings)
-    monkeypatch.setattr(TaskRecord, "stored_in", lambda _: record)
+    record = replace(Records(PteFile.open(program)).task, settings=settings)
+    monkeypatch.setattr(Records, "task", record)
     assert result_of("run", program, sound)["tokens"] == words(model.generate(features, task="transcribe"))

@@ -11,9 +11,9 @@ from torch import nn
 import ptekit
 from ptekit.exir_ext.pte.files import read_data_file
 from ptekit.frontend.bundling.trials import trials_of
-from ptekit.frontend.inspection.findings import Value
-from ptekit.frontend.running.arrays import read_array
-from ptekit.frontend.samples import Origin, origin_of, read_samples, samples_file
+from ptekit.frontend.records.contents import Value
+from ptekit.frontend.records.samples import Origin, origin_of, read_samples, samples_file
+from ptekit.frontend.sources.inputs.arrays import read_array
 from ptekit.tests.support.commands import assert_refused, invoke, result_of
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.models import Function, randn, seeded

@@ -9,8 +9,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 import ptekit
-from ptekit.frontend.input_specs import InputSpec, parse_inputs
-from ptekit.frontend.models import load_model
+from ptekit.frontend.sources.models.input_specs import InputSpec, parse_inputs
+from ptekit.frontend.sources.models.loading import load_model
 from ptekit.tests.support.commands import assert_refused, result_of
 from ptekit.tests.support.decoders import small
 

@@ -14,9 +14,10 @@ from PIL import Image
 from torch import nn
 
 import ptekit
-from ptekit.frontend.hub_cards import timm_card
-from ptekit.frontend.inspection.findings import Value
-from ptekit.frontend.interface.images import Preprocessing
+from ptekit.frontend.records.contents import Value
+from ptekit.frontend.records.preprocessing import Preprocessing
+from ptekit.frontend.sources.inputs.images import read_image
+from ptekit.frontend.sources.models.hub_cards import timm_card
 from ptekit.tests.support.commands import assert_refused, invoke, result_of
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.models import Function, export, randn, seeded
@@ -156,9 +157,9 @@ def test_photos_as_users_save_them(colours, tmp_path):
 
 def test_sixteen_bits_are_scaled(tmp_path):
     Image.fromarray(np.full((4, 4), 128 * 257, np.uint16)).save(tmp_path / "deep.png")
-    assert Preprocessing().read(tmp_path / "deep.png", Value("uint8", [1, 1, 2, 2])).unique().tolist() == [
-        128
-    ]
+    assert read_image(
+        tmp_path / "deep.png", Preprocessing(), Value("uint8", [1, 1, 2, 2])
+    ).unique().tolist() == [128]
 
 
 def test_a_hub_models_preprocessing_is_its_librarys(tmp_path):
@@ -167,7 +168,9 @@ def test_a_hub_models_preprocessing_is_its_librarys(tmp_path):
     photo.save(tmp_path / "photo.png")
     expected = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(photo)
     assert_close(
-        Preprocessing.parse(card.preprocessing).read(tmp_path / "photo.png", Value("float32", [3, 224, 224])),
+        read_image(
+            tmp_path / "photo.png", Preprocessing.parse(card.preprocessing), Value("float32", [3, 224, 224])
+        ),
         expected,
     )
     assert card.labels[285] == "Egyptian cat"

@@ -17,7 +17,7 @@ from torch import nn
 
 import ptekit
 from ptekit.exir_ext.program.runtime import CallRejected
-from ptekit.frontend.running import snapshot
+from ptekit.frontend.execution import snapshot
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.decoders import small, tokenizer
 from ptekit.tests.support.models import Function, export, randn, seeded

@@ -163,7 +163,9 @@ def test_each_backend_takes_the_targets_that_it_knows():
 
 def test_a_form_that_is_of_no_use_is_traced_once_for_calls_that_are_alike(monkeypatch):
     traced = []
-    monkeypatch.setattr(plan, "other_form", lambda node: traced.append(node) or fallback_decomposition(node))
+    monkeypatch.setattr(
+        plan, "fallback_decomposition", lambda node: traced.append(node) or fallback_decomposition(node)
+    )
     model = Function(lambda x: x.atan().sin().atan().sin().atan()[:2].atan())
     report = ptekit.lower(model, (torch.randn(4, 8),), options={"keep_small_partitions": True}).report
     assert (len(traced), len(report.cpu_operators)) == (2, 4)

@@ -16,12 +16,14 @@ from PIL import Image
 from torch.testing import assert_close
 
 from ptekit import PtekitError
-from ptekit.frontend.hub_cards import ImageSize, timm_card, torchvision_card
-from ptekit.frontend.image_processors import at_size, imitate
-from ptekit.frontend.inspection.findings import Value
-from ptekit.frontend.interface import photos
-from ptekit.frontend.interface.images import PREPROCESSING, Preprocessing, as_named_data
-from ptekit.frontend.interface.photos import as_tensor, read_photo
+from ptekit.frontend.records.contents import Value
+from ptekit.frontend.records.image_steps import as_tensor
+from ptekit.frontend.records.preprocessing import CROP_KEY, Preprocessing, as_named_data
+from ptekit.frontend.sources.inputs import photos
+from ptekit.frontend.sources.inputs.images import read_image
+from ptekit.frontend.sources.inputs.photos import read_photo
+from ptekit.frontend.sources.models.hub_cards import ImageSize, timm_card, torchvision_card
+from ptekit.frontend.sources.models.image_processors import at_size, imitate
 
 CAT = Image.fromarray(skimage.data.chelsea())
 GREY = CAT.convert("L")
@@ -34,7 +36,9 @@ def prepared(settings, photo, shape, folder):
     """Goes through the JSON that a file would hold."""
     photo.save(folder / "photo.bmp")
     (record,) = as_named_data(settings, None).values()
-    return Preprocessing.parse(json.loads(record)).read(folder / "photo.bmp", Value("float32", list(shape)))
+    return read_image(
+        folder / "photo.bmp", Preprocessing.parse(json.loads(record)), Value("float32", list(shape))
+    )
 
 
 def assert_prepared_as(reference, settings, folder):
@@ -116,7 +120,7 @@ def test_torchvisions_transforms(tmp_path, name):
 
 def test_the_documented_keys_keep_their_record():
     record = b'{"mean":[0.5],"std":[0.25],"crop":0.875,"interpolation":"bicubic"}'
-    assert as_named_data(json.loads(record), None) == {PREPROCESSING: record}
+    assert as_named_data(json.loads(record), None) == {CROP_KEY: record}
 
 
 def drawing(mode):
@@ -177,11 +181,11 @@ def test_a_large_photo_is_decoded_smaller(tmp_path, monkeypatch, suffix):
     image, options = turned(CAT.resize((1807, 1203)), 6)
     image.save(path := tmp_path / f"large.{suffix}", **options)
     preprocessing, value = Preprocessing(crop=0.875), Value("uint8", [3, 56, 56])
-    whole, expected = read_photo(path, 3), preprocessing.read(path, value)
+    whole, expected = read_photo(path, 3), read_image(path, preprocessing, value)
     monkeypatch.setattr(photos, "_LARGE", 10**6)
     reduced = read_photo(path, 3, enough=128)
     assert reduced.size == whole.size and reduced.pixels.numel() < whole.pixels.numel() / 15
-    assert (preprocessing.read(path, value).float() - expected).abs().mean() < 1
+    assert (read_image(path, preprocessing, value).float() - expected).abs().mean() < 1
 
 
 def png_that_claims(width, height):
@@ -213,4 +217,4 @@ def encoded(image, form):
 def test_a_photo_that_cannot_be_read(tmp_path, contents, cause):
     (tmp_path / "photo").write_bytes(contents)
     with pytest.raises(PtekitError, match=cause):
-        Preprocessing(crop=0.875).read(tmp_path / "photo", Value("float32", [3, 224, 224]))
+        read_image(tmp_path / "photo", Preprocessing(crop=0.875), Value("float32", [3, 224, 224]))

@@ -12,8 +12,8 @@ from torchao.quantization import Int8WeightOnlyConfig
 
 import ptekit
 from ptekit.exir_ext.pte.files import PteFile
-from ptekit.frontend.calibration_files import load_calibration
 from ptekit.frontend.cli import commands
+from ptekit.frontend.sources.inputs.calibration import load_calibration
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.quantized import TiedDecoder, by_torchao, lower_quantized, small_cnn, token_ids

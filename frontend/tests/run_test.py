@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import ptekit
-from ptekit.frontend.hubs import from_hub
+from ptekit.frontend.sources.models.hubs import from_hub
 from ptekit.tests.support.commands import assert_refused, invoke, result_of
 from ptekit.tests.support.decoders import WORDS, saved, small, tokenizer
 from ptekit.tests.support.runners import needs_vulkan_runtime

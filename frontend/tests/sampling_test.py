@@ -5,7 +5,7 @@ import torch
 
 import ptekit
 from ptekit.frontend.bundling.trials import trials_of
-from ptekit.frontend.samples import read_samples
+from ptekit.frontend.records.samples import read_samples
 from ptekit.tests.support.commands import result_of
 from ptekit.tests.support.decoders import saved, small
 

@@ -2,7 +2,7 @@ import io
 import sys
 
 from ptekit.exir_ext.channels import announce, forewarn
-from ptekit.frontend.terminal import working
+from ptekit.frontend.commands.terminal import working
 
 
 class Terminal(io.StringIO):

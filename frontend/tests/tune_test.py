@@ -7,8 +7,8 @@ import pytest
 
 import ptekit
 from ptekit.exir_ext.running import Outcome
-from ptekit.frontend.samples import read_samples
-from ptekit.frontend.tuning.candidates import read_manifest
+from ptekit.frontend.records.candidates import read_manifest
+from ptekit.frontend.records.samples import read_samples
 from ptekit.frontend.tuning.racing import race, winner
 from ptekit.tests.support.commands import assert_refused, result_of
 from ptekit.tests.support.runners import needs_vulkan_runtime

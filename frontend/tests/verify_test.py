@@ -20,7 +20,7 @@ from ptekit.exir_ext.channels import announce, forewarn
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.program.runtime import RuntimeProcess
 from ptekit.frontend.cli import commands
-from ptekit.frontend.verification.comparison import Tolerance
+from ptekit.frontend.execution.comparison import Tolerance
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.runners import needs_vulkan_runtime
 

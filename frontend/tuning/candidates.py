@@ -1,52 +1,23 @@
 """Finds a model's problems, and writes a small program for each form of each."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.tuning import BY_METHOD, Problem, Table, record_problem
-from ptekit.frontend.files import data_path, write_atomically
-from ptekit.frontend.lowered import Lowered
-from ptekit.frontend.lowering import lower
-from ptekit.frontend.samples import save_samples
+from ptekit.frontend.export.entry_points import lower
+from ptekit.frontend.export.lowered import Lowered
+from ptekit.frontend.records.candidates import Entry
+from ptekit.frontend.records.samples import save_samples
 
-MANIFEST, _FORMAT = "candidates.json", "ptekit-candidates-1"
 # A candidate is for the same device, but it has none of the model's modules.
 _SHARED_OPTIONS = ("targets", "texture_limits", "force_fp16")
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One problem in a folder of candidates."""
-
-    key: str
-    # How often the model makes the call, and the arithmetic of each.
-    calls: int
-    operations: int
-    tolerance: float
-    # The names of files. That of a program may be followed by `#` and a method.
-    samples: str
-    programs: dict[str, str]
-
-    def candidate(self, form: str, folder: Path) -> "Candidate":
-        file, _, method = self.programs[form].partition("#")
-        data = data_path(folder / file)
-        return Candidate(folder / file, data if data.exists() else None, method or "forward")
-
-
-class Candidate(NamedTuple):
-    program: Path
-    data: Path | None
-    method: str
 
 
 def find_problems(backend: str, export: Callable[[Mapping[str, Any]], object]) -> list[tuple[Problem, int]]:
@@ -105,40 +76,3 @@ def _export(
         )
     own = [each.forms for each in seen if each.key == problem.key]
     return lowered, [name for name in problem.forms if own and all(name in forms for forms in own)]
-
-
-def write_manifest(folder: Path, backend: str, entries: Sequence[Entry]) -> None:
-    contents = {"format": _FORMAT, "backend": backend, "problems": list(map(asdict, entries))}
-    write_atomically(folder / MANIFEST, json.dumps(contents, indent=1).encode())
-
-
-def read_manifest(folder: Path) -> tuple[str, list[Entry]]:
-    """The backend's name, and the problems."""
-    try:
-        contents = json.loads((folder / MANIFEST).read_bytes())
-        if contents["format"] != _FORMAT:
-            raise ValueError(f"its format is not {_FORMAT}")
-        entries = [
-            Entry(
-                str(each["key"]),
-                int(each["calls"]),
-                int(each["operations"]),
-                float(each["tolerance"]),
-                Path(each["samples"]).name,
-                {str(form): Path(name).name for form, name in each["programs"].items()},
-            )
-            for each in contents["problems"]
-        ]
-        return str(contents["backend"]), entries
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        OSError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise UsageError(
-            f"cannot read {folder / MANIFEST}, which --write-candidates writes: {error}"
-        ) from error

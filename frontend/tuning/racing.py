@@ -12,9 +12,9 @@ from ptekit.exir_ext.program.runtime import RuntimeFailure, RuntimeProcess
 from ptekit.exir_ext.running import RuntimeRequest
 from ptekit.exir_ext.timing import is_settled, ratio
 from ptekit.exir_ext.tuning import BY_RULE
-from ptekit.frontend.samples import read_samples
-from ptekit.frontend.tuning.candidates import Candidate, Entry
-from ptekit.frontend.verification.comparison import Tolerance
+from ptekit.frontend.execution.comparison import Tolerance
+from ptekit.frontend.records.candidates import Candidate, Entry
+from ptekit.frontend.records.samples import read_samples
 
 # Less than this is not worth another form.
 LEAST_GAIN = 0.03

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.frontend.execution.etdump import read_trace
 from ptekit.frontend.inspection import inspect
-from ptekit.frontend.profiling.etdump import read_trace
-from ptekit.frontend.tuning.candidates import Entry
+from ptekit.frontend.records.candidates import Entry
 from ptekit.frontend.tuning.racing import Race
 
 _OF_A_BUNDLE = "ptekit-check-1"

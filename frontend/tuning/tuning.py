@@ -14,11 +14,12 @@ from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.tuning import Problem
 from ptekit.exir_ext.wording import counted
 from ptekit.frontend.discovery import load_backend
-from ptekit.frontend.tuning.candidates import Entry, read_manifest, write_candidates, write_manifest
+from ptekit.frontend.execution.runner import Runner
+from ptekit.frontend.records.candidates import Entry, read_manifest, write_manifest
+from ptekit.frontend.tuning.candidates import write_candidates
 from ptekit.frontend.tuning.outcome import Outcome
 from ptekit.frontend.tuning.racing import check, race
 from ptekit.frontend.tuning.times import read_times
-from ptekit.frontend.verification.runner import Runner
 
 Problems = Sequence[tuple[Problem, int]]
 _SIMULATOR_SECONDS = 2

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.exir_ext.program.trial_shapes import Shapes
 from ptekit.exir_ext.torch_internals import dims_of_inputs
-from ptekit.frontend.inspection.findings import Method
-from ptekit.frontend.tracing.eager import Inputs, describe_inputs, resized
-from ptekit.frontend.tracing.modules import resolved
+from ptekit.frontend.eager.running import Inputs, describe_inputs, resized
+from ptekit.frontend.export.tracing.modules import resolved
+from ptekit.frontend.records.contents import Method
 from ptekit.frontend.verification import values
 
 EXAMPLE, OWN = "the example", "own values"

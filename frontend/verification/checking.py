@@ -12,25 +12,22 @@ from torch.utils._pytree import tree_leaves
 from ptekit.exir_ext.program import trial_shapes
 from ptekit.exir_ext.program.runtime import RuntimeFailure
 from ptekit.exir_ext.wording import counted
+from ptekit.frontend.eager.running import copied
+from ptekit.frontend.execution import tolerances
+from ptekit.frontend.execution.comparison import require_tolerances
+from ptekit.frontend.execution.runner import Runner
+from ptekit.frontend.export.tracing.lock import one_at_a_time
 from ptekit.frontend.inspection import inspect
-from ptekit.frontend.tasks.source import Source
-from ptekit.frontend.tracing.eager import copied
-from ptekit.frontend.tracing.lock import one_at_a_time
+from ptekit.frontend.records.reader import Records
+from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.verification.calls import asked_shapes
-from ptekit.frontend.verification.comparison import require_tolerances
 from ptekit.frontend.verification.findings import Verification
 from ptekit.frontend.verification.judging import Judge
 from ptekit.frontend.verification.locating import locate
 from ptekit.frontend.verification.planning import plan_calls, scripted_calls
-from ptekit.frontend.verification.runner import Runner
+from ptekit.frontend.verification.quantized_reference import Twin, quantized_twins
 from ptekit.frontend.verification.subjects import Subject, find_subjects
-from ptekit.frontend.verification.tasks import affordable_calls, prepared_again
-from ptekit.frontend.verification.twins import Twin, quantized_twins
-
-# How many times as far from eager as its twin a file may be, if the twin has not the same weights.
-_LOOSE_MARGIN = 3
-# A match within more than this says little.
-_VAGUE = 0.2
+from ptekit.frontend.verification.tasks import affordable_calls, trace_task_again
 
 
 @one_at_a_time
@@ -41,7 +38,7 @@ def verify(
     | Mapping[str, ExportedProgram]
     | str
     | os.PathLike[str]
-    | Source,
+    | TaskModel,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
     *,
@@ -68,13 +65,14 @@ def verify(
     """
     require_tolerances(rtol or 0, atol)
     found = inspect(path, target=target)
-    if prepared := prepared_again(path, model, calibration):
-        model, calibration = prepared.methods, prepared.calibration
+    if task := trace_task_again(path, model, calibration):
+        model = task.programs
+        calibration = task.prepared.calibration
         # The rest return the task's constants.
         found = replace(found, methods=[each for each in found.methods if each.inputs])
     subjects, unchecked = find_subjects(found, model, example_inputs, method, data)
-    if prepared:
-        subjects = [each.following(prepared.scripts[each.method.name]) for each in subjects]
+    if task:
+        subjects = [each.following(task.prepared.methods[each.method.name].reference) for each in subjects]
     delegate_ids = [delegate.id for subject in subjects for delegate in subject.method.delegates]
     with Runner(delegate_ids, found.target) as runner:
         result = Verification(
@@ -92,7 +90,7 @@ def verify(
 
 def _shapes(subject: Subject, dynamic_shapes: Any, result: Verification) -> list[trial_shapes.Shapes]:
     method = subject.method
-    shapes = trial_shapes.stored_in(subject.file, method.name, len(method.inputs))
+    shapes = Records(subject.file).trial_shapes(method)
     if isinstance(subject.source, ExportedProgram):
         shapes += trial_shapes.trial_shapes(subject.source)
     elif subject.source and dynamic_shapes:
@@ -113,8 +111,8 @@ def _check(
     result: Verification,
 ) -> None:
     method, oracle = subject.method, subject.oracle
-    if subject.script and subject.script.calls:
-        calls = scripted_calls(oracle, affordable_calls(subject.script, oracle, runner, result.unchecked))
+    if subject.reference and subject.reference.calls:
+        calls = scripted_calls(oracle, affordable_calls(subject.reference, oracle, runner, result.unchecked))
     else:
         calls = plan_calls(oracle, subject.example, method, shapes, runner, result.unchecked)
     basis = None
@@ -127,8 +125,9 @@ def _check(
             subject, oracle, calls = twin.subject, twin.subject.oracle, own_calls
             result.quantization = max(loss, result.quantization or loss, key=lambda each: each.error)
         elif rtol is None:
+            least = tolerances.UNKNOWN_ACTIVATION_RANGES if twin.lacks_ranges else tolerances.UNKNOWN_WEIGHTS
             rtol, basis = (
-                float(f"{max(_LOOSE_MARGIN * loss.error, 0.1 if twin.lacks_ranges else 1e-2):.2g}"),
+                float(f"{max(tolerances.UNKNOWN_WEIGHTS_FACTOR * loss.error, least):.2g}"),
                 "for quantization",
             )
     facts = filter(None, (delegate.facts for delegate in method.delegates))
@@ -144,7 +143,7 @@ def _check(
     allowed = max([judge.tolerance.rtol, *(trial.allowed for trial in trials)])
     if allowed >= result.rtol:
         result.rtol, result.basis = float(f"{allowed:.2g}") if rtol is None else rtol, basis or judge.basis
-    if vague := sum(trial.allowed > _VAGUE for trial in trials) * (rtol is None):
+    if vague := sum(trial.allowed > tolerances.UNINFORMATIVE for trial in trials) * (rtol is None):
         cause = "since rounding alone moves their results far"
         result.unchecked.append(f"{counted(vague, 'call')} of {method.name} closely, {cause}")
     failed = next((number for number, trial in enumerate(trials) if trial.mismatch), None)

@@ -18,8 +18,8 @@ from ptekit.exir_ext.graph.operators import aten_op, display_name, first_input, 
 from ptekit.exir_ext.graph.provenance import module_path, source_line
 from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.transforms import drop_dead_code
-from ptekit.frontend.lowering import lower
-from ptekit.frontend.verification.comparison import Tolerance
+from ptekit.frontend.execution.comparison import Tolerance
+from ptekit.frontend.export.entry_points import lower
 from ptekit.frontend.verification.findings import Divergence
 
 

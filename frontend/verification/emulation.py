@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ptekit.exir_ext.graph.aliases import storage_of
 from ptekit.exir_ext.payload_facts import FLOAT16, TANH_GELU, TF32
-from ptekit.frontend.tracing.eager import is_plain
-from ptekit.frontend.verification.comparison import is_ordinary
+from ptekit.frontend.eager.running import is_plain
+from ptekit.frontend.execution.comparison import is_ordinary
 
 # The bits of mantissa that are kept. Each dtype gives up a few, to stand for sums taken in another order.
 _BITS_BY_DTYPE = {torch.float32: 20, torch.float16: 9, torch.bfloat16: 6}

@@ -9,8 +9,9 @@ from executorch.exir import schema
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.channels import announce
-from ptekit.frontend.tracing.eager import describe_inputs
-from ptekit.frontend.verification.comparison import DEFAULT_RTOL, Difference, Tolerance
+from ptekit.frontend.eager.running import describe_inputs
+from ptekit.frontend.execution import tolerances
+from ptekit.frontend.execution.comparison import Difference, Tolerance
 from ptekit.frontend.verification.emulation import EMULATED, coarsest
 from ptekit.frontend.verification.findings import Trial
 from ptekit.frontend.verification.oracle import Call, Oracle
@@ -35,7 +36,7 @@ class Judge:
         cause = coarsest((x.dtype for x in tensors if torch.is_tensor(x)), approximations)
         resolution = torch.finfo(getattr(torch, cause)).eps if cause in ("float16", "bfloat16") else 0.0
         self.tolerance = Tolerance(
-            max([DEFAULT_RTOL, *declared]) if rtol is None else rtol, atol, rtol is None, resolution
+            max([tolerances.FLOAT32, *declared]) if rtol is None else rtol, atol, rtol is None, resolution
         )
         self.basis = "as given" if self._is_given else f"for {cause}"
         self._is_exact = cause == "float32"

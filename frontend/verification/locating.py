@@ -13,11 +13,11 @@ from ptekit.exir_ext.graph.functionalize import functionalize
 from ptekit.exir_ext.graph.programs import copy_program
 from ptekit.exir_ext.partition import SharedPartitioner
 from ptekit.frontend.discovery import backend_for
-from ptekit.frontend.tracing.eager import Inputs, copied, state_restored
+from ptekit.frontend.eager.running import Inputs, copied, state_restored
+from ptekit.frontend.execution.runner import Runner
 from ptekit.frontend.verification import divergence
 from ptekit.frontend.verification.findings import Verification
 from ptekit.frontend.verification.judging import Judge
-from ptekit.frontend.verification.runner import Runner
 from ptekit.frontend.verification.subjects import Subject
 
 

@@ -14,7 +14,7 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.aliases import storage_of
 from ptekit.exir_ext.payload_facts import FLOAT16
 from ptekit.exir_ext.running import Work
-from ptekit.frontend.tracing.eager import (
+from ptekit.frontend.eager.running import (
     Inputs,
     copied,
     describe_inputs,
@@ -22,12 +22,13 @@ from ptekit.frontend.tracing.eager import (
     run_eagerly,
     state_restored,
 )
+from ptekit.frontend.execution import tolerances
+from ptekit.frontend.execution.comparison import Tolerance
 from ptekit.frontend.verification.calls import EXAMPLE, Proposal
-from ptekit.frontend.verification.comparison import Tolerance
 from ptekit.frontend.verification.emulation import Approximating
 
 _APPROXIMATED_RUNS = 4
-_STILL_USEFUL = Tolerance(2.5e-2, 0)
+_STILL_USEFUL = Tolerance(tolerances.WELL_CONDITIONED, 0)
 
 
 @dataclass

@@ -6,11 +6,11 @@ from typing import Any
 from ptekit.exir_ext.channels import announce, forewarn
 from ptekit.exir_ext.program.trial_shapes import Shapes
 from ptekit.exir_ext.wording import counted
-from ptekit.frontend.inspection.findings import Method
-from ptekit.frontend.tracing.eager import Inputs, describe_inputs, state_restored
+from ptekit.frontend.eager.running import Inputs, describe_inputs, state_restored
+from ptekit.frontend.execution.runner import Runner
+from ptekit.frontend.records.contents import Method
 from ptekit.frontend.verification import calls
 from ptekit.frontend.verification.oracle import Call, Oracle
-from ptekit.frontend.verification.runner import Runner
 
 _MOST_CALLS_FOR_STATE = 40
 # Of eager's own work on all of those together.

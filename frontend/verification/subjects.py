@@ -10,13 +10,13 @@ import torch
 from executorch.exir import schema
 
 from ptekit.exir_ext.errors import UsageError, unknown_name
-from ptekit.exir_ext.pte.files import PteFile, read_data_file
-from ptekit.frontend.files import data_path
+from ptekit.exir_ext.pte.files import PteFile
+from ptekit.frontend.eager.running import Inputs, as_module
+from ptekit.frontend.execution.data_files import data_file
+from ptekit.frontend.export.tracing.modules import check_evaluating
 from ptekit.frontend.inspection import Inspection
-from ptekit.frontend.inspection.findings import Method
-from ptekit.frontend.tasks.prepared import Script
-from ptekit.frontend.tracing.eager import Inputs, as_module
-from ptekit.frontend.tracing.modules import check_evaluating
+from ptekit.frontend.records.contents import Method
+from ptekit.frontend.tasks.base.prepared import Reference
 from ptekit.frontend.verification.calls import check_example
 from ptekit.frontend.verification.oracle import Oracle
 
@@ -32,11 +32,11 @@ class Subject:
     oracle: Oracle
     example: Inputs
     # How to try a task's method.
-    script: Script | None = None
+    reference: Reference | None = None
 
-    def following(self, script: Script) -> Self:
+    def following(self, reference: Reference) -> Self:
         """Takes the model's own library as the oracle, in place of the trace."""
-        return replace(self, script=script, oracle=Oracle(script.reference, script.reference))
+        return replace(self, reference=reference, oracle=Oracle(reference.module, reference.module))
 
     @property
     def plan(self) -> schema.ExecutionPlan:
@@ -90,25 +90,3 @@ def find_subjects(
             f"no method of {path} takes these inputs: give a dict of ExportedPrograms by method name"
         )
     return subjects, [f"method {each}, since {reason}" for each, reason in reasons.items()]
-
-
-def data_file(found: Inspection, given: str | os.PathLike[str] | None) -> Path | None:
-    needed = found.external_data
-    if given is None and needed.missing:
-        beside = data_path(Path(found.file))
-        if not beside.exists():
-            raise UsageError(
-                f"{found.file} needs its weights, and there is no {beside}: name their file with --data"
-            )
-        given = beside
-    if given is None:
-        if len(needed.files) > 1:
-            raise UsageError(
-                f"{found.file} has its weights in several files, and the runtime's Python API takes one"
-            )
-        return next(map(Path, needed.files), None)
-    if lacking := set(needed.keys) - read_data_file(Path(given)).keys():
-        raise UsageError(
-            f"{given} lacks {len(lacking)} of the weights of {found.file}: is it from another export?"
-        )
-    return Path(given)

@@ -1,4 +1,4 @@
-"""Arranges a transformers model again, as the task in a file did."""
+"""Arranges and traces a transformers model again, as the task in a file did."""
 
 import os
 from dataclasses import replace
@@ -8,44 +8,53 @@ import torch
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.pte.files import PteFile
-from ptekit.frontend.tasks.prepared import Call, Prepared, Script
-from ptekit.frontend.tasks.record import TaskRecord
-from ptekit.frontend.tasks.request import TaskRequest
-from ptekit.frontend.tasks.source import Source
-from ptekit.frontend.tasks.table import prepare
+from ptekit.frontend.execution.runner import Runner
+from ptekit.frontend.export.tasks import TracedTask, trace_task
+from ptekit.frontend.records.reader import Records
+from ptekit.frontend.sources.models.task_model import TaskModel
+from ptekit.frontend.tasks.base.prepared import Reference, TestCall
+from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.verification.oracle import Oracle
-from ptekit.frontend.verification.runner import Runner
 
 _SIMULATOR_SECONDS_FOR_A_CALL = 20
 
 
-def prepared_again(path: str | os.PathLike[str], model: Any, calibration: Any) -> Prepared | None:
-    """None for a file with no task."""
-    if (record := TaskRecord.stored_in(PteFile.open(path))) is None:
+def trace_task_again(path: str | os.PathLike[str], model: Any, calibration: Any) -> TracedTask | None:
+    """Returns the model as the file's task arranges it, or None for a file with no task."""
+    record = Records(PteFile.open(path)).task
+    if record is None:
         if isinstance(model, str | os.PathLike):
             raise UsageError(
                 f"{path} was not exported for a task, so give the model itself, and not its name"
             )
         return None
-    source = model if isinstance(model, Source) else Source(model)
-    source = replace(source, dtype=getattr(torch, str(record.settings.get("dtype", "float32")), None))  # type: ignore[arg-type]
-    quantize = "int4" if record.is_self_calibrated else None
-    return prepare(
-        TaskRequest(record.task, source, record.context, quantize, calibration, wants_tokenizer=False)
+    source = model if isinstance(model, TaskModel) else TaskModel(model)
+    # TaskModel refuses whatever a damaged record makes of this.
+    dtype: Any = getattr(torch, str(record.settings.get("dtype", "float32")), None)
+    request = TaskRequest(
+        record.task,
+        replace(source, dtype=dtype),
+        record.context,
+        quantize="int4" if record.is_self_calibrated else None,
+        calibration=calibration,
+        wants_tokenizer=False,
     )
+    return trace_task(request)
 
 
-def affordable_calls(script: Script, oracle: Oracle, runner: Runner, unchecked: list[str]) -> list[Call]:
+def affordable_calls(
+    reference: Reference, oracle: Oracle, runner: Runner, unchecked: list[str]
+) -> list[TestCall]:
     """Leaves out the calls that a simulator would take too long over, if it may. The first always stays."""
-    if not (runner.is_simulated and script.are_independent):
-        return list(script.calls)
-    kept = [script.calls[0]]
-    for purpose, inputs in script.calls[1:]:
-        seconds = runner.seconds_for(oracle.work((inputs, {})))
+    if not (runner.is_simulated and reference.has_independent_calls):
+        return list(reference.calls)
+    kept = [reference.calls[0]]
+    for call in reference.calls[1:]:
+        seconds = runner.seconds_for(oracle.work((call.inputs, {})))
         if seconds <= _SIMULATOR_SECONDS_FOR_A_CALL:
-            kept.append((purpose, inputs))
+            kept.append(call)
         else:
             unchecked.append(
-                f"the method when {purpose}, which would take the simulator about {seconds:.0f} s"
+                f"the method when {call.purpose}, which would take the simulator about {seconds:.0f} s"
             )
     return kept

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ptekit.frontend.verification.comparison import is_ordinary
+from ptekit.frontend.execution.comparison import is_ordinary
 
 Maker = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
 

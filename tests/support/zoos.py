@@ -7,7 +7,8 @@ import transformers
 from torch.utils._pytree import tree_leaves
 from transformers.models.auto import modeling_auto
 
-from ptekit.frontend.hubs import from_hub, main_input
+from ptekit.frontend.sources.models.hubs import from_hub
+from ptekit.frontend.sources.models.transformers_calls import main_input
 from ptekit.tests.support.models import Function, randn
 
 _KINDS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_CLASSIFICATION", "OBJECT_DETECTION")

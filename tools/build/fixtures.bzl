@@ -62,6 +62,7 @@ def _pte_export_impl(ctx):
     arguments += ["--option=%s=%s" % option for option in ctx.attr.options.items()]
     arguments += ["--samples", ctx.outputs.samples.path] if ctx.outputs.samples else []
     arguments += ["--yaml=" + file.path for file in ctx.files.kernel_yaml]
+    arguments += [ctx.expand_location(flag, ctx.attr.data) for flag in ctx.attr.flags]
     run_hermetically(ctx, ctx.executable._ptekit, arguments, [ctx.file.src] + ctx.files.data + ctx.files.kernel_yaml, outs)
     return DefaultInfo(files = depset(outs), runfiles = ctx.runfiles(outs))
 
@@ -70,6 +71,7 @@ _pte_export = rule(
     attrs = {
         "backend": attr.string_list(mandatory = True, allow_empty = False),
         "data": attr.label_list(allow_files = True),
+        "flags": attr.string_list(),
         "function": attr.string(mandatory = True),
         "io": attr.string(default = "host", values = ["host", "device"]),
         "kernel_yaml": attr.label_list(allow_files = True),
@@ -92,7 +94,9 @@ def pte_export(name, model, backend, out = None, has_weights_file = False, **kwa
       out: the program's file; NAME.pte by default.
       has_weights_file: whether the backend keeps this model's weights in a .ptd of the program's name.
       **kwargs: `options`, a dict; `io`; `samples`, a .ptd for the example inputs and eager's outputs;
-        `data`, the files that the model's file imports or reads; `kernel_yaml`, your own CPU kernels; and the common attributes.
+        `data`, the files that the model's file imports or reads; `kernel_yaml`, your own CPU kernels;
+        `flags`, any other flags of the command, in which `$(location ...)` names a file of `data`;
+        and the common attributes.
     """
     src, _, function = model.rpartition(":")
     if not src.endswith(".py"):

@@ -5,17 +5,18 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-# ptekit is its own implementation of these.
-_STOCK = (
+# ptekit has its own implementation of these parts of ExecuTorch.
+_REIMPLEMENTED = (
     "executorch.backends",
     "executorch.exir.backend.test",
     "executorch.codegen",
     "executorch.exir.passes.propagate_device_pass",
 )
-# The exception: it is stock's XNNPACK backend under a name.
-_WRAPS_STOCK = Path("backends/xnnpack")
+# This backend is the exception, since it only wraps ExecuTorch's.
+_XNNPACK = Path("backends/xnnpack")
 _INTERNALS = Path("exir_ext/executorch_internals.py")
 _TORCH_INTERNALS = Path("exir_ext/torch_internals.py")
+_PATCH = Path("exir_ext/patches/patch.py")
 _STABLE_IN_TORCH = ("torch._ops", "torch.utils._pytree")
 # The CUDA backend is built on Inductor's and Triton's internals, and is the only one that is.
 _ON_INDUCTOR = Path("backends/cuda")
@@ -27,7 +28,7 @@ _PUBLIC_IN_SPITE_OF_UNDERSCORE = re.compile(
 
 
 def violations(path: Path, source: str) -> list[str]:
-    """`path` is relative to the repository's root."""
+    """Lists what is wrong with a file's imports. `path` is relative to the repository's root."""
     found = [(line, name, _objection(path, name)) for line, name in imported_names(source)]
     if path not in (_INTERNALS, _TORCH_INTERNALS):
         reason = f"a private attribute of a library belongs in {_TORCH_INTERNALS} or {_INTERNALS}"
@@ -60,16 +61,18 @@ def _objection(path: Path, name: str) -> str | None:
         return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
     layer = path.parts[0]
-    if is_under("executorch.backends.xnnpack") and path.is_relative_to(_WRAPS_STOCK):
+    if is_under("executorch.backends.xnnpack") and path.is_relative_to(_XNNPACK):
         return None
-    if is_under(*_STOCK) or name.endswith(".PropagateDevicePass"):
-        return "product code does not use stock's backends, code generator or device pass"
+    if is_under(*_REIMPLEMENTED) or name.endswith(".PropagateDevicePass"):
+        return "product code does not use ExecuTorch's backends, code generator or device pass"
     if is_under("executorch") and "._" in name and path != _INTERNALS:
         return f"private ExecuTorch names belong in {_INTERNALS}"
     is_inductor = is_under(*_INDUCTOR) and path.is_relative_to(_ON_INDUCTOR)
     is_private = is_under("torch") and "._" in name and not (is_inductor or is_under(*_STABLE_IN_TORCH))
     if is_private and path != _TORCH_INTERNALS:
         return f"private PyTorch names belong in {_TORCH_INTERNALS}"
+    if is_under("unittest.mock") and path != _PATCH:
+        return f"declare a Patch, from {_PATCH}, in a module named `patches`"
     if is_under("ptekit.tests", "ptekit.tools", "ptekit.benchmarks"):
         return "it is not in the wheel"
     if layer in ("exir_ext", "backends") and is_under("ptekit.frontend"):

@@ -7,6 +7,7 @@ from string import Template
 import pytest
 
 from ptekit.tools.lint.circles import find_circle
+from ptekit.tools.lint.frontend_layers import backend_mentions, layer_violations
 from ptekit.tools.lint.imports import violations
 
 # Bazel starts a test in a folder named `ptekit` that holds the repository's files.
@@ -65,6 +66,35 @@ def test_product_imports():
     assert [found for path, source in product().items() for found in violations(path, source)] == []
 
 
+def frontend():
+    return {path: source for path, source in product().items() if path.parts[0] == "frontend"}
+
+
+def test_the_frontends_imports_run_downwards():
+    assert [found for path, source in frontend().items() for found in layer_violations(path, source)] == []
+
+
+@pytest.mark.parametrize(
+    ("path", "source"),
+    [
+        ("execution/x.py", "from ptekit.frontend.export.request import ExportRequest"),
+        ("tasks/x.py", "def f():\n    from ptekit.frontend.export import tracing"),
+        ("bundling/x.py", "from ptekit.frontend.profiling import findings"),
+        ("tuning/x.py", "from ptekit.frontend.profiling import findings"),
+        ("export/x.py", "from ptekit.frontend.tasks import text_generation"),
+        ("new_part/x.py", ""),
+    ],
+)
+def test_an_import_against_the_layers_is_found(path, source):
+    assert len(list(layer_violations(Path("frontend", path), source))) == 1
+
+
+def test_the_frontend_names_no_backend():
+    names = [path.parent.name for path in Path("backends").glob("*/__init__.py")]
+    assert list(backend_mentions(Path("x.py"), "is_cpu = name == 'XnnpackBackend'", names))
+    assert [found for item in frontend().items() for found in backend_mentions(*item, names)] == []
+
+
 def test_no_imports_run_in_a_circle():
     assert find_circle(product()) == []
 
@@ -99,6 +129,7 @@ def test_a_circle_is_found(sources):
         ("backends/a/x.py", "from ptekit.backends import ab"),
         ("backends/a/x.py", "from ptekit.frontend.cli import main"),
         ("frontend/x.py", "from ptekit.backends.vulkan import BACKEND"),
+        ("frontend/x.py", "from unittest import mock"),
     ],
 )
 def test_forbidden_imports_are_found(path, source):

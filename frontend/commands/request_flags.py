@@ -1,0 +1,68 @@
+"""Makes an `ExportRequest` from the flags that its fields declare."""
+
+from collections.abc import Mapping
+from dataclasses import Field, fields, replace
+from functools import wraps
+from typing import Any
+
+import click
+
+from ptekit.exir_ext.deferring import defer_inductor
+from ptekit.frontend.commands.model_flags import Command, ModelFlags, takes_model_flags
+from ptekit.frontend.export.request import ExportRequest, Flag
+
+# What click has parsed for each field of the request that has a flag.
+RequestFlags = Mapping[str, Any]
+
+_FLAGGED_FIELDS = [field for field in fields(ExportRequest) if Flag in field.metadata]
+
+
+def takes_request_flags(command: Command) -> Command:
+    """Gives a command MODEL and the flags of an export, which reach it as `source` and `flags`."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> Any:
+        flags = {field.name: arguments.pop(field.name) for field in _FLAGGED_FIELDS}
+        return command(flags=flags, **arguments)
+
+    for field in reversed(_FLAGGED_FIELDS):
+        run = _option(field)(run)
+    return takes_model_flags(run)
+
+
+def parse_request(source: ModelFlags, flags: RequestFlags) -> ExportRequest:
+    """Returns the request with only the name of its model. `with_model` loads that."""
+    values = {field.name: field.metadata[Flag].parse(flags[field.name]) for field in _FLAGGED_FIELDS}
+    return ExportRequest(source.model, **values)
+
+
+def check_options(request: ExportRequest) -> None:
+    """Refuses a bad backend or option. Call it first, so that a mistake shows before any download."""
+    defer_inductor()
+    from ptekit.frontend.export.stages import Pipeline
+
+    Pipeline.of(request)
+
+
+def with_model(request: ExportRequest, source: ModelFlags) -> ExportRequest:
+    """Returns the request with its model loaded, and its calibration read."""
+    for_task = request.task is not None
+    calibration = source.read_calibration(for_task=for_task)
+    loaded = source.load_model(for_task=for_task)
+    return replace(
+        request,
+        model=loaded.source,
+        example_inputs=loaded.example_inputs,
+        dynamic_shapes=loaded.dynamic_shapes,
+        calibration=calibration,
+        preprocessing=loaded.card.preprocessing,
+        labels=loaded.card.labels,
+    )
+
+
+def _option(field: Field[Any]) -> Command:
+    flag: Flag = field.metadata[Flag]
+    default = field.default
+    if flag.settings.get("multiple"):
+        default = [default] if default else []
+    return click.option(flag.name, field.name, default=default, **flag.settings)

@@ -1,0 +1,1 @@
+"""Runs the user's model in eager PyTorch without changing it."""

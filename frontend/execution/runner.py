@@ -1,0 +1,119 @@
+"""Chooses what runs a file: ExecuTorch's runtime where it can, and otherwise the interpreters."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.exir_ext.program.runtime import CallRejected, RuntimeFailure, RuntimeProcess
+from ptekit.exir_ext.program.simulator import SimulatedMethod
+from ptekit.exir_ext.pte.files import PteFile, read_data_file
+from ptekit.exir_ext.running import Work
+from ptekit.frontend.discovery import backend_for
+
+# (a method's name, its inputs) -> its outputs.
+Loaded = Callable[[str, Sequence[Any]], list[Any]]
+
+
+class Runner:
+    def __init__(
+        self, delegate_ids: Sequence[str], target: str | None = None, *, descriptors: Sequence[int] = ()
+    ) -> None:
+        """`descriptors` are those of the files with no name that it may be asked to run."""
+        backends = {name: backend_for(name) for name in delegate_ids}
+        runtimes = {
+            name: backend.targets.runtime_as(target) if target and backend.targets else backend.find_runtime()
+            for name, backend in backends.items()
+            if backend
+        }
+        self._interpreters = {
+            name: each.run_payload for name, each in backends.items() if each and each.run_payload
+        }
+        self.can_interpret = self._interpreters.keys() == backends.keys()
+        self._estimates: list[Callable[[Work], float]] = []
+        self._process: RuntimeProcess | None = None
+        if lacking := [name for name, runtime in runtimes.items() if not runtime]:
+            if not self.can_interpret:
+                others = " and ".join(backends.keys() - self._interpreters.keys())
+                raise UsageError(
+                    f"{others} needs ExecuTorch's runtime, and the one here has no {' or '.join(lacking)}"
+                )
+            self.description = (
+                f"ptekit's interpreter, since there is no runtime for {' or '.join(lacking)} here"
+            )
+        else:
+            found = list(filter(None, runtimes.values()))
+            self._process = RuntimeProcess(found, descriptors)
+            self._estimates = [runtime.seconds_for for runtime in found if runtime.seconds_for]
+            self.description = (
+                " and ".join(runtime.description for runtime in found) or "ExecuTorch's runtime"
+            )
+
+    @property
+    def interprets(self) -> bool:
+        """Whether programs run in this process, and not in the runtime's."""
+        return self._process is None
+
+    @property
+    def is_simulated(self) -> bool:
+        return bool(self._estimates)
+
+    @property
+    def timed_process(self) -> RuntimeProcess | None:
+        """Unless its times would be an interpreter's or a simulator's."""
+        return None if self.is_simulated else self._process
+
+    def seconds_for(self, work: Work) -> float:
+        return max(estimate(work) for estimate in self._estimates)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+
+    def run(
+        self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]
+    ) -> list[list[Any]]:
+        """The outputs of each call, in order, on one loaded method."""
+        if self._process:
+            return self._process.run(program, [(method, inputs) for inputs in calls], data)
+        return list(self.interpret(program, data, method, calls))
+
+    def interpret(
+        self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]
+    ) -> Iterator[list[Any]]:
+        """Like `run`, a call at a time."""
+        call = self._interpreted(program, data)
+        for number, inputs in enumerate(calls, start=1):
+            announce(f"running call {number} of {len(calls)}")
+            yield call(method, inputs)
+
+    def keep(self, program: Path, data: Path | None) -> Loaded:
+        """The methods keep their state from call to call."""
+        return self._process.keep(program, data) if self._process else self._interpreted(program, data)
+
+    def _interpreted(self, program: Path, data: Path | None) -> Loaded:
+        file = PteFile.open(program)
+        weights = read_data_file(data) if data else None
+
+        @cache
+        def loaded(method: str) -> SimulatedMethod:
+            return SimulatedMethod(file, self._interpreters, method, weights)
+
+        def call(method: str, inputs: Sequence[Any]) -> list[Any]:
+            try:
+                return loaded(method)(*inputs)
+            except (CallRejected, UsageError):
+                raise
+            except Exception as error:
+                cause = error if isinstance(error, PtekitError) else first_line(error)
+                raise RuntimeFailure(f"the interpreter failed: {cause}") from error
+
+        return call

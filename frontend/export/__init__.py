@@ -1,0 +1,1 @@
+"""Turns an `ExportRequest` into a program: tracing, quantizing, delegating and emitting."""

@@ -1,0 +1,155 @@
+"""The one description of an export, whether it comes from Python, the command line or the Bazel rule.
+
+A field is a parameter of `ptekit.lower` and `ptekit.explain`. If it is declared with `flag`, it is also a
+flag of `export`, `explain` and `tune`. Nothing here imports torch, so that help is instant.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import click
+
+import ptekit.backends
+from ptekit.exir_ext.errors import UsageError
+from ptekit.frontend.tasks import task_names
+
+if TYPE_CHECKING:
+    import torch
+    from executorch.exir.backend.partitioner import Partitioner
+    from torch.export import ExportedProgram
+
+    from ptekit.frontend.sources.models.task_model import TaskModel
+
+T = TypeVar("T")
+AnyPath: TypeAlias = str | os.PathLike[str]
+Model: TypeAlias = "torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram] | AnyPath | TaskModel"
+BackendChoice: TypeAlias = "str | Partitioner"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How the command line gives a field of the request."""
+
+    name: str
+    # The keywords of `click.option`.
+    settings: Mapping[str, Any]
+    # Turns what click has parsed into the field's value.
+    parse: Callable[[Any], Any]
+
+
+def flag(default: T, name: str, *, parse: Callable[[Any], Any] = lambda value: value, **settings: Any) -> T:
+    """Declares a field of the request that has a flag. The keywords are those of `click.option`."""
+    return field(default=default, metadata={Flag: Flag(name, settings, parse)})
+
+
+def _parse_options(assignments: Sequence[str]) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for text in assignments:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise UsageError(f"cannot read the option {text!r}: write KEY=VALUE")
+        if options.setdefault(key, value) != value:
+            raise UsageError(f"option {key} is given twice: separate the items of a list with commas")
+    return options
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """What to export, and how.
+
+    Args:
+        model: a module, an ExportedProgram, or ExportedPrograms by method name. With a task: a
+            transformers model, its name on the hub, or its folder.
+        example_inputs: for a module, its arguments as a tuple, or its keyword arguments as a dict.
+        backend: a name or any ExecuTorch partitioner, or several to apply in order.
+        options: for the backends given by name; `ptekit backends` lists them.
+        dynamic_shapes: for a module, as `torch.export.export` takes them. Each needs an upper bound.
+        io: where the inputs and outputs of methods live, "host" or "device".
+        constant_methods: values by name, each stored as a method that returns it.
+        kernel_yaml: files that declare your own CPU kernels, beside those that ExecuTorch ships.
+        require_full: whether an operator that stays on the CPU is an error. No partition is then too small.
+        dump: a folder in which to write the graph after each stage, as text.
+        quantize: "int8", "int4" or "fp16", for the weights of linear layers, convolutions and embeddings.
+        calibration: typical inputs, each like `example_inputs`, for `quantize` and for `force_fp16`.
+            With a task, it may be text.
+        task: what a transformers model is to do, such as "text-generation".
+        context: with a task, the most tokens that the program holds.
+        tokenizer: with a task, a transformers tokenizer, its name or its folder. By default, the model's.
+        dtype: with "text-generation", what the program computes in, such as `torch.bfloat16`.
+        preprocessing: how `ptekit run` prepares a photo: `mean`, `std`, `crop` and `interpolation`.
+        labels: the names of the classes, for `ptekit run`.
+    """
+
+    model: Model
+    example_inputs: Any = None
+    backend: BackendChoice | Sequence[BackendChoice] = flag(
+        ptekit.backends.DEFAULT,
+        "--backend",
+        multiple=True,
+        show_default=True,
+        metavar="NAME",
+        help="See `ptekit backends`. Several apply in order.",
+    )
+    options: Mapping[str, Any] | None = flag(
+        None,
+        "--option",
+        parse=_parse_options,
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="An option of the backend.",
+    )
+    dynamic_shapes: Any = None
+    io: str = flag(
+        "host", "--io", type=click.Choice(["host", "device"]), help="Where inputs and outputs live."
+    )
+    constant_methods: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    kernel_yaml: AnyPath | Sequence[AnyPath] = flag(
+        (),
+        "--yaml",
+        multiple=True,
+        type=Path,
+        metavar="FILE",
+        help="Your own CPU kernels, as in functions.yaml.",
+    )
+    require_full: bool = flag(
+        False, "--require-full", is_flag=True, help="Fail if any operator stays on the CPU."
+    )
+    dump: AnyPath | None = flag(
+        None, "--dump", type=Path, metavar="DIR", help="Also write the graph after each stage, as text."
+    )
+    quantize: str | None = flag(
+        None, "--quantize", metavar="int8|int4|fp16", help="Store the weights of layers in fewer bits."
+    )
+    calibration: Any = None
+    task: str | None = flag(
+        None, "--task", metavar="NAME", help=f"For an hf: model: {', '.join(task_names())}."
+    )
+    context: int | None = flag(
+        None,
+        "--context",
+        type=int,
+        metavar="TOKENS",
+        help="With a task: the most tokens that the file holds.",
+    )
+    tokenizer: Any = None
+    dtype: torch.dtype | None = None
+    preprocessing: Mapping[str, Any] | None = None
+    labels: Sequence[str] | None = None
+
+    @property
+    def backends(self) -> list[Any]:
+        """The backends as a list, however many were given."""
+        return list(self.backend) if isinstance(self.backend, list | tuple) else [self.backend]
+
+    @property
+    def kernel_files(self) -> list[AnyPath]:
+        """The paths in `kernel_yaml` as a list, however many were given."""
+        if isinstance(self.kernel_yaml, str | os.PathLike):
+            return [self.kernel_yaml]
+        return list(self.kernel_yaml)

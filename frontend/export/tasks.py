@@ -1,0 +1,74 @@
+"""Has a task arrange its model, and traces the methods that it gives."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from ptekit.exir_ext.channels import Channel, announce
+from ptekit.exir_ext.checks.positions import declare_decoder
+from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.exir_ext.graph.axes import InputAxes
+from ptekit.exir_ext.graph.evaluation import evaluate
+from ptekit.exir_ext.torch_internals import ValueRanges
+from ptekit.exir_ext.verdict import Refusal
+from ptekit.frontend.eager.running import model_line
+from ptekit.frontend.export.tracing.modules import trace_call, trace_module
+from ptekit.frontend.tasks import load_task
+from ptekit.frontend.tasks.base.prepared import PreparedTask, TaskMethod
+from ptekit.frontend.tasks.base.request import TaskRequest
+
+record_prepared_task: Channel[[PreparedTask]] = Channel()
+
+
+@dataclass(frozen=True)
+class TracedTask:
+    prepared: PreparedTask
+    programs: dict[str, ExportedProgram]
+
+
+def trace_task(request: TaskRequest) -> TracedTask:
+    task = load_task(request.task)
+    source = request.source
+    if source.dtype != torch.float32 and not task.computes_in_16_bits:
+        raise UsageError(
+            f"{request.task} computes in float32: leave out the dtype, and quantize its weights instead"
+        )
+    try:
+        prepared = task.prepare(request)
+        programs = {name: _trace(method) for name, method in prepared.methods.items()}
+        if request.wants_tokenizer and source.saved_tokenizer.replaced_steps:
+            prepared.record.settings["tokenizer_steps"] = source.saved_tokenizer.replaced_steps
+    except Refusal as refusal:
+        raise UsageError(f"{source.label} does not suit {request.task}: {refusal}") from None
+    except PtekitError:
+        raise
+    except Exception as error:
+        cause = f"{first_line(error)}{model_line(error)}"
+        raise PtekitError(f"cannot arrange {source.label} for {request.task}: {cause}") from error
+    record_prepared_task(prepared)
+    return TracedTask(prepared, programs)
+
+
+@torch.no_grad()
+def _trace(method: TaskMethod) -> ExportedProgram:
+    if method.check_decoder is None:
+        return trace_module(method.module, method.example, _dynamic_shapes(method))
+    announce("tracing the model")
+    program = trace_call(method.module, "forward", (method.example, {}), _dynamic_shapes(method))
+    # Tracing records each range as starting at 2, and a decoder must take a single token.
+    for symbol in InputAxes(program).homes:
+        program.range_constraints[symbol] = ValueRanges(1, program.range_constraints[symbol].upper)
+    method.check_decoder(lambda *inputs: evaluate(program, inputs)[0])
+    if method.has_opaque_cache:
+        declare_decoder(program, tokens=0, position=1)
+    return program
+
+
+def _dynamic_shapes(method: TaskMethod) -> list[dict[int, object] | None] | None:
+    if not method.max_lengths:
+        return None
+    shapes: list[dict[int, object] | None] = [None] * len(method.example)
+    for position, bound in method.max_lengths.items():
+        shapes[position] = {1: Dim.DYNAMIC(min=1, max=bound)}
+    return shapes

@@ -1,0 +1,79 @@
+"""The first step of an export: the request's model as an ExportedProgram for each method."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.quantization.recipe import Recipe
+from ptekit.frontend.export.request import ExportRequest
+from ptekit.frontend.export.tasks import trace_task
+from ptekit.frontend.export.tracing.methods import exported_methods
+from ptekit.frontend.records import preprocessing
+from ptekit.frontend.sources.models.task_model import TaskModel
+from ptekit.frontend.tasks.base.request import TaskRequest
+
+
+@dataclass(frozen=True)
+class TracedModel:
+    """A model's methods, with all else that the request or its task wants in and beside the file."""
+
+    methods: dict[str, ExportedProgram]
+    constant_methods: Mapping[str, Any] | None
+    recipe: Recipe | None
+    calibration: Any
+    # The named data to store in the program.
+    records: Mapping[str, bytes]
+    # The files to save beside the program, by the suffix of their names.
+    companions: Mapping[str, bytes] = field(default_factory=dict)
+
+
+def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[str]) -> TracedModel:
+    """Traces the model. It adds to `warnings` whatever the programs will do otherwise than the model."""
+    records = preprocessing.as_named_data(request.preprocessing, request.labels)
+    if request.task is not None:
+        traced = _trace_for_task(request, request.task, recipe, records, warnings)
+    else:
+        has_task_settings = (request.context, request.tokenizer, request.dtype) != (None, None, None)
+        if has_task_settings or isinstance(request.model, str | os.PathLike):
+            raise UsageError(
+                "a model by its name, a context, a dtype and a tokenizer are for a task: give one"
+            )
+        methods = exported_methods(request.model, request.example_inputs, request.dynamic_shapes, warnings)
+        traced = TracedModel(methods, request.constant_methods, recipe, request.calibration, records)
+    if repeated := sorted(traced.methods.keys() & (traced.constant_methods or {}).keys()):
+        raise UsageError(f"{repeated[0]!r} names both a method and a constant method")
+    return traced
+
+
+def _trace_for_task(
+    request: ExportRequest,
+    task: str,
+    recipe: Recipe | None,
+    records: Mapping[str, bytes],
+    warnings: list[str],
+) -> TracedModel:
+    if request.example_inputs is not None or request.dynamic_shapes is not None:
+        raise UsageError("a task has inputs and shapes of its own: give neither")
+    source = request.model
+    if not isinstance(source, TaskModel):
+        source = TaskModel(source, request.tokenizer)
+    if request.dtype:
+        source = replace(source, dtype=request.dtype)
+    traced = trace_task(TaskRequest(task, source, request.context, request.quantize, request.calibration))
+    prepared = traced.prepared
+    warnings += prepared.warnings
+    if recipe and prepared.record.is_self_calibrated:
+        # Random tokens are good for choosing scales, and not for correcting one weight by another.
+        recipe = replace(recipe, error_feedback=False)
+    return TracedModel(
+        methods=exported_methods(traced.programs, None, None, warnings),
+        constant_methods={**prepared.constant_methods, **(request.constant_methods or {})},
+        recipe=recipe,
+        calibration=prepared.calibration,
+        records={**records, **prepared.record.as_named_data()},
+        companions=source.tokenizer_files(),
+    )

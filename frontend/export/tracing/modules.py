@@ -1,0 +1,187 @@
+"""Traces a module, in such a way that the program does what the module does."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_map_only
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.exir_ext.graph.aliases import storage_of
+from ptekit.exir_ext.graph.programs import input_specs, tensors_of
+from ptekit.exir_ext.graph.provenance import describe, modules
+from ptekit.exir_ext.graph.sizes import is_bounded
+from ptekit.exir_ext.safeguards.signature import training_calls
+from ptekit.exir_ext.torch_internals import DropoutBase, NormBase, assuming_nothing_of_sizes, dims_of_inputs
+from ptekit.frontend.eager.running import (
+    Inputs,
+    model_line,
+    split_arguments,
+)
+from ptekit.frontend.export.tracing.assignments import assignments_copied, inner_assignments_stored
+from ptekit.frontend.export.tracing.fidelity import Fidelity, written_weights
+from ptekit.frontend.export.tracing.hidden_state import HiddenState
+from ptekit.frontend.export.tracing.named_dims import loosened
+from ptekit.frontend.patches import MODULE_FORWARD
+
+
+def trace_module(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if example_inputs is None:
+        raise UsageError("a module needs example inputs, as in ptekit.lower(model, (x,))")
+    check_evaluating(module)
+    announce("tracing the model")
+    given = split_arguments(example_inputs)
+    return _Tracer(module, _plain(given, module), resolved(dynamic_shapes, module, given)).trace()
+
+
+class _Tracer:
+    """Tries the ways of tracing in turn, from the plainest, until one does what the module does."""
+
+    def __init__(self, module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> None:
+        self._module = module
+        self._inputs = inputs
+        self._shapes = dynamic_shapes
+        self._hidden = HiddenState(module, inputs)
+
+    def trace(self) -> ExportedProgram:
+        plain = _attempt(lambda: self._export(self._shapes))
+        if isinstance(plain, UsageError):
+            raise plain
+        announce("running the model in eager PyTorch")
+        self._hidden.find(written_weights(plain) if isinstance(plain, ExportedProgram) else None)
+        if self._hidden.promoted or (self._hidden.changed and isinstance(plain, PtekitError)):
+            plain = _attempt(lambda: self._export(self._shapes))
+        if isinstance(plain, ExportedProgram):
+            plain = _attempt(partial(self._checked, plain, self._shapes))
+        if isinstance(plain, ExportedProgram):
+            return plain
+        if isinstance(plain, UsageError) or not self._shapes:
+            raise plain
+        return self._trace_otherwise(plain)
+
+    def _trace_otherwise(self, failure: PtekitError) -> ExportedProgram:
+        """Raises the most telling failure if no other way succeeds."""
+        dims = dims_of_inputs(self._module, *self._inputs, self._shapes)
+        if "Constraints violated" in str(failure) and (loose := loosened(self._inputs, dims)):
+            shapes = resolved(loose, self._module, self._inputs)
+            outcome = _attempt(lambda: self._checked(self._export(shapes), shapes))
+            if isinstance(outcome, ExportedProgram):
+                return outcome
+            failure = outcome
+        else:
+            shapes = self._shapes
+        # Slices then clip by formula. It comes last, since such formulas keep calls on the CPU.
+        with suppress(PtekitError), assuming_nothing_of_sizes():
+            return self._checked(self._export(shapes), shapes)
+        raise failure
+
+    def _export(self, dynamic_shapes: Any, inputs: Inputs | None = None) -> ExportedProgram:
+        try:
+            with self._hidden.as_buffers(), warnings.catch_warnings():
+                # PyTorch tells the user to make such state a buffer, which `HiddenState` does.
+                warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+                return _export(self._module, inputs or self._inputs, dynamic_shapes)
+        except UsageError:
+            raise
+        except PtekitError as error:
+            if self._hidden.promoted:
+                raise self._hidden.refusal(f"as one, {error}") from error
+            raise
+
+    def _checked(self, program: ExportedProgram, dynamic_shapes: Any) -> ExportedProgram:
+        check_inputs(program)
+        _refuse_training(self._module, program)
+        fidelity = Fidelity(self._module, program, self._inputs)
+        fidelity.check_state(self._hidden)
+        dims = dims_of_inputs(self._module, *self._inputs, self._shapes)
+        return fidelity.with_settled_domain(dims, partial(self._export, dynamic_shapes))
+
+
+def _attempt(trace: Callable[[], ExportedProgram]) -> ExportedProgram | PtekitError:
+    try:
+        return trace()
+    except PtekitError as error:
+        return error
+
+
+def trace_call(module: torch.nn.Module, method: str, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
+    """Any method of a module, with no check of the trace."""
+    with MODULE_FORWARD.applied(getattr(module, method), on=module):
+        return _export(module, _plain(inputs, module), resolved(dynamic_shapes or None, module, inputs))
+
+
+def resolved(dynamic_shapes: Any, module: torch.nn.Module, inputs: Inputs) -> Any:
+    """In a form that does not go by the identity of the example tensors."""
+    if not isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
+        return dynamic_shapes
+    try:
+        return dynamic_shapes.dynamic_shapes(module, *inputs)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"the model does not take these inputs: {first_line(error)}") from error
+
+
+def check_evaluating(module: torch.nn.Module) -> None:
+    for name, child in module.named_modules():
+        is_random = isinstance(child, DropoutBase) and child.p > 0
+        if child.training and (is_random or (isinstance(child, NormBase) and child.track_running_stats)):
+            where = f"{type(child).__name__} {name}".strip()
+            raise UsageError(f"the model's {where} is in training mode: call model.eval() first")
+
+
+def check_inputs(program: ExportedProgram) -> None:
+    for node in input_specs(program):
+        for tensor in tensors_of(node):
+            if tensor.device.type != "cpu":
+                raise UsageError(
+                    f"{node.name} is on {tensor.device}: move the model and its inputs to the CPU"
+                )
+            for axis, size in enumerate(tensor.shape):
+                if not is_bounded(size):
+                    raise PtekitError(
+                        f"dimension {axis} of input {node.name} has no upper bound, and ExecuTorch plans "
+                        'memory ahead: export it with one, as in torch.export.Dim("n", max=512)'
+                    )
+
+
+def _plain(inputs: Inputs, module: torch.nn.Module) -> Inputs:
+    """Tracing would build in that two tensors share memory, or that one is a transposed view."""
+    seen = {storage_of(tensor) for tensor in (*module.parameters(), *module.buffers())}
+
+    def plain(tensor: torch.Tensor) -> torch.Tensor:
+        storage = storage_of(tensor)
+        is_shared = storage in seen
+        seen.add(storage)
+        if storage is None:
+            return tensor
+        if tensor.is_contiguous() or (
+            tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+        ):
+            return tensor.detach().clone() if is_shared or tensor.storage_offset() else tensor
+        return tensor.detach().contiguous()
+
+    return tree_map_only(torch.Tensor, plain, inputs)
+
+
+def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
+    try:
+        with inner_assignments_stored(module):
+            return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        if "copy__default" in str(error):
+            with suppress(Exception), assignments_copied(module), inner_assignments_stored(module):
+                return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
+        raise PtekitError(
+            f"torch.export cannot trace the model: {first_line(error)}{model_line(error)}"
+        ) from error
+
+
+def _refuse_training(module: torch.nn.Module, program: ExportedProgram) -> None:
+    by_path = dict(module.named_modules(remove_duplicate=False))
+    for node in training_calls(program):
+        if by_path.get(modules(node)[-1][0] if modules(node) else "", module).training:
+            raise UsageError(f"{describe(node)} is in training mode: call model.eval() first")

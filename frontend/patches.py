@@ -1,0 +1,57 @@
+"""The attributes of other libraries that the frontend replaces while it works."""
+
+from ptekit.exir_ext.patches.patch import Patch
+
+TORCH_LOAD = Patch(
+    "torch:load",
+    reason="`torch.export.load` calls it with `weights_only=False`, so a .pt2 could run any code.",
+    reviewed="d57d33ac328a",
+)
+LOAD_STATE_DICT = Patch(
+    "torch.nn:Module.load_state_dict",
+    reason="timm skips the weights that do not fit a model, and has no way to ask which those were.",
+    reviewed="128f811f0474",
+)
+MODULE_FORWARD = Patch(
+    "torch.nn:Module.forward",
+    reason="`torch.export` traces only `forward`. A wrapper around another method would rename the weights.",
+    reviewed="c0bac63d1c2b",
+)
+PIXEL_LIMIT = Patch(
+    "PIL.Image:MAX_IMAGE_PIXELS",
+    reason="Pillow's limit is below what phones take, and `Image.open` has no parameter for it.",
+    reviewed="e4d768bdc6e1",
+)
+ROTARY_EMBEDDING = Patch(
+    "transformers.models.llama.modeling_llama:apply_rotary_pos_emb",
+    reason="No hook reaches the rotation, which one operator can do. Each architecture has its own copy.",
+    reviewed="798b975a5893",
+)
+
+# sentence-transformers loads each part of a model by name, and checks none of them.
+
+MODEL_LOADER = Patch(
+    "transformers:PreTrainedModel.from_pretrained",
+    reason="It would fill missing weights with random numbers, and cannot be given a model that is loaded.",
+    reviewed="808108545c49",
+)
+PROCESSOR_LOADER = Patch(
+    "transformers:AutoProcessor.from_pretrained",
+    reason="It would make an empty tokenizer for a model with none, and cannot be given a loaded one.",
+    reviewed="eb60734946fa",
+)
+DENSE_CONFIG = Patch(
+    "sentence_transformers.base.modules:Dense.load_config",
+    reason="The library would put a Tanh in the place of an activation that is not PyTorch's.",
+    reviewed="3cf548f569b0",
+)
+MODULE_FILE_DOWNLOAD = Patch(
+    "sentence_transformers.util.file_io:hf_hub_download",
+    reason="The library takes a file that it cannot fetch for one that the model lacks.",
+    reviewed="31138cc637ea",
+)
+SENTENCE_PREPROCESS = Patch(
+    "sentence_transformers:SentenceTransformer.preprocess",
+    reason="`encode` takes only text, and a method's reference must be given the same tokens as the method.",
+    reviewed="3c85b8b37381",
+)

@@ -1,0 +1,239 @@
+"""The steps by which image processors bring a photo to a model's size, as a file records them.
+
+Libraries differ in how they round sizes and offsets, and one pixel's shift changes every value. So each step
+says how it rounds. Pixels go from 0 to 255 throughout.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+# A height and a width.
+Size = tuple[int, int]
+
+# In the order of Pillow's numbers for them.
+INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+# PyTorch resizes either the bytes or, with no rounding, floats.
+_RESIZERS = ("pillow", "torch", "torch-float")
+_FITS = ("stretch", "cover", "within", "nearer", "keep")
+_ROUNDINGS: dict[str, Callable[[float], int]] = {
+    "down": math.floor,
+    "up": math.ceil,
+    "half-even": round,
+    "half-up": lambda value: math.floor(value + 0.5),
+}
+
+
+@dataclass(frozen=True)
+class Resize:
+    height: int
+    width: int
+    # `stretch` gives just that size. The others keep the photo's proportions: it comes to `cover` that size,
+    # or to lie `within` it, or whichever of the two is `nearer` to its own. `keep` leaves it at its own size.
+    fit: str = "stretch"
+    rounding: str = "down"
+    # With `cover`: the photo is scaled less if its longer side would pass this.
+    longest: int | None = None
+    # Each side is then rounded to a multiple of this.
+    multiple: int = 1
+    multiple_rounding: str = "down"
+    interpolation: str = "bilinear"
+    resizer: str = "pillow"
+    # Only PyTorch can do without.
+    antialias: bool = True
+
+    def __post_init__(self) -> None:
+        _check_sizes(self.height, self.width, self.multiple, self.longest or 1)
+        _check_choice(self.fit, _FITS)
+        _check_choice(self.rounding, list(_ROUNDINGS))
+        _check_choice(self.multiple_rounding, list(_ROUNDINGS))
+        _check_choice(self.resizer, _RESIZERS)
+        _check_choice(self.interpolation, INTERPOLATIONS if self.resizer == "pillow" else INTERPOLATIONS[:4])
+
+    def __str__(self) -> str:
+        size = f"{self.height}x{self.width}"
+        if self.fit == "cover" and self.height == self.width:
+            cap = f", with the longer at most {self.longest}" if self.longest else ""
+            return f"resizes the shorter side to {self.height}{cap}"
+        if self.fit == "keep":
+            return f"resizes each side to a multiple of {self.multiple}"
+        return f"resizes to {size}" if self.fit == "stretch" else f"resizes toward {size}, in proportion"
+
+    def size_after(self, size: Size) -> Size:
+        sides = self._scaled(size)
+        # `nearer` is DPT's, which rounds only once.
+        if self.fit != "nearer":
+            sides = [_ROUNDINGS[self.rounding](side) for side in sides]
+        height, width = (_ROUNDINGS[self.multiple_rounding](side / self.multiple) for side in sides)
+        return max(height, 1) * self.multiple, max(width, 1) * self.multiple
+
+    def _scaled(self, size: Size) -> Sequence[float]:
+        """It computes in the libraries' order, since a last digit can change what is rounded down."""
+        if self.fit == "stretch":
+            return self.height, self.width
+        if self.fit == "keep":
+            return size
+        by_height = self.height / size[0]
+        by_width = self.width / size[1]
+        if self.fit == "within":
+            return [side * min(by_height, by_width) for side in size]
+        if self.fit == "nearer":
+            scale = by_width if abs(1 - by_width) < abs(1 - by_height) else by_height
+            return [side * scale for side in size]
+        if self.longest and max(size) * max(by_height, by_width) > self.longest:
+            shorter = self.longest * min(size) / max(size)
+            if round(shorter) == min(size):
+                return size
+            return [round(shorter) if side == min(size) else shorter * side / min(size) for side in size]
+        if by_height >= by_width:
+            return self.height, self.height * size[1] / size[0]
+        return self.width * size[0] / size[1], self.width
+
+    def apply(self, pixels: torch.Tensor, size: Size) -> torch.Tensor:
+        if self.resizer == "pillow":
+            method = INTERPOLATIONS.index(self.interpolation)
+            return as_tensor(as_image(pixels.byte()).resize((size[1], size[0]), method))
+        batch = pixels[None].float() if self.resizer == "torch-float" else pixels[None]
+        if self.interpolation == "nearest":
+            return torch.nn.functional.interpolate(batch, size, mode="nearest-exact")[0]
+        return torch.nn.functional.interpolate(
+            batch, size, mode=self.interpolation, antialias=self.antialias
+        )[0]
+
+
+@dataclass(frozen=True)
+class Crop:
+    """Takes the middle. A side that is too short is padded at both ends."""
+
+    height: int
+    width: int
+    # Of the offset. transformers rounds it down, and torchvision to even.
+    rounding: str = "down"
+    # One level, or one for each channel.
+    fill: Sequence[float] = (0,)
+
+    def __post_init__(self) -> None:
+        _check_sizes(self.height, self.width)
+        _check_choice(self.rounding, list(_ROUNDINGS))
+        _check_fill(self.fill)
+
+    def __str__(self) -> str:
+        return f"crops the middle to {self.height}x{self.width}"
+
+    def size_after(self, size: Size) -> Size:
+        return self.height, self.width
+
+    def apply(self, pixels: torch.Tensor, size: Size) -> torch.Tensor:
+        spare = [have - want for have, want in zip(pixels.shape[1:], size, strict=True)]
+        top, left = (_ROUNDINGS[self.rounding](max(each, 0) / 2) for each in spare)
+        above, before = (max(-each, 0) // 2 for each in spare)
+        return _placed(pixels[:, top : top + size[0], left : left + size[1]], size, above, before, self.fill)
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Adds rows below and columns on the right."""
+
+    height: int
+    width: int
+    fill: Sequence[float] = (0,)
+
+    def __post_init__(self) -> None:
+        _check_sizes(self.height, self.width)
+        _check_fill(self.fill)
+
+    def __str__(self) -> str:
+        return f"pads to {self.height}x{self.width}"
+
+    def size_after(self, size: Size) -> Size:
+        return max(size[0], self.height), max(size[1], self.width)
+
+    def apply(self, pixels: torch.Tensor, size: Size) -> torch.Tensor:
+        return _placed(pixels, size, 0, 0, self.fill)
+
+
+@dataclass(frozen=True)
+class ReverseChannels:
+    def __str__(self) -> str:
+        return "turns RGB into BGR"
+
+    def size_after(self, size: Size) -> Size:
+        return size
+
+    def apply(self, pixels: torch.Tensor, size: Size) -> torch.Tensor:
+        return pixels.flip(0)
+
+
+Step = Resize | Crop | Pad | ReverseChannels
+_STEPS: dict[str, type[Step]] = {"resize": Resize, "crop": Crop, "pad": Pad, "bgr": ReverseChannels}
+
+
+def step_from_json(data: Mapping[str, Any]) -> Step:
+    """Raises a TypeError or a ValueError."""
+    settings = dict(data)
+    name = settings.pop("step", None)
+    _check_choice(name, list(_STEPS))
+    return _STEPS[name](**settings)
+
+
+def step_as_json(step: Step) -> dict[str, Any]:
+    name = next(name for name, kind in _STEPS.items() if isinstance(step, kind))
+    return {"step": name, **asdict(step)}
+
+
+def sizes_through(steps: Sequence[Step], size: Size) -> list[Size]:
+    """Lists a photo's size at the start, and after each step."""
+    sizes = [size]
+    for step in steps:
+        sizes.append(step.size_after(sizes[-1]))
+    return sizes
+
+
+def apply_steps(steps: Sequence[Step], pixels: torch.Tensor, size: Size) -> torch.Tensor:
+    """`size` is the photo's at full resolution. It may have fewer pixels, if the first step resizes it."""
+    for step, after in zip(steps, sizes_through(steps, size)[1:], strict=True):
+        pixels = step.apply(pixels, after)
+    return pixels
+
+
+def as_tensor(image: Image.Image) -> torch.Tensor:
+    return torch.from_numpy(np.array(image)).view(image.height, image.width, -1).permute(2, 0, 1)
+
+
+def as_image(pixels: torch.Tensor) -> Image.Image:
+    from PIL import Image
+
+    return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
+
+
+def _placed(pixels: torch.Tensor, size: Size, top: int, left: int, fill: Sequence[float]) -> torch.Tensor:
+    channels, height, width = pixels.shape
+    if (height, width) == size:
+        return pixels
+    canvas = torch.tensor(fill, dtype=torch.float32)[:channels, None, None].expand(channels, *size).clone()
+    canvas[:, top : top + height, left : left + width] = pixels
+    return canvas
+
+
+def _check_sizes(*sizes: int) -> None:
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise ValueError("a step's sizes must be positive integers")
+
+
+def _check_fill(fill: Sequence[float]) -> None:
+    if len(fill) not in (1, 3) or not all(isinstance(level, int | float) for level in fill):
+        raise ValueError("a fill is one level, or one for each channel")
+
+
+def _check_choice(value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{value!r} is none of {', '.join(choices)}")

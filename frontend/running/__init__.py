@@ -1,1 +1,0 @@
-"""`ptekit run`: uses a file for the task that it was exported for."""

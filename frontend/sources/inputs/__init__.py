@@ -1,0 +1,1 @@
+"""Reads photos, recordings, text and arrays, for every command that takes them."""

@@ -1,0 +1,107 @@
+"""What a hub says of a model's images and classes, as `ptekit.lower` takes it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ptekit.exir_ext.errors import first_line
+from ptekit.frontend.records.image_steps import Crop, Resize, Size
+from ptekit.frontend.records.preprocessing import Preprocessing
+from ptekit.frontend.sources.models.image_processors import Imitation, at_size, imitate
+
+
+@dataclass(frozen=True)
+class Card:
+    preprocessing: dict[str, Any] | None = None
+    labels: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class ImageSize:
+    """The height and width that the user asked for, in place of the model's own."""
+
+    size: Size
+    # If so, the size is the largest.
+    is_dynamic: bool = False
+
+
+def timm_card(timm: Any, module: Any, asked: ImageSize | None = None) -> Card:
+    labels = module.pretrained_cfg.get("label_names")
+    if isinstance(labels, dict):
+        labels = [labels.get(at, labels.get(str(at), at)) for at in range(module.num_classes)]
+    if not labels and (subset := timm.data.infer_imagenet_subset(module)):
+        names = timm.data.ImageNetInfo(subset)
+        labels = [names.index_to_description(at) for at in range(names.num_classes())]
+    preprocessing = _timm_preprocessing(timm.data.resolve_model_data_config(module), asked)
+    return Card(preprocessing.as_json(), list(map(str, labels)) if labels else None)
+
+
+def _timm_preprocessing(config: Mapping[str, Any], asked: ImageSize | None) -> Preprocessing:
+    """Follows the transform that timm makes for evaluation from a data config."""
+    mean = config["mean"]
+    std = config["std"]
+    interpolation = config["interpolation"]
+    size = asked.size if asked else config["input_size"][1:]
+    height, width = (math.floor(side / config["crop_pct"]) for side in size)
+    fill = [0]
+    if config["crop_mode"] == "squash":
+        resize = Resize(height, width, interpolation=interpolation)
+    elif config["crop_mode"] == "border":
+        resize = Resize(height, width, "within", "half-even", interpolation=interpolation)
+        fill = [round(255 * each) for each in mean]
+    elif height != width:
+        resize = Resize(height, width, "cover", "half-even", interpolation=interpolation)
+    else:
+        return Preprocessing(mean, std, config["crop_pct"], interpolation)
+    return Preprocessing(mean, std, steps=[resize, Crop(size[0], size[1], "half-even", fill)])
+
+
+def torchvision_card(weights: Any, asked: ImageSize | None = None) -> Card:
+    transforms = weights.transforms()
+    if type(transforms).__name__ == "OpticalFlow":
+        preprocessing = Preprocessing([0.5], [0.5], steps=[])
+    elif not hasattr(transforms, "mean"):
+        # A detector resizes and normalizes its images itself.
+        preprocessing = Preprocessing(steps=[])
+    elif hasattr(transforms, "crop_size"):
+        crop = transforms.crop_size[0] / transforms.resize_size[0]
+        preprocessing = Preprocessing(transforms.mean, transforms.std, crop, transforms.interpolation.value)
+    else:
+        (side,) = transforms.resize_size
+        resize = Resize(side, side, "cover", interpolation=transforms.interpolation.value)
+        preprocessing = Preprocessing(transforms.mean, transforms.std, steps=[resize])
+    if asked:
+        preprocessing = at_size(preprocessing, asked.size, is_dynamic=asked.is_dynamic)
+    return Card(preprocessing.as_json(), weights.meta.get("categories"))
+
+
+def transformers_card(config: Any, processor: Imitation | None, asked: ImageSize | None = None) -> Card:
+    names = getattr(config, "id2label", None) or {}
+    labels = [str(names.get(at, at)) for at in range(max(names, default=-1) + 1)]
+    are_named = any(not label.startswith("LABEL_") for label in labels)
+    preprocessing = processor.preprocessing if processor else None
+    if preprocessing and asked:
+        preprocessing = at_size(preprocessing, asked.size, is_dynamic=asked.is_dynamic)
+    return Card(preprocessing.as_json() if preprocessing else None, labels if are_named else None)
+
+
+def transformers_processor(
+    transformers: Any, name: str, config: Any, channels: int, asked: ImageSize | None = None
+) -> Imitation | None:
+    """Gives None for a folder into which no image processor was saved."""
+    is_timms = config.model_type == "timm_wrapper"
+    if Path(name).is_dir() and not is_timms and not any(Path(name).glob("*processor_config.json")):
+        return None
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        cause = "it is custom code" if "trust_remote_code" in str(error) else first_line(error)
+        return Imitation(
+            Preprocessing(refusal=f"its image processor could not be loaded at export ({cause})")
+        )
+    if is_timms:
+        _, height, width = processor.data_config["input_size"]
+        return Imitation(_timm_preprocessing(processor.data_config, asked), (height, width))
+    return imitate(processor, channels)

@@ -1,0 +1,131 @@
+"""The model that a task starts from, with its tokenizer and its other files."""
+
+import copy
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import torch
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.verdict import require
+from ptekit.frontend.records.task import CHAT_TEMPLATE, TOKENIZER
+from ptekit.frontend.sources.models.downloads import json_in, optional_file
+from ptekit.frontend.sources.models.hubs import built, config_of, library_of, loading
+from ptekit.frontend.sources.models.tokenizer import SavedTokenizer, first_tokens, load_tokenizer, saved_form
+
+_MOST_LINES = 256
+
+
+@dataclass
+class TaskModel:
+    # A hub's name with or without `hf:`, a folder, a transformers model, or a SentenceTransformer.
+    given: Any
+    # The same, or a transformers tokenizer. By default, it is the model's.
+    given_tokenizer: Any = None
+    pretrained: bool = True
+    # What the program is to compute in. The model is arranged and checked in float32 first.
+    dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise UsageError(
+                f"a task's dtype is torch.float32, torch.float16 or torch.bfloat16, not {self.dtype!r}"
+            )
+        is_model = self.is_named or self.is_sentence_transformer
+        if not (is_model or isinstance(self.given, library_of("hf").PreTrainedModel)):
+            raise UsageError(
+                f"a task is for hf:NAME, a folder or a transformers model, not a {type(self.given).__name__}"
+            )
+
+    @property
+    def is_named(self) -> bool:
+        return isinstance(self.given, str | os.PathLike)
+
+    @property
+    def is_sentence_transformer(self) -> bool:
+        # The library is slow to import, and no object can be of its class until someone has imported it.
+        library = sys.modules.get("sentence_transformers")
+        return library is not None and isinstance(self.given, library.SentenceTransformer)
+
+    @property
+    def name(self) -> str:
+        """Empty for a model that was built in Python."""
+        if self.is_named:
+            return os.fspath(self.given).removeprefix("hf:")
+        return "" if self.is_sentence_transformer else self.given.name_or_path
+
+    @cached_property
+    def config(self) -> Any:
+        require(
+            not self.is_sentence_transformer, "it is a SentenceTransformer, which is for feature-extraction"
+        )
+        return config_of(self.name) if self.is_named else self.given.config
+
+    @property
+    def label(self) -> str:
+        """It names the architecture once the config has been read. An embedder may have no config."""
+        name = self.name or "the model"
+        return f"{name} ({self.config.model_type})" if "config" in vars(self) else name
+
+    def model(self, kind: Any) -> Any:
+        """In float32, and ours to change. `kind` is one of transformers' AutoModel classes."""
+        if not self.is_named:
+            return shallow_copy(self.given).eval()
+        announce(f"loading {self.name}")
+        if self.pretrained:
+            # transformers would go on without this file if it could not fetch or parse it.
+            json_in(self.name, "generation_config.json")
+        with loading("hf", self.name, self.pretrained):
+            return built(kind, self.name, self.config, self.pretrained, torch.float32).eval()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.given_tokenizer or self.name, self.label)
+
+    @cached_property
+    def saved_tokenizer(self) -> SavedTokenizer:
+        return saved_form(self.tokenizer)
+
+    def chat_settings(self) -> dict[str, Any]:
+        """Gives what `ptekit run` needs to apply the chat template."""
+        tokenizer = self.tokenizer
+        named = self.given_tokenizer or self.name
+        if not tokenizer.chat_template and isinstance(named, str | os.PathLike):
+            # transformers has gone on without this file if it could not fetch it.
+            optional_file(os.fspath(named).removeprefix("hf:"), "chat_template.jinja")
+        return {
+            "special_tokens": tokenizer.special_tokens_map,
+            "has_chat_template": bool(tokenizer.chat_template),
+        }
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Gives the files to save beside the program, each under the suffix of its name."""
+        texts = {TOKENIZER: self.saved_tokenizer.text}
+        if self.tokenizer.chat_template:
+            texts[CHAT_TEMPLATE] = self.tokenizer.get_chat_template()
+        return {suffix: text.encode() for suffix, text in texts.items()}
+
+    def rows_of_lines(self, texts: Sequence[str], length: int) -> list[torch.Tensor]:
+        """The tokens of each line, to calibrate on."""
+        lines = islice((line for text in texts for line in text.splitlines() if line.strip()), _MOST_LINES)
+        rows = [first_tokens(self.tokenizer, line, length) for line in lines]
+        if not any(rows):
+            raise UsageError("the calibration text is empty")
+        return [torch.tensor([row]) for row in rows if row]
+
+
+def shallow_copy(model: Any) -> Any:
+    """In float32, with modules, buffers and configurations of its own. It shares what weights it can."""
+    shared = {id(weight): weight for weight in model.parameters() if weight.dtype == torch.float32}
+    return copy.deepcopy(model, shared).float()
+
+
+def position_limit(config: Any) -> int | None:
+    config = config.get_text_config(decoder=True)
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)

@@ -1,0 +1,93 @@
+"""`automatic-speech-recognition`: an encoder of spectrograms, and a decoder that writes the transcript."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.verdict import require
+from ptekit.frontend.sources.models.downloads import optional_file
+from ptekit.frontend.sources.models.hubs import library_of, loading
+from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
+from ptekit.frontend.sources.models.transformers_calls import main_input
+from ptekit.frontend.tasks.base.prepared import PreparedTask
+from ptekit.frontend.tasks.base.request import TaskRequest
+from ptekit.frontend.tasks.base.session import Session
+from ptekit.frontend.tasks.base.task import Task
+from ptekit.frontend.tasks.decoders import encoder_decoder
+from ptekit.frontend.tasks.decoders.reply import Reply, ReplyWriter
+
+_EXTRACTOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def prepare(request: TaskRequest) -> PreparedTask:
+    source = request.source
+    transformers = library_of("hf")
+    is_suited = type(source.config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+    require(is_suited, "it is no encoder of speech with a decoder")
+    require(
+        isinstance(source.config, transformers.WhisperConfig),
+        "it does not take spectrograms of one size, as Whisper does",
+    )
+    if request.calibration_texts:
+        raise UsageError(f"{request.task} is calibrated on spectrograms, and not on text")
+    context = request.context_or(encoder_decoder.USUAL_CONTEXT, limit=position_limit(source.config))
+    settings = {"features": _extractor_settings(source)} if request.wants_tokenizer else {}
+    model = encoder_decoder.load_model(request, transformers.AutoModelForSpeechSeq2Seq)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        example = main_input(model)
+    return encoder_decoder.prepare(
+        request.task, model, example, context, settings=settings, calibration=request.calibration
+    )
+
+
+def run(session: Session) -> Reply:
+    recording = session.query.recording
+    if recording is None or session.query.prompt is not None:
+        raise UsageError(f"{session.program} transcribes speech: give it a recording, and no --prompt")
+    if not find_spec("av"):
+        raise UsageError("reading a recording needs av: install ptekit with its `models` extra")
+
+    # These import transformers, which `ptekit run` needs for tasks alone.
+    from ptekit.frontend.tasks.decoders.file_backed import FileBackedWhisper
+    from ptekit.frontend.tasks.decoders.generating import write_transcript
+
+    features = session.record.settings["features"]
+    model = FileBackedWhisper(session.call, session.record, features["nb_max_frames"])
+    writer = ReplyWriter(session)
+    write_transcript(model, session, spectrogram(recording, features), writer)
+    return writer.reply
+
+
+TASK = Task(prepare, run)
+
+
+def spectrogram(recording: Path, extractor_settings: dict[str, Any]) -> torch.Tensor:
+    """Reads a recording as the encoder takes it. A short one is padded to the encoder's window."""
+    from ptekit.frontend.sources.inputs.audio import read_mono
+
+    extractor = library_of("hf").WhisperFeatureExtractor.from_dict(extractor_settings)
+    samples = read_mono(recording, extractor.sampling_rate)
+    return extractor(
+        samples,
+        sampling_rate=extractor.sampling_rate,
+        truncation=False,
+        padding="longest" if len(samples) > extractor.n_samples else "max_length",
+        return_tensors="pt",
+    ).input_features
+
+
+def _extractor_settings(source: TaskModel) -> dict[str, Any]:
+    """Returns the settings of the model's feature extractor, or Whisper's own if it comes with none."""
+    with loading("hf", source.name, pretrained=False) as transformers:
+        if not (source.name and any(optional_file(source.name, file) for file in _EXTRACTOR_FILES)):
+            return transformers.WhisperFeatureExtractor(source.config.num_mel_bins).to_dict()
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(source.name, trust_remote_code=False)
+    require(
+        type(extractor) is transformers.WhisperFeatureExtractor,
+        f"its spectrograms come from a {type(extractor).__name__}, and not from Whisper's own extractor",
+    )
+    return extractor.to_dict()

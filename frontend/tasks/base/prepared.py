@@ -1,0 +1,79 @@
+"""A model as a task has arranged it: modules that are ready to be traced, each with its reference."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ptekit.frontend.execution import tolerances
+from ptekit.frontend.records.task import TaskRecord
+
+# A module, or its trace, as a function from its inputs to its one output.
+Forward = Callable[..., torch.Tensor]
+
+
+class TestCall(NamedTuple):
+    # What the call tries, in words that can follow "when", such as "decoding".
+    purpose: str
+    inputs: tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The oracle of one method, and the calls on which to compare the two."""
+
+    # It takes the method's inputs, and has the model's own library compute the answer.
+    module: torch.nn.Module
+    # If there are none, `verify` makes its own from the method's example.
+    calls: Sequence[TestCall] = ()
+    # Whether a call may be left out. A decoder's calls follow from one another.
+    has_independent_calls: bool = False
+
+    @torch.no_grad()
+    def first_difference(self, forward: Forward) -> str | None:
+        """Describes the first call in which `forward` differs from the reference, if there is one."""
+        for purpose, inputs in self.calls:
+            actual = forward(*inputs)
+            expected = self.module(*inputs)
+            error = float((actual - expected).abs().max())
+            largest = float(expected.abs().max())
+            # Written so that a NaN counts as a difference.
+            if not error <= tolerances.TRACED_TASK * largest:
+                return f"off by {error / (largest or 1):.1e} of the largest when {purpose}"
+        return None
+
+
+@dataclass(frozen=True)
+class TaskMethod:
+    """One method of a task's program.
+
+    Attributes:
+        module: what to trace. If its `forward` has a parameter named `position` or `NAME_position`, the
+            parameter before that holds the new rows of a KV cache, and `ptekit.load` follows how full it is.
+        example: the inputs to trace it on.
+        reference: what `verify` and samples files compare it with.
+        max_lengths: by position, the inputs whose second axis is dynamic, each with its upper bound.
+        check_decoder: for a method with KV caches. It is given the trace, and raises a `Refusal` if that is
+            wrong. It takes the place of the usual checks of a trace, whose calls would leave gaps in a cache.
+        has_opaque_cache: whether the model's own code writes its KV cache, in place of ptekit's operators.
+            The tokens and their position must then be its first two inputs.
+    """
+
+    module: torch.nn.Module
+    example: tuple[torch.Tensor, ...]
+    reference: Reference
+    max_lengths: Mapping[int, int] = field(default_factory=dict)
+    check_decoder: Callable[[Forward], None] | None = None
+    has_opaque_cache: bool = False
+
+
+@dataclass(frozen=True)
+class PreparedTask:
+    methods: Mapping[str, TaskMethod]
+    record: TaskRecord
+    # Values to store as methods that return them.
+    constant_methods: Mapping[str, Any] = field(default_factory=dict)
+    # The inputs of each calibration call, with any text made into tokens.
+    calibration: Any = None
+    warnings: Sequence[str] = ()

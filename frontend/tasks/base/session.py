@@ -1,0 +1,98 @@
+"""A task's program while `ptekit run` uses it, with what the user asked of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import torch
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.errors import UsageError
+from ptekit.frontend.execution.data_files import data_file
+from ptekit.frontend.execution.runner import Loaded, Runner
+from ptekit.frontend.inspection import inspect
+from ptekit.frontend.records.task import TaskRecord
+from ptekit.frontend.sources.models.hubs import library_of
+from ptekit.frontend.tasks.base.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Query:
+    """The flags and the input of `ptekit run` that are for a task."""
+
+    prompt: str | None = None
+    recording: Path | None = None
+    raw: bool = False
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    language: str | None = None
+
+
+class Answer(Protocol):
+    """What a task's `run` returns, for the command to print."""
+
+    def as_dict(self) -> dict[str, Any]: ...
+
+    def summary(self) -> str: ...
+
+
+class Session:
+    """Calls the methods of one program, which keep their state until the session is closed."""
+
+    def __init__(self, program: Path, record: TaskRecord, query: Query) -> None:
+        # This fails early and clearly if the `models` extra is missing.
+        library_of("hf")
+        self.program = program
+        self.record = record
+        self.query = query
+        contents = inspect(program)
+        self._data = data_file(contents, None)
+        self._runner = Runner([delegate.id for method in contents.methods for delegate in method.delegates])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._runner.close()
+
+    @property
+    def runs_on(self) -> str:
+        """The runtime, or the interpreter that takes its place."""
+        return self._runner.description
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.program, self.record)
+
+    @property
+    def prompt(self) -> str:
+        """The user's text. Reading it refuses a query that is for speech."""
+        prompt = self.query.prompt
+        if prompt is None or self.query.recording or self.query.language:
+            raise UsageError(f"{self.program} is for {self.record.task}: give it a --prompt, and no speech")
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise UsageError("the prompt is not valid UTF-8") from None
+        return prompt
+
+    def check_length(self, tokens: Sequence[int]) -> None:
+        """Refuses a prompt that is empty, or longer than the program's context."""
+        if not tokens:
+            raise UsageError("the prompt is empty")
+        if len(tokens) > self.record.context:
+            raise UsageError(
+                f"the prompt has {len(tokens)} tokens, and the context of {self.program} is "
+                f"{self.record.context}: shorten it, or export with a larger --context"
+            )
+
+    def call(self, method: str, *inputs: Any) -> torch.Tensor:
+        """Calls a method on tensors or nested lists, and returns its first output."""
+        return self._loaded(method, [torch.as_tensor(value) for value in inputs])[0]
+
+    @cached_property
+    def _loaded(self) -> Loaded:
+        announce(f"running {self.program}")
+        return self._runner.keep(self.program, self._data)

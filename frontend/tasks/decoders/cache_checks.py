@@ -1,0 +1,86 @@
+"""Compares a cached decoder with the model itself, over the whole context.
+
+To run a large model over a long context would take longer than the export. So it is run with no cache for
+as many tokens as a budget allows, and beyond those with transformers' own cache, which is filled by
+repeating its first rows. The decoder's cache is filled in the same way, so a late token costs one call.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.verdict import Refusal
+from ptekit.frontend.sources.models.hubs import library_of
+from ptekit.frontend.tasks.base.prepared import Forward, Reference, TestCall
+
+# Takes transformers' cache and the inputs of a decoder's call, and gives the model's own logits.
+CachedModel = Callable[..., torch.Tensor]
+
+# The rows that are repeated. Their count shares no factor with a usual window or block.
+_FIRST_ROWS = 3
+
+
+def clear_caches(decoder: torch.nn.Module) -> None:
+    """Zeroes the KV caches that a check has written to, so that the file stores no initial value for them."""
+    for name, cache in decoder.named_buffers(recurse=False):
+        if name.startswith(("keys_", "values_")):
+            cache.zero_()
+
+
+def check_cached(forward: Forward, reference: Reference) -> None:
+    announce("comparing the cached model with the model itself")
+    if difference := reference.first_difference(forward):
+        raise Refusal(f"with a cache, its logits are {difference}")
+
+
+@torch.no_grad()
+def check_late_positions(
+    forward: Forward,
+    caches: Sequence[torch.Tensor],
+    library_cache: "LibraryCache",
+    token_at: Callable[[int], tuple[torch.Tensor, ...]],
+    context: int,
+) -> None:
+    """Compares one token each at a quarter, the middle and the end of the context.
+
+    `caches` are the decoder's, positions first. `token_at` gives the inputs for a token at a position.
+    """
+
+    def decoding_at(*positions: int) -> Reference:
+        return Reference(library_cache, [TestCall("decoding", token_at(position)) for position in positions])
+
+    check_cached(forward, decoding_at(*range(_FIRST_ROWS)))
+    for position in sorted({context // 4, context // 2, context - 1} - set(range(_FIRST_ROWS))):
+        rows = torch.arange(position) % _FIRST_ROWS
+        library_cache.keep_rows(rows)
+        for cache in caches:
+            cache[:position] = cache[rows]
+        if difference := decoding_at(position).first_difference(forward):
+            raise Refusal(
+                f"with a cache, its logits are {difference} at position {position}: something in it changes "
+                "with the position or the length. A shorter context may avoid that"
+            )
+
+
+class LibraryCache(torch.nn.Module):
+    """Takes a decoder's calls in order, and runs the model with transformers' own cache."""
+
+    def __init__(self, run: CachedModel, has_encoder: bool = False) -> None:
+        super().__init__()
+        transformers = library_of("hf")
+        self._run = run
+        # With no config, it keeps every row even for a layer with a sliding window.
+        self._rows = transformers.DynamicCache()
+        self._cache = self._rows
+        if has_encoder:
+            self._cache = transformers.EncoderDecoderCache(self._rows, transformers.DynamicCache())
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self._run(self._cache, *inputs)
+
+    def keep_rows(self, rows: torch.Tensor) -> None:
+        for layer in self._rows.layers:
+            if layer.get_seq_length():
+                layer.keys = layer.keys.index_select(-2, rows)
+                layer.values = layer.values.index_select(-2, rows)

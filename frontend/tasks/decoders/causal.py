@@ -1,0 +1,226 @@
+"""A causal language model as one method with a KV cache, which takes a chunk of tokens and its position."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import isqrt
+from typing import Any
+
+import torch
+
+from ptekit.frontend.sources.models.task_model import shallow_copy
+from ptekit.frontend.tasks.base.prepared import Forward, Reference, TaskMethod, TestCall
+from ptekit.frontend.tasks.decoders.attention import OwnAttention, use_attention
+from ptekit.frontend.tasks.decoders.cache_checks import (
+    LibraryCache,
+    check_cached,
+    check_late_positions,
+    clear_caches,
+)
+from ptekit.frontend.tasks.decoders.cached import CachedDecoder, Position
+from ptekit.frontend.tasks.decoders.static_cache import StaticGenerator, cache_keyword
+
+USUAL_CHUNK = 128
+# The limit on one chunk's attention scores, which a backend allocates at their upper bounds.
+_MOST_SCORES = 2**24
+# `verify` fills a context, or passes a sliding window, of up to this many tokens.
+_LONGEST_VERIFIED = 1100
+# The budget for running the model with no cache, in weights times tokens and in one layer's scores.
+_MOST_UNCACHED_MULTIPLICATIONS = 2**33
+_MOST_UNCACHED_SCORES = 2**24
+# What a transformers model raises when it is given a cache that it cannot use.
+_UNUSABLE_CACHE = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+class Generator(CachedDecoder):
+    """Returns the logits after the last of the tokens, and keeps their keys and values."""
+
+    def __init__(self, model: Any, context: int) -> None:
+        super().__init__(model, lambda tokens: _logits_from(model, tokens, 0), context)
+        # A model that asks more of its cache than a length must do with `position_ids` alone.
+        self._is_told_position = True
+        try:
+            with torch.no_grad():
+                self(torch.ones(1, 2, dtype=torch.int64), torch.tensor([0]))
+        except _UNUSABLE_CACHE:
+            self._is_told_position = False
+
+    def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        inputs = {cache_keyword(self.model): Position(position)} if self._is_told_position else {}
+        return self.cached(lambda: _logits_from(self.model, tokens, position, **inputs), position)
+
+
+class Uncached(torch.nn.Module):
+    """Takes a Generator's calls, and runs the model itself on all the tokens so far."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.tokens: list[int] = []
+        # The other implementations leave out soft-capping.
+        use_attention(model, "eager")
+
+    def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        self.tokens = self.tokens[: int(position)] + tokens[0].tolist()
+        return _last_logits(self.model, torch.tensor([self.tokens]))
+
+
+@dataclass(frozen=True)
+class CausalDecoder:
+    method: TaskMethod
+    # The most tokens in one call.
+    chunk: int
+    vocabulary: int
+    warnings: Sequence[str]
+
+
+def causal_decoder(model: Any, context: int, dtype: torch.dtype) -> CausalDecoder:
+    """Gives a float32 model a KV cache of `context` rows, and converts it to `dtype`."""
+    generator: Generator | StaticGenerator
+    warnings = []
+    try:
+        generator = Generator(shallow_copy(model), context)
+        window = max(layer.window for layer in generator.layers)
+    except OwnAttention as cause:
+        generator = StaticGenerator(shallow_copy(model), context)
+        window = 0
+        warnings.append(f"each token reads the whole context, and copies the cache on the GPU: {cause}")
+    checks = _Checks(model, context)
+    short_calls = checks.short_calls()
+
+    def check_against_the_model(forward: Forward) -> None:
+        check_cached(forward, Reference(checks.uncached, short_calls))
+        checks.check_whole_context(forward, generator.causal_caches())
+
+    def check_trace(forward: Forward) -> None:
+        if dtype == torch.float32:
+            check_against_the_model(forward)
+        else:
+            check_cached(forward, Reference(generator, [*short_calls, checks.whole_chunk()]))
+        clear_caches(generator)
+
+    if dtype != torch.float32:
+        # In 16 bits, rounding would hide a fault of the cache. So that is checked before the conversion,
+        # and the trace is compared with the converted module alone.
+        check_against_the_model(generator)
+        downcast([generator, checks.uncached], dtype)
+    method = TaskMethod(
+        module=generator,
+        example=short_calls[0].inputs,
+        reference=Reference(checks.uncached, [*short_calls, *checks.long_calls(window)]),
+        max_lengths={0: checks.chunk},
+        check_decoder=check_trace,
+        has_opaque_cache=isinstance(generator, StaticGenerator),
+    )
+    return CausalDecoder(method, checks.chunk, checks.vocabulary, warnings)
+
+
+def random_call(vocabulary: int, position: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the inputs of a call with `count` seeded tokens."""
+    random = torch.Generator().manual_seed(1000 * position + count)
+    return torch.randint(vocabulary, (1, count), generator=random), torch.tensor([position])
+
+
+def downcast(models: Sequence[torch.nn.Module], dtype: torch.dtype) -> None:
+    """Gives the models new weights, tied as before. `Module.to` would change those shared with the caller."""
+    converted: dict[torch.Tensor, torch.Tensor] = {}
+    for module in dict.fromkeys(module for model in models for module in model.modules()):
+        weights = [
+            *module.named_parameters(recurse=False, remove_duplicate=False),
+            *module.named_buffers(recurse=False, remove_duplicate=False),
+        ]
+        for name, old in weights:
+            # transformers keeps rotary frequencies in float32 too.
+            if old.dtype != torch.float32 or "inv_freq" in name:
+                continue
+            if old not in converted:
+                new = old.detach().to(dtype)
+                converted[old] = torch.nn.Parameter(new) if isinstance(old, torch.nn.Parameter) else new
+            setattr(module, name, converted[old])
+
+
+class _Checks:
+    """Makes the calls on which a cached decoder is compared with its model, within a budget."""
+
+    def __init__(self, model: Any, context: int) -> None:
+        heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
+        longest_chunk = max(_MOST_SCORES // (heads * context) // 4 * 4, 4)
+        self.chunk = min(USUAL_CHUNK, context, longest_chunk)
+        self.vocabulary: int = model.get_input_embeddings().num_embeddings
+        self.uncached = Uncached(model)
+        self._context = context
+        # The longest text that the model is run on with no cache.
+        self._affordable = min(
+            context,
+            _MOST_UNCACHED_MULTIPLICATIONS // model.num_parameters(),
+            isqrt(_MOST_UNCACHED_SCORES // heads),
+        )
+
+    def short_calls(self) -> list[TestCall]:
+        length = min(6, self.chunk - 1)
+        return [
+            self._call("prefilling", position=0, count=length),
+            self._call("decoding", position=length, count=1),
+            self._call("rewinding", position=2, count=2),
+        ]
+
+    def whole_chunk(self) -> TestCall:
+        return self._call("prefilling", position=0, count=self.chunk)
+
+    def long_calls(self, window: int) -> Iterator[TestCall]:
+        """Fills a short context, or else goes past the window, the first chunk and the affordable length."""
+        if self._context <= 2 * USUAL_CHUNK:
+            wanted = self._context
+        else:
+            wanted = max(min(window, _LONGEST_VERIFIED) + self.chunk, self._affordable)
+        end = min(wanted, self._context - 1)
+        for position in range(0, end, self.chunk):
+            yield self._call("prefilling", position, count=min(self.chunk, end - position))
+        yield self._call("decoding", end, count=1)
+        yield self._call("rewinding", end // 2, count=1)
+        yield self._call("decoding", end // 2 + 1, count=1)
+
+    def check_whole_context(self, forward: Forward, caches: Sequence[torch.Tensor]) -> None:
+        """Refuses a decoder in which something changes with the position or the length of the text."""
+        self._check_long_prompt(forward, max(self._affordable, self.chunk))
+        if self._affordable == self._context:
+            return
+        library_cache = LibraryCache(partial(_logits_with_library_cache, self.uncached.model))
+        token_at = partial(random_call, self.vocabulary, count=1)
+        try:
+            check_late_positions(forward, caches, library_cache, token_at, self._context)
+        except _UNUSABLE_CACHE:
+            # The model needs a kind of cache whose rows cannot be repeated, so there is no cheap way.
+            self._check_long_prompt(forward, self._context)
+
+    def _check_long_prompt(self, forward: Forward, length: int) -> None:
+        """Gives the decoder a prompt in whole chunks, and runs the model itself on it only once."""
+
+        def in_chunks(tokens: torch.Tensor, _position: torch.Tensor) -> torch.Tensor:
+            for start in range(0, length, self.chunk):
+                logits = forward(tokens[:, start : start + self.chunk], torch.tensor([start]))
+            return logits
+
+        purpose = f"given {length} tokens: something in it changes with the position or the length"
+        check_cached(in_chunks, Reference(self.uncached, [self._call(purpose, position=0, count=length)]))
+
+    def _call(self, purpose: str, position: int, count: int) -> TestCall:
+        return TestCall(purpose, random_call(self.vocabulary, position, count))
+
+
+def _last_logits(model: Any, tokens: torch.Tensor, use_cache: bool = False, **inputs: Any) -> torch.Tensor:
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        inputs["logits_to_keep"] = 1
+    return model(input_ids=tokens, use_cache=use_cache, **inputs).logits[:, -1].float()
+
+
+def _logits_from(model: Any, tokens: torch.Tensor, position: Any, **inputs: Any) -> torch.Tensor:
+    position_ids = (torch.arange(tokens.shape[1]) + position)[None]
+    return _last_logits(model, tokens, position_ids=position_ids, **inputs)
+
+
+def _logits_with_library_cache(
+    model: Any, cache: Any, tokens: torch.Tensor, _position: torch.Tensor
+) -> torch.Tensor:
+    return _last_logits(model, tokens, use_cache=True, **{cache_keyword(model): cache})

@@ -1,0 +1,131 @@
+"""Transformers models whose forward pass calls a task's file, so that the library's `generate` can drive it.
+
+`generate` runs with no cache of its own, and passes the whole sequence at each step. The file is given only
+the tokens that its KV cache does not hold yet.
+"""
+
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput, Seq2SeqLMOutput
+from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
+
+from ptekit.exir_ext.errors import PtekitError
+from ptekit.frontend.records.task import TaskRecord
+
+# Takes a method's name and its inputs, and gives its first output.
+Call = Callable[..., torch.Tensor]
+# Whisper's encoder gives one row for each two frames of its spectrogram.
+_FRAMES_PER_ROW = 2
+
+
+class FileBackedModel(PreTrainedModel, GenerationMixin):
+    def __init__(self, call: Call, record: TaskRecord, **settings: Any) -> None:
+        super().__init__(PreTrainedConfig(vocab_size=record.vocabulary, **settings))
+        # transformers finds a model's device and dtype from its parameters.
+        self.placeholder = torch.nn.Parameter(torch.empty(0))
+        # The time of each call that added one token to the sequence.
+        self.step_seconds: list[float] = []
+        self.longest_sequence = 0
+        self._call = call
+        self._chunk = record.chunk
+        self._cached: list[int] = []
+
+    def _feed(self, tokens: list[int], position: int) -> torch.Tensor:
+        """Gives the logits after the last token, with a batch axis."""
+        raise NotImplementedError
+
+    def _logits(self, sequence: torch.Tensor, count: int) -> torch.Tensor:
+        """Gives the logits after each of the last `count` tokens, which must be 1 unless the chunk is 1."""
+        tokens = sequence[0].tolist()
+        kept = 0
+        for old, new in zip(self._cached, tokens[:-count], strict=False):
+            if old != new:
+                break
+            kept += 1
+        start = time.perf_counter()
+        rows = [self._feed(tokens[at : at + self._chunk], at) for at in range(kept, len(tokens), self._chunk)]
+        if kept and kept == len(self._cached) == len(tokens) - 1:
+            self.step_seconds.append(time.perf_counter() - start)
+        self._cached = tokens
+        self.longest_sequence = max(self.longest_sequence, len(tokens))
+        logits = torch.stack(rows[-count:], 1)
+        if not logits.max().isfinite():
+            raise PtekitError("the program gives logits that are not finite: check it with `ptekit verify`")
+        return logits
+
+
+class FileBackedLanguageModel(FileBackedModel):
+    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, **_: Any) -> CausalLMOutput:
+        return CausalLMOutput(logits=self._logits(input_ids, 1))
+
+    def _feed(self, tokens: list[int], position: int) -> torch.Tensor:
+        return self._call("forward", [tokens], [position])
+
+
+class _Encoder(torch.nn.Module):
+    """It keeps its last result, since Whisper encodes its first window twice to find the language."""
+
+    def __init__(self, call: Call, input_name: str) -> None:
+        super().__init__()
+        self._call = call
+        self.main_input_name = input_name
+        self._last: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def forward(self, **inputs: Any) -> BaseModelOutput:
+        given = inputs[self.main_input_name].contiguous()
+        if self._last is None or not self._last[0].equal(given):
+            self._last = (given, self._call("encoder", given))
+        return BaseModelOutput(last_hidden_state=self._last[1])
+
+
+class FileBackedEncoderDecoder(FileBackedModel):
+    def __init__(self, call: Call, record: TaskRecord, **settings: Any) -> None:
+        super().__init__(call, record, is_encoder_decoder=True, **settings)
+        self.encoder = _Encoder(call, self.main_input_name)
+        self._encoded = torch.empty(0)
+
+    def get_encoder(self, *_: Any, **__: Any) -> _Encoder:
+        return self.encoder
+
+    def forward(
+        self,
+        decoder_input_ids: torch.Tensor,
+        encoder_outputs: BaseModelOutput | None = None,
+        attention_mask: Any = None,
+        decoder_attention_mask: Any = None,
+        logits_to_keep: int = 0,
+        **inputs: Any,
+    ) -> Seq2SeqLMOutput:
+        encoded = (encoder_outputs or self.encoder(**inputs)).last_hidden_state
+        if not encoded.equal(self._encoded):
+            self._encoded = encoded
+            self._cached = []
+        count = logits_to_keep or decoder_input_ids.shape[1]
+        return Seq2SeqLMOutput(logits=self._logits(decoder_input_ids, count))
+
+    def _feed(self, tokens: list[int], position: int) -> torch.Tensor:
+        """The decoder is given the encoder's whole output at position 0, and later only its last row."""
+        start = self._encoded.shape[1] - 1 if position else 0
+        return self._call("decoder", [tokens], [position], self._encoded[:, start:].clone(), [start])
+
+
+class FileBackedWhisper(WhisperGenerationMixin, FileBackedEncoderDecoder):
+    main_input_name = "input_features"
+
+    def __init__(self, call: Call, record: TaskRecord, window_frames: int) -> None:
+        super().__init__(
+            call,
+            record,
+            # For any other type, `generate` puts a start token before a prompt of earlier text.
+            model_type="whisper",
+            max_source_positions=window_frames // _FRAMES_PER_ROW,
+            max_target_positions=record.context,
+        )
+        # `generate` reads the strides of these two convolutions.
+        strides = {"conv1": SimpleNamespace(stride=(1,)), "conv2": SimpleNamespace(stride=(_FRAMES_PER_ROW,))}
+        self.model = SimpleNamespace(encoder=SimpleNamespace(**strides))

@@ -1,0 +1,75 @@
+"""The text that a decoder generates, as `ptekit run` streams and reports it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from ptekit.exir_ext.channels import stream
+from ptekit.exir_ext.wording import counted
+from ptekit.frontend.tasks.base.session import Session
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+@dataclass
+class Reply:
+    runner: str
+    text: str = ""
+    prompt_tokens: int = 0
+    tokens: list[int] = field(default_factory=list)
+    # Of those after the first, which waits for the program to load and for the prompt.
+    tokens_per_second: float | None = None
+    # "end", "max-tokens", "max-length" or "context".
+    stopped_by: str = "end"
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def summary(self) -> str:
+        """What follows the text."""
+        speed = f", {self.tokens_per_second:.1f} tokens/s" if self.tokens_per_second else ""
+        stops = {
+            "max-tokens": "at --max-tokens",
+            "max-length": "at the length in the model's generation config: pass --max-tokens for more",
+            "context": "at the end of the file's context",
+        }
+        lines = [
+            f"\n\nran on          {self.runner}",
+            f"generated       {counted(len(self.tokens), 'token')}{speed}",
+            *([f"stopped         {stops[self.stopped_by]}"] if self.stopped_by in stops else []),
+        ]
+        return "\n".join(lines)
+
+
+class ReplyWriter:
+    """Adds tokens to a reply, and streams their text. It serves as a streamer for transformers' `generate`.
+
+    A token's text may depend on the tokens before it, so a reply that continues a prompt is given those.
+    """
+
+    def __init__(self, session: Session, prompt_tokens: int = 0, continued: Sequence[int] = ()) -> None:
+        self.reply = Reply(session.runs_on, prompt_tokens=prompt_tokens)
+        self._vocabulary = session.vocabulary
+        self._stops = session.record.stops
+        self._prompt = list(continued)
+        self._shown = len(self._vocabulary.decode(self._prompt))
+
+    def put(self, tokens: torch.Tensor) -> None:
+        """`generate` passes the prompt as a matrix, and then each new token as a vector."""
+        if tokens.dim() == 1 and int(tokens) not in self._stops:
+            self.reply.tokens.append(int(tokens))
+            if not (text := self._text()).endswith(_UNFINISHED):
+                self._show(text)
+
+    def end(self) -> None:
+        self._show(self._text())
+
+    def _text(self) -> str:
+        return self._vocabulary.decode(self._prompt + self.reply.tokens)[self._shown :]
+
+    def _show(self, text: str) -> None:
+        self.reply.text += text
+        self._shown += len(text)
+        stream(text)

@@ -1,0 +1,64 @@
+"""For the older decoders, such as GPT-J and BLOOM, whose attention no hook reaches."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from ptekit.exir_ext.verdict import require
+from ptekit.frontend.sources.models.hubs import library_of
+from ptekit.frontend.tasks.decoders.attention import use_attention
+
+
+def cache_keyword(model: Any) -> str:
+    parameters = inspect.signature(model.forward).parameters
+    return "cache" if "cache" in parameters else "past_key_values"
+
+
+class StaticGenerator(torch.nn.Module):
+    """The model computes its own attention, over the whole of transformers' static cache."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any, context: int) -> None:
+        super().__init__()
+        self.model, self.context = model, context
+        use_attention(model, "eager")
+        require(
+            cache_keyword(model) in inspect.signature(model.forward).parameters, "it takes no cache of keys"
+        )
+        cache = library_of("hf").DynamicCache(config=model.config)
+        model(input_ids=torch.ones(1, 2, dtype=torch.int64), use_cache=True, **{cache_keyword(model): cache})
+        self.count = len(cache.layers)
+        for number, layer in enumerate(cache.layers):
+            require(
+                getattr(layer, "keys", None) is not None,
+                "it carries state from token to token outside attention",
+            )
+            for name, rows in (("keys", layer.keys), ("values", layer.values)):
+                self.register_buffer(
+                    f"{name}_{number}", torch.zeros(1, rows.shape[1], context, rows.shape[3])
+                )
+
+    def causal_caches(self) -> list[torch.Tensor]:
+        """Gives views of the caches, positions first."""
+        return [cache[0].transpose(0, 1) for cache in self.buffers(recurse=False)]
+
+    def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        caches = library_of("hf").cache_utils
+        layers = [caches.StaticLayer(self.context) for _ in range(self.count)]
+        for number, layer in enumerate(layers):
+            layer.keys, layer.values = (getattr(self, f"{name}_{number}") for name in ("keys", "values"))
+            layer.cumulative_length, layer.device, layer.is_initialized = (
+                position[0].clone(),
+                tokens.device,
+                True,
+            )
+        inputs = {
+            cache_keyword(self.model): caches.Cache(layers),
+            "attention_mask": torch.ones(1, self.context, device=tokens.device),
+        }
+        if "position_ids" in inspect.signature(self.model.forward).parameters:
+            inputs["position_ids"] = (torch.arange(tokens.shape[1], device=tokens.device) + position)[None]
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            inputs["logits_to_keep"] = 1
+        return self.model(input_ids=tokens, use_cache=True, **inputs).logits[:, -1].float()

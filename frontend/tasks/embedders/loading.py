@@ -1,0 +1,142 @@
+"""Loads an embedder with sentence-transformers, so that every module and setting is the library's own."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.verdict import require
+from ptekit.frontend import patches
+from ptekit.frontend.sources.models.downloads import json_in, location_of, optional_file
+from ptekit.frontend.sources.models.hubs import built, config_of, library_of, loading
+from ptekit.frontend.sources.models.task_model import TaskModel, shallow_copy
+from ptekit.frontend.sources.models.tokenizer import NoTokenizer, load_tokenizer
+
+_NO_CUSTOM_CODE = "and ptekit runs no code from a model's repository"
+
+
+def sentence_library() -> Any:
+    try:
+        return import_module("sentence_transformers")
+    except ImportError as error:
+        raise UsageError(
+            "feature-extraction needs sentence-transformers: install ptekit with its `models` extra"
+        ) from error
+
+
+def load_sentence_model(source: TaskModel, wants_tokenizer: bool) -> Any:
+    """Gives a SentenceTransformer in float32, which is ours to change."""
+    library = sentence_library()
+    if source.is_sentence_transformer:
+        return shallow_copy(source.given).eval()
+    _check_modules(source)
+    announce(f"loading {source.name or 'the model'}")
+    with ExitStack() as stack:
+        name = source.name
+        if not name:
+            name = stack.enter_context(tempfile.TemporaryDirectory())
+            source.config.save_pretrained(name)
+        stack.enter_context(loading("hf", name, source.pretrained))
+        stack.enter_context(_loaders_replaced(source, wants_tokenizer))
+        model = library.SentenceTransformer(name, device="cpu", local_files_only=os.path.isdir(name))
+    return model.float().eval()
+
+
+def lists_modules(source: TaskModel) -> bool:
+    return source.is_sentence_transformer or bool(source.name and optional_file(source.name, "modules.json"))
+
+
+def _check_modules(source: TaskModel) -> None:
+    """Refuses what the library would replace with something else, or would ask to run."""
+    if not lists_modules(source):
+        require(hasattr(source.config.get_text_config(), "vocab_size"), "it is no model of text")
+        return
+    usage = json_in(source.name, "config_sentence_transformers.json") or {}
+    kind = usage.get("model_type", "SentenceTransformer")
+    require(kind == "SentenceTransformer", f"it is a {kind}, which gives no dense vector for a text")
+    for entry in json_in(source.name, "modules.json"):
+        is_whole = isinstance(entry, dict) and {"name", "path", "type"} <= entry.keys()
+        require(is_whole, "each entry of its modules.json needs a name, a path and a type")
+        module = entry["type"]
+        folder = entry["path"]
+        require(
+            module.startswith("sentence_transformers."),
+            f"its module {module} is custom code, {_NO_CUSTOM_CODE}",
+        )
+        if module.endswith(".Transformer"):
+            config_of(location_of(source.name, folder))
+            json_in(source.name, os.path.join(folder, "sentence_bert_config.json"))
+
+
+@contextmanager
+def _loaders_replaced(source: TaskModel, wants_tokenizer: bool) -> Iterator[None]:
+    """The library loads its parts by name, and checks none of them. These loaders give it checked ones."""
+    transformers = library_of("hf")
+    load_weights = vars(transformers.PreTrainedModel)["from_pretrained"]
+    load_processor = patches.PROCESSOR_LOADER.original()
+    load_dense_config = patches.DENSE_CONFIG.original()
+
+    def dense_config(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The library would put a Tanh in the place of an activation that is not PyTorch's."""
+        config = load_dense_config(*args, **kwargs)
+        if not (activation := config.get("activation_function", "torch.")).startswith("torch."):
+            raise UsageError(
+                f"the activation {activation} of {source.label} is custom code, {_NO_CUSTOM_CODE}"
+            )
+        return config
+
+    def backbone(kind: Any, /, name: str, *, config: Any, subfolder: str = "", **_: Any) -> Any:
+        if not source.is_named:
+            return _given_backbone(source.given, kind)
+        with patches.MODEL_LOADER.applied(load_weights):
+            return built(kind, location_of(name, subfolder), config, source.pretrained, torch.float32)
+
+    def processor(name: str, **settings: Any) -> Any:
+        own = source.name and location_of(name, settings.get("subfolder", ""))
+        try:
+            tokenizer = copy.deepcopy(load_tokenizer(source.given_tokenizer or own, source.label))
+        except NoTokenizer:
+            if wants_tokenizer:
+                raise
+            return _blank_tokenizer()
+        if source.given_tokenizer is None:
+            return load_processor(name, **settings)
+        tokenizer.model_max_length = settings.get("model_max_length", tokenizer.model_max_length)
+        return tokenizer
+
+    with (
+        patches.MODEL_LOADER.applied(classmethod(backbone)),
+        patches.PROCESSOR_LOADER.applied(processor),
+        patches.DENSE_CONFIG.applied(dense_config),
+        patches.MODULE_FILE_DOWNLOAD.applied(_download),
+    ):
+        yield
+
+
+def _download(name: str, filename: str, subfolder: str, **_: Any) -> str | None:
+    return optional_file(name, filename if subfolder == "." else f"{subfolder}/{filename}")
+
+
+def _given_backbone(model: Any, kind: Any) -> Any:
+    """Gives the part of the caller's model that the library would have loaded as `kind`."""
+    model = shallow_copy(model)
+    model.config.use_cache = False
+    for part in (model, model.base_model):
+        if isinstance(part, kind):
+            return part
+    return model.get_encoder() if model.config.is_encoder_decoder else model.base_model
+
+
+def _blank_tokenizer() -> Any:
+    """The library needs some tokenizer, even where it is to be given only tokens."""
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
+    return library_of("hf").PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?")

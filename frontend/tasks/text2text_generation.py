@@ -1,0 +1,47 @@
+"""`text2text-generation`: an encoder of text, and a decoder that answers it, as in translation."""
+
+import torch
+
+from ptekit.exir_ext.verdict import require
+from ptekit.frontend.sources.models.hubs import library_of
+from ptekit.frontend.sources.models.task_model import position_limit
+from ptekit.frontend.sources.models.transformers_calls import token_ids
+from ptekit.frontend.tasks.base.prepared import PreparedTask
+from ptekit.frontend.tasks.base.request import TaskRequest
+from ptekit.frontend.tasks.base.session import Session
+from ptekit.frontend.tasks.base.task import Task
+from ptekit.frontend.tasks.decoders import encoder_decoder
+from ptekit.frontend.tasks.decoders.reply import Reply, ReplyWriter
+
+_EXAMPLE_LENGTH = 7
+
+
+def prepare(request: TaskRequest) -> PreparedTask:
+    source = request.source
+    transformers = library_of("hf")
+    is_suited = type(source.config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    require(is_suited, "it is no encoder of text with a decoder")
+    context = request.context_or(encoder_decoder.USUAL_CONTEXT, limit=position_limit(source.config))
+    calibration = request.calibration
+    if request.calibration_texts:
+        calibration = [(row,) for row in source.rows_of_lines(request.calibration_texts, context)]
+    model = encoder_decoder.load_model(request, transformers.AutoModelForSeq2SeqLM)
+    example = token_ids(model.config, torch.empty(1, min(_EXAMPLE_LENGTH, context), dtype=torch.int64))
+    return encoder_decoder.prepare(
+        request.task, model, example, context, settings={}, calibration=calibration
+    )
+
+
+def run(session: Session) -> Reply:
+    # These import transformers, which `ptekit run` needs for tasks alone.
+    from ptekit.frontend.tasks.decoders.file_backed import FileBackedEncoderDecoder
+    from ptekit.frontend.tasks.decoders.generating import write_reply
+
+    prompt = session.vocabulary.encode(session.prompt)
+    session.check_length(prompt)
+    writer = ReplyWriter(session, prompt_tokens=len(prompt))
+    write_reply(FileBackedEncoderDecoder(session.call, session.record), session, prompt, writer)
+    return writer.reply
+
+
+TASK = Task(prepare, run)

@@ -1,0 +1,124 @@
+"""`text-generation`: one method for a prompt's chunks and for tokens, as ExecuTorch's LLM runner wants."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.graph.text import dtype_name
+from ptekit.exir_ext.verdict import require
+from ptekit.frontend.records.task import TaskRecord
+from ptekit.frontend.sources.models.hubs import library_of
+from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
+from ptekit.frontend.sources.models.tokenizer import first_tokens
+from ptekit.frontend.tasks.base.prepared import PreparedTask
+from ptekit.frontend.tasks.base.request import TaskRequest
+from ptekit.frontend.tasks.base.session import Session
+from ptekit.frontend.tasks.base.task import Task
+from ptekit.frontend.tasks.decoders.causal import USUAL_CHUNK, causal_decoder, random_call
+from ptekit.frontend.tasks.decoders.generation_config import generation_settings, stop_tokens
+from ptekit.frontend.tasks.decoders.reply import Reply, ReplyWriter
+
+_USUAL_CONTEXT = 2048
+_CALIBRATION_ROW_LENGTH = 512
+_MOST_CALIBRATION_TOKENS = 8192
+
+
+def prepare(request: TaskRequest) -> PreparedTask:
+    source = request.source
+    _require_causal_model(source.config)
+    context = request.context_or(_USUAL_CONTEXT, limit=position_limit(source.config))
+    # A missing tokenizer shows before the weights are downloaded.
+    tokenizer = source.tokenizer if request.wants_tokenizer else None
+    model = source.model(library_of("hf").AutoModelForCausalLM)
+    require(model.get_output_embeddings() is not None, "it has no head that gives logits")
+    decoder = causal_decoder(model, context, source.dtype)
+
+    calibration = request.calibration
+    if request.calibration_texts:
+        calibration = _calibration_calls(request.calibration_texts, source, context)
+    is_self_calibrated = calibration is None and request.quantize == "int4"
+    if is_self_calibrated:
+        # Which inputs of a layer are large hardly depends on the text: random tokens show it as well as any.
+        calibration = [random_call(decoder.vocabulary, position=0, count=min(USUAL_CHUNK, context))]
+
+    stops = stop_tokens(model)
+    settings: dict[str, Any] = {"generation": generation_settings(model)}
+    if tokenizer is not None:
+        stops = [token for token in dict.fromkeys([*stops, tokenizer.eos_token_id]) if token is not None]
+        settings |= source.chat_settings()
+    if source.dtype != torch.float32:
+        settings["dtype"] = dtype_name(source.dtype)
+    record = TaskRecord(
+        task=request.task,
+        context=context,
+        chunk=decoder.chunk,
+        vocabulary=decoder.vocabulary,
+        stops=stops,
+        settings=settings,
+        is_self_calibrated=is_self_calibrated,
+    )
+    return PreparedTask(
+        methods={"forward": decoder.method},
+        record=record,
+        constant_methods=_runner_metadata(record),
+        calibration=calibration,
+        warnings=decoder.warnings,
+    )
+
+
+def run(session: Session) -> Reply:
+    """Answers the prompt as a user's turn in a chat, or else continues it."""
+    # These import transformers, which `ptekit run` needs for tasks alone.
+    from ptekit.frontend.tasks.decoders.file_backed import FileBackedLanguageModel
+    from ptekit.frontend.tasks.decoders.generating import write_reply
+
+    if session.query.raw or not session.record.settings["has_chat_template"]:
+        prompt = session.vocabulary.encode(session.prompt)
+        continued = prompt
+    else:
+        prompt = session.vocabulary.encode_chat(session.prompt)
+        continued = []
+    session.check_length(prompt)
+    writer = ReplyWriter(session, prompt_tokens=len(prompt), continued=continued)
+    write_reply(FileBackedLanguageModel(session.call, session.record), session, prompt, writer)
+    return writer.reply
+
+
+TASK = Task(prepare, run, computes_in_16_bits=True)
+
+
+def _require_causal_model(config: Any) -> None:
+    transformers = library_of("hf")
+    require(not config.is_encoder_decoder, "it is an encoder with a decoder")
+    require(type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, "it is no language model")
+    # BERT and its kin can be either.
+    may_be_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    require(not may_be_encoder or getattr(config, "is_decoder", False), "it is an encoder")
+
+
+def _calibration_calls(
+    texts: Sequence[str], source: TaskModel, context: int
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Cuts the start of the texts into rows of tokens, each of which is a call at position 0."""
+    tokens = first_tokens(source.tokenizer, "\n\n".join(texts), _MOST_CALIBRATION_TOKENS)
+    if len(tokens) < 2:
+        raise UsageError("the calibration text is empty")
+    length = min(_CALIBRATION_ROW_LENGTH, context)
+    rows = [tokens[start : start + length] for start in range(0, len(tokens), length)]
+    return [(torch.tensor([row]), torch.tensor([0])) for row in rows]
+
+
+def _runner_metadata(record: TaskRecord) -> dict[str, Any]:
+    """Returns the constant methods that ExecuTorch's LLM runner calls."""
+    metadata: dict[str, Any] = {
+        "get_max_seq_len": record.chunk,
+        "get_max_context_len": record.context,
+        "get_vocab_size": record.vocabulary,
+        "enable_dynamic_shape": True,
+        "use_kv_cache": True,
+    }
+    if record.stops:
+        metadata["get_eos_ids"] = record.stops
+    return metadata
