@@ -1,4 +1,4 @@
-"""The bytes that a call moves, and what it costs a target in all."""
+"""The memory traffic of a call, and the cost model that guides rewrites and the choice of layouts."""
 
 import math
 from collections.abc import Container
@@ -9,44 +9,49 @@ from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.sizes import MEASURE
 from ptekit.backends.vulkan.target import Target
 
-# A float32 element is read and written.
-_BYTES_TO_COPY_ONE = 8
+# Copying a float32 element reads four bytes and writes four.
+_BYTES_PER_COPIED_ELEMENT = 8
 
 
 def bytes_moved(call: Call, uploaded: Container[Tensor] = ()) -> tuple[int, int]:
-    """Of activations, read and written, and of weights. `uploaded` are the tensors that hold weights.
+    """Returns the bytes of activations that a call reads and writes, and the bytes of weights that it reads.
 
-    Each operand counts once, as if the GPU's caches were perfect, and a kernel's own scratch not at all.
+    `uploaded` are the tensors that hold weights. Each operand counts once, as if the GPU's caches were
+    perfect, and a kernel's own scratch memory does not count.
     """
     if call.name == MEASURE:
         return 0, 0
-    kernel, written = KERNELS.get(call.name), sum(map(footprint, call.tensor_results))
-    most = written if kernel and kernel.selects else math.inf
-    sizes = {x: int(min(_size(x), most)) for x in call.reads() if isinstance(x, Operand)}
-    weights = sum(size for x, size in sizes.items() if isinstance(x, Weight) or x in uploaded)
-    return written + sum(sizes.values()) - weights, weights
+    kernel = KERNELS.get(call.name)
+    written = sum(map(footprint, call.tensor_results))
+    read = {x: _size_in_bytes(x) for x in call.reads() if isinstance(x, Operand)}
+    if kernel and kernel.selects:
+        read = {x: min(size, written) for x, size in read.items()}
+    weights = sum(size for x, size in read.items() if isinstance(x, Weight) or x in uploaded)
+    return written + sum(read.values()) - weights, weights
 
 
-def price(call: Call, target: Target) -> int:
-    """The bytes that the target could move in the time that a call takes, before it has layouts.
+def call_cost(call: Call, target: Target) -> int:
+    """Returns the bytes that the target could move in the time that a call takes, before layouts are chosen.
 
-    It is whole, or rounding could make two equal forms each look cheaper than the other, for ever.
+    The cost is an integer. With floats, two equal graphs could each look cheaper than the other, for ever.
     """
-    kernel, (activations, weights) = KERNELS[call.name], bytes_moved(call)
+    kernel = KERNELS[call.name]
+    activations, weights = bytes_moved(call)
     if kernel.rereads:
         activations = sum(map(footprint, call.tensor_results))
     tensors = (x for x in (*call.reads(), *call.results) if isinstance(x, Tensor))
-    # Only a buffer has so many axes, which costs a copy into one and a copy back.
-    detour = 2 if any(x.rank > target.texture_rank for x in tensors) else 1
-    arithmetic = 0 if kernel.is_copy else kernel.operations(call.args, call.tensor_results)
-    starts = kernel.dispatches(**call.args) * price_of_starting(target)
-    return activations * detour + weights + arithmetic // target.operations_per_byte + starts
+    if any(x.rank > target.texture_rank for x in tensors):
+        # Only a buffer has so many axes, which costs a copy into a buffer and a copy back.
+        activations *= 2
+    operations = 0 if kernel.is_copy else kernel.operations(call.args, call.tensor_results)
+    dispatches = kernel.dispatches(**call.args) * dispatch_cost_in_bytes(target)
+    return activations + weights + operations // target.operations_per_byte + dispatches
 
 
-def price_of_starting(target: Target) -> int:
-    """Of one shader."""
-    return target.dispatch_cost * _BYTES_TO_COPY_ONE
+def dispatch_cost_in_bytes(target: Target) -> int:
+    """Returns the cost of starting one shader."""
+    return target.dispatch_cost * _BYTES_PER_COPIED_ELEMENT
 
 
-def _size(x: Operand) -> int:
+def _size_in_bytes(x: Operand) -> int:
     return footprint(x) if isinstance(x, Tensor) else math.prod(x.shape) * x.dtype.itemsize

@@ -1,7 +1,7 @@
-"""Calls, what each reads and writes, and what follows from that."""
+"""The calls of a typed graph, what each reads and writes, and the dependencies that follow from that."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,14 +14,16 @@ Value = Tensor | Weight | SymInt
 
 @dataclass(eq=False)
 class Call:
+    """One call of a kernel of the runtime."""
+
     name: str
-    # By parameter, in the runtime's order: values, plain numbers and text, and lists of them.
+    # The arguments by parameter, in the runtime's order: values, plain numbers and text, and lists of them.
     args: dict[str, Any]
     results: list[Tensor | SymInt]
     debug_handles: tuple[int, ...] = ()
-    # The parameters whose arguments it changes.
+    # The parameters whose arguments the call changes.
     in_place: tuple[str, ...] = ()
-    # For its results, if its kernel allows that. Otherwise the layout pass chooses.
+    # The layout that the results get if the kernel allows it. Otherwise the layout pass chooses.
     layout: Layout | None = None
 
     def reads(self) -> Iterator[Value]:
@@ -41,24 +43,35 @@ class Call:
     def tensor_results(self) -> list[Tensor]:
         return [result for result in self.results if isinstance(result, Tensor)]
 
+    @property
+    def result(self) -> Tensor:
+        """Returns the first tensor among the results, which for most kernels is the only result."""
+        return self.tensor_results[0]
+
 
 @dataclass
 class Graph:
+    """The calls of one delegate, in the order in which they run."""
+
     inputs: list[Tensor | SymInt] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
-    # They are read after the last call.
+    # The outputs are read after the last call.
     outputs: list[Any] = field(default_factory=list)
-    # By debug handle: why `force_fp16` is to leave its calls in float32, or has left some.
+    # The reasons why `force_fp16` must leave calls in float32, or has left them, by debug handle.
     kept_wide: dict[int, str] = field(default_factory=dict)
-    # The debug handles of the calls that must round as eager's do, so that their steps keep their order.
+    # The debug handles of the calls that must round as eager does, so that their steps keep their order.
     exact: set[int] = field(default_factory=set)
-    # By debug handle, for the report.
+    # The notes for the export's report, by debug handle.
     notes: dict[int, str] = field(default_factory=dict)
 
 
 def drop_unused_calls(graph: Graph) -> None:
-    """A write to state stays if anything that stays reads that state, since the next run would see it."""
-    needed, kept = set(graph.outputs), set[Call]()
+    """Removes the calls that no output depends on.
+
+    A write to state stays if any remaining call reads that state, since the next run would see the write.
+    """
+    needed = set(graph.outputs)
+    kept: set[Call] = set()
     while True:
         for call in reversed(graph.calls):
             if call not in kept and not needed.isdisjoint(call.writes()):
@@ -70,38 +83,61 @@ def drop_unused_calls(graph: Graph) -> None:
 
 
 def prerequisites(graph: Graph) -> dict[Call, list[Call]]:
-    """What must come before each call: the last to write what it touches, and readers of what it writes."""
-    writers: dict[Value, Call] = {}
+    """Returns the calls that must run before each call.
+
+    A call follows the last writers of the values that it accesses, and the readers of what it overwrites.
+    """
+    last_writers: dict[Value, Call] = {}
     readers: dict[Value, list[Call]] = defaultdict(list)
     earlier = {}
     for call in graph.calls:
-        earlier[call] = [writers[value] for value in (*call.reads(), *call.writes()) if value in writers]
+        accessed = (*call.reads(), *call.writes())
+        earlier[call] = [last_writers[value] for value in accessed if value in last_writers]
         for value in call.writes():
             earlier[call] += readers.pop(value, ())
-            writers[value] = call
+            last_writers[value] = call
         for read in call.reads():
             readers[read].append(call)
     return earlier
 
 
 def tied_weights(graph: Graph) -> set[object]:
-    """The `origin` of each that several calls read. The pieces of one that two kernels read are tied too."""
-    reads = [
-        (call.name, x) for call in graph.calls for x in call.args.values() if isinstance(x, Weight) and x.name
-    ]
-    uses = Counter(weight.origin for _, weight in reads)
-    kernels = Counter(name for _, name in {(kernel, weight.name) for kernel, weight in reads})
-    return {weight.origin for _, weight in reads if uses[weight.origin] > 1 or kernels[weight.name] > 1}
+    """Returns the `origin` of each weight that several calls read.
+
+    If different kernels read pieces of the same named weight, all of those pieces count as tied too.
+    """
+    uses: Counter[object] = Counter()
+    kernels_by_name: dict[str, set[str]] = defaultdict(set)
+    weights = []
+    for call in graph.calls:
+        for arg in call.args.values():
+            if isinstance(arg, Weight) and arg.name:
+                uses[arg.origin] += 1
+                kernels_by_name[arg.name].add(call.name)
+                weights.append(arg)
+    return {
+        weight.origin
+        for weight in weights
+        if uses[weight.origin] > 1 or len(kernels_by_name[weight.name]) > 1
+    }
+
+
+def merged_debug_handles(calls: Iterable[Call]) -> tuple[int, ...]:
+    return tuple(sorted({handle for call in calls for handle in call.debug_handles}))
 
 
 def identity(value: Any) -> Any:
-    """A key under which equal arguments meet. Plain ones go by text: 1, 1.0 and True differ in type."""
+    """Returns a hashable key that is equal for equal arguments.
+
+    Plain arguments are compared by their text, because 1, 1.0 and True are different arguments.
+    """
     if isinstance(value, list):
         return tuple(map(identity, value))
     return value if isinstance(value, Value) else repr(value)
 
 
 def substituted(arg: Any, values: Mapping[Any, Any]) -> Any:
+    """Returns an argument in which each value that is a key of `values` has been replaced."""
     if isinstance(arg, list):
         return [substituted(item, values) for item in arg]
     return values.get(arg, arg) if isinstance(arg, Value) else arg

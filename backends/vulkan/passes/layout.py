@@ -17,7 +17,7 @@ from ptekit.backends.vulkan.kernels.state import READ_CACHE
 from ptekit.backends.vulkan.needs import crossing_excesses
 from ptekit.backends.vulkan.passes.padding import PaddingTracker
 from ptekit.backends.vulkan.target import Target
-from ptekit.backends.vulkan.traffic import price_of_starting
+from ptekit.backends.vulkan.traffic import dispatch_cost_in_bytes
 from ptekit.exir_ext.graph.sizes import Shape
 
 # What each layout of a tensor costs its readers, above the best one, in bytes moved.
@@ -171,7 +171,7 @@ def _storage_cost(x: Operand, layout: Layout) -> float:
 
 
 def _copy_cost(x: Tensor, target: Target) -> float:
-    return 2 * math.prod(x.bounds) * x.dtype.itemsize + price_of_starting(target)
+    return 2 * math.prod(x.bounds) * x.dtype.itemsize + dispatch_cost_in_bytes(target)
 
 
 def _computed_operands(call: Call) -> dict[Tensor, Parameter]:

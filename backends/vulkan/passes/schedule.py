@@ -8,7 +8,7 @@ from ptekit.backends.vulkan.passes.memory import live_bytes
 from ptekit.backends.vulkan.target import Target
 
 
-def order_calls(graph: Graph, _: Target) -> None:
+def schedule_calls(graph: Graph, _: Target) -> None:
     orders = (graph.calls, _on_demand(graph))
     graph.calls = min(orders, key=lambda calls: max(live_bytes(replace(graph, calls=calls))))
 

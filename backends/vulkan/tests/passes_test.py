@@ -1,4 +1,4 @@
-"""The pipeline a pass at a time, and what the target and the kernels' records tell it."""
+"""The pipeline, one pass at a time, and how it uses the target and the kernels' records."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from ptekit.backends.vulkan.needs import Assessment
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.lowering import lower_program
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.backends.vulkan.passes import ECONOMIES, PASSES
+from ptekit.backends.vulkan.passes import COST_GUIDED_PASSES, PASSES
 from ptekit.backends.vulkan.passes.split import require_splittable
 from ptekit.backends.vulkan.reference import Interpreter
 from ptekit.backends.vulkan.target import Feature, Target, to_store
@@ -53,12 +53,13 @@ def compiled_for(target):
 
 def test_each_pass_changes_the_graph_and_keeps_its_answers():
     graph, tolerance = typed_graph(), 1e-5
-    # Those have tests of their own.
-    for each in (each for each in PASSES if each not in ECONOMIES and each.name not in ("tuned", "steady")):
+    tested_elsewhere = {"tuned-variants", "matmul-workarounds", *(each.name for each in COST_GUIDED_PASSES)}
+    for each in (each for each in PASSES if each.name not in tested_elsewhere):
         before = str(GraphText(graph))
         each.run(graph, SMALL)
-        # tests/tasks_test.py counts what these two save a decoder.
-        assert (str(GraphText(graph)) == before) == (each.name in ("projections", "caches")), each.name
+        # tests/tasks_test.py counts the calls that these two save in a decoder.
+        is_for_decoders = each.name in ("fuse-projections", "fuse-kv-cache")
+        assert (str(GraphText(graph)) == before) == is_for_decoders, each.name
         tolerance = 5e-3 if each.name == "precision" else tolerance
         assert_close(Interpreter(graph)([X]), MODEL(X), tolerance)
     validate(graph, SMALL)

@@ -1,4 +1,4 @@
-"""Every form gives eager's answers, and an export follows its table."""
+"""Every variant gives eager's answers, and an export follows its table."""
 
 import json
 
@@ -9,7 +9,7 @@ from torch import nn
 
 import ptekit
 from ptekit.backends.vulkan.options import FORM_NAMES
-from ptekit.backends.vulkan.tuning.forms import FORMS
+from ptekit.backends.vulkan.rewrites.tuning.variants import VARIANTS
 from ptekit.exir_ext.tuning import Table
 from ptekit.frontend.tuning.candidates import find_problems
 from ptekit.tests.support.compare import assert_matches_eager
@@ -27,7 +27,7 @@ CASES = {
     "pointwise, strided and padded": (nn.Conv2d(6, 5, 1, 2, 1, bias=False), [IMAGE], ["im2col"]),
     "linear": (nn.Linear(7, 5), [IMAGE], ["convolution", "buffers"]),
     "linear on a matrix": (nn.Linear(7, 5, bias=False), [IMAGE[0, 0]], ["convolution", "buffers"]),
-    "a product": (Function(torch.bmm), [IMAGE[0], randn(6, 7, 3)], ["buffers"]),
+    "a matmul": (Function(torch.bmm), [IMAGE[0], randn(6, 7, 3)], ["buffers"]),
     "attention": (Function(F.scaled_dot_product_attention), HEADS, BOTH),
     "masked attention": (Function(F.scaled_dot_product_attention), [*HEADS, randn(5, 5) > 0.5], BOTH),
 }
@@ -38,21 +38,21 @@ def problems_of(program, **options):
     return find_problems("vulkan", lambda added: ptekit.lower(program, options=ANY_SIZE | options | added))
 
 
-def test_the_names_are_those_of_the_forms():
-    assert set(FORM_NAMES) == {name for forms in FORMS.values() for name in forms}
+def test_the_names_are_those_of_the_variants():
+    assert set(FORM_NAMES) == {variant.name for variant in VARIANTS}
 
 
 @on_each_runner
 @pytest.mark.parametrize("name", CASES)
-def test_each_form(name, run):
-    model, inputs, forms = CASES[name]
+def test_each_variant(name, run):
+    model, inputs, variants = CASES[name]
     program = export(seeded(model), *inputs)
     ((problem, count),) = problems_of(program)
-    assert (problem.forms, count) == (["rule", *forms], 1)
+    assert (problem.forms, count) == (["rule", *variants], 1)
     payloads = set()
-    for form in problem.forms:
+    for variant in problem.forms:
         lowered = ptekit.lower(
-            program, options=ANY_SIZE | {"tuning": Table("vulkan", ((problem.key, form),))}
+            program, options=ANY_SIZE | {"tuning": Table("vulkan", ((problem.key, variant),))}
         )
         payloads.add(tuple(gpu_calls(vulkan_graphs(lowered.buffer)[0])))
         assert_matches_eager(run, lowered.buffer, model, inputs)

@@ -1,4 +1,4 @@
-"""Rewrites that move fewer bytes: where each fires and where it holds back, and the answers."""
+"""The cost-guided rewrites: where each applies, where it holds back, and that the answers stay the same."""
 
 import random
 from collections import Counter
@@ -13,10 +13,10 @@ from ptekit.backends.vulkan.backend import TRANSFORMS
 from ptekit.backends.vulkan.ir.text import GraphText
 from ptekit.backends.vulkan.ops.lowering import lower_program
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.backends.vulkan.passes import ECONOMIES, PASSES
+from ptekit.backends.vulkan.passes import COST_GUIDED_PASSES, PASSES
 from ptekit.backends.vulkan.reference import Interpreter
 from ptekit.backends.vulkan.target import Target
-from ptekit.backends.vulkan.traffic import price
+from ptekit.backends.vulkan.traffic import call_cost
 from ptekit.backends.vulkan.validate import validate
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
@@ -56,7 +56,7 @@ def with_norm(layer):
     return nn.Sequential(nn.BatchNorm2d(16), layer)
 
 
-# Each a model, its inputs, and how often some kernels are then called.
+# Each case is a model, its inputs, and how often the lowered graph calls some kernels.
 CASES = {
     "a channel shuffle": (
         Function(
@@ -113,7 +113,7 @@ CASES = {
         [ROWS, randn(1, 600) > 0],
         {"sdpa": 2, "permute_copy": 0},
     ),
-    "attention with a bias by head": (
+    "attention with a bias per head": (
         attending(lambda m, x: attention(m, x, m.bias), bias=randn(1, 2, 1, 600)),
         [ROWS],
         {"sdpa": 2, "permute_copy": 0},
@@ -140,7 +140,7 @@ CASES = {
         [IMAGE],
         {"convolution": 2},
     ),
-    "a small layer on a join": (
+    "a small layer on a concatenation": (
         Function(lambda m, x: m.a(torch.cat([x, x.sin()], 1)).relu(), a=conv(32, 2, 3, padding=1)),
         [IMAGE],
         {"cat": 0, "convolution": 2},
@@ -194,7 +194,7 @@ def test_a_slice_of_state_is_taken_before_the_state_changes():
 
 
 def random_moves(seed):
-    """Layers and arithmetic among all kinds of copies. Later steps read earlier results too."""
+    """Returns a model of layers, arithmetic and all kinds of copies, whose steps share earlier results."""
 
     def forward(x):
         choose, values = random.Random(seed), [x]
@@ -263,20 +263,21 @@ def random_moves(seed):
     return Function(forward)
 
 
-def check_economies(seed):
-    """Gives the passes that changed the graph. Without a price on calls, they do so to small ones too."""
+def check_cost_guided_passes(seed):
+    """Returns the passes that changed the graph. With free dispatches, they change small graphs too."""
     model, x, target = random_moves(seed), randn(1, 4, 4, 6), Target(dispatch_cost=0)
     graph, changed = lower_program(apply_transforms(export(model, x), TRANSFORMS), VulkanOptions()), set()
     for each in (each for each in PASSES if each.is_wanted(VulkanOptions())):
-        before = str(GraphText(graph)), sum(price(call, target) for call in graph.calls)
+        before = str(GraphText(graph)), sum(call_cost(call, target) for call in graph.calls)
         each.run(graph, target)
-        if each in ECONOMIES and str(GraphText(graph)) != before[0]:
+        if each in COST_GUIDED_PASSES and str(GraphText(graph)) != before[0]:
             changed.add(each.name)
-            assert sum(price(call, target) for call in graph.calls) < before[1], (seed, each.name)
+            assert sum(call_cost(call, target) for call in graph.calls) < before[1], (seed, each.name)
     validate(graph, target)
     assert_close(Interpreter(graph)([x]), model(x), 1e-4)
     return changed
 
 
 def test_random_programs_get_cheaper_and_keep_their_answers():
-    assert set().union(*map(check_economies, range(60))) >= {"channels", "branches", "narrowed", "detours"}
+    changed = set().union(*map(check_cost_guided_passes, range(60)))
+    assert changed >= {"fold-channel-order", "merge-branches", "hoist-slices", "cancel-views"}

@@ -1,1 +1,0 @@
-"""Rewrites of the typed graph that are kept only where they lower its price."""

@@ -1,1 +1,0 @@
-"""Equal forms of a call, and following a table that chooses among them."""
