@@ -35,7 +35,7 @@ from ptekit.exir_ext.graph import debug_handles
 from ptekit.exir_ext.partition import SharedPartitioner
 from ptekit.exir_ext.preprocessor import Preprocessor
 
-# What these leave can run on the CPU too, so they come before partitioning.
+# The CPU can run the results of these transforms too, so they come before partitioning.
 TRANSFORMS = (
     transforms.remove_clones,
     transforms.adopt_llama_caches,
@@ -62,11 +62,13 @@ TRANSFORMS = (
 
 @final
 class VulkanBackend(Preprocessor, BackendDetails):
+    """The preprocessor that ExecuTorch finds under the runtime's name for the delegate."""
+
     options = VulkanOptions
 
     @staticmethod
     def build(program: ExportedProgram, options: VulkanOptions) -> PreprocessResult:
-        # TRANSFORMS again, because `to_edge(...).to_backend(...)` offers no earlier chance.
+        # TRANSFORMS run here too, because `to_edge(...).to_backend(...)` offers no earlier chance.
         transforms.apply_transforms(program, (*TRANSFORMS, transforms.fuse_conv_with_clamp))
         record_stage("partition", program)
         graph = lower_program(program, options)
@@ -78,52 +80,55 @@ class VulkanBackend(Preprocessor, BackendDetails):
             # The runtime's profiler reports each call's index as its `delegate_node_id`.
             debug_handle_map={index: call.debug_handles for index, call in enumerate(graph.calls)},
             data_store_output=named_data_store(weights, ALIGNMENT),
-            warnings=_beyond(options.target, assessment.misfits(options.target)),
+            warnings=_misfit_warnings(options.target, assessment.misfits(options.target)),
             needs=assessment.summary(),
             notes=_notes(program, graph, options),
         )
 
 
 def run_passes(graph: Graph, options: VulkanOptions) -> None:
+    """Runs the passes that the options ask for, and validates the finished graph."""
     record_stage("vulkan-calls", GraphText(graph))
-    for each in PASSES:
-        if each.is_wanted(options):
-            each.run(graph, options.target)
-            record_stage(f"vulkan-{each.name}", GraphText(graph))
+    for graph_pass in PASSES:
+        if graph_pass.is_wanted(options):
+            graph_pass.run(graph, options.target)
+            record_stage(f"vulkan-{graph_pass.name}", GraphText(graph))
     validate(graph, options.target)
 
 
 def _notes(program: ExportedProgram, graph: Graph, options: VulkanOptions) -> list[tuple[Node, str]]:
+    """Returns the notes for the report: why nodes stay in float32, and then the graph's other notes."""
     nodes = {handle: node for node in program.graph.nodes for handle in debug_handles(node)}
-    wide = {
-        handle: f"it stays float32: {reason}"
-        for handle, reason in graph.kept_wide.items()
-        if options.force_fp16
-    }
-    by_node = (
-        {nodes[handle]: text for handle, text in notes.items() if handle in nodes}
-        for notes in (wide, graph.notes)
-    )
-    return [pair for notes in by_node for pair in notes.items()]
+
+    def by_node(notes: dict[int, str]) -> list[tuple[Node, str]]:
+        return list({nodes[handle]: text for handle, text in notes.items() if handle in nodes}.items())
+
+    reasons = graph.kept_wide if options.force_fp16 else {}
+    float32_notes = {handle: f"it stays float32: {reason}" for handle, reason in reasons.items()}
+    return by_node(float32_notes) + by_node(graph.notes)
 
 
-def _beyond(target: Target, found: list[str]) -> list[str]:
-    more = f", and {len(found) - 1} more" if len(found) > 1 else ""
-    return [
-        f"a delegate is beyond the target ({target.name}), and may fail there: {last}{more}"
-        for last in found[-1:]
-    ]
+def _misfit_warnings(target: Target, excesses: list[str]) -> list[str]:
+    """Returns one warning for all the ways in which a delegate exceeds the target, if there are any."""
+    if not excesses:
+        return []
+    more = f", and {len(excesses) - 1} more" if len(excesses) > 1 else ""
+    return [f"a delegate is beyond the target ({target.name}), and may fail there: {excesses[-1]}{more}"]
 
 
 def runtime_as(name: str) -> Runtime:
+    """Returns the real runtime, made to report the limits of the named target."""
     target = target_named(name)
-    if not (runtime := find_runtime()):
+    runtime = find_runtime()
+    if not runtime:
         raise UsageError("running as a target needs the real Vulkan runtime: set PTEKIT_VULKAN_RUNTIME")
     return standing_in(runtime, target)
 
 
 def find_runtime() -> Runtime | None:
-    if not (library := os.environ.get("PTEKIT_VULKAN_RUNTIME")):
+    """Returns the real runtime if PTEKIT_VULKAN_RUNTIME names its library."""
+    library = os.environ.get("PTEKIT_VULKAN_RUNTIME")
+    if not library:
         return None
     if not os.path.isfile(library):
         raise UsageError(f"PTEKIT_VULKAN_RUNTIME is set to {library}, which is no file")
@@ -155,6 +160,6 @@ BACKEND = Backend(
 
 @final
 class VulkanPartitioner(SharedPartitioner):
-    """For `to_edge_transform_and_lower` and `to_backend`. `ptekit backends` lists the options."""
+    """The partitioner for `to_edge_transform_and_lower` and `to_backend`. `ptekit backends` lists options."""
 
     backend = BACKEND

@@ -141,3 +141,8 @@ def substituted(arg: Any, values: Mapping[Any, Any]) -> Any:
     if isinstance(arg, list):
         return [substituted(item, values) for item in arg]
     return values.get(arg, arg) if isinstance(arg, Value) else arg
+
+
+def substituted_args(call: Call, values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Returns the call's arguments, with each value that is a key of `values` replaced."""
+    return {name: substituted(arg, values) for name, arg in call.args.items()}

@@ -1,99 +1,113 @@
-"""Shares allocations between needs that do not overlap in time. Each is as large as its largest need."""
+"""Shares allocations among requests that never overlap in time. Each is as large as its largest request."""
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from functools import partial
 from heapq import heappop, heappush, nsmallest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-# Partial plans kept at each step of the search, and the most allocations among which it is worth its time.
-_BEAM = 24
+# The number of partial plans that the search keeps at each step.
+_BEAM_WIDTH = 24
+# With more allocations than this, the search is not worth its time.
 _MOST_SEARCHED = 12
+# This time is earlier than the start of any request. A graph's inputs start at -1.
+_IDLE = -2
+
+# The size of each allocation, and the time until which it is busy.
+_Allocations = tuple[tuple[int, int], ...]
+# A linked list of the allocations that the requests so far have got, with the latest first.
+_Choices = tuple[int, "_Choices"] | None
 
 
-class Need(NamedTuple):
-    # Both count.
+class Request(NamedTuple):
+    """Memory that is needed from the time `first` to the time `last`, inclusive."""
+
     first: int
     last: int
     size: int
 
 
-def share_allocations(needs: Sequence[Need]) -> list[int]:
-    """The allocation of each need. The needs must be in order of their start."""
-    floor, plan = least_sizes(needs), _largest_first(needs)
-    if total_size(needs, plan) == sum(floor) or len(floor) > _MOST_SEARCHED:
-        return plan
-    return min(plan, _search(needs, floor), key=lambda each: total_size(needs, each))
+def share_allocations(requests: Sequence[Request]) -> list[int]:
+    """Returns the number of each request's allocation. The requests must be in order of their start."""
+    bounds = lower_bounds(requests)
+    greedy = _largest_first(requests)
+    if total_size(requests, greedy) == sum(bounds) or len(bounds) > _MOST_SEARCHED:
+        return greedy
+    return min(greedy, _beam_search(requests, bounds), key=partial(total_size, requests))
 
 
-def total_size(needs: Sequence[Need], plan: Sequence[int]) -> int:
+def total_size(requests: Sequence[Request], plan: Sequence[int]) -> int:
     sizes: dict[int, int] = {}
-    for need, number in zip(needs, plan, strict=True):
-        sizes[number] = max(sizes.get(number, 0), need.size)
+    for request, allocation in zip(requests, plan, strict=True):
+        sizes[allocation] = max(sizes.get(allocation, 0), request.size)
     return sum(sizes.values())
 
 
-def least_sizes(needs: Sequence[Need]) -> list[int]:
-    """No plan does better: its k-th largest allocation must hold the k-th largest need of every moment."""
-    floor: list[int] = []
+def lower_bounds(requests: Sequence[Request]) -> list[int]:
+    """Returns the least size of each allocation in any plan, largest first.
+
+    The k-th largest allocation must hold the k-th largest of the requests that are alive at any one time.
+    """
+    bounds: list[int] = []
+    # The sizes of the live requests are negated, so that the largest sorts first.
     alive: list[int] = []
     endings: list[tuple[int, int]] = []
-    for need in needs:
-        while endings and endings[0][0] < need.first:
-            alive.remove(-heappop(endings)[1])
-        insort(alive, -need.size)
-        heappush(endings, (need.last, need.size))
-        floor += [0] * (len(alive) - len(floor))
-        # A plan this large is not searched, so its floor need not be exact.
-        for rank, size in enumerate(alive[: _MOST_SEARCHED + 1]):
-            floor[rank] = max(floor[rank], -size)
-    return floor
+    for request in requests:
+        while endings and endings[0][0] < request.first:
+            _, size = heappop(endings)
+            alive.remove(-size)
+        insort(alive, -request.size)
+        heappush(endings, (request.last, request.size))
+        bounds += [0] * (len(alive) - len(bounds))
+        # A plan with more allocations is not searched, so its later bounds need not be exact.
+        for rank, negated_size in enumerate(alive[: _MOST_SEARCHED + 1]):
+            bounds[rank] = max(bounds[rank], -negated_size)
+    return bounds
 
 
-def _largest_first(needs: Sequence[Need]) -> list[int]:
-    """The rest fill the gaps that they leave."""
-    plan, allocations = [0] * len(needs), list[list[Need]]()
-    for index in sorted(range(len(needs)), key=lambda index: -needs[index].size):
-        need = needs[index]
-        for number, busy in enumerate(allocations):
-            at = bisect_left(busy, need)
-            if (at == 0 or busy[at - 1].last < need.first) and (
-                at == len(busy) or need.last < busy[at].first
-            ):
-                busy.insert(at, need)
+def _largest_first(requests: Sequence[Request]) -> list[int]:
+    """Places the largest requests first, and fills the gaps that they leave with the smaller ones."""
+    plan = [0] * len(requests)
+    allocations: list[list[Request]] = []
+    for index in sorted(range(len(requests)), key=lambda index: -requests[index].size):
+        request = requests[index]
+        for number, placed in enumerate(allocations):
+            slot = bisect_left(placed, request)
+            starts_after_previous = slot == 0 or placed[slot - 1].last < request.first
+            if starts_after_previous and (slot == len(placed) or request.last < placed[slot].first):
+                placed.insert(slot, request)
                 plan[index] = number
                 break
         else:
             plan[index] = len(allocations)
-            allocations.append([need])
+            allocations.append([request])
     return plan
 
 
-def _search(needs: Sequence[Need], floor: list[int]) -> list[int]:
-    """A beam search in order of time, for the plan that grows the least sizes least."""
-    # From each allocation's size and the time until which it is busy, to the choices made, as a linked list.
-    plans: dict[tuple[tuple[int, int], ...], Any] = {tuple((size, -2) for size in floor): None}
-    for need in needs:
-        extended: dict[tuple[tuple[int, int], ...], Any] = {}
-        for state, choices in plans.items():
-            now = [(size, until if until >= need.first else -2) for size, until in state]
-            for number, (size, until) in enumerate(now):
-                if until < need.first:
-                    extended.setdefault(
-                        (*now[:number], (max(size, need.size), need.last), *now[number + 1 :]),
-                        (number, choices),
-                    )
-        # Among equals, prefer those that tie up little memory for long.
-        best = nsmallest(
-            _BEAM,
-            extended,
-            key=lambda state: (
-                sum(size for size, _ in state),
-                sum(size * max(0, until - need.first) for size, until in state),
-            ),
-        )
-        plans = {state: extended[state] for state in best}
-    plan, choices = [], next(iter(plans.values()))
+def _beam_search(requests: Sequence[Request], bounds: list[int]) -> list[int]:
+    """Searches in order of time for the plan that grows the allocations least beyond their lower bounds."""
+    beam: dict[_Allocations, _Choices] = {tuple((size, _IDLE) for size in bounds): None}
+    for request in requests:
+        extended: dict[_Allocations, _Choices] = {}
+        for allocations, choices in beam.items():
+            current = [(size, until if until >= request.first else _IDLE) for size, until in allocations]
+            for number, (size, until) in enumerate(current):
+                if until == _IDLE:
+                    taken = (max(size, request.size), request.last)
+                    extended.setdefault((*current[:number], taken, *current[number + 1 :]), (number, choices))
+        best = nsmallest(_BEAM_WIDTH, extended, key=partial(_score, request.first))
+        beam = {allocations: extended[allocations] for allocations in best}
+
+    plan = []
+    choices = next(iter(beam.values()))
     while choices:
         number, choices = choices
         plan.append(number)
     return plan[::-1]
+
+
+def _score(time: int, allocations: _Allocations) -> tuple[int, int]:
+    """Ranks partial plans by their total size, and then by how much memory they tie up for how long."""
+    total = sum(size for size, _ in allocations)
+    tied_up = sum(size * max(0, until - time) for size, until in allocations)
+    return total, tied_up

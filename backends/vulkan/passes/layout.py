@@ -1,4 +1,4 @@
-"""Gives every tensor a layout, and inserts the copies that this calls for."""
+"""Gives every tensor a layout, and inserts a copy wherever a call needs an operand in another layout."""
 
 import math
 from collections import defaultdict
@@ -20,48 +20,53 @@ from ptekit.backends.vulkan.target import Target
 from ptekit.backends.vulkan.traffic import dispatch_cost_in_bytes
 from ptekit.exir_ext.graph.sizes import Shape
 
-# What each layout of a tensor costs its readers, above the best one, in bytes moved.
-FutureCosts = dict[Operand, dict[Layout, float]]
+# For each tensor, how many more bytes its users move in each layout than in the best layout.
+_FutureCosts = dict[Operand, dict[Layout, float]]
+_ELEMENTS_PER_TEXEL = 4
+_LARGEST_PREPACKED_RANK = 4
 
 
 def choose_layouts(graph: Graph, target: Target) -> None:
-    """A sweep backwards prices each layout by the copies it causes later; a sweep forwards then chooses."""
-    # A cache is in a buffer. Copies around each layer's attention would cost a token more than textures save.
-    if target.preferred_layouts == frozenset(Layout) and any(call.name == READ_CACHE for call in graph.calls):
-        target = replace(target, preferred_layouts=frozenset([Layout.BUFFER]))
-    options = _options(graph, target)
-    future = _future_costs(graph, options, target)
-    placer = _Placer(target)
+    """Chooses layouts in two sweeps.
 
-    def cheapest(tensor: Operand) -> Layout:
-        excesses = crossing_excesses(tensor, target)
-        fitting = [layout for layout, excess in excesses.items() if excess == min(excesses.values())]
-        fitting = [layout for layout in fitting if layout in target.preferred_layouts] or fitting
-        return min(fitting, key=lambda layout: _storage_cost(tensor, layout) + future[tensor][layout])
+    A backward sweep estimates the cost of each layout from the copies that it causes later. A forward sweep
+    then gives each call its cheapest layouts.
+    """
+    has_kv_cache = any(call.name == READ_CACHE for call in graph.calls)
+    if has_kv_cache and target.preferred_layouts == frozenset(Layout):
+        # A KV cache is a buffer. The copies around each attention would cost more than textures would save.
+        target = replace(target, preferred_layouts=frozenset([Layout.BUFFER]))
+    options = _options_by_call(graph, target)
+    future = _future_costs(graph, options, target)
 
     for value in graph.inputs:
         if isinstance(value, Tensor):
-            value.layout = Layout.BUFFER if value.dtype == torch.uint8 else cheapest(value)
+            is_bytes = value.dtype == torch.uint8
+            value.layout = Layout.BUFFER if is_bytes else _upload_layout(value, future, target)
+    placer = _Placer(target)
     for call in graph.calls:
         costs = {
-            option: placer.cost(call, option) + _result_cost(call, option, future)
+            option: placer.cost_of_copies(call, option) + _result_cost(call, option, future)
             for option in _preferred(options[call], target)
         }
         placer.place(call, min(costs, key=costs.__getitem__))
 
-    def readable(value: Any) -> Any:
-        if isinstance(value, Weight):
-            return placer.in_layout(value, [cheapest(value)], ())
-        excesses = crossing_excesses(value, target, is_output=True) if isinstance(value, Tensor) else {}
-        fitting = [layout for layout, excess in excesses.items() if not excess]
-        return placer.in_layout(value, fitting, ()) if fitting else value
+    def readable(output: Any) -> Any:
+        """Returns an output in a layout that the target can read back, if there is one."""
+        layouts = []
+        if isinstance(output, Weight):
+            layouts = [_upload_layout(output, future, target)]
+        elif isinstance(output, Tensor):
+            excesses = crossing_excesses(output, target, is_output=True)
+            layouts = [layout for layout, excess in excesses.items() if not excess]
+        return placer.in_layout(output, layouts, debug_handles=()) if layouts else output
 
     graph.outputs = list(map(readable, graph.outputs))
     graph.calls = placer.calls
 
 
 class _Placer:
-    """Rebuilds the list of calls, making each copy of a tensor once for as long as it is unchanged."""
+    """Rebuilds the list of calls, and reuses each copy of a tensor for as long as the tensor is unchanged."""
 
     def __init__(self, target: Target) -> None:
         self.calls: list[Call] = []
@@ -69,12 +74,15 @@ class _Placer:
         self._copies: dict[Operand, dict[Layout, Tensor]] = defaultdict(dict)
         self._padding = PaddingTracker()
 
-    def cost(self, call: Call, option: Option) -> float:
-        wanted = _computed_operands(call).items()
-        missing = (x for x, parameter in wanted if not self._find(x, parameter.layouts(option.read)))
+    def cost_of_copies(self, call: Call, option: Option) -> float:
+        """Returns the cost of the new copies that the call's operands would need for this option."""
+        operands = _computed_operands(call).items()
+        missing = (x for x, parameter in operands if not self._find(x, parameter.layouts(option.read)))
         return sum(_copy_cost(x, self._target) for x in missing)
 
     def place(self, call: Call, option: Option) -> None:
+        """Appends the call in these layouts, after the copies that its operands need."""
+
         def adapt(parameter: Parameter, arg: Any) -> Any:
             if not parameter.is_operand or arg is None:
                 return arg
@@ -93,27 +101,31 @@ class _Placer:
         self._append(call)
 
     def in_layout(self, x: Operand, layouts: Sequence[Layout], debug_handles: tuple[int, ...]) -> Tensor:
-        """In any of these layouts, or else copied into the first."""
-        if found := self._find(x, layouts):
-            return found
+        """Returns `x` or a copy of it in any of these layouts. A new copy gets the first of them."""
+        if existing := self._find(x, layouts):
+            return existing
+        layout = layouts[0]
         if isinstance(x, Tensor):
-            copy = self._copy(COPY, [x, None], x.shape, layouts[0], debug_handles)
-        elif x.rank <= 4:
-            copy = self._copy(PREPACK, [x], x.shape, layouts[0], debug_handles)
+            copy = self._copy(COPY, [x, None], x.shape, layout, debug_handles)
+        elif x.rank <= _LARGEST_PREPACKED_RANK:
+            copy = self._copy(PREPACK, [x], x.shape, layout, debug_handles)
         else:
             flat = self.in_layout(x.reshape((-1,)), layouts, debug_handles)
-            copy = self._copy(VIEW, [flat, list(x.shape)], x.shape, layouts[0], debug_handles)
-        self._copies[x][layouts[0]] = copy
+            copy = self._copy(VIEW, [flat, list(x.shape)], x.shape, layout, debug_handles)
+        self._copies[x][layout] = copy
         return copy
 
     def _find(self, x: Operand, layouts: Sequence[Layout]) -> Tensor | None:
-        forms = [x, *self._copies[x].values()]
-        return next((form for form in forms if isinstance(form, Tensor) and form.layout in layouts), None)
+        for candidate in (x, *self._copies[x].values()):
+            if isinstance(candidate, Tensor) and candidate.layout in layouts:
+                return candidate
+        return None
 
     def _copy(
         self, name: str, args: list[Any], shape: Shape, layout: Layout, debug_handles: tuple[int, ...]
     ) -> Tensor:
-        kernel, copy = KERNELS[name], Tensor(shape, layout, dtype=args[0].dtype)
+        kernel = KERNELS[name]
+        copy = Tensor(shape, layout, dtype=args[0].dtype)
         self._append(kernel.call(kernel.bind(*args), [copy], debug_handles))
         return copy
 
@@ -124,17 +136,19 @@ class _Placer:
             self._copies.pop(state, None)
 
 
-def _options(graph: Graph, target: Target) -> dict[Call, list[Option]]:
-    """State is always in a buffer. The runtime's replayed commands may let a driver discard a texture."""
+def _options_by_call(graph: Graph, target: Target) -> dict[Call, list[Option]]:
+    """Returns the layouts that each call may use, and puts all state in buffers."""
     options = {
         call: KERNELS[call.name].options(call.args, call.tensor_results, target) for call in graph.calls
     }
     for call in graph.calls:
-        options[call] = [each for each in options[call] if each.written is call.layout] or options[call]
+        if pinned := [option for option in options[call] if option.written is call.layout]:
+            options[call] = pinned
         for state in call.written_state():
+            # When the runtime replays its commands, a driver may discard the contents of a texture.
             state.layout = Layout.BUFFER
-            takes = KERNELS[call.name].takes(call.args, call.tensor_results, target)
-            options[call] = [option for option in takes if option.written is Layout.BUFFER]
+            possible = KERNELS[call.name].takes(call.args, call.tensor_results, target)
+            options[call] = [option for option in possible if option.written is Layout.BUFFER]
     return options
 
 
@@ -142,38 +156,52 @@ def _preferred(options: list[Option], target: Target) -> list[Option]:
     return [option for option in options if option.written in target.preferred_layouts] or options
 
 
-def _future_costs(graph: Graph, options: dict[Call, list[Option]], target: Target) -> FutureCosts:
-    future: FutureCosts = defaultdict(lambda: dict.fromkeys(Layout, 0.0))
+def _upload_layout(x: Operand, future: _FutureCosts, target: Target) -> Layout:
+    """Returns the cheapest layout for an input or a weight, among those that come closest to fitting."""
+    excesses = crossing_excesses(x, target)
+    least_excess = min(excesses.values())
+    fitting = [layout for layout, excess in excesses.items() if excess == least_excess]
+    preferred = [layout for layout in fitting if layout in target.preferred_layouts]
+    return min(preferred or fitting, key=lambda layout: _storage_cost(x, layout) + future[x][layout])
+
+
+def _future_costs(graph: Graph, options: dict[Call, list[Option]], target: Target) -> _FutureCosts:
+    future: _FutureCosts = defaultdict(lambda: dict.fromkeys(Layout, 0.0))
     for call in reversed(graph.calls):
-        priced = [(each.read, _result_cost(call, each, future)) for each in _preferred(options[call], target)]
+        option_costs = [
+            (option.read, _result_cost(call, option, future)) for option in _preferred(options[call], target)
+        ]
         for x, parameter in _computed_operands(call).items():
-            copy = _copy_cost(x, target)
-            costs = {
-                layout: min(
-                    cost + (0 if layout in parameter.layouts(read) else copy) for read, cost in priced
+            copy_cost = _copy_cost(x, target)
+            layout_costs = {}
+            for layout in Layout:
+                layout_costs[layout] = min(
+                    cost if layout in parameter.layouts(read) else cost + copy_cost
+                    for read, cost in option_costs
                 )
-                for layout in Layout
-            }
-            for layout, cost in costs.items():
-                # However many readers want another layout, one copy serves them all.
-                future[x][layout] = min(future[x][layout] + cost - min(costs.values()), copy)
+            best = min(layout_costs.values())
+            for layout, cost in layout_costs.items():
+                # However many users need another layout, one copy serves them all.
+                future[x][layout] = min(future[x][layout] + cost - best, copy_cost)
     return future
 
 
-def _result_cost(call: Call, option: Option, future: FutureCosts) -> float:
-    written = option.written
-    return sum(_storage_cost(result, written) + future[result][written] for result in call.tensor_results)
+def _result_cost(call: Call, option: Option, future: _FutureCosts) -> float:
+    layout = option.written
+    return sum(_storage_cost(result, layout) + future[result][layout] for result in call.tensor_results)
 
 
 def _storage_cost(x: Operand, layout: Layout) -> float:
-    """Padding is wasted work. A buffer's shaders handle one element where a texture's handle four."""
-    return stored_elements(x, layout) * x.dtype.itemsize / (1 if layout is Layout.BUFFER else 4)
+    """Returns the work of writing `x`, with its padding. A texture's shaders write a texel at a time."""
+    elements_per_thread = 1 if layout is Layout.BUFFER else _ELEMENTS_PER_TEXEL
+    return stored_elements(x, layout) * x.dtype.itemsize / elements_per_thread
 
 
 def _copy_cost(x: Tensor, target: Target) -> float:
+    """Returns the cost of a shader that reads and writes every element."""
     return 2 * math.prod(x.bounds) * x.dtype.itemsize + dispatch_cost_in_bytes(target)
 
 
 def _computed_operands(call: Call) -> dict[Tensor, Parameter]:
-    """Weights are left out: they are uploaded once, in any layout."""
+    """Returns the call's operands without its weights, which are uploaded once, in any layout."""
     return {x: parameter for parameter, x in KERNELS[call.name].operands(call.args) if isinstance(x, Tensor)}

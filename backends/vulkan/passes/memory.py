@@ -1,4 +1,4 @@
-"""Lets tensors that are never alive together share an allocation."""
+"""Lets tensors that are never alive at the same time share an allocation."""
 
 from collections import defaultdict
 from itertools import accumulate
@@ -9,52 +9,57 @@ from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.kernels.sizes import MEASURE
 from ptekit.backends.vulkan.kernels.state import UPDATE_AND_READ_CACHE
-from ptekit.backends.vulkan.passes.allocation import Need, share_allocations
+from ptekit.backends.vulkan.passes.allocation import Request, share_allocations
 from ptekit.backends.vulkan.target import Target
 
-# The first and the last call that touch a tensor. Both count, so a call's input and output never share.
+# The indices of the first and the last call that access a tensor. Both are inclusive, so a call's operand and
+# its result never share memory.
 Lifetime = tuple[int, int]
 
 
 def plan_memory(graph: Graph, _: Target) -> None:
-    spans, first_number = lifetimes(graph), 0
+    spans = lifetimes(graph)
+    next_number = 0
     # A device may keep buffers and images in different kinds of memory.
-    for is_buffer in (False, True):
-        tensors = [tensor for tensor in spans if (tensor.layout is Layout.BUFFER) == is_buffer]
-        numbers = share_allocations([Need(*spans[tensor], footprint(tensor)) for tensor in tensors])
+    textures = [tensor for tensor in spans if tensor.layout is not Layout.BUFFER]
+    buffers = [tensor for tensor in spans if tensor.layout is Layout.BUFFER]
+    for tensors in (textures, buffers):
+        numbers = share_allocations([Request(*spans[tensor], footprint(tensor)) for tensor in tensors])
         for tensor, number in zip(tensors, numbers, strict=True):
-            tensor.memory = first_number + number
-        first_number += max(numbers, default=-1) + 1
-    # Nothing touches these, yet the runtime would allocate each.
-    for call in (call for call in graph.calls if call.name == UPDATE_AND_READ_CACHE):
-        for state in call.written_state():
-            state.memory = first_number
+            tensor.memory = next_number + number
+        next_number += max(numbers, default=-1) + 1
+    # The fused attention kernel never accesses the caches that it is given, so they can share one allocation.
+    for call in graph.calls:
+        if call.name == UPDATE_AND_READ_CACHE:
+            for cache in call.written_state():
+                cache.memory = next_number
 
 
 def lifetimes(graph: Graph) -> dict[Tensor, Lifetime]:
-    """Inputs are uploaded before the first call, and outputs read after the last.
+    """Returns the lifetime of each tensor apart from weights and state, which outlive every run.
 
-    Weights and state outlive every run, and are left out.
+    Inputs are uploaded before the first call, and outputs are read after the last.
     """
     spans = {value: (-1, -1) for value in graph.inputs if isinstance(value, Tensor)}
 
-    def touch(value: object, time: int) -> None:
+    def extend(value: object, time: int) -> None:
         if isinstance(value, Tensor) and value in spans:
             spans[value] = (spans[value][0], time)
 
     for time, call in enumerate(graph.calls):
         # Measuring a tensor does not read its memory.
-        for operand in call.reads() if call.name != MEASURE else ():
-            touch(operand, time)
+        if call.name != MEASURE:
+            for operand in call.reads():
+                extend(operand, time)
         if call.name != PREPACK:
             spans |= {result: (time, time) for result in call.tensor_results if not isinstance(result, State)}
     for value in graph.outputs:
-        touch(value, len(graph.calls))
+        extend(value, len(graph.calls))
     return spans
 
 
 def live_bytes(graph: Graph) -> list[int]:
-    """During each call, and after the last."""
+    """Returns the bytes that are alive during each call, and then after the last call."""
     changes = [0] * (len(graph.calls) + 2)
     for tensor, (first, last) in lifetimes(graph).items():
         changes[max(first, 0)] += footprint(tensor)
@@ -63,11 +68,15 @@ def live_bytes(graph: Graph) -> list[int]:
 
 
 def activation_bytes(graph: Graph) -> int:
-    """What the runtime allocates for tensors and attention's scores, but not for convolutions' scratch."""
-    sizes: dict[object, int] = defaultdict(int)
+    """Returns the bytes of the runtime's tensors and attention scores, without convolutions' scratch."""
+    sizes: dict[Tensor | int, int] = defaultdict(int)
     for tensor in lifetimes(graph):
-        place = tensor if tensor.memory is None else tensor.memory
-        sizes[place] = max(sizes[place], footprint(tensor))
-    kernels = ((KERNELS.get(call.name), call.args) for call in graph.calls)
-    scratch = (kernel.scratch(**args) for kernel, args in kernels if kernel and kernel.admits(args))
-    return sum(sizes.values()) + max(scratch, default=0)
+        allocation = tensor if tensor.memory is None else tensor.memory
+        sizes[allocation] = max(sizes[allocation], footprint(tensor))
+    scratch = 0
+    for call in graph.calls:
+        # A file from another exporter may call unknown kernels, or pass other arguments.
+        kernel = KERNELS.get(call.name)
+        if kernel and kernel.admits(call.args):
+            scratch = max(scratch, kernel.scratch(**call.args))
+    return sum(sizes.values()) + scratch

@@ -1,4 +1,8 @@
-"""Follows which textures may hold an infinity or a NaN in the lanes that pad their last texel."""
+"""Tracks which textures may hold an infinity or a NaN in the lanes that pad their last texel.
+
+For example, `rsqrt` of three channels leaves an infinity in the fourth lane, and a convolution that
+multiplies that lane by zero then spreads NaN.
+"""
 
 from ptekit.backends.vulkan.ir import Call, State, Tensor
 from ptekit.backends.vulkan.ir.storage import is_padded
@@ -6,22 +10,21 @@ from ptekit.backends.vulkan.kernels import KERNELS, Padding
 
 
 class PaddingTracker:
-    """`rsqrt` of three channels leaves infinity in the fourth lane, and a convolution then spreads NaN."""
+    """The tensors whose padding may not be finite, among the results of the calls recorded so far."""
 
     def __init__(self) -> None:
-        self._suspect: set[Tensor] = set()
+        self._non_finite: set[Tensor] = set()
 
     def endangered(self, call: Call) -> str | None:
-        """The parameter whose padding the call multiplies, if that may not be finite."""
+        """Returns the parameter whose padding the call multiplies, if that padding may not be finite."""
         name = KERNELS[call.name].reads_padding_of
-        return name if name and call.args[name] in self._suspect else None
+        return name if name and call.args[name] in self._non_finite else None
 
     def record(self, call: Call) -> None:
         padding = KERNELS[call.name].padding
-        inherits = padding is Padding.AS_FINITE_AS_INPUTS and not self._suspect.isdisjoint(call.reads())
-        self._suspect.update(
-            result
-            for result in call.tensor_results
-            # The run before may have left anything in state.
-            if (inherits or padding is Padding.ANYTHING or isinstance(result, State)) and is_padded(result)
-        )
+        inherits = padding is Padding.AS_FINITE_AS_INPUTS and not self._non_finite.isdisjoint(call.reads())
+        writes_non_finite = inherits or padding is Padding.ANYTHING
+        for result in call.tensor_results:
+            # The previous run may have left anything in state.
+            if (writes_non_finite or isinstance(result, State)) and is_padded(result):
+                self._non_finite.add(result)

@@ -1,29 +1,33 @@
-"""Moves a float32 graph to float16, apart from the stretches that would overflow there."""
+"""Converts a float32 graph to float16, apart from the calls that could overflow or lose too much there."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ptekit.backends.vulkan.ir import Call, Graph, Operand, Tensor, Weight
-from ptekit.backends.vulkan.ir.graph import substituted
+from ptekit.backends.vulkan.ir.graph import substituted_args
 from ptekit.backends.vulkan.kernels import KERNELS, Precision
 from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNUSED_SETTINGS
 from ptekit.backends.vulkan.passes.split import can_split
 from ptekit.backends.vulkan.target import Feature, Target
 
-_HALF = torch.finfo(torch.float16)
+_FLOAT16 = torch.finfo(torch.float16)
 
 
 def use_half_precision(graph: Graph, target: Target) -> None:
-    """Sums, squares, exponentials, state and large constants stay float32, with what follows from them."""
+    """Moves calls to float16, and inserts the casts between the two precisions.
+
+    Sums, squares, exponentials, state and large constants stay float32, and so do the calls that inherit
+    their magnitude.
+    """
     if Feature.FLOAT16 not in target.features:
         return
     dtypes = _choose_dtypes(graph, target)
-    # An input is converted as it is uploaded, unless something needs it whole.
-    needed_whole = {x for call in graph.calls if dtypes[call] == torch.float32 for x in _floats(call)}
+    # An input is converted as it is uploaded, unless a call needs it in float32.
+    float32_calls = (call for call in graph.calls if dtypes[call] == torch.float32)
+    read_in_float32 = {x for call in float32_calls for x in _float_operands(call)}
     for value in graph.inputs:
-        if isinstance(value, Tensor) and value.dtype == torch.float32 and value not in needed_whole:
+        if isinstance(value, Tensor) and value.dtype == torch.float32 and value not in read_in_float32:
             value.dtype = torch.float16
 
     converter = _Converter()
@@ -33,96 +37,99 @@ def use_half_precision(graph: Graph, target: Target) -> None:
 
 
 class _Converter:
-    """Rebuilds the list of calls, converting each value once for as long as it is unchanged."""
+    """Rebuilds the list of calls, and casts each value only once for as long as it is unchanged."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
-        self._copies: dict[Operand, Operand] = {}
+        self._casts: dict[Operand, Operand] = {}
 
     def append(self, call: Call, dtype: torch.dtype) -> None:
-        if data := _floats(call):
-            call.args = _replaced(
-                call, {x: self._other_form(x, dtype, call) for x in data if x.dtype != dtype}
-            )
+        if operands := _float_operands(call):
+            casts = {x: self._cast(x, dtype, call) for x in operands if x.dtype != dtype}
+            call.args = substituted_args(call, casts)
             for result in call.tensor_results:
                 if result.dtype == torch.float32:
                     result.dtype = dtype
         self.calls.append(call)
         for state in call.written_state():
-            self._copies.pop(state, None)
+            self._casts.pop(state, None)
 
-    def _other_form(self, x: Operand, dtype: torch.dtype, reader: Call) -> Operand:
-        if x not in self._copies:
+    def _cast(self, x: Operand, dtype: torch.dtype, user: Call) -> Operand:
+        if x not in self._casts:
             if isinstance(x, Weight):
-                self._copies[x] = x.to(dtype)
+                self._casts[x] = x.to(dtype)
             else:
-                self._copies[x] = copy = Tensor(x.shape, dtype=dtype)
-                self.calls.append(
-                    KERNELS[CONVERT].call({"x": x, **UNUSED_SETTINGS}, [copy], reader.debug_handles)
-                )
-        return self._copies[x]
+                result = Tensor(x.shape, dtype=dtype)
+                args = {"x": x, **UNUSED_SETTINGS}
+                self.calls.append(KERNELS[CONVERT].call(args, [result], user.debug_handles))
+                self._casts[x] = result
+        return self._casts[x]
 
 
 def _choose_dtypes(graph: Graph, target: Target) -> dict[Call, torch.dtype]:
-    asked, wide, dtypes = dict(graph.kept_wide), set[Operand](), {}
+    """Returns the dtype that each call is to compute in, and records the reasons for float32 in the graph."""
+    requested = dict(graph.kept_wide)
+    float32_results: set[Operand] = set()
+    dtypes = {}
     for call in graph.calls:
-        reason = next((asked[handle] for handle in call.debug_handles if handle in asked), None)
-        if reason := reason or _reason_for_float32(call, wide, target):
-            wide.update(call.tensor_results)
-            graph.kept_wide |= {
-                handle: reason
-                for handle in call.debug_handles
-                if _floats(call) and handle not in graph.kept_wide
-            }
-        dtypes[call] = torch.float32 if reason else torch.float16
+        reason = next((requested[handle] for handle in call.debug_handles if handle in requested), None)
+        reason = reason or _reason_for_float32(call, float32_results, target)
+        if not reason:
+            dtypes[call] = torch.float16
+            continue
+        dtypes[call] = torch.float32
+        float32_results.update(call.tensor_results)
+        if _float_operands(call):
+            for handle in call.debug_handles:
+                graph.kept_wide.setdefault(handle, reason)
     return dtypes
 
 
-def _floats(call: Call) -> list[Operand]:
+def _float_operands(call: Call) -> list[Operand]:
     return [value for value in KERNELS[call.name].data(call.args) if value.dtype.is_floating_point]
 
 
-def _scale_givers(call: Call) -> list[Operand]:
-    """The arguments whose magnitude shows in the result."""
+def _operands_that_set_magnitude(call: Call) -> list[Operand]:
+    """Returns the operands whose magnitude shows in the result."""
     kernel = KERNELS[call.name]
     if kernel.precision_for(call.args) is not Precision.RESCALES:
-        return _floats(call)
+        return _float_operands(call)
     return [x for parameter, x in kernel.operands(call.args) if parameter.keeps_its_scale]
 
 
-def _reason_for_float32(call: Call, wide: set[Operand], target: Target) -> str | None:
-    kernel, data = KERNELS[call.name], _floats(call)
+def _reason_for_float32(call: Call, float32_results: set[Operand], target: Target) -> str | None:
+    kernel = KERNELS[call.name]
+    operands = _float_operands(call)
     if call.written_state():
         return "rounding errors in state would add up from run to run"
-    if not data or kernel.precision_for(call.args) is Precision.FLOAT32:
+    if not operands or kernel.precision_for(call.args) is Precision.FLOAT32:
         return "float16 could overflow in it, or has too few digits for it"
     if torch.float16 not in kernel.dtypes:
         return "the runtime has no float16 shader for it"
-    magnitudes = (x.read().nan_to_num(0, 0, 0).abs().max() for x in data if isinstance(x, Weight))
-    # A mask's constant would become infinite, and an epsilon zero.
-    if any(largest > _HALF.max or 0 < largest < _HALF.tiny for largest in magnitudes):
+    if any(isinstance(x, Weight) and _is_beyond_float16(x) for x in operands):
         return "it has a constant beyond float16's range"
-    if not wide.isdisjoint(_scale_givers(call)):
+    if not float32_results.isdisjoint(_operands_that_set_magnitude(call)):
         return "it reads a result that does"
-    return (
-        None
-        if _works_in_half(call, target)
-        else "in float16 it fits no texture, and a buffer's sums lose more"
-    )
+    if not _works_in_float16(call, target):
+        return "in float16 it fits no texture, and a buffer's sums lose more"
+    return None
 
 
-def _works_in_half(call: Call, target: Target) -> bool:
-    """The kernel has a layout for it, in which it fits the target or can be split to fit."""
-    halves = {
+def _is_beyond_float16(weight: Weight) -> bool:
+    """Says whether the weight would overflow, like a mask's constant, or underflow, like an epsilon."""
+    largest = weight.read().nan_to_num(nan=0, posinf=0, neginf=0).abs().max()
+    return bool(largest > _FLOAT16.max or 0 < largest < _FLOAT16.tiny)
+
+
+def _works_in_float16(call: Call, target: Target) -> bool:
+    """Says whether the kernel has a float16 layout in which the call fits the target, whole or split."""
+    operands = {
         x: replace(x, dtype=torch.float16) if isinstance(x, Tensor) else Weight(x.shape, torch.float16)
-        for x in _floats(call)
+        for x in _float_operands(call)
     }
     results = [
         replace(x, dtype=torch.float16) if x.dtype == torch.float32 else x for x in call.tensor_results
     ]
-    half = KERNELS[call.name].call(_replaced(call, halves), results)
-    return bool(KERNELS[call.name].takes(half.args, results, target)) and can_split(half, target)
-
-
-def _replaced(call: Call, substitutes: dict[Any, Any]) -> dict[str, Any]:
-    return {name: substituted(arg, substitutes) for name, arg in call.args.items()}
+    kernel = KERNELS[call.name]
+    trial = kernel.call(substituted_args(call, operands), results)
+    return bool(kernel.takes(trial.args, results, target)) and can_split(trial, target)

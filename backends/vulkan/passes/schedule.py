@@ -1,4 +1,4 @@
-"""Orders the calls to keep little alive."""
+"""Orders the calls so that little memory is alive at once."""
 
 from dataclasses import replace
 
@@ -9,23 +9,27 @@ from ptekit.backends.vulkan.target import Target
 
 
 def schedule_calls(graph: Graph, _: Target) -> None:
-    orders = (graph.calls, _on_demand(graph))
-    graph.calls = min(orders, key=lambda calls: max(live_bytes(replace(graph, calls=calls))))
+    """Keeps the calls' order, unless running each as late as possible lowers the peak of live memory."""
+
+    def peak_bytes(calls: list[Call]) -> int:
+        return max(live_bytes(replace(graph, calls=calls)))
+
+    graph.calls = min(graph.calls, _as_late_as_possible(graph), key=peak_bytes)
 
 
-def _on_demand(graph: Graph) -> list[Call]:
-    """Each call as late as it can be, just before what first needs it."""
+def _as_late_as_possible(graph: Graph) -> list[Call]:
+    """Returns an order in which each call comes just before the first call that needs it."""
     earlier = prerequisites(graph)
     last_writers = {value: call for call in graph.calls for value in call.writes()}
-    position = {call: index for index, call in enumerate(graph.calls)}
+    positions = {call: index for index, call in enumerate(graph.calls)}
     goals = [last_writers[value] for value in graph.outputs if value in last_writers]
     goals += [call for call in graph.calls if call.written_state()]
     ordered: dict[Call, None] = {}
-    pending = goals[::-1]
-    while pending:
-        if waiting := [call for call in earlier[pending[-1]] if call not in ordered]:
-            # The latest goes first: it tends to end the longest chain, during which the others need not wait.
-            pending += sorted(waiting, key=position.__getitem__)
+    stack = goals[::-1]
+    while stack:
+        if missing := [call for call in earlier[stack[-1]] if call not in ordered]:
+            # The latest goes first. It tends to end the longest chain, so the others' results wait less.
+            stack += sorted(missing, key=positions.__getitem__)
         else:
-            ordered[pending.pop()] = None
+            ordered[stack.pop()] = None
     return list(ordered)

@@ -7,28 +7,30 @@ from typing import Any
 
 import torch
 
-from ptekit.backends.vulkan.ir import Call, Graph, Joined, Operand, State, SymInt, Weight
-from ptekit.backends.vulkan.ir.graph import drop_unused_calls, identity, substituted
+from ptekit.backends.vulkan.ir import Call, Graph, Joined, Operand, State, SymInt, Value, Weight
+from ptekit.backends.vulkan.ir.graph import drop_unused_calls, identity, substituted, substituted_args
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.kernel import plain_sizes
 from ptekit.backends.vulkan.kernels.matrix import LINEAR
 from ptekit.backends.vulkan.kernels.movement import CAT, COPY, EMBEDDING, GATHER, SLICE, SPLIT
 from ptekit.backends.vulkan.kernels.state import ROTARY
-from ptekit.backends.vulkan.splitting.choice import Plan, Sizing
+from ptekit.backends.vulkan.splitting.choice import CutChooser, Split
 from ptekit.backends.vulkan.splitting.cut import Cut
+from ptekit.backends.vulkan.splitting.decompositions import DECOMPOSITIONS, table_rows_per_piece
+from ptekit.backends.vulkan.splitting.limits import fits
 from ptekit.backends.vulkan.splitting.pieces import Cutter, joined
-from ptekit.backends.vulkan.splitting.rewrites import REWRITES, rows_in_a_piece
 from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.sizes import Dynamic, Size, bound
 from ptekit.exir_ext.verdict import Refusal, require
 
-# For one call of the graph.
+# An operator is refused if splitting it would take more calls than this.
 _MOST_CALLS = 20_000
+_UNLIMITED_WORK_GROUPS = 2**32
 
 
 def split_to_fit(graph: Graph, target: Target) -> None:
-    if all(_fits(call, target) for call in graph.calls):
+    if all(fits(call, target) for call in graph.calls):
         return
     splitter = _Splitter(graph, target)
     for call in graph.calls:
@@ -36,20 +38,22 @@ def split_to_fit(graph: Graph, target: Target) -> None:
             splitter.replay(call)
         except Refusal as refusal:
             raise PtekitError(f"cannot fit {call.name} to the target {target.name}: {refusal}") from None
-    graph.outputs = splitter.whole(substituted(graph.outputs, splitter.values))
+    graph.outputs = splitter.whole(substituted(graph.outputs, splitter.replacements))
     graph.calls = splitter.graph.calls
     drop_unused_calls(graph)
 
 
 def require_splittable(graph: Graph, target: Target) -> None:
-    if not all(_fits(call, target) for call in graph.calls):
+    """Raises a Refusal unless every call fits the target, whole or in pieces."""
+    if not all(fits(call, target) for call in graph.calls):
         splitter = _Splitter(graph, target, most_calls=_MOST_CALLS)
         for call in graph.calls:
             splitter.replay(call)
 
 
 def can_split(call: Call, target: Target) -> bool:
-    inputs = [read for read in call.reads() if not isinstance(read, Weight)]
+    """Says whether the call fits the target, whole or in pieces."""
+    inputs = [value for value in call.reads() if not isinstance(value, Weight)]
     try:
         require_splittable(Graph(inputs, [call]), target)
     except Refusal:
@@ -57,95 +61,109 @@ def can_split(call: Call, target: Target) -> bool:
     return True
 
 
-def _fits(call: Call, target: Target) -> bool:
-    return not call.tensor_results or KERNELS[call.name].fits(call.args, call.tensor_results, target)
-
-
 class _Splitter(Cutter):
+    """Rebuilds a graph from calls that fit. A result stays in pieces until a call needs it whole."""
+
     def __init__(self, graph: Graph, target: Target, most_calls: float = math.inf) -> None:
         super().__init__(target)
-        # What stands for each value of the old graph that is not kept.
-        self.values: dict[Any, Any] = {}
+        # The new value for each old value whose call has been replaced.
+        self.replacements: dict[Value, Value] = {}
         self._most_calls = most_calls
         tables = (call.args["table"] for call in graph.calls if call.name == EMBEDDING)
-        self._table_shapes = {
-            table.shape for table in tables if rows_in_a_piece(table, target) < table.shape[0]
+        self._split_table_shapes = {
+            table.shape for table in tables if table_rows_per_piece(table, target) < table.shape[0]
         }
         for value in graph.inputs:
             self.learn_sizes(value)
 
     def replay(self, call: Call) -> None:
-        args = {name: substituted(arg, self.values) for name, arg in call.args.items()}
-        is_whole = not any(isinstance(read, Joined) for read in replace(call, args=args).reads())
-        stays = is_whole and _fits(call, self.target) and not self._is_tied(call.name, args)
+        args = substituted_args(call, self.replacements)
+        reads_pieces = any(isinstance(value, Joined) for value in replace(call, args=args).reads())
+        is_unchanged = not reads_pieces and fits(call, self.target) and not self._may_be_tied(call.name, args)
         self.debug_handles = call.debug_handles
-        if stays or call.written_state() or call.name in (ROTARY, SPLIT):
+        if is_unchanged or call.written_state() or call.name in (ROTARY, SPLIT):
             self.adopt(replace(call, args={name: self.whole(arg) for name, arg in args.items()}))
-        elif isinstance(old := call.results[0], SymInt):
-            self.values[old] = self.at_run_time(size := args["x"].shape[args["axis"]])
+            return
+        old = call.results[0]
+        if isinstance(old, SymInt):
+            # The call measures a tensor that is now in pieces.
+            size = args["x"].shape[args["axis"]]
+            self.replacements[old] = self.at_run_time(size)
             self._equate(old.size, size)
-        else:
-            self.values[old] = new = self.call(call.name, *map(plain_sizes, args.values()), dtype=old.dtype)
-            for theirs, ours in zip(old.shape, new.shape, strict=True):
-                self._equate(theirs, ours)
-            new.shape = old.shape
+            return
+        new = self.call(call.name, *map(plain_sizes, args.values()), dtype=old.dtype)
+        for old_size, new_size in zip(old.shape, new.shape, strict=True):
+            self._equate(old_size, new_size)
+        new.shape = old.shape
+        self.replacements[old] = new
 
-    def call(self, name: str, *given: Any, dtype: torch.dtype | None = None) -> Any:
+    def call(self, name: str, *args: Any, dtype: torch.dtype | None = None) -> Any:
+        """Calls a kernel, in as many pieces as the target needs. The result may be `Joined`."""
         require(len(self.graph.calls) <= self._most_calls, "it would take too many pieces to fit the target")
-        args = KERNELS[name].bind(*given)
-        wanted = dtype or KERNELS[name].result_dtypes(args)[0]
+        named_args = KERNELS[name].bind(*args)
+        result_dtype = dtype or KERNELS[name].result_dtypes(named_args)[0]
         return self._once(
-            (name, wanted, identity([*given])), lambda: self.cast(self._fitted(name, args, wanted), wanted)
+            (name, result_dtype, identity([*args])),
+            lambda: self.cast(self._call_in_pieces(name, named_args, result_dtype), result_dtype),
         )
 
-    def _equate(self, theirs: Size, ours: Size) -> None:
-        """Later calls know a size by PyTorch's formula."""
-        if isinstance(theirs, Dynamic) and not self.knows(theirs):
-            self.name_size(theirs, self.at_run_time(ours))
+    def _equate(self, old_size: Size, new_size: Size) -> None:
+        """Makes a size known under its old formula, which is PyTorch's and the one that later calls use."""
+        if isinstance(old_size, Dynamic) and not self.knows(old_size):
+            self.name_size(old_size, self.at_run_time(new_size))
 
-    def _fitted(self, name: str, args: dict[str, Any], dtype: torch.dtype) -> Operand:
-        sizing = Sizing(KERNELS[name], dtype, self.target)
-        plan = self._as_its_table(args) if self._is_tied(name, args) else sizing.best_plan(args)
-        fits_whole = plan and not plan.cut
-        if (name == SLICE or not fits_whole) and (free := self._without_a_call(name, args)):
-            return free
-        if plan and plan.cut:
-            stretches = (plan.cut.arguments(args, self.cut, *ends) for ends in pairwise(plan.edges))
-            pieces = [self.call(name, *each.values(), dtype=dtype) for each in stretches]
-            return plan.cut.result(self, pieces, plan.edges)
-        if not plan and name in REWRITES:
-            return REWRITES[name](self, *args.values())
-        if not plan:
-            _require_tolerable(sizing, args)
-        return self.emit(name, *args.values(), dtype=dtype)
+    def _call_in_pieces(self, name: str, args: dict[str, Any], dtype: torch.dtype) -> Operand:
+        chooser = CutChooser(KERNELS[name], dtype, self.target)
+        split = self._split_like_table(args) if self._may_be_tied(name, args) else chooser.best_split(args)
+        fits_whole = split is not None and split.cut is None
+        if (name == SLICE or not fits_whole) and (result := self._without_a_call(name, args)):
+            return result
+        if split is None:
+            if name in DECOMPOSITIONS:
+                return DECOMPOSITIONS[name](self, *args.values())
+            _require_tolerable(chooser, args)
+        if split is None or split.cut is None:
+            return self.emit(name, *args.values(), dtype=dtype)
+        pieces = []
+        for start, stop in pairwise(split.edges):
+            piece_args = split.cut.arguments(args, self.cut, start, stop)
+            pieces.append(self.call(name, *piece_args.values(), dtype=dtype))
+        return split.cut.result(self, pieces, split.edges)
 
     def _without_a_call(self, name: str, args: dict[str, Any]) -> Operand | None:
-        """Along an axis of fixed size, to slice is to choose parts and to join is to list them."""
+        """Slices or concatenates along a static axis by choosing or listing pieces, if that is possible."""
         if name == CAT and all(isinstance(part.shape[args["axis"]], int) for part in args["parts"]):
-            # State may change before the parts are read.
+            # State is copied, because it may change before the parts are read.
             parts = [self.emit(COPY, x, None) if isinstance(x, State) else x for x in args["parts"]]
             return joined(parts, args["axis"])
-        if name == SLICE and isinstance(x := args["x"], Joined) and args["step"] == 1:
-            start, end, size = args["start"], args["end"], x.shape[args["axis"]]
-            if all(isinstance(number, int | None) for number in (start, end, size)):
-                return self.cut(x, args["axis"], *slice(start, end).indices(bound(size))[:2])
+        if name == SLICE and isinstance(args["x"], Joined):
+            x, axis, start, end, step = args.values()
+            if step == 1 and all(isinstance(number, int | None) for number in (start, end, x.shape[axis])):
+                start, end, _ = slice(start, end).indices(bound(x.shape[axis]))
+                return self.cut(x, axis, start, end)
         return None
 
-    def _is_tied(self, name: str, args: dict[str, Any]) -> bool:
-        return name == LINEAR and args["weight"].shape in self._table_shapes
+    def _may_be_tied(self, name: str, args: dict[str, Any]) -> bool:
+        """Says whether the call is a linear layer whose weight has the shape of a table that is split."""
+        return name == LINEAR and args["weight"].shape in self._split_table_shapes
 
-    def _as_its_table(self, args: dict[str, Any]) -> Plan:
-        """A weight that may also be an embedding's table is cut alike, so a file holds its pieces once."""
+    def _split_like_table(self, args: dict[str, Any]) -> Split:
+        """Cuts a linear layer where an embedding's table is cut, so that a file holds each piece once."""
         rows = args["weight"].shape[0]
-        edges = (*range(0, rows, rows_in_a_piece(args["weight"], self.target)), rows)
-        return Plan(0, Cut(rows, {"weight": 0, "bias": 0}, args["x"].rank - 1), edges)
+        edges = (*range(0, rows, table_rows_per_piece(args["weight"], self.target)), rows)
+        cut = Cut(rows, {"weight": 0, "bias": 0}, axis=args["x"].rank - 1)
+        return Split(cost=0, cut=cut, edges=edges)
 
 
-def _require_tolerable(sizing: Sizing, args: dict[str, Any]) -> None:
-    """Too many work groups are reported and not refused. So is too large a buffer to gather from."""
-    kernel, target = sizing.kernel, replace(sizing.target, work_groups=2**32)
+def _require_tolerable(chooser: CutChooser, args: dict[str, Any]) -> None:
+    """Refuses a call that cannot be made to fit, apart from two excesses that are only reported.
+
+    Those are too many work groups, and too large a buffer to gather from.
+    """
+    kernel = chooser.kernel
+    target = replace(chooser.target, work_groups=_UNLIMITED_WORK_GROUPS)
     for feature in kernel.features - target.features:
         raise Refusal(f"{kernel.name} needs {feature.value}, which the target lacks")
-    if kernel.name != GATHER and replace(sizing, target=target).measure(args)[0]:
+    if kernel.name != GATHER and replace(chooser, target=target).excess(args):
         shapes = " and ".join(str(list(x.bounds)) for _, x in kernel.operands(args))
         raise Refusal(f"{shapes}: too large for the target, however {kernel.name} is split")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ptekit.backends.vulkan.ir import Call, Graph, Operand, State, Tensor, Value, Weight
-from ptekit.backends.vulkan.ir.graph import drop_unused_calls, substituted, tied_weights
+from ptekit.backends.vulkan.ir.graph import drop_unused_calls, substituted, substituted_args, tied_weights
 from ptekit.backends.vulkan.rewrites.support import Support, required_support
 from ptekit.backends.vulkan.target import Target
 
@@ -118,7 +118,7 @@ class Editor:
 
         for old, new in change.replacements.items():
             for user in self._users.pop(old, {}):
-                user.args = {name: substituted(arg, {old: new}) for name, arg in user.args.items()}
+                user.args = substituted_args(user, {old: new})
                 self._users[new][user] = None
             self._replaced[old] = new
         self.graph.outputs = substituted(self.graph.outputs, change.replacements)

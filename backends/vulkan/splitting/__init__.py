@@ -1,1 +1,1 @@
-"""Turns a call that is too large for the target into calls on pieces, so that no rule need know a limit."""
+"""Turns a call that is too large for the target into calls on pieces, so that lowering can ignore limits."""

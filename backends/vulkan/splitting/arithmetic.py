@@ -1,7 +1,7 @@
-"""How to cut what computes: functions of elements, reductions, norms, products and attention."""
+"""The cuts of pointwise calls, reductions, norms, matmuls and attention."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
@@ -10,21 +10,28 @@ from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.matrix import ATTENTION, LINEAR
 from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT4, LINEAR_INT8
-from ptekit.backends.vulkan.kernels.reduction import RMS_NORM
+from ptekit.backends.vulkan.kernels.reduction import LAYER_NORM, RMS_NORM
 from ptekit.backends.vulkan.ops.arithmetic import add, divide, maximum, minimum, multiply
 from ptekit.backends.vulkan.ops.creation import as_tensor
 from ptekit.backends.vulkan.ops.reduction import MAX, MEAN, SUM
-from ptekit.backends.vulkan.splitting.cut import Cut, cuts
+from ptekit.backends.vulkan.splitting.cut import TEXEL, Cut, cuts
 from ptekit.backends.vulkan.splitting.pieces import Cutter
 from ptekit.exir_ext.graph.sizes import Shape, Size
 
+# A function that combines the reductions of pieces. It takes the size of the reduced axis, and then what
+# `Cut.combine` takes.
+_Combine = Callable[[Size, Cutter, Sequence[Operand], Sequence[int]], Operand]
 
-def _along(axis: int, shape: Shape, **operands: Any) -> Cut:
-    """With each of these operands that does not broadcast along the axis."""
-    places = {name: (x, x.rank - len(shape) + axis) for name, x in operands.items() if isinstance(x, Operand)}
-    return Cut(
-        shape[axis], {name: at for name, (x, at) in places.items() if at >= 0 and x.shape[at] != 1}, axis
-    )
+
+def _along(axis: int, shape: Shape, **args: Any) -> Cut:
+    """Returns the cut along an axis of the result, which cuts the operands that are not broadcast there."""
+    operands = {}
+    for name, x in args.items():
+        if isinstance(x, Operand):
+            operand_axis = axis + x.rank - len(shape)
+            if operand_axis >= 0 and x.shape[operand_axis] != 1:
+                operands[name] = operand_axis
+    return Cut(shape[axis], operands, axis)
 
 
 @cuts(*(name for name, kernel in KERNELS.items() if kernel.is_pointwise))
@@ -32,67 +39,70 @@ def pointwise(shape: Shape, **args: Any) -> Iterator[Cut]:
     return (_along(axis, shape, **args) for axis in range(len(shape)))
 
 
-@cuts("aten.native_layer_norm.default", RMS_NORM, "aten.argmax.default", "aten.argmin.default")
-def by_rows(shape: Shape, x: Operand, **_: object) -> Iterator[Cut]:
+@cuts(LAYER_NORM, RMS_NORM, "aten.argmax.default", "aten.argmin.default")
+def row_wise(shape: Shape, x: Operand, **_: object) -> Iterator[Cut]:
     return (_along(axis, shape, x=x) for axis in range(len(shape) - 1))
 
 
 def _reduction(
-    shape: Shape, x: Operand, axes: list[int], *, fill: float, combine: Any, **_: object
+    shape: Shape, x: Operand, axes: list[int], *, fill: float, combine: _Combine, **_: object
 ) -> Iterator[Cut]:
     for axis, size in enumerate(x.shape):
         if axis in axes:
-            yield Cut(size, {"x": axis}, None, fill=fill, combine=partial(combine, size))
+            yield Cut(size, {"x": axis}, axis=None, fill=fill, combine=partial(combine, size))
         else:
             yield _along(axis, shape, x=x)
 
 
-def _in_turn(operation: Any, _: Size, graph: Cutter, terms: Sequence[Operand], *__: object) -> Operand:
-    return reduce(partial(operation, graph), terms)
+def _pairwise_with(operation: Callable[..., Operand]) -> _Combine:
+    return lambda _size, graph, pieces, _edges: reduce(partial(operation, graph), pieces)
 
 
-def _weighted(size: Size, graph: Cutter, means: Sequence[Operand], edges: Sequence[int]) -> Operand:
-    sums = [
-        multiply(graph, mean, stop - start)
-        for mean, (start, stop) in zip(means, pairwise(edges), strict=True)
-    ]
+def _weighted_mean(size: Size, graph: Cutter, means: Sequence[Operand], edges: Sequence[int]) -> Operand:
+    lengths = (stop - start for start, stop in pairwise(edges))
+    sums = [multiply(graph, mean, length) for mean, length in zip(means, lengths, strict=True)]
     return divide(graph, reduce(partial(add, graph), sums), as_tensor(graph, size))
 
 
-cuts(SUM)(partial(_reduction, fill=0, combine=partial(_in_turn, add)))
-cuts(MEAN)(partial(_reduction, fill=0, combine=_weighted))
-cuts(MAX)(partial(_reduction, fill=-math.inf, combine=partial(_in_turn, maximum)))
-cuts("aten.amin.default")(partial(_reduction, fill=math.inf, combine=partial(_in_turn, minimum)))
+cuts(SUM)(partial(_reduction, fill=0, combine=_pairwise_with(add)))
+cuts(MEAN)(partial(_reduction, fill=0, combine=_weighted_mean))
+cuts(MAX)(partial(_reduction, fill=-math.inf, combine=_pairwise_with(maximum)))
+cuts("aten.amin.default")(partial(_reduction, fill=math.inf, combine=_pairwise_with(minimum)))
 
 
 @cuts(LINEAR)
 def linear(shape: Shape, x: Operand, **_: object) -> Iterator[Cut]:
     last = x.rank - 1
-    yield from by_rows(shape, x)
-    yield Cut(shape[last], {"weight": 0, "bias": 0}, last, step=4)
-    yield Cut(x.shape[last], {"x": last, "weight": 1}, None, step=4, settings=bias_only_once)
+    yield from row_wise(shape, x)
+    yield Cut(shape[last], {"weight": 0, "bias": 0}, axis=last, step=TEXEL)
+    yield Cut(x.shape[last], {"x": last, "weight": 1}, axis=None, step=TEXEL, settings=bias_only_once)
 
 
 @cuts(LINEAR_INT4, LINEAR_INT8)
-def linear_on_integers(shape: Shape, x: Operand, scales: Operand, **_: object) -> Iterator[Cut]:
-    yield from by_rows(shape, x)
-    yield Cut(shape[-1], {"weight": 0, "scales": scales.rank - 1, "bias": 0}, x.rank - 1, step=4)
+def quantized_linear(shape: Shape, x: Operand, scales: Operand, **_: object) -> Iterator[Cut]:
+    yield from row_wise(shape, x)
+    yield Cut(shape[-1], {"weight": 0, "scales": scales.rank - 1, "bias": 0}, axis=x.rank - 1, step=TEXEL)
 
 
-def bias_only_once(start: int, _: int) -> dict[str, None]:
-    return {"bias": None} if start else {}
+def bias_only_once(start: int, _stop: int) -> dict[str, None]:
+    """Drops the bias from all pieces but the first, for a cut whose pieces are summed."""
+    return {"bias": None} if start > 0 else {}
 
 
 @cuts("aten.mm.default", "aten.bmm.default")
-def product(shape: Shape, left: Operand, **_: object) -> Iterator[Cut]:
-    rows, columns = len(shape) - 2, len(shape) - 1
-    yield from (Cut(shape[axis], {"left": axis, "right": axis}, axis) for axis in range(rows))
-    yield Cut(shape[rows], {"left": rows}, rows)
-    yield Cut(shape[columns], {"right": columns}, columns, step=4)
-    yield Cut(left.shape[columns], {"left": columns, "right": rows}, None, step=4, fill=0)
+def matmul(shape: Shape, left: Operand, **_: object) -> Iterator[Cut]:
+    rows = len(shape) - 2
+    columns = len(shape) - 1
+    for batch in range(rows):
+        yield Cut(shape[batch], {"left": batch, "right": batch}, axis=batch)
+    yield Cut(shape[rows], {"left": rows}, axis=rows)
+    yield Cut(shape[columns], {"right": columns}, axis=columns, step=TEXEL)
+    yield Cut(left.shape[columns], {"left": columns, "right": rows}, axis=None, step=TEXEL, fill=0)
 
 
 @cuts(ATTENTION)
 def attention(shape: Shape, query: Operand, bias: Operand | None, **args: Any) -> Iterator[Cut]:
-    yield from (_along(axis, shape, query=query, bias=bias, **args) for axis in (0, 1))
-    yield _along(2, shape, query=query, bias=bias)
+    batch, heads, queries = range(3)
+    for axis in (batch, heads):
+        yield _along(axis, shape, query=query, bias=bias, **args)
+    yield _along(queries, shape, query=query, bias=bias)

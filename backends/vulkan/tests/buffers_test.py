@@ -17,7 +17,7 @@ from ptekit.tests.support.payloads import cpu_kernels, gpu_calls, vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner
 
 CACHE = (1, 12, 2, 8)
-# Each a position and a count of rows: a prompt, two tokens, the very end, and a rewind.
+# Each step is a position and a count of rows: a prompt, two tokens, the very end, and a rewind.
 STEPS = [(0, 4), (4, 1), (5, 1), (6, 3), (9, 3), (2, 2), (4, 1)]
 CALLS = [(randn(1, count, 2, 8, seed=at), torch.tensor([at])) for at, count in STEPS]
 

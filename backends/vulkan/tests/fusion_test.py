@@ -29,7 +29,7 @@ def model_of(function):
 
 
 def calls_of(run, function, x, dynamic=None):
-    """Checks the answers too."""
+    """Counts the lowered graph's calls by kernel, after checking its answers."""
     model = model_of(function)
     buffer = ptekit.lower(export(model, x, dynamic=dynamic)).buffer
     assert_matches_eager(run, buffer, model, [x], *([[x[:, :3].clone()]] if dynamic else []))
@@ -51,7 +51,7 @@ KEPT = {
     "two axes": (lambda m, x: m.linear(x) * m.grid, ROWS),
     "a permuted axis": (lambda m, x: m.linear(x).transpose(1, 2) * m.row, ROWS),
     "a view that regroups": (lambda m, x: m.conv(x).view(6, 1, 6, 6) * m.row.view(6, 1, 1, 1), IMAGE),
-    "a second reader": (lambda m, x: (y := m.linear(x), y * m.row), ROWS),
+    "a second user": (lambda m, x: (y := m.linear(x), y * m.row), ROWS),
     "a divisor": (lambda m, x: 2 / (m.linear(x).abs() + 1), ROWS),
     "after a clamp": (lambda m, x: m.conv(x).relu() * m.channels, IMAGE),
     "transposed": (lambda m, x: m.up(x) * m.channels, IMAGE),
@@ -61,13 +61,13 @@ KEPT = {
 
 @on_each_runner
 @pytest.mark.parametrize("name", [*FOLDED, *KEPT])
-def test_arithmetic_by_channel_is_folded_into_the_layer_before(run, name):
+def test_arithmetic_per_channel_is_folded_into_the_layer_before(run, name):
     assert ARITHMETIC.isdisjoint(calls_of(run, *(FOLDED | KEPT)[name])) == (name in FOLDED)
 
 
 @on_each_runner
 @pytest.mark.parametrize("dynamic", [None, [{1: 6}]], ids=["fixed", "dynamic"])
-def test_joined_projections_become_heads_together_or_are_parted(run, dynamic):
+def test_a_fused_projection_is_split_into_heads_once_or_into_layers(run, dynamic):
     def attend(m, x):
         parts = m.wide(x.flatten(0, 1)).view(2, -1, 24).split(8, 2)
         return F.scaled_dot_product_attention(*(part.view(2, -1, 2, 4).transpose(1, 2) for part in parts))

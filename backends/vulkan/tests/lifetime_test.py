@@ -1,4 +1,4 @@
-"""What is remembered, and for how long."""
+"""Verdicts are cached for one export, and a loaded payload for one simulation."""
 
 import pytest
 from executorch.exir import to_edge
@@ -16,7 +16,12 @@ MODEL = nn.Sequential(*[nn.Tanh()] * 5)
 
 def counted(monkeypatch, module, name):
     calls, original = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *args: (calls.append(None), original(*args))[1])
+
+    def counting(*args):
+        calls.append(None)
+        return original(*args)
+
+    monkeypatch.setattr(module, name, counting)
     return calls
 
 
@@ -27,7 +32,7 @@ def counted(monkeypatch, module, name):
         lambda partitioner: to_edge(export(MODEL, X)).to_backend(partitioner),
     ],
 )
-def test_like_calls_are_judged_once_in_each_export(lower, monkeypatch):
+def test_equal_calls_share_one_trial_in_each_export(lower, monkeypatch):
     trials, partitioner = counted(monkeypatch, verdict, "_try_lowering"), VulkanPartitioner()
     for exports in (1, 2):
         lower(partitioner)

@@ -1,4 +1,4 @@
-"""A limit costs no partition: what is too large is computed in pieces, and masks need no optional feature."""
+"""Calls that exceed a limit stay in the delegate, in pieces, and masks need no optional feature."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def attend(x):
 
 
 TOKENS = torch.tensor([[0, 127, 128, 299, 255, 256]])
-# Each is too large for TINY. The last number, if there is one, is an axis that is also tried as dynamic.
+# Each case is too large for TINY. The last number, if there is one, is an axis that is also tried as dynamic.
 CASES = {
     "long convolution": (
         nn.Sequential(nn.Conv1d(1, 4, 5, 2, 3), nn.ReLU(), nn.Conv1d(4, 3, 3)),
@@ -51,7 +51,7 @@ CASES = {
     "mean": (lambda x: x.mean((1, 2)) + x.amin((1, 2)), (2, 30, 14), 1),
     "norms": (nn.Sequential(nn.LayerNorm(60), nn.RMSNorm(60)), (40, 60), 0),
     "wide linear": (nn.Linear(100, 200), (3, 100), 0),
-    "products": (lambda x: x.mT @ x.tanh(), (2, 70, 20), 1),
+    "matmuls": (lambda x: x.mT @ x.tanh(), (2, 70, 20), 1),
     "attention, many heads": (attend, (2, 8, 5, 4)),
     "attention, many keys": (attend, (1, 2, 30, 4), 2),
     "masks": (lambda x: torch.where((x > 0).T & (x < 1).T, x.T, -x.T), (30, 60), 0),
@@ -64,7 +64,7 @@ def lowered_whole(*model_and_inputs, dynamic_shapes=None, **options):
         *model_and_inputs, dynamic_shapes=dynamic_shapes, options=options, require_full=True
     )
     assert len(lowered.report.partitions) == 1
-    # Only reading back a whole output, and the join before that, may take too many work groups.
+    # Only reading back a whole output, and the concatenation before that, may take too many work groups.
     beyond = misfits(lowered.buffer, options.get("targets", "adreno6"))
     assert all("work groups" in text for text in beyond), beyond
     return lowered.buffer

@@ -19,8 +19,8 @@ def calls_of(lowered, *names):
     return [call for graph in vulkan_graphs(lowered.buffer) for call in graph.calls if call.name in names]
 
 
-def is_steady(call):
-    """By the runtime's choice of work groups for each kernel."""
+def has_reliable_work_groups(call):
+    """Says whether the runtime chooses work groups for the call that an Adreno 840 gets right."""
     x, outputs = call.args["x"], call.args["weight"].shape[0]
     if call.name == LINEAR_INT4:
         return x.bounds[-2] == 1 or x.dtype == torch.float16
@@ -45,13 +45,13 @@ def lower(program, scheme, **options):
         ("int4", 50, [{1: 50}], LINEAR),
     ],
 )
-def test_linear_layers_are_steady_with_any_weights(scheme, rows, dynamic, kernel, run):
+def test_linear_layers_are_reliable_with_any_weights(scheme, rows, dynamic, kernel, run):
     x = randn(1, rows, 64)
     program = export(MODEL, x, dynamic=dynamic)
     lowered = lower(program, scheme, targets="adreno8")
     layers = calls_of(lowered, LINEAR, LINEAR_INT4, LINEAR_INT8)
     assert {call.name for call in layers} == {kernel}
-    assert all(map(is_steady, layers))
+    assert all(map(has_reliable_work_groups, layers))
     calls = [[x], [x[:, :7].clone()]] if dynamic else [[x]]
     assert_close(run(lowered.buffer, calls), run(lower(program, scheme).buffer, calls))
 
@@ -61,7 +61,7 @@ def test_int4_keeps_its_kernel_in_float16():
     lowered = lower(export(MODEL, randn(1, 50, 64)), "int4", **options)
     layers = calls_of(lowered, LINEAR, LINEAR_INT4)
     assert [call.name for call in layers] == [LINEAR_INT4, LINEAR]
-    assert all(map(is_steady, layers))
+    assert all(map(has_reliable_work_groups, layers))
     assert any("stored in float32" in note.description for note in lowered.report.notes)
 
 
