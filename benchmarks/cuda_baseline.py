@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from ptekit.backends.cuda.library import Kernel, Manifest
-from ptekit.backends.cuda.payload import Payload
+from ptekit.backends.cuda.payload.format import Payload
+from ptekit.backends.cuda.payload.manifest import KernelInfo, Manifest
 from ptekit.backends.cuda.targets import Target, parse_targets
 from ptekit.benchmarks import cuda_problems
 from ptekit.benchmarks.cuda_problems import Problem
@@ -26,7 +26,7 @@ _AIM, _RUNS = 1.05, 50
 _REGISTERS, _RESERVED_SHARED_BYTES = 65536, 1024
 
 
-def occupancy(kernel: Kernel, target: Target) -> float:
+def occupancy(kernel: KernelInfo, target: Target) -> float:
     """The share of a multiprocessor's threads that this kernel can keep resident."""
     threads = 32 * kernel.warps
     blocks = min(

@@ -122,6 +122,19 @@ def constant_source(name: str) -> Any:
     return ConstantSource(name)
 
 
+def device_interface(device_type: str) -> Any:
+    """Returns the class through which Dynamo and Inductor query a type of device."""
+    from torch._dynamo.device_interface import get_interface_for_device
+
+    return get_interface_for_device(device_type)
+
+
+def register_device_interface(device_type: str, interface: Any) -> None:
+    from torch._dynamo.device_interface import register_interface_for_device
+
+    register_interface_for_device(device_type, interface)
+
+
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     """Returns the module's own dict of buffers, which has those that are None too."""
     return module._buffers

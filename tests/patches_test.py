@@ -166,3 +166,18 @@ def test_an_export_restores_every_target_even_if_it_fails(backend, monkeypatch):
     with pytest.raises(ptekit.PtekitError):
         ptekit.lower(Function(lambda x: x if x.sum() > 0 else -x), (randn(5),), backend)
     assert replaced_since(before) == []
+
+
+def test_a_failure_inside_inductor_restores_the_targets_that_were_patched(monkeypatch):
+    before = current_targets()
+    patched = []
+
+    def fail(*_, **__):
+        patched.extend(replaced_since(before))
+        raise ZeroDivisionError
+
+    monkeypatch.setattr("torch._inductor.aot_compile", fail)
+    with pytest.raises(ptekit.PtekitError, match="ZeroDivisionError"):
+        ptekit.lower(Function(lambda x: x.cos() * 12), (randn(5),), "cuda")
+    assert "torch.cuda:is_available" in patched
+    assert replaced_since(before) == []

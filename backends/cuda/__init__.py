@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through AOTInductor. It compiles for declared targets, and needs no GPU or driver."""
+"""The backend for NVIDIA GPUs. AOTInductor compiles for declared targets, with no GPU or driver."""
 
 from ptekit.backends.cuda.backend import BACKEND, CudaBackend, CudaPartitioner
 

@@ -8,14 +8,14 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec
 from torch.export import ExportedProgram
 
-from ptekit.backends.cuda.compiler import compile_libraries
+from ptekit.backends.cuda.compiling.libraries import compile_libraries
+from ptekit.backends.cuda.compiling.symbols import native_parts
 from ptekit.backends.cuda.computation import Computation
-from ptekit.backends.cuda.describe import describe
 from ptekit.backends.cuda.options import CudaOptions
-from ptekit.backends.cuda.packaging import package
+from ptekit.backends.cuda.payload.describe import describe
+from ptekit.backends.cuda.payload.packaging import package
 from ptekit.backends.cuda.simulator import find_runtime
-from ptekit.backends.cuda.support import verdict
-from ptekit.backends.cuda.symbols import native_parts
+from ptekit.backends.cuda.verdict import verdict
 from ptekit.exir_ext import transforms
 from ptekit.exir_ext.backend import Backend, Compiled, Preprocessor
 from ptekit.exir_ext.channels import record_stage
@@ -25,6 +25,8 @@ from ptekit.exir_ext.partition import SharedPartitioner
 
 @final
 class CudaBackend(Preprocessor, BackendDetails):
+    """Compiles a partition for ExecuTorch's CUDA delegate."""
+
     options = CudaOptions
 
     @staticmethod
@@ -35,20 +37,20 @@ class CudaBackend(Preprocessor, BackendDetails):
 
     @staticmethod
     def generate_method_name_compile_spec(method_name: str) -> CompileSpec:
-        return CompileSpec(
-            "method_name", CudaOptions.parse({"method_name": method_name}).method_name.encode()
-        )
+        options = CudaOptions.parse({"method_name": method_name})
+        return CompileSpec("method_name", options.method_name.encode())
 
     @staticmethod
     def generate_data_name_compile_spec(data_name: str) -> CompileSpec:
-        return CompileSpec("data_name", CudaOptions.parse({"data_name": data_name}).data_name.encode())
+        options = CudaOptions.parse({"data_name": data_name})
+        return CompileSpec("data_name", options.data_name.encode())
 
 
 BACKEND = Backend(
     name="cuda",
     summary="NVIDIA GPUs, through AOTInductor, compiled with no GPU",
     details=CudaBackend,
-    # Nothing is folded: Inductor fuses, and weights that stay as they are stay tied and shared.
+    # Nothing is folded: Inductor fuses instead, and unchanged weights stay tied and shared.
     transforms=[
         transforms.adopt_quantized_activations,
         transforms.adopt_quantized_weights,
@@ -65,7 +67,7 @@ BACKEND = Backend(
 
 @final
 class CudaPartitioner(SharedPartitioner):
-    """Options come as compile specs, as keywords, or both."""
+    """The partitioner for the standard flow. It takes options as compile specs, as keywords, or both."""
 
     backend = BACKEND
 
@@ -73,6 +75,6 @@ class CudaPartitioner(SharedPartitioner):
         specs = None if isinstance(compile_spec, Mapping | CompileSpec) else list(compile_spec)
         if specs is None or not all(isinstance(spec, CompileSpec) for spec in specs):
             raise UsageError("CudaPartitioner takes a list of CompileSpecs, and options as keywords")
-        given = vars(CudaOptions.from_compile_specs(specs))
-        super().__init__({spec.key: given[spec.key] for spec in specs}, **options)
+        parsed = vars(CudaOptions.from_compile_specs(specs))
+        super().__init__({spec.key: parsed[spec.key] for spec in specs}, **options)
         self.delegation_spec = DelegationSpec(BACKEND.delegate_id, self.options.to_compile_specs())

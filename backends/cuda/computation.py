@@ -1,4 +1,4 @@
-"""What is compiled: a graph apart from the values of its weights, and its form for Inductor."""
+"""The unit of compilation: a partition's graph, without the values of its weights."""
 
 import hashlib
 import re
@@ -12,29 +12,31 @@ import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from ptekit.backends.cuda.convolution import is_depthwise
-from ptekit.backends.cuda.implementations import CONVOLUTIONS, Implementations, dense
-from ptekit.backends.cuda.options import CudaOptions
-from ptekit.backends.cuda.shapes import GPU, StandIns, dynamic_sizes, example_size, size_range
-from ptekit.backends.cuda.tiles import Tiling
+from ptekit.backends.cuda.operators.convolution import is_depthwise
+from ptekit.backends.cuda.operators.implementations import CONVOLUTIONS
+from ptekit.backends.cuda.operators.sizes import Size, dynamic_sizes, example_size, size_range
 from ptekit.exir_ext.encodings.layers import weight_name
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, display_name
 from ptekit.exir_ext.graph.state import STATE_NAME, updates
 from ptekit.exir_ext.torch_internals import schema_of
 
+GPU = torch.device("cuda", 0)
+
 
 @dataclass(frozen=True)
 class Computation:
+    """The nodes of a partition, or of a single call that is compiled as a trial."""
+
     calls: Sequence[Node]
     inputs: Sequence[Node]
     results: Sequence[Node]
-    # The names by which the library asks for them.
+    # Maps each weight to the name by which the library asks the runtime for it.
     weights: Mapping[Node, str] = field(default_factory=dict)
-    # From a mutated weight to its next value.
+    # Maps each mutated weight to its next value.
     updates: Mapping[Node, Node] = field(default_factory=dict)
 
     @classmethod
@@ -45,120 +47,99 @@ class Computation:
             for node, spec in specs.items()
             if spec.kind in programs.WEIGHT_KINDS
         }
-        # The parts of a small weight have one name.
-        counts = Counter(names.values())
         outputs = zip(program.graph_signature.output_specs, programs.outputs(program.graph), strict=True)
         return cls(
             calls=[node for node in program.graph.nodes if node.op == "call_function"],
             inputs=[node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT],
             results=[node for spec, node in outputs if spec.kind == OutputKind.USER_OUTPUT],
-            # A name goes into C++ source unescaped.
-            weights={
-                node: (f"{name}-{number}" if counts[name] > 1 else name)
-                if re.fullmatch(r"[\w.]+", name, re.ASCII)
-                else f"weight-{number}"
-                for number, (node, name) in enumerate(names.items())
-            },
+            weights=_unique_safe_names(names),
             updates=updates(program),
         )
 
     def fingerprint(self) -> str:
-        """Equal for computations that compile alike, whatever their nodes and symbols are called."""
+        """Returns a digest of all that affects the compiled code, so not of nodes' or symbols' names."""
         nodes = [*self.weights, *self.inputs, *self.calls]
-        numbers = {node: f"%{number}" for number, node in enumerate(nodes)}
-        sizes = dynamic_sizes(_shape(node) for node in self.inputs)
-        symbols = dict.fromkeys(
-            symbol for formula in sizes for symbol in sorted(formula.free_symbols, key=str)
-        )
-        renamed = {symbol: sympy.Symbol(f"n{number}") for number, symbol in enumerate(symbols)}
+        labels = {node: f"%{number}" for number, node in enumerate(nodes)}
+        renamed: dict[sympy.Symbol, sympy.Symbol] = {}
+        for formula in dynamic_sizes(shape_of(node) for node in self.inputs):
+            for symbol in sorted(formula.free_symbols, key=str):
+                renamed.setdefault(symbol, sympy.Symbol(f"n{len(renamed)}"))
 
-        def size(value: Any) -> Any:
-            if isinstance(value, int):
-                return value
-            return value.node.expr.xreplace(renamed), example_size(value), size_range(value)
+        def canonical(size: Size) -> object:
+            if isinstance(size, int):
+                return size
+            return size.node.expr.xreplace(renamed), example_size(size), size_range(size)
 
-        facts = [
+        contents = [
             [(name, self.memory_format(node)) for node, name in self.weights.items()],
-            [(_dtype(node), [*map(size, _shape(node))]) for node in (*self.weights, *self.inputs)],
-            [(display_name(aten_op(call)), map_arg(_arguments(call), numbers.get)) for call in self.calls],
-            map_arg([list(self.results), list(self.updates.items())], numbers.get),
+            [(dtype_of(node), [*map(canonical, shape_of(node))]) for node in (*self.weights, *self.inputs)],
+            [(display_name(aten_op(call)), map_arg(gpu_arguments(call), labels.get)) for call in self.calls],
+            map_arg([list(self.results), list(self.updates.items())], labels.get),
         ]
-        return hashlib.sha256(repr(facts).encode()).hexdigest()
+        return hashlib.sha256(repr(contents).encode()).hexdigest()
 
     def memory_format(self, weight: Node) -> torch.memory_format:
-        """A convolution's weight is stored as its kernel reads it, so that no call has to rearrange it."""
-
-        def is_read_by_template(user: Node) -> bool:
-            args = arguments(user) if aten_op(user) in CONVOLUTIONS else {}
-            return (
-                args.get("weight") is weight
-                and not args.get("transposed")
-                and max(args["dilation"]) == 1
-                and not is_depthwise(weight.meta["val"], args["groups"])
-            )
-
-        is_fixed_kernel = weight.meta["val"].dim() == 4 and STATE_NAME not in weight.meta
-        if is_fixed_kernel and weight not in self.updates and all(map(is_read_by_template, weight.users)):
+        """Returns a weight's stored layout: channels last, if only the convolution template reads it."""
+        is_state = STATE_NAME in weight.meta or weight in self.updates
+        if weight.meta["val"].dim() != 4 or is_state:
+            return torch.contiguous_format
+        if all(_is_read_by_template(weight, user) for user in weight.users):
             return torch.channels_last
         return torch.contiguous_format
 
-    def on_gpu(self, options: CudaOptions, tiling: Tiling) -> tuple[GraphModule, list[Any], StandIns]:
-        """A module of ATen calls, and its inputs, with fake CUDA tensors throughout."""
-        stand_ins = StandIns(_shape(node) for node in self.inputs)
-        root, graph = torch.nn.Module(), Graph()
-        copies: dict[Node, Node] = {}
-        for number, node in enumerate(self.inputs):
-            copies[node] = graph.placeholder(f"input_{number}")
-            copies[node].meta["val"] = stand_ins.tensor(_shape(node), _dtype(node))
-        inputs = [copy.meta["val"] for copy in copies.values()]
-        for node in self.inputs:
-            if _dtype(node) is None:
-                copies[node] = graph.call_function(aten.sym_size.int, (copies[node], 0))
-        for number, node in enumerate(self.weights):
-            value = stand_ins.tensor(_shape(node), _dtype(node), memory_format=self.memory_format(node))
-            root.register_buffer(f"weight_{number}", value)
-            copies[node] = graph.get_attr(f"weight_{number}")
-            copies[node].meta["val"] = value
-        chosen = Implementations(options, tiling, self.weights, has_state=bool(self.updates))
-        for node in self.calls:
-            function, *given = chosen.of(node, *_arguments(node))
-            copies[node] = graph.call_function(function, *map_arg(given, copies.__getitem__))
-        # Copied before any state changes, since a result can be a view of the old value.
-        results = {
-            node: graph.call_function(dense, (copies[node],))
-            for node in (*self.results, *self.updates.values())
-        }
-        for state, update in self.updates.items():
-            graph.call_function(aten.copy_.default, (copies[state], results[update]))
-        graph.output(tuple(results[node] for node in self.results))
 
-        module = GraphModule(root, graph)
-        names = {f"weight_{number}": name for number, name in enumerate(self.weights.values())}
-        module.meta["dynamo_flat_name_to_original_fqn"] = names
-        return module, inputs, stand_ins
-
-
-def _dtype(node: Node) -> torch.dtype | None:
+def dtype_of(node: Node) -> torch.dtype | None:
+    """Returns a tensor's dtype, or None for a size."""
     return getattr(node.meta["val"], "dtype", None)
 
 
-def _shape(node: Node) -> Sequence[Any]:
-    """A size that is read on its own is passed as a tensor of that length."""
+def shape_of(node: Node) -> Sequence[Size]:
+    """Returns a tensor's shape. An input that is a size is passed as a tensor of that length."""
     value = node.meta["val"]
     return value.shape if isinstance(value, torch.Tensor) else [value]
 
 
-def _arguments(node: Node) -> Any:
-    """A call's arguments as its ATen operator takes them, with every tensor made on the GPU."""
+def gpu_arguments(node: Node) -> Any:
+    """Returns a call's args and kwargs as its ATen operator takes them, with the GPU as every device."""
     op = aten_op(node)
     if not isinstance(op, OpOverload):
         return node.args, node.kwargs
     if op in CONVOLUTIONS:
         return (), arguments(node)
-    keywords = {argument.name for argument in schema_of(op).arguments if argument.kwarg_only}
     kwargs = {name: value for name, value in node.kwargs.items() if name != "dim_order"}
     if op is aten.clone.default:
         kwargs = {}
-    kwargs |= {"device": GPU} if "device" in keywords else {}
-    kwargs |= {"pin_memory": False} if "pin_memory" in keywords else {}
+    keywords = {argument.name for argument in schema_of(op).arguments if argument.kwarg_only}
+    if "device" in keywords:
+        kwargs["device"] = GPU
+    if "pin_memory" in keywords:
+        kwargs["pin_memory"] = False
     return map_aggregate((node.args, kwargs), lambda value: GPU if isinstance(value, torch.device) else value)
+
+
+def _unique_safe_names(names: Mapping[Node, str]) -> dict[Node, str]:
+    """Makes weights' names unique, and safe to put into C++ source unescaped."""
+    counts = Counter(names.values())
+    safe_names = {}
+    for number, (node, name) in enumerate(names.items()):
+        if not re.fullmatch(r"[\w.]+", name, re.ASCII):
+            safe_names[node] = f"weight-{number}"
+        elif counts[name] > 1:
+            # The values, scales and zero points of a quantized weight share its name.
+            safe_names[node] = f"{name}-{number}"
+        else:
+            safe_names[node] = name
+    return safe_names
+
+
+def _is_read_by_template(weight: Node, user: Node) -> bool:
+    """Says whether `user` is a convolution that passes `weight` unchanged to Inductor's template."""
+    if aten_op(user) not in CONVOLUTIONS:
+        return False
+    args = arguments(user)
+    return (
+        args.get("weight") is weight
+        and not args.get("transposed")
+        and max(args["dilation"]) == 1
+        and not is_depthwise(weight.meta["val"], args["groups"])
+    )

@@ -1,14 +1,14 @@
-"""Attention over the filled part of a cache, shared out among blocks so that one token fills the GPU.
+"""Split-K attention over the filled part of a KV cache, so that even one token fills the GPU with blocks.
 
-A row is a query of one head. The heads that share a key are neighbouring rows, and read it once. Each head
-of the cache has SLOTS blocks: the fewer the tiles of rows, the more parts the keys are cut into.
+A row is one query of one head. The query heads that share a key head are neighbouring rows, so they read it
+once. Each key head has SLOTS blocks: the fewer tiles of rows there are, the more parts the keys are split in.
 """
 
 import triton
 import triton.language as tl
 
 
-# For each row and part it leaves the weighted values, then the logarithm of the sum of the weights.
+# For each row and each part of the keys, this writes the attention output and the log-sum-exp of the scores.
 @triton.jit  # type: ignore[untyped-decorator]
 def ptekit_attend_in_parts(  # type: ignore[no-untyped-def]
     Q, K, V, Position, Bias, OutValues, OutLogs, queries, count,
@@ -72,7 +72,7 @@ def ptekit_attend_in_parts(  # type: ignore[no-untyped-def]
         tl.store(OutLogs + lines, peak + tl.log(total), mask=is_row)
 
 
-# Each block joins the parts of one row.
+# Each block combines the parts of one row, weighted by their log-sum-exps.
 @triton.jit  # type: ignore[untyped-decorator]
 def ptekit_join_parts(  # type: ignore[no-untyped-def]
     Values, Logs, Out, queries,
@@ -93,7 +93,7 @@ def ptekit_join_parts(  # type: ignore[no-untyped-def]
     tl.store(Out, result.to(Out.dtype.element_ty), mask=axis < VALUE_SIZE)
 
 
-# Near 0, where the usual form would lose digits, it is a series.
+# Near 0, where the usual formula would lose digits, this uses the Taylor series.
 @triton.jit
 def ptekit_tanh(x):  # type: ignore[no-untyped-def]
     square = x * x

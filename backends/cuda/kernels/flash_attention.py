@@ -1,10 +1,10 @@
-"""softmax(Q Kᵀ * scale + mask) V in one pass over the keys, so that the scores never reach memory."""
+"""Computes softmax(Q Kᵀ * scale + mask) V in one pass over the keys, so the scores never reach memory."""
 
 import triton
 import triton.language as tl
 
 
-# Each block takes BLOCK_M queries of one head. Heads are dense in their last axis.
+# Each block takes BLOCK_M queries of one head. Q, K and V must be dense in their last axis.
 @triton.jit  # type: ignore[untyped-decorator]
 def ptekit_flash_attention(  # type: ignore[no-untyped-def]
     Q, K, V, Mask, Out,

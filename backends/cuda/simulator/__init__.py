@@ -1,25 +1,25 @@
-"""Runs CUDA programs with no GPU: the real runtime and library, a stand-in driver, Triton's interpreter."""
+"""Runs CUDA programs with no GPU, on the real runtime and library, a fake driver and Triton's interpreter."""
 
 import ctypes
 from pathlib import Path
 
-from ptekit.backends.cuda.cache import cached
-from ptekit.backends.cuda.toolchain import (
-    compiler_version,
-    cuda_includes,
-    host_compiler,
-    require_toolchain,
-    run,
-)
+from ptekit.backends.cuda.compiling.cache import cached
+from ptekit.backends.cuda.compiling.toolchain import cuda_includes, require_toolchain
+from ptekit.exir_ext.compilers import compiler_version, host_compiler, run
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.running import Runtime, Work
 from ptekit.exir_ext.scratch import ScratchFolder
 
+# These were fitted to a linear layer, a convolution and a softmax, each simulated on one core.
+_SECONDS_PER_ELEMENT = 8e-6
+_SECONDS_PER_MULTIPLICATION = 2e-7
+
 
 def find_runtime() -> Runtime:
-    return (
-        Runtime("CUDA on this machine's GPU", wait=f"{__name__}:wait_for_gpu") if _has_gpu() else simulator()
-    )
+    """Returns the runtime on this machine's GPU, or the simulator if there is no GPU."""
+    if _has_gpu():
+        return Runtime("CUDA on this machine's GPU", wait=f"{__name__}:wait_for_gpu")
+    return simulator()
 
 
 def wait_for_gpu() -> None:
@@ -28,27 +28,30 @@ def wait_for_gpu() -> None:
 
 
 def simulator(sm: int | None = None) -> Runtime:
-    """As a GPU of that architecture, or else of one that the program is for."""
+    """Returns a simulated GPU of architecture `sm`, or by default of the program's first target."""
     require_toolchain()
+    environment = {"TRITON_INTERPRET": "1"}
+    if sm:
+        environment["PTEKIT_SIMULATED_SM"] = str(sm)
     return Runtime(
         "CUDA in the simulator (the real runtime, with kernels in Triton's interpreter)",
         preload=(cached("driver", compiler_version(host_compiler()), _build_driver),),
-        environment={"TRITON_INTERPRET": "1"} | ({"PTEKIT_SIMULATED_SM": str(sm)} if sm else {}),
-        prepare="ptekit.backends.cuda.simulator.launches:prepare",
-        seconds_for=_seconds_for,
+        environment=environment,
+        prepare=f"{__name__}.launches:prepare",
+        seconds_for=_estimated_seconds,
     )
 
 
-def _seconds_for(work: Work) -> float:
-    """Fitted to a linear layer, a convolution and a softmax, each timed on one core."""
-    return work.elements * 8e-6 + work.multiplications * 2e-7
+def _estimated_seconds(work: Work) -> float:
+    return work.elements * _SECONDS_PER_ELEMENT + work.multiplications * _SECONDS_PER_MULTIPLICATION
 
 
 def _has_gpu() -> bool:
     try:
-        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return False
+    count = ctypes.c_int()
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 

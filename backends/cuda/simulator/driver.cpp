@@ -1,5 +1,5 @@
-// Stands in for libcuda and libcudart. Device memory is host memory, work is done at once, and each
-// launch goes to Python.
+// A fake libcuda and libcudart. Device memory is host memory, all work is synchronous, and each launch
+// goes to Python.
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -30,7 +30,7 @@ constexpr int kDeviceCount = 64;
 Launcher launcher;
 int simulated_sm;
 thread_local int current_device;
-// Never destroyed, since the runtime frees memory as the process ends.
+// This is never destroyed, since the runtime frees memory as the process ends.
 auto& allocations = *new std::map<const char*, Allocation>;
 
 const std::pair<const char* const, Allocation>* find(const void* pointer) {
@@ -59,7 +59,7 @@ void ptekit_configure(Launcher new_launcher, int sm) {
   simulated_sm = sm;
 }
 
-// Whether the bytes from `first` up to `end` lie in one allocation, on the device that runs the kernels.
+// Says whether the bytes from `first` up to `end` lie in one allocation, on the device that runs the kernels.
 bool ptekit_is_allocated(const char* first, const char* end) {
   const auto* entry = find(first);
   return entry && entry->second.device == current_device && end <= entry->first + entry->second.size;
@@ -72,7 +72,7 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
   if (posix_memalign(pointer, 256, size + 1) != 0) {
     return cudaErrorMemoryAllocation;
   }
-  // As floats these are NaN, so that reading what nothing wrote shows.
+  // As floats these are NaN, so a read of uninitialized memory shows in the result.
   memset(*pointer, 0xFF, size);
   allocations[static_cast<char*>(*pointer)] = {size, current_device};
   return cudaSuccess;
@@ -194,7 +194,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
 
 // Kernels
 
-// An image is known by its symbol, `__NAME_start`, and described in its library's manifest.
+// A fat binary is identified by its symbol, `__NAME_start`, and described in its library's manifest.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   Dl_info place;
   if (memcmp(image, &kFatBinaryMagic, sizeof kFatBinaryMagic) != 0 || !dladdr(image, &place) || !place.dli_sname) {

@@ -18,7 +18,7 @@ def inputs(queries, keys, dtype):
     return randn(2, queries, 4, 24).to(dtype), randn(2, keys, 6, 24).to(dtype), allowed, bias.to(dtype)
 
 
-def every_form(q, kv, allowed, bias):
+def every_variant(q, kv, allowed, bias):
     q, (k, v) = q.transpose(1, 2), kv.transpose(1, 2).split([4, 2], 1)
     return (
         attend(q, k, k.flip(1), is_causal=True),
@@ -32,15 +32,15 @@ def every_form(q, kv, allowed, bias):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)], ids=str
 )
-def test_every_form_at_lengths_on_and_off_the_tile(dtype, tolerance):
+def test_every_variant_at_lengths_on_and_off_the_tile(dtype, tolerance):
     calls = [inputs(queries, keys, dtype) for queries, keys in ((20, 37), (1, 1), (70, 5), (32, 64))]
     dynamic = [{1: 70}, {1: 64}, {2: 70, 3: 64}, {0: 70, 1: 64}]
-    lowered = check(Function(every_form), *calls, dynamic=dynamic, tolerance=tolerance)
+    lowered = check(Function(every_variant), *calls, dynamic=dynamic, tolerance=tolerance)
     assert is_whole(lowered.report) and not lowered.report.notes
     assert sum(kernel.function.startswith("ptekit_flash_attention") for kernel in kernels(lowered)) == 4
 
 
-def test_forms_that_the_kernel_lacks_go_by_math_and_are_reported():
+def test_variants_that_the_kernel_lacks_go_by_math_and_are_reported():
     model = Function(lambda wide, deep: (attend(wide, wide, wide), attend(deep, deep, deep, is_causal=True)))
     lowered = check(model, (randn(1, 1, 3, 264), randn(2, 1, 2, 5, 8)))
     assert is_whole(lowered.report)

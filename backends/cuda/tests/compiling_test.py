@@ -1,4 +1,4 @@
-"""The cache, the overrides, and the choice of tiles."""
+"""The cache, the patches, and the choice of tiles."""
 
 import hashlib
 import os
@@ -9,14 +9,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._dynamo.device_interface import get_interface_for_device
 from torch._inductor import config
+from torch._inductor.codegen import common
+from triton.runtime import driver
 
 import ptekit
-from ptekit.backends.cuda import cache, host, inductor, seams, tiles
-from ptekit.backends.cuda.shapes import StandIns
+from ptekit.backends.cuda.compiling import cache, device_code, host
+from ptekit.backends.cuda.inductor import declared_gpu
+from ptekit.backends.cuda.inductor.fake_tensors import FakeTensors
 from ptekit.backends.cuda.targets import TARGETS
 from ptekit.backends.cuda.tests.programs import check, kernels, lower
-from ptekit.backends.cuda.tiles import Problem, Tile, ladder
+from ptekit.backends.cuda.tuning import selection
+from ptekit.backends.cuda.tuning.tiles import Tile, TilingProblem, ranked_tiles
 from ptekit.exir_ext.verdict import Refusal
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.processes import python
@@ -25,7 +30,7 @@ TOKENS = torch.tensor([[1, 5, 2]])
 
 
 def model(seed=0):
-    """Its lookup has an assertion, which holds a file's name."""
+    """Returns a model whose embedding compiles to an assertion, which holds a file's name."""
     return seeded(nn.Sequential(nn.Embedding(9, 20), nn.Linear(20, 7), nn.Softmax(-1)), seed)
 
 
@@ -50,7 +55,7 @@ def test_bytes_depend_on_no_process_directory_cache_or_setting(tmp_path):
 
 def test_new_weights_compile_nothing(monkeypatch):
     lower(model(), TOKENS, dynamic=[{1: 8}])
-    for module, name in ((inductor, "generate"), (host, "interface_object")):
+    for module, name in ((device_code, "generate"), (host, "interface_object")):
         monkeypatch.setattr(module, name, lambda *_: pytest.fail("something was compiled"))
     check(model(seed=1), (TOKENS,), dynamic=[{1: 8}])
     with pytest.raises(pytest.fail.Exception):
@@ -84,6 +89,7 @@ def test_parallel_writers_and_an_unwritable_cache_do_no_harm(tmp_path, monkeypat
 
 
 def state_of_the_process():
+    common.init_backend_registration()
     flags = (
         torch.backends.cuda.matmul.fp32_precision,
         torch.backends.cudnn.fp32_precision,
@@ -94,6 +100,9 @@ def state_of_the_process():
         config.get_config_copy(),
         flags,
         torch.cuda.get_device_properties,
+        get_interface_for_device("cuda"),
+        dict(common.device_codegens),
+        driver._active,
         torch.backends.cuda.flash_sdp_enabled(),
     )
 
@@ -112,17 +121,19 @@ def test_an_export_leaves_the_process_as_it_was_even_if_it_fails(monkeypatch):
     assert not torch.utils._triton.has_triton() or torch.cuda.is_available()
 
 
-def test_a_seam_that_has_moved_is_named(monkeypatch):
+def test_a_patch_whose_target_has_moved_is_named(monkeypatch):
     before = state_of_the_process()
     with monkeypatch.context() as patch:
         patch.delattr("torch._inductor.graph.is_same_tensor")
         with pytest.raises(
             ptekit.PtekitError,
-            match=r"internals of torch 2\.15\.x.*no torch\._inductor\.graph:is_same_tensor",
+            match=r"this release of torch: it has no torch\._inductor\.graph:is_same_tensor",
         ):
             lower(Function(lambda x: x.cos() * 5), randn(5))
-    monkeypatch.setitem(seams.RELEASES, "triton", "2.0.")
-    with pytest.raises(ptekit.PtekitError, match=r"triton 3\.9\.\d+ is installed"):
+    monkeypatch.setitem(declared_gpu.RELEASES, "triton", "2.0.")
+    with pytest.raises(
+        ptekit.PtekitError, match=r"internals of torch 2\.15\.x.*triton 3\.9\.\d+ is installed"
+    ):
         lower(Function(lambda x: x.cos() * 5), randn(5))
     assert state_of_the_process() == before
 
@@ -141,22 +152,22 @@ def test_an_assumption_about_a_dynamic_size_is_refused(assume):
         node.meta["val"].shape
         for node in export(nn.ReLU(), randn(5), dynamic=[{0: 9}]).graph.find_nodes(op="placeholder")
     )
-    stand_ins = StandIns([shape])
-    (size,) = stand_ins.tensor(shape, torch.float32).shape
+    fakes = FakeTensors([shape])
+    (size,) = fakes.tensor(shape, torch.float32).shape
     assert size * size < 100
-    stand_ins.require_no_assumptions()
+    fakes.require_no_assumptions()
     assert assume(size)
     with pytest.raises(Refusal, match="dynamic size"):
-        stand_ins.require_no_assumptions()
+        fakes.require_no_assumptions()
 
 
 @settings(max_examples=200, derandomize=True, database=None)
 @given(
     st.lists(st.integers(1, 5000), min_size=4, max_size=4), st.sampled_from([2, 4]), st.sampled_from(TARGETS)
 )
-def test_every_tile_of_a_product_fits_its_problem_and_shared_memory(sizes, itemsize, target):
-    problem = Problem(*sizes, itemsize)
-    for tile in ladder(problem, target):
+def test_every_tile_of_a_matmul_fits_its_problem_and_shared_memory(sizes, itemsize, target):
+    problem = TilingProblem(*sizes, itemsize)
+    for tile in ranked_tiles(problem, target):
         assert (tile.m + tile.n) * tile.k * tile.stages * itemsize <= target.shared_memory_budget
         assert all(
             16 <= extent < max(17, 2 * size)
@@ -165,8 +176,8 @@ def test_every_tile_of_a_product_fits_its_problem_and_shared_memory(sizes, items
 
 
 def test_a_large_problem_gets_a_large_tile_and_a_small_one_many_blocks():
-    assert ladder(Problem(1, 4096, 4096, 4096, 2), TARGETS[1])[0] == Tile(128, 128, 32, warps=8)
-    assert ladder(Problem(1, 256, 256, 4096, 2), TARGETS[1])[0] == Tile(32, 32, 32)
+    assert ranked_tiles(TilingProblem(1, 4096, 4096, 4096, 2), TARGETS[1])[0] == Tile(128, 128, 32, warps=8)
+    assert ranked_tiles(TilingProblem(1, 256, 256, 4096, 2), TARGETS[1])[0] == Tile(32, 32, 32)
 
 
 @pytest.mark.parametrize("has_other_tile", [True, False])
@@ -175,9 +186,9 @@ def test_a_tile_that_spills_is_replaced_or_reported(has_other_tile, monkeypatch)
     monkeypatch.setattr(
         cache, "_unsaved", {name: kept for name, kept in cache._unsaved.items() if "library" not in name}
     )
-    # 128 results a thread, and as many operands again.
+    # The first tile gives each thread 128 results, and as many operands again.
     offered = [Tile(64, 64, 32, warps=1, stages=1), *[Tile(16, 16, 16)] * has_other_tile]
-    monkeypatch.setattr(tiles, "ladder", lambda *_: offered)
+    monkeypatch.setattr(selection, "ranked_tiles", lambda *_: offered)
     lowered = check(Function(torch.mm), (randn(64, 64), randn(64, 64, seed=1)))
     (kernel,) = kernels(lowered)
     assert (kernel.warps, kernel.spilled_bytes == 0) == (offered[-1].warps, has_other_tile)

@@ -1,4 +1,4 @@
-"""The kernels for a cache and for one row, and tasks."""
+"""The KV cache and GEMV kernels, and tasks."""
 
 import re
 
@@ -9,9 +9,9 @@ from torch import nn
 from torchao import quantization as ao
 
 import ptekit
-from ptekit.backends.cuda.library import Manifest
+from ptekit.backends.cuda.payload.manifest import Manifest
 from ptekit.backends.cuda.tests.programs import check, is_whole, kernels, libraries, lower
-from ptekit.backends.cuda.tiles import MULTIPROCESSORS
+from ptekit.backends.cuda.tuning.tiles import MULTIPROCESSORS
 from ptekit.exir_ext.decoder_operators import attend
 from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.tests.support.compare import assert_close
@@ -21,7 +21,7 @@ from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.quantized import by_torchao, lower_quantized
 
 
-def test_attention_reads_only_the_filled_part_of_a_cache_however_it_is_cut():
+def test_attention_reads_only_the_filled_part_of_a_kv_cache_however_it_is_split():
     def attention(m, query, keys, values, position):
         given = query, keys, values, position, query.shape[1]
         return (
@@ -75,10 +75,10 @@ def test_one_row_or_many_in_every_encoding():
     options = {"module_encodings": "int8:int8,half_:fp16,plain:float32"}
     calls = [(randn(rows, 96),) for rows in (34, 1)]
     program = export(model, *calls[0], dynamic=[{0: 40}])
-    lowered, twin = lower_quantized(program, backend="cuda", quantize="int4", options=options)
+    lowered, reference = lower_quantized(program, backend="cuda", quantize="int4", options=options)
     assert sum(each.launches for each in kernels(lowered) if "row_product" in each.name) == 6
     for actual, (x,) in zip(cuda_simulator(lowered, calls), calls, strict=True):
-        assert_close(actual, twin(x)[-6:])
+        assert_close(actual, reference(x)[-6:])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_one_row_or_many_in_every_encoding():
         ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 3}, None, "int8"),
     ],
 )
-def test_a_decoder_is_one_partition_whose_cache_is_written_in_place(
+def test_a_decoder_is_one_partition_whose_kv_cache_is_written_in_place(
     family, settings, dtype, quantize, tmp_path
 ):
     model = small(

@@ -64,7 +64,7 @@ def test_the_attention_kernel_is_in_the_library_unless_it_is_turned_off(mode):
 
 
 def llama_steps():
-    """A prompt, then single tokens, then a longer stretch."""
+    """Returns the calls for a prompt, then single tokens, then a longer stretch."""
     tokens = torch.randint(0, 64, (1, 30), generator=torch.Generator().manual_seed(0))
     return [
         (tokens[:, start:end].clone(), torch.arange(start, end))
@@ -72,7 +72,7 @@ def llama_steps():
     ]
 
 
-def test_a_llama_keeps_its_cache_on_the_gpu_over_several_steps():
+def test_a_llama_keeps_its_kv_cache_on_the_gpu_over_several_steps():
     model, steps = CachedLlama(), llama_steps()
     fresh = copy.deepcopy(model)
     lowered = check(model, *steps, dynamic=[{1: 32}, {0: 32}], tolerance=1e-4)

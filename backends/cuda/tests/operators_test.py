@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ptekit
-from ptekit.backends.cuda import CudaPartitioner, support, symbols
-from ptekit.backends.cuda.convolution import convolution
+from ptekit.backends.cuda import CudaPartitioner, verdict
+from ptekit.backends.cuda.compiling import symbols
+from ptekit.backends.cuda.operators.convolution import convolution
 from ptekit.backends.cuda.tests.programs import check, is_whole, lower
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
 from ptekit.tests.support.cuda_simulator import cuda_simulator
@@ -123,12 +124,12 @@ def test_refusals_have_reasons(function, reason):
         node for node in export(Function(function), randn(4, 4)).graph.nodes if node.op == "call_function"
     ]
     options = ptekit.backends.cuda.BACKEND.options()
-    verdicts = [support.verdict(node, {}, options) for node in calls if "assert" not in node.name]
-    assert reason in next(verdict.reason for verdict in verdicts if not verdict.accepted)
+    verdicts = [verdict.verdict(node, {}, options) for node in calls if "assert" not in node.name]
+    assert reason in next(result.reason for result in verdicts if not result.accepted)
 
 
 def test_a_fallback_that_slips_through_is_caught_in_the_library(monkeypatch):
-    monkeypatch.setattr(support, "KNOWN_OPERATORS", {"topk"})
+    monkeypatch.setattr(verdict, "KNOWN_OPERATORS", {"topk"})
     assert "aoti_torch_cuda_topk" not in symbols.provided()
     with pytest.raises(
         ptekit.PtekitError, match="calls aoti_torch_cuda_topk, which ExecuTorch's runtime lacks"

@@ -9,13 +9,14 @@ from torch import nn
 
 import ptekit
 from ptekit.backends.cuda import CudaBackend, CudaPartitioner
+from ptekit.backends.cuda.compiling.toolchain import cuda_includes
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.simulator import simulator
 from ptekit.backends.cuda.targets import TARGETS, parse_targets
 from ptekit.backends.cuda.tests.programs import by_standard_flow, check, kernels, libraries, lower, payloads
-from ptekit.backends.cuda.toolchain import cuda_includes, wheel_file
 from ptekit.exir_ext.device import Device
 from ptekit.exir_ext.program.runtime import RuntimeFailure
+from ptekit.exir_ext.wheel import wheel_file
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.cuda_simulator import cuda_simulator
 from ptekit.tests.support.devices import Placement
@@ -101,7 +102,7 @@ def test_tensors_are_tagged_with_the_device():
 
 def test_a_file_for_another_gpu_fails_as_it_would_there(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        # As other exporters, and earlier releases, write it.
+        # Other exporters and earlier releases write such files.
         patch.setattr("ptekit.backends.cuda.options.FIRST_GPU", Device.parse("cuda:1"))
         (path,) = ptekit.lower(ADD, (A, B), "cuda", {"target_device": "cuda:1"}).save(tmp_path / "m.pte")
     (problem,) = ptekit.inspect(path).problems
@@ -111,7 +112,7 @@ def test_a_file_for_another_gpu_fails_as_it_would_there(tmp_path, monkeypatch):
 
 
 def images(library, folder):
-    """cuobjdump finds a kernel once it is cut out of its library."""
+    """Lists the images in a library's first fat binary, which cuobjdump finds only once it is cut out."""
     start = library.index(b"\x50\xed\x55\xba")
     (folder / "kernel.fatbin").write_bytes(library[start:])
     cuobjdump = wheel_file("triton", "triton/backends/nvidia/bin/cuobjdump")
@@ -139,7 +140,7 @@ def test_a_file_for_two_targets_loads_as_either_and_as_later_gpus(tmp_path):
         RealRuntime(lambda: simulator(75))(lowered, [(X,)])
 
 
-def test_the_oldest_and_newest_targets_compile_products_and_attention():
+def test_the_oldest_and_newest_targets_compile_matmuls_and_attention():
     model = Function(lambda x: nn.functional.scaled_dot_product_attention(x, x, x) @ x.mT)
     lowered = check(model, (randn(1, 2, 40, 32).half(),), targets="sm_75,sm_100,sm_120", tolerance=2e-3)
     assert len(libraries(lowered)) == 3

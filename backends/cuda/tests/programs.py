@@ -5,8 +5,8 @@ from executorch.exir import to_edge_transform_and_lower
 
 import ptekit
 from ptekit.backends.cuda import CudaBackend, CudaPartitioner
-from ptekit.backends.cuda.library import Manifest
-from ptekit.backends.cuda.payload import Payload
+from ptekit.backends.cuda.payload.format import Payload
+from ptekit.backends.cuda.payload.manifest import Manifest
 from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.cuda_simulator import cuda_simulator
@@ -18,7 +18,7 @@ def lower(model, *inputs, dynamic=None, **options):
 
 
 def by_standard_flow(model, *inputs, specs=()):
-    """The program, and the report."""
+    """Returns the program and the report."""
     partitioner = CudaPartitioner([CudaBackend.generate_method_name_compile_spec("forward"), *specs])
     exported = torch.export.export(model, inputs, strict=True)
     return to_edge_transform_and_lower(

@@ -1,3 +1,5 @@
+"""Quantized weights in Inductor's kernels."""
+
 import re
 
 import torch
@@ -12,8 +14,8 @@ from ptekit.tests.support.models import Function, randn, seeded
 from ptekit.tests.support.quantized import TiedDecoder, by_torchao, lower_quantized, token_ids
 
 
-def test_small_weights_are_unpacked_inside_the_kernels(tmp_path):
-    """One program with every encoding, since each takes seconds to compile."""
+def test_quantized_weights_are_unpacked_inside_the_kernels(tmp_path):
+    """One program has every encoding, since each program takes seconds to compile."""
     asymmetric = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), mapping_type=ao.MappingType.ASYMMETRIC)
     model = Function(
         lambda m, ids, image, x: (m.decoder(ids), m.arrived(m.narrow(m.conv(image).flatten(1))), m.rough(x)),
@@ -25,19 +27,19 @@ def test_small_weights_are_unpacked_inside_the_kernels(tmp_path):
     )
     inputs = token_ids(50, 2, 3), randn(2, 3, 5, 5), randn(2, 64).bfloat16()
     options = {"module_encodings": "decoder.mix:int8,narrow:fp16"}
-    lowered, twin = lower_quantized(model, inputs, backend="cuda", quantize="int4", options=options)
+    lowered, reference = lower_quantized(model, inputs, backend="cuda", quantize="int4", options=options)
     assert is_whole(lowered.report)
-    ((*results, rough),), (*expected, expected_rough) = cuda_simulator(lowered, [inputs]), twin(*inputs)
+    ((*results, rough),), (*expected, expected_rough) = cuda_simulator(lowered, [inputs]), reference(*inputs)
     assert_close(results, expected)
     assert_close(rough, expected_rough, 1e-2)
 
     biases = 4 * (64 + 8 + 64 + 16) + 2 * 16
     stored = {weight.key: weight.bytes for weight in payloads(lowered)[0].weights}
     assert sum(stored.values()) == sum(each.bytes for each in lowered.report.weights) + biases
-    products = [
+    matmuls = [
         kernel.source
         for kernel in kernels(lowered)
         if "tl.dot" in kernel.source and "KERNEL_H" not in kernel.source
     ]
-    assert [bool(re.search(r"'\*(u8|i8|fp16)'", source)) for source in products] == [True] * 5
+    assert [bool(re.search(r"'\*(u8|i8|fp16)'", source)) for source in matmuls] == [True] * 5
     assert ptekit.inspect(lowered.save(tmp_path / "m.pte")[0]).module_bytes["decoder.mix"] == 64 * (64 + 8)

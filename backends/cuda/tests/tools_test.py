@@ -10,18 +10,19 @@ from elftools.elf.elffile import ELFFile
 from torch import nn
 
 import ptekit
-from ptekit.backends.cuda import cache, seams, symbols
-from ptekit.backends.cuda.library import Manifest
+from ptekit.backends.cuda.compiling import cache, patches, symbols
+from ptekit.backends.cuda.payload.manifest import Manifest
 from ptekit.backends.cuda.targets import TARGETS
 from ptekit.backends.cuda.tests.programs import libraries, lower
-from ptekit.backends.cuda.toolchain import run, wheel_file
 from ptekit.exir_ext.children import workers
+from ptekit.exir_ext.compilers import run
+from ptekit.exir_ext.wheel import wheel_file
 from ptekit.tests.support.models import Function, randn, seeded
 
 
 def test_ptxas_gets_tritons_own_flags(monkeypatch):
     commands = []
-    monkeypatch.setattr(seams, "run", lambda *command: commands.append(command) or run(*command))
+    monkeypatch.setattr(patches, "run", lambda *command: commands.append(command) or run(*command))
     monkeypatch.setenv("PTEKIT_CUDA_CACHE", "off")
     lower(Function(lambda x: x.sin() * 7), randn(5), targets="sm_80,sm_90")
     assert [("--regAllocOptLevel=2" in each, each[-4]) for each in commands] == [

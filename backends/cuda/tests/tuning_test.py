@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import ptekit
-from ptekit.backends.cuda import inductor
-from ptekit.backends.cuda.library import Manifest
-from ptekit.backends.cuda.signatures import Kind, Signature
+from ptekit.backends.cuda.compiling import device_code
+from ptekit.backends.cuda.payload.manifest import Manifest
 from ptekit.backends.cuda.tests.programs import check, libraries, lower
+from ptekit.backends.cuda.tuning.signatures import ProblemKind, Signature
 from ptekit.exir_ext.decoder_operators import attend
 from ptekit.exir_ext.tuning import Table
 from ptekit.frontend.tuning.candidates import find_problems, read_manifest
@@ -102,9 +102,9 @@ def test_each_kind_of_problem_has_a_model_that_poses_just_that_problem():
     problems = [problem for problem, _ in found]
     signatures = [Signature.parse(problem.key) for problem in problems]
     assert sorted((each.kind, each.tf32) for each in signatures) == [
-        (kind, kind is not Kind.ROW_PRODUCT) for kind in sorted(Kind)
+        (kind, kind is not ProblemKind.GEMV) for kind in sorted(ProblemKind)
     ]
-    # In one program, since each takes seconds to compile.
+    # They go into one program, since each program takes seconds to compile.
     examples = [problem.example() for problem in problems]
     together = Function(
         lambda m, *given: [module(*own) for module, own in zip(m.all, given, strict=True)],
@@ -123,7 +123,7 @@ def test_a_table_is_part_of_the_cache_key_and_one_for_other_shapes_is_warned_of(
     unfit = Table("cuda", ((KEY, "512x512x512w4s3"),))
     by_rule, lowered = lower(layer, x), lower(layer, x, tuning=unfit)
     assert tiles(lowered) == tiles(by_rule) and "512x512x512w4s3 does not suit" in lowered.report.warnings[0]
-    monkeypatch.setattr(inductor, "generate", lambda *_: pytest.fail("it was compiled"))
+    monkeypatch.setattr(device_code, "generate", lambda *_: pytest.fail("it was compiled"))
     assert lower(layer, x, tuning=str(unfit)).buffer == lowered.buffer
     assert "lacks 1 of 1 problems" in lower(layer, x, tuning=Table("cuda", ())).report.warnings[0]
     with pytest.raises(pytest.fail.Exception):

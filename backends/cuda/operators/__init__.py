@@ -1,0 +1,1 @@
+"""The functions that Inductor traces in place of ATen's and ptekit's operators."""

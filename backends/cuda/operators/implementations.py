@@ -1,0 +1,116 @@
+"""Chooses the function that Inductor traces in place of each call."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ptekit.backends.cuda.operators.attention import flash_attention, reason_for_math
+from ptekit.backends.cuda.operators.cached_attention import cached_attention
+from ptekit.backends.cuda.operators.convolution import convolution
+from ptekit.backends.cuda.operators.gemv import bias_of, gemv, gemv_layer
+from ptekit.backends.cuda.options import CudaOptions
+from ptekit.backends.cuda.tuning.selection import TileSelector
+from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, rotate
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_reading
+from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight, round_to_grid, rounded_to_grid
+from ptekit.exir_ext.encodings.packed import Packed, decode
+from ptekit.exir_ext.graph.operators import aten, aten_op
+
+ATTENTION = aten.scaled_dot_product_attention.default
+CONVOLUTIONS = (aten.convolution.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
+
+
+@dataclass(frozen=True)
+class Implementations:
+    """The implementations of one partition's calls."""
+
+    options: CudaOptions
+    selector: TileSelector
+    weights: Container[Node]
+    has_state: bool
+
+    def of(self, node: Node, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:
+        """Returns the function to trace for a call, with its positional and keyword arguments."""
+        if layer := self._gemv_layer(node):
+            return self._tiled(gemv), (layer.input, layer.weight, bias_of(layer), layer.is_transposed), {}
+        return self._function(node), args, kwargs
+
+    def _function(self, node: Node) -> Callable[..., Any]:
+        op = aten_op(node)
+        if op is ATTENTION and not reason_for_math(node, self.options):
+            return self._tiled(flash_attention)
+        if op is attend:
+            return self._tiled(cached_attention)
+        if op in CONVOLUTIONS:
+            return convolution
+        # Strides on the GPU differ from those that were traced, so no call may depend on them.
+        if op in (aten.view.default, aten._unsafe_view.default):
+            return aten.reshape.default
+        if op is aten.as_strided.default:
+            return _as_strided
+        if op is dequantize:
+            return self._dequantizer(node)
+        if op is rotate:
+            return _rotate
+        if op is round_to_grid:
+            return rounded_to_grid
+        return DEFINITIONS.get(op, op)
+
+    def _dequantizer(self, node: Node) -> Callable[..., Tensor | Packed]:
+        """Returns the implementation of `dequantize` that suits the weight's user."""
+        layer = layer_reading(node, *node.users) if is_small_weight(node) else None
+        if not layer or layer.kind is not LayerKind.LINEAR:
+            return decode
+        if self._gemv_layer(layer.call):
+            return _keep_packed
+        return _decode_right_operand if layer.is_transposed else _decode_for_linear
+
+    def _gemv_layer(self, node: Node) -> Layer | None:
+        return gemv_layer(node, self.weights, has_state=self.has_state)
+
+    def _tiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Binds a tiled implementation's first two arguments. A `partial` lacks the name that FX needs."""
+
+        def tiled(*args: Any, **kwargs: Any) -> Tensor:
+            return function(self.selector, self.options.tf32, *args, **kwargs)
+
+        return tiled
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Returns a contiguous copy, which Inductor drops where it is not needed."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _as_strided(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return dense(tensor).as_strided(*args, **kwargs)
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """Applies the rotary embedding. Whole heads rotate without `cat`, whose branches are slow to compile."""
+    if not query.shape[3] == key.shape[3] == cos.shape[1]:
+        return DEFINITIONS[rotate](query, key, cos, sin)
+    # The first half of the sines is negated.
+    signed_sin = sin.unflatten(1, (2, -1)) * torch.arange(-1, 2, 2, device=sin.device)[:, None]
+    return tuple(x * cos + (x.unflatten(3, (2, -1)).flip(3) * signed_sin).flatten(3) for x in (query, key))
+
+
+def _keep_packed(
+    values: Tensor, scales: Tensor | None, zeros: Tensor | None, shape: list[int], *_: Any
+) -> Packed:
+    """Leaves a quantized weight for the GEMV kernel to unpack."""
+    return Packed(values, scales, zeros, tuple(shape))
+
+
+def _decode_right_operand(*args: Any) -> Tensor:
+    """Dequantizes into exactly a matmul's operand. Through a view, Inductor would not fuse the two."""
+    return dense(decode(*args))
+
+
+def _decode_for_linear(*args: Any) -> Tensor:
+    """Dequantizes into the transposed weight, which is the operand of the matmul that `linear` becomes."""
+    return dense(decode(*args).T).T

@@ -1,0 +1,1 @@
+"""Writes and reads what a CUDA delegate stores: its payload, libraries and weights."""
