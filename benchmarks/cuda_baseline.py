@@ -1,4 +1,4 @@
-"""Times the bundle's problems beside PyTorch, eager and autotuned. With no GPU: static figures."""
+"""Times the bundle's problems against eager and autotuned PyTorch. With no GPU, prints static figures."""
 
 import argparse
 import copy
@@ -16,60 +16,75 @@ import torch
 
 from ptekit.backends.cuda.payload.format import Payload
 from ptekit.backends.cuda.payload.manifest import KernelInfo, Manifest
-from ptekit.backends.cuda.targets import Target, parse_targets
+from ptekit.backends.cuda.targets import WARP_SIZE, Target, parse_targets
 from ptekit.benchmarks import cuda_problems
 from ptekit.benchmarks.cuda_problems import Problem
 from ptekit.exir_ext.pte.files import PteFile
 
-_AIM, _RUNS = 1.05, 50
-# Of a multiprocessor, and for each block. No kernel has blocks so small that their number is the limit.
-_REGISTERS, _RESERVED_SHARED_BYTES = 65536, 1024
+# The goal for ptekit's time, as a multiple of autotuned PyTorch's.
+_GOAL = 1.05
+_WARMUP_RUNS = 3
+_TIMED_RUNS = 50
+_REGISTERS_PER_MULTIPROCESSOR = 65536
+# A thread gets its registers in multiples of this.
+_REGISTER_GRANULE = 8
+_RESERVED_SHARED_BYTES_PER_BLOCK = 1024
 
 
 def occupancy(kernel: KernelInfo, target: Target) -> float:
-    """The share of a multiprocessor's threads that this kernel can keep resident."""
-    threads = 32 * kernel.warps
+    """Returns the share of a multiprocessor's threads that a kernel can keep resident."""
+    threads = WARP_SIZE * kernel.warps
+    registers = threads * math.ceil(kernel.registers / _REGISTER_GRANULE) * _REGISTER_GRANULE
+    shared_bytes = kernel.shared_bytes + _RESERVED_SHARED_BYTES_PER_BLOCK
+    # No kernel has blocks so small that the limit on their number matters.
     blocks = min(
         target.threads_per_multiprocessor // threads,
-        # A thread gets them in eights.
-        _REGISTERS // (threads * math.ceil(kernel.registers / 8) * 8),
-        (target.shared_memory_per_block + _RESERVED_SHARED_BYTES)
-        // (kernel.shared_bytes + _RESERVED_SHARED_BYTES),
+        _REGISTERS_PER_MULTIPROCESSOR // registers,
+        (target.shared_memory_per_block + _RESERVED_SHARED_BYTES_PER_BLOCK) // shared_bytes,
     )
     return blocks * threads / target.threads_per_multiprocessor
 
 
 def print_static(chosen: Sequence[Problem], bundle: Path) -> None:
-    print(
-        "| Problem | Launches | MB moved | Most registers | Least occupancy | Spills |\n" + "|---" * 6 + "|"
-    )
+    """Prints a table of what the compiled libraries say of themselves."""
+    print("| Problem | Launches | MB moved | Most registers | Least occupancy | Spills |")
+    print("|---" * 6 + "|")
     for problem in chosen:
         manifests = _manifests(bundle / "programs" / f"{problem.name}.pte")
         first = next(iter(manifests.values()))
+        registers = []
+        occupancies = []
+        spills = 0
+        for target, manifest in manifests.items():
+            registers.append(str(max(kernel.registers for kernel in manifest.kernels)))
+            occupancies.append(f"{min(occupancy(kernel, target) for kernel in manifest.kernels):.0%}")
+            spills += len([kernel for kernel in manifest.kernels if kernel.spilled_bytes])
         cells = (
             problem.name,
             sum(kernel.launches for kernel in first.kernels),
             f"{first.moved_bytes / 1e6:.2f}",
-            " / ".join(str(max(kernel.registers for kernel in each.kernels)) for each in manifests.values()),
-            " / ".join(
-                f"{min(occupancy(kernel, target) for kernel in each.kernels):.0%}"
-                for target, each in manifests.items()
-            ),
-            sum(kernel.spilled_bytes > 0 for each in manifests.values() for kernel in each.kernels),
+            " / ".join(registers),
+            " / ".join(occupancies),
+            spills,
         )
         print(f"| {' | '.join(map(str, cells))} |")
 
 
-def _manifests(path: Path) -> dict[Target, Any]:
+def _manifests(path: Path) -> dict[Target, Manifest]:
     file = PteFile.open(path)
-    (delegate,) = (each for plan in file.program.execution_plan for each in plan.delegates)
-    variants = Payload.parse(file.payload(delegate)).variants
-    return {parse_targets(each.sm)[0]: Manifest.of(file.named_data[each.key]) for each in variants}
+    (delegate,) = (delegate for plan in file.program.execution_plan for delegate in plan.delegates)
+    manifests = {}
+    for variant in Payload.parse(file.payload(delegate)).variants:
+        (target,) = parse_targets(variant.sm)
+        manifest = Manifest.of(file.named_data[variant.key])
+        assert manifest is not None
+        manifests[target] = manifest
+    return manifests
 
 
 @torch.no_grad()
 def pytorch_seconds(problem: Problem, device: torch.device, *, compiled: bool) -> list[float]:
-    """The median for each call, timed as the bundle's runner does: up to the device's last result."""
+    """Returns each call's median time, measured as the bundle's runner does, up to the last result."""
     torch.compiler.reset()
     module: Any = copy.deepcopy(problem.module).to(device)
     if compiled:
@@ -77,18 +92,19 @@ def pytorch_seconds(problem: Problem, device: torch.device, *, compiled: bool) -
         module = torch.compile(module, mode="max-autotune-no-cudagraphs", dynamic=False)
     medians = []
     for call in problem.calls:
-        inputs, seconds = [x.to(device) for x in call], []
-        for _ in range(3 + _RUNS):
+        inputs = [x.to(device) for x in call]
+        seconds = []
+        for _ in range(_WARMUP_RUNS + _TIMED_RUNS):
             start = time.perf_counter()
             module(*inputs)
             torch.get_device_module(device).synchronize()
             seconds.append(time.perf_counter() - start)
-        medians.append(statistics.median(seconds[3:]))
+        medians.append(statistics.median(seconds[_WARMUP_RUNS:]))
     return medians
 
 
 def print_times(chosen: Sequence[Problem], results: dict[str, Any], device: torch.device) -> None:
-    # As in our programs.
+    # ptekit's programs have TF32 off too.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     print("| Problem | Inputs | ptekit, µs | Over eager | Over autotuned |\n" + "|---" * 5 + "|")
     ratios = []
@@ -96,16 +112,18 @@ def print_times(chosen: Sequence[Problem], results: dict[str, Any], device: torc
         if not result["passed"]:
             print(f"| {problem.name} | failed: {result['fault']} | | | |")
             continue
-        others = (pytorch_seconds(problem, device, compiled=compiled) for compiled in (False, True))
-        for call, eager, tuned in zip(result["calls"], *others, strict=True):
-            ratios.append((ours := statistics.median(call["seconds"])) / tuned)
-            figures = f"{ours * 1e6:.0f} | {ours / eager:.2f} | {ratios[-1]:.2f}"
+        eager_times = pytorch_seconds(problem, device, compiled=False)
+        tuned_times = pytorch_seconds(problem, device, compiled=True)
+        for call, eager, tuned in zip(result["calls"], eager_times, tuned_times, strict=True):
+            ours = statistics.median(call["seconds"])
+            ratios.append(ours / tuned)
+            figures = f"{ours * 1e6:.0f} | {ours / eager:.2f} | {ours / tuned:.2f}"
             print(f"| {problem.name} | {call['inputs']} | {figures} |")
     if ratios:
         mean = statistics.geometric_mean(ratios)
         print(
             f"On {results['device']}: {mean:.2f} of the autotuned time, "
-            f"at worst {max(ratios):.2f}. The aim is {_AIM}."
+            f"at worst {max(ratios):.2f}. The aim is {_GOAL}."
         )
 
 
@@ -116,21 +134,21 @@ def main() -> None:
         "--scale", type=int, default=1, choices=(1, 2, 4, 8, 16), help="multiplies their sizes"
     )
     arguments = parser.parse_args()
-    chosen = [
-        each
-        for each in cuda_problems.problems(arguments.scale)
-        if any(name in each.name for name in arguments.names or [""])
-    ]
+    chosen = list(cuda_problems.problems(arguments.scale))
+    if arguments.names:
+        chosen = [problem for problem in chosen if any(name in problem.name for name in arguments.names)]
     if not chosen:
         parser.error("no problem has such a name")
     has_gpu = torch.cuda.is_available()
     targets = "sm_{}{}".format(*torch.cuda.get_device_capability()) if has_gpu else cuda_problems.TARGETS
     with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
-        cuda_problems.write(chosen, bundle := Path(scratch, "bundle"), targets)
+        bundle = Path(scratch, "bundle")
+        cuda_problems.write(chosen, bundle, targets)
         print(f"{'For' if has_gpu else 'There is no GPU here, so nothing is timed. For'} {targets}:")
         print_static(chosen, bundle)
         if has_gpu:
-            done = subprocess.run([bundle / "check", "--json", "--runs", str(_RUNS)], stdout=subprocess.PIPE)
+            command: list[str | Path] = [bundle / "check", "--json", "--runs", str(_TIMED_RUNS)]
+            done = subprocess.run(command, stdout=subprocess.PIPE)
             print_times(chosen, json.loads(done.stdout), torch.device("cuda"))
             raise SystemExit(done.returncode)
 

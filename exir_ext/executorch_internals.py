@@ -1,6 +1,6 @@
 """Every use of a private ExecuTorch name, so that a new release needs checking in one place.
 
-Each is imported where it is used: see `deferring.py`.
+Each name is imported inside its function, so that `patches/lazy_imports.py` can defer those imports.
 """
 
 from __future__ import annotations
@@ -17,13 +17,14 @@ from torch.export import ExportedProgram
 if TYPE_CHECKING:
     from executorch.exir import EdgeCompileConfig
 
-# The placeholder meta key that makes the emitter store a mutated buffer's initial value.
+# This key in a placeholder's meta makes the emitter store a mutated buffer's initial value.
 KEEP_INITIAL_VALUE = "et_init_buffer"
-# The one that has a constant loaded into planned device memory.
+# This key in a placeholder's meta has a constant loaded into planned device memory.
 DEVICE_RESIDENT = "device_resident_constant"
 
 
 def unwrap_edge_operator(target: Any) -> Any:
+    """Returns the ATen operator behind an edge operator, and any other target as it is."""
     from executorch.exir.dialects.edge._ops import EdgeOpOverload
 
     return target._op if isinstance(target, EdgeOpOverload) else target
@@ -38,45 +39,46 @@ def edge_operator(op: OpOverload) -> Any:
 
 @cache
 def core_decompositions() -> Mapping[OpOverload, Callable[..., Any]]:
-    """How ExecuTorch reduces ATen to the operators that its CPU kernels cover."""
+    """Returns the decompositions by which ExecuTorch reduces ATen to what its CPU kernels cover."""
     from executorch.exir.tracer import _default_decomposition_table
 
     return dict(_default_decomposition_table().items())
 
 
 def convert_to_edge(program: ExportedProgram) -> ExportedProgram:
-    """The half of `to_edge` that follows decomposition. It changes `program`."""
+    """Runs the part of `to_edge` that follows decomposition. It modifies `program`."""
     from executorch.exir.program._program import _generate_edge_program
 
     return _generate_edge_program(unchecked_edge_config(), program)
 
 
 def unchecked_edge_config() -> EdgeCompileConfig:
-    """Admits operators outside core ATen; what matters is whether the runtime has a kernel."""
+    """Returns a config that admits operators outside core ATen, for which the runtime may have kernels."""
     from executorch.exir import EdgeCompileConfig
 
     return EdgeCompileConfig(_check_ir_validity=False)
 
 
 def copy_operator(*, to_host: bool) -> OpOverload:
+    """Returns the operator that copies a tensor from a device to the host, or the other way."""
     return (torch.ops.et_copy._d2h_copy if to_host else torch.ops.et_copy._h2d_copy).default
 
 
 def quantized_operators() -> Any:
-    """Those of the wheel's quantized kernels."""
+    """Registers the operators of ExecuTorch's quantized kernels, and returns their namespace."""
     import_module("executorch.exir.passes._quant_patterns_and_replacements")
     return torch.ops.quantized_decomposed
 
 
 def view_spec(base: Any, shape: Sequence[Any]) -> Any:
-    """The TensorSpec of a tensor that shares the memory of `base`."""
+    """Returns the TensorSpec of a tensor that shares the memory of `base`."""
     from executorch.exir.passes.replace_view_copy_with_view_pass import _ViewSpec
 
     return _ViewSpec(base, shape)
 
 
 def tensor_file(tensors: Mapping[str, torch.Tensor]) -> bytes:
-    """The contents of a `.ptd` that holds these tensors by name."""
+    """Returns the contents of a `.ptd` that holds these tensors by name."""
     from executorch.exir._serialize._named_data_store import NamedDataStore
     from executorch.exir._serialize.data_serializer import DataPayload
     from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
@@ -90,7 +92,7 @@ def tensor_file(tensors: Mapping[str, torch.Tensor]) -> bytes:
 
 
 def tensors_in(contents: bytes) -> dict[str, torch.Tensor]:
-    """The reverse of `tensor_file`."""
+    """Returns the tensors in a `.ptd` by name. It is the inverse of `tensor_file`."""
     from executorch.exir._serialize._cord import Cord
     from executorch.exir.tensor import get_scalar_type
     from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
@@ -108,7 +110,7 @@ def tensors_in(contents: bytes) -> dict[str, torch.Tensor]:
 
 
 def deferred_data(read: Callable[[int], Iterator[bytes]], size: int, sha256: bytes) -> Any:
-    """Named data that is read when it is needed. `read(count)` gives its first `count` bytes, in chunks."""
+    """Returns named data that is read lazily. `read(count)` yields its first `count` bytes, in chunks."""
     return _deferred_data_class()(read, size, sha256)
 
 
@@ -117,7 +119,7 @@ def _deferred_data_class() -> type:
     from executorch.exir._serialize._cord import FileBackedData
 
     class DeferredData(FileBackedData):
-        """The serializer takes only bytes and that class, whose own methods need a file with a name."""
+        """A lazy blob. The serializer takes only bytes and FileBackedData, which needs a named file."""
 
         def __init__(self, read: Callable[[int], Iterator[bytes]], size: int, sha256: bytes) -> None:
             self._read = read
@@ -139,7 +141,7 @@ def _deferred_data_class() -> type:
             return self
 
         def __reduce__(self) -> tuple[type, tuple[bytes]]:
-            """Another process cannot read from this one's descriptor, so it gets the bytes."""
+            """Pickles the bytes, since another process cannot read from this one's file descriptor."""
             return bytes, (self.to_bytes(),)
 
     return DeferredData
@@ -148,37 +150,39 @@ def _deferred_data_class() -> type:
 def named_data_store(
     blobs: Mapping[str, Any], alignment: int, external: Mapping[str, Mapping[str, Any]] | None = None
 ) -> Any:
-    """The `data_store_output` of a PreprocessResult. `external` has the blobs of each `.ptd`."""
+    """Returns the `data_store_output` of a PreprocessResult. `external` has the blobs of each `.ptd`."""
     from executorch.exir._serialize._named_data_store import NamedDataStore
 
     store = NamedDataStore()
-    for file, contents in ((None, blobs), *(external or {}).items()):
+    for key, blob in blobs.items():
+        store.add_named_data(key, blob, alignment)
+    for file, contents in (external or {}).items():
         for key, blob in contents.items():
             store.add_named_data(key, blob, alignment, file)
     return store.get_named_data_store_output()
 
 
 def named_blobs(store: Any) -> dict[str, bytes]:
-    """The reverse of `named_data_store`."""
+    """Returns the blobs that a named data store holds for the `.pte` itself, by key."""
     entries = store.pte_data if store else {}
     return {key: store.buffers[entry.buffer_index] for key, entry in entries.items()}
 
 
 def parse_pte(buffer: bytes) -> Any:
-    """A file's `program`, `mutable_data` and `named_data`."""
+    """Parses a `.pte` into an object with `program`, `mutable_data` and `named_data`."""
     from executorch.exir._serialize._program import deserialize_pte_binary
 
     return deserialize_pte_binary(buffer)
 
 
 def add_named_data(manager: Any, blobs: Mapping[str, bytes]) -> None:
-    """To the program that an EdgeProgramManager will emit."""
+    """Adds named data to the program that an EdgeProgramManager will emit."""
     for key, blob in blobs.items():
         manager._named_data_store.add_named_data(key, blob)
 
 
 def renumber_instructions(program: Any, method: str, numbers: Mapping[int, int]) -> None:
-    """Updates the maps that go by an instruction's number. `numbers` has the new one for each old one."""
+    """Updates a method's maps that are keyed by instruction. `numbers` maps old indices to new ones."""
     output = program._emitter_output
     maps = (
         output.debug_handle_map,
@@ -206,10 +210,10 @@ def serialize_again(program: Any, config: Any, blobs: Mapping[str, bytes]) -> No
 
 
 def program_size(program: Any) -> int:
-    """The length of `program.buffer`, without joining its parts in memory."""
+    """Returns the length of `program.buffer`, without joining its parts in memory."""
     return len(program._pte_data)
 
 
 def data_files(program: Any) -> dict[str, Any]:
-    """Each `.ptd` that a program needs, by name. It has a length, and `write_to_file`."""
+    """Returns each `.ptd` that a program needs, by name, as an object with a length and `write_to_file`."""
     return dict(program._tensor_data or {})

@@ -1,7 +1,7 @@
 """Every fragile use of PyTorch's internals, so that a new release needs checking in one place.
 
-Inductor's are the CUDA backend's own. The classes of operators, and `pytree`, may be used anywhere.
-What would import Dynamo is imported where it is used, since commands that only read a file need none of it.
+Inductor's internals are used in the CUDA backend instead. The operator classes and `pytree` may be used
+anywhere. Modules that would import Dynamo are imported inside functions: reading a file needs none of them.
 """
 
 import copy
@@ -63,7 +63,7 @@ __all__ = [
     "is_traceable_wrapper_subclass",
 ]
 
-# Each of PyTorch's functional wrappers around an in-place call, and its definition with no copies of its own.
+# Maps each `auto_functionalized` wrapper around an in-place call to a definition of it that clones nothing.
 UNWRAPPED: Mapping[Any, Callable[..., Any]] = {
     torch.ops.higher_order.auto_functionalized: partial(
         auto_functionalized_dense, _only_clone_these_tensors=()
@@ -75,13 +75,16 @@ UNWRAPPED: Mapping[Any, Callable[..., Any]] = {
 
 
 def wrapped_writes(node: Node) -> list[str]:
-    """The keywords of a call of one of UNWRAPPED that hold what it writes to."""
+    """Returns the keywords that hold the mutated arguments of a call to one of the wrappers in UNWRAPPED."""
     wrapped: Any = node.args[0]
-    return ["_all_bases"] if "_all_bases" in node.kwargs else get_mutable_args(wrapped)[0]
+    if "_all_bases" in node.kwargs:
+        return ["_all_bases"]
+    names, _types = get_mutable_args(wrapped)
+    return names
 
 
 def with_graph(program: ExportedProgram, graph: Graph, signature: ExportGraphSignature) -> ExportedProgram:
-    """A program like `program`, on the same weights, with another graph.
+    """Returns a program with `program`'s weights and another graph.
 
     The constructor would verify the graph and compile it to Python, which takes longer than lowering it.
     """
@@ -100,23 +103,24 @@ def set_inputs_and_outputs(
     state_dict: Mapping[str, Any],
     constants: Mapping[str, Any],
 ) -> None:
-    """As new objects, because programs derived from one another share the old ones."""
+    """Replaces a program's signature and weights. It makes new dicts, since derived programs share them."""
     program._graph_signature = signature
-    program._state_dict, program._constants = dict(state_dict), dict(constants)
+    program._state_dict = dict(state_dict)
+    program._constants = dict(constants)
 
 
 def set_dialect(program: ExportedProgram, *, is_functional: bool) -> None:
-    """ATEN or TRAINING. A program's verifier is what records it."""
+    """Sets a program's dialect to ATEN or TRAINING, by replacing the verifier that records it."""
     program._verifiers = [Verifier if is_functional else TrainingIRVerifier]
 
 
 def retrace(program: ExportedProgram, decompositions: Mapping[Any, Any]) -> None:
-    """`run_decompositions`, in place."""
+    """Applies `run_decompositions` to a program in place."""
     vars(program).update(vars(program.run_decompositions(dict(decompositions))))
 
 
 def constant_source(name: str) -> Any:
-    """What a new symbol is said to come from."""
+    """Returns the Dynamo source that a ShapeEnv wants for each new symbol."""
     from torch._dynamo.source import ConstantSource
 
     return ConstantSource(name)
@@ -136,7 +140,7 @@ def register_device_interface(device_type: str, interface: Any) -> None:
 
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
-    """Returns the module's own dict of buffers, which has those that are None too."""
+    """Returns the module's own dict of buffers, which includes the buffers that are None."""
     return module._buffers
 
 
@@ -149,19 +153,19 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether PyTorch defines an operator in terms of others."""
+    """Says whether PyTorch defines an operator in terms of others."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 def kernel_in_python(op: OpOverload) -> Callable[..., Any]:
-    """Of an operator that its library defines by others. Unlike the operator, it can be traced into."""
+    """Returns the Python kernel of a custom operator. Unlike the operator, the kernel can be traced into."""
     # The operator has one kernel, which serves every device.
     key = torch._C.DispatchKey.CPU
     return partial(torch.library.get_kernel(op, key).call_boxed, torch._C.DispatchKeySet(key))
 
 
 def is_contiguous(tensor: torch.Tensor) -> bool:
-    """`tensor.is_contiguous()`, without a guard on symbolic sizes."""
+    """Says whether a tensor is known to be contiguous, without adding a guard on symbolic sizes."""
     return bool(is_contiguous_or_false(tensor))
 
 
@@ -171,16 +175,20 @@ def environment_of(size: torch.SymInt) -> ShapeEnv:
 
 
 def guards_of(size: torch.SymInt) -> list[tuple[Any, FrameSummary | None]]:
-    """All that tracing assumed of this size and its fellows, each with the line that made it do so."""
+    """Returns every guard in a size's ShapeEnv, each with the source line that caused it."""
     environment: Any = size.node.shape_env
-    found = ((environment.replace(guard.expr), guard.sloc.framework_loc) for guard in environment.guards)
-    return [(formula, frame if isinstance(frame, FrameSummary) else None) for formula, frame in found]
+    return [(environment.replace(guard.expr), _frame_of(guard.sloc)) for guard in environment.guards]
+
+
+def _frame_of(location: Any) -> FrameSummary | None:
+    """Returns the stack frame of a location that a ShapeEnv recorded, unless it recorded only text."""
+    return location.framework_loc if isinstance(location.framework_loc, FrameSummary) else None
 
 
 def stored_guards(program: ExportedProgram, inputs: Sequence[Any]) -> list[sympy.Basic]:
     """Returns the guards of a program from `torch.export.load`, which has them only as Python source.
 
-    `inputs` are its fake inputs. PyTorch's own check is run on them, and its questions are collected.
+    `inputs` are its fake inputs. PyTorch's own guard function runs on them, and its guards are collected.
     """
     from torch.export import _unlift, exported_program
 
@@ -195,10 +203,10 @@ def stored_guards(program: ExportedProgram, inputs: Sequence[Any]) -> list[sympy
     paths = [path for path, _ in tree_leaves_with_path(named)]
     code = _unlift._force_ep_signature_match(program._guards_code, paths)
     code = _unlift._force_gm_signature_match(code, SimpleNamespace(parameters=named))
-    found: list[sympy.Basic] = []
-    with guards_diverted(environment, found.append):
+    guards: list[sympy.Basic] = []
+    with guards_diverted(environment, guards.append):
         _unlift._convert_guards_code_to_fn(code, paths)(*inputs)
-    return found
+    return guards
 
 
 def has_named_dim(size: torch.SymInt) -> bool:
@@ -213,7 +221,7 @@ def line_that_fixed(size: torch.SymInt) -> FrameSummary | None:
     """Returns the line at which tracing replaced a dynamic size by its value in the example."""
     environment: Any = size.node.shape_env
     location = environment.replacements_slocs.get(size.node._expr)
-    return location.framework_loc if location and isinstance(location.framework_loc, FrameSummary) else None
+    return _frame_of(location) if location else None
 
 
 def as_python(formula: sympy.Basic) -> str:
@@ -226,42 +234,43 @@ def as_function(formula: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callab
 
 
 def assuming_nothing_of_sizes() -> Any:
-    """A context in which PyTorch's operators write formulas that hold for all sizes, and add no guards."""
+    """Returns a context in which operators compute shapes that hold for all sizes, and add no guards."""
     return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def dims_of_inputs(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[dict[int, Any]]:
-    """For each input in the order of a program's, what `dynamic_shapes` says of its axes."""
-    found: list[dict[int, Any]] = []
+    """Returns, for each flattened input in order, the entries of `dynamic_shapes` by axis."""
+    dims_by_input: list[dict[int, Any]] = []
 
     def collect(_path: Any, _value: Any, dims: Any) -> None:
-        found.append(
-            dims
-            if isinstance(dims, dict)
-            else dict(enumerate(dims))
-            if isinstance(dims, list | tuple)
-            else {}
-        )
+        if isinstance(dims, dict):
+            dims_by_input.append(dims)
+        elif isinstance(dims, list | tuple):
+            dims_by_input.append(dict(enumerate(dims)))
+        else:
+            dims_by_input.append({})
 
     if dynamic_shapes:
         normalized = _normalize_dynamic_shapes(dynamic_shapes, module, args, kwargs)
         values, dims = _combine_args_for_tracing(module, args, kwargs, normalized)
-        values = values if isinstance(dims, dict) else type(dims)(values.values())
+        if not isinstance(dims, dict):
+            values = type(dims)(values.values())
         _tree_map_with_path(collect, values, dims, tree_name="inputs")
-    return found
+    return dims_by_input
 
 
 def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode:
-    """That of the fake tensors among these, or else a new one."""
+    """Returns the mode of the fake tensors among `values`, or else a new mode."""
     return detect_fake_mode(list(values)) or FakeTensorMode()
 
 
 @contextmanager
 def computing_shapes(mode: FakeTensorMode) -> Iterator[None]:
-    """Operators give fake results here, with symbolic sizes too."""
-    # ExecuTorch's passes leave data-dependent sizes unclaimed, for which a trace here would take the blame.
+    """Makes operators return fake tensors inside the block, also for symbolic sizes."""
+    # ExecuTorch's passes leave unbacked symbols pending, which would make a trace inside the block fail.
     pending = mode.shape_env.pending_fresh_unbacked_symbols if mode.shape_env else []
-    earlier, pending[:] = pending[:], []
+    earlier = list(pending)
+    pending.clear()
     try:
         with mode, enable_python_dispatcher(), torch.no_grad():
             yield
@@ -270,14 +279,14 @@ def computing_shapes(mode: FakeTensorMode) -> Iterator[None]:
 
 
 def portable_decompositions() -> Any:
-    """A context in which composites such as `lstm` pick no operator of MKL-DNN, which no runtime has."""
+    """Returns a context in which composites such as `lstm` avoid MKL-DNN, which no runtime has."""
     from torch.export._trace import _ignore_backend_decomps
 
     return _ignore_backend_decomps()
 
 
 def reference_decompositions() -> Mapping[Any, Callable[..., Any]]:
-    """All that PyTorch has, for core operators too. Some end in primitives that no runtime has."""
+    """Returns PyTorch's decompositions, even of core operators. Some yield prims, which no runtime has."""
     return decomposition_table
 
 
@@ -286,7 +295,7 @@ def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def forget_traced_calls(argument_type: type) -> None:
-    """Drops those with such an argument from PyTorch's process-wide cache, which would keep it alive."""
+    """Drops the calls with such an argument from the global FakeTensor cache, which would keep it alive."""
     for call in list(FakeTensorMode.cache):
         if any(isinstance(part, argument_type) for part in call.key):
             del FakeTensorMode.cache[call]

@@ -13,6 +13,9 @@ from ptekit.exir_ext.errors import PtekitError
 class Patch:
     """Names an attribute of a library that ptekit replaces while it works, and says why.
 
+    The few workarounds that are no assignment, such as a deferred import, declare one too. They never apply
+    it, but the test then watches the source that they rely on.
+
     Attributes:
         target: the attribute, as `module:name` or `module:Class.name`.
         reason: what would go wrong with the library's own.

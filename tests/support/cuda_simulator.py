@@ -10,7 +10,7 @@ cuda_simulator = RealRuntime(simulator)
 
 
 def simulated_check(bundle, *flags, sm=80):
-    """The finished process of a bundle's runner, over the simulated driver."""
+    """Runs a bundle's runner over the simulated driver, and returns the finished process."""
     with tempfile.NamedTemporaryFile(suffix=".so") as driver:
         driver.write(simulator().preload[0])
         driver.flush()

@@ -11,10 +11,7 @@ if __name__ == "__main__":
     from ptekit.backends.cuda.simulator.launches import prepare
 
     prepare(None)
-    words = (ctypes.c_char_p * (len(flags) + 1))(b"check", *map(os.fsencode, flags))
-    # It keeps Python's lock, so that the processes that it forks have it.
-    os._exit(
-        ctypes.PyDLL(os.path.join(os.path.abspath(bundle), "lib", "libcheck.so")).ptekit_check(
-            len(words), words
-        )
-    )
+    argv = (ctypes.c_char_p * (len(flags) + 1))(b"check", *map(os.fsencode, flags))
+    # PyDLL keeps the GIL during a call, so that the processes that the runner forks hold it.
+    runner = ctypes.PyDLL(os.path.join(os.path.abspath(bundle), "lib", "libcheck.so"))
+    os._exit(runner.ptekit_check(len(argv), argv))
