@@ -48,7 +48,7 @@ def assert_runs_as_encode(program, model, text):
 
 @pytest.fixture(scope="module")
 def elaborate(tmp_path_factory):
-    """A folder with many settings, the library's model from it, and its file."""
+    """Returns a folder with many settings, the library's model from it, and its file."""
     folder = tmp_path_factory.mktemp("elaborate")
     steps = [
         backbone(folder / "backbone", max_seq_length=20, do_lower_case=True),

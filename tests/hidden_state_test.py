@@ -20,7 +20,7 @@ CALLS = [[randn(3, seed=seed)] for seed in range(7)]
 
 
 class Holder(nn.Module):
-    """Its attributes are plain ones."""
+    """A module whose state is in plain attributes, and not in buffers."""
 
     def __init__(self, function, **attributes):
         super().__init__()

@@ -33,7 +33,7 @@ FAMILIES = {
         "attn_logit_softcapping": 1.0,
         "final_logit_softcapping": 2.0,
     },
-    # It turns neighbours, and not halves.
+    # Its rotary embedding pairs neighbouring elements, and not the two halves of a head.
     "cohere": {"num_hidden_layers": 1},
     # Its heads are not whole texels.
     "qwen2": {"hidden_size": 24, "num_hidden_layers": 1},
@@ -55,7 +55,7 @@ def lowered(model, task="text-generation", context=CONTEXT, **settings):
 
 
 def conversation(model):
-    """A prompt, tokens, chunks to the very end, and a rewind. Gives the calls, and the model's logits."""
+    """Returns the calls for a prompt, single tokens, chunks to the end and a rewind, with their logits."""
     model.set_attn_implementation("eager")
     text, calls, expected = tokens(0), [], []
     for position, count in (0, 7), (7, 1), (8, 1), (9, 14), (23, 1), (3, 2), (5, 1), (0, CONTEXT), (0, 1):
@@ -197,7 +197,12 @@ def test_what_starts_beyond_any_prompt_that_the_export_tries_is_refused():
         lowered(model, context=8192)
 
 
-HALVES = {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+ENCODER_DECODER_SIZES = {
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "encoder_ffn_dim": 48,
+    "decoder_ffn_dim": 48,
+}
 SEQUENCES = {
     "t5": {
         "d_kv": 8,
@@ -206,8 +211,13 @@ SEQUENCES = {
         "relative_attention_num_buckets": 8,
         "relative_attention_max_distance": 16,
     },
-    "bart": HALVES,
-    "whisper": {**HALVES, "num_mel_bins": 8, "max_source_positions": 10, "decoder_start_token_id": 1},
+    "bart": ENCODER_DECODER_SIZES,
+    "whisper": {
+        **ENCODER_DECODER_SIZES,
+        "num_mel_bins": 8,
+        "max_source_positions": 10,
+        "decoder_start_token_id": 1,
+    },
 }
 
 
@@ -237,7 +247,7 @@ def test_a_decoder_is_given_its_encoders_output_once(family, run):
 
 
 def test_what_starts_late_in_a_decoder_with_an_encoder_is_refused():
-    model = small("bart", transformers.AutoModelForSeq2SeqLM, **HALVES)
+    model = small("bart", transformers.AutoModelForSeq2SeqLM, **ENCODER_DECODER_SIZES)
     scale_from(20, model.model.decoder.layers[0].self_attn)
     with pytest.raises(ptekit.PtekitError, match=r"off by .* at position 23"):
         lowered(model, "text2text-generation")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -23,37 +23,48 @@ Inputs = tuple[Any, Any]
 
 
 def split_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the positional and keyword arguments in a dict, a sequence or a lone input."""
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
-    return tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,), {}
+    if isinstance(example_inputs, list | tuple):
+        return tuple(example_inputs), {}
+    return (example_inputs,), {}
 
 
 def as_module(model: Any, example_inputs: Any) -> tuple[torch.nn.Module, Inputs]:
-    """Something to call, and its arguments."""
+    """Returns a callable module and its arguments, for a module or an ExportedProgram."""
     if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise UsageError(
             f"the model must be a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}"
         )
-    inputs = (
-        getattr(model, "example_inputs", None) if example_inputs is None else split_arguments(example_inputs)
-    )
+    if example_inputs is None:
+        inputs = getattr(model, "example_inputs", None)
+    else:
+        inputs = split_arguments(example_inputs)
     if inputs is None:
         raise UsageError("the model comes with no example inputs, and none were given")
-    return model.module() if isinstance(model, ExportedProgram) else model, inputs
+    module = model.module() if isinstance(model, ExportedProgram) else model
+    return module, inputs
 
 
 def is_plain(weight: torch.Tensor) -> bool:
-    """A subclass such as torchao's has few operators, and is never state."""
+    """Says whether a weight is no tensor subclass.
+
+    One such as torchao's has few operators, and is never state.
+    """
     return not is_traceable_wrapper_subclass(weight)
 
 
 def copied(values: Any) -> Any:
-    """With memory of its own for each tensor, even for one that appears twice."""
+    """Returns the values with a new copy of each tensor, even of one that appears twice."""
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), values)
 
 
 def resized(value: Any, shape: list[int] | None) -> Any:
-    """Cut or repeated. Its own elements stay valid as indices and masks, where random ones would not."""
+    """Slices or repeats a tensor to a shape, and returns any other value as it is.
+
+    The tensor's own elements stay valid as indices and masks, where random ones would not.
+    """
     if shape is None or not torch.is_tensor(value) or len(shape) != value.dim() or not value.numel():
         return value
     for axis, size in enumerate(shape):
@@ -63,25 +74,30 @@ def resized(value: Any, shape: list[int] | None) -> Any:
 
 
 def varied(inputs: Inputs, seed: int) -> Inputs:
-    """Returns other inputs that a model should take: floats keep their signs, and integers move round."""
+    """Returns other inputs that a model should accept: floats keep their signs, and integers are rolled."""
     generator = torch.Generator().manual_seed(seed)
 
-    def vary(x: torch.Tensor) -> torch.Tensor:
-        if not x.is_floating_point():
-            return x.roll(seed, -1) if x.dim() else x
-        noise = torch.rand(x.shape, generator=generator).to(x.dtype)
+    def vary(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor.roll(seed, -1) if tensor.dim() else tensor
+        noise = torch.rand(tensor.shape, generator=generator).to(tensor.dtype)
         # The example may be all zeros, which hide most differences.
-        return x.detach() * (1 - noise / 2) if x.any() else noise
+        return tensor.detach() * (1 - noise / 2) if tensor.any() else noise
 
     return tree_map_only(torch.Tensor, vary, inputs)
 
 
 def with_integers(inputs: Inputs, value: int) -> Inputs:
-    return tree_map_only(torch.Tensor, lambda x: torch.full_like(x, value) if is_integer(x) else x, inputs)
+    """Returns the inputs with every integer tensor filled with `value`."""
+
+    def filled(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.full_like(tensor, value) if is_integer(tensor) else tensor
+
+    return tree_map_only(torch.Tensor, filled, inputs)
 
 
 def run_seeded(module: torch.nn.Module, inputs: Inputs) -> list[Any]:
-    """Returns copies of the results of a call on copies of the inputs, whose random numbers are seeded."""
+    """Calls the module on copies of the inputs with a fixed seed, and returns copies of its flat outputs."""
     torch.default_generator.manual_seed(0)
     return copied(tree_leaves(run_eagerly(module, *copied(inputs))))
 
@@ -100,7 +116,7 @@ def run_eagerly(module: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def describe_inputs(inputs: Any) -> str:
     leaves = tree_leaves(inputs)
     return ", ".join(
-        type_text(each.dtype, each.shape) if torch.is_tensor(each) else repr(each) for each in leaves
+        type_text(leaf.dtype, leaf.shape) if torch.is_tensor(leaf) else repr(leaf) for leaf in leaves
     )
 
 
@@ -116,11 +132,21 @@ def _is_frontend(file: str) -> bool:
     return Path(file).is_relative_to(Path(__file__).parents[1]) and Path(file).parent.name != "tests"
 
 
+class _SavedWeight(NamedTuple):
+    path: str
+    # The module that holds the weight, and the attribute under which it does.
+    owner: torch.nn.Module
+    attribute: str
+    tensor: torch.Tensor
+    # A copy of the tensor's elements.
+    value: torch.Tensor
+
+
 @dataclass
 class Changes:
-    # The model's variables as the block began.
+    # The model's variables at the start of the block.
     snapshot: Snapshot
-    # The names of the weights that changed. They are known after the block.
+    # The names of the weights that changed. The list is filled when the block ends.
     weights: list[str] = field(default_factory=list)
 
 
@@ -130,24 +156,27 @@ def state_restored(module: torch.nn.Module, parameters: Container[str] | None = 
 
     The random number generator is put back too.
     """
-    weights = [
-        (path, owner, name, tensor, tensor.detach().clone())
-        for path, owner in module.named_modules()
-        for name, tensor in (*owner.named_buffers(recurse=False), *owner.named_parameters(recurse=False))
-        if is_plain(tensor)
-        if parameters is None
-        or f"{path}.{name}".lstrip(".") in parameters
-        or not isinstance(tensor, torch.nn.Parameter)
-    ]
+    saved = _saved_weights(module, parameters)
     changes = Changes(Snapshot(module))
     try:
         with torch.random.fork_rng(devices=[]):
             yield changes
     finally:
-        for path, owner, name, tensor, value in weights:
-            if not is_same(getattr(owner, name), value):
-                changes.weights.append(f"{path}.{name}".lstrip("."))
-            if not tensor.equal(value):
-                tensor.data.copy_(value)
-            setattr(owner, name, tensor)
+        for weight in saved:
+            if not is_same(getattr(weight.owner, weight.attribute), weight.value):
+                changes.weights.append(weight.path)
+            if not weight.tensor.equal(weight.value):
+                weight.tensor.data.copy_(weight.value)
+            setattr(weight.owner, weight.attribute, weight.tensor)
         changes.snapshot.restore()
+
+
+def _saved_weights(module: torch.nn.Module, parameters: Container[str] | None) -> list[_SavedWeight]:
+    saved = []
+    for prefix, owner in module.named_modules():
+        for name, tensor in (*owner.named_buffers(recurse=False), *owner.named_parameters(recurse=False)):
+            path = f"{prefix}.{name}".lstrip(".")
+            is_buffer = not isinstance(tensor, torch.nn.Parameter)
+            if is_plain(tensor) and (is_buffer or parameters is None or path in parameters):
+                saved.append(_SavedWeight(path, owner, name, tensor, tensor.detach().clone()))
+    return saved

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.files import data_path, write_atomically
@@ -15,19 +15,20 @@ _FORMAT = "ptekit-candidates-1"
 
 @dataclass(frozen=True)
 class Entry:
-    """One problem in a folder of candidates."""
+    """One tuning problem in a folder of candidates."""
 
     key: str
-    # How often the model makes the call, and the arithmetic of each.
+    # How many times the model makes the call, and the number of arithmetic operations in one call.
     calls: int
     operations: int
     tolerance: float
-    # The names of files. That of a program may be followed by `#` and a method.
+    # The name of the samples file.
     samples: str
+    # The file name of each variant's program, which may be followed by `#` and a method.
     programs: dict[str, str]
 
-    def candidate(self, form: str, folder: Path) -> "Candidate":
-        file, _, method = self.programs[form].partition("#")
+    def candidate(self, variant: str, folder: Path) -> "Candidate":
+        file, _, method = self.programs[variant].partition("#")
         data = data_path(folder / file)
         return Candidate(folder / file, data if data.exists() else None, method or "forward")
 
@@ -44,22 +45,12 @@ def write_manifest(folder: Path, backend: str, entries: Sequence[Entry]) -> None
 
 
 def read_manifest(folder: Path) -> tuple[str, list[Entry]]:
-    """The backend's name, and the problems."""
+    """Returns the backend's name, and the tuning problems."""
     try:
         contents = json.loads((folder / MANIFEST).read_bytes())
         if contents["format"] != _FORMAT:
             raise ValueError(f"its format is not {_FORMAT}")
-        entries = [
-            Entry(
-                str(each["key"]),
-                int(each["calls"]),
-                int(each["operations"]),
-                float(each["tolerance"]),
-                Path(each["samples"]).name,
-                {str(form): Path(name).name for form, name in each["programs"].items()},
-            )
-            for each in contents["problems"]
-        ]
+        entries = [_parse_entry(problem) for problem in contents["problems"]]
         return str(contents["backend"]), entries
     except (
         ArithmeticError,
@@ -73,3 +64,15 @@ def read_manifest(folder: Path) -> tuple[str, list[Entry]]:
         raise UsageError(
             f"cannot read {folder / MANIFEST}, which --write-candidates writes: {error}"
         ) from error
+
+
+def _parse_entry(problem: Any) -> Entry:
+    """Keeps only the last part of each path, so that an entry names no file outside its folder."""
+    return Entry(
+        key=str(problem["key"]),
+        calls=int(problem["calls"]),
+        operations=int(problem["operations"]),
+        tolerance=float(problem["tolerance"]),
+        samples=Path(problem["samples"]).name,
+        programs={str(variant): Path(name).name for variant, name in problem["programs"].items()},
+    )

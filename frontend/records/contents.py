@@ -9,15 +9,17 @@ from ptekit.exir_ext.errors import unknown_name
 from ptekit.exir_ext.payload_facts import Load, PayloadFacts
 from ptekit.exir_ext.pte.checks import PlacedCheck
 
-# Of the modules whose bytes are added up.
-_DEEPEST = 16
+# `Contents.module_bytes` lists modules down to this depth.
+_MOST_MODULE_DEPTH = 16
 
 
 @dataclass(frozen=True)
 class Value:
-    # A tensor's dtype, or else what the value is.
+    """The type of one input or output of a method."""
+
+    # A tensor's dtype, or for any other value, the name of its type.
     type: str
-    # For a dynamic tensor, its upper bounds.
+    # The shape of a tensor. For a dynamic one, these are the upper bounds.
     shape: list[int] | None = None
     is_dynamic: bool = False
     device: str | None = None
@@ -36,29 +38,29 @@ class Delegate:
     id: str
     compile_specs: dict[str, str]
     payload_bytes: int
-    # None for a backend that ptekit cannot read.
+    # This is None for a backend whose payload ptekit cannot read.
     facts: PayloadFacts | None
 
 
 @dataclass(frozen=True)
 class Step:
-    """A call of the method, or one inside a delegate."""
+    """One call in a method, or inside one of its delegates."""
 
     name: str
-    # CPU, copy, or a delegate's id.
+    # Where the step runs: "CPU", "copy", or a delegate's id.
     place: str
     result: str
-    # The earlier steps whose results it reads.
+    # The numbers of the earlier steps whose results it reads.
     reads: list[int]
     live_bytes: int
-    # If the file records them. A source is `file.py:line`.
+    # The module's path and the source as `file.py:line`, if the file records them.
     module: str = ""
     source: str = ""
     load: Load | None = None
-    # Which of the method's instructions it is, or is in, and what its delegate calls it.
+    # The number of the method's instruction that runs the step, and its id within its delegate.
     instruction: int = -1
     identifier: int | None = None
-    # From a profile.
+    # The time that the step took, if it was profiled.
     seconds: float | None = None
 
 
@@ -68,10 +70,10 @@ class Method:
     inputs: list[Value]
     outputs: list[Value]
     delegates: list[Delegate]
-    # By device.
+    # The bytes of planned memory on each device.
     planned_bytes: dict[str, int]
     steps: list[Step]
-    # Those by which it refuses invalid inputs. Their instructions are not among the steps.
+    # The checks by which the method refuses invalid inputs. Their instructions are not among the steps.
     checks: Sequence[PlacedCheck] = ()
 
     @property
@@ -80,18 +82,17 @@ class Method:
 
     @property
     def allocated_bytes(self) -> int:
-        """For activations, by the runtime and by the delegates that tell."""
-        return sum(self.planned_bytes.values()) + sum(
-            each.facts.working_bytes for each in self.delegates if each.facts
-        )
+        """The bytes allocated for activations, by the runtime and by the delegates that report theirs."""
+        in_delegates = sum(delegate.facts.working_bytes for delegate in self.delegates if delegate.facts)
+        return sum(self.planned_bytes.values()) + in_delegates
 
 
 @dataclass(frozen=True)
 class ExternalData:
-    """Blobs that are not in the program. It does not record the names of their files."""
+    """The weights that are stored outside the program, which does not record the names of their files."""
 
     keys: list[str]
-    # The files beside the program that hold some of them, and how many bytes of those.
+    # Each file beside the program that holds some of these weights, with the bytes that they take there.
     files: dict[str, int]
     missing: list[str]
 
@@ -99,7 +100,7 @@ class ExternalData:
 @dataclass(frozen=True)
 class NamedWeight:
     name: str
-    # Of its parts, such as integers and scales.
+    # The dtype of each of the weight's parts, such as integers and scales.
     dtypes: list[str]
     bytes: int
 
@@ -108,49 +109,55 @@ class NamedWeight:
 class Contents:
     file: str
     size_bytes: int
-    # Where the file's bytes go.
+    # The bytes in each section of the file.
     sizes: dict[str, int]
     methods: list[Method]
     external_data: ExternalData
-    # If one was asked about, and where the delegates are beyond it.
+    # The target that the file was checked against, if any, and how its delegates exceed that target.
     target: str | None = None
     misfits: Sequence[str] = ()
-    # Those that delegates name, the largest first. What several share is counted for the first.
+    # The weights that delegates name, the largest first. Data that several share is counted for the first.
     weights: Sequence[NamedWeight] = ()
 
     def method(self, name: str | None = None) -> Method:
-        """By default `forward`, or the only one that computes anything."""
+        """Returns a method by name. The default is the only one that computes anything, or else `forward`."""
         methods = {method.name: method for method in self.methods}
         computing = [method.name for method in self.methods if method.inputs or method.steps]
-        if (name := name or (computing[0] if len(computing) == 1 else "forward")) not in methods:
+        if not name:
+            name = computing[0] if len(computing) == 1 else "forward"
+        if name not in methods:
             raise unknown_name("method", name, methods)
         return methods[name]
 
     @property
     def module_bytes(self) -> dict[str, int]:
-        """Of the weights in each module, and in those inside it."""
+        """The bytes of weights in each module and its submodules, the largest first."""
         sizes: Counter[str] = Counter()
         for weight in self.weights:
-            path = weight.name.split(".")[:-1][:_DEEPEST]
+            path = weight.name.split(".")[:-1][:_MOST_MODULE_DEPTH]
             sizes.update({".".join(path[: depth + 1]): weight.bytes for depth in range(len(path))})
         return dict(sizes.most_common())
 
     @property
     def problems(self) -> list[str]:
         data = self.external_data
-        lacking = f"no .ptd beside the program has {len(data.missing)} of its {len(data.keys)} weights"
-        return self.delegate_problems + [f"{lacking}: that file is missing, or from another export"] * bool(
-            data.missing
-        )
+        problems = self.delegate_problems
+        if data.missing:
+            problems.append(
+                f"no .ptd beside the program has {len(data.missing)} of its {len(data.keys)} weights: "
+                "that file is missing, or from another export"
+            )
+        return problems
 
     @property
     def delegate_problems(self) -> list[str]:
-        return [
-            f"{method.name}, delegate {number} ({delegate.id}): {problem}"
-            for method in self.methods
-            for number, delegate in enumerate(method.delegates)
-            for problem in (delegate.facts.problems if delegate.facts else ())
-        ]
+        problems = []
+        for method in self.methods:
+            for number, delegate in enumerate(method.delegates):
+                if delegate.facts:
+                    where = f"{method.name}, delegate {number} ({delegate.id})"
+                    problems += [f"{where}: {problem}" for problem in delegate.facts.problems]
+        return problems
 
     def as_dict(self) -> dict[str, Any]:
         data = asdict(self)

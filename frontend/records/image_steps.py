@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 # A height and a width.
 Size = tuple[int, int]
 
-# In the order of Pillow's numbers for them.
+# These are in the order of Pillow's numbers for them.
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
-# PyTorch resizes either the bytes or, with no rounding, floats.
+TORCH_INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic")
+# "torch" resizes uint8 pixels, and "torch-float" resizes floats and does not round the result.
 _RESIZERS = ("pillow", "torch", "torch-float")
 _FITS = ("stretch", "cover", "within", "nearer", "keep")
 _ROUNDINGS: dict[str, Callable[[float], int]] = {
@@ -37,18 +38,19 @@ _ROUNDINGS: dict[str, Callable[[float], int]] = {
 class Resize:
     height: int
     width: int
-    # `stretch` gives just that size. The others keep the photo's proportions: it comes to `cover` that size,
-    # or to lie `within` it, or whichever of the two is `nearer` to its own. `keep` leaves it at its own size.
+    # `stretch` gives exactly this size, and `keep` leaves the photo at its own size. The others keep its
+    # aspect ratio: it is scaled to `cover` this size, to lie `within` it, or by whichever of those two scales
+    # is `nearer` to 1.
     fit: str = "stretch"
     rounding: str = "down"
-    # With `cover`: the photo is scaled less if its longer side would pass this.
+    # With `cover`, the photo is scaled less if its longer side would exceed this.
     longest: int | None = None
     # Each side is then rounded to a multiple of this.
     multiple: int = 1
     multiple_rounding: str = "down"
     interpolation: str = "bilinear"
     resizer: str = "pillow"
-    # Only PyTorch can do without.
+    # Only PyTorch can resize without antialiasing.
     antialias: bool = True
 
     def __post_init__(self) -> None:
@@ -57,7 +59,8 @@ class Resize:
         _check_choice(self.rounding, list(_ROUNDINGS))
         _check_choice(self.multiple_rounding, list(_ROUNDINGS))
         _check_choice(self.resizer, _RESIZERS)
-        _check_choice(self.interpolation, INTERPOLATIONS if self.resizer == "pillow" else INTERPOLATIONS[:4])
+        interpolations = INTERPOLATIONS if self.resizer == "pillow" else TORCH_INTERPOLATIONS
+        _check_choice(self.interpolation, interpolations)
 
     def __str__(self) -> str:
         size = f"{self.height}x{self.width}"
@@ -70,14 +73,17 @@ class Resize:
 
     def size_after(self, size: Size) -> Size:
         sides = self._scaled(size)
-        # `nearer` is DPT's, which rounds only once.
+        # `nearer` follows DPT's processor, which rounds only once.
         if self.fit != "nearer":
             sides = [_ROUNDINGS[self.rounding](side) for side in sides]
         height, width = (_ROUNDINGS[self.multiple_rounding](side / self.multiple) for side in sides)
         return max(height, 1) * self.multiple, max(width, 1) * self.multiple
 
     def _scaled(self, size: Size) -> Sequence[float]:
-        """It computes in the libraries' order, since a last digit can change what is rounded down."""
+        """Returns the scaled height and width, before rounding.
+
+        It computes in the libraries' order, since a last digit can change what is rounded down.
+        """
         if self.fit == "stretch":
             return self.height, self.width
         if self.fit == "keep":
@@ -112,13 +118,13 @@ class Resize:
 
 @dataclass(frozen=True)
 class Crop:
-    """Takes the middle. A side that is too short is padded at both ends."""
+    """A centre crop. A side that is too short is padded at both ends."""
 
     height: int
     width: int
-    # Of the offset. transformers rounds it down, and torchvision to even.
+    # How the offset is rounded. transformers rounds it down, and torchvision to even.
     rounding: str = "down"
-    # One level, or one for each channel.
+    # The padding's value: one level, or one for each channel.
     fill: Sequence[float] = (0,)
 
     def __post_init__(self) -> None:
@@ -133,10 +139,16 @@ class Crop:
         return self.height, self.width
 
     def apply(self, pixels: torch.Tensor, size: Size) -> torch.Tensor:
-        spare = [have - want for have, want in zip(pixels.shape[1:], size, strict=True)]
-        top, left = (_ROUNDINGS[self.rounding](max(each, 0) / 2) for each in spare)
-        above, before = (max(-each, 0) // 2 for each in spare)
-        return _placed(pixels[:, top : top + size[0], left : left + size[1]], size, above, before, self.fill)
+        height, width = size
+        spare_rows = pixels.shape[1] - height
+        spare_columns = pixels.shape[2] - width
+        rounded = _ROUNDINGS[self.rounding]
+        top = rounded(max(spare_rows, 0) / 2)
+        left = rounded(max(spare_columns, 0) / 2)
+        cropped = pixels[:, top : top + height, left : left + width]
+        return _padded(
+            cropped, size, self.fill, top=max(-spare_rows, 0) // 2, left=max(-spare_columns, 0) // 2
+        )
 
 
 @dataclass(frozen=True)
@@ -158,7 +170,7 @@ class Pad:
         return max(size[0], self.height), max(size[1], self.width)
 
     def apply(self, pixels: torch.Tensor, size: Size) -> torch.Tensor:
-        return _placed(pixels, size, 0, 0, self.fill)
+        return _padded(pixels, size, self.fill)
 
 
 @dataclass(frozen=True)
@@ -178,7 +190,7 @@ _STEPS: dict[str, type[Step]] = {"resize": Resize, "crop": Crop, "pad": Pad, "bg
 
 
 def step_from_json(data: Mapping[str, Any]) -> Step:
-    """Raises a TypeError or a ValueError."""
+    """Parses what `step_as_json` gave. Raises a TypeError or a ValueError if it is invalid."""
     settings = dict(data)
     name = settings.pop("step", None)
     _check_choice(name, list(_STEPS))
@@ -199,7 +211,10 @@ def sizes_through(steps: Sequence[Step], size: Size) -> list[Size]:
 
 
 def apply_steps(steps: Sequence[Step], pixels: torch.Tensor, size: Size) -> torch.Tensor:
-    """`size` is the photo's at full resolution. It may have fewer pixels, if the first step resizes it."""
+    """Applies the steps to a photo whose size at full resolution is `size`.
+
+    `pixels` may be a reduced copy of the photo, if the first step resizes it.
+    """
     for step, after in zip(steps, sizes_through(steps, size)[1:], strict=True):
         pixels = step.apply(pixels, after)
     return pixels
@@ -215,7 +230,10 @@ def as_image(pixels: torch.Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
 
 
-def _placed(pixels: torch.Tensor, size: Size, top: int, left: int, fill: Sequence[float]) -> torch.Tensor:
+def _padded(
+    pixels: torch.Tensor, size: Size, fill: Sequence[float], top: int = 0, left: int = 0
+) -> torch.Tensor:
+    """Pads the pixels to `size`, with `top` rows above them and `left` columns before them."""
     channels, height, width = pixels.shape
     if (height, width) == size:
         return pixels

@@ -27,21 +27,21 @@ LABELS_KEY = "ptekit_labels_v1"
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """A photo is brought to the input's size. Its pixels, from 0 to 1, then become `(pixel - mean) / std`."""
+    """How a photo is resized to an input, and normalized from 0 to 1 by `(pixel - mean) / std`."""
 
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
-    # The share of the photo's shorter side that is kept, around its middle. None stretches it to fit.
+    # The fraction of the photo's shorter side that a centre crop keeps. With None, it is stretched to fit.
     crop: float | None = None
     interpolation: str = "bilinear"
-    # What a processor does, where `crop` and `interpolation` cannot say it.
+    # A processor's steps, for when `crop` and `interpolation` cannot describe them.
     steps: Sequence[Step] | None = None
-    # Why no photo can be prepared as the model needs it.
+    # The reason why no photo can be prepared as the model needs it, if there is one.
     refusal: str | None = None
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Raises a TypeError or a ValueError."""
+        """Parses what `as_json` gave, or a user's settings. Raises a TypeError or a ValueError."""
         given = cls(**values)
         mean = [float(number) for number in given.mean]
         std = [float(number) for number in given.std]
@@ -53,7 +53,7 @@ class Preprocessing:
             return replace(given, mean=mean, std=std)
         if "crop" in values or "interpolation" in values:
             raise ValueError("give either steps, or crop and interpolation")
-        return replace(given, mean=mean, std=std, steps=[step_from_json(each) for each in values["steps"]])
+        return replace(given, mean=mean, std=std, steps=[step_from_json(step) for step in values["steps"]])
 
     def as_json(self) -> dict[str, Any]:
         if self.refusal:
@@ -67,23 +67,25 @@ class Preprocessing:
         return (pixels / 255 - torch.tensor(self.mean).view(-1, 1, 1)) / torch.tensor(self.std).view(-1, 1, 1)
 
     def steps_to(self, size: Size) -> Sequence[Step]:
+        """Returns the steps that prepare a photo for an input of this size."""
         if self.steps is not None:
             return self.steps
         if self.crop is None:
             return [Resize(*size, interpolation=self.interpolation)]
-        # A crop such as 224 / 232 must give 232 back.
+        # The 1e-6 makes a crop such as 224 / 232 give 232 back.
         height, width = (max(int(side / self.crop + 1e-6), 1) for side in size)
         return [Resize(height, width, "cover", interpolation=self.interpolation), Crop(*size, "half-even")]
 
 
 def as_named_data(preprocessing: Mapping[str, Any] | None, labels: Sequence[str] | None) -> dict[str, bytes]:
+    """Validates the preprocessing and the labels, and returns their records."""
     try:
         settings = {} if preprocessing is None else Preprocessing.parse(preprocessing).as_json()
     except (TypeError, ValueError) as error:
         raise UsageError(f"bad preprocessing: {error}") from error
-    if labels is not None and (
-        isinstance(labels, str | Mapping) or not all(isinstance(each, str) for each in labels)
-    ):
-        raise UsageError("labels must be a list of names, one for each class")
+    if labels is not None:
+        is_list = not isinstance(labels, str | Mapping)
+        if not (is_list and all(isinstance(label, str) for label in labels)):
+            raise UsageError("labels must be a list of names, one for each class")
     key = CROP_KEY if "crop" in settings else STEPS_KEY
     return as_record(key, settings) | as_record(LABELS_KEY, list(labels or ()))

@@ -15,20 +15,21 @@ from ptekit.exir_ext.executorch_internals import tensor_file, tensors_in
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.files import write_atomically
 
-# In samples from quantized weights, the key of their digest.
+# Samples from quantized weights store the digest of those weights under this key.
 _QUANTIZATION = "quantization"
-# The program's digest ends the file, after this mark. A key for it would trip readers that go over all keys.
+# The program's digest ends the file, after this mark. A key for it would break readers that visit every key.
 _PROGRAM_MARK = b"\0ptekit_program_sha256\0"
 _DIGEST_BYTES = 32
+_KEY = re.compile(r"(?P<method>.*)/(?P<call>\d+)/(?P<role>input|output)/(?P<position>\d+)")
 
 
 @dataclass(frozen=True)
 class Origin:
     """What a samples file records of its export. Each is a SHA-256 in hexadecimal, or empty."""
 
-    # Of the `.pte`, which names the weights of its `.ptd` by their contents.
+    # The digest of the `.pte`, which names the weights of its `.ptd` by their contents.
     program: str = ""
-    # Of the quantized weights that gave the outputs.
+    # The digest of the quantized weights that gave the outputs.
     quantization: str = ""
 
 
@@ -49,13 +50,16 @@ def save_samples(
 
 
 def read_samples(path: Path) -> dict[str, list[tuple[list[torch.Tensor], list[torch.Tensor]]]]:
-    """The reverse of `save_samples`, with flat lists."""
+    """Reads what `save_samples` wrote: by method, each call's flat inputs and flat outputs."""
     tensors = _tensors(path)
-    matches = filter(None, (re.fullmatch(r"(.*)/(\d+)/(input|output)/(\d+)", key) for key in tensors))
+    keys = [match for match in map(_KEY.fullmatch, tensors) if match]
+    keys.sort(key=lambda key: (key["method"], int(key["call"]), int(key["position"])))
     calls: dict[str, dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]]] = {}
-    for found in sorted(matches, key=lambda found: (found[1], int(found[2]), int(found[4]))):
-        pair = calls.setdefault(found[1], {}).setdefault(found[2], ([], []))
-        pair[found[3] == "output"].append(tensors[found[0]])
+    for key in keys:
+        method_calls = calls.setdefault(key["method"], {})
+        inputs, outputs = method_calls.setdefault(key["call"], ([], []))
+        values = inputs if key["role"] == "input" else outputs
+        values.append(tensors[key.string])
     return {method: list(pairs.values()) for method, pairs in calls.items()}
 
 
@@ -75,6 +79,7 @@ def _tensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def samples_file(calls: Mapping[str, Sequence[tuple[Any, Any]]], origin: Origin) -> bytes:
+    """Returns the bytes of the file that `save_samples` writes."""
     digest = torch.tensor([*bytes.fromhex(origin.quantization)], dtype=torch.uint8)
     tensors = {_QUANTIZATION: digest} if origin.quantization else {}
     for method, pairs in calls.items():

@@ -15,7 +15,9 @@ _SEQUENCES = {"builtins:tuple": tuple, "builtins:list": list}
 
 @dataclass(frozen=True)
 class Structure:
-    # `module:name`, or nothing for a leaf.
+    """A pytree's structure, which can be stored and rebuilt without importing its classes."""
+
+    # The container's class as `module:name`. It is empty for a leaf.
     kind: str = ""
     keys: Sequence[str | int] = ()
     children: Sequence["Structure"] = ()
@@ -24,13 +26,15 @@ class Structure:
     def of(cls, spec: TreeSpec) -> Self:
         if spec.is_leaf():
             return cls()
-        kind, context, count = spec.type, spec.context, spec.num_children
+        kind = spec.type
+        context = spec.context
         if kind is namedtuple:
-            kind, context = context, list(context.__match_args__)
-        # A dataclass's context starts with its fields' names, and a defaultdict's ends with its keys.
-        options = (context, *context) if isinstance(context, list | tuple) else ()
-        keys = next((each for each in options if _are_keys(each, count)), range(count))
-        return cls(f"{kind.__module__}:{kind.__qualname__}", list(keys), list(map(cls.of, spec.children())))
+            # A named tuple's context is its class.
+            kind = context
+            context = list(kind.__match_args__)
+        keys = _keys_in(context, spec.num_children)
+        children = [cls.of(child) for child in spec.children()]
+        return cls(f"{kind.__module__}:{kind.__qualname__}", keys, children)
 
     @classmethod
     def from_json(cls, data: Any) -> Self:
@@ -42,16 +46,21 @@ class Structure:
         return cls(str(kind), keys, list(map(cls.from_json, children)))
 
     def as_json(self) -> Any:
-        return [self.kind, self.keys, [each.as_json() for each in self.children]] if self.kind else 0
+        if not self.kind:
+            return 0
+        return [self.kind, self.keys, [child.as_json() for child in self.children]]
 
     def paths(self, name: str) -> list[str]:
-        """Of the leaves, as in `x['mask'][0]`."""
-        pairs = zip(self.keys, self.children, strict=True)
-        return (
-            [path for key, each in pairs for path in each.paths(f"{name}[{key!r}]")] if self.kind else [name]
-        )
+        """Returns the path of each leaf of a value called `name`, as in `x['mask'][0]`."""
+        if not self.kind:
+            return [name]
+        paths = []
+        for key, child in zip(self.keys, self.children, strict=True):
+            paths += child.paths(f"{name}[{key!r}]")
+        return paths
 
     def leaves(self, value: Any, name: str) -> list[Any]:
+        """Flattens the input `name`. Raises a UsageError if it does not have this structure."""
         if not self.kind:
             return [value]
         if isinstance(value, Mapping):
@@ -65,14 +74,19 @@ class Structure:
         if items.keys() != set(self.keys):
             expected = f"{len(self.keys)} items" if self.kind in _SEQUENCES else f"the keys {list(self.keys)}"
             raise UsageError(f"input {name} must be a {self.kind.partition(':')[2]} with {expected}")
-        pairs = zip(self.keys, self.children, strict=True)
-        return [leaf for key, each in pairs for leaf in each.leaves(items[key], f"{name}[{key!r}]")]
+        leaves = []
+        for key, child in zip(self.keys, self.children, strict=True):
+            leaves += child.leaves(items[key], f"{name}[{key!r}]")
+        return leaves
 
     def build(self, leaves: Iterator[Any]) -> Any:
-        """A class that this process has not imported becomes a named tuple. No file makes it import one."""
+        """Rebuilds a value from its leaves.
+
+        A class that this process has not imported becomes a named tuple, so no file can cause an import.
+        """
         if not self.kind:
             return next(leaves)
-        items = {key: each.build(leaves) for key, each in zip(self.keys, self.children, strict=True)}
+        items = {key: child.build(leaves) for key, child in zip(self.keys, self.children, strict=True)}
         module, _, name = self.kind.partition(":")
         kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
         if module in ("builtins", "collections") and isinstance(kind, type) and issubclass(kind, dict):
@@ -80,10 +94,20 @@ class Structure:
         if not all(isinstance(key, str) for key in items) or self.kind in _SEQUENCES:
             return _SEQUENCES.get(self.kind, tuple)(items.values())
         if isinstance(kind, type) and (is_dataclass(kind) or issubclass(kind, tuple | dict)):
-            absent = dict.fromkeys(getattr(kind, "__match_args__", ()))
-            return kind(**absent | {str(key): item for key, item in items.items()})
+            defaults = dict.fromkeys(getattr(kind, "__match_args__", ()))
+            return kind(**defaults | {str(key): item for key, item in items.items()})
         fields: Any = list(items)
         return namedtuple("Record", fields, rename=True)(*items.values())
+
+
+def _keys_in(context: Any, count: int) -> list[str | int]:
+    """Finds the keys of `count` children in a pytree's context. If it has none, they are the positions."""
+    if isinstance(context, list | tuple):
+        # A dataclass's context starts with its fields' names, and a defaultdict's ends with its keys.
+        for candidate in (context, *context):
+            if _are_keys(candidate, count):
+                return list(candidate)
+    return list(range(count))
 
 
 def _are_keys(keys: Any, count: int) -> bool:

@@ -1,4 +1,4 @@
-"""What a file says of the task that it was exported for."""
+"""What a file records of the task that it was exported for."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -6,20 +6,26 @@ from typing import Any
 
 KEY = "ptekit_task_v1"
 # The files beside a program have its name, with these in place of `.pte`.
-TOKENIZER, CHAT_TEMPLATE = ".tokenizer.json", ".chat_template.jinja"
-# Stands for the user's text in a recorded prompt.
+TOKENIZER = ".tokenizer.json"
+CHAT_TEMPLATE = ".chat_template.jinja"
+# This marks the place of the user's text in a recorded prompt.
 PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
-# Earlier files have only these of the generation config, among their other settings.
+# Files from earlier releases record only these keys of the generation config, among their other settings.
 _EARLIER_GENERATION_SETTINGS = (
-    *("decoder_start_token_id", "forced_bos_token_id", "suppress_tokens", "begin_suppress_tokens"),
-    *("lang_to_id", "task_to_id", "no_timestamps_token_id"),
+    "decoder_start_token_id",
+    "forced_bos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "lang_to_id",
+    "task_to_id",
+    "no_timestamps_token_id",
 )
 
 
 @dataclass(frozen=True)
 class TaskRecord:
     task: str
-    # The most tokens that the cache, or an input, holds.
+    # The most tokens that the KV cache, or an input, holds.
     context: int
     # The most tokens in one call.
     chunk: int
@@ -28,7 +34,7 @@ class TaskRecord:
     stops: list[int] = field(default_factory=list)
     # What `ptekit run` needs for this task alone.
     settings: dict[str, Any] = field(default_factory=dict)
-    # Whether it was calibrated on tokens of ptekit's own.
+    # Whether the model was calibrated on tokens that ptekit chose, and not on the user's text.
     is_self_calibrated: bool = False
 
     @property
@@ -36,9 +42,9 @@ class TaskRecord:
         """The model's generation config, as transformers writes it."""
         if "generation" in self.settings:
             return self.settings["generation"]
-        found = {name: self.settings.get(name) for name in _EARLIER_GENERATION_SETTINGS}
-        found["task"] = "transcribe" if found["task_to_id"] else None
-        return {name: value for name, value in found.items() if value is not None}
+        config = {name: self.settings.get(name) for name in _EARLIER_GENERATION_SETTINGS}
+        config["task"] = "transcribe" if config["task_to_id"] else None
+        return {name: value for name, value in config.items() if value is not None}
 
     def as_named_data(self) -> dict[str, bytes]:
         return {KEY: json.dumps(asdict(self)).encode()}

@@ -1,4 +1,4 @@
-"""Recordings as people have them."""
+"""Recordings in the formats that users have."""
 
 import wave
 
@@ -29,7 +29,7 @@ def write(path, codec, rate, gains):
 
 
 def assert_is_the_tone(samples):
-    """A codec may delay it, so this compares the frequency and the amplitude of its middle."""
+    """Compares the frequency and the amplitude of the samples' middle, since a codec may delay the tone."""
     amplitudes = np.abs(np.fft.rfft(samples[4000:12_000])) / 4000
     assert 2 * amplitudes.argmax() == 440
     assert amplitudes.max() == pytest.approx(0.5, rel=0.06)
@@ -61,7 +61,8 @@ def test_a_recording_at_the_models_rate_is_exact(tmp_path):
 
 def test_joined_recordings_may_differ_in_rate(tmp_path):
     parts = [
-        write(tmp_path / "a.aac", "aac", *form).read_bytes() for form in [(44_100, [1, 1]), (24_000, [1])]
+        write(tmp_path / "a.aac", "aac", *settings).read_bytes()
+        for settings in [(44_100, [1, 1]), (24_000, [1])]
     ]
     (path := tmp_path / "both.aac").write_bytes(b"".join(parts))
     samples = read_mono(path, RATE)

@@ -10,7 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 from ptekit import PtekitError
-from ptekit.frontend.sources.models.hubs import built, config_of, from_hub
+from ptekit.frontend.sources.models.hubs import build_model, config_of, from_hub
 from ptekit.tests.support.commands import invoke
 from ptekit.tests.support.decoders import small
 
@@ -71,7 +71,7 @@ def test_layers_that_were_compiled_singly(tmp_path):
         return {name.replace(".mlp.", "._orig_mod.mlp."): weight for name, weight in weights.items()}
 
     original = saved(tmp_path, "llama", CAUSAL, compiled)
-    assert_same(built(CAUSAL, str(tmp_path), config_of(str(tmp_path)), True, torch.float32), original)
+    assert_same(build_model(CAUSAL, str(tmp_path), config_of(str(tmp_path)), True, torch.float32), original)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_weights_that_do_not_fit_are_named(tmp_path, weights, settings, message)
     with pytest.raises(PtekitError, match=message):
         loaded(tmp_path)
     with pytest.raises(PtekitError, match=message):
-        built(CLASSIFIER, str(tmp_path), config_of(str(tmp_path)), True, torch.float32)
+        build_model(CLASSIFIER, str(tmp_path), config_of(str(tmp_path)), True, torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,9 @@ def test_a_head_is_left_out_only_for_a_task(tmp_path, weights, settings, message
     original = saved(tmp_path, "bert", CLASSIFIER, weights, **settings)
     with pytest.raises(PtekitError, match=message):
         loaded(tmp_path)
-    assert_same(built(BASE, str(tmp_path), config_of(str(tmp_path)), True, torch.float32), original.bert)
+    assert_same(
+        build_model(BASE, str(tmp_path), config_of(str(tmp_path)), True, torch.float32), original.bert
+    )
 
 
 def test_leftovers_of_pretraining_and_of_old_versions_do_not_matter(tmp_path):
@@ -146,7 +148,7 @@ def test_custom_code_is_refused_without_a_prompt(tmp_path, monkeypatch, family):
     assert "trust_remote_code" not in result.output and not (tmp_path / "ran").exists()
 
 
-def test_code_that_transformers_has_taken_in_is_not_needed(tmp_path):
+def test_code_that_transformers_includes_is_not_needed(tmp_path):
     original = saved(tmp_path, "llama", CAUSAL, auto_map={"AutoModelForCausalLM": "own.LlamaForCausalLM"})
     assert_same(loaded(tmp_path), original)
 

@@ -28,7 +28,7 @@ def exported(model, task, folder, context):
 
 @pytest.fixture(autouse=True)
 def interpreter(monkeypatch):
-    """Starting the real runtime would take most of each test's time."""
+    """Uses the interpreter, since starting the real runtime would take most of each test's time."""
     monkeypatch.delenv("PTEKIT_VULKAN_RUNTIME", raising=False)
 
 
@@ -195,7 +195,7 @@ def test_a_long_recording_is_transcribed_as_transformers_does(whisper, settings,
     assert result_of("run", program, sound)["tokens"] == expected != []
 
 
-def test_an_earlier_files_settings_still_serve(whisper, monkeypatch, tmp_path):
+def test_an_earlier_files_settings_still_work(whisper, monkeypatch, tmp_path):
     model, program = whisper
     features = recording(sound := tmp_path / "sound.wav", 0.5)
     settings = {

@@ -32,7 +32,7 @@ first, second, wide = lambda: linear(0), lambda: linear(1), lambda: linear(0, 5)
 
 @pytest.fixture(autouse=True)
 def on_the_interpreter(monkeypatch):
-    """It starts at once, and nothing here depends on what runs a program."""
+    """Uses the interpreter, which starts at once. Nothing here depends on what runs a program."""
     monkeypatch.delenv("PTEKIT_VULKAN_RUNTIME", raising=False)
 
 
@@ -147,7 +147,7 @@ def test_a_bundle_takes_stale_samples_only_with_a_tolerance(exports, tmp_path):
     assert "is from another export" in trials_of(program, 0.1)[0].warning
 
 
-def test_samples_that_name_no_program_are_judged_by_their_outputs(exports, tmp_path):
+def test_samples_that_name_no_program_are_checked_by_their_outputs(exports, tmp_path):
     def warnings(name, **settings):
         calls = read_samples(exports / f"{name}.samples.ptd")
         samples = ptekit.save_samples(tmp_path / "s.ptd", calls, **settings)

@@ -23,7 +23,7 @@ from ptekit.frontend.sources.inputs import photos
 from ptekit.frontend.sources.inputs.images import read_image
 from ptekit.frontend.sources.inputs.photos import read_photo
 from ptekit.frontend.sources.models.hub_cards import ImageSize, timm_card, torchvision_card
-from ptekit.frontend.sources.models.image_processors import at_size, imitate
+from ptekit.frontend.sources.models.image_processors import at_size, match_processor
 
 CAT = Image.fromarray(skimage.data.chelsea())
 GREY = CAT.convert("L")
@@ -74,11 +74,15 @@ def square(side):
 )
 def test_transformers_processors(tmp_path, name, settings):
     processor = getattr(transformers, name)(**settings)
-    assert_prepared_as(pixel_values(processor), imitate(processor, 3).preprocessing.as_json(), tmp_path)
+    assert_prepared_as(
+        pixel_values(processor), match_processor(processor, 3).preprocessing.as_json(), tmp_path
+    )
 
 
 def test_a_processor_at_another_size(tmp_path):
-    own = imitate(transformers.MobileViTImageProcessor(size={"shortest_edge": 72}, crop_size=square(64)), 3)
+    own = match_processor(
+        transformers.MobileViTImageProcessor(size={"shortest_edge": 72}, crop_size=square(64)), 3
+    )
     larger = transformers.MobileViTImageProcessor(size={"shortest_edge": 108}, crop_size=square(96))
     settings = at_size(own.preprocessing, (96, 96), is_dynamic=False).as_json()
     assert_prepared_as(pixel_values(larger), settings, tmp_path)
@@ -98,9 +102,9 @@ def test_a_processor_at_another_size(tmp_path):
     ],
 )
 def test_a_step_that_cannot_be_followed_is_named(tmp_path, name, settings, step):
-    imitation = imitate(getattr(transformers, name)(**settings), 3)
+    matched = match_processor(getattr(transformers, name)(**settings), 3)
     with pytest.raises(PtekitError, match=step):
-        prepared(imitation.preprocessing.as_json(), CAT, (3, *imitation.size), tmp_path)
+        prepared(matched.preprocessing.as_json(), CAT, (3, *matched.size), tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["center", "squash", "border"])
@@ -124,7 +128,7 @@ def test_the_documented_keys_keep_their_record():
 
 
 def drawing(mode):
-    """Black ink, whose opacity is the photo's darkness."""
+    """Returns a drawing in black ink, whose opacity is the photo's darkness."""
     return Image.merge("LA", [Image.new("L", GREY.size), Image.fromarray(255 - LEVELS)]).convert(mode)
 
 
@@ -182,7 +186,7 @@ def test_a_large_photo_is_decoded_smaller(tmp_path, monkeypatch, suffix):
     image.save(path := tmp_path / f"large.{suffix}", **options)
     preprocessing, value = Preprocessing(crop=0.875), Value("uint8", [3, 56, 56])
     whole, expected = read_photo(path, 3), read_image(path, preprocessing, value)
-    monkeypatch.setattr(photos, "_LARGE", 10**6)
+    monkeypatch.setattr(photos, "_LARGE_PIXELS", 10**6)
     reduced = read_photo(path, 3, enough=128)
     assert reduced.size == whole.size and reduced.pixels.numel() < whole.pixels.numel() / 15
     assert (read_image(path, preprocessing, value).float() - expected).abs().mean() < 1
@@ -194,8 +198,8 @@ def png_that_claims(width, height):
     return file.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + file.getvalue()[33:]
 
 
-def encoded(image, form):
-    image.save(file := io.BytesIO(), form)
+def encoded(image, file_format):
+    image.save(file := io.BytesIO(), file_format)
     return file.getvalue()
 
 

@@ -22,7 +22,7 @@ HALVES = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 
 
 @pytest.fixture(scope="module")
 def chat(tmp_path_factory):
-    """A model that never ends its reply, its name, and its file."""
+    """Returns a model that never ends its reply, its name, and its file."""
     folder, model = tmp_path_factory.mktemp("chat"), small("llama")
     model.lm_head.weight.data[:5] = 0
     name, program = saved(model, folder / "model"), folder / "chat.pte"

@@ -9,7 +9,7 @@ from pytorch_tokenizers import CppHFTokenizer
 from tokenizers import decoders, normalizers
 
 import ptekit
-from ptekit.frontend.sources.models.tokenizer import load_tokenizer, saved_form
+from ptekit.frontend.sources.models.tokenizer import load_tokenizer, serialize_tokenizer
 from ptekit.tests.support.commands import result_of
 from ptekit.tests.support.decoders import small
 
@@ -18,7 +18,7 @@ TEXTS = ["hello there", "the  hole\nhere é"]
 
 
 def save_llama_2_tokenizer(folder, **settings):
-    """Its steps are those of Llama 2's own tokenizer.json, with a small vocabulary."""
+    """Saves a tokenizer with the steps of Llama 2's own tokenizer.json, and a small vocabulary."""
     merges = [("h", "e"), (SPACE, "he"), ("l", "l"), (SPACE, "t"), ("r", "e")]
     special = ["<unk>", "<s>", "</s>"]
     pieces = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *f"{SPACE}helotr", *map("".join, merges)]
@@ -62,7 +62,7 @@ def test_llama_2s_tokenizer_loads_in_executorch_and_run_keeps_transformers_token
 
 def test_a_setting_that_overrides_the_models_own_file_is_kept(tmp_path):
     library = save_llama_2_tokenizer(tmp_path, add_prefix_space=False)
-    (written := tmp_path / "m.tokenizer.json").write_text(saved_form(library).text, encoding="utf-8")
+    (written := tmp_path / "m.tokenizer.json").write_text(serialize_tokenizer(library).text, encoding="utf-8")
     assert in_executorch(written, TEXTS) == library(TEXTS).input_ids
     assert in_executorch(written, TEXTS) != in_executorch(tmp_path / "tokenizer.json", TEXTS)
 

@@ -1,8 +1,8 @@
-"""`self.buffer = x`, in the forms that `torch.export` fails on, or drops without a word."""
+"""Handles the cases of `self.buffer = x` that `torch.export` fails on, or silently drops."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.module import register_module_buffer_registration_hook
@@ -11,13 +11,27 @@ from torch.utils._pytree import tree_map_only
 from ptekit.exir_ext.graph.aliases import storage_of
 
 
+class _Buffer(NamedTuple):
+    owner: torch.nn.Module
+    name: str
+    # The tensor that the buffer held at the start of the call.
+    original: torch.Tensor
+
+    @property
+    def current(self) -> Any:
+        return getattr(self.owner, self.name, None)
+
+
 @contextmanager
 def assignments_copied(module: torch.nn.Module) -> Iterator[None]:
-    """It fails where x is an input, or another buffer."""
-    own = set(module.modules())
+    """Clones each value that is assigned to a buffer within the block.
+
+    `torch.export` fails when the value is an input, or another buffer.
+    """
+    submodules = set(module.modules())
 
     def copy(owner: torch.nn.Module, name: str, value: Any) -> Any:
-        is_new = owner in own and value is not None and value is not getattr(owner, name, None)
+        is_new = owner in submodules and value is not None and value is not getattr(owner, name, None)
         return value.clone() if is_new else None
 
     with register_module_buffer_registration_hook(copy):
@@ -26,27 +40,33 @@ def assignments_copied(module: torch.nn.Module) -> Iterator[None]:
 
 @contextmanager
 def inner_assignments_stored(module: torch.nn.Module) -> Iterator[None]:
-    """It sees only the outermost module's. Each of the others becomes a write in place, as the call ends."""
-    before: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
+    """Turns each assignment to a submodule's buffer into an in-place write at the end of the call.
+
+    `torch.export` sees only the assignments to the outermost module's buffers.
+    """
+    before: list[_Buffer] = []
 
     def remember(*_: Any) -> None:
-        inner = (owner for owner in module.modules() if owner is not module)
-        before[:] = [(owner, *named) for owner in inner for named in owner.named_buffers(recurse=False)]
+        before.clear()
+        for owner in module.modules():
+            if owner is not module:
+                for name, tensor in owner.named_buffers(recurse=False):
+                    before.append(_Buffer(owner, name, tensor))
 
     def store(_module: Any, _inputs: Any, outputs: Any) -> Any:
-        now = ((owner, name, old, getattr(owner, name, None)) for owner, name, old in before)
-        assigned = [(owner, name, old, new) for owner, name, old, new in now if _can_replace(old, new)]
+        assigned = [buffer for buffer in before if _can_replace(buffer.original, buffer.current)]
         if not assigned:
             return None
-        stale = {storage_of(old) for *_, old, _new in assigned}
-        outputs, values = tree_map_only(
-            torch.Tensor,
-            lambda x: x.clone() if storage_of(x) in stale else x,
-            (outputs, [new for *_, new in assigned]),
-        )
-        for (owner, name, old, _), value in zip(assigned, values, strict=True):
-            old.copy_(value)
-            setattr(owner, name, old)
+        overwritten = {storage_of(buffer.original) for buffer in assigned}
+
+        def preserved(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.clone() if storage_of(tensor) in overwritten else tensor
+
+        values = [buffer.current for buffer in assigned]
+        outputs, values = tree_map_only(torch.Tensor, preserved, (outputs, values))
+        for buffer, value in zip(assigned, values, strict=True):
+            buffer.original.copy_(value)
+            setattr(buffer.owner, buffer.name, buffer.original)
         return outputs
 
     with module.register_forward_pre_hook(remember), module.register_forward_hook(store):
@@ -54,6 +74,9 @@ def inner_assignments_stored(module: torch.nn.Module) -> Iterator[None]:
 
 
 def _can_replace(old: torch.Tensor, new: Any) -> bool:
-    """If a buffer changes its shape instead, running the model shows whether that matters."""
+    """Says whether `new` is another tensor that can be copied into `old`.
+
+    If a buffer changes its shape instead, running the model shows whether that matters.
+    """
     is_fixed = torch.is_tensor(new) and all(isinstance(size, int) for size in new.shape)
     return new is not old and is_fixed and (new.shape, new.dtype) == (old.shape, old.dtype)

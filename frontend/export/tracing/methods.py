@@ -1,4 +1,4 @@
-"""Accepts a module, an ExportedProgram, or several of those by name."""
+"""Turns a module, an ExportedProgram or a dict of ExportedPrograms into checked programs by method name."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from ptekit.frontend.sources.models.checkpoints import STATE_DICT_ADVICE
 def exported_methods(
     model: Any, example_inputs: Any, dynamic_shapes: Any, warnings: list[str]
 ) -> dict[str, ExportedProgram]:
-    """Adds to `warnings` whatever the programs will do otherwise than the model."""
+    """Returns the program of each method, and adds to `warnings` how they will differ from the model."""
     if isinstance(model, torch.nn.Module):
         methods = {"forward": trace_module(model, example_inputs, dynamic_shapes)}
     else:
@@ -28,8 +28,8 @@ def exported_methods(
     for name, program in methods.items():
         check_inputs(program)
         check_inputs_are_distinct(program)
-        found = check_signature(program)
-        warnings += [f"in {name}, {text}" if len(methods) > 1 else text for text in found]
+        differences = check_signature(program)
+        warnings += [f"in {name}, {text}" if len(methods) > 1 else text for text in differences]
     return {name: with_settled_domain(program) for name, program in methods.items()}
 
 

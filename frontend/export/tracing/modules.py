@@ -26,7 +26,7 @@ from ptekit.frontend.eager.running import (
 from ptekit.frontend.export.tracing.assignments import assignments_copied, inner_assignments_stored
 from ptekit.frontend.export.tracing.fidelity import Fidelity, written_weights
 from ptekit.frontend.export.tracing.hidden_state import HiddenState
-from ptekit.frontend.export.tracing.named_dims import loosened
+from ptekit.frontend.export.tracing.named_dims import as_auto_dims
 from ptekit.frontend.patches import MODULE_FORWARD
 
 
@@ -36,11 +36,11 @@ def trace_module(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: A
     check_evaluating(module)
     announce("tracing the model")
     given = split_arguments(example_inputs)
-    return _Tracer(module, _plain(given, module), resolved(dynamic_shapes, module, given)).trace()
+    return _Tracer(module, _normalized_inputs(given, module), resolved(dynamic_shapes, module, given)).trace()
 
 
 class _Tracer:
-    """Tries the ways of tracing in turn, from the plainest, until one does what the module does."""
+    """Tries the ways of tracing in turn, from the simplest, until one matches the module."""
 
     def __init__(self, module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> None:
         self._module = module
@@ -49,33 +49,34 @@ class _Tracer:
         self._hidden = HiddenState(module, inputs)
 
     def trace(self) -> ExportedProgram:
-        plain = _attempt(lambda: self._export(self._shapes))
-        if isinstance(plain, UsageError):
-            raise plain
+        outcome = _attempt(lambda: self._export(self._shapes))
+        if isinstance(outcome, UsageError):
+            raise outcome
         announce("running the model in eager PyTorch")
-        self._hidden.find(written_weights(plain) if isinstance(plain, ExportedProgram) else None)
-        if self._hidden.promoted or (self._hidden.changed and isinstance(plain, PtekitError)):
-            plain = _attempt(lambda: self._export(self._shapes))
-        if isinstance(plain, ExportedProgram):
-            plain = _attempt(partial(self._checked, plain, self._shapes))
-        if isinstance(plain, ExportedProgram):
-            return plain
-        if isinstance(plain, UsageError) or not self._shapes:
-            raise plain
-        return self._trace_otherwise(plain)
+        self._hidden.find(written_weights(outcome) if isinstance(outcome, ExportedProgram) else None)
+        if self._hidden.promoted or (self._hidden.changed and isinstance(outcome, PtekitError)):
+            outcome = _attempt(lambda: self._export(self._shapes))
+        if isinstance(outcome, ExportedProgram):
+            outcome = _attempt(partial(self._checked, outcome, self._shapes))
+        if isinstance(outcome, ExportedProgram):
+            return outcome
+        if isinstance(outcome, UsageError) or not self._shapes:
+            raise outcome
+        return self._trace_with_fallbacks(outcome)
 
-    def _trace_otherwise(self, failure: PtekitError) -> ExportedProgram:
-        """Raises the most telling failure if no other way succeeds."""
+    def _trace_with_fallbacks(self, failure: PtekitError) -> ExportedProgram:
+        """Traces with looser assumptions about dynamic sizes. If that fails, it raises the clearest error."""
         dims = dims_of_inputs(self._module, *self._inputs, self._shapes)
-        if "Constraints violated" in str(failure) and (loose := loosened(self._inputs, dims)):
-            shapes = resolved(loose, self._module, self._inputs)
+        shapes = self._shapes
+        auto_dims = as_auto_dims(self._inputs, dims) if "Constraints violated" in str(failure) else None
+        if auto_dims:
+            shapes = resolved(auto_dims, self._module, self._inputs)
             outcome = _attempt(lambda: self._checked(self._export(shapes), shapes))
             if isinstance(outcome, ExportedProgram):
                 return outcome
             failure = outcome
-        else:
-            shapes = self._shapes
-        # Slices then clip by formula. It comes last, since such formulas keep calls on the CPU.
+        # In this mode a slice's bounds are clamped symbolically. It comes last, since such size expressions
+        # keep calls on the CPU.
         with suppress(PtekitError), assuming_nothing_of_sizes():
             return self._checked(self._export(shapes), shapes)
         raise failure
@@ -94,6 +95,7 @@ class _Tracer:
             raise
 
     def _checked(self, program: ExportedProgram, dynamic_shapes: Any) -> ExportedProgram:
+        """Compares a program with the module, and returns it with the sizes for which it is valid."""
         check_inputs(program)
         _refuse_training(self._module, program)
         fidelity = Fidelity(self._module, program, self._inputs)
@@ -103,6 +105,7 @@ class _Tracer:
 
 
 def _attempt(trace: Callable[[], ExportedProgram]) -> ExportedProgram | PtekitError:
+    """Returns the traced program, or the error that tracing raised."""
     try:
         return trace()
     except PtekitError as error:
@@ -110,13 +113,15 @@ def _attempt(trace: Callable[[], ExportedProgram]) -> ExportedProgram | PtekitEr
 
 
 def trace_call(module: torch.nn.Module, method: str, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
-    """Any method of a module, with no check of the trace."""
+    """Traces any method of a module, and does not compare the trace with the module."""
     with MODULE_FORWARD.applied(getattr(module, method), on=module):
-        return _export(module, _plain(inputs, module), resolved(dynamic_shapes or None, module, inputs))
+        return _export(
+            module, _normalized_inputs(inputs, module), resolved(dynamic_shapes or None, module, inputs)
+        )
 
 
 def resolved(dynamic_shapes: Any, module: torch.nn.Module, inputs: Inputs) -> Any:
-    """In a form that does not go by the identity of the example tensors."""
+    """Returns the dynamic shapes as a pytree, which is independent of the example tensors' identity."""
     if not isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         return dynamic_shapes
     try:
@@ -126,6 +131,7 @@ def resolved(dynamic_shapes: Any, module: torch.nn.Module, inputs: Inputs) -> An
 
 
 def check_evaluating(module: torch.nn.Module) -> None:
+    """Refuses a module that has dropout, or a norm with running statistics, in training mode."""
     for name, child in module.named_modules():
         is_random = isinstance(child, DropoutBase) and child.p > 0
         if child.training and (is_random or (isinstance(child, NormBase) and child.track_running_stats)):
@@ -134,6 +140,7 @@ def check_evaluating(module: torch.nn.Module) -> None:
 
 
 def check_inputs(program: ExportedProgram) -> None:
+    """Refuses a program with an input that is not on the CPU, or that has an unbounded size."""
     for node in input_specs(program):
         for tensor in tensors_of(node):
             if tensor.device.type != "cpu":
@@ -148,23 +155,25 @@ def check_inputs(program: ExportedProgram) -> None:
                     )
 
 
-def _plain(inputs: Inputs, module: torch.nn.Module) -> Inputs:
-    """Tracing would build in that two tensors share memory, or that one is a transposed view."""
+def _normalized_inputs(inputs: Inputs, module: torch.nn.Module) -> Inputs:
+    """Copies each input that shares memory with another tensor, or is a strided or offset view.
+
+    Tracing would otherwise specialize the program to that aliasing or those strides.
+    """
     seen = {storage_of(tensor) for tensor in (*module.parameters(), *module.buffers())}
 
-    def plain(tensor: torch.Tensor) -> torch.Tensor:
+    def normalized(tensor: torch.Tensor) -> torch.Tensor:
         storage = storage_of(tensor)
         is_shared = storage in seen
         seen.add(storage)
         if storage is None:
             return tensor
-        if tensor.is_contiguous() or (
-            tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
-        ):
+        is_channels_last = tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+        if tensor.is_contiguous() or is_channels_last:
             return tensor.detach().clone() if is_shared or tensor.storage_offset() else tensor
         return tensor.detach().contiguous()
 
-    return tree_map_only(torch.Tensor, plain, inputs)
+    return tree_map_only(torch.Tensor, normalized, inputs)
 
 
 def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
@@ -172,6 +181,7 @@ def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> Exp
         with inner_assignments_stored(module):
             return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
+        # This is how `torch.export` fails when an input or a buffer is assigned to a buffer.
         if "copy__default" in str(error):
             with suppress(Exception), assignments_copied(module), inner_assignments_stored(module):
                 return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
@@ -183,5 +193,7 @@ def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> Exp
 def _refuse_training(module: torch.nn.Module, program: ExportedProgram) -> None:
     by_path = dict(module.named_modules(remove_duplicate=False))
     for node in training_calls(program):
-        if by_path.get(modules(node)[-1][0] if modules(node) else "", module).training:
+        enclosing = modules(node)
+        path = enclosing[-1][0] if enclosing else ""
+        if by_path.get(path, module).training:
             raise UsageError(f"{describe(node)} is in training mode: call model.eval() first")

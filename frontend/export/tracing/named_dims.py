@@ -1,6 +1,7 @@
-"""`torch.export` refuses a `Dim` unless it can prove every guard for the whole range, and often it cannot.
+"""Traces a model whose named `Dim`s `torch.export` refuses.
 
-Such a model is traced again with the same ranges as hints. Its guards are then tried, like any others.
+`torch.export` refuses a `Dim` unless it can prove every guard for the whole range, and often it cannot. Such
+a model is traced again with the same ranges as hints. Its guards are then tested, like any others.
 """
 
 from collections.abc import Sequence
@@ -16,11 +17,11 @@ from ptekit.exir_ext.graph.domain import Guard
 from ptekit.frontend.eager.running import Inputs
 
 
-def loosened(inputs: Inputs, dims: Sequence[dict[int, Any]]) -> torch.export.ShapesCollection | None:
+def as_auto_dims(inputs: Inputs, dims: Sequence[dict[int, Any]]) -> torch.export.ShapesCollection | None:
     """Returns the same ranges as `Dim.AUTO`, or None if a range has no bound or is derived from another."""
     shapes = torch.export.ShapesCollection()
-    for value, own in zip(tree_leaves(inputs), dims, strict=True):
-        ranged = {axis: dim for axis, dim in own.items() if hasattr(dim, "max") and dim != Dim.STATIC}
+    for value, input_dims in zip(tree_leaves(inputs), dims, strict=True):
+        ranged = {axis: dim for axis, dim in input_dims.items() if hasattr(dim, "max") and dim != Dim.STATIC}
         if any(hasattr(dim, "root") or not isinstance(dim.max, int) for dim in ranged.values()):
             return None
         if ranged:
@@ -30,10 +31,13 @@ def loosened(inputs: Inputs, dims: Sequence[dict[int, Any]]) -> torch.export.Sha
 
 def ties_among(axes: InputAxes, dims: Sequence[dict[int, Any]]) -> list[Guard]:
     """Returns an equality for each two axes that have the same `Dim`, unless tracing has joined them."""
+    if not dims:
+        return []
     first: dict[str, Axis] = {}
     ties = []
-    for axis in axes if dims else ():
-        if isinstance(dim := dims[axis.position].get(axis.number), Dim):
+    for axis in axes:
+        dim = dims[axis.position].get(axis.number)
+        if isinstance(dim, Dim):
             other = first.setdefault(dim.__name__, axis)
             if other.formula != axis.formula:
                 ties.append(Guard(sympy.Eq(other.formula, axis.formula)))

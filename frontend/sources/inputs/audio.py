@@ -15,7 +15,7 @@ _ONLY_THIS_FILE = {"protocol_whitelist": "none"}
 
 
 def read_mono(path: Path, rate: int) -> np.ndarray:
-    """The mean of the channels, in float32 at this many samples a second."""
+    """Returns the mean of a recording's channels, in float32 at `rate` samples a second."""
     if not path.is_file():
         raise UsageError(f"there is no file {path}")
     try:
@@ -33,11 +33,16 @@ def read_mono(path: Path, rate: int) -> np.ndarray:
 
 
 def _resampled(frames: Iterable[Any], rate: int) -> Iterator[np.ndarray]:
-    """FFmpeg's own downmix is not used, since it makes stereo 3 dB louder than each of its channels."""
+    """Yields the frames as mono samples at `rate`.
+
+    FFmpeg's own downmix is not used, since it makes stereo 3 dB louder than each of its channels.
+    """
     # The format can change along the way, as in recordings that were joined.
-    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+    for _, same_format in groupby(
+        frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)
+    ):
         resampler = av.AudioResampler(format="flt", rate=rate)
-        # None flushes it.
-        for frame in chain(alike, [None]):
+        # A final None flushes the resampler.
+        for frame in chain(same_format, [None]):
             for piece in resampler.resample(frame):
                 yield piece.to_ndarray().reshape(piece.samples, -1).mean(1)

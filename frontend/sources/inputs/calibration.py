@@ -1,8 +1,9 @@
-"""Reads the FILE of `--calibrate`. None of its formats can run code."""
+"""Reads the file given to `--calibrate`. None of its formats can run code."""
 
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,11 @@ _MOST_TEXT_BYTES = 4 << 20
 
 
 def load_calibration(path: Path, *, may_be_text: bool = False) -> Sequence[Any]:
-    """The inputs of each call, or else one text."""
-    if (read := _READERS.get(path.suffix.lower(), _text if may_be_text else None)) is None:
+    """Returns the inputs of each calibration call, or for a text file, a list of one text."""
+    read = _READERS.get(path.suffix.lower())
+    if read is None and may_be_text:
+        read = _read_text
+    if read is None:
         raise UsageError(
             f"cannot tell what the calibration file {path} holds: expected {', '.join(_READERS)}"
         )
@@ -30,7 +34,7 @@ def load_calibration(path: Path, *, may_be_text: bool = False) -> Sequence[Any]:
         calls = read(path)
     except Exception as error:
         raise _unreadable(path, error) from error
-    if not isinstance(calls, list | tuple | _Rows) or not calls:
+    if not isinstance(calls, list | tuple | _LazyCalls) or not calls:
         raise UsageError(f"the calibration file {path} holds no list with the inputs of each call")
     return calls
 
@@ -39,8 +43,8 @@ def _unreadable(path: Path, error: Exception) -> UsageError:
     return UsageError(f"cannot read the calibration file {path}: {first_line(error)}")
 
 
-class _Rows(Sequence[Any]):
-    """Makes each call when it is asked for, so a file that does not fit is refused at its first row."""
+class _LazyCalls(Sequence[Any]):
+    """A list of calls that are built on demand, so a file that does not fit is refused at its first row."""
 
     def __init__(self, count: int, call_at: Callable[[int], Any]) -> None:
         self._numbers = range(count)
@@ -75,24 +79,24 @@ def _row(array: np.ndarray, number: int) -> torch.Tensor:
     return tensor_of(np.asarray(array[number]))
 
 
-def _text(path: Path) -> list[str]:
+def _read_text(path: Path) -> list[str]:
     return [read_text(path, _MOST_TEXT_BYTES)]
 
 
-def _saved_by_torch(path: Path) -> Any:
+def _read_torch_file(path: Path) -> Any:
     saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    return _Rows(len(saved), saved.__getitem__) if torch.is_tensor(saved) else saved
+    return _LazyCalls(len(saved), saved.__getitem__) if torch.is_tensor(saved) else saved
 
 
-def _saved_by_numpy(path: Path) -> _Rows:
+def _read_numpy_file(path: Path) -> _LazyCalls:
     """Reads an array for each input, whose first axis counts the calls."""
     if not zipfile.is_zipfile(path):
         array = open_array(path)
         _check_array(array, len(array))
-        return _Rows(len(array), lambda number: (_row(array, number),))
+        return _LazyCalls(len(array), lambda number: (_row(array, number),))
 
     archive = ArrayArchive(path)
-    count = _calls_in(archive)
+    count = _count_calls(archive)
 
     @cache
     def array_named(name: str) -> np.ndarray:
@@ -103,10 +107,10 @@ def _saved_by_numpy(path: Path) -> _Rows:
             raise _unreadable(path, error) from error
         return array
 
-    return _Rows(count, lambda number: _NamedRow(archive.names, array_named, number))
+    return _LazyCalls(count, lambda number: _NamedRow(archive.names, array_named, number))
 
 
-def _calls_in(archive: ArrayArchive) -> int:
+def _count_calls(archive: ArrayArchive) -> int:
     if not archive.names:
         return 0
     shape = archive.shape_of(archive.names[0])
@@ -116,6 +120,7 @@ def _calls_in(archive: ArrayArchive) -> int:
 
 
 def _check_array(array: np.ndarray, count: int) -> None:
+    """Raises an error unless the array has `count` rows that PyTorch can hold."""
     if len(array) != count:
         raise ValueError(f"one array has {count} calls along its first axis, and another has {len(array)}")
     if count:
@@ -123,12 +128,15 @@ def _check_array(array: np.ndarray, count: int) -> None:
         _row(array, 0)
 
 
-def _samples(path: Path) -> list[Any]:
-    return [tuple(inputs) for pairs in read_samples(path).values() for inputs, _ in pairs if inputs]
+def _read_sample_inputs(path: Path) -> list[Any]:
+    calls = chain.from_iterable(read_samples(path).values())
+    return [tuple(inputs) for inputs, _ in calls if inputs]
 
 
 _READERS: dict[str, Callable[[Path], Any]] = {
-    **dict.fromkeys((".pt", ".pth"), _saved_by_torch),
-    **dict.fromkeys((".npy", ".npz"), _saved_by_numpy),
-    ".ptd": _samples,
+    ".pt": _read_torch_file,
+    ".pth": _read_torch_file,
+    ".npy": _read_numpy_file,
+    ".npz": _read_numpy_file,
+    ".ptd": _read_sample_inputs,
 }

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from PIL import Image
 
 MOST_PIXELS = 250_000_000
-# A photo of more pixels is decoded at a quarter of its height and width, if that is enough.
-_LARGE = 64_000_000
+# A photo of more than `_LARGE_PIXELS` is decoded with its sides divided by `_REDUCTION`, if that is enough.
+_LARGE_PIXELS = 64_000_000
 _REDUCTION = 4
 # EPS is a program, which Pillow would give to Ghostscript. IPTC can hold a file of any other format.
 _REFUSED_FORMATS = ("EPS", "IPTC")
@@ -30,14 +30,14 @@ _TIFF_WHITE_IS_ZERO = 0
 
 @dataclass(frozen=True)
 class Photo:
-    # Bytes, by channel, row and column.
+    # The pixels as uint8, by channel, row and column.
     pixels: torch.Tensor
-    # The height and width at full resolution. A large photo has fewer pixels than that.
+    # The height and width at full resolution. `pixels` is smaller if a large photo was reduced.
     size: tuple[int, int]
 
 
 def read_photo(path: Path, channels: int, enough: int = MOST_PIXELS) -> Photo:
-    """A large photo may be reduced, as long as each side keeps `enough` pixels."""
+    """Decodes a photo. A large one may be reduced, as long as each side keeps `enough` pixels."""
     try:
         import pillow_heif
         from PIL import Image, UnidentifiedImageError
@@ -72,21 +72,26 @@ def _decoded(image: Image.Image, channels: int, enough: int) -> Photo:
     from PIL import ImageOps
 
     width, height = image.size
-    is_reduced = width * height > _LARGE and min(width, height) // _REDUCTION >= enough
+    is_reduced = width * height > _LARGE_PIXELS and min(width, height) // _REDUCTION >= enough
     if is_reduced:
-        # JPEG's decoder can scale as it goes.
+        # JPEG's decoder can scale down while it decodes.
         image.draft(None, (width // _REDUCTION, height // _REDUCTION))
     ImageOps.exif_transpose(image, in_place=True)
-    if (image.width > image.height) != (width > height):
+    was_rotated = (image.width > image.height) != (width > height)
+    if was_rotated:
         width, height = height, width
-    image = _in_colour_mode(_opaque(_in_eight_bits(image)), "RGB" if channels == 3 else "L")
+    image = _opaque(_in_eight_bits(image))
+    image = _in_colour_mode(image, "RGB" if channels == 3 else "L")
     if is_reduced and image.size == (width, height):
         image = image.reduce(_REDUCTION)
     return Photo(as_tensor(image), (height, width))
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Scales deeper greys, which Pillow's conversions would clip. It scales deeper colours itself."""
+    """Scales greyscale of more than 8 bits, which Pillow's conversions would clip.
+
+    Pillow scales deep colour itself.
+    """
     from PIL import Image
 
     tags = getattr(image, "tag_v2", {})
@@ -112,7 +117,7 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    """Puts white behind what is transparent."""
+    """Composites a transparent image over white."""
     from PIL import Image
 
     if not image.has_transparency_data:
@@ -121,15 +126,21 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 
 def _in_colour_mode(image: Image.Image, mode: str) -> Image.Image:
-    """Inks mean nothing without their profile. That of an RGB photo is ignored, as models' libraries do."""
+    """Converts an image to one of Pillow's modes.
+
+    CMYK goes through its colour profile, without which it has no defined colours. The profile of an RGB photo
+    is ignored, as it is in the models' libraries.
+    """
     from PIL import ImageCms
 
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        inks = ImageCms.ImageCmsProfile(BytesIO(profile))
+        source_profile = ImageCms.ImageCmsProfile(BytesIO(profile))
         # A conversion from RGB may have left the earlier profile in the file.
-        if inks.profile.xcolor_space.strip() == "CMYK":
+        if source_profile.profile.xcolor_space.strip() == "CMYK":
             try:
-                transform = ImageCms.buildTransform(inks, ImageCms.createProfile("sRGB"), "CMYK", "RGB")
+                transform = ImageCms.buildTransform(
+                    source_profile, ImageCms.createProfile("sRGB"), "CMYK", "RGB"
+                )
             except ImageCms.PyCMSError as error:
                 raise ValueError(f"its colour profile is damaged: {error}") from error
             image = transform.apply(image)

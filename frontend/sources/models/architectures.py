@@ -1,4 +1,4 @@
-"""Finds the transformers class that a checkpoint is of, where no task asks for one."""
+"""Chooses the transformers class for a checkpoint, when no task asks for one."""
 
 from dataclasses import replace
 from importlib import import_module
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.frontend.sources.models.checkpoints import Loading, load_transformers
+from ptekit.frontend.sources.models.checkpoints import LoadResult, load_transformers
 
 _PRETRAINING_CLASSES = ("ForMaskedLM", "ForPreTraining")
 
 
 def declared_class(transformers: Any, name: str, config: Any) -> Any | None:
-    """Gives the class that the config names, or None if it names none."""
+    """Returns the class that the config names, or None if it names none."""
     if not config.architectures:
         return None
     declared = config.architectures[0]
@@ -29,24 +29,24 @@ def declared_class(transformers: Any, name: str, config: Any) -> Any | None:
     )
 
 
-def whole_model(transformers: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
+def load_with_head(transformers: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
     """Loads a checkpoint with its head."""
-    kind = declared_class(transformers, name, config)
-    if kind is None:
+    model_class = declared_class(transformers, name, config)
+    if model_class is None:
         return _best_fitting(transformers, name, config, dtype)
-    loading = load_transformers(kind, name, config, dtype)
-    if loading.misfit.missing and loading.other_parts and kind.__name__.endswith(_PRETRAINING_CLASSES):
+    loaded = load_transformers(model_class, name, config, dtype)
+    if loaded.mismatch.missing and loaded.other_parts and model_class.__name__.endswith(_PRETRAINING_CLASSES):
         # Embedders such as all-mpnet-base-v2 are base models whose config still names the pre-training class.
         base = load_transformers(transformers.AutoModel, name, config, dtype)
-        if not base.misfit and not base.other_parts:
+        if not base.mismatch and not base.other_parts:
             return base.model
-    if not _fits(loading):
-        raise _refusal(name, loading)
-    return loading.model
+    if not _fits(loaded):
+        raise _refusal(name, loaded)
+    return loaded.model
 
 
 def _best_fitting(transformers: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
-    """Tries each class of the family, and takes the one that leaves the fewest weights out."""
+    """Tries each class of the family, and returns the model that leaves the fewest weights unused."""
     base = load_transformers(transformers.AutoModel, name, config, dtype)
     left_out: dict[str, int] = {}
     for class_name in _class_names(config):
@@ -54,21 +54,22 @@ def _best_fitting(transformers: Any, name: str, config: Any, dtype: torch.dtype)
         if class_name == type(base.model).__name__ or class_name.endswith("ForMultipleChoice"):
             continue
         try:
-            loading = load_transformers(getattr(transformers, class_name), name, config, dtype)
+            loaded = load_transformers(getattr(transformers, class_name), name, config, dtype)
         except (AssertionError, AttributeError, ValueError):
             # The class does not take this config.
             continue
-        if _fits(loading):
-            left_out[class_name] = len(loading.other_parts)
+        if _fits(loaded):
+            left_out[class_name] = len(loaded.other_parts)
     if not left_out:
         if not _fits(base):
             raise _refusal(name, base)
         return base.model
-    best = [each for each, count in left_out.items() if count == min(left_out.values())]
-    if any(each.endswith("ForMaskedLM") for each in best) and len(best) == 2:
+    fewest = min(left_out.values())
+    best = [class_name for class_name, count in left_out.items() if count == fewest]
+    if len(best) == 2 and any(class_name.endswith("ForMaskedLM") for class_name in best):
         # An encoder's family has a causal class with the same weights.
         is_masked = not getattr(config, "is_decoder", False)
-        best = [each for each in best if each.endswith("ForMaskedLM") == is_masked]
+        best = [class_name for class_name in best if class_name.endswith("ForMaskedLM") == is_masked]
     if len(best) > 1:
         raise UsageError(
             f"the weights of hf:{name} fit {' and '.join(best)}: "
@@ -88,10 +89,10 @@ def _class_names(config: Any) -> list[str]:
     return sorted(names)
 
 
-def _fits(loading: Loading) -> bool:
-    return not loading.misfit and not loading.other_heads
+def _fits(loaded: LoadResult) -> bool:
+    return not loaded.mismatch and not loaded.other_heads
 
 
-def _refusal(name: str, loading: Loading) -> UsageError:
-    misfit = replace(loading.misfit, unused=[*loading.misfit.unused, *loading.other_heads])
-    return misfit.error(f"hf:{name}", loading.model)
+def _refusal(name: str, loaded: LoadResult) -> UsageError:
+    mismatch = replace(loaded.mismatch, unused=[*loaded.mismatch.unused, *loaded.other_heads])
+    return mismatch.error(f"hf:{name}", loaded.model)

@@ -2,7 +2,7 @@
 
 PyTorch evaluates sizes with SymPy, and imports the modules that a tree spec names. It also writes names, keys
 and guards into Python source, unescaped, and calls any function that a node names. So each kind of text must
-keep to the small grammar that an honest export uses.
+keep to the small grammar that an ordinary export uses.
 """
 
 import ast
@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 
-# The objects whose keys are the model's own names, and not fields of the schema.
+# The keys of these JSON objects are the model's own names, and not fields of the schema.
 _TABLES = (
     "tensor_values",
     "sym_int_values",
@@ -25,7 +25,7 @@ _TABLES = (
     "treespec_namedtuple_fields",
     "as_string_to_argument",
 )
-# This cannot end the quotes, or the line, that it is written into.
+# Text that matches this cannot end the string literal, or the line, that it is written into.
 _QUOTABLE = re.compile(r"[^'\"\\\x00-\x1f]*")
 _FUNCTIONS = re.compile(
     r"_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs|lshift|rshift|and_|or_|xor|not_"
@@ -35,7 +35,7 @@ _FUNCTIONS = re.compile(
     r"|torch\.fx\.experimental\.symbolic_shapes\.cast_symbool_to_symint_guardless"
     r"|torch\._functorch\.predispatch\.\w+"
     r"|torch\.(_C\._set_grad_enabled|amp\.autocast_mode\._(enter|exit)_autocast)"
-    # An operator of ExecuTorch's edge dialect.
+    # This matches an operator of ExecuTorch's edge dialect.
     r"|#[\w.:]+"
 )
 # Each of these calls only graphs and operators of the same file.
@@ -83,15 +83,16 @@ _DEFAULT_FACTORIES = ("list", "dict", "set", "tuple", "int", "float")
 
 
 class HoldsCode(Exception):
-    """Its text says what in the file is more than data."""
+    """The file holds more than data. The message says what was found."""
 
 
 def check_program(program: Any) -> None:
-    _check(program, "", "")
+    """Raises `HoldsCode` if the parsed JSON of a program has text that could run as code."""
+    _check(program, key="", parent="")
 
 
 def _check(value: Any, key: str, parent: str) -> None:
-    """`value` is under the field `key`, of an object that is under the field `parent`."""
+    """Checks a JSON value, which is under the field `key` of an object under the field `parent`."""
     if key in ("as_string", "as_strings") and parent == "arg":
         # An operator's argument is written with `repr`.
         return
@@ -125,7 +126,7 @@ def _check_name(name: str | None) -> None:
 
 
 def _check_metadata(metadata: dict[str, str]) -> None:
-    """Inductor copies where a node came from into the comments of its kernels."""
+    """Checks a node's provenance, which Inductor copies into the comments of its kernels."""
     for key, text in metadata.items():
         if key not in ("stack_trace", "custom") and re.search(r"[\\\r\n]|'''|\"\"\"", text):
             _refuse("origin", text)
@@ -136,16 +137,17 @@ def _check_operator(name: str) -> None:
         return
     if not re.fullmatch(r"torch\.ops(\.\w+){2,3}", name) or _OPENS_FILES.match(name):
         _refuse("call of", name)
-    found: object = torch.ops
+    target: object = torch.ops
     for part in name.split(".")[2:]:
-        found = getattr(found, part, None)
-    is_control_flow = isinstance(found, HigherOrderOperator) and name.rpartition(".")[2] in _CONTROL_FLOW
-    # PyTorch itself explains an operator that it does not know.
-    if not (found is None or is_control_flow or isinstance(found, OpOverload)):
+        target = getattr(target, part, None)
+    is_control_flow = isinstance(target, HigherOrderOperator) and name.rpartition(".")[2] in _CONTROL_FLOW
+    # An unknown operator passes, since PyTorch reports it clearly.
+    if not (target is None or is_control_flow or isinstance(target, OpOverload)):
         _refuse("call of", name)
 
 
-def _nodes(what: str, text: str) -> list[ast.AST]:
+def _parse_expression(what: str, text: str) -> list[ast.AST]:
+    """Returns every node of an expression's syntax tree. `what` names the kind of text in an error."""
     # SymPy joins lines before it parses, and a guard is written between double quotes.
     if re.search(r"[\x00-\x1f\"#\\]", text):
         _refuse(what, text)
@@ -160,8 +162,8 @@ def _is_number(node: ast.AST) -> bool:
 
 
 def _check_size(text: str) -> None:
-    """A size is written as in `Mul(Integer(2), Symbol('s0', integer=True))`, or as in `2*s0`."""
-    nodes = _nodes("size", text)
+    """Checks a symbolic size, such as `Mul(Integer(2), Symbol('s0', integer=True))` or `2*s0`."""
+    nodes = _parse_expression("size", text)
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     atoms = [call.args[0] for call in calls if ast.unparse(call.func) in ("Symbol", "Float") and call.args]
     for node in nodes:
@@ -176,15 +178,15 @@ def _check_size(text: str) -> None:
 
 
 def _check_guard(text: str) -> None:
-    """A guard is written as in `L['x'].size()[0] % 2 == 0`."""
-    nodes = _nodes("guard", text)
+    """Checks a guard, such as `L['x'].size()[0] % 2 == 0`."""
+    nodes = _parse_expression("guard", text)
     keys = [node.slice for node in nodes if isinstance(node, ast.Subscript)]
     for node in nodes:
         if isinstance(node, ast.Call):
             is_method = isinstance(node.func, ast.Attribute) and node.func.attr in _GUARD_METHODS
             is_allowed = is_method or bool(_GUARD_FUNCTIONS.fullmatch(ast.unparse(node.func)))
         elif isinstance(node, ast.Attribute):
-            # Any other attribute is one of an input's.
+            # An attribute must belong to an input, or be one of the allowed functions.
             is_of_input = not node.attr.startswith("_") and ast.unparse(node).startswith("L[")
             is_function = node.attr == "is_integer" or _GUARD_FUNCTIONS.fullmatch(ast.unparse(node))
             is_allowed = is_of_input or bool(is_function)
@@ -197,36 +199,42 @@ def _check_guard(text: str) -> None:
 
 
 def _contexts(spec: dict[str, Any]) -> Iterator[Any]:
-    """Yields what a tree spec says of each of its containers, such as a dict's keys."""
+    """Yields the context of each container in a tree spec, such as a dict's keys.
+
+    It refuses a context that would make PyTorch import a module.
+    """
     context = spec["context"]
     if spec["type"] == "collections.defaultdict":
-        factory = (context["default_factory_module"], context["default_factory_name"])
-        if factory[0] != "builtins" or factory[1] not in _DEFAULT_FACTORIES:
-            _refuse("defaultdict of", ".".join(factory))
+        module = context["default_factory_module"]
+        factory = context["default_factory_name"]
+        if module != "builtins" or factory not in _DEFAULT_FACTORIES:
+            _refuse("defaultdict of", ".".join((module, factory)))
     elif isinstance(context, str) and spec["type"] != "collections.namedtuple":
-        context = json.loads(context, object_hook=_without_enum)
+        context = json.loads(context, object_hook=_refuse_enum)
     yield context
     for child in spec["children_spec"]:
         yield from _contexts(child)
 
 
-def _without_enum(fields: dict[str, Any]) -> dict[str, Any]:
+def _refuse_enum(fields: dict[str, Any]) -> dict[str, Any]:
     if "__enum__" in fields:
         _refuse("key from the enum", fields.get("fqn"))
     return fields
 
 
-def _check_outputs(text: str) -> None:
+def _check_output_spec(text: str) -> None:
     _, spec = json.loads(text)
+    # Reading the contexts checks them. PyTorch writes no key of an output into source code.
     list(_contexts(spec))
 
 
-def _check_inputs(text: str) -> None:
+def _check_input_spec(text: str) -> None:
     _, spec = json.loads(text)
     for context in _contexts(spec):
         _check_keys(context)
+    # The first child holds the positional arguments, and the second the keyword arguments.
     for keywords in spec["children_spec"][1:]:
-        _check(next(_contexts(keywords)), "name", "")
+        _check(next(_contexts(keywords)), key="name", parent="")
 
 
 def _check_keys(context: Any) -> None:
@@ -235,8 +243,8 @@ def _check_keys(context: Any) -> None:
     elif isinstance(context, dict):
         _check_keys([*context, *context.values()])
     elif isinstance(context, list):
-        for each in context:
-            _check_keys(each)
+        for item in context:
+            _check_keys(item)
 
 
 _CHECKS: dict[str, Callable[[Any], None]] = {
@@ -247,6 +255,6 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "as_operator": _check_operator,
     "expr_str": _check_size,
     "guards_code": _check_guard,
-    "in_spec": _check_inputs,
-    "out_spec": _check_outputs,
+    "in_spec": _check_input_spec,
+    "out_spec": _check_output_spec,
 }

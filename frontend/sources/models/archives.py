@@ -33,7 +33,7 @@ from ptekit.frontend.records.structure import Structure
 from ptekit.frontend.sources.models.archive_text import HoldsCode, check_program
 from ptekit.frontend.sources.models.checkpoints import STATE_DICT_ADVICE
 
-# The names in an archive from PyTorch 2.7 or earlier.
+# These are the names of the files in an archive from PyTorch 2.7 or earlier.
 _EARLIER_VERSION = "version"
 _EARLIER_PROGRAM = "serialized_exported_program.json"
 _EARLIER_SAMPLES = "serialized_example_inputs.pt"
@@ -43,7 +43,7 @@ _EARLIER_SAMPLES = "serialized_example_inputs.pt"
 class _Contents:
     # The JSON of each program.
     programs: list[Any] = field(default_factory=list)
-    # The pickled sample inputs of each.
+    # The pickled sample inputs of each program.
     samples: list[bytes] = field(default_factory=list)
 
 
@@ -51,13 +51,13 @@ def load_archive(path: Path) -> ExportedProgram:
     if not zipfile.is_zipfile(path):
         raise UsageError(f"{path} is not an archive from torch.export.save, or it is cut short")
     try:
-        # What is checked and what is loaded are one open file.
+        # The file is opened once, so it cannot be replaced between the check and the load.
         with path.open("rb") as file:
-            contents = _contents(file)
+            contents = _read_contents(file)
             for program in contents.programs:
                 check_program(program)
             file.seek(0)
-            return _loaded(file, contents)
+            return _load_checked(file, contents)
     except HoldsCode as error:
         raise UsageError(
             f"cannot load {path} as data: {error}, and that could run code. "
@@ -66,12 +66,15 @@ def load_archive(path: Path) -> ExportedProgram:
         ) from error
     except Exception as error:
         raise UsageError(
-            f"cannot load {path} as an exported program: {_fault(path) or first_line(error)}"
+            f"cannot load {path} as an exported program: {_diagnose(path) or first_line(error)}"
         ) from error
 
 
-def _contents(file: IO[bytes]) -> _Contents:
-    """PyTorch tries today's layout and then the earlier one. Each is read here as PyTorch reads it."""
+def _read_contents(file: IO[bytes]) -> _Contents:
+    """Reads the programs and sample inputs of an archive, in each layout that PyTorch would try.
+
+    PyTorch tries the current layout and then the earlier one. Each is read here as PyTorch reads it.
+    """
     contents = _Contents()
     with zipfile.ZipFile(file) as archive:
         if _EARLIER_VERSION in archive.namelist():
@@ -102,7 +105,8 @@ def _check_constants(listed: Mapping[str, Any]) -> None:
             raise HoldsCode(f"its constant {name!r} is a pickled object")
 
 
-def _loaded(file: IO[bytes], contents: _Contents) -> ExportedProgram:
+def _load_checked(file: IO[bytes], contents: _Contents) -> ExportedProgram:
+    """Loads an archive whose programs have been checked, and unpickles only tensors and containers."""
     named_tuples = {
         name: fields["field_names"]
         for program in contents.programs
@@ -112,35 +116,36 @@ def _loaded(file: IO[bytes], contents: _Contents) -> ExportedProgram:
         if name not in SERIALIZED_TYPE_TO_PYTHON_TYPE:
             # The class itself is in a module that only the file names, so it is not imported.
             _register_namedtuple(namedtuple("Record", fields, rename=True), serialized_type_name=name)
-    records: list[Any] = [kind for kind in SUPPORTED_NODES if is_dataclass(kind)]
-    with torch.serialization.safe_globals(records):
+    dataclass_types: list[Any] = [kind for kind in SUPPORTED_NODES if is_dataclass(kind)]
+    with torch.serialization.safe_globals(dataclass_types):
         unknown = sorted(set(_unknown_globals(contents.samples)))
         if len(unknown) > len(named_tuples):
             raise HoldsCode(f"its sample inputs are a pickle that calls {', '.join(unknown)}")
-        stand_ins: list[Any] = [(type("Plain", (_PlainTuple,), {}), name) for name in unknown]
-        with torch.serialization.safe_globals(stand_ins), TORCH_LOAD.applied(_load_tensors):
+        tuple_stubs: list[Any] = [(type("Plain", (_PlainTuple,), {}), name) for name in unknown]
+        with torch.serialization.safe_globals(tuple_stubs), TORCH_LOAD.applied(_load_tensors):
             program = torch.export.load(file)
     if program.example_inputs is not None:
-        program.example_inputs = _in_programs_structure(program)
+        program.example_inputs = _rebuilt_example_inputs(program)
     return program
 
 
 def _unknown_globals(pickles: list[bytes]) -> Iterator[str]:
-    for each in filter(None, pickles):
+    """Yields the classes and functions that the pickles name and that PyTorch does not allow."""
+    for pickled in filter(None, pickles):
         # Whatever this cannot list, `_load_tensors` refuses.
         with suppress(RuntimeError, UnpicklingError, ValueError):
-            yield from torch.serialization.get_unsafe_globals_in_checkpoint(BytesIO(each))
+            yield from torch.serialization.get_unsafe_globals_in_checkpoint(BytesIO(pickled))
 
 
 class _PlainTuple:
-    """Stands for the class of a named tuple in a pickle."""
+    """A stub for the class of a named tuple in a pickle. It builds a plain tuple."""
 
     def __new__(cls, *items: object) -> Any:
         return items
 
 
 def _load_tensors(file: IO[bytes], **_: object) -> Any:
-    """Takes the place of `torch.load`, which PyTorch would call with `weights_only=False`."""
+    """Replaces `torch.load`, which PyTorch would call with `weights_only=False`."""
     try:
         return torch.serialization.load(file, weights_only=True)
     except UnpicklingError as error:
@@ -149,7 +154,7 @@ def _load_tensors(file: IO[bytes], **_: object) -> Any:
         raise HoldsCode(f"it holds a pickle that {what}") from error
 
 
-def _in_programs_structure(program: ExportedProgram) -> Any:
+def _rebuilt_example_inputs(program: ExportedProgram) -> Any:
     """Rebuilds the sample inputs with the program's own named tuples and keys, which have been checked."""
     spec = program.call_spec.in_spec
     leaves = Structure.of(spec).leaves(program.example_inputs, "samples")
@@ -159,8 +164,8 @@ def _in_programs_structure(program: ExportedProgram) -> Any:
     return tree_unflatten(leaves, spec)
 
 
-def _fault(path: Path) -> str | None:
-    """Looks for a cause that says more than PyTorch's error does."""
+def _diagnose(path: Path) -> str | None:
+    """Returns a clearer cause of a failed load than PyTorch's error gives, if one can be found."""
     with suppress(Exception), zipfile.ZipFile(path) as archive:
         if any(name.endswith("/data.pkl") for name in archive.namelist()):
             return f"torch.save wrote it. If it is a state dict, {STATE_DICT_ADVICE}, in a FILE.py:FUNCTION"

@@ -37,11 +37,11 @@ _NAMES_LISTED = 3
 
 
 @dataclass(frozen=True)
-class Misfit:
-    """The weights that keep a checkpoint from being a model's, by name."""
+class Mismatch:
+    """The names of the weights in which a checkpoint and a model differ."""
 
     missing: Sequence[str] = ()
-    # Each is followed by both of its shapes.
+    # Each name is followed by the checkpoint's shape and the model's.
     reshaped: Sequence[str] = ()
     unused: Sequence[str] = ()
 
@@ -59,41 +59,47 @@ class Misfit:
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadResult:
     """A transformers model, and how well its checkpoint fitted."""
 
     model: Any
-    misfit: Misfit
+    mismatch: Mismatch
     # The checkpoint's weights for whole parts that this class lacks, such as another class's head.
     other_parts: Sequence[str]
 
     @property
     def other_heads(self) -> list[str]:
-        """Those of the other parts that someone may have trained the model for."""
+        """The weights in `other_parts` that are not left over from pre-training, and so may matter."""
         return [name for name in self.other_parts if not _PRETRAINING_HEAD.search(name)]
 
 
-def load_transformers(kind: Any, name: str, config: Any, dtype: torch.dtype) -> Loading:
-    model, found = kind.from_pretrained(
+def load_transformers(model_class: Any, name: str, config: Any, dtype: torch.dtype) -> LoadResult:
+    """Loads a checkpoint into a transformers class, and reports the weights that do not match."""
+    model, report = model_class.from_pretrained(
         name,
         config=config,
         dtype=dtype,
         key_mapping=dict.fromkeys(_WRAPPERS, ""),
-        # Its own error would not name them.
+        # transformers' own error would not name the weights whose shapes differ.
         ignore_mismatched_sizes=True,
         output_loading_info=True,
         trust_remote_code=False,
     )
-    missing = sorted(key for key in found["missing_keys"] if not _FOR_TRAINING.search(key))
-    if missing and all(".pooler." in f".{key}" for key in missing) and _drop_poolers(model, missing):
-        missing = []
-    reshaped = [_with_shapes(*each) for each in sorted(found["mismatched_keys"])]
-    extra = sorted(key for key in found["unexpected_keys"] if not _is_bookkeeping(key, model))
-    unused = [key for key in extra if _is_within(key, model) and not _PRETRAINING_HEAD.search(key)]
-    return Loading(model, Misfit(missing, reshaped, unused), [key for key in extra if key not in unused])
+    missing = sorted(key for key in report["missing_keys"] if not _FOR_TRAINING.search(key))
+    lacks_only_poolers = bool(missing) and all(".pooler." in f".{key}" for key in missing)
+    if lacks_only_poolers:
+        runs_without = _drop_poolers(model, missing)
+        if runs_without:
+            missing = []
+    reshaped = [_with_shapes(key, saved, needed) for key, saved, needed in sorted(report["mismatched_keys"])]
+    extra = sorted(key for key in report["unexpected_keys"] if not _is_bookkeeping(key, model))
+    unused = [key for key in extra if _is_in_existing_part(key, model) and not _PRETRAINING_HEAD.search(key)]
+    other_parts = [key for key in extra if key not in unused]
+    return LoadResult(model, Mismatch(missing, reshaped, unused), other_parts)
 
 
 def _is_bookkeeping(key: str, model: Any) -> bool:
+    """Says whether a saved tensor is only for training, or is a buffer that the model computes."""
     if _FOR_TRAINING.search(key) or _COMPUTED.search(key):
         return True
     buffers = dict(model.named_buffers())
@@ -101,14 +107,14 @@ def _is_bookkeeping(key: str, model: Any) -> bool:
     return key.removeprefix(prefix) in buffers or prefix + key.removeprefix(prefix) in buffers
 
 
-def _is_within(key: str, model: Any) -> bool:
+def _is_in_existing_part(key: str, model: Any) -> bool:
     """Says whether a weight belongs in a part that the model has, as a further layer or a bias does."""
     parts = {name for owner in (model, model.base_model) for name, _ in owner.named_children()}
     return key.removeprefix(f"{model.base_model_prefix}.").partition(".")[0] in parts
 
 
 class _NoPooler(torch.nn.Module):
-    """Stands for a pooler that has no weights. transformers leaves an output out if it is None."""
+    """Replaces a pooler that has no weights. transformers leaves an output out if it is None."""
 
     def forward(self, *_: torch.Tensor) -> None:
         return None
@@ -116,7 +122,7 @@ class _NoPooler(torch.nn.Module):
 
 @torch.no_grad()
 def _drop_poolers(model: Any, keys: Sequence[str]) -> bool:
-    """Takes out the poolers that these weights belong to, and says whether the model runs without them."""
+    """Removes the poolers that these weights belong to, and says whether the model runs without them."""
     paths = {key[: key.rindex("pooler.")] + "pooler" for key in keys}
     for path in paths:
         names = {f"{path}.{name}" for name in model.get_submodule(path).state_dict()}
@@ -135,33 +141,35 @@ def _drop_poolers(model: Any, keys: Sequence[str]) -> bool:
 def checking_timm(name: str) -> Iterator[None]:
     """Checks each state dict that timm loads within the block. timm has no way to ask what it skipped."""
     load = LOAD_STATE_DICT.original()
-    # For the names in its own registry, timm knows which of the original authors' weights are dead.
+    # For the names in its own registry, timm knows which of the original authors' weights are unused.
     is_registered = ":" not in name
 
     def checked(model: torch.nn.Module, weights: Mapping[str, Any], strict: bool = True) -> Any:
-        weights = {_unwrapped(key): weight for key, weight in weights.items()}
+        weights = {_without_wrappers(key): weight for key, weight in weights.items()}
         reshaped = [
-            _with_shapes(key, weights[key].shape, own.shape)
-            for key, own in model.state_dict().items()
-            if key in weights and weights[key].shape != own.shape
+            _with_shapes(key, weights[key].shape, needed.shape)
+            for key, needed in model.state_dict().items()
+            if key in weights and weights[key].shape != needed.shape
         ]
         if reshaped:
-            raise Misfit(reshaped=reshaped).error(f"timm:{name}", model)
+            raise Mismatch(reshaped=reshaped).error(f"timm:{name}", model)
         result = load(model, weights, strict=False)
         missing = [key for key in result.missing_keys if not _FOR_TRAINING.search(key)]
         if not strict and not getattr(model, "num_classes", 0):
             # Some backbones were trained with no last norm. timm gives them one that scales by 1.
             missing = [key for key in missing if not key.startswith("head.norm.")]
         unused = [key for key in result.unexpected_keys if not _FOR_TRAINING.search(key)]
-        if misfit := Misfit(missing, unused=[] if is_registered and not strict else unused):
-            raise misfit.error(f"timm:{name}", model)
+        if is_registered and not strict:
+            unused = []
+        if mismatch := Mismatch(missing, unused=unused):
+            raise mismatch.error(f"timm:{name}", model)
         return result
 
     with LOAD_STATE_DICT.applied(checked):
         yield
 
 
-def _unwrapped(key: str) -> str:
+def _without_wrappers(key: str) -> str:
     return re.sub("|".join(_WRAPPERS), "", key)
 
 

@@ -1,6 +1,7 @@
-"""Finds a model's optional files, and tells one that it lacks from one that cannot be fetched.
+"""Finds a model's optional files, and tells a file that is absent from one that cannot be fetched.
 
-transformers and sentence-transformers take the second for the first, and go on with their defaults.
+transformers and sentence-transformers treat a failed download as an absent file, and go on with their
+defaults.
 """
 
 import json
@@ -12,7 +13,7 @@ from ptekit.exir_ext.errors import UsageError, first_line
 
 
 def optional_file(name: str, file: str) -> str | None:
-    """Gives the path of a file of a folder or of a model on the hub, or None if there is no such file."""
+    """Returns the path of a file in a model's folder or on the hub, or None if there is no such file."""
     if os.path.isdir(name):
         path = os.path.join(name, file)
         if os.path.lexists(path) and not os.path.isfile(path):
@@ -44,7 +45,10 @@ def optional_file(name: str, file: str) -> str | None:
 
 
 def _is_not_found(error: Exception) -> bool:
-    """A mirror may answer with a plain 404, which the hub's library gives as the cause of another error."""
+    """Says whether the hub answered that the file does not exist.
+
+    A mirror may answer with a plain 404, which the hub's library gives as the cause of another error.
+    """
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     cause = error.__cause__
@@ -54,10 +58,11 @@ def _is_not_found(error: Exception) -> bool:
 
 
 def _is_cached_as_absent(name: str, file: str) -> bool:
+    """Says whether the local cache knows that the model has no such file."""
     import huggingface_hub
 
     with suppress(Exception):
-        # It gives a path for a file that it has, a marker for one that the hub lacked, and otherwise None.
+        # The result is a path for a cached file, a marker for one that the hub lacked, and otherwise None.
         cached = huggingface_hub.try_to_load_from_cache(name, file)
         if cached is not None:
             return not isinstance(cached, str)
@@ -66,8 +71,9 @@ def _is_cached_as_absent(name: str, file: str) -> bool:
 
 
 def json_in(name: str, file: str) -> Any:
-    """Gives the contents of an optional JSON file, or None if there is no such file."""
-    if not (path := optional_file(name, file)):
+    """Returns the contents of an optional JSON file, or None if there is no such file."""
+    path = optional_file(name, file)
+    if not path:
         return None
     try:
         with open(path, encoding="utf-8") as contents:
@@ -77,7 +83,7 @@ def json_in(name: str, file: str) -> Any:
 
 
 def location_of(name: str, subfolder: str) -> str:
-    """Gives a name or a folder from which transformers can load what a model keeps in a subfolder."""
+    """Returns a name or a folder from which transformers can load what a model keeps in a subfolder."""
     if not subfolder:
         return name
     if os.path.isdir(name):

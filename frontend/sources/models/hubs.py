@@ -1,4 +1,4 @@
-"""Models by name, from timm, torchvision and Hugging Face, each with inputs that suit it."""
+"""Loads models by name from timm, torchvision and Hugging Face, each with example inputs that suit it."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
-from ptekit.frontend.sources.models.architectures import declared_class, whole_model
+from ptekit.frontend.sources.models.architectures import declared_class, load_with_head
 from ptekit.frontend.sources.models.checkpoints import checking_timm, load_transformers
 from ptekit.frontend.sources.models.hub_cards import (
     Card,
@@ -28,39 +28,51 @@ from ptekit.frontend.sources.models.transformers_calls import (
     main_input,
 )
 
+# A model, its example inputs, and its card.
 Loaded = tuple[torch.nn.Module, tuple[torch.Tensor, ...], Card]
-_FRAMES = 16
+_VIDEO_FRAMES = 16
+_DEFAULT_IMAGE_SIDE = 224
 
 
 @dataclass(frozen=True)
-class _Request:
+class _HubRequest:
     name: str
     pretrained: bool
     dtype: torch.dtype
     image: ImageSize | None
 
 
+class _Hub(NamedTuple):
+    package: str
+    # This takes the imported package and the request.
+    load: Callable[[Any, _HubRequest], Loaded]
+
+
 def from_hub(
     hub: str, name: str, pretrained: bool, dtype: torch.dtype, image: ImageSize | None = None
 ) -> Loaded:
-    """`image` is the size that photos are to be prepared for, if it is not the model's own."""
+    """Loads a model. `image` is the size to prepare photos for, if it is not the model's own."""
     with loading(hub, name, pretrained) as library:
-        module, examples, card = HUBS[hub][1](library, _Request(name, pretrained, dtype, image))
-    # Random weights know no classes.
-    card = card if pretrained else Card(card.preprocessing)
-    return module.eval(), tuple(x.to(dtype) if x.is_floating_point() else x for x in examples), card
+        module, examples, card = HUBS[hub].load(library, _HubRequest(name, pretrained, dtype, image))
+    if not pretrained:
+        # Labels mean nothing with random weights.
+        card = Card(card.preprocessing)
+    examples = tuple(example.to(dtype) if example.is_floating_point() else example for example in examples)
+    return module.eval(), examples, card
 
 
 def library_of(hub: str) -> Any:
+    """Imports the library that loads a hub's models."""
+    package = HUBS[hub].package
     try:
-        return import_module(package := HUBS[hub][0])
+        return import_module(package)
     except ImportError as error:
         raise UsageError(f"{hub}: models need {package}: install ptekit with its `models` extra") from error
 
 
 @contextmanager
 def loading(hub: str, name: str, pretrained: bool) -> Iterator[Any]:
-    """Gives the hub's library, and explains its failures."""
+    """Yields the hub's library, and turns its errors within the block into a UsageError."""
     library = library_of(hub)
     # Random weights are the same each time, like everything else in the file.
     with torch.random.fork_rng(devices=[]):
@@ -70,24 +82,26 @@ def loading(hub: str, name: str, pretrained: bool) -> Iterator[Any]:
         except PtekitError:
             raise
         except Exception as error:
-            hint = "\nTo export the architecture without its weights, pass --random-weights."
-            is_download = pretrained and isinstance(error, OSError)
-            raise UsageError(f"cannot load {hub}:{name}: {first_line(error)}{hint * is_download}") from error
+            message = f"cannot load {hub}:{name}: {first_line(error)}"
+            if pretrained and isinstance(error, OSError):
+                message += "\nTo export the architecture without its weights, pass --random-weights."
+            raise UsageError(message) from error
 
 
-def _timm(timm: Any, request: _Request) -> Loaded:
+def _load_timm(timm: Any, request: _HubRequest) -> Loaded:
     with checking_timm(request.name):
         module = timm.create_model(request.name, pretrained=request.pretrained)
     example = torch.randn(1, *module.pretrained_cfg["input_size"])
     return module.to(request.dtype), (example,), timm_card(timm, module, request.image)
 
 
-def _torchvision(torchvision: Any, request: _Request) -> Loaded:
+def _load_torchvision(torchvision: Any, request: _HubRequest) -> Loaded:
     models = torchvision.models
     weights = models.get_model_weights(request.name).DEFAULT
-    preparation = weights.transforms()
-    size = (getattr(preparation, "crop_size", None) or getattr(preparation, "resize_size", None) or [224])[0]
-    frames = [_FRAMES] if request.name.lower() in models.list_models(models.video) else []
+    transforms = weights.transforms()
+    sides = getattr(transforms, "crop_size", None) or getattr(transforms, "resize_size", None)
+    size = sides[0] if sides else _DEFAULT_IMAGE_SIDE
+    frames = [_VIDEO_FRAMES] if request.name.lower() in models.list_models(models.video) else []
     build = models.get_model_builder(request.name)
     # Even with no weights of its own, a segmentation model would download those of its backbone.
     backbone = {"weights_backbone": None} if "weights_backbone" in inspect.signature(build).parameters else {}
@@ -96,14 +110,14 @@ def _torchvision(torchvision: Any, request: _Request) -> Loaded:
     return module.to(request.dtype), (example,), torchvision_card(weights, request.image)
 
 
-def _hugging_face(transformers: Any, request: _Request) -> Loaded:
+def _load_hugging_face(transformers: Any, request: _HubRequest) -> Loaded:
     name = request.name
     config = config_of(name)
     if request.pretrained:
-        model = whole_model(transformers, name, config, request.dtype).eval()
+        model = load_with_head(transformers, name, config, request.dtype).eval()
     else:
-        kind = declared_class(transformers, name, config) or transformers.AutoModel
-        model = built(kind, name, config, False, request.dtype).eval()
+        model_class = declared_class(transformers, name, config) or transformers.AutoModel
+        model = build_model(model_class, name, config, pretrained=False, dtype=request.dtype).eval()
     first = main_input(model)
     processor = None
     image = request.image
@@ -126,36 +140,37 @@ def config_of(name: str) -> Any:
                 "install peft, or save the model after merge_and_unload()"
             )
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
-        # Many models that transformers has since taken in still come with their code, under the same names.
+        # Many models that have since become part of transformers still come with code of the same names.
         is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
-        for auto_class, own in (settings.get("auto_map") or {}).items():
+        for auto_class, custom_class in (settings.get("auto_map") or {}).items():
             is_model = auto_class == "AutoConfig" or auto_class.startswith("AutoModel")
-            if is_model and not (is_known and hasattr(transformers, own.rpartition(".")[2])):
+            if is_model and not (is_known and hasattr(transformers, custom_class.rpartition(".")[2])):
                 raise UsageError(
-                    f"hf:{name} is built by custom code ({own}), and ptekit runs no code from a model's "
-                    "repository. If you trust it, load the model yourself in a FILE.py:FUNCTION"
+                    f"hf:{name} is built by custom code ({custom_class}), and ptekit runs no code "
+                    "from a model's repository. If you trust it, load the model yourself "
+                    "in a FILE.py:FUNCTION"
                 )
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def built(kind: Any, name: str, config: Any, pretrained: bool, dtype: torch.dtype) -> Any:
+def build_model(model_class: Any, name: str, config: Any, pretrained: bool, dtype: torch.dtype) -> Any:
     """Builds a transformers class, or an Auto class's choice, with a checkpoint's weights or random ones.
 
     It refuses a checkpoint that does not fit. The checkpoint may have further parts, such as the head of
-    another class. A pooler that it lacks is taken out, if the model runs without one.
+    another class. A pooler that it lacks is removed, if the model runs without one.
     """
     if pretrained:
-        loaded = load_transformers(kind, name, config, dtype)
-        if loaded.misfit:
-            raise loaded.misfit.error(f"hf:{name}", loaded.model)
+        loaded = load_transformers(model_class, name, config, dtype)
+        if loaded.mismatch:
+            raise loaded.mismatch.error(f"hf:{name}", loaded.model)
         return loaded.model
-    if hasattr(kind, "from_config"):
-        return kind.from_config(config, dtype=dtype, trust_remote_code=False)
-    return kind._from_config(config, dtype=dtype)
+    if hasattr(model_class, "from_config"):
+        return model_class.from_config(config, dtype=dtype, trust_remote_code=False)
+    return model_class._from_config(config, dtype=dtype)
 
 
-HUBS: dict[str, tuple[str, Callable[[Any, _Request], Loaded]]] = {
-    "timm": ("timm", _timm),
-    "torchvision": ("torchvision", _torchvision),
-    "hf": ("transformers", _hugging_face),
+HUBS = {
+    "timm": _Hub("timm", _load_timm),
+    "torchvision": _Hub("torchvision", _load_torchvision),
+    "hf": _Hub("transformers", _load_hugging_face),
 }

@@ -1,7 +1,7 @@
 """Finds the steps that do what a transformers image processor does, pixel for pixel.
 
-Processors read the same settings in different ways. So each reading is tried beside the processor itself, on
-probe images. If none agrees with it, the file records why photos cannot be prepared.
+Processors interpret the same settings in different ways. So each candidate list of steps is compared with the
+processor itself, on probe images. If none matches, the file records why photos cannot be prepared.
 """
 
 import math
@@ -15,6 +15,7 @@ import torch
 from ptekit.exir_ext.errors import first_line
 from ptekit.frontend.records.image_steps import (
     INTERPOLATIONS,
+    TORCH_INTERPOLATIONS,
     Crop,
     Pad,
     Resize,
@@ -29,11 +30,11 @@ from ptekit.frontend.records.preprocessing import Preprocessing
 
 # A processor that keeps a photo's proportions is exported at the size that it gives to a camera's 4:3.
 _USUAL_PHOTO = (480, 640)
-# Tall, small, wide, square and large ones bring out rounding, padding and limits.
+# Tall, small, wide, square and large images reveal rounding, padding and size limits.
 _PROBES = (_USUAL_PHOTO, (457, 301), (67, 61), (211, 1103), (350, 350), (1403, 1511))
-# In levels of 255. It allows for float32 alone.
-_TOLERANCE = 0.05
-# The steps that are never the reason for a disagreement, or that do nothing to a photo in RGB.
+# The largest difference, in levels out of 255. It allows for float32 rounding alone.
+_TOLERANCE_LEVELS = 0.05
+# These settings are never the reason for a mismatch, or do nothing to an RGB photo.
 _PLAIN_STEPS = (
     "do_resize",
     "do_center_crop",
@@ -47,9 +48,9 @@ _PLAIN_STEPS = (
 
 
 @dataclass(frozen=True)
-class Imitation:
+class ProcessorMatch:
     preprocessing: Preprocessing
-    # What the processor gives to a usual photo, if it takes one.
+    # The size of the processor's output for a usual photo, or None if it fails on one.
     size: Size | None = None
 
 
@@ -57,45 +58,49 @@ class Imitation:
 class _Probe:
     pixels: torch.Tensor
     size: Size
-    # What the processor gave.
+    # The processor's output for `pixels`.
     expected: torch.Tensor
     has_masked_padding: bool
 
 
-def imitate(processor: Any, channels: int) -> Imitation:
+def match_processor(processor: Any, channels: int) -> ProcessorMatch:
+    """Returns the preprocessing that reproduces a processor, or one that says why none does."""
     name = type(processor).__name__
     try:
         probes = [_probe(processor, _noise(channels, size)) for size in _PROBES]
-        scaling = _scaling(processor, channels)
+        normalization = _measure_normalization(processor, channels)
     except Exception as error:
-        return Imitation(Preprocessing(refusal=f"its {name} fails on a photo alone ({first_line(error)})"))
+        return ProcessorMatch(
+            Preprocessing(refusal=f"its {name} fails on a photo alone ({first_line(error)})")
+        )
     size = (probes[0].expected.shape[-2], probes[0].expected.shape[-1])
     if any(probe.has_masked_padding for probe in probes):
         refusal = (
             f"its {name} pads photos (do_pad), and the model needs the pixel_mask that marks the padding"
         )
-        return Imitation(Preprocessing(refusal=refusal), size)
+        return ProcessorMatch(Preprocessing(refusal=refusal), size)
     settings = processor.to_dict()
     # Pillow and PyTorch can agree on every probe, and still differ on another size.
     resizers = ["pillow"] if getattr(processor, "backend", "pil") == "pil" else ["torch", "torch-float"]
-    for steps in _readings(settings, resizers, scaling):
-        candidate = replace(scaling, steps=steps)
-        has_sizes = all(sizes_through(steps, each.size)[-1] == each.expected.shape[-2:] for each in probes)
+    for steps in _candidate_steps(settings, resizers, normalization):
+        candidate = replace(normalization, steps=steps)
+        has_sizes = all(sizes_through(steps, probe.size)[-1] == probe.expected.shape[-2:] for probe in probes)
         if has_sizes and all(_agrees(candidate, steps, probe) for probe in probes):
-            return Imitation(candidate, size)
+            return ProcessorMatch(candidate, size)
     unusual = [
-        key for key, on in settings.items() if key.startswith("do_") and on and key not in _PLAIN_STEPS
+        key
+        for key, is_enabled in settings.items()
+        if key.startswith("do_") and is_enabled and key not in _PLAIN_STEPS
     ]
     step = " or ".join(unusual) or "how it resizes and crops"
     refusal = f"its {name} has a step that ptekit cannot repeat ({step})"
-    return Imitation(Preprocessing(refusal=refusal), size)
+    return ProcessorMatch(Preprocessing(refusal=refusal), size)
 
 
 def _noise(channels: int, size: Size) -> torch.Tensor:
-    """It has a white margin, since some processors of documents cut that off."""
-    pixels = torch.randint(
-        256, (channels, *size), generator=torch.Generator().manual_seed(0), dtype=torch.uint8
-    )
+    """Returns a random image with a white top margin, which some processors of documents would cut off."""
+    generator = torch.Generator().manual_seed(0)
+    pixels = torch.randint(256, (channels, *size), generator=generator, dtype=torch.uint8)
     pixels[:, : size[0] // 8] = 255
     return pixels
 
@@ -105,13 +110,17 @@ def _probe(processor: Any, pixels: torch.Tensor) -> _Probe:
     values = result["pixel_values"]
     has_masked_padding = "pixel_mask" in result and not result["pixel_mask"].all()
     size = (pixels.shape[1], pixels.shape[2])
-    return _Probe(pixels, size, values.reshape(len(pixels), *values.shape[-2:]), has_masked_padding)
+    expected = values.reshape(len(pixels), *values.shape[-2:])
+    return _Probe(pixels, size, expected, has_masked_padding)
 
 
-def _scaling(processor: Any, channels: int) -> Preprocessing:
-    """Measures the mean and std on black and white. Some processors shift their pixels, or divide twice."""
+def _measure_normalization(processor: Any, channels: int) -> Preprocessing:
+    """Measures the mean and std on a black image and a white one.
 
-    def middle(level: int) -> torch.Tensor:
+    The settings would not do, since some processors shift their pixels, or divide twice.
+    """
+
+    def middle_pixel(level: int) -> torch.Tensor:
         values = _probe(processor, torch.full((channels, 256, 256), level, dtype=torch.uint8)).expected
         return values[:, values.shape[1] // 2, values.shape[2] // 2].double()
 
@@ -119,40 +128,43 @@ def _scaling(processor: Any, channels: int) -> Preprocessing:
         # Adding zero turns -0.0 into 0.0.
         return [float(f"{number:.6g}") + 0.0 for number in numbers.tolist()]
 
-    black = middle(0)
-    std = 1 / (middle(255) - black)
+    black = middle_pixel(0)
+    std = 1 / (middle_pixel(255) - black)
     return Preprocessing(rounded(-black * std), rounded(std))
 
 
 def _agrees(candidate: Preprocessing, steps: Sequence[Step], probe: _Probe) -> bool:
     error = candidate.normalized(apply_steps(steps, probe.pixels, probe.size)) - probe.expected
     levels = error * torch.tensor(candidate.std).view(-1, 1, 1) * 255
-    return bool(levels.abs().max() <= _TOLERANCE)
+    return bool(levels.abs().max() <= _TOLERANCE_LEVELS)
 
 
-def _readings(
-    settings: Mapping[str, Any], resizers: Sequence[str], scaling: Preprocessing
+def _candidate_steps(
+    settings: Mapping[str, Any], resizers: Sequence[str], normalization: Preprocessing
 ) -> Iterator[list[Step]]:
     """Yields the lists of steps that the settings could mean, the likeliest first."""
     orders: list[list[Step]] = [[], [ReverseChannels()]]
     if settings.get("do_flip_channel_order"):
         orders.reverse()
     pads: list[list[Step]] = [[]]
-    if settings.get("do_pad") and (padded := _sides(settings.get("pad_size"))):
-        # Most processors pad with zeros after they normalize, which is to pad with the mean before.
-        pads = [[Pad(*padded, [255 * mean for mean in scaling.mean])], [Pad(*padded)]]
-    for order, resizing, pad in product(orders, _resizings(settings, resizers), pads):
+    padded = _sides(settings.get("pad_size")) if settings.get("do_pad") else None
+    if padded:
+        # Most processors pad with zeros after they normalize, which equals padding with the mean before.
+        pads = [[Pad(*padded, [255 * mean for mean in normalization.mean])], [Pad(*padded)]]
+    for order, resizing, pad in product(orders, _candidate_resizes_and_crops(settings, resizers), pads):
         yield [*resizing, *order, *pad]
 
 
-def _resizings(settings: Mapping[str, Any], resizers: Sequence[str]) -> Iterator[list[Step]]:
+def _candidate_resizes_and_crops(
+    settings: Mapping[str, Any], resizers: Sequence[str]
+) -> Iterator[list[Step]]:
     cropped = _sides(settings.get("crop_size")) if settings.get("do_center_crop") else None
     crops: list[Step] = [Crop(*cropped)] if cropped else []
     if settings.get("do_resize"):
         resample = settings.get("resample")
         interpolation = INTERPOLATIONS[resample] if isinstance(resample, int) else "bilinear"
-        for resize, resizer in product(_resizes(settings), resizers):
-            if resizer != "pillow" and interpolation not in INTERPOLATIONS[:4]:
+        for resize, resizer in product(_candidate_resizes(settings), resizers):
+            if resizer != "pillow" and interpolation not in TORCH_INTERPOLATIONS:
                 continue
             resize = replace(resize, interpolation=interpolation, resizer=resizer)
             yield [resize, *crops]
@@ -164,32 +176,32 @@ def _resizings(settings: Mapping[str, Any], resizers: Sequence[str]) -> Iterator
     yield crops
 
 
-def _resizes(settings: Mapping[str, Any]) -> Iterator[Resize]:
+def _candidate_resizes(settings: Mapping[str, Any]) -> Iterator[Resize]:
     size = settings.get("size") or {}
     shortest = size.get("shortest_edge")
     longest = size.get("longest_edge")
-    share = settings.get("crop_pct")
+    crop_fraction = settings.get("crop_pct")
     divisor = settings.get("size_divisor") or 1
     resizes = []
     if sides := _sides(size):
         multiple = settings.get("ensure_multiple_of")
         resizes.append(Resize(*sides))
         if isinstance(multiple, int):
-            # DPT's and Depth Anything's.
+            # DPT and Depth Anything resize in this way.
             fit = "nearer" if settings.get("keep_aspect_ratio") else "stretch"
             resizes.append(Resize(*sides, fit, multiple=multiple, multiple_rounding="half-even"))
-        if share:
-            resizes.append(Resize(int(sides[0] / share), int(sides[1] / share), "cover"))
+        if crop_fraction:
+            resizes.append(Resize(int(sides[0] / crop_fraction), int(sides[1] / crop_fraction), "cover"))
     if size.get("max_height") and size.get("max_width"):
         resizes.append(Resize(size["max_height"], size["max_width"], "within"))
     if shortest:
         # LeViT's resize leaves room for a crop of 224 in 256, whatever its settings are.
-        enlarged = int(shortest / share) if share else int(256 / 224 * shortest)
+        enlarged = int(shortest / crop_fraction) if crop_fraction else int(256 / 224 * shortest)
         resizes.append(Resize(shortest, shortest, "cover", longest=longest))
         resizes.append(Resize(enlarged, enlarged, "cover"))
         resizes.append(Resize(shortest, shortest))
     elif longest:
-        resizes.append(Resize(longest, longest, "within", "half-up"))
+        resizes.append(Resize(longest, longest, fit="within", rounding="half-up"))
     yield from resizes
     resizes.append(Resize(1, 1, "keep"))
     for resize in resizes:
@@ -201,7 +213,9 @@ def _resizes(settings: Mapping[str, Any]) -> Iterator[Resize]:
 
 
 def _sides(size: Mapping[str, int] | None) -> Size | None:
-    return (size["height"], size["width"]) if size and size.get("height") and size.get("width") else None
+    if size and size.get("height") and size.get("width"):
+        return size["height"], size["width"]
+    return None
 
 
 def at_size(preprocessing: Preprocessing, size: Size, *, is_dynamic: bool) -> Preprocessing:
@@ -209,25 +223,25 @@ def at_size(preprocessing: Preprocessing, size: Size, *, is_dynamic: bool) -> Pr
     steps = preprocessing.steps
     if not steps or sizes_through(steps, size)[-1] == size:
         return preprocessing
-    own_sizes = {sizes_through(steps, probe)[-1] for probe in _PROBES}
-    if len(own_sizes) == 1:
-        own = own_sizes.pop()
-        return replace(preprocessing, steps=[_scaled(step, own, size) for step in steps])
+    output_sizes = {sizes_through(steps, probe)[-1] for probe in _PROBES}
+    if len(output_sizes) == 1:
+        output_size = output_sizes.pop()
+        return replace(preprocessing, steps=[_scaled(step, output_size, size) for step in steps])
     if is_dynamic:
         return preprocessing
     # The processor keeps proportions, so only a photo with those of the input will fit.
-    return replace(preprocessing, steps=[_within(step, size) for step in steps])
+    return replace(preprocessing, steps=[_fitted_within(step, size) for step in steps])
 
 
-def _within(step: Step, size: Size) -> Step:
+def _fitted_within(step: Step, size: Size) -> Step:
     if not isinstance(step, Resize):
         return step
     return replace(step, height=size[0], width=size[1], fit="within", rounding="half-even", multiple=1)
 
 
-def _scaled(step: Step, own: Size, size: Size) -> Step:
+def _scaled(step: Step, old_size: Size, new_size: Size) -> Step:
     if isinstance(step, ReverseChannels):
         return step
-    height = math.floor(step.height * size[0] / own[0])
-    width = math.floor(step.width * size[1] / own[1])
+    height = math.floor(step.height * new_size[0] / old_size[0])
+    width = math.floor(step.width * new_size[1] / old_size[1])
     return replace(step, height=max(height, 1), width=max(width, 1))

@@ -31,52 +31,58 @@ _SIZE = re.compile(r"(?:(?P<name>[A-Za-z_]\w*)=)?(?:(?P<least>\d{1,18})\.\.)?(?P
 
 
 @dataclass(frozen=True)
-class _Size:
+class _AxisSize:
     most: int
-    # Only a range has these.
+    # Only a dynamic size has a lower bound, and may have a name.
     least: int | None = None
     name: str | None = None
 
 
 @dataclass(frozen=True)
 class InputSpec:
+    """The shape and dtype of one input, as `--input` gives them."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
-    # The least size of each dynamic axis. Its largest is in `shape`.
+    # The lower bound of each dynamic axis. Its upper bound is in `shape`.
     least: dict[int, int] = field(default_factory=dict)
     # The name of each dynamic axis that has one.
     names: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, text: str, earlier: Sequence["InputSpec"] = ()) -> "InputSpec":
-        """`text` may use the names that the `earlier` inputs gave to their ranges."""
+        """Parses one `--input`. It may use the names that the `earlier` inputs gave to their ranges."""
         shape, _, dtype = text.partition(":")
         dtype = dtype.strip().lower().removeprefix("torch.") or "float32"
         if dtype not in _DTYPES:
             raise unknown_name("dtype", dtype, _DTYPES)
         named = {
-            name: _Size(spec.shape[axis], spec.least[axis], name)
+            name: _AxisSize(spec.shape[axis], spec.least[axis], name)
             for spec in earlier
             for axis, name in spec.names.items()
         }
         if not shape.strip():
             raise _unreadable(text)
         rest = shape.strip().strip("[]()").strip().removesuffix(",")
-        sizes: list[_Size] = []
+        sizes: list[_AxisSize] = []
         while rest:
             size, rest = _next_size(rest, named, text)
             sizes.append(size)
             if size.name and named.setdefault(size.name, size) != size:
                 raise UsageError(f"the input {text!r} gives {size.name} another range than it had before")
         return cls(
-            tuple(size.most for size in sizes),
-            _DTYPES[dtype],
-            {axis: size.least for axis, size in enumerate(sizes) if size.least},
-            {axis: size.name for axis, size in enumerate(sizes) if size.name},
+            shape=tuple(size.most for size in sizes),
+            dtype=_DTYPES[dtype],
+            least={axis: size.least for axis, size in enumerate(sizes) if size.least},
+            names={axis: size.name for axis, size in enumerate(sizes) if size.name},
         )
 
     def example(self, seed: int = 0) -> torch.Tensor:
-        """Floats are seeded, between 0 and 1. Ones are valid as indices and as masks."""
+        """Returns an input at the upper bounds.
+
+        Floats are seeded, between 0 and 1. Other dtypes are filled with ones, which are valid as indices and
+        as masks.
+        """
         try:
             if self.dtype.is_floating_point:
                 return torch.rand(self.shape, generator=torch.Generator().manual_seed(seed)).to(self.dtype)
@@ -92,16 +98,22 @@ def parse_inputs(texts: Sequence[str]) -> list[InputSpec]:
     return specs
 
 
-def _next_size(rest: str, named: Mapping[str, _Size], text: str) -> tuple[_Size, str]:
+def _next_size(rest: str, named: Mapping[str, _AxisSize], text: str) -> tuple[_AxisSize, str]:
     """Takes one size, and the separator after it, off the front of a shape."""
     # A name may hold an x, so the longest known name goes first.
     for name in sorted(named, key=len, reverse=True):
-        if rest.startswith(name) and (after := _after_separator(rest.removeprefix(name))) is not None:
-            return named[name], after
+        if rest.startswith(name):
+            after = _skip_separator(rest.removeprefix(name))
+            if after is not None:
+                return named[name], after
     match = _SIZE.match(rest)
-    if not match or (after := _after_separator(rest[match.end() :])) is None:
+    if not match:
         raise _unreadable(text)
-    size = _Size(int(match["most"]), int(match["least"]) if match["least"] else None, match["name"])
+    after = _skip_separator(rest[match.end() :])
+    if after is None:
+        raise _unreadable(text)
+    least = int(match["least"]) if match["least"] else None
+    size = _AxisSize(int(match["most"]), least, match["name"])
     if size.least is None and size.name:
         raise UsageError(f"{size.name} in the input {text!r} needs a range, as in {size.name}=1..16")
     if size.least is not None and not 0 < size.least < size.most:
@@ -109,8 +121,8 @@ def _next_size(rest: str, named: Mapping[str, _Size], text: str) -> tuple[_Size,
     return size, after
 
 
-def _after_separator(rest: str) -> str | None:
-    """Gives None unless the shape ends here, or goes on after a separator."""
+def _skip_separator(rest: str) -> str | None:
+    """Returns the rest of a shape after a separator, "" at its end, or None if the text is neither."""
     if not rest:
         return ""
     separator = _SEPARATOR.match(rest)
@@ -128,7 +140,10 @@ def _unreadable(text: str) -> UsageError:
 def dynamic_shapes(
     specs: Sequence[InputSpec], examples: Sequence[torch.Tensor]
 ) -> torch.export.ShapesCollection | None:
-    """Gives each range alone. `tied_axes` makes sizes equal."""
+    """Returns an independent range for each dynamic axis, or None if there is no such axis.
+
+    `tie_axes` is what makes sizes equal.
+    """
     shapes = torch.export.ShapesCollection()
     for spec, example in zip(specs, examples, strict=True):
         shapes[example] = {

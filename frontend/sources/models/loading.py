@@ -20,7 +20,7 @@ from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.sources.models.tied_axes import tie_axes
 from ptekit.frontend.sources.models.transformers_calls import ByPosition, token_ids
 
-_FORMS = "FILE.pt2, FILE.py:FUNCTION, timm:NAME, torchvision:NAME or hf:NAME"
+_MODEL_SYNTAX = "FILE.pt2, FILE.py:FUNCTION, timm:NAME, torchvision:NAME or hf:NAME"
 _WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
@@ -35,16 +35,17 @@ class LoadedModel:
 def load_model(
     name: str, inputs: Sequence[InputSpec] = (), *, pretrained: bool = True, dtype: torch.dtype | None = None
 ) -> LoadedModel:
-    """`inputs`, if any, replace the model's own example inputs."""
+    """Loads the model that `name` stands for. `inputs`, if any, replace its own example inputs."""
     prefix, _, rest = name.partition(":")
     file, _, function = name.rpartition(":")
     if prefix in HUBS and rest:
-        module, own, card = from_hub(prefix, rest, pretrained, dtype or torch.float32, _image_size(inputs))
-        model = LoadedModel(module, own, card=card)
-    elif dtype or not pretrained:
-        raise UsageError(
-            f"{'--dtype' if dtype else '--random-weights'} is for timm:, torchvision: and hf: models"
+        module, examples, card = from_hub(
+            prefix, rest, pretrained, dtype or torch.float32, _image_size(inputs)
         )
+        model = LoadedModel(module, examples, card=card)
+    elif dtype or not pretrained:
+        flag = "--dtype" if dtype else "--random-weights"
+        raise UsageError(f"{flag} is for timm:, torchvision: and hf: models")
     elif name.lower().endswith(".pt2"):
         if inputs:
             raise UsageError(f"{name} has its input shapes already: leave out --input")
@@ -59,11 +60,12 @@ def load_model(
             f"{STATE_DICT_ADVICE}, in a FILE.py:FUNCTION"
         )
     else:
-        raise UsageError(f"cannot tell what model {name!r} is: give {_FORMS}")
+        raise UsageError(f"cannot tell what model {name!r} is: give {_MODEL_SYNTAX}")
     return _with_inputs(model, inputs) if inputs else model
 
 
 def _image_size(inputs: Sequence[InputSpec]) -> ImageSize | None:
+    """Returns the last two axes of the first input, if it has enough axes to be an image."""
     if not inputs or len(inputs[0].shape) < 3:
         return None
     *leading, height, width = inputs[0].shape
@@ -84,11 +86,13 @@ def _with_inputs(model: LoadedModel, inputs: Sequence[InputSpec]) -> LoadedModel
 
 
 def _from_function(path: Path, name: str) -> LoadedModel:
+    """Imports a Python file, and calls its function `name` for a module and example inputs."""
     _check_file(path)
     spec = importlib.util.spec_from_file_location(f"ptekit_model_{path.stem}", path.resolve())
     if spec is None or spec.loader is None:
         raise UsageError(f"cannot import {path}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     # As with `python FILE.py`, the file can import its neighbours.
     sys.path.insert(0, str(path.resolve().parent))
     try:

@@ -16,20 +16,25 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.records.task import CHAT_TEMPLATE, TOKENIZER
 from ptekit.frontend.sources.models.downloads import json_in, optional_file
-from ptekit.frontend.sources.models.hubs import built, config_of, library_of, loading
-from ptekit.frontend.sources.models.tokenizer import SavedTokenizer, first_tokens, load_tokenizer, saved_form
+from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading
+from ptekit.frontend.sources.models.tokenizer import (
+    SavedTokenizer,
+    first_tokens,
+    load_tokenizer,
+    serialize_tokenizer,
+)
 
-_MOST_LINES = 256
+_MOST_CALIBRATION_LINES = 256
 
 
 @dataclass
 class TaskModel:
     # A hub's name with or without `hf:`, a folder, a transformers model, or a SentenceTransformer.
     given: Any
-    # The same, or a transformers tokenizer. By default, it is the model's.
+    # A hub's name, a folder or a transformers tokenizer. By default, the model's own is used.
     given_tokenizer: Any = None
     pretrained: bool = True
-    # What the program is to compute in. The model is arranged and checked in float32 first.
+    # The dtype that the program computes in. The model is prepared and checked in float32 first.
     dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
@@ -45,6 +50,7 @@ class TaskModel:
 
     @property
     def is_named(self) -> bool:
+        """Whether the model was given as a hub's name or a folder, and not as an object."""
         return isinstance(self.given, str | os.PathLike)
 
     @property
@@ -55,7 +61,7 @@ class TaskModel:
 
     @property
     def name(self) -> str:
-        """Empty for a model that was built in Python."""
+        """The hub's name or the folder. It is empty for a model that was built in Python."""
         if self.is_named:
             return os.fspath(self.given).removeprefix("hf:")
         return "" if self.is_sentence_transformer else self.given.name_or_path
@@ -69,12 +75,18 @@ class TaskModel:
 
     @property
     def label(self) -> str:
-        """It names the architecture once the config has been read. An embedder may have no config."""
+        """The model's name in messages.
+
+        It includes the architecture only once the config has been read, since an embedder may have no config.
+        """
         name = self.name or "the model"
         return f"{name} ({self.config.model_type})" if "config" in vars(self) else name
 
-    def model(self, kind: Any) -> Any:
-        """In float32, and ours to change. `kind` is one of transformers' AutoModel classes."""
+    def model(self, auto_class: Any) -> Any:
+        """Returns a float32 model that the caller may change.
+
+        `auto_class` is one of transformers' AutoModel classes.
+        """
         if not self.is_named:
             return shallow_copy(self.given).eval()
         announce(f"loading {self.name}")
@@ -82,7 +94,7 @@ class TaskModel:
             # transformers would go on without this file if it could not fetch or parse it.
             json_in(self.name, "generation_config.json")
         with loading("hf", self.name, self.pretrained):
-            return built(kind, self.name, self.config, self.pretrained, torch.float32).eval()
+            return build_model(auto_class, self.name, self.config, self.pretrained, torch.float32).eval()
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -90,10 +102,10 @@ class TaskModel:
 
     @cached_property
     def saved_tokenizer(self) -> SavedTokenizer:
-        return saved_form(self.tokenizer)
+        return serialize_tokenizer(self.tokenizer)
 
     def chat_settings(self) -> dict[str, Any]:
-        """Gives what `ptekit run` needs to apply the chat template."""
+        """Returns what `ptekit run` needs to apply the chat template."""
         tokenizer = self.tokenizer
         named = self.given_tokenizer or self.name
         if not tokenizer.chat_template and isinstance(named, str | os.PathLike):
@@ -105,27 +117,28 @@ class TaskModel:
         }
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """Gives the files to save beside the program, each under the suffix of its name."""
+        """Returns the files to save beside the program, each under the suffix of its name."""
         texts = {TOKENIZER: self.saved_tokenizer.text}
         if self.tokenizer.chat_template:
             texts[CHAT_TEMPLATE] = self.tokenizer.get_chat_template()
         return {suffix: text.encode() for suffix, text in texts.items()}
 
     def rows_of_lines(self, texts: Sequence[str], length: int) -> list[torch.Tensor]:
-        """The tokens of each line, to calibrate on."""
-        lines = islice((line for text in texts for line in text.splitlines() if line.strip()), _MOST_LINES)
-        rows = [first_tokens(self.tokenizer, line, length) for line in lines]
+        """Tokenizes the first non-empty lines for calibration, each to at most `length` tokens."""
+        lines = (line for text in texts for line in text.splitlines() if line.strip())
+        rows = [first_tokens(self.tokenizer, line, length) for line in islice(lines, _MOST_CALIBRATION_LINES)]
         if not any(rows):
             raise UsageError("the calibration text is empty")
         return [torch.tensor([row]) for row in rows if row]
 
 
 def shallow_copy(model: Any) -> Any:
-    """In float32, with modules, buffers and configurations of its own. It shares what weights it can."""
+    """Returns a float32 copy with its own modules, buffers and configs. It shares float32 weights."""
     shared = {id(weight): weight for weight in model.parameters() if weight.dtype == torch.float32}
     return copy.deepcopy(model, shared).float()
 
 
 def position_limit(config: Any) -> int | None:
+    """Returns the number of positions that a model's text decoder supports, if its config says."""
     config = config.get_text_config(decoder=True)
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)

@@ -1,7 +1,7 @@
 """Makes dynamic axes of the `--input` flags equal: those of one name, and those that the model needs to be.
 
-Tracing finds only some of the latter. A transformer indexes its mask by the batch of its tokens, for one, and
-that leaves the mask with a batch of its own.
+Tracing finds only some of the equalities that a model needs. For example, a transformer indexes its mask by
+the batch size of its tokens, which leaves the mask's own batch size unconstrained.
 """
 
 from collections import defaultdict
@@ -23,22 +23,23 @@ _MOST_TRIED_TOGETHER = 5
 
 
 def tie_axes(module: torch.nn.Module, specs: Sequence[InputSpec], examples: Sequence[torch.Tensor]) -> None:
-    """From here on, the module checks that tied axes are equal, so tracing gives them one symbol.
+    """Adds a hook that checks that tied axes are equal, so that tracing gives them one symbol.
 
     A shared `torch.export.Dim` would do that too. But tracing refuses every guard on one, even a guard that
     holds throughout its range.
     """
-    named: dict[str, list[Axis]] = defaultdict(list)
-    alike: dict[tuple[int, int, int], list[Axis]] = defaultdict(list)
+    by_name: dict[str, list[Axis]] = defaultdict(list)
+    # Unnamed axes are grouped by their number, lower bound and upper bound.
+    by_range: dict[tuple[int, int, int], list[Axis]] = defaultdict(list)
     for position, spec in enumerate(specs):
         for axis, least in spec.least.items():
             if axis in spec.names:
-                named[spec.names[axis]].append((position, axis))
+                by_name[spec.names[axis]].append((position, axis))
             else:
-                alike[axis, least, spec.shape[axis]].append((position, axis))
+                by_range[axis, least, spec.shape[axis]].append((position, axis))
 
-    _check_on_each_call(module, [(axes[0], other) for axes in named.values() for other in axes[1:]])
-    for axes in alike.values():
+    _check_on_each_call(module, [(axes[0], other) for axes in by_name.values() for other in axes[1:]])
+    for axes in by_range.values():
         if 1 < len(axes) <= _MOST_TRIED_TOGETHER:
             _check_on_each_call(module, _needed_ties(module, specs, examples, axes))
 
@@ -59,23 +60,24 @@ def _needed_ties(
     examples: Sequence[torch.Tensor],
     axes: Sequence[Axis],
 ) -> list[Tie]:
-    """Calls the model with these axes, which have one range, at each mixture of two sizes.
+    """Finds which of these axes, which have one range, the model needs to be equal.
 
-    Two of them are tied if the model fails whenever a certain one of the two is the shorter.
+    It calls the model with every combination of a short and a long size. Two axes are independent only if
+    the model runs with each of them as the shorter one.
     """
     position, axis = axes[0]
     short = _small_size(specs[position], axis)
     long = short + 1
 
     def runs(sizes: Sequence[int]) -> bool:
-        shapes = [[_small_size(spec, each) for each in range(len(spec.shape))] for spec in specs]
+        shapes = [[_small_size(spec, number) for number in range(len(spec.shape))] for spec in specs]
         for (position, axis), size in zip(axes, sizes, strict=True):
             shapes[position][axis] = size
         inputs = copied(tuple(map(resized, examples, shapes)))
-        for each in inputs:
-            if each.dim() and each.numel() and not each.is_floating_point():
+        for tensor in inputs:
+            if tensor.dim() and tensor.numel() and not tensor.is_floating_point():
                 # transformers never looks at a mask of nothing but ones.
-                each[..., -1] = 0
+                tensor[..., -1] = 0
         try:
             run_eagerly(module, inputs, {})
         except UsageError:
@@ -86,15 +88,20 @@ def _needed_ties(
         if not (runs([short] * len(axes)) and runs([long] * len(axes))):
             return []
         valid = [sizes for sizes in product((short, long), repeat=len(axes)) if runs(sizes)]
-    return [
-        (axes[one], axes[other])
-        for one, other in combinations(range(len(axes)), 2)
-        if not {(short, long), (long, short)} <= {(sizes[one], sizes[other]) for sizes in valid}
-    ]
+    ties = []
+    for one, other in combinations(range(len(axes)), 2):
+        valid_pairs = {(sizes[one], sizes[other]) for sizes in valid}
+        are_independent = (short, long) in valid_pairs and (long, short) in valid_pairs
+        if not are_independent:
+            ties.append((axes[one], axes[other]))
+    return ties
 
 
 def _small_size(spec: InputSpec, axis: int) -> int:
-    """It leaves room for a larger one, and if it can, avoids 1, which would broadcast."""
+    """Returns a small size for an axis, below its upper bound.
+
+    It avoids 1, which would broadcast, if it can.
+    """
     if axis not in spec.least:
         return spec.shape[axis]
     return min(max(spec.least[axis], 2), spec.shape[axis] - 1)

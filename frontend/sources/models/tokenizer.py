@@ -1,4 +1,4 @@
-"""Loads a task's tokenizer, and gives it the form in which it is saved beside the program."""
+"""Loads a task's tokenizer, and serializes it for saving beside the program."""
 
 import copy
 import json
@@ -26,12 +26,15 @@ _CHARACTERS_PER_TOKEN = 8
 
 
 class NoTokenizer(UsageError):
-    """The model comes with none."""
+    """The model comes with no tokenizer that can be saved."""
 
 
 def load_tokenizer(given: Any, label: str) -> Any:
-    """`given` is a name, a folder or a transformers tokenizer. `label` names the model in an error."""
-    lacking = f"there is no tokenizer for {label}"
+    """Returns the tokenizer that `given` is, or that it names as a hub's model or a folder.
+
+    `label` names the model in an error.
+    """
+    message = f"there is no tokenizer for {label}"
     tokenizer = given
     if given and isinstance(given, str | os.PathLike):
         try:
@@ -39,10 +42,10 @@ def load_tokenizer(given: Any, label: str) -> Any:
         except PtekitError:
             raise
         except Exception as error:
-            raise NoTokenizer(f"{lacking}: {first_line(error)}\n{_ADVICE}") from error
+            raise NoTokenizer(f"{message}: {first_line(error)}\n{_ADVICE}") from error
     # With no files, transformers makes one that knows only its special tokens.
     if not hasattr(tokenizer, "get_vocab") or len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        raise NoTokenizer(f"{lacking}. {_ADVICE}")
+        raise NoTokenizer(f"{message}. {_ADVICE}")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise NoTokenizer(f"the tokenizer of {label}, {type(tokenizer).__name__}, has no tokenizer.json form")
     return tokenizer
@@ -51,21 +54,26 @@ def load_tokenizer(given: Any, label: str) -> Any:
 def _from_hub(name: str) -> Any:
     transformers = library_of("hf")
     settings = json_in(name, "tokenizer_config.json") or {}
+    # This raises an error if the file cannot be fetched, where transformers would go on without it.
     optional_file(name, "tokenizer.json")
+    auto_map = settings.get("auto_map") or {}
     # Older files have the list of classes alone.
-    custom = settings.get("auto_map") or {}
-    for own in filter(None, custom.get("AutoTokenizer", ()) if isinstance(custom, dict) else custom):
-        # transformers has taken in some of these classes, under the same names.
-        if not hasattr(transformers, own.rpartition(".")[2].removesuffix("Fast")):
+    custom_classes = auto_map.get("AutoTokenizer", ()) if isinstance(auto_map, dict) else auto_map
+    for custom_class in filter(None, custom_classes):
+        # Some of these classes have since become part of transformers, under the same names.
+        if not hasattr(transformers, custom_class.rpartition(".")[2].removesuffix("Fast")):
             raise UsageError(
-                f"the tokenizer of hf:{name} is custom code ({own}), and ptekit runs no code from a model's "
-                "repository. If you trust it, load it yourself and pass it to ptekit.lower"
+                f"the tokenizer of hf:{name} is custom code ({custom_class}), and ptekit runs no code "
+                "from a model's repository. If you trust it, load it yourself and pass it to ptekit.lower"
             )
     return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
-    """Tokenizes little more of the text than it needs: a tokenizer takes hundreds of bytes a character."""
+    """Returns the first `count` tokens of a text.
+
+    It tokenizes little more of the text than it needs, since a tokenizer takes hundreds of bytes a character.
+    """
     length = _CHARACTERS_PER_TOKEN * count
     while True:
         tokens = tokenizer(text[:length], verbose=False)["input_ids"]
@@ -83,10 +91,10 @@ class SavedTokenizer:
     replaced_steps: dict[str, Any]
 
 
-def saved_form(tokenizer: Any) -> SavedTokenizer:
-    """Uses no kind of step that the model's own tokenizer.json does without, if it can.
+def serialize_tokenizer(tokenizer: Any) -> SavedTokenizer:
+    """Serializes a tokenizer, if possible with only the types of step in the model's own tokenizer.json.
 
-    ExecuTorch's tokenizer knows only some kinds. It reads Llama 2's own file, but not the `Metaspace` step
+    ExecuTorch's tokenizer knows only some types. It reads Llama 2's own file, but not the `Metaspace` step
     that transformers builds in place of that file's normalizer.
     """
     plain = copy.deepcopy(tokenizer.backend_tokenizer)
@@ -94,40 +102,47 @@ def saved_form(tokenizer: Any) -> SavedTokenizer:
     plain.no_padding()
     text = plain.to_str()
     rebuilt = json.loads(text)
-    own = _own_file(tokenizer)
-    if own is None or _kinds_of_step(rebuilt) <= _kinds_of_step(own):
+    original = _original_file(tokenizer)
+    if original is None or _step_types(rebuilt) <= _step_types(original):
         return SavedTokenizer(text, {})
-    own_steps = {key: own.get(key) for key in _STEPS}
-    for steps in (own_steps, _without_first_space(own_steps)):
+    original_steps = {key: original.get(key) for key in _STEPS}
+    for steps in (original_steps, _without_prefix_space(original_steps)):
         candidate = json.dumps(rebuilt | steps, ensure_ascii=False, separators=(",", ":"))
         if _agree(type(plain).from_str(candidate), plain):
-            return SavedTokenizer(
-                candidate, {key: rebuilt[key] for key in _STEPS if rebuilt[key] != steps[key]}
-            )
+            replaced = {key: rebuilt[key] for key in _STEPS if rebuilt[key] != steps[key]}
+            return SavedTokenizer(candidate, replaced)
     return SavedTokenizer(text, {})
 
 
-def _own_file(tokenizer: Any) -> dict[str, Any] | None:
-    """A tokenizer that the caller loaded may have come from a folder that has since gone."""
+def _original_file(tokenizer: Any) -> dict[str, Any] | None:
+    """Returns the model's own tokenizer.json, or None if it cannot be read.
+
+    A tokenizer that the caller loaded may have come from a folder that has since been deleted.
+    """
     try:
         return json_in(tokenizer.name_or_path, "tokenizer.json") if tokenizer.name_or_path else None
     except UsageError:
         return None
 
 
-def _kinds_of_step(file: dict[str, Any]) -> set[str]:
-    return {kind for key in _STEPS for kind in _kinds_in(file.get(key))} - {"Sequence"}
+def _step_types(file: dict[str, Any]) -> set[str]:
+    return {kind for key in _STEPS for kind in _types_in(file.get(key))} - {"Sequence"}
 
 
-def _kinds_in(step: Any) -> set[str]:
+def _types_in(step: Any) -> set[str]:
+    """Returns the type of a step, and those of the steps nested in it."""
     if not isinstance(step, dict):
         return set()
-    inner = [each for value in step.values() if isinstance(value, list) for each in value]
-    return {step.get("type", "Sequence")}.union(*map(_kinds_in, inner))
+    types = {step.get("type", "Sequence")}
+    for value in step.values():
+        if isinstance(value, list):
+            for nested in value:
+                types |= _types_in(nested)
+    return types
 
 
-def _without_first_space(steps: dict[str, Any]) -> dict[str, Any]:
-    """Gives the steps as `add_prefix_space=False` changes them: no first space is added or stripped."""
+def _without_prefix_space(steps: dict[str, Any]) -> dict[str, Any]:
+    """Returns the steps as `add_prefix_space=False` changes them: no first space is added or stripped."""
     changed = copy.deepcopy(steps)
     for key, kind in (("normalizer", "Prepend"), ("decoder", "Strip")):
         if inner := (changed[key] or {}).get(f"{key}s"):
@@ -136,6 +151,8 @@ def _without_first_space(steps: dict[str, Any]) -> dict[str, Any]:
 
 
 def _agree(one: Any, other: Any) -> bool:
+    """Says whether two tokenizers encode and decode `ORDINARY_TEXTS` alike."""
+
     def results(tokenizer: Any) -> Sequence[tuple[list[int], str]]:
         rows = [tokenizer.encode(text).ids for text in ORDINARY_TEXTS]
         return [(row, tokenizer.decode(row)) for row in rows]

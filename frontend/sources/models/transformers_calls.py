@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-# By default, a text model is traced with this many tokens, and a decoder beside it with this many.
+# By default, a text model is traced with `_TOKENS` tokens, and the decoder of an encoder-decoder with
+# `_DECODER_TOKENS`.
 _TOKENS = 32
 _DECODER_TOKENS = 8
+# These sizes are used where a config gives none.
+_IMAGE_SIDE = 224
+_SPECTROGRAM_FRAMES = 100
+# This is one second of audio at 16 kHz.
+_AUDIO_SAMPLES = 16_000
 
 
 def main_input(model: Any) -> torch.Tensor:
@@ -17,46 +23,54 @@ def main_input(model: Any) -> torch.Tensor:
     config = getattr(model.config, "encoder", model.config)
 
     def setting(*names: str) -> Any:
-        return next(filter(None, (getattr(config, name, None) for name in names)), None)
+        """Returns the first of these settings that the config has, or None."""
+        for name in names:
+            if value := getattr(config, name, None):
+                return value
+        return None
 
     if model.main_input_name == "pixel_values":
-        size = setting("image_size") or 224
+        size = setting("image_size") or _IMAGE_SIDE
+        sides = (size, size) if isinstance(size, int) else size
         frames = [config.num_frames] if setting("num_frames") else []
-        return torch.randn(
-            1, *frames, setting("num_channels") or 3, *([size] * 2 if isinstance(size, int) else size)
-        )
+        channels = setting("num_channels") or 3
+        return torch.randn(1, *frames, channels, *sides)
     if model.main_input_name not in ("input_features", "input_values"):
         return token_ids(config, torch.empty(1, _TOKENS, dtype=torch.int64))
-    if (bands := setting("num_mel_bins")) and (length := setting("max_source_positions")):
-        # Its convolutions halve the frames.
-        return torch.randn(1, bands, 2 * length)
-    if bands := setting("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim"):
-        return torch.randn(1, setting("max_length") or 100, bands)
-    # A second of sound.
-    return torch.randn(1, 16_000)
+    mel_bins = setting("num_mel_bins")
+    positions = setting("max_source_positions")
+    if mel_bins and positions:
+        # The encoder's convolutions halve the number of frames.
+        return torch.randn(1, mel_bins, 2 * positions)
+    if features := setting("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim"):
+        return torch.randn(1, setting("max_length") or _SPECTROGRAM_FRAMES, features)
+    return torch.randn(1, _AUDIO_SAMPLES)
 
 
 @torch.no_grad()
-def image_example(model: Any, own: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
-    """Makes an example of the size that the model's processor gives, unless the model takes only its own."""
-    example = torch.randn(*own.shape[:-2], *size)
-    has_own_size = hasattr(getattr(model.config, "encoder", model.config), "image_size")
-    if has_own_size and example.shape != own.shape:
+def image_example(model: Any, default: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+    """Makes an example of the size that the model's processor gives.
+
+    Returns `default` if the model takes only the size in its config.
+    """
+    example = torch.randn(*default.shape[:-2], *size)
+    has_configured_size = hasattr(getattr(model.config, "encoder", model.config), "image_size")
+    if has_configured_size and example.shape != default.shape:
         try:
             model(**example_inputs(model, example))
         except (RuntimeError, ValueError):
-            return own
+            return default
     return example
 
 
 def token_ids(config: Any, like: torch.Tensor) -> torch.Tensor:
-    """Makes varied tokens, since equal ones would hide a fault in attention."""
+    """Makes varied tokens in the shape of `like`, since equal ones would hide a fault in attention."""
     count = getattr(config, "vocab_size", 2)
     return torch.randint(count, like.shape, generator=torch.Generator().manual_seed(0)).to(like.dtype)
 
 
 def example_inputs(model: Any, first: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Gives the inputs that the model cannot do without, by name. `first` is its main input."""
+    """Returns the inputs that the model requires, by name. `first` is its main input."""
     inputs = {model.main_input_name: first.to(model.dtype) if first.is_floating_point() else first}
     if _needs_decoder_tokens(model, first):
         decoder = getattr(model.config, "decoder", model.config)
@@ -66,7 +80,10 @@ def example_inputs(model: Any, first: torch.Tensor) -> dict[str, torch.Tensor]:
 
 @torch.no_grad()
 def _needs_decoder_tokens(model: Any, first: torch.Tensor) -> bool:
-    """Some encoder-decoders, such as BART, make their own from the encoder's."""
+    """Says whether the model must be given `decoder_input_ids`.
+
+    Some encoder-decoders, such as BART, make their own from the encoder's tokens.
+    """
     if "decoder_input_ids" not in inspect.signature(model.forward).parameters:
         return False
     if first.is_floating_point():
@@ -91,17 +108,17 @@ class ByPosition(torch.nn.Module):
 
     def call(self, inputs: Sequence[torch.Tensor], named: Mapping[str, torch.Tensor]) -> Any:
         outputs = self.model(**dict(zip(self.names, inputs, strict=False)), **named)
-        # A classifier's logits, or any other lone result, need no record around them.
+        # A classifier's logits, or any other lone result, is returned as a bare tensor.
         leaves = tree_leaves(outputs)
         return leaves[0] if len(leaves) == 1 else outputs
 
 
 def by_position(model: Any, required: Sequence[str]) -> ByPosition:
-    """Arranges a model to take the `required` inputs, and then optionally its mask and token types."""
+    """Wraps a model to take the `required` inputs, and then optionally its mask and token types."""
     for part in model.modules():
         config: Any = getattr(part, "config", None)
         if hasattr(config, "use_cache"):
-            # A KV cache is no result. It is for a task to keep.
+            # The KV cache is left out of the outputs. Only a task keeps one.
             config.use_cache = False
         if hasattr(config, "return_dict"):
             config.return_dict = True
@@ -118,7 +135,7 @@ def by_position(model: Any, required: Sequence[str]) -> ByPosition:
         def forward(self, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
             return self.call(inputs, named)
 
-        # Tracing names the file's inputs after this.
+        # Tracing takes the names of the file's inputs from this signature.
         forward.__signature__ = _signature(names)  # type: ignore[attr-defined]
 
     return Named(model, names)

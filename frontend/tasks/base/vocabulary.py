@@ -1,4 +1,4 @@
-"""Between text and tokens, by the files beside a program."""
+"""Converts between text and tokens, with the tokenizer and the chat template beside a program."""
 
 import json
 from importlib import import_module
@@ -14,14 +14,17 @@ from ptekit.frontend.sources.models.hubs import library_of
 
 class Vocabulary:
     def __init__(self, program: Path, record: TaskRecord) -> None:
-        self._record, self._template = record, data_path(program, CHAT_TEMPLATE)
-        transformers, path = library_of("hf"), data_path(program, TOKENIZER)
+        self._record = record
+        self._template = data_path(program, CHAT_TEMPLATE)
+        transformers = library_of("hf")
+        path = data_path(program, TOKENIZER)
         if not path.is_file():
             raise UsageError(
                 f"there is no tokenizer for {program}: keep {path.name} beside it, as it was written"
             )
         try:
-            # With these steps it gives transformers' tokens, where the model's own file would give others.
+            # With the recorded steps, the tokenizer gives transformers' tokens where the saved file would
+            # not.
             contents = json.loads(path.read_bytes()) | record.settings.get("tokenizer_steps", {})
             self.tokenizer: Any = transformers.PreTrainedTokenizerFast(
                 tokenizer_object=import_module("tokenizers").Tokenizer.from_str(json.dumps(contents)),
@@ -31,18 +34,22 @@ class Vocabulary:
             raise UsageError(f"cannot read the tokenizer {path}: {first_line(error)}") from error
 
     def encode(self, text: str, *, is_whole: bool = True) -> list[int]:
-        """Even the name of a special token stays text. A whole text gets the marks that a model expects."""
+        """Tokenizes a text, in which even the name of a special token stays text.
+
+        With `is_whole`, the special tokens that the model expects around a text are added.
+        """
         return self.checked(
             self.tokenizer.encode(text, add_special_tokens=is_whole, split_special_tokens=True)
         )
 
     def encode_chat(self, prompt: str) -> list[int]:
-        """As a user's turn in the chat template."""
-        own = self.encode(prompt, is_whole=False)
-        if own == self._marked_up(prompt):
-            return self._marked_up(self._turn(prompt))
-        before, _, after = self._turn(PLACEHOLDER).partition(PLACEHOLDER)
-        return [*self._marked_up(before), *own, *self._marked_up(after)]
+        """Tokenizes a prompt as a user's turn in the chat template."""
+        prompt_tokens = self.encode(prompt, is_whole=False)
+        if prompt_tokens == self._encode_markup(prompt):
+            return self._encode_markup(self._user_turn(prompt))
+        # The prompt names a special token, which must stay text, so it is tokenized apart from the template.
+        before, _, after = self._user_turn(PLACEHOLDER).partition(PLACEHOLDER)
+        return [*self._encode_markup(before), *prompt_tokens, *self._encode_markup(after)]
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -55,7 +62,7 @@ class Vocabulary:
                 f"cannot read the chat template {self._template}: {first_line(error)}"
             ) from error
 
-    def _turn(self, prompt: str) -> str:
+    def _user_turn(self, prompt: str) -> str:
         template = self.chat_template()
         try:
             return self.tokenizer.apply_chat_template(
@@ -68,11 +75,12 @@ class Vocabulary:
         except Exception as error:
             raise UsageError(f"cannot use the chat template {self._template}: {first_line(error)}") from error
 
-    def _marked_up(self, text: str) -> list[int]:
+    def _encode_markup(self, text: str) -> list[int]:
+        """Tokenizes a text in which the names of special tokens stand for those tokens."""
         return self.checked(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))
 
     def checked(self, tokens: list[int]) -> list[int]:
-        """A GPU would read past the end of its table."""
+        """Returns the tokens, or refuses one for which a GPU would read past the embedding table."""
         if max(tokens, default=0) >= self._record.vocabulary:
             raise UsageError(
                 f"the tokenizer gives token {max(tokens)}, and the model has {self._record.vocabulary}: "

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,17 +12,29 @@ from ptekit.exir_ext.verdict import Refusal, require
 from ptekit.frontend.sources.models.hubs import library_of
 
 # transformers makes masks only for an implementation that has a function for them.
-_WITH_MASKS, _WITHOUT_MASKS = "ptekit_probe", "ptekit"
-_handlers: ContextVar[tuple[Callable[..., torch.Tensor], Any]] = ContextVar("handlers")
+_WITH_MASKS = "ptekit_probe"
+_WITHOUT_MASKS = "ptekit"
+# A mask is tested at this many query positions, spread over the context.
 _MASK_ROWS_TRIED = 17
 
 
+class _Handlers(NamedTuple):
+    attention: Callable[..., torch.Tensor]
+    make_mask: Any
+
+
+_handlers: ContextVar[_Handlers] = ContextVar("handlers")
+
+
 class OwnAttention(Refusal):
-    """The model has no layer that these hooks reach."""
+    """The model computes attention in its own code, which transformers' hooks do not reach."""
 
 
 def use_attention(model: torch.nn.Module, name: str) -> None:
-    """`set_attn_implementation` would miss the copies of a configuration that T5's halves have."""
+    """Selects an attention implementation in every config of a model.
+
+    `set_attn_implementation` would miss the copies of the config that T5's encoder and decoder have.
+    """
     for module in model.modules():
         config: Any = getattr(module, "config", None)
         if hasattr(config, "get_text_config"):
@@ -33,13 +45,16 @@ def use_attention(model: torch.nn.Module, name: str) -> None:
 def attending(
     model: torch.nn.Module, handler: Callable[..., torch.Tensor], make_mask: Any = None
 ) -> Iterator[None]:
-    """`handler` gets each layer's queries, keys and values, heads first, then its mask and its settings."""
+    """Makes `handler` compute the model's attention within the block.
+
+    It gets each layer's queries, keys and values, heads first, and then the layer's mask and settings.
+    """
     transformers = library_of("hf")
     for name in (_WITH_MASKS, _WITHOUT_MASKS):
         transformers.AttentionInterface.register(name, _attend)
-    transformers.AttentionMaskInterface.register(_WITH_MASKS, lambda **facts: _handlers.get()[1](**facts))
+    transformers.AttentionMaskInterface.register(_WITH_MASKS, _make_mask)
     use_attention(model, _WITH_MASKS if make_mask else _WITHOUT_MASKS)
-    token = _handlers.set((handler, make_mask))
+    token = _handlers.set(_Handlers(handler, make_mask))
     try:
         yield
     finally:
@@ -47,22 +62,28 @@ def attending(
 
 
 def _attend(_: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **settings: Any) -> Any:
-    return _handlers.get()[0](query, key, value, attention_mask, settings), None
+    return _handlers.get().attention(query, key, value, attention_mask, settings), None
+
+
+def _make_mask(**arguments: Any) -> torch.Tensor:
+    return _handlers.get().make_mask(**arguments)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """Its fields are as `ptekit::attend` takes them."""
+    """The settings of one attention layer, as `ptekit::attend` takes them."""
 
     heads: int
-    # Heads, and the size of each.
+    # Each shape is the number of heads, and the size of one.
     key_shape: tuple[int, ...]
     value_shape: tuple[int, ...]
-    # If not, it attends to an encoder's output.
+    # A layer that is not causal attends to an encoder's output.
     is_causal: bool
     scale: float
+    # The sliding window, and the soft cap on the scores. Each is 0 if the layer has none.
     window: int
     cap: float
+    # The position bias, by head and by the distance from query to key.
     bias: torch.Tensor | None
 
 
@@ -70,17 +91,18 @@ class Layer:
 def find_layers(
     model: torch.nn.Module, run: Callable[[torch.Tensor], torch.Tensor], context: int
 ) -> list[Layer]:
-    """In the order of their calls. `run` gives the last logits for a row of tokens, with no cache.
+    """Returns a model's attention layers, in the order of their calls.
 
-    An encoder's output must have a length of 3 there. Raises a Refusal if a cache could not serve the model.
+    `run` returns the last logits for a row of tokens, with no KV cache. An encoder's output must have a
+    length of 3 there. Raises a Refusal if a KV cache could not serve the model.
     """
     tokens = torch.arange(1, 5)[None]
     layers, logits = _probe(model, lambda: run(tokens), context)
     if not layers:
         raise OwnAttention("its attention does not go through transformers' AttentionInterface")
-    _, others = _probe(model, lambda: run(torch.tensor([[3, 1, 2, 4]])), context)
+    _, reordered_logits = _probe(model, lambda: run(torch.tensor([[3, 1, 2, 4]])), context)
     require(
-        (logits - others).abs().max() <= 1e-5 * logits.abs().max(),
+        (logits - reordered_logits).abs().max() <= 1e-5 * logits.abs().max(),
         "it carries state from token to token outside attention, as in a convolution or a recurrence",
     )
     if any(layer.bias is not None for layer in layers):
@@ -91,48 +113,63 @@ def find_layers(
 def _probe(
     model: torch.nn.Module, run: Callable[[], torch.Tensor], context: int
 ) -> tuple[list[Layer], torch.Tensor]:
-    """Attention gives zeros here, so the last logits can depend on earlier tokens only in some other way."""
-    layers, masks, tables = list[Layer](), dict[torch.Tensor, Any](), dict[Any, torch.Tensor]()
+    """Calls `run`, and returns the attention layers that it reached and its logits.
+
+    Attention gives zeros here, so the last logits can depend on earlier tokens only in some other way.
+    """
+    layers: list[Layer] = []
+    mask_functions: dict[torch.Tensor, Callable[..., torch.Tensor]] = {}
+    bias_tables: dict[torch.Tensor, torch.Tensor] = {}
 
     def make_mask(q_length: int, kv_length: int, mask_function: Any, **_: Any) -> torch.Tensor:
-        masks[mask := torch.zeros(1, 1, q_length, kv_length)] = mask_function
+        mask = torch.zeros(1, 1, q_length, kv_length)
+        mask_functions[mask] = mask_function
         return mask
 
-    def handler(query: Any, key: Any, value: Any, mask: Any, settings: dict[str, Any]) -> torch.Tensor:
+    def handler(
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None,
+        settings: dict[str, Any],
+    ) -> torch.Tensor:
         require(settings.get("s_aux") is None, "its attention has sinks")
-        require(mask is None or mask in masks, "it makes attention masks of its own")
-        is_causal, bias = key.shape[2] == query.shape[2], settings.get("position_bias")
-        window = (
-            (_window(masks[mask], context) if mask is not None else settings.get("sliding_window"))
-            if is_causal
-            else 0
-        )
-        if bias is not None and bias.any() and bias not in tables:
-            tables[bias] = _by_distance(bias, is_causal)
-        scale = settings.get("scaling") or query.shape[3] ** -0.5
-        shapes = ((x.shape[1], x.shape[3]) for x in (key, value))
-        limited, cap = window if window and window < context else 0, settings.get("softcap") or 0
+        require(mask is None or mask in mask_functions, "it makes attention masks of its own")
+        _, heads, length, head_size = query.shape
+        is_causal = key.shape[2] == length
+        if not is_causal:
+            window = 0
+        elif mask is None:
+            window = settings.get("sliding_window") or 0
+        else:
+            window = _window(mask_functions[mask], context)
+        bias = settings.get("position_bias")
+        if bias is not None and bias.any() and bias not in bias_tables:
+            bias_tables[bias] = _by_distance(bias, is_causal)
         layers.append(
             Layer(
-                query.shape[1],
-                next(shapes),
-                next(shapes),
-                is_causal,
-                float(scale),
-                limited,
-                float(cap),
-                tables.get(bias),
+                heads=heads,
+                key_shape=(key.shape[1], key.shape[3]),
+                value_shape=(value.shape[1], value.shape[3]),
+                is_causal=is_causal,
+                scale=float(settings.get("scaling") or head_size**-0.5),
+                window=window if window < context else 0,
+                cap=float(settings.get("softcap") or 0),
+                bias=None if bias is None else bias_tables.get(bias),
             )
         )
-        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+        return query.new_zeros(1, length, heads, value.shape[3])
 
     with attending(model, handler, make_mask):
-        return layers, run()
+        logits = run()
+    return layers, logits
 
 
 def _window(is_visible: Callable[..., torch.Tensor], context: int) -> int:
-    """How many of the last keys a query sees."""
-    queries, keys = torch.linspace(0, context - 1, _MASK_ROWS_TRIED).long()[:, None], torch.arange(context)
+    """Returns how many of the last keys a query sees under a mask function."""
+    queries = torch.linspace(0, context - 1, _MASK_ROWS_TRIED).long()[:, None]
+    keys = torch.arange(context)
+    # The function also takes the index of a batch and of a head.
     zero = torch.zeros((), dtype=torch.int64)
     seen = is_visible(zero, zero, queries, keys).expand(len(queries), context)
     window = int(seen[-1].sum())
@@ -142,6 +179,7 @@ def _window(is_visible: Callable[..., torch.Tensor], context: int) -> int:
 
 
 def _by_distance(bias: torch.Tensor, is_causal: bool) -> torch.Tensor:
+    """Turns a position bias into a table by head and distance, or refuses one that is not relative."""
     is_relative = is_causal and bias[0, :, 1:, 1:].tril().equal(bias[0, :, :-1, :-1].tril())
     require(is_relative, "its attention has a bias that does not follow from the distance alone")
     return bias[0, :, :, 0].clone()

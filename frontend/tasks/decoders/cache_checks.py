@@ -14,10 +14,10 @@ from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.tasks.base.prepared import Forward, Reference, TestCall
 
-# Takes transformers' cache and the inputs of a decoder's call, and gives the model's own logits.
+# A function from transformers' cache and the inputs of a decoder's call to the model's own logits.
 CachedModel = Callable[..., torch.Tensor]
 
-# The rows that are repeated. Their count shares no factor with a usual window or block.
+# The number of rows that are repeated. It shares no factor with a usual window or block size.
 _FIRST_ROWS = 3
 
 
@@ -29,6 +29,7 @@ def clear_caches(decoder: torch.nn.Module) -> None:
 
 
 def check_cached(forward: Forward, reference: Reference) -> None:
+    """Refuses a cached decoder whose logits differ from the reference model's."""
     announce("comparing the cached model with the model itself")
     if difference := reference.first_difference(forward):
         raise Refusal(f"with a cache, its logits are {difference}")
@@ -44,7 +45,7 @@ def check_late_positions(
 ) -> None:
     """Compares one token each at a quarter, the middle and the end of the context.
 
-    `caches` are the decoder's, positions first. `token_at` gives the inputs for a token at a position.
+    `caches` are the decoder's KV caches, positions first. `token_at` returns a position's inputs.
     """
 
     def decoding_at(*positions: int) -> Reference:
@@ -70,7 +71,7 @@ class LibraryCache(torch.nn.Module):
         super().__init__()
         transformers = library_of("hf")
         self._run = run
-        # With no config, it keeps every row even for a layer with a sliding window.
+        # With no config, the cache keeps every row, even for a layer with a sliding window.
         self._rows = transformers.DynamicCache()
         self._cache = self._rows
         if has_encoder:
@@ -80,6 +81,7 @@ class LibraryCache(torch.nn.Module):
         return self._run(self._cache, *inputs)
 
     def keep_rows(self, rows: torch.Tensor) -> None:
+        """Replaces each layer's keys and values with those at the positions in `rows`."""
         for layer in self._rows.layers:
             if layer.get_seq_length():
                 layer.keys = layer.keys.index_select(-2, rows)

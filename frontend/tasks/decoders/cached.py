@@ -12,7 +12,7 @@ from ptekit.frontend.tasks.decoders.rotary import Rotary
 
 
 class Position:
-    """Passes for a cache, from which many models learn where their tokens stand. It keeps nothing."""
+    """A stub of transformers' cache that has only a length, from which many models take their position."""
 
     def __init__(self, position: torch.Tensor) -> None:
         self._position = position
@@ -25,14 +25,18 @@ class Position:
 
 
 class CachedDecoder(torch.nn.Module):
-    """It takes over the model. `run` is as for `find_layers`. `encoded_length` bounds an encoder's output."""
+    """Wraps a model, which it modifies, with a KV cache for each attention layer.
+
+    `run` is as for `find_layers`. `encoded_length` is the upper bound on the length of an encoder's output.
+    """
 
     def __init__(
         self, model: Any, run: Callable[[torch.Tensor], torch.Tensor], context: int, encoded_length: int = 0
     ) -> None:
         super().__init__()
-        self.model, self.layers = model, find_layers(model, run, context)
-        with attending(model, lambda query, _, value, *__: _stand_in(query, value)):
+        self.model = model
+        self.layers = find_layers(model, run, context)
+        with attending(model, _stub_attention):
             self._rotary = Rotary(model, lambda: run(torch.arange(1, 5)[None]), context)
         biases: dict[torch.Tensor, str] = {}
         for number, layer in enumerate(self.layers):
@@ -40,34 +44,40 @@ class CachedDecoder(torch.nn.Module):
             self.register_buffer(f"keys_{number}", torch.zeros(1, length, *layer.key_shape))
             self.register_buffer(f"values_{number}", torch.zeros(1, length, *layer.value_shape))
             if layer.bias is not None and layer.bias not in biases:
-                self.register_buffer(biases.setdefault(layer.bias, f"bias_{number}"), layer.bias)
+                biases[layer.bias] = f"bias_{number}"
+                self.register_buffer(biases[layer.bias], layer.bias)
         self._bias_names = [None if layer.bias is None else biases[layer.bias] for layer in self.layers]
 
     def cached(self, call: Callable[[], Any], position: torch.Tensor, encoded_position: Any = None) -> Any:
-        """Makes a call of the model, whose new keys and values go into the caches at these positions."""
+        """Runs `call`, and writes the model's new keys and values into the caches at these positions."""
         numbers = count()
 
-        def handler(query: Any, key: Any, value: Any, *_: object) -> torch.Tensor:
-            layer, bias = self.layers[number := next(numbers)], self._bias_names[number]
-            at = position if layer.is_causal else encoded_position
-            keys, values = self._write(f"keys_{number}", key, at), self._write(f"values_{number}", value, at)
-            settings = layer.is_causal, layer.scale, layer.window, layer.cap, bias and getattr(self, bias)
-            return attend(query.transpose(1, 2), keys, values, at, key.shape[2], *settings)
+        def handler(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object) -> torch.Tensor:
+            number = next(numbers)
+            layer = self.layers[number]
+            start = position if layer.is_causal else encoded_position
+            keys = self._write(f"keys_{number}", key, start)
+            values = self._write(f"values_{number}", value, start)
+            bias_name = self._bias_names[number]
+            bias = getattr(self, bias_name) if bias_name else None
+            settings = (layer.is_causal, layer.scale, layer.window, layer.cap, bias)
+            return attend(query.transpose(1, 2), keys, values, start, key.shape[2], *settings)
 
         with attending(self.model, handler), self._rotary.at(position):
             return call()
 
     def causal_caches(self) -> list[torch.Tensor]:
-        """Gives views of the caches of the decoder's own tokens, positions first."""
+        """Returns views of the self-attention KV caches, positions first."""
         numbers = [number for number, layer in enumerate(self.layers) if layer.is_causal]
         return [getattr(self, f"{name}_{number}")[0] for number in numbers for name in ("keys", "values")]
 
     def _write(self, name: str, rows: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        updated = write_rows(cache := getattr(self, name), rows.transpose(1, 2), position)
+        cache = getattr(self, name)
+        updated = write_rows(cache, rows.transpose(1, 2), position)
         cache.copy_(updated)
         return updated
 
 
-def _stand_in(query: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """Anything of the right shape."""
+def _stub_attention(query: torch.Tensor, _key: torch.Tensor, value: torch.Tensor, *_: object) -> torch.Tensor:
+    """Returns ones in the shape of the attention's output."""
     return query.new_ones(1, query.shape[2], query.shape[1], value.shape[3])

@@ -17,13 +17,15 @@ from transformers.models.whisper.generation_whisper import WhisperGenerationMixi
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.frontend.records.task import TaskRecord
 
-# Takes a method's name and its inputs, and gives its first output.
+# A function from a method's name and its inputs to its first output.
 Call = Callable[..., torch.Tensor]
 # Whisper's encoder gives one row for each two frames of its spectrogram.
 _FRAMES_PER_ROW = 2
 
 
 class FileBackedModel(PreTrainedModel, GenerationMixin):
+    """The base of these models. It tracks which tokens the file's KV cache holds."""
+
     def __init__(self, call: Call, record: TaskRecord, **settings: Any) -> None:
         super().__init__(PreTrainedConfig(vocab_size=record.vocabulary, **settings))
         # transformers finds a model's device and dtype from its parameters.
@@ -36,20 +38,22 @@ class FileBackedModel(PreTrainedModel, GenerationMixin):
         self._cached: list[int] = []
 
     def _feed(self, tokens: list[int], position: int) -> torch.Tensor:
-        """Gives the logits after the last token, with a batch axis."""
+        """Gives tokens to the file, and returns the logits after the last one, with a batch axis."""
         raise NotImplementedError
 
     def _logits(self, sequence: torch.Tensor, count: int) -> torch.Tensor:
-        """Gives the logits after each of the last `count` tokens, which must be 1 unless the chunk is 1."""
+        """Returns the logits after each of the last `count` tokens. `count` is 1 unless the chunk is 1."""
         tokens = sequence[0].tolist()
-        kept = 0
+        reused = 0
         for old, new in zip(self._cached, tokens[:-count], strict=False):
             if old != new:
                 break
-            kept += 1
+            reused += 1
         start = time.perf_counter()
-        rows = [self._feed(tokens[at : at + self._chunk], at) for at in range(kept, len(tokens), self._chunk)]
-        if kept and kept == len(self._cached) == len(tokens) - 1:
+        positions = range(reused, len(tokens), self._chunk)
+        rows = [self._feed(tokens[position : position + self._chunk], position) for position in positions]
+        is_decoding_step = reused > 0 and reused == len(self._cached) == len(tokens) - 1
+        if is_decoding_step:
             self.step_seconds.append(time.perf_counter() - start)
         self._cached = tokens
         self.longest_sequence = max(self.longest_sequence, len(tokens))
@@ -68,19 +72,24 @@ class FileBackedLanguageModel(FileBackedModel):
 
 
 class _Encoder(torch.nn.Module):
-    """It keeps its last result, since Whisper encodes its first window twice to find the language."""
+    """Calls the file's `encoder`.
+
+    It caches its last result, since Whisper encodes its first window twice to find the language.
+    """
 
     def __init__(self, call: Call, input_name: str) -> None:
         super().__init__()
         self._call = call
         self.main_input_name = input_name
-        self._last: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._last_input: torch.Tensor | None = None
+        self._last_output: torch.Tensor | None = None
 
     def forward(self, **inputs: Any) -> BaseModelOutput:
         given = inputs[self.main_input_name].contiguous()
-        if self._last is None or not self._last[0].equal(given):
-            self._last = (given, self._call("encoder", given))
-        return BaseModelOutput(last_hidden_state=self._last[1])
+        if self._last_input is None or not self._last_input.equal(given):
+            self._last_output = self._call("encoder", given)
+            self._last_input = given
+        return BaseModelOutput(last_hidden_state=self._last_output)
 
 
 class FileBackedEncoderDecoder(FileBackedModel):
@@ -109,7 +118,7 @@ class FileBackedEncoderDecoder(FileBackedModel):
         return Seq2SeqLMOutput(logits=self._logits(decoder_input_ids, count))
 
     def _feed(self, tokens: list[int], position: int) -> torch.Tensor:
-        """The decoder is given the encoder's whole output at position 0, and later only its last row."""
+        """Calls the decoder with the encoder's whole output at position 0, and later with its last row."""
         start = self._encoded.shape[1] - 1 if position else 0
         return self._call("decoder", [tokens], [position], self._encoded[:, start:].clone(), [start])
 

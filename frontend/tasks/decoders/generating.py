@@ -14,8 +14,8 @@ from ptekit.frontend.tasks.base.session import Query, Session
 from ptekit.frontend.tasks.decoders.file_backed import FileBackedModel, FileBackedWhisper
 from ptekit.frontend.tasks.decoders.reply import Reply, ReplyWriter
 
-# These choose another search than one token at a time, another cache, or another form of the result.
-_NOT_FOLLOWED = {
+# These settings choose another search than one token at a time, another cache, or another type of result.
+_IGNORED_SETTINGS = {
     *("num_beams", "num_beam_groups", "diversity_penalty", "length_penalty", "early_stopping"),
     *("num_return_sequences", "penalty_alpha", "dola_layers", "constraints", "force_words_ids"),
     *("use_mtp", "prompt_lookup_num_tokens", "assistant_early_exit", "is_assistant"),
@@ -23,7 +23,7 @@ _NOT_FOLLOWED = {
     *("return_dict_in_generate", "output_attentions", "output_hidden_states", "output_logits"),
     *("output_scores", "max_time"),
 }
-# Below it, logits overflow when they are divided by it.
+# Dividing logits by a lower temperature would overflow.
 _LEAST_TEMPERATURE = 1e-20
 
 
@@ -33,9 +33,9 @@ def write_reply(model: FileBackedModel, session: Session, prompt: list[int], wri
     query = session.query
     settings = _settings(record, query)
     length = 1 if model.config.is_encoder_decoder else len(prompt)
-    most, cause = _most_tokens(settings, query, length, record.context)
+    limit, limit_name = _most_tokens(settings, query, length, record.context)
     inputs = torch.tensor([prompt])
-    with _generating(model, settings | {"max_new_tokens": most, "max_length": None}, writer.reply):
+    with _generating(model, settings | {"max_new_tokens": limit, "max_length": None}, writer.reply):
         sequence = model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
@@ -43,8 +43,8 @@ def write_reply(model: FileBackedModel, session: Session, prompt: list[int], wri
             tokenizer=session.vocabulary.tokenizer,
         )[0]
     has_ended = int(sequence[-1]) in record.stops and settings.get("forced_eos_token_id") is None
-    if len(sequence) - length >= most and not has_ended:
-        writer.reply.stopped_by = cause
+    if len(sequence) - length >= limit and not has_ended:
+        writer.reply.stopped_by = limit_name
 
 
 def write_transcript(
@@ -71,8 +71,8 @@ def write_transcript(
             monitor_progress=lambda done: announce(f"transcribing, {int(done[0, 0]) / frames:.0%} done"),
         )[0]
     # The timestamps come after this token in the vocabulary.
-    last_word = settings.get("no_timestamps_token_id", record.vocabulary)
-    tokens = [token for token in sequence.tolist() if token <= last_word and token not in record.stops]
+    last_text_token = settings.get("no_timestamps_token_id", record.vocabulary)
+    tokens = [token for token in sequence.tolist() if token <= last_text_token and token not in record.stops]
     writer.reply.tokens += tokens[: query.max_tokens]
     writer.end()
     if query.max_tokens and len(tokens) >= query.max_tokens:
@@ -82,10 +82,14 @@ def write_transcript(
 
 
 def _settings(record: TaskRecord, query: Query) -> dict[str, Any]:
-    settings = {name: value for name, value in record.generation.items() if name not in _NOT_FOLLOWED}
+    """Returns the recorded generation config, adapted to the file and to the user's flags."""
+    settings = {name: value for name, value in record.generation.items() if name not in _IGNORED_SETTINGS}
     settings |= {"use_cache": False, "do_sample": query.temperature > 0}
-    # Whisper's rules for timestamps take a number, and no list.
-    settings["eos_token_id"] = record.stops[0] if len(record.stops) == 1 else record.stops or None
+    if len(record.stops) == 1:
+        # Whisper's rules for timestamps take a number, and no list.
+        settings["eos_token_id"] = record.stops[0]
+    else:
+        settings["eos_token_id"] = record.stops or None
     if query.temperature:
         # Unless the model has a top_k, transformers would draw from only 50 tokens.
         settings = {"top_k": 0, **settings, "temperature": max(query.temperature, _LEAST_TEMPERATURE)}
@@ -93,17 +97,20 @@ def _settings(record: TaskRecord, query: Query) -> dict[str, Any]:
 
 
 def _most_tokens(settings: dict[str, Any], query: Query, length: int, context: int) -> tuple[int, str]:
-    """Gives the most tokens that may follow `length` others, and what sets that limit."""
+    """Returns the most tokens that may follow `length` others, and what sets that limit."""
     # The last token is never fed back, so it needs no row in the cache.
     limits = [(context - length + 1, "context")]
     if query.max_tokens:
         limits.append((query.max_tokens, "max-tokens"))
-    elif (own := settings.get("max_new_tokens") or (settings.get("max_length") or 0) - length) > 0:
-        limits.append((own, "max-length"))
+    else:
+        configured = settings.get("max_new_tokens") or (settings.get("max_length") or 0) - length
+        if configured > 0:
+            limits.append((configured, "max-length"))
     return min(limits)
 
 
 def _language(settings: dict[str, Any], asked: str | None) -> str | None:
+    """Checks the language that the user asked for, and returns the one to give to `generate`."""
     known = [name.strip("<|>") for name in settings.get("lang_to_id", ())]
     if asked and asked not in (known or ["en"]):
         raise unknown_name("language", asked, known or ["en"])
@@ -113,7 +120,10 @@ def _language(settings: dict[str, Any], asked: str | None) -> str | None:
 
 @contextmanager
 def _generating(model: FileBackedModel, settings: dict[str, Any], reply: Reply) -> Iterator[None]:
-    """transformers' advice is about arguments that the command does not have, so it is not shown."""
+    """Sets the generation config for a block that calls `generate`, and records the speed in `reply`.
+
+    transformers' warnings are about arguments that the command does not have, so they are silenced.
+    """
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

@@ -11,7 +11,7 @@ def stop_tokens(model: Any) -> list[int]:
 
 
 def generation_settings(model: Any) -> dict[str, Any]:
-    """Gives the model's generation config as JSON data."""
+    """Returns the model's generation config as JSON data."""
     config = copy.deepcopy(model.generation_config)
     if isinstance(config.sequence_bias, dict):
         # JSON has no tuples to serve as keys.

@@ -10,7 +10,8 @@ from ptekit.exir_ext.channels import stream
 from ptekit.exir_ext.wording import counted
 from ptekit.frontend.tasks.base.session import Session
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+# A tokenizer decodes the first bytes of a character to this, until later tokens complete it.
+_PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass
@@ -19,16 +20,16 @@ class Reply:
     text: str = ""
     prompt_tokens: int = 0
     tokens: list[int] = field(default_factory=list)
-    # Of those after the first, which waits for the program to load and for the prompt.
+    # The speed excludes the first token, which waits for the program to load and for the prompt.
     tokens_per_second: float | None = None
-    # "end", "max-tokens", "max-length" or "context".
+    # This is "end", "max-tokens", "max-length" or "context".
     stopped_by: str = "end"
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def summary(self) -> str:
-        """What follows the text."""
+        """Returns the lines that are printed after the text."""
         speed = f", {self.tokens_per_second:.1f} tokens/s" if self.tokens_per_second else ""
         stops = {
             "max-tokens": "at --max-tokens",
@@ -38,15 +39,16 @@ class Reply:
         lines = [
             f"\n\nran on          {self.runner}",
             f"generated       {counted(len(self.tokens), 'token')}{speed}",
-            *([f"stopped         {stops[self.stopped_by]}"] if self.stopped_by in stops else []),
         ]
+        if self.stopped_by in stops:
+            lines.append(f"stopped         {stops[self.stopped_by]}")
         return "\n".join(lines)
 
 
 class ReplyWriter:
     """Adds tokens to a reply, and streams their text. It serves as a streamer for transformers' `generate`.
 
-    A token's text may depend on the tokens before it, so a reply that continues a prompt is given those.
+    A token's text may depend on the tokens before it, so `continued` has those of a prompt that it continues.
     """
 
     def __init__(self, session: Session, prompt_tokens: int = 0, continued: Sequence[int] = ()) -> None:
@@ -54,22 +56,23 @@ class ReplyWriter:
         self._vocabulary = session.vocabulary
         self._stops = session.record.stops
         self._prompt = list(continued)
-        self._shown = len(self._vocabulary.decode(self._prompt))
+        self._shown_length = len(self._vocabulary.decode(self._prompt))
 
     def put(self, tokens: torch.Tensor) -> None:
-        """`generate` passes the prompt as a matrix, and then each new token as a vector."""
+        """Takes tokens from `generate`: the prompt as a matrix, and then each new token as a vector."""
         if tokens.dim() == 1 and int(tokens) not in self._stops:
             self.reply.tokens.append(int(tokens))
-            if not (text := self._text()).endswith(_UNFINISHED):
+            text = self._unshown_text()
+            if not text.endswith(_PARTIAL_CHARACTER):
                 self._show(text)
 
     def end(self) -> None:
-        self._show(self._text())
+        self._show(self._unshown_text())
 
-    def _text(self) -> str:
-        return self._vocabulary.decode(self._prompt + self.reply.tokens)[self._shown :]
+    def _unshown_text(self) -> str:
+        return self._vocabulary.decode(self._prompt + self.reply.tokens)[self._shown_length :]
 
     def _show(self, text: str) -> None:
         self.reply.text += text
-        self._shown += len(text)
+        self._shown_length += len(text)
         stream(text)

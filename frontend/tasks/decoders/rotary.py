@@ -1,4 +1,4 @@
-"""Precomputes a model's rotary tables, and gives its rotation to one operator where that is the same."""
+"""Precomputes a model's rotary tables, and replaces its rotation with one operator where the two agree."""
 
 import inspect
 import sys
@@ -6,9 +6,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ptekit.exir_ext.decoder_operators import rotate, rows_at
 from ptekit.exir_ext.verdict import Refusal
@@ -18,12 +20,21 @@ from ptekit.frontend.patches import ROTARY_EMBEDDING
 _ROTATION = "apply_rotary_pos_emb"
 
 
+class _Call(NamedTuple):
+    """A recorded call of a module that may compute rotary tables."""
+
+    positions: Any
+    # The positional and keyword arguments that follow the positions.
+    settings: tuple[tuple[Any, ...], dict[str, Any]]
+    result: Any
+
+
 class Tables(torch.nn.Module):
-    """Stands in for a module that gives cosines and sines for positions."""
+    """Replaces a module that computes cosines and sines for positions with a lookup in tables."""
 
     def __init__(self) -> None:
         super().__init__()
-        # For each of the other arguments that it is called with, such as the type of a layer.
+        # The number of the tables for each `repr` of the other arguments, such as the type of a layer.
         self.numbers: dict[str, int] = {}
         self.position: Any = None
 
@@ -41,46 +52,59 @@ class Tables(torch.nn.Module):
 
 
 class Rotary:
-    """It changes the model. `run` calls that on a few tokens from position 0."""
+    """Finds a model's rotary embeddings, and puts `Tables` into the model in their place.
+
+    `run` calls the model on a few tokens from position 0.
+    """
 
     @torch.no_grad()
     def __init__(self, model: torch.nn.Module, run: Callable[[], object], context: int) -> None:
-        homes = dict.fromkeys(sys.modules[type(module).__module__] for module in model.modules())
-        agreements: dict[Any, list[bool]] = {home: [] for home in homes if hasattr(home, _ROTATION)}
-        calls: dict[str, list[tuple[Any, Any, Any]]] = {}
+        # For each Python module that defines a rotation, whether each call of it agreed with `rotate`.
+        agreements: dict[ModuleType, list[bool]] = {}
+        for module in model.modules():
+            python_module = sys.modules[type(module).__module__]
+            if hasattr(python_module, _ROTATION):
+                agreements[python_module] = []
+        calls_by_path: dict[str, list[_Call]] = {}
         with ExitStack() as stack:
-            for home, found in agreements.items():
-                stack.enter_context(
-                    ROTARY_EMBEDDING.applied(_compared(getattr(home, _ROTATION), found), on=home)
-                )
+            for python_module, agreed in agreements.items():
+                comparing = _compared(getattr(python_module, _ROTATION), agreed)
+                stack.enter_context(ROTARY_EMBEDDING.applied(comparing, on=python_module))
             for path, module in model.named_modules():
                 if list(inspect.signature(module.forward).parameters)[1:2] == ["position_ids"]:
-                    stack.enter_context(_recording(module, calls.setdefault(path, [])))
+                    calls_by_path[path] = []
+                    stack.enter_context(_recording(module, calls_by_path[path]))
             run()
-        self._homes = [home for home, found in agreements.items() if found and all(found)]
-        self._tables = []
-        for path, own in calls.items():
-            if own and all(_gives_tables(*call) for call in own):
-                self._tables.append(_tabulated(model.get_submodule(path), own, context))
-                model.set_submodule(path, self._tables[-1])
+        self._patched_modules = [
+            python_module for python_module, agreed in agreements.items() if agreed and all(agreed)
+        ]
+        self._tables: list[Tables] = []
+        for path, calls in calls_by_path.items():
+            if calls and all(map(_returns_tables, calls)):
+                tables = _tabulated(model.get_submodule(path), calls, context)
+                self._tables.append(tables)
+                model.set_submodule(path, tables)
 
     @contextmanager
     def at(self, position: torch.Tensor) -> Iterator[None]:
+        """Makes calls of the model within the block rotate tokens that start at `position`."""
         with ExitStack() as stack:
             for tables in self._tables:
                 tables.position = position
                 stack.callback(setattr, tables, "position", None)
-            for home in self._homes:
-                stack.enter_context(ROTARY_EMBEDDING.applied(_rotate, on=home))
+            for python_module in self._patched_modules:
+                stack.enter_context(ROTARY_EMBEDDING.applied(_rotate, on=python_module))
             yield
 
 
-def _rotate(query: Any, key: Any, cos: Any, sin: Any) -> Any:
+def _rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
     return rotate(query, key, cos[0], sin[0])
 
 
 def _compared(original: Callable[..., Any], agreements: list[bool]) -> Callable[..., Any]:
-    def both(*args: Any, **kwargs: Any) -> Any:
+    """Wraps a model's rotation so that each call appends whether `_rotate` gives the same result."""
+
+    def compare(*args: Any, **kwargs: Any) -> Any:
         expected = original(*args, **kwargs)
         try:
             torch.testing.assert_close(_rotate(*args, **kwargs), expected)
@@ -90,39 +114,51 @@ def _compared(original: Callable[..., Any], agreements: list[bool]) -> Callable[
             agreements.append(True)
         return expected
 
-    return both
+    return compare
 
 
-def _recording(module: torch.nn.Module, calls: list[Any]) -> Any:
+def _recording(module: torch.nn.Module, calls: list[_Call]) -> RemovableHandle:
     def record(_: Any, args: Any, kwargs: Any, result: Any) -> None:
         others = dict(kwargs)
         positions = args[1] if len(args) > 1 else others.pop("position_ids", None)
-        calls.append((positions, (args[2:], others), result))
+        calls.append(_Call(positions, (args[2:], others), result))
 
     return module.register_forward_hook(record, with_kwargs=True)
 
 
-def _gives_tables(positions: Any, _: Any, result: Any) -> bool:
+def _returns_tables(call: _Call) -> bool:
+    """Says whether a call took positions from 0 on, and returned two float32 tensors with a row for each."""
+    positions, _, result = call
     if not (torch.is_tensor(positions) and isinstance(result, tuple) and len(result) == 2):
         return False
-    return positions.equal(torch.arange(positions.shape[-1])[None]) and all(
-        torch.is_tensor(x) and x.dtype == torch.float32 and x.shape[:-1] == positions.shape for x in result
+    if not positions.equal(torch.arange(positions.shape[-1])[None]):
+        return False
+    return all(
+        torch.is_tensor(table) and table.dtype == torch.float32 and table.shape[:-1] == positions.shape
+        for table in result
     )
 
 
-def _tabulated(module: torch.nn.Module, calls: list[tuple[Any, Any, Any]], context: int) -> Tables:
+def _tabulated(module: torch.nn.Module, calls: list[_Call], context: int) -> Tables:
     tables = Tables()
-    for positions, settings, result in calls:
-        if repr(settings) not in tables.numbers:
-            tables.add(settings, *_steady_tables(module, settings, context, result[0], positions.shape[1]))
+    for call in calls:
+        if repr(call.settings) not in tables.numbers:
+            cos, sin = _full_tables(module, call, context)
+            tables.add(call.settings, cos, sin)
     return tables
 
 
-def _steady_tables(module: torch.nn.Module, settings: Any, context: int, first_rows: Any, count: int) -> Any:
-    """Some modules stretch all their angles once a text is long, which would outdate the keys in a cache."""
+def _full_tables(module: torch.nn.Module, call: _Call, context: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Repeats a call over the whole context, and returns its cosines and sines.
 
-    def up_to(length: int) -> Any:
-        return deepcopy(module)(torch.empty(0), torch.arange(length)[None], *settings[0], **settings[1])
+    It refuses a module that rescales all its angles once a text is long, which would invalidate cached keys.
+    """
+    args, kwargs = call.settings
+    first_rows = call.result[0]
+    count = call.positions.shape[1]
+
+    def up_to(length: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return deepcopy(module)(torch.empty(0), torch.arange(length)[None], *args, **kwargs)
 
     def has_changed(length: int) -> bool:
         return not torch.allclose(up_to(length)[0][:, :count], first_rows, rtol=0, atol=1e-6)

@@ -1,4 +1,4 @@
-"""For the older decoders, such as GPT-J and BLOOM, whose attention no hook reaches."""
+"""A KV cache for the older decoders, such as GPT-J and BLOOM, whose attention no hook reaches."""
 
 import inspect
 from typing import Any
@@ -11,17 +11,19 @@ from ptekit.frontend.tasks.decoders.attention import use_attention
 
 
 def cache_keyword(model: Any) -> str:
+    """Returns the name of the parameter by which a model takes its KV cache."""
     parameters = inspect.signature(model.forward).parameters
     return "cache" if "cache" in parameters else "past_key_values"
 
 
 class StaticGenerator(torch.nn.Module):
-    """The model computes its own attention, over the whole of transformers' static cache."""
+    """A decoder in which the model computes its own attention, over all of transformers' static cache."""
 
     @torch.no_grad()
     def __init__(self, model: Any, context: int) -> None:
         super().__init__()
-        self.model, self.context = model, context
+        self.model = model
+        self.context = context
         use_attention(model, "eager")
         require(
             cache_keyword(model) in inspect.signature(model.forward).parameters, "it takes no cache of keys"
@@ -40,21 +42,20 @@ class StaticGenerator(torch.nn.Module):
                 )
 
     def causal_caches(self) -> list[torch.Tensor]:
-        """Gives views of the caches, positions first."""
+        """Returns views of the caches, positions first."""
         return [cache[0].transpose(0, 1) for cache in self.buffers(recurse=False)]
 
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        caches = library_of("hf").cache_utils
-        layers = [caches.StaticLayer(self.context) for _ in range(self.count)]
+        cache_utils = library_of("hf").cache_utils
+        layers = [cache_utils.StaticLayer(self.context) for _ in range(self.count)]
         for number, layer in enumerate(layers):
-            layer.keys, layer.values = (getattr(self, f"{name}_{number}") for name in ("keys", "values"))
-            layer.cumulative_length, layer.device, layer.is_initialized = (
-                position[0].clone(),
-                tokens.device,
-                True,
-            )
+            layer.keys = getattr(self, f"keys_{number}")
+            layer.values = getattr(self, f"values_{number}")
+            layer.cumulative_length = position[0].clone()
+            layer.device = tokens.device
+            layer.is_initialized = True
         inputs = {
-            cache_keyword(self.model): caches.Cache(layers),
+            cache_keyword(self.model): cache_utils.Cache(layers),
             "attention_mask": torch.ones(1, self.context, device=tokens.device),
         }
         if "position_ids" in inspect.signature(self.model.forward).parameters:

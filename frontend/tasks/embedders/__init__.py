@@ -1,1 +1,1 @@
-"""What loads a sentence-transformers model, and makes it a module of tokens and a mask."""
+"""Loads a sentence-transformers model, and wraps it as a module that takes tokens and a mask."""

@@ -9,22 +9,25 @@ import torch
 from ptekit.frontend.patches import SENTENCE_PREPROCESS
 from ptekit.frontend.tasks.embedders.loading import sentence_library
 
-# What the library's modules pass from one to the next.
+# The dict that sentence-transformers' modules pass from one to the next.
 Features = dict[str, Any]
 
 
 def steps_of(model: Any) -> tuple[list[Any], Features]:
-    """Gives the modules that `encode` runs for a text, in order, and the features that the first is given."""
+    """Returns the modules that `encode` runs for a text, in order, and the features given to the first."""
     library = sentence_library().base.modules
     calls: list[tuple[Any, Features]] = []
+
+    def record(step: Any, args: tuple[Any, ...]) -> None:
+        calls.append((step, dict(args[0])))
+
     with ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, library.Module) and not isinstance(module, library.Router):
-                stack.enter_context(
-                    module.register_forward_pre_hook(lambda step, args: calls.append((step, dict(args[0]))))
-                )
+                stack.enter_context(module.register_forward_pre_hook(record))
         model.encode("a", show_progress_bar=False)
-    return [step for step, _ in calls], calls[0][1]
+    _, first_features = calls[0]
+    return [step for step, _ in calls], first_features
 
 
 def is_static(step: Any) -> bool:
@@ -33,6 +36,7 @@ def is_static(step: Any) -> bool:
 
 
 def _features(like: Mapping[str, Any], tokens: torch.Tensor, mask: torch.Tensor) -> Features:
+    """Returns the features for these tokens, with the entries of `like` that are not tensors."""
     features = {name: value for name, value in like.items() if not torch.is_tensor(value)}
     if "token_type_ids" in like:
         features["token_type_ids"] = torch.zeros_like(tokens)
@@ -64,7 +68,7 @@ class Embedder(torch.nn.Module):
 
 
 class _StaticMean(torch.nn.Module):
-    """Stands in for the library's StaticEmbedding, which takes offsets in place of a mask."""
+    """Replaces the library's StaticEmbedding, which takes offsets in place of a mask."""
 
     def __init__(self, bag: torch.nn.EmbeddingBag) -> None:
         super().__init__()
@@ -76,10 +80,10 @@ class _StaticMean(torch.nn.Module):
 
 
 class _Pooling(torch.nn.Module):
-    """Has the library pool under masks that select the tokens, where its own selection would leave the GPU.
+    """Pools with the library's module, but selects the tokens by masks, so that it stays on the GPU.
 
-    It branches on values to leave out a prompt, flips the mask to find the last token, and counts to one
-    past the length for a weighted mean.
+    The library's own selection branches on values to leave out a prompt, flips the mask to find the last
+    token, and counts to one past the length for a weighted mean.
     """
 
     def __init__(self, pooling: Any) -> None:
@@ -102,16 +106,19 @@ class _Pooling(torch.nn.Module):
             mask = mask * (ranks > features["prompt_length"]).float()
         vectors = []
         for mode, pooling in zip(self._modes, self.poolings, strict=True):
-            own = features | {"attention_mask": mask * ranks if mode == "weightedmean" else mask}
-            if mode == "lasttoken":
-                own["attention_mask"] = mask * (ranks == (mask * ranks).amax(1, keepdim=True)).float()
-                own.pop("token_weights_sum", None)
-            vectors.append(pooling(own)["sentence_embedding"])
+            masked = features | {"attention_mask": mask}
+            if mode == "weightedmean":
+                masked["attention_mask"] = mask * ranks
+            elif mode == "lasttoken":
+                last_rank = (mask * ranks).amax(1, keepdim=True)
+                masked["attention_mask"] = mask * (ranks == last_rank).float()
+                masked.pop("token_weights_sum", None)
+            vectors.append(pooling(masked)["sentence_embedding"])
         return features | {"sentence_embedding": torch.cat(vectors, -1)}
 
 
 class Encode(torch.nn.Module):
-    """Takes an Embedder's calls, and has `SentenceTransformer.encode` do all but tokenizing."""
+    """The reference model for an Embedder: `SentenceTransformer.encode` does all but tokenizing."""
 
     def __init__(self, model: Any, like: Features) -> None:
         super().__init__()

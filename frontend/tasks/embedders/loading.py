@@ -15,7 +15,7 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend import patches
 from ptekit.frontend.sources.models.downloads import json_in, location_of, optional_file
-from ptekit.frontend.sources.models.hubs import built, config_of, library_of, loading
+from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading
 from ptekit.frontend.sources.models.task_model import TaskModel, shallow_copy
 from ptekit.frontend.sources.models.tokenizer import NoTokenizer, load_tokenizer
 
@@ -32,7 +32,7 @@ def sentence_library() -> Any:
 
 
 def load_sentence_model(source: TaskModel, wants_tokenizer: bool) -> Any:
-    """Gives a SentenceTransformer in float32, which is ours to change."""
+    """Returns a float32 SentenceTransformer that the caller may change."""
     library = sentence_library()
     if source.is_sentence_transformer:
         return shallow_copy(source.given).eval()
@@ -50,6 +50,7 @@ def load_sentence_model(source: TaskModel, wants_tokenizer: bool) -> Any:
 
 
 def lists_modules(source: TaskModel) -> bool:
+    """Says whether the model names its sentence-transformers modules, as a `modules.json` does."""
     return source.is_sentence_transformer or bool(source.name and optional_file(source.name, "modules.json"))
 
 
@@ -58,12 +59,12 @@ def _check_modules(source: TaskModel) -> None:
     if not lists_modules(source):
         require(hasattr(source.config.get_text_config(), "vocab_size"), "it is no model of text")
         return
-    usage = json_in(source.name, "config_sentence_transformers.json") or {}
-    kind = usage.get("model_type", "SentenceTransformer")
+    settings = json_in(source.name, "config_sentence_transformers.json") or {}
+    kind = settings.get("model_type", "SentenceTransformer")
     require(kind == "SentenceTransformer", f"it is a {kind}, which gives no dense vector for a text")
     for entry in json_in(source.name, "modules.json"):
-        is_whole = isinstance(entry, dict) and {"name", "path", "type"} <= entry.keys()
-        require(is_whole, "each entry of its modules.json needs a name, a path and a type")
+        is_complete = isinstance(entry, dict) and {"name", "path", "type"} <= entry.keys()
+        require(is_complete, "each entry of its modules.json needs a name, a path and a type")
         module = entry["type"]
         folder = entry["path"]
         require(
@@ -71,37 +72,41 @@ def _check_modules(source: TaskModel) -> None:
             f"its module {module} is custom code, {_NO_CUSTOM_CODE}",
         )
         if module.endswith(".Transformer"):
+            # These raise an error for custom code, and for a file that cannot be fetched or parsed.
             config_of(location_of(source.name, folder))
             json_in(source.name, os.path.join(folder, "sentence_bert_config.json"))
 
 
 @contextmanager
 def _loaders_replaced(source: TaskModel, wants_tokenizer: bool) -> Iterator[None]:
-    """The library loads its parts by name, and checks none of them. These loaders give it checked ones."""
+    """Replaces the library's loaders, which check nothing, with ones that check each part of the model."""
     transformers = library_of("hf")
     load_weights = vars(transformers.PreTrainedModel)["from_pretrained"]
     load_processor = patches.PROCESSOR_LOADER.original()
     load_dense_config = patches.DENSE_CONFIG.original()
 
     def dense_config(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The library would put a Tanh in the place of an activation that is not PyTorch's."""
+        """Refuses an activation that is not PyTorch's, which the library would replace with a Tanh."""
         config = load_dense_config(*args, **kwargs)
-        if not (activation := config.get("activation_function", "torch.")).startswith("torch."):
+        activation = config.get("activation_function", "torch.")
+        if not activation.startswith("torch."):
             raise UsageError(
                 f"the activation {activation} of {source.label} is custom code, {_NO_CUSTOM_CODE}"
             )
         return config
 
-    def backbone(kind: Any, /, name: str, *, config: Any, subfolder: str = "", **_: Any) -> Any:
+    def backbone(model_class: Any, /, name: str, *, config: Any, subfolder: str = "", **_: Any) -> Any:
         if not source.is_named:
-            return _given_backbone(source.given, kind)
+            return _given_backbone(source.given, model_class)
         with patches.MODEL_LOADER.applied(load_weights):
-            return built(kind, location_of(name, subfolder), config, source.pretrained, torch.float32)
+            return build_model(
+                model_class, location_of(name, subfolder), config, source.pretrained, torch.float32
+            )
 
     def processor(name: str, **settings: Any) -> Any:
-        own = source.name and location_of(name, settings.get("subfolder", ""))
+        location = location_of(name, settings.get("subfolder", "")) if source.name else ""
         try:
-            tokenizer = copy.deepcopy(load_tokenizer(source.given_tokenizer or own, source.label))
+            tokenizer = copy.deepcopy(load_tokenizer(source.given_tokenizer or location, source.label))
         except NoTokenizer:
             if wants_tokenizer:
                 raise
@@ -124,18 +129,18 @@ def _download(name: str, filename: str, subfolder: str, **_: Any) -> str | None:
     return optional_file(name, filename if subfolder == "." else f"{subfolder}/{filename}")
 
 
-def _given_backbone(model: Any, kind: Any) -> Any:
-    """Gives the part of the caller's model that the library would have loaded as `kind`."""
+def _given_backbone(model: Any, model_class: Any) -> Any:
+    """Returns the part of the caller's model that the library would have loaded as `model_class`."""
     model = shallow_copy(model)
     model.config.use_cache = False
     for part in (model, model.base_model):
-        if isinstance(part, kind):
+        if isinstance(part, model_class):
             return part
     return model.get_encoder() if model.config.is_encoder_decoder else model.base_model
 
 
 def _blank_tokenizer() -> Any:
-    """The library needs some tokenizer, even where it is to be given only tokens."""
+    """Returns a stub tokenizer, since the library needs one even when it is given only tokens."""
     import tokenizers
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))

@@ -14,33 +14,44 @@ _NOT_FOR_THE_TEMPLATE = ("restore_suffix", "truncation", "max_length", "padding"
 
 
 def embedder_tokens(tokenizer: Any, settings: Mapping[str, Any], text: str) -> tuple[list[int], int]:
-    """Gives the tokens, and how many more the text has than the model reads."""
-    most = settings.get("max_tokens")
+    """Returns a text's tokens under the recorded settings, and the number that truncation dropped."""
+    max_tokens = settings.get("max_tokens")
     if "messages" in settings:
-        messages = json.loads(settings["messages"].replace(PLACEHOLDER, json.dumps(text)[1:-1]))
+        escaped = json.dumps(text)[1:-1]
+        messages = json.loads(settings["messages"].replace(PLACEHOLDER, escaped))
         variables = settings["special_tokens"] | settings["template_options"]
         text = tokenizer.apply_chat_template(messages, tokenize=False, **variables)
         tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if most and len(tokens) > most:
-            raise UsageError(f"the prompt has {len(tokens)} tokens, and the model reads {most}: shorten it")
+        if max_tokens and len(tokens) > max_tokens:
+            raise UsageError(
+                f"the prompt has {len(tokens)} tokens, and the model reads {max_tokens}: shorten it"
+            )
         return tokens, 0
     text = settings["prefix"] + text
-    # Only earlier files set this. Now the tokenizer itself does it.
-    text = text.lower() if settings.get("lower_case") else text
+    # Only files from earlier releases set this. In others, the tokenizer does the lowercasing.
+    if settings.get("lower_case"):
+        text = text.lower()
     options = {"add_special_tokens": settings.get("add_special_tokens", True), "verbose": False}
-    whole = tokenizer.encode(text, **options)
-    tokens = tokenizer.encode(text, truncation=True, max_length=most, **options) if most else whole
-    return tokens, len(whole) - len(tokens)
+    all_tokens = tokenizer.encode(text, **options)
+    tokens = (
+        tokenizer.encode(text, truncation=True, max_length=max_tokens, **options)
+        if max_tokens
+        else all_tokens
+    )
+    return tokens, len(all_tokens) - len(tokens)
 
 
 def tokens_read(model: Any, tokenizer: Any, bound: int) -> int | None:
-    """Gives the length to which `encode` truncates a text, or None if that is above the bound."""
+    """Returns the length to which `encode` truncates a text, or None if that is above the bound."""
     length = len(_library_tokens(model, _text_of(tokenizer, bound + 1)))
     return length if length <= bound else None
 
 
 def text_settings(model: Any, first_step: Any, tokenizer: Any, most: int | None) -> dict[str, Any]:
-    """Raises a Refusal unless `embedder_tokens` then gives the library's tokens."""
+    """Returns the settings to record for `embedder_tokens`.
+
+    Raises a Refusal unless they reproduce the library's tokens.
+    """
     prompt = _default_prompt(model)
     settings = {
         "prefix": prompt,
@@ -56,12 +67,13 @@ def text_settings(model: Any, first_step: Any, tokenizer: Any, most: int | None)
         texts = [text for text in texts if not most or len(_library_tokens(model, text)) < most]
     else:
         # A static embedder adds no special tokens, and has no options.
-        adds = options.get("text", {}).get("add_special_tokens", hasattr(first_step, "processing_kwargs"))
-        settings["add_special_tokens"] = adds
+        default = hasattr(first_step, "processing_kwargs")
+        settings["add_special_tokens"] = options.get("text", {}).get("add_special_tokens", default)
         texts.append(f"{ORDINARY_TEXTS[0]} {_text_of(tokenizer, most or 1)}")
     for text in texts:
+        tokens, _ = embedder_tokens(tokenizer, settings, text)
         require(
-            embedder_tokens(tokenizer, settings, text)[0] == _library_tokens(model, text),
+            tokens == _library_tokens(model, text),
             "it prepares a text in a way that its tokenizer and its prompt do not describe",
         )
     return settings
@@ -88,6 +100,7 @@ def _library_tokens(model: Any, text: str) -> list[int]:
 
 
 def _text_of(tokenizer: Any, count: int) -> str:
-    """Gives a text of at least so many tokens. It repeats a word that the tokenizer knows."""
+    """Returns a text of at least `count` tokens, which repeats a word that the tokenizer knows."""
     words = (tokenizer.decode([token], skip_special_tokens=True).strip() for token in range(len(tokenizer)))
-    return " ".join([next(filter(str.isalnum, words), "a")] * count)
+    word = next(filter(str.isalnum, words), "a")
+    return " ".join([word] * count)
