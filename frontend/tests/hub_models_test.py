@@ -70,7 +70,8 @@ def test_a_damaged_processor_is_not_taken_for_none(tmp_path):
 
 def test_a_decoders_cache_is_no_output(tmp_path):
     small("gpt2", return_dict=False).save_pretrained(tmp_path)
-    assert load_model(f"hf:{tmp_path}").run_example()[1].shape == (1, 32, 96)
+    loaded = load_model(f"hf:{tmp_path}")
+    assert loaded.source(*loaded.example_inputs).shape == (1, 32, 96)
     assert_refused("up to these inputs", "explain", f"hf:{tmp_path}", *["--input", "1x4:int64"] * 4)
 
 
