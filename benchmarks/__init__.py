@@ -1,1 +1,1 @@
-"""Full-size measurements, which are no part of the tests."""
+"""Full-size measurements, which are not part of the tests."""

@@ -1,4 +1,4 @@
-"""Times CUDA exports at full size: with an empty cache, then with other weights. Each takes a process."""
+"""Times CUDA exports at full size: with an empty cache, then with other weights, each in a new process."""
 
 import argparse
 import json
@@ -7,7 +7,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
 
 DECODER = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = (
@@ -19,7 +22,7 @@ MODELS = (
 )
 
 
-def traced(name: str, *, pretrained: bool) -> Any:
+def traced(name: str, *, pretrained: bool) -> "ExportedProgram":
     import torch
 
     from ptekit.frontend.sources.models.loading import load_model
@@ -29,13 +32,15 @@ def traced(name: str, *, pretrained: bool) -> Any:
         return torch.export.export(model.source, model.example_inputs)  # type: ignore[arg-type]
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    torch.manual_seed(int(pretrained))
+    # This Llama is never pretrained, so the seed is what gives it other weights.
+    torch.manual_seed(1 if pretrained else 0)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
     llama = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=2, use_cache=False, **sizes))
     return torch.export.export(llama.eval(), (torch.ones(1, 16, dtype=torch.int64),), {"return_dict": False})
 
 
-def measure(name: str, *, pretrained: bool) -> dict[str, Any]:
+def measure(name: str, *, pretrained: bool) -> dict[str, float]:
+    """Lowers a model in this process, and returns the time and the kernels' statistics."""
     from ptekit import lower
     from ptekit.backends.cuda.library import Manifest
     from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
@@ -56,7 +61,8 @@ def measure(name: str, *, pretrained: bool) -> dict[str, Any]:
     }
 
 
-def in_new_process(name: str, cache: str, *flags: str) -> dict[str, Any]:
+def in_new_process(name: str, cache: str, *flags: str) -> dict[str, float]:
+    """Runs `measure` in a new process, with `cache` as the folder of the compilation cache."""
     command = [sys.executable, __file__, name, "--child", *flags]
     done = subprocess.run(
         command, env=os.environ | {"PTEKIT_CUDA_CACHE": cache}, capture_output=True, text=True
@@ -67,7 +73,7 @@ def in_new_process(name: str, cache: str, *flags: str) -> dict[str, Any]:
 
 
 def decoder_command(cache: str, *flags: str) -> str:
-    """The whole command, with its imports and tracing, for two targets."""
+    """Times the whole export command for two targets, with its imports and tracing. Returns a summary."""
     from ptekit.backends.cuda.library import Manifest
     from ptekit.exir_ext.pte.files import PteFile
 
@@ -88,7 +94,7 @@ def decoder_command(cache: str, *flags: str) -> str:
         f"launches: {sum(kernel.launches for kernel in manifests[0].kernels)}, "
         f"most registers: {max(kernel.registers for kernel in kernels)}, "
         f"that spill: {sum(kernel.spilled_bytes > 0 for kernel in kernels)}, "
-        f"weights and cache: {os.path.getsize(path.replace('.pte', '.ptd')) / 1e6:.0f} MB"
+        f"weights and KV cache: {os.path.getsize(path.replace('.pte', '.ptd')) / 1e6:.0f} MB"
     )
 
 
@@ -108,9 +114,10 @@ def main() -> None:
                     print(name, *flags, "cold", decoder_command(cache, *flags), flush=True)
             continue
         with tempfile.TemporaryDirectory() as cache:
-            facts = in_new_process(name, cache)
-            cold, warm = facts.pop("seconds"), in_new_process(name, cache, "--random-weights")["seconds"]
-        counts = ", ".join(f"{what}: {count}" for what, count in facts.items())
+            figures = in_new_process(name, cache)
+            cold = figures.pop("seconds")
+            warm = in_new_process(name, cache, "--random-weights")["seconds"]
+        counts = ", ".join(f"{what}: {count}" for what, count in figures.items())
         print(f"{name}: cold {cold:.1f} s, warm {warm:.1f} s ({warm / cold:.2f}), {counts}", flush=True)
 
 

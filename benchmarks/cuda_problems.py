@@ -1,4 +1,4 @@
-"""The project's own bundle: a few problems in each dtype, which the baseline times in PyTorch too."""
+"""Writes the project's own bundle: a few problems in each dtype, which cuda_baseline.py also times."""
 
 import argparse
 import copy
@@ -25,25 +25,29 @@ from ptekit.tests.support.models import Function, export, randn
 
 TARGETS = "sm_80,sm_90"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# The decoders' weights lose nothing to quantization.
+# This can be tight because the decoders' weights are exactly representable when quantized.
 _QUANTIZED_TOLERANCE = 5e-2
-_LARGEST_BYTES = 60e6
+_MAX_BUNDLE_BYTES = 60e6
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A model of the bundle, with what is needed to export it, check it and time it in PyTorch."""
+
     name: str
-    # As PyTorch's users would run it, and the inputs of each call.
+    # The model as PyTorch's users would run it.
     module: nn.Module
+    # The inputs of each call.
     calls: Sequence[tuple[torch.Tensor, ...]]
-    # What gives the samples' outputs.
-    oracle: nn.Module
+    # The model that computes the samples' expected outputs.
+    reference: nn.Module
+    # Lowers the model. It takes the keywords of `ptekit.lower`.
     lower: Callable[..., ptekit.Lowered]
     tolerance: float | None = None
 
 
 def problems(scale: int = 1) -> Iterator[Problem]:
-    """At a scale of 1, their data is small enough to carry."""
+    """Yields every problem. `scale` multiplies their sizes, and at 1 the bundle is easy to copy around."""
     for dtype in _DTYPES:
         torch.manual_seed(0)
         width = 256 * scale
@@ -62,26 +66,44 @@ def problems(scale: int = 1) -> Iterator[Problem]:
     yield from (_decoder(torch.bfloat16, quantize, scale) for quantize in ("int8", "int4"))
 
 
-def _plain(name: str, dtype: torch.dtype, module: nn.Module, given: Any, dynamic: Any = None) -> Problem:
-    module, calls = module.eval().to(dtype), [tuple(x.to(dtype) for x in inputs) for inputs in given]
+def _plain(
+    name: str,
+    dtype: torch.dtype,
+    module: nn.Module,
+    float32_calls: Sequence[Sequence[torch.Tensor]],
+    dynamic: list[dict[int, int]] | None = None,
+) -> Problem:
+    """Returns a problem whose module is its own reference, with weights and inputs cast to `dtype`."""
+    module = module.eval().to(dtype)
+    calls = [tuple(x.to(dtype) for x in inputs) for inputs in float32_calls]
     return Problem(
-        f"{name}-{dtype_name(dtype)}",
-        *(module, calls, module),
-        lambda **settings: ptekit.lower(export(module, *calls[0], dynamic=dynamic), **settings),
+        name=f"{name}-{dtype_name(dtype)}",
+        module=module,
+        calls=calls,
+        reference=module,
+        lower=lambda **settings: ptekit.lower(export(module, *calls[0], dynamic=dynamic), **settings),
     )
 
 
+def _round_to_int4_grid(model: nn.Module, step: float) -> None:
+    """Makes every weight matrix hold only multiples of `step`, from -8 to 7 times it."""
+    for weight in model.parameters():
+        if weight.dim() == 2:
+            levels = (weight.data * 15).round().clamp(-7, 7)
+            # With a -8 in every group of columns, the quantizer chooses `step` as the group's scale.
+            levels = levels.index_fill(1, torch.arange(0, weight.shape[1], 16), -8)
+            weight.data = levels * step
+
+
 def _decoder(dtype: torch.dtype, quantize: str | None, scale: int) -> Problem:
-    """A prompt, then a token."""
+    """Returns a small Llama that is called on a prompt, and then on one more token."""
     sizes = {"hidden_size": 64 * scale, "intermediate_size": 192 * scale, "num_attention_heads": 4}
-    model, context = small("llama", **sizes), 256 * scale
-    for weight in (weight for weight in model.parameters() if weight.dim() == 2):
-        steps = (weight.data * 15).round().clamp(-7, 7)
-        weight.data = steps.index_fill(1, torch.arange(0, weight.shape[1], 16), -8) / 2 ** (
-            5 + scale.bit_length()
-        )
-    module, oracle = StaticGenerator(copy.deepcopy(model), context), Uncached(copy.deepcopy(model))
-    downcast([module, oracle], dtype)
+    model = small("llama", **sizes)
+    _round_to_int4_grid(model, step=2.0 ** -(5 + scale.bit_length()))
+    context = 256 * scale
+    module = StaticGenerator(copy.deepcopy(model), context)
+    reference = Uncached(copy.deepcopy(model))
+    downcast([module, reference], dtype)
     tokens = torch.randint(model.config.vocab_size, (1, 101), generator=torch.Generator().manual_seed(0))
     calls = [(tokens[:, :100], torch.tensor([0])), (tokens[:, 100:], torch.tensor([100]))]
     task: dict[str, Any] = {
@@ -91,25 +113,31 @@ def _decoder(dtype: torch.dtype, quantize: str | None, scale: int) -> Problem:
         "quantize": quantize,
     }
     return Problem(
-        f"decoder-{quantize or dtype_name(dtype)}",
-        *(module, calls, oracle),
-        partial(ptekit.lower, model, tokenizer=tokenizer(), **task),
-        _QUANTIZED_TOLERANCE if quantize else None,
+        name=f"decoder-{quantize or dtype_name(dtype)}",
+        module=module,
+        calls=calls,
+        reference=reference,
+        lower=partial(ptekit.lower, model, tokenizer=tokenizer(), **task),
+        tolerance=_QUANTIZED_TOLERANCE if quantize else None,
     )
 
 
 def write(chosen: Sequence[Problem], folder: Path, targets: str = TARGETS) -> int:
-    """Tensors stay on the device, so no copy is timed, and no CPU kernel is carried. Returns the bytes."""
+    """Writes a bundle of the chosen problems, and returns its size in bytes.
+
+    Inputs and outputs stay on the device, so that no copy is timed and the bundle needs no CPU kernel.
+    """
     require_free(folder)
     with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
         trials = []
         for problem in chosen:
             path = Path(scratch, f"{problem.name}.pte")
-            problem.lower(backend="cuda", options={"targets": targets}, io="device", require_full=True).save(
-                path
+            lowered = problem.lower(
+                backend="cuda", options={"targets": targets}, io="device", require_full=True
             )
+            lowered.save(path)
             with torch.no_grad():
-                pairs = [(inputs, problem.oracle(*inputs)) for inputs in problem.calls]
+                pairs = [(inputs, problem.reference(*inputs)) for inputs in problem.calls]
             ptekit.save_samples(path.with_suffix(".samples.ptd"), {"forward": pairs})
             trials += trials_of(path, problem.tolerance)
         return write_bundle(trials, folder)
@@ -119,7 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--outdir", type=Path, required=True)
     size = write(list(problems()), parser.parse_args().outdir)
-    if size >= _LARGEST_BYTES:
+    if size >= _MAX_BUNDLE_BYTES:
         raise SystemExit(f"the bundle has grown to {size / 1e6:.1f} MB")
 
 

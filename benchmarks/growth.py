@@ -21,7 +21,7 @@ from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.export.delegation import delegate_directly, make_functional
 
 Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-# Each makes two nodes, from the latest value and the input.
+# Each step adds two nodes to the graph. It takes the latest value and the model's input.
 GRAPHS: dict[str, tuple[torch.dtype, Step]] = {
     "all supported": (torch.float32, lambda y, x: y.sin() + x),
     "alternating": (torch.float32, lambda y, x: y.sin().atan()),
@@ -32,7 +32,8 @@ GRAPHS: dict[str, tuple[torch.dtype, Step]] = {
 class Chain(torch.nn.Module):
     def __init__(self, step: Step, nodes: int) -> None:
         super().__init__()
-        self.step, self.nodes = step, nodes
+        self.step = step
+        self.nodes = nodes
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = x
@@ -41,12 +42,14 @@ class Chain(torch.nn.Module):
         return y
 
 
-def own_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> float:
-    """From an exported program to one with its delegates in place. ExecuTorch's passes are left out."""
+def delegation_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> float:
+    """Returns the median CPU time to put a chain's delegates in place, without ExecuTorch's passes."""
     program = torch.export.export(Chain(step, nodes), (torch.ones(4, 8, dtype=dtype),))
-    backend, seconds = load_backend("vulkan"), []
+    backend = load_backend("vulkan")
     kernels = cache(KernelLibrary.shipped)
+    # Load the kernel library before the clock starts.
     kernels()
+    seconds = []
     for _ in range(repeats):
         gc.collect()
         start = time.process_time()
@@ -60,26 +63,29 @@ def own_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int) -> flo
     return statistics.median(seconds)
 
 
-def large_model() -> None:
+def _peak_kib() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def export_large_model() -> None:
     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(36)))
-    loaded, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    loaded_kib = _peak_kib()
+    start = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
         (path,) = ptekit.lower(model, (torch.randn(1, 4096),)).save(Path(scratch, "large.pte"))
-        seconds, extra = (
-            time.perf_counter() - start,
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - loaded,
-        )
+        seconds = time.perf_counter() - start
+        extra_mib = (_peak_kib() - loaded_kib) // 1024
         size = ptekit.inspect(path).size_bytes
-    print(
-        f"{size / 2**30:.2f} GiB exported in {seconds:.0f} s, with {extra >> 10} MiB above the loaded model"
-    )
+    print(f"{size / 2**30:.2f} GiB exported in {seconds:.0f} s, with {extra_mib} MiB above the loaded model")
 
 
 def main() -> None:
+    # A first export pays for the lazy imports.
     ptekit.lower(torch.nn.ReLU(), (torch.ones(1),))
-    large_model()
-    for name, graph in GRAPHS.items():
-        small, large = own_seconds(*graph, 1000, 5), own_seconds(*graph, 10_000, 3)
+    export_large_model()
+    for name, (dtype, step) in GRAPHS.items():
+        small = delegation_seconds(dtype, step, nodes=1000, repeats=5)
+        large = delegation_seconds(dtype, step, nodes=10_000, repeats=3)
         print(f"{name}: {small:.2f} s, then {large:.2f} s: {large / small:.1f} times", flush=True)
 
 

@@ -17,12 +17,13 @@ from ptekit.tests.support import pretrained, vision
 from ptekit.tests.support.models import randn
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME
 
-# A label, a file, and the inputs of the call that is timed.
+# A label, a lowered program, and the inputs of the call that is timed.
 Subject = tuple[str, ptekit.Lowered, Sequence[torch.Tensor]]
 
 
 def subjects(backend: str) -> Iterator[Subject]:
-    batch, length = Dim("batch", max=8), Dim("length", min=2, max=128)
+    batch = Dim("batch", max=8)
+    length = Dim("length", min=2, max=128)
     images = (randn(2, 3, 224, 224),)
     lowered = ptekit.lower(
         vision.classifier("mobilenet_v3_small"), images, dynamic_shapes=({0: batch},), backend=backend
@@ -30,8 +31,9 @@ def subjects(backend: str) -> Iterator[Subject]:
     yield "mobilenet_v3_small, 1 image of up to 8", lowered, [images[0][:1]]
 
     shapes = torch.export.ShapesCollection()
-    for each in (texts := pretrained.tokens(2, 32)):
-        shapes[each] = {0: batch, 1: length}
+    texts = pretrained.tokens(2, 32)
+    for tensor in texts:
+        shapes[tensor] = {0: batch, 1: length}
     encoder = pretrained.text_model("sentence-transformers/all-MiniLM-L6-v2")
     lowered = ptekit.lower(encoder, texts, dynamic_shapes=shapes, backend=backend)
     yield "all-MiniLM-L6-v2, 16 tokens", lowered, pretrained.tokens(1, 16)
@@ -47,8 +49,9 @@ def row(backend: str, subject: Subject, folder: Path) -> str:
         np.save(file, tensor.numpy())
     with ptekit.load(lowered.save(folder / "model.pte")[0]) as program:
         profile, _etdump = measure(program, Plan(inputs=files, runs=10))
-    checks, call = profile.other_seconds[CHECKS], statistics.median(profile.run_seconds)
-    figures = f"{checks * 1e6:.0f} | {call * 1e3:.1f} | {checks / call:.3%}"
+    check_seconds = profile.other_seconds[CHECKS]
+    call_seconds = statistics.median(profile.run_seconds)
+    figures = f"{check_seconds * 1e6:.0f} | {call_seconds * 1e3:.1f} | {check_seconds / call_seconds:.3%}"
     return f"| {label} | {backend} | {len(lowered.report.checks)} | {figures} |"
 
 

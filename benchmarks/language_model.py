@@ -1,4 +1,4 @@
-"""SmolLM2-135M in int4 beside stock's export of it, and how the export grows up to a billion weights."""
+"""Compares SmolLM2-135M in int4 with ExecuTorch's export of it, and times exports of up to 1B weights."""
 
 import json
 import os
@@ -30,15 +30,18 @@ from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EXPORT = ("ptekit", "export", "--task", "text-generation", "--quantize", "int4")
-_MEASURED, _CALIBRATED_ON = ("objects", "execmodel"), ("compound", "specialnames")
+# The texts are chapters of Python's manual.
+_EVALUATION_TOPICS = ("objects", "execmodel")
+_CALIBRATION_TOPICS = ("compound", "specialnames")
 
 
 def cost(output: Path, *command: object) -> dict[str, float]:
-    """Of a whole process, on one thread."""
-    start, settings = time.perf_counter(), {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    """Runs `python -m COMMAND OUTPUT` on one thread, and returns its time, peak memory and file size."""
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    start = time.perf_counter()
     child = subprocess.Popen(
         [sys.executable, "-m", *map(str, command), output],
-        env=os.environ | settings,
+        env=os.environ | variables,
         stdout=subprocess.DEVNULL,
     )
     _, status, usage = os.wait4(child.pid, 0)
@@ -52,9 +55,9 @@ def cost(output: Path, *command: object) -> dict[str, float]:
     }
 
 
-def logits_of_file(path: Path, text: str | None, rows: torch.Tensor) -> torch.Tensor:
-    """In eager, on the file's own weights, and for every position."""
-    task = trace_task_again(path, NAME, text)
+def logits_of_file(path: Path, calibration_text: str | None, sequences: torch.Tensor) -> torch.Tensor:
+    """Returns the logits at every position, computed in eager on the file's quantized weights."""
+    task = trace_task_again(path, NAME, calibration_text)
     record = Records(PteFile.open(path)).quantization
     assert task and record
     methods = make_functional(task.programs)
@@ -63,59 +66,67 @@ def logits_of_file(path: Path, text: str | None, rows: torch.Tensor) -> torch.Te
         methods, ConfiguredBackend(BACKEND, BACKEND.options()), Recipe(**record.recipe), samples
     )
     assert compression and compression.digest == record.digest
-    program, found = methods["forward"], list[torch.Tensor]()
+    program = methods["forward"]
     head = [node for node in program.graph.nodes if aten_op(node) is aten.linear.default][-1]
-    last_row, every_row = first_input(head), dict[str, torch.Tensor]()
+    # The program gives its head only the last position. Bypassing that call gives it all of them.
+    last_position = first_input(head)
+    all_positions = first_input(last_position)
+    hidden_states = None
+    logits: list[torch.Tensor] = []
 
     def watch(node: Node, value: Any) -> Any:
+        nonlocal hidden_states
         if node is head:
-            found.append(value)
-        if node is first_input(last_row):
-            every_row["rows"] = value
-        return every_row["rows"] if node is last_row else value
+            logits.append(value)
+        if node is all_positions:
+            hidden_states = value
+        return hidden_states if node is last_position else value
 
-    for row in rows:
-        evaluate(program, [row[None], torch.tensor([0])], watch)
-    return torch.cat(found)
+    for sequence in sequences:
+        evaluate(program, [sequence[None], torch.tensor([0])], watch)
+    return torch.cat(logits)
 
 
-def logits_of_stocks_rounding(rows: torch.Tensor) -> torch.Tensor:
+def logits_of_upstream(sequences: torch.Tensor) -> torch.Tensor:
+    """Returns the logits in eager, with the weights quantized as ExecuTorch's exporter quantizes them."""
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     config = IntxWeightOnlyConfig(
         vars(torch)["int4"], PerGroup(32), intx_choose_qparams_algorithm="hqq_scale_only"
     )
     quantize_(model, config, lambda module, _: isinstance(module, torch.nn.Linear | torch.nn.Embedding))
-    return model(rows).logits
+    return model(sequences).logits
 
 
 @torch.no_grad()
-def beside_stock(folder: Path) -> None:
-    text = "\n\n".join(topics[name] for name in _CALIBRATED_ON)
-    (folder / "text.txt").write_text(text)
+def against_executorch(folder: Path) -> None:
+    """Prints the cost, the GPU calls and the KL divergence from float32 of each exporter's file."""
+    calibration_text = "\n\n".join(topics[name] for name in _CALIBRATION_TOPICS)
+    (folder / "text.txt").write_text(calibration_text)
     commands = {
-        "stock": ("ptekit.benchmarks.stock_decoder", NAME),
+        "upstream": ("ptekit.benchmarks.executorch_decoder", NAME),
         "ptekit": (*_EXPORT, f"hf:{NAME}", "-o"),
         "calibrated": (*_EXPORT, f"hf:{NAME}", "--calibrate", folder / "text.txt", "-o"),
     }
-    # Before this process grows, since a child's peak counts what it started from.
+    # Export before this process loads a model, since a child's peak memory includes what it inherits.
     costs = {label: cost(folder / f"{label}.pte", *command) for label, command in commands.items()}
-    tokens = transformers.AutoTokenizer.from_pretrained(NAME).encode(
-        "".join(topics[name] for name in _MEASURED)
-    )
-    rows = torch.tensor(tokens[:2048]).view(4, 512)
-    exact = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)(
-        rows
-    ).logits.log_softmax(-1)
+    evaluation_text = "".join(topics[name] for name in _EVALUATION_TOPICS)
+    tokens = transformers.AutoTokenizer.from_pretrained(NAME).encode(evaluation_text)
+    sequences = torch.tensor(tokens[:2048]).view(4, 512)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    exact = reference(sequences).logits.log_softmax(-1)
     for label, figures in costs.items():
-        path, own_text = folder / f"{label}.pte", text if label == "calibrated" else None
-        logits = logits_of_stocks_rounding(rows) if label == "stock" else logits_of_file(path, own_text, rows)
+        path = folder / f"{label}.pte"
+        if label == "upstream":
+            logits = logits_of_upstream(sequences)
+        else:
+            logits = logits_of_file(path, calibration_text if label == "calibrated" else None, sequences)
         divergence = float((exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean())
         calls = len(gpu_calls(*vulkan_graphs(path.read_bytes())))
         print(label, json.dumps({**figures, "gpu_calls": calls, "kl": round(divergence, 3)}), flush=True)
 
 
 def growth(folder: Path) -> None:
-    """Llama 3.2 1B's shapes, with fewer layers and then all."""
+    """Prints the cost of exporting Llama 3.2 1B's shapes, with 4, 8 and all 16 of its layers."""
     for layers in (4, 8, 16):
         sizes = {
             "vocab_size": 128_256,
@@ -133,8 +144,14 @@ def growth(folder: Path) -> None:
         print(f"{weights / 1e6:.0f} million weights", json.dumps(figures), flush=True)
 
 
-if __name__ == "__main__":
-    for part in (growth, beside_stock):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+def main() -> None:
+    """Runs the parts that the command line names, or both."""
+    chosen = sys.argv[1:]
+    for part in (growth, against_executorch):
+        if not chosen or part.__name__ in chosen:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

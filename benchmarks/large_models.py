@@ -1,4 +1,4 @@
-"""Models of the sizes that people ship, which no phone's textures hold whole."""
+"""Models of the sizes that people ship, with tensors that exceed a phone's texture limits."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -23,17 +23,20 @@ class _Detector(nn.Module):
         self.anchors = nn.Buffer(torch.rand(2, 8400) * 80)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        features = [x := F.silu(stage(x)) for stage in self.stages]
-        cells = torch.cat(
-            [head(each).flatten(2) for head, each in zip(self.heads, features[2:], strict=True)], 2
-        )
-        boxes, classes = cells.split((64, 80), 1)
+        features = []
+        for stage in self.stages:
+            x = F.silu(stage(x))
+            features.append(x)
+        cells = [head(feature).flatten(2) for head, feature in zip(self.heads, features[2:], strict=True)]
+        boxes, classes = torch.cat(cells, 2).split((64, 80), 1)
         sides = self.expectation(boxes.view(1, 4, 16, -1).transpose(1, 2).softmax(1)).view(1, 4, -1)
         near, far = sides.chunk(2, 1)
         return torch.cat([self.anchors + (far - near) / 2, near + far, classes.sigmoid()], 1)
 
 
 class _Vocabulary(nn.Module):
+    """An embedding tied to an output layer, at the size of a language model's vocabulary."""
+
     def __init__(self) -> None:
         super().__init__()
         self.table = nn.Embedding(151_936, 896)
@@ -48,9 +51,9 @@ def _audio() -> Subject:
 
 
 def _super_resolution() -> Subject:
-    doublings = [
-        layer for _ in range(2) for layer in (nn.Conv2d(8, 32, 3, padding=1), nn.PixelShuffle(2), nn.ReLU())
-    ]
+    doublings: list[nn.Module] = []
+    for _ in range(2):
+        doublings += [nn.Conv2d(8, 32, 3, padding=1), nn.PixelShuffle(2), nn.ReLU()]
     layers = nn.Conv2d(3, 8, 3, padding=1), *doublings, nn.Conv2d(8, 3, 3, padding=1)
     return nn.Sequential(*layers), (torch.randn(1, 3, 270, 480),)
 

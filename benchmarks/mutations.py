@@ -5,6 +5,8 @@ import sys
 
 from ptekit.tests.support.mutations import outcome
 
+_REQUIRED_SHARE = 0.99
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -12,11 +14,16 @@ def main() -> None:
     differing = caught = 0
     for seed in range(parser.parse_args().count):
         damage, differs, is_caught = outcome(seed)
-        differing, caught = differing + differs, caught + (differs and is_caught)
-        if differs and not is_caught:
+        if not differs:
+            continue
+        differing += 1
+        if is_caught:
+            caught += 1
+        else:
             print(f"seed {seed}: missed: {damage}", flush=True)
     print(f"{caught} caught, of {differing} that differ in eager")
-    sys.exit(caught < 0.99 * differing)
+    if caught < _REQUIRED_SHARE * differing:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs PyTorch's OpInfo samples on the real runtime, and counts what becomes of them."""
+"""Runs PyTorch's OpInfo samples on the real runtime, and counts the outcomes."""
 
 import argparse
 import re
@@ -29,9 +29,8 @@ def main() -> None:
         operators = list(filter(is_everyday, operators))
     dtypes = DTYPES[:1] if settings.everyday else DTYPES
     counts: Counter[str] = Counter()
-    for name, outcome, detail in outcomes(
-        real_runtime, settings.placement, settings.samples, operators, dtypes
-    ):
+    results = outcomes(real_runtime, settings.placement, settings.samples, operators, dtypes)
+    for name, outcome, detail in results:
         counts[outcome] += 1
         if outcome in FAULTS or settings.verbose:
             print(f"{name} | {outcome} | {' '.join(detail.split())[:400]}", flush=True)

@@ -46,9 +46,9 @@ def _image_model(name: str) -> Subject:
 
 _OTHERS: dict[str, Callable[[], Subject]] = {
     "all-MiniLM-L6-v2": lambda: _from_hub("hf:sentence-transformers/all-MiniLM-L6-v2"),
-    # Stock cannot export it without a mask.
+    # ExecuTorch's exporter fails on this model without a mask, which is the second input.
     "distilgpt2": lambda: _from_hub("hf:distilbert/distilgpt2", TOKENS, TOKENS),
-    # At the size that it was trained on, which makes its attention long.
+    # This is the image size that the model was trained on, which gives attention a long sequence.
     "dinov2-small": lambda: _from_hub("hf:facebook/dinov2-small", InputSpec((1, 3, 518, 518), torch.float32)),
     "whisper-tiny": lambda: (_WhisperEncoder().eval(), (torch.randn(1, 80, 3000),)),
 }
@@ -56,7 +56,7 @@ NAMES = (*IMAGE_MODELS, *_OTHERS)
 
 
 def load(name: str) -> Subject:
-    """One of NAMES, or a MODEL as `ptekit export` takes it."""
+    """Returns a model and its inputs. `name` is one of NAMES, or a MODEL as `ptekit export` takes it."""
     torch.manual_seed(0)
     if name in IMAGE_MODELS:
         return _image_model(name)

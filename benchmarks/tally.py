@@ -1,4 +1,4 @@
-"""How the benchmarks that count outcomes end."""
+"""The final table and exit status of the benchmarks that count outcomes."""
 
 import sys
 from collections import Counter
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 
 def finish(counts: Counter[str], unit: str, faults: Sequence[str]) -> None:
-    """Prints a table with the faults last, and fails if there is one."""
+    """Prints a table with the faults last, and exits with a failure if any fault occurred."""
     print(f"| Outcome | {unit} |\n|---|---|")
-    for outcome in [*(each for each, _ in counts.most_common() if each not in faults), *faults]:
+    harmless = [outcome for outcome, _ in counts.most_common() if outcome not in faults]
+    for outcome in [*harmless, *faults]:
         print(f"| {outcome} | {counts[outcome]} |")
-    sys.exit(any(counts[fault] for fault in faults))
+    sys.exit(1 if any(counts[fault] for fault in faults) else 0)

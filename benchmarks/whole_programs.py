@@ -17,14 +17,14 @@ def main() -> None:
     settings = parser.parse_args()
     if not HAS_VULKAN_RUNTIME:
         sys.exit("PTEKIT_VULKAN_RUNTIME is not set")
-    # Otherwise the collector goes over all of PyTorch again and again.
+    # Otherwise the garbage collector scans all of PyTorch's objects again and again.
     gc.freeze()
     counts: Counter[str] = Counter()
     for seed in range(settings.first, settings.first + settings.count):
-        found, detail = outcome(seed, real_runtime)
-        counts[found] += 1
-        if found not in (RIGHT, BRANCHES):
-            print(f"seed {seed}: {found}: {detail}", flush=True)
+        result, detail = outcome(seed, real_runtime)
+        counts[result] += 1
+        if result not in (RIGHT, BRANCHES):
+            print(f"seed {seed}: {result}: {detail}", flush=True)
     finish(counts, "Programs", FAULTS)
 
 

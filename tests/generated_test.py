@@ -5,15 +5,15 @@ import pytest
 from ptekit.tests.support import mutations, op_info, whole_programs
 from ptekit.tests.support.runners import on_each_runner, real_runtime
 
-# Each of these once gave a wrong file, or none.
-FOUND_A_FAULT = (7, 10, 16, 17, 32, 85, 86, 88, 186, 194)
+# Each of these seeds has exposed a fault: a wrong file, or a failed export.
+REGRESSION_SEEDS = (7, 10, 16, 17, 32, 85, 86, 88, 186, 194)
 
 
 @on_each_runner
-@pytest.mark.parametrize("seed", sorted({*range(25), *FOUND_A_FAULT}))
+@pytest.mark.parametrize("seed", sorted({*range(25), *REGRESSION_SEEDS}))
 def test_a_whole_program_is_right(seed, run):
-    found, detail = whole_programs.outcome(seed, run)
-    assert found in (whole_programs.RIGHT, whole_programs.BRANCHES), detail
+    outcome, detail = whole_programs.outcome(seed, run)
+    assert outcome in (whole_programs.RIGHT, whole_programs.BRANCHES), detail
 
 
 @on_each_runner
@@ -22,13 +22,13 @@ def test_op_info_on_vulkan(run):
     operators = [info for info in op_info.op_db if info.name in names]
     results = list(op_info.outcomes(run, "vulkan", 1, operators))
     assert [result for result in results if result[1] in op_info.FAULTS] == []
-    assert sum(outcome == "wholly on the GPU" for _, outcome, _ in results) > 15
+    assert sum(outcome == op_info.FULLY_DELEGATED for _, outcome, _ in results) > 15
 
 
 def test_op_info_on_the_cpu():
     results = list(op_info.outcomes(real_runtime, "cpu", 1, op_info.op_db[::25]))
     assert [result for result in results if result[1] in op_info.FAULTS] == []
-    assert sum(outcome == "on the CPU" for _, outcome, _ in results) > 25
+    assert sum(outcome == op_info.ON_THE_CPU for _, outcome, _ in results) > 25
 
 
 def test_verify_catches_damage():

@@ -1,4 +1,4 @@
-"""What users may expect of any backend. PTEKIT_CONFORMANCE_BACKEND names the one to check."""
+"""Tests what users may expect of any backend. PTEKIT_CONFORMANCE_BACKEND names the one to check."""
 
 import copy
 import hashlib
@@ -26,15 +26,18 @@ from ptekit.tests.support.processes import python
 from ptekit.tests.support.real_runtime import RealRuntime
 
 NAME = os.environ.get("PTEKIT_CONFORMANCE_BACKEND")
-# One that wraps a backend of ExecuTorch's has no partitioner of its own for the standard flow.
-BACKENDS = [each for each in map(load_backend, [NAME] if NAME else backend_names()) if NAME or not each.wraps]
+if NAME:
+    BACKENDS = [load_backend(NAME)]
+else:
+    # A backend that wraps one of ExecuTorch's has no partitioner of its own for the standard flow.
+    BACKENDS = [backend for backend in map(load_backend, backend_names()) if not backend.wraps]
 pytestmark = pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 
 X = randn(1, 3, 6, 6)
 
 
 class Probe(nn.Module):
-    """Common operators, so that any backend takes some, around one that it is told to leave."""
+    """A model of common operators, so that any backend takes some, around a blocklisted `cumsum`."""
 
     def __init__(self):
         super().__init__()
@@ -106,7 +109,8 @@ def runtime_of(name):
 @through_each_flow
 def test_the_callers_program_is_untouched(backend, flow):
     program = probe()
-    text, weights = str(program), copy.deepcopy(dict(program.state_dict))
+    text = str(program)
+    weights = copy.deepcopy(dict(program.state_dict))
     flow(backend, program)
     assert str(program) == text
     torch.testing.assert_close(dict(program.state_dict), weights, rtol=0, atol=0)
@@ -119,7 +123,8 @@ def first_delegate(backend):
 
 def test_preprocess_leaves_its_program_and_specs_untouched(backend):
     delegate = first_delegate(backend)
-    program, specs = delegate.original_module, delegate.compile_specs
+    program = delegate.original_module
+    specs = delegate.compile_specs
     before = str(program), copy.deepcopy(specs)
     assert backend.details.preprocess(program, specs).processed_bytes == delegate.processed_bytes
     assert (str(program), specs) == before
@@ -147,7 +152,7 @@ def test_every_verdict_has_a_reason_and_every_refusal_is_reported(backend):
 
 
 def device_index(backend):
-    """A backend whose runtime uses only the first device refuses the others."""
+    """Returns 1, or 0 for a backend that refuses every device but the first."""
     try:
         return backend.options.parse({"target_device": "cuda:1"}).target_device.index
     except ptekit.PtekitError:
@@ -158,7 +163,8 @@ def device_index(backend):
 def test_delegates_tensors_carry_the_target_device(backend, flow):
     has_device = "target_device" in {option.name for option in fields(backend.options)}
     index = device_index(backend) if has_device else 0
-    buffer = flow(backend, probe(), **({"target_device": f" CUDA : {index} "} if has_device else {})).buffer
+    options = {"target_device": f" CUDA : {index} "} if has_device else {}
+    buffer = flow(backend, probe(), **options).buffer
     plan = parse_pte(buffer).program.execution_plan[0]
 
     def devices(indices):
@@ -177,7 +183,8 @@ def test_delegates_tensors_carry_the_target_device(backend, flow):
         [spec.value for spec in delegate.compile_specs if spec.key == "target_device"]
         for delegate in plan.delegates
     ]
-    assert all(values == [f"cuda:{index}".encode()] * has_device for values in specs)
+    expected = [f"cuda:{index}".encode()] if has_device else []
+    assert all(values == expected for values in specs)
 
 
 def test_unknown_options_are_refused(backend):

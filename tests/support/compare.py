@@ -5,8 +5,12 @@ from torch.utils._pytree import tree_leaves
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Within `tolerance` of the largest finite value that eager gives, with the same infinities and NaNs."""
-    actual, expected = tree_leaves(actual), tree_leaves(expected)
+    """Asserts that two trees of results match, with the same infinities and NaNs.
+
+    `tolerance` is a share of each expected tensor's largest finite value. Integers must be equal.
+    """
+    actual = tree_leaves(actual)
+    expected = tree_leaves(expected)
     assert len(actual) == len(expected)
     for got, wanted in zip(actual, expected, strict=True):
         if isinstance(wanted, torch.Tensor) and wanted.is_floating_point() and wanted.numel():
@@ -17,6 +21,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def assert_matches_eager(run, buffer, model, *calls, tolerance=1e-5):
+    """Makes the calls in order, on the runner `run` and on `model`, and compares their outputs."""
     outputs = run(buffer, calls)
     with torch.no_grad():
         for inputs, actual in zip(calls, outputs, strict=True):

@@ -31,7 +31,7 @@ def tokenizer():
 def small(family, kind=transformers.AutoModelForCausalLM, **settings):
     torch.manual_seed(0)
     model = kind.from_config(transformers.AutoConfig.for_model(family, **_SIZES | settings))
-    # The defaults leave biases at zero and norms at one, and make attention nearly even.
+    # The defaults leave biases at zero and norms at one, and make attention nearly uniform.
     with torch.no_grad():
         for weight in model.parameters():
             weight += torch.randn_like(weight) / 5

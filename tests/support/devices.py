@@ -1,4 +1,4 @@
-"""Models whose operators sit on chosen devices, and a reading of where a `.pte` puts its tensors."""
+"""Models whose operators sit on chosen devices, and a check of where a `.pte` places its tensors."""
 
 import torch
 from executorch.exir.schema import DelegateCall, DeviceType, KernelCall, Tensor, TensorList
@@ -8,7 +8,11 @@ from ptekit.exir_ext.executorch_internals import parse_pte
 
 
 class On(torch.nn.Module):
-    """Marks a function for `partitioners`: on `cuda0`, `cuda1`, a `host` delegate, or `plain` CPU kernels."""
+    """Submodules that call a function, and so tell `partitioners` where its operators belong.
+
+    `cuda0` and `cuda1` are delegates on those devices, `host` is a delegate on the host, and `plain` is
+    CPU kernels.
+    """
 
     def __init__(self):
         super().__init__()
@@ -21,32 +25,33 @@ class _Call(torch.nn.Module):
 
 
 def partitioners():
-    """For a model that has an `On` named `on`."""
+    """Returns a demo partitioner for each delegate of a model that has an `On` named `on`."""
     targets = {"cuda0": "cuda:0", "cuda1": "cuda:1", "host": None}
     return [DemoPartitioner(device, nn_module_allowlist=[f"on.{name}"]) for name, device in targets.items()]
 
 
 class Placement:
+    """The devices of the tensors in a program's first method."""
+
     def __init__(self, buffer):
         self.plan = parse_pte(buffer).program.execution_plan[0]
         self.steps = [instruction.instr_args for instruction in self.plan.chains[0].instructions]
 
     def devices(self, indices):
-        """Of the tensors among these values, in order."""
-        found = []
+        """Returns the device of each tensor among the values with these indices, in order."""
+        devices = []
         for value in (self.plan.values[index].val for index in indices):
             if isinstance(value, TensorList):
-                found += self.devices(value.items)
+                devices += self.devices(value.items)
             elif isinstance(value, Tensor):
                 info = value.extra_tensor_info
-                found.append(
-                    f"cuda:{info.device_index}" if info and info.device_type == DeviceType.CUDA else "cpu"
-                )
-        return found
+                is_on_cuda = info and info.device_type == DeviceType.CUDA
+                devices.append(f"cuda:{info.device_index}" if is_on_cuda else "cpu")
+        return devices
 
     @property
     def copies(self):
-        """(source, destination) of each."""
+        """The source device and the destination device of each copy between devices."""
         return [
             tuple(self.devices(step.args[:2]))
             for step in self.steps
@@ -54,7 +59,7 @@ class Placement:
         ]
 
     def assert_sound(self):
-        """Every reader finds its tensors on its own device, and every tensor lies in that device's memory."""
+        """Asserts that each call's tensors are on its device, and are planned in that device's memory."""
         for step in self.steps:
             kernel = self._kernel(step)
             if isinstance(step, DelegateCall):

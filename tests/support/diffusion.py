@@ -1,4 +1,4 @@
-"""A small latent diffusion model: one step of its U-Net, and its decoder, which enlarges eight times."""
+"""A small latent diffusion model: one step of its U-Net, and its decoder, which upsamples eight times."""
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +29,7 @@ class Residual(nn.Module):
 
 
 class Attention(nn.Module):
-    """Among the pixels, then to the text, then a gated feed-forward layer."""
+    """Self-attention over the pixels, cross-attention to the text, and a gated feed-forward layer."""
 
     def __init__(self, width):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Each way of getting from an ExportedProgram to a Vulkan `.pte`. All return the bytes and the report."""
+"""The flows from an ExportedProgram to a Vulkan `.pte`. Each returns the bytes and the report."""
 
 import pytest
 from executorch.exir import to_edge, to_edge_transform_and_lower
@@ -14,9 +14,8 @@ def by_lower(program, **options):
 
 def by_transform_and_lower(program, **options):
     partitioner = VulkanPartitioner(options)
-    return to_edge_transform_and_lower(
-        program, partitioner=[partitioner]
-    ).to_executorch().buffer, partitioner.report
+    edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
+    return edge.to_executorch().buffer, partitioner.report
 
 
 def by_to_backend(program, **options):

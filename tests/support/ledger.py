@@ -1,4 +1,4 @@
-"""Holds tests to backends/vulkan/ledger.txt."""
+"""Checks that the interpreter runs only calls that backends/vulkan/ledger.txt lists as tried."""
 
 from ptekit.backends.vulkan import BACKEND
 from ptekit.backends.vulkan.ledger import signature, tried_signatures
@@ -6,11 +6,12 @@ from ptekit.backends.vulkan.payload.deserialize import deserialize, is_ours
 from ptekit.exir_ext.channels import Channel
 from ptekit.exir_ext.pte.files import PteFile
 
-# Each program that the real runtime has run.
+# Receives each program that the real runtime has run.
 has_run = Channel()
 
 
 def signatures(buffer):
+    """Returns the ledger signatures of the Vulkan calls in a program."""
     file = PteFile(buffer)
     delegates = (delegate for plan in file.program.execution_plan for delegate in plan.delegates)
     payloads = (file.payload(delegate) for delegate in delegates if delegate.id == BACKEND.delegate_id)

@@ -1,4 +1,4 @@
-"""A small Llama that keeps its keys and values in buffers."""
+"""A small Llama that keeps its KV cache in buffers."""
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +42,7 @@ class Layer(nn.Module):
 
 
 class CachedLlama(nn.Module):
-    """Takes tokens and their positions. Its output layer is tied to its embedding."""
+    """A decoder that takes tokens and their positions. Its output layer is tied to its embedding."""
 
     def __init__(self):
         super().__init__()

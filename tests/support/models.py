@@ -4,7 +4,7 @@ import torch
 
 
 class Function(torch.nn.Module):
-    """A module from a function. With state given by keyword, the function takes the module first."""
+    """A module that calls a function. If state is given by keyword, the function takes the module first."""
 
     def __init__(self, function, **state):
         super().__init__()
@@ -25,7 +25,7 @@ def randn(*shape, seed=0):
 
 
 def seeded(model, seed=0):
-    """Gives every weight and statistic a value of its own. The defaults, ones and zeros, hide faults."""
+    """Fills every weight and statistic with seeded random values, since ones and zeros hide faults."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -36,7 +36,7 @@ def seeded(model, seed=0):
 
 
 def export(model, *inputs, dynamic=None):
-    """`dynamic` has, for each input, None or the upper bound of each dynamic axis."""
+    """Exports a model. `dynamic` has, for each input, None or the upper bound of each dynamic axis."""
     if dynamic is None:
         return torch.export.export(model, inputs)
     shapes = torch.export.ShapesCollection()

@@ -3,7 +3,9 @@
 import copy
 import random
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,122 +16,148 @@ from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.models import Function, randn, seeded
 
 
-class Planted(nn.Module):
-    """Asks `site` at each place where a sign, a factor or a write could go wrong."""
+class Fault(NamedTuple):
+    """A fault to inject. At a site that is a write, the write is dropped and `factor` is unused."""
+
+    site: str
+    factor: float
+
+
+class Faultable(nn.Module):
+    """A model with named sites, at each of which a fault can scale a value or drop a write.
+
+    `body` takes the module that holds `parts`, this model, and the inputs.
+    """
 
     def __init__(self, body, **parts):
         super().__init__()
-        self.body, self.parts = body, seeded(Function(None, **parts))
+        self.body = body
+        self.parts = seeded(Function(None, **parts))
         self.fault = None
         self.eval()
 
     def forward(self, *inputs):
         return self.body(self.parts, self, *inputs)
 
-    def value(self, name, x):
-        """`fault` is a site's name, and a factor for it."""
-        return x * self.fault[1] if self.fault and self.fault[0] == name else x
+    def value(self, site, x):
+        return x * self.fault.factor if self._is_faulty(site) else x
 
-    def write(self, name, target, x):
-        if not (self.fault and self.fault[0] == name):
+    def write(self, site, target, x):
+        if not self._is_faulty(site):
             target.copy_(x)
 
-
-def _classifier(m, at, x):
-    features = at.value("features", F.gelu(m.conv(x))).mean((2, 3))
-    return at.value("logits", m.linear(features))
+    def _is_faulty(self, site):
+        return self.fault is not None and self.fault.site == site
 
 
-def _detector(m, at, x):
-    y = m.linear(at.value("hidden", m.first(x).relu()))
-    return torch.cat([at.value("boxes", y[:, :4]) * 640, at.value("scores", y[:, 4:]).sigmoid()], 1)
+def _classifier(m, sites, x):
+    features = sites.value("features", F.gelu(m.conv(x))).mean((2, 3))
+    return sites.value("logits", m.linear(features))
 
 
-def _attention(m, at, x):
+def _detector(m, sites, x):
+    y = m.linear(sites.value("hidden", m.first(x).relu()))
+    return torch.cat([sites.value("boxes", y[:, :4]) * 640, sites.value("scores", y[:, 4:]).sigmoid()], 1)
+
+
+def _attention(m, sites, x):
     heads = m.linear(m.norm(x)).view(1, 5, 3, 2, 4).permute(2, 0, 3, 1, 4)
     mixed = F.scaled_dot_product_attention(
-        at.value("queries", heads[0]), heads[1], at.value("values", heads[2])
+        sites.value("queries", heads[0]), heads[1], sites.value("values", heads[2])
     )
-    return x + at.value("mixed", mixed.transpose(1, 2).flatten(2))
+    return x + sites.value("mixed", mixed.transpose(1, 2).flatten(2))
 
 
-def _delay(m, at, x):
-    y = m.linear(x + at.value("near", m.near)) + at.value("far", m.line[0])
-    at.write("shift", m.line, torch.cat([m.line[1:], m.near[None]]))
-    at.write("store", m.near, x.tanh())
+def _delay(m, sites, x):
+    y = m.linear(x + sites.value("near", m.near)) + sites.value("far", m.line[0])
+    sites.write("shift", m.line, torch.cat([m.line[1:], m.near[None]]))
+    sites.write("store", m.near, x.tanh())
     return y
 
 
-def _writer(m, at, x, total):
-    at.write("total", total, total + at.value("added", m.linear(x)))
-    return at.value("result", x.sin())
+def _writer(m, sites, x, total):
+    sites.write("total", total, total + sites.value("added", m.linear(x)))
+    return sites.value("result", x.sin())
 
 
-# A way to make the model, its inputs, and its sites.
+class Family(NamedTuple):
+    make_model: Callable[[], Faultable]
+    input_shapes: list[tuple[int, ...]]
+    sites: list[str]
+
+
 FAMILIES = {
-    "classifier": (
-        lambda: Planted(_classifier, conv=nn.Conv2d(3, 6, 3), linear=nn.Linear(6, 5)),
+    "classifier": Family(
+        lambda: Faultable(_classifier, conv=nn.Conv2d(3, 6, 3), linear=nn.Linear(6, 5)),
         [(1, 3, 6, 6)],
         ["features", "logits"],
     ),
-    "detector": (
-        lambda: Planted(_detector, first=nn.Linear(6, 8), linear=nn.Linear(8, 6)),
+    "detector": Family(
+        lambda: Faultable(_detector, first=nn.Linear(6, 8), linear=nn.Linear(8, 6)),
         [(12, 6)],
         ["hidden", "boxes", "scores"],
     ),
-    "attention": (
-        lambda: Planted(_attention, norm=nn.LayerNorm(8), linear=nn.Linear(8, 24)),
+    "attention": Family(
+        lambda: Faultable(_attention, norm=nn.LayerNorm(8), linear=nn.Linear(8, 24)),
         [(1, 5, 8)],
         ["queries", "values", "mixed"],
     ),
-    "delay line": (
-        lambda: Planted(_delay, linear=nn.Linear(4, 4), near=torch.zeros(4), line=torch.zeros(6, 4)),
+    "delay line": Family(
+        lambda: Faultable(_delay, linear=nn.Linear(4, 4), near=torch.zeros(4), line=torch.zeros(6, 4)),
         [(4,)],
         ["near", "far", "shift", "store"],
     ),
-    "writer": (
-        lambda: Planted(_writer, linear=nn.Linear(4, 4)),
+    "writer": Family(
+        lambda: Faultable(_writer, linear=nn.Linear(4, 4)),
         [(3, 4), (3, 4)],
         ["total", "added", "result"],
     ),
 }
 
 
-def outcome(seed, options=None):
-    """A description of the damage, whether it shows in eager, and whether `verify` fails the file."""
+def outcome(seed):
+    """Returns a description of a seed's damage, whether it shows in eager, and whether `verify` fails."""
     rng = random.Random(seed)
-    make, shapes, sites = FAMILIES[family := rng.choice(list(FAMILIES))]
-    model, damaged = make(), make()
-    inputs = tuple(randn(*shape, seed=seed + number) for number, shape in enumerate(shapes))
-    kind, factor = rng.choice(["site", "weight", "file"]), rng.choice([-1, 0, 1.02, 2])
+    name = rng.choice(list(FAMILIES))
+    family = FAMILIES[name]
+    model = family.make_model()
+    damaged = family.make_model()
+    inputs = tuple(randn(*shape, seed=seed + number) for number, shape in enumerate(family.input_shapes))
+    kind = rng.choice(["site", "weight", "file"])
+    factor = rng.choice([-1, 0, 1.02, 2])
+    buffer = None
     if kind == "site":
-        damaged.fault = rng.choice(sites), factor
-        buffer = ptekit.lower(damaged, inputs, options=options).buffer
+        damaged.fault = Fault(rng.choice(family.sites), factor)
     else:
         weight = rng.choice(list(damaged.parameters())).data.view(-1)
-        whole = weight.numpy().tobytes()
+        original_bytes = weight.numpy().tobytes()
         weight[rng.randrange(len(weight))] *= factor
-        buffer = ptekit.lower(model if kind == "file" else damaged, inputs, options=options).buffer
-        if kind == "file" and whole not in buffer:
-            # It is stored in another form.
-            kind, buffer = "weight", ptekit.lower(damaged, inputs, options=options).buffer
-        elif kind == "file":
-            buffer = buffer.replace(whole, weight.numpy().tobytes())
+        if kind == "file":
+            intact = ptekit.lower(model, inputs).buffer
+            if original_bytes in intact:
+                buffer = intact.replace(original_bytes, weight.numpy().tobytes())
+            else:
+                # The file stores this weight transformed, so the damage goes in before lowering.
+                kind = "weight"
+    if buffer is None:
+        buffer = ptekit.lower(damaged, inputs).buffer
     with tempfile.TemporaryDirectory() as scratch:
-        (path := Path(scratch, "damaged.pte")).write_bytes(buffer)
+        path = Path(scratch, "damaged.pte")
+        path.write_bytes(buffer)
         is_caught = not ptekit.verify(path, model, inputs).passed
-    return f"{family}, {damaged.fault or kind} by {factor}", _differ(model, damaged, shapes), is_caught
+    place = f"site {damaged.fault.site}" if damaged.fault else kind
+    return f"{name}, {place} by {factor}", _differ(model, damaged, family.input_shapes), is_caught
 
 
 @torch.no_grad()
 def _differ(model, damaged, shapes):
-    """By over 1e-3 of an output's or an input's largest value, in any of twenty calls on other inputs."""
+    """Says whether an output or a written input differs by over 1e-3, in any of 20 calls on new inputs."""
     pair = copy.deepcopy((model, damaged))
     for call in range(20):
         results = []
-        for each in pair:
+        for module in pair:
             inputs = [randn(*shape, seed=10_000 + 10 * call + number) for number, shape in enumerate(shapes)]
-            results.append([each(*inputs), inputs])
+            results.append([module(*inputs), inputs])
         try:
             assert_close(*results, tolerance=1e-3)
         except AssertionError:

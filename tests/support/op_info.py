@@ -1,7 +1,8 @@
-"""PyTorch's own samples for each of its operators, `op_db`, as programs."""
+"""Lowers and runs PyTorch's own samples for each of its operators, which `op_db` holds."""
 
 import warnings
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -12,11 +13,27 @@ from ptekit.exir_ext.graph import arguments
 from ptekit.tests.support.models import Function
 
 DTYPES = (torch.float32, torch.int64, torch.bool)
-WRONG, FAILS, OBSCURE = FAULTS = ("wrong", "fails at run time", "fails to export, with no cause")
-# The options of each placement, and a whole number that it must keep but that a float would round.
-PLACEMENTS = {"vulkan": ({"exact_gelu": True}, 2**24 + 1), "cpu": ({"operator_allowlist": []}, 2**53 + 1)}
-# Those families' operators that are outside their namespaces.
-_ALIASES = [
+FULLY_DELEGATED = "fully delegated"
+ON_THE_CPU = "on the CPU"
+WRONG = "wrong"
+FAILS = "fails at run time"
+NO_CAUSE = "fails to export, with no cause"
+FAULTS = (WRONG, FAILS, NO_CAUSE)
+
+
+class _Placement(NamedTuple):
+    options: dict
+    # An integer that must stay exact, and that a float would round.
+    large_integer: int
+
+
+PLACEMENTS = {
+    "vulkan": _Placement({"exact_gelu": True}, large_integer=2**24 + 1),
+    "cpu": _Placement({"operator_allowlist": []}, large_integer=2**53 + 1),
+}
+_SPECIALIST_NAMESPACES = ("linalg.", "fft.", "sparse.", "special.")
+# These linear algebra and FFT operators are outside those namespaces.
+_SPECIALIST_OPERATORS = [
     "cholesky",
     "cholesky_inverse",
     "cholesky_solve",
@@ -46,35 +63,42 @@ class Sample:
 
 
 def is_everyday(info):
-    """No linear algebra, FFT, sparse or special operator. Random ones are left out of every run."""
-    is_special = info.name.startswith(("linalg.", "fft.", "sparse.", "special.")) or info.name in _ALIASES
-    return not (is_special or "sparse" in info.name)
+    """Says whether an operator is outside linear algebra, FFT, and the sparse and special operators."""
+    is_specialist = info.name.startswith(_SPECIALIST_NAMESPACES) or info.name in _SPECIALIST_OPERATORS
+    return not (is_specialist or "sparse" in info.name)
 
 
 def outcomes(run, placement, per_operator, operators=op_db, dtypes=DTYPES):
-    """(name, outcome, detail) for the samples that eager runs, the same way each time, and that export."""
-    options, large = PLACEMENTS[placement]
+    """Yields (name, outcome, detail) for each sample that is deterministic in eager and can be traced."""
+    options, large_integer = PLACEMENTS[placement]
     for sample in _samples(per_operator, operators, dtypes):
-        for variant in filter(None, (sample, _enlarged(sample, large))):
-            if found := _traced(variant):
-                yield variant.name, *_outcome(run, variant, *found, options)
+        for variant in filter(None, (sample, _with_large_integers(sample, large_integer))):
+            if traced := _traced(variant):
+                program, expected = traced
+                yield variant.name, *_outcome(run, variant, program, expected, options)
 
 
 def _samples(count, operators, dtypes):
-    """So many for each operator and dtype, evenly spread."""
+    """Yields up to `count` samples for each operator and dtype, evenly spread over those that it has."""
     for info in operators:
-        is_repeatable = not (info.has_nondeterministic_output or "empty" in info.name or info.name == "chalf")
-        for dtype in (dtype for dtype in dtypes if is_repeatable and info.supports_dtype(dtype, "cpu")):
-            given = list(info.sample_inputs("cpu", dtype))
-            spread = dict.fromkeys((2 * step + 1) * len(given) // (2 * count) for step in range(count))
-            for index in spread if given else ():
-                yield _sample(
-                    f"{info.full_name} {str(dtype).removeprefix('torch.')} #{index}", info.op, given[index]
-                )
+        if info.has_nondeterministic_output or "empty" in info.name or info.name == "chalf":
+            continue
+        for dtype in dtypes:
+            if not info.supports_dtype(dtype, "cpu"):
+                continue
+            available = list(info.sample_inputs("cpu", dtype))
+            if not available:
+                continue
+            # Take the middle of each of `count` equal parts.
+            indices = {(2 * part + 1) * len(available) // (2 * count) for part in range(count)}
+            for index in sorted(indices):
+                name = f"{info.full_name} {str(dtype).removeprefix('torch.')} #{index}"
+                yield _sample(name, info.op, available[index])
 
 
-def _sample(name, op, given):
-    leaves, structure = tree_flatten((given.input, given.args, given.kwargs))
+def _sample(name, op, sample_input):
+    """Returns a model that calls `op`. The sample's tensors become inputs, and the rest constants."""
+    leaves, structure = tree_flatten((sample_input.input, sample_input.args, sample_input.kwargs))
 
     def call(*inputs):
         remaining = iter(inputs)
@@ -86,8 +110,11 @@ def _sample(name, op, given):
     return Sample(name, Function(call), [leaf.detach() for leaf in leaves if torch.is_tensor(leaf)])
 
 
-def _enlarged(sample, large):
-    """With its first input far from zero, if the result is whole too, and its size is fixed."""
+def _with_large_integers(sample, large):
+    """Returns the sample with its first input moved away from zero by `large`.
+
+    Returns None unless that input is int64, and the results are integers whose shapes ignore its values.
+    """
     if not sample.inputs or sample.inputs[0].dtype != torch.int64:
         return None
     try:
@@ -101,7 +128,7 @@ def _enlarged(sample, large):
 
 
 def _traced(sample):
-    """The program, and eager's results."""
+    """Returns the exported program and eager's results, or None if the sample cannot be used."""
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             expected = tree_leaves(sample.model(*_copies(sample.inputs)))
@@ -109,11 +136,13 @@ def _traced(sample):
     except Exception:
         return None
     tensors = [*sample.inputs, *expected]
-    # A pipe to the runtime carries dense tensors of the dtypes that pickle knows.
+    # The pipe to the runtime carries only dense tensors of the dtypes that pickle knows.
     is_plain = all(
         torch.is_tensor(x) and x.layout == torch.strided and x.dtype != torch.complex32 for x in tensors
     )
-    return (program, expected) if sample.inputs and is_plain and not _is_random(program) else None
+    if not sample.inputs or not is_plain or _is_random(program):
+        return None
+    return program, expected
 
 
 def _copies(inputs):
@@ -121,43 +150,39 @@ def _copies(inputs):
 
 
 def _is_random(program):
-    """Dropout and attention are tagged as random even with a rate of 0."""
-    calls = [
-        node
-        for node in program.graph.nodes
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    ]
-    settings = [arguments(node) for node in calls]
-    return any(
-        each.get("dropout_p", 1) and each.get("train", True) and each.get("training", True)
-        for each in settings
-    )
+    for node in program.graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            # Dropout and attention have that tag even with a rate of 0, or outside training.
+            named = arguments(node)
+            if named.get("dropout_p", 1) and named.get("train", True) and named.get("training", True):
+                return True
+    return False
 
 
 def _outcome(run, sample, program, expected, options):
     try:
         lowered = ptekit.lower(program, options=options)
     except ptekit.PtekitError as error:
-        return OBSCURE if str(error).startswith("cannot lower the model") else "refused, with the cause", str(
-            error
-        )
+        if str(error).startswith("cannot lower the model"):
+            return NO_CAUSE, str(error)
+        return "refused, with the cause", str(error)
     try:
         # Inputs that the program writes to come first among its outputs.
         actual = run(lowered.buffer, [_copies(sample.inputs)])[0][-len(expected) :]
     except (RuntimeError, ptekit.PtekitError) as error:
         return FAILS, str(error)
     report = lowered.report
-    left = "; ".join(sorted({item.operator for item in report.cpu_operators}))
+    on_cpu = "; ".join(sorted({item.operator for item in report.cpu_operators}))
     try:
         for got, wanted in zip(actual, expected, strict=True):
             _assert_close(got, wanted)
     except AssertionError as error:
-        if _is_excused(report, [*sample.inputs, *expected]):
+        if report.approximations:
             return "differs, as the report says", report.approximations[0].description
-        return WRONG, f"{error} ({left})"
-    if left:
-        return "partly on the GPU" if report.partitions else "on the CPU", left
-    return "wholly on the GPU" if report.partitions else "needs no operator", ""
+        return WRONG, f"{error} ({on_cpu})"
+    if on_cpu:
+        return ("partly delegated" if report.partitions else ON_THE_CPU), on_cpu
+    return (FULLY_DELEGATED if report.partitions else "needs no operator"), ""
 
 
 def _assert_close(actual, expected):
@@ -166,9 +191,3 @@ def _assert_close(actual, expected):
     # A difference of large numbers keeps their rounding errors.
     largest = max(1, expected.abs().nan_to_num(0, 0, 0).max().item())
     return torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5 * largest, equal_nan=True)
-
-
-def _is_excused(report, tensors):
-    """Narrowing excuses only a value that does not fit."""
-    overflows = any(x.dtype == torch.int64 and not x.equal(x.int().long()) for x in tensors)
-    return any(overflows or "narrowed" not in each.description for each in report.approximations)

@@ -1,4 +1,4 @@
-"""Looks inside a `.pte`."""
+"""Lists the Vulkan graphs, GPU calls and CPU kernels of a `.pte`."""
 
 from executorch.exir.schema import KernelCall
 
@@ -17,12 +17,12 @@ def vulkan_graphs(buffer):
 
 
 def gpu_calls(graph):
-    """The names of the calls that each inference makes."""
+    """Returns the names of the calls that each inference makes, which excludes weight uploads."""
     return [call.name for call in graph.calls if call.name != PREPACK]
 
 
 def cpu_kernels(buffer):
-    """The name of each CPU call, apart from those that check the inputs."""
+    """Returns the name of each CPU call, apart from those that check the inputs."""
     file = PteFile(buffer)
     return [
         plan.operators[step.op_index].name

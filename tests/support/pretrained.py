@@ -24,7 +24,7 @@ OTHERS = (
 
 
 def tokens(batch, length):
-    """Ids, and a mask under which the second sequence is padded."""
+    """Returns token ids, and a mask under which every sequence but the first is padded."""
     ids = torch.randint(1000, 5000, (batch, length), generator=torch.Generator().manual_seed(length))
     mask = torch.ones_like(ids)
     mask[1:, length // 2 + 1 :] = 0
@@ -32,13 +32,13 @@ def tokens(batch, length):
 
 
 def text_model(name):
-    """Takes ids and, optionally, a mask."""
+    """Returns a pretrained model that takes token ids and, optionally, a mask."""
     kind = transformers.AutoModelForCausalLM if "gpt" in name else transformers.AutoModel
     return _from_ids(kind.from_pretrained(name))
 
 
 def small_text_model(family):
-    """Like `text_model`, with two narrow layers of seeded weights."""
+    """Returns a model like `text_model`'s, with two narrow layers of seeded weights."""
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(family, vocab_size=5000, intermediate_size=48, **sizes)
     return _from_ids(seeded(transformers.AutoModel.from_config(config)))
@@ -50,7 +50,7 @@ def _from_ids(net):
 
 
 def other_model(name):
-    """A model of OTHERS, and its input."""
+    """Returns one of the models in OTHERS, and its input."""
     if "whisper" in name:
         return Function(
             lambda m, x: m.net(x)[0], net=transformers.AutoModel.from_pretrained(name).encoder

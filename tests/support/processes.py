@@ -1,4 +1,4 @@
-"""Runs Python in a new process that can import ptekit from any directory, and looks into processes."""
+"""Runs Python in a process that can import ptekit from any folder, and lists a process's open files."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ from pathlib import Path
 
 
 def python(*arguments, cwd=None, **variables):
+    """Runs Python to its end and captures its output. `variables` are added to the environment."""
     search_path = os.pathsep.join(
         os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)
     )
@@ -18,7 +19,7 @@ def python(*arguments, cwd=None, **variables):
 
 
 def open_files_in(folder, process="self"):
-    """The size of each file in a folder that a process has open, whether or not it has a name there."""
+    """Returns the size of each file in a folder that a process has open, including unlinked files."""
     sizes = []
     for link in Path(f"/proc/{process}/fd").iterdir():
         with suppress(FileNotFoundError):

@@ -10,8 +10,11 @@ from collections import deque
 import torch
 from torch import nn
 
-WIDEST, TABLE_ROWS = 7, 10
+# The upper bound of the second axis of `grid`.
+MAX_WIDTH = 7
+TABLE_ROWS = 10
 
+# In these templates, {k} is a small integer and {f} is a 3x4 float tensor.
 _SIGNED_ARITHMETIC = [
     "F.pad(grid, (0, -width % {k}))",
     "F.pad(grid, (0, 0, (width - count) % {k}, 0))",
@@ -33,7 +36,7 @@ _BRANCHES = [
     "grid * 2 if count * width < 3 * {k} else grid + 1",
     "grid * 1e-4 if count < 4 and width < {k} else grid * 2e-4",
 ]
-# Each has a statement, and the result that shows it.
+# Each entry is a statement that changes state outside any buffer, and a result that reads that state.
 _HIDDEN_STATE = [
     ("self.hidden = self.hidden * 0.5 + {f}", "self.hidden + 1"),
     ("self.recent.append({f} + 1)", "sum(self.recent)"),
@@ -53,10 +56,13 @@ _INDEXING = ["{f}[ids % 3]", "{f}.T[ids // 3 - 2]", "grid[:, ids - ids]", "self.
 
 
 class Extras:
-    """Only a module that ptekit traces may have hidden state, or a branch on its sizes."""
+    """Statements (`lines`) and returned expressions (`results`) to append to a random method.
+
+    Only a module that ptekit traces may have hidden state, or a branch on its sizes.
+    """
 
     def __init__(self, seed, floats, *, is_traced_by_us):
-        """`floats` names the 3x4 tensors that the rest of the program has made."""
+        """Draws the extras. `floats` names the 3x4 tensors that the rest of the method defines."""
         rng = random.Random(seed)
 
         def filled(template):
@@ -67,7 +73,9 @@ class Extras:
         self.lines = ["grid, ids, wide = extra", "count, width = grid.shape"]
         self.results = ["torch.cat([rows, grid], 1)", "self.table(ids)"]
         kinds = [_SIGNED_ARITHMETIC, _ON_BOTH_AXES, _ON_TIMES if self._has_times else _ON_TOKENS, _INDEXING]
-        self.results += [filled(rng.choice(kind)) for kind in kinds if rng.random() < 0.6]
+        for templates in kinds:
+            if rng.random() < 0.6:
+                self.results.append(filled(rng.choice(templates)))
         if self.has_branch:
             self.results.append(filled(rng.choice(_BRANCHES)))
         if is_traced_by_us and rng.random() < 0.5:
@@ -76,6 +84,7 @@ class Extras:
             self.results.append(result)
 
     def inputs(self, rng, count, width):
+        """Returns `grid`, of shape (count, width), `ids` and `wide`."""
         generator = torch.Generator().manual_seed(rng.getrandbits(32))
         start = 1_767_000_000_000 if self._has_times else 0
         return (
@@ -86,6 +95,9 @@ class Extras:
 
 
 def add_attributes(model):
+    """Gives a model the table and the hidden state that the templates refer to."""
     model.table = nn.Embedding.from_pretrained(torch.arange(2.0 * TABLE_ROWS).view(-1, 2).sin())
-    model.hidden, model.recent, model.steps = torch.ones(3, 4), deque(maxlen=2), 0
+    model.hidden = torch.ones(3, 4)
+    model.recent = deque(maxlen=2)
+    model.steps = 0
     model.memory = {"old": torch.zeros(3, 4), "new": torch.ones(3, 4)}

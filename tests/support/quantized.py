@@ -1,4 +1,4 @@
-"""Models to quantize, and eager's answers with the weights that a file is meant to hold."""
+"""Models to quantize, and reference models that have the weights which a quantized file should hold."""
 
 import torch
 
@@ -10,7 +10,7 @@ from ptekit.tests.support.models import seeded
 
 
 def lower_quantized(model, *args, **keywords):
-    """What `ptekit.lower` gives, and a function that runs the quantized graph in PyTorch."""
+    """Returns the result of `ptekit.lower`, and a function that runs the quantized graph in PyTorch."""
     stages = {}
 
     def keep(name, program):
@@ -30,7 +30,7 @@ def by_torchao(model, config, kinds=torch.nn.Linear):
 
 
 def by_pt2e(model, inputs, **settings):
-    """With ExecuTorch's XNNPACK quantizer, which most users of PT2E take. It gives an ExportedProgram."""
+    """Returns an ExportedProgram quantized by ExecuTorch's XNNPACK quantizer, the usual one for PT2E."""
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
@@ -65,7 +65,7 @@ def small_cnn():
 
 
 def token_ids(rows, *shape):
-    """The first and the last row among them."""
+    """Returns random indices into a table of `rows` rows, which include its first row and its last."""
     ids = torch.randint(rows, shape, generator=torch.Generator().manual_seed(sum(shape)))
     ids.view(-1)[0], ids.view(-1)[-1] = 0, rows - 1
     return ids

@@ -12,7 +12,10 @@ from ptekit.exir_ext.program.runtime import RuntimeProcess
 
 
 class RealRuntime:
-    """Gives the outputs of each call. It takes bytes, a `Lowered` or an ExecutorchProgramManager."""
+    """A runner that makes calls in order on one loaded program, and returns the outputs of each.
+
+    A program is bytes, a `Lowered` or an ExecutorchProgramManager.
+    """
 
     def __init__(self, find_runtime):
         self._find_runtime = find_runtime
@@ -27,18 +30,20 @@ class RealRuntime:
         return self.methods(program, [(method, inputs) for inputs in calls])
 
     def methods(self, program, calls):
+        """Makes calls that each name their method, as (method, inputs)."""
         with self._saved(program) as (path, data):
             return self._process.run(path, calls, *data)
 
     @contextmanager
     def loaded(self, program, method="forward"):
-        """Gives a function that makes one call, so that a test can go on after a call that is refused."""
+        """Yields a function that makes one call, so that a test can go on after a call that is refused."""
         with self._saved(program) as (path, data):
             call = self._process.keep(path, *data)
             yield lambda *inputs: call(method, inputs)
 
     @contextmanager
     def _saved(self, program):
+        """Yields the path of a temporary copy of the program, and the paths of its `.ptd` files."""
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "model.pte")
             if isinstance(program, bytes):

@@ -13,7 +13,7 @@ from ptekit.tests.support.vulkan_drivers import assert_all_agree
 
 
 def simulate(buffer, calls, method="forward"):
-    """The outputs of each call, in order, on one loaded method."""
+    """Makes the calls in order on one simulated method, and returns the outputs of each."""
     loaded = _simulated(buffer, method)
     return [loaded(*inputs) for inputs in calls]
 
@@ -26,18 +26,19 @@ def _simulated(buffer, method):
 
 @contextmanager
 def loaded_on(run, buffer, method="forward"):
-    """Gives a function that makes one call on that runner. It raises CallRejected if the file refuses."""
+    """Yields a function that makes one call on the runner `run`. A refused call raises CallRejected."""
     if run is simulate:
         yield _simulated(buffer, method)
         return
-    with (real_runtime if run is judged_runtime else run).loaded(buffer, method) as call:
+    runtime = real_runtime if run is cross_checked_runtime else run
+    with runtime.loaded(buffer, method) as call:
         yield call
-    if run is judged_runtime:
+    if run is cross_checked_runtime:
         ledger.has_run(buffer)
 
 
-class JudgedRuntime:
-    """The real runtime, which must give the same answers as each other judge."""
+class CrossCheckedRuntime:
+    """The real runtime, with its outputs checked against those of every other installed driver variant."""
 
     def __call__(self, program, calls, method="forward"):
         return self.methods(program, [(method, inputs) for inputs in calls])
@@ -49,7 +50,8 @@ class JudgedRuntime:
         return outputs
 
 
-real_runtime, judged_runtime = RealRuntime(vulkan.BACKEND.find_runtime), JudgedRuntime()
+real_runtime = RealRuntime(vulkan.BACKEND.find_runtime)
+cross_checked_runtime = CrossCheckedRuntime()
 HAS_VULKAN_RUNTIME = bool(os.environ.get("PTEKIT_VULKAN_RUNTIME"))
 needs_vulkan_runtime = pytest.mark.skipif(not HAS_VULKAN_RUNTIME, reason="PTEKIT_VULKAN_RUNTIME is not set")
 
@@ -58,6 +60,8 @@ on_each_runner = pytest.mark.parametrize(
     "run",
     [
         pytest.param(simulate, id="interpreter"),
-        pytest.param(judged_runtime, id="runtime", marks=[needs_vulkan_runtime, pytest.mark.real_vulkan]),
+        pytest.param(
+            cross_checked_runtime, id="runtime", marks=[needs_vulkan_runtime, pytest.mark.real_vulkan]
+        ),
     ],
 )

@@ -8,7 +8,7 @@ NAMES = ("resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "c
 
 
 def classifier(name, size=224):
-    """Pretrained for resnet18. The others have seeded weights, calibrated so that no layer fades out."""
+    """Returns a pretrained resnet18, or another model with seeded weights in which every layer counts."""
     if name == "resnet18":
         return timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     torch.manual_seed(0)

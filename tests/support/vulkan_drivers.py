@@ -1,4 +1,4 @@
-"""Other ways to run the real Vulkan runtime, since one driver forgives what another does not."""
+"""Runs the real Vulkan runtime under other drivers and limits, since each hides different faults."""
 
 import atexit
 import os
@@ -23,18 +23,18 @@ _LAYER_FOLDERS = [
     "/usr/share/vulkan/explicit_layer.d",
 ]
 # A whole classifier would take SwiftShader minutes.
-_LARGEST_FOR_SWIFTSHADER = 2**24
+_MAX_BYTES_FOR_SWIFTSHADER = 2**24
 
 
 class DriverVariant(RealRuntime):
-    """`target` stands for what it can run."""
+    """The real runtime under another driver or an emulated GPU, whose limits `target` describes."""
 
     def __init__(self, target, find_runtime):
         super().__init__(find_runtime)
         self.target = target
 
-    def takes(self, buffer):
-        """Every judge runs too many work groups."""
+    def can_run(self, buffer):
+        """Says whether a program fits the target. No variant enforces its limit on work groups."""
         return all("work groups" in text for text in misfits(buffer, self.target))
 
 
@@ -44,17 +44,20 @@ class SwiftShader(DriverVariant):
         limits = "SwiftShader@2048/16384/1073741824/65535"
         super().__init__(limits, lambda: replace(BACKEND.find_runtime(), environment=driver))
 
-    def takes(self, buffer):
-        """Its tanh overflows, as a Mali's does, so the pinned runtime's GELU gives NaN on large inputs."""
+    def can_run(self, buffer):
+        # SwiftShader's tanh overflows, like a Mali's, so the pinned runtime's GELU gives NaN on large inputs.
         has_gelu = any(call.name == GELU for call in _calls(buffer))
-        return len(buffer) <= _LARGEST_FOR_SWIFTSHADER and not has_gelu and super().takes(buffer)
+        return len(buffer) <= _MAX_BYTES_FOR_SWIFTSHADER and not has_gelu and super().can_run(buffer)
 
 
 class Validating(DriverVariant):
+    """The real runtime under Khronos's validation layer. A validation error fails the call."""
+
     def __init__(self):
         scratch = tempfile.TemporaryDirectory()
         atexit.register(scratch.cleanup)
-        self._log, self._read = Path(scratch.name, "log"), 0
+        self._log = Path(scratch.name, "log")
+        self._log_position = 0
         settings = {
             "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
             "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
@@ -67,8 +70,11 @@ class Validating(DriverVariant):
     def methods(self, program, calls):
         outputs = super().methods(program, calls)
         log = self._log.read_text()
-        # A new process starts the file again.
-        fresh, self._read = log[self._read if self._read <= len(log) else 0 :], len(log)
+        if len(log) < self._log_position:
+            # A new runtime process has truncated the log.
+            self._log_position = 0
+        fresh = log[self._log_position :]
+        self._log_position = len(log)
         errors = set(re.findall(r"Validation Error: \[ (\S+) \]", fresh))
         if misfits(as_buffer(program), self.target):
             errors = {error for error in errors if "groupCount" not in error}
@@ -78,40 +84,41 @@ class Validating(DriverVariant):
 
 @cache
 def installed_variants():
-    """By name, those that are installed."""
-    found = {
+    """Returns the driver variants that this machine can run, by name."""
+    variants = {
         name: DriverVariant(name, lambda name=name: BACKEND.targets.runtime_as(name))
         for name in ("adreno6", "mali")
     }
     if _SWIFTSHADER.exists():
-        found["SwiftShader"] = SwiftShader()
+        variants["SwiftShader"] = SwiftShader()
     if any(Path(folder, "VkLayer_khronos_validation.json").exists() for folder in _LAYER_FOLDERS):
-        found["validation"] = Validating()
-    return found
+        variants["validation"] = Validating()
+    return variants
 
 
 def assert_all_agree(program, calls, outputs):
-    """With `outputs`, which the caller holds to eager."""
+    """Asserts that every variant that can run the program gives `outputs`, which the caller checks."""
     buffer = as_buffer(program)
-    for name, judge in installed_variants().items():
-        if _payloads(buffer) and judge.takes(buffer):
+    for name, variant in installed_variants().items():
+        if _payloads(buffer) and variant.can_run(buffer):
             try:
-                assert_close(judge.methods(program, calls), outputs, _tolerance(name, buffer))
+                assert_close(variant.methods(program, calls), outputs, _tolerance(name, buffer))
             except Exception as error:
-                error.add_note(f"The judge was {name}.")
+                error.add_note(f"The driver variant was {name}.")
                 raise
 
 
-def _tolerance(judge, buffer):
+def _tolerance(variant_name, buffer):
     calls = _calls(buffer)
-    if judge == "mali" and any(x.dtype == torch.float16 for call in calls for x in call.tensor_results):
-        # It sums in float16, as the report says.
+    has_fp16 = any(x.dtype == torch.float16 for call in calls for x in call.tensor_results)
+    if variant_name == "mali" and has_fp16:
+        # A Mali accumulates in float16, as the report says.
         return 2e-2
-    # Vulkan lets a sine or a cosine be off by 2**-11, and SwiftShader's are nearly that.
-    is_rough = judge == "SwiftShader" and any(
-        call.name in ("aten.sin.default", "aten.cos.default") for call in calls
-    )
-    return 1e-3 if is_rough else 1e-4
+    has_trigonometry = any(call.name in ("aten.sin.default", "aten.cos.default") for call in calls)
+    if variant_name == "SwiftShader" and has_trigonometry:
+        # Vulkan lets a sine or a cosine be off by 2**-11, and SwiftShader's are nearly that far off.
+        return 1e-3
+    return 1e-4
 
 
 def as_buffer(program):
@@ -119,6 +126,7 @@ def as_buffer(program):
 
 
 def misfits(buffer, target):
+    """Returns a description of each limit of the target that the program exceeds."""
     return [text for payload in _payloads(buffer) for text in BACKEND.targets.misfits(payload, target)]
 
 

@@ -9,23 +9,26 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import ptekit
 from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.exir_ext.pte.files import PteFile
-from ptekit.tests.support.program_extras import TABLE_ROWS, WIDEST
+from ptekit.tests.support.program_extras import MAX_WIDTH, TABLE_ROWS
 from ptekit.tests.support.random_methods import random_case
 from ptekit.tests.support.runners import loaded_on
 
-RIGHT, REFUSED = "right", "refused, with the cause"
+RIGHT = "right"
+REFUSED = "refused, with the cause"
 BRANCHES = "refused, since it branches on its sizes"
-WRONG, FAILS, NO_CAUSE = "wrong", "fails at run time", "fails to export, with no cause"
+WRONG = "wrong"
+FAILS = "fails at run time"
+NO_CAUSE = "fails to export, with no cause"
 UNCHECKED = "gives numbers for an invalid input"
 FAULTS = (WRONG, FAILS, NO_CAUSE, UNCHECKED)
 
 
 class _Unchecked(Exception):
-    pass
+    """The program accepted an invalid input."""
 
 
 def outcome(seed, run):
-    """What becomes of a program, and the details."""
+    """Returns the outcome of a seed's program on the runner `run`, and its source with any error."""
     case = random_case(seed)
     sources = "".join(method.source for method in case.methods.values())
     models = copy.deepcopy({name: method.model for name, method in case.methods.items()})
@@ -35,24 +38,31 @@ def outcome(seed, run):
         has_branch = any(method.extras.has_branch for method in case.methods.values())
         if has_branch and "would be wrong where" in str(error):
             return BRANCHES, sources
-        return NO_CAUSE if str(error).startswith("cannot lower") else REFUSED, f"{error}\n{sources}"
+        refusal = NO_CAUSE if str(error).startswith("cannot lower") else REFUSED
+        return refusal, f"{error}\n{sources}"
     rng = random.Random(seed)
     for plan in PteFile(buffer).program.execution_plan:
-        method, model = case.methods[plan.name], models[plan.name]
+        method = case.methods[plan.name]
+        model = models[plan.name]
         try:
             _try_valid_calls(run, buffer, plan, method, copy.deepcopy(model), rng)
             if case.has_checks:
                 _try_invalid_calls(run, buffer, plan, method, model, rng)
         except (ptekit.PtekitError, AssertionError, _Unchecked) as error:
-            found = {AssertionError: WRONG, _Unchecked: UNCHECKED}.get(type(error), FAILS)
-            return found, f"{plan.name}: {error}\n{sources}"
+            fault = {AssertionError: WRONG, _Unchecked: UNCHECKED}.get(type(error), FAILS)
+            return fault, f"{plan.name}: {error}\n{sources}"
     return RIGHT, sources
 
 
 def _try_valid_calls(run, buffer, plan, method, model, rng):
-    """The corners of the two ranges, and a point between."""
-    low, high = method.low, method.high
-    sizes = (high, WIDEST), (low, method.narrowest), (5, 3), (low + 1, WIDEST), (high, method.narrowest)
+    """Compares calls at and near the corners of the two dynamic ranges, and at a point between them."""
+    sizes = [
+        (method.max_rows, MAX_WIDTH),
+        (method.min_rows, method.min_width),
+        (5, 3),
+        (method.min_rows + 1, MAX_WIDTH),
+        (method.max_rows, method.min_width),
+    ]
     calls = [method.inputs(rng, *size) for size in sizes]
     outputs = run(buffer, [_leaves(inputs) for inputs in calls], plan.name)
     for inputs, returned in zip(calls, outputs, strict=True):
@@ -60,12 +70,12 @@ def _try_valid_calls(run, buffer, plan, method, model, rng):
 
 
 def _try_invalid_calls(run, buffer, plan, method, model, rng):
-    """Each must fail, and must leave the state as it was for the valid call that follows them."""
+    """Checks that each invalid call is refused, and leaves the state intact for a valid call afterwards."""
     grid, ids, wide = method.extras.inputs(rng, 5, 3)
     invalid = {
-        "too few rows": method.inputs(rng, method.low - 1, 3),
+        "too few rows": method.inputs(rng, method.min_rows - 1, 3),
         "no columns": method.inputs(rng, 5, 0),
-        "too many columns": method.inputs(rng, 5, WIDEST + 1),
+        "too many columns": method.inputs(rng, 5, MAX_WIDTH + 1),
         "rows that differ": method.inputs(rng, 6, 3, (grid, ids, wide)),
         "a negative index": method.inputs(rng, 5, 3, (grid, ids - TABLE_ROWS, wide)),
         "an index beyond the table": method.inputs(rng, 5, 3, (grid, ids + TABLE_ROWS, wide)),
@@ -82,12 +92,16 @@ def _try_invalid_calls(run, buffer, plan, method, model, rng):
 
 
 def _leaves(inputs):
+    """Returns a flat list of copies of the inputs, since a call may write to them."""
     return tree_leaves(tree_map_only(torch.Tensor, torch.clone, inputs))
 
 
 def _compare(model, inputs, returned, plan):
-    """The results, and each input as the call leaves it."""
-    before, expected = _leaves(inputs), tree_leaves(model(*inputs[0], **inputs[1]))
+    """Compares with eager both a call's results and the values that it leaves in its inputs."""
+    args, kwargs = inputs
+    before = _leaves(inputs)
+    expected = tree_leaves(model(*args, **kwargs))
+    # Inputs that the program writes to come first among its outputs.
     written = dict(zip(plan.outputs[: -len(expected)], returned, strict=False))
     after = [written.get(index, old) for index, old in zip(plan.inputs, before, strict=True)]
     for actual, wanted in zip(

@@ -1,4 +1,4 @@
-"""Exports a Llama's folder in int4 with stock's recipe for Vulkan, which needs the weights renamed."""
+"""Exports a Hugging Face Llama in int4 with ExecuTorch's Vulkan recipe, which needs the weights renamed."""
 
 import json
 import os
@@ -11,19 +11,23 @@ from executorch.examples.models.llama.export_llama_lib import export_llama
 from executorch.extension.llm.export.config.llm_config import LlmConfig
 from transformers import AutoModelForCausalLM
 
-_IN_A_LAYER = {
+# The name of each module of a layer in transformers, and its name in ExecuTorch's Llama.
+_LAYER_MODULES = {
     **{f"self_attn.{letter}_proj": f"attention.w{letter}" for letter in "qkvo"},
-    **{f"mlp.{name}_proj": f"feed_forward.w{at}" for at, name in enumerate(("gate", "down", "up"), 1)},
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
     "input_layernorm": "attention_norm",
     "post_attention_layernorm": "ffn_norm",
 }
 
 
 def _save_renamed(name: str) -> None:
+    """Writes weights.pth and params.json, in ExecuTorch's format, to the current directory."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     modules = {"tok_embeddings": model.model.embed_tokens, "norm": model.model.norm, "output": model.lm_head}
     for number, layer in enumerate(model.model.layers):
-        modules |= {f"layers.{number}.{new}": layer.get_submodule(old) for old, new in _IN_A_LAYER.items()}
+        modules |= {f"layers.{number}.{new}": layer.get_submodule(old) for old, new in _LAYER_MODULES.items()}
     torch.save({f"{path}.weight": module.weight.detach() for path, module in modules.items()}, "weights.pth")
     config = model.config
     sizes = {
@@ -41,21 +45,24 @@ def _save_renamed(name: str) -> None:
 
 
 def main(name: str, output: str) -> None:
-    # Stock reads a checkpoint's whole path for words such as "int8".
+    # ExecuTorch searches a checkpoint's whole path for words such as "int8", so the path must be relative.
     os.chdir(Path(output).parent)
     _save_renamed(name)
     # The pinned runtime lacks this operator.
     fusable_patterns.pop("swiglu", None)
     config = LlmConfig()
-    config.base.checkpoint, config.base.params = "weights.pth", "params.json"
-    config.model.use_kv_cache = config.model.use_sdpa_with_kv_cache = config.model.enable_dynamic_shape = True
-    config.export.max_seq_length, config.export.max_context_length, config.export.output_name = (
-        128,
-        2048,
-        output,
-    )
-    config.quantization.qmode, config.quantization.group_size = "4w", 32
-    config.quantization.embedding_quantize, config.backend.vulkan.enabled = "4,32", True
+    config.base.checkpoint = "weights.pth"
+    config.base.params = "params.json"
+    config.model.use_kv_cache = True
+    config.model.use_sdpa_with_kv_cache = True
+    config.model.enable_dynamic_shape = True
+    config.export.max_seq_length = 128
+    config.export.max_context_length = 2048
+    config.export.output_name = output
+    config.quantization.qmode = "4w"
+    config.quantization.group_size = 32
+    config.quantization.embedding_quantize = "4,32"
+    config.backend.vulkan.enabled = True
     export_llama(config)
 
 
