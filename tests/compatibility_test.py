@@ -1,4 +1,4 @@
-"""What a release wrote still opens, and a program written against one still works.
+"""Files that a release wrote still open, and code written against a release still works.
 
 Each folder of `released/` is named after a commit. Its files are that commit's output, and are never remade.
 """
@@ -17,7 +17,7 @@ from ptekit.tests.support.commands import result_of
 
 RELEASES = sorted(path.parent for path in Path(__file__).with_name("released").glob("*/interface.json"))
 PROGRAMS = [path for release in RELEASES for path in sorted(release.glob("*.pte"))]
-# The changelog gives the upgrade step for each.
+# These public names were removed on purpose. The changelog gives the upgrade step for each.
 REMOVED = {"ptekit.exir_ext.partition:Report.add_kernel_faults"}
 
 
@@ -31,9 +31,9 @@ def test_there_is_something_to_check():
 
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_stored_program_inspects_and_verifies(path):
-    found = ptekit.inspect(path)
-    assert (found.problems, found.external_data.missing) == ([], [])
-    assert all(delegate.facts for delegate in found.methods[0].delegates)
+    inspection = ptekit.inspect(path)
+    assert (inspection.problems, inspection.external_data.missing) == ([], [])
+    assert all(delegate.facts for delegate in inspection.methods[0].delegates)
     result = ptekit.verify(path, *getattr(models, path.stem.split("-")[0])())
     assert result.passed and result.trials, result
 
@@ -87,18 +87,19 @@ def test_a_stored_tuning_table_still_names_the_problems(path):
     assert with_table(path) == with_table(table)
     for problem in table["problems"].values():
         before = with_table(table)
-        problem["form"] = next(form for form in problem["seconds"] if form != problem["form"])
+        problem["form"] = next(variant for variant in problem["seconds"] if variant != problem["form"])
         assert with_table(table) != before
 
 
 def accepts_old_calls(old, new):
+    """Says whether every call of the old signature still works. Each is a list of [name, kind, default]."""
     if old is None:
         return True
-    by_position = [each for each in old if each[1].startswith("POSITIONAL")]
+    by_position = [parameter for parameter in old if parameter[1].startswith("POSITIONAL")]
     return (
         new is not None
         and new[: len(by_position)] == by_position
-        and all(each in new for each in old)
+        and all(parameter in new for parameter in old)
         and all(
             default != "required" or kind.startswith("VAR")
             for name, kind, default in new

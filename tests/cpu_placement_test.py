@@ -1,4 +1,4 @@
-"""What stays on the CPU: XNNPACK by name, islands, and operators that have no kernel there."""
+"""What stays on the CPU: XNNPACK by name, tiny partitions, and operators that have no kernel there."""
 
 import json
 

@@ -1,6 +1,8 @@
+"""The same model gives the same bytes, in every flow."""
+
 from ptekit.tests.support.processes import python
 
-# Two partitions, a CPU operator, state, a dynamic size, folded and shared weights.
+# The model has two partitions, a CPU operator, state, a dynamic size, and folded and shared weights.
 SCRIPT = """
 import pathlib, torch
 from ptekit.tests.support import flows, models

@@ -1,4 +1,4 @@
-"""Every way in gives eager's answers, on programs that strain the partitioner."""
+"""Every flow gives eager's answers, on programs that strain the partitioner."""
 
 import copy
 
@@ -163,7 +163,7 @@ def test_preprocess_names_what_it_cannot_do(model, specs, message):
         ),
     ],
 )
-def test_lists(flow, options, on_cpu, reason):
+def test_allowlists_and_blocklists(flow, options, on_cpu, reason):
     model = network()
     buffer, report = flow(export(model, X), **options)
     assert report.partitions

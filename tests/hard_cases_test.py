@@ -140,7 +140,7 @@ def test_a_buffer_that_grows_is_refused():
 
 
 @on_each_runner
-def test_to_backend_keeps_a_written_parameter_and_refuses_what_it_cannot_mend(run):
+def test_to_backend_keeps_a_written_parameter_and_refuses_what_it_cannot_fix(run):
     assert_steps_match(
         run,
         by_to_backend(export(stateful(written_parameter).requires_grad_(False), *STEPS[0]))[0],
@@ -151,8 +151,8 @@ def test_to_backend_keeps_a_written_parameter_and_refuses_what_it_cannot_mend(ru
 
 
 def test_state_that_overlaps_is_refused():
-    whole = torch.zeros(4)
-    model = Function(state_under_two_names, a=whole[:3], also_a=whole[1:])
+    storage = torch.zeros(4)
+    model = Function(state_under_two_names, a=storage[:3], also_a=storage[1:])
     with pytest.raises(ptekit.PtekitError, match="a and also_a overlap in memory"):
         ptekit.lower(export(model, *STEPS[0]))
 
@@ -230,7 +230,7 @@ def test_an_exported_programs_ranges_are_checked(flow):
     assert re.search(r"axis 1 of inputs_0 is (from|at least) 8", report.text(detailed=True))
 
 
-WHOLE = torch.tensor([[20_000_001, -16_777_219, 5], [-7, 16_777_219, 0]])
+INTEGERS = torch.tensor([[20_000_001, -16_777_219, 5], [-7, 16_777_219, 0]])
 
 
 @on_each_runner
@@ -244,27 +244,27 @@ WHOLE = torch.tensor([[20_000_001, -16_777_219, 5], [-7, 16_777_219, 0]])
     ],
 )
 def test_integers_do_not_pass_through_float32(function, run):
-    lowered = ptekit.lower(Function(function), (WHOLE,))
+    lowered = ptekit.lower(Function(function), (INTEGERS,))
     assert lowered.report.cpu_operators == []
-    assert_matches_eager(run, lowered.buffer, Function(function), [WHOLE])
+    assert_matches_eager(run, lowered.buffer, Function(function), [INTEGERS])
 
 
-HUGE = WHOLE * 2**32 + 1
+HUGE = INTEGERS * 2**32 + 1
 AROUND_CPU_KERNELS = {
     "sum": (lambda x: (x.sum(), x.sum(0), x.sum((0, 1), keepdim=True)), HUGE),
-    "int32 sum": (lambda x: x.sum(1), WHOLE.int()),
-    "product of vectors": (lambda x: x[0] @ x[1], WHOLE),
+    "int32 sum": (lambda x: x.sum(1), INTEGERS.int()),
+    "dot product": (lambda x: x[0] @ x[1], INTEGERS),
     "rounding": (lambda x: (x.floor(), x.ceil(), x.trunc(), x.round()), HUGE),
     "remainder": (lambda x: (x % 7, x % -7, x % (x[:1] // 5 + 3)), HUGE),
     "truncation": (lambda x: (x.fmod(7), x.div(-7, rounding_mode="trunc")), HUGE),
-    "powers": (lambda x: (x**2, (x * 10) ** 2, x**0), WHOLE * 7),
+    "powers": (lambda x: (x**2, (x * 10) ** 2, x**0), INTEGERS * 7),
     "powers that vary": (lambda n: (n**n, 3**n, (-1) ** (n * 7), n[:, None] ** n), torch.arange(-3, 16)),
     "a large power": (lambda x: (x**65, x**100), torch.arange(-1, 2)),
     "in a branch": (lambda x: torch.cond(x.sum() > 0, lambda y: y % 7, lambda y: y.sum(0) + y, (x,)), HUGE),
     "in the other": (lambda x: torch.cond(x.sum() > 0, lambda y: y % 7, lambda y: y.sum(0) + y, (x,)), -HUGE),
-    "nonzero": (lambda x: (x.nonzero(), x.T.nonzero() + 1, x[None].nonzero(as_tuple=True)), WHOLE),
+    "nonzero": (lambda x: (x.nonzero(), x.T.nonzero() + 1, x[None].nonzero(as_tuple=True)), INTEGERS),
     "non_blocking": (lambda x: x.to(torch.float64, non_blocking=True), randn(3)),
-    "int32 indices": (lambda x: x.gather(1, (x > 0).int()), WHOLE),
+    "int32 indices": (lambda x: x.gather(1, (x > 0).int()), INTEGERS),
     "running sum of a scalar": (lambda x: x.cumsum(0), randn()),
 }
 
@@ -280,9 +280,9 @@ def test_faults_of_cpu_kernels_are_avoided(name, flow):
 
 def test_what_cannot_be_avoided_is_refused():
     with pytest.raises(ptekit.PtekitError, match=r"sum.*2\*\*24.*ptekit\.lower"):
-        by_to_backend(export(Function(torch.sum), WHOLE), **ON_THE_CPU)
+        by_to_backend(export(Function(torch.sum), INTEGERS), **ON_THE_CPU)
     with pytest.raises(ptekit.PtekitError, match=r"nonzero.*ptekit\.lower"):
-        by_to_backend(export(Function(torch.nonzero), WHOLE))
+        by_to_backend(export(Function(torch.nonzero), INTEGERS))
 
 
 def test_a_number_that_tracing_fixes_is_warned_of_and_checked():
@@ -317,7 +317,7 @@ def test_training_mode_is_refused(model):
         ),
         (
             Function(lambda x: x.repeat_interleave(x)),
-            (WHOLE[0] * 0,),
+            (INTEGERS[0] * 0,),
             None,
             r"repeat_interleave.*\.py:\d+",
         ),

@@ -1,4 +1,4 @@
-"""Called with nothing of ptekit's around it, a file refuses an invalid input, and takes the next call."""
+"""A file that is called directly, without ptekit, refuses an invalid input and then takes the next call."""
 
 import pytest
 import torch
@@ -42,7 +42,7 @@ def with_table(function):
     return seeded(Function(function, table=nn.Embedding(10, 8)))
 
 
-# Each has the model, its dynamic shapes, valid calls of which the first is the example, and invalid ones.
+# Each case has a model, its dynamic shapes, valid calls (the first is the example), and invalid calls.
 CASES = {
     "lower bound": (
         Function(torch.sin),

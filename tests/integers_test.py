@@ -20,7 +20,7 @@ def hashed(ids):
     return (ids[:-1] * 50257 + ids[1:]) % 1000
 
 
-# Each has a function, the example, and another input.
+# Each case has a function, the example input, and another input.
 WIDE = {
     "a hash": (hashed, IDS, IDS * 1000),
     "a hash of a small example": (hashed, SMALL, IDS),

@@ -23,7 +23,7 @@ X = randn(1, 1500)
 @pytest.fixture(autouse=True)
 def own_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    # Or a file that an earlier test's weights are in would take this one's.
+    # Otherwise this test's weights would be appended to a file that an earlier test left open.
     gc.collect()
 
 

@@ -1,4 +1,4 @@
-"""With stock's VulkanBackend imported too, each partitioner gets its own. Each order takes a process."""
+"""With ExecuTorch's VulkanBackend imported before or after ptekit's, each partitioner gets its own."""
 
 import json
 
@@ -13,13 +13,13 @@ from executorch.exir import to_edge, to_edge_transform_and_lower
 from executorch.exir.backend.backend_api import to_backend
 import ptekit
 
-homes = {
+modules = {
     "ours": "ptekit.backends.vulkan",
-    "stock": "executorch.backends.vulkan.partitioner.vulkan_partitioner",
+    "upstream": "executorch.backends.vulkan.partitioner.vulkan_partitioner",
 }
-sides = {side: importlib.import_module(homes[side]) for side in sys.argv[1:]}
+sides = {side: importlib.import_module(modules[side]) for side in sys.argv[1:]}
 
-# Stock would take seconds to export its fusion patterns, for each call.
+# Upstream would take seconds to export its fusion patterns, for each call.
 importlib.import_module("executorch.backends.vulkan.patterns.pattern_registry").fusable_patterns.clear()
 built_by = []
 
@@ -28,7 +28,7 @@ def watch(side, cls, method):
     setattr(cls, method, staticmethod(lambda *args: (built_by.append(side), original(*args))[1]))
 
 watch("ours", sides["ours"].VulkanBackend, "build")
-watch("stock", sides["stock"].VulkanBackend, "preprocess")
+watch("upstream", sides["upstream"].VulkanBackend, "preprocess")
 
 def program():
     return torch.export.export(torch.nn.ReLU(), (torch.ones(2, 3),))
@@ -47,15 +47,15 @@ def record(what, wanted, action):
 record("lower", "ours", lambda: ptekit.lower(program()))
 edge = to_edge(program()).exported_program()
 record("preprocess", "ours", lambda: sides["ours"].VulkanBackend.preprocess(edge, []))
-# Stock goes twice: before and after our partitioner has rearranged the classes.
-for side in ("stock", "ours", "stock"):
+# Upstream goes twice: before and after our partitioner has rearranged the classes.
+for side in ("upstream", "ours", "upstream"):
     for name, flow in flows.items():
         record(name, side, lambda: flow(sides[side].VulkanPartitioner()))
 print(json.dumps(results))
 """
 
 
-@pytest.mark.parametrize("order", [("ours", "stock"), ("stock", "ours")], ids="-".join)
+@pytest.mark.parametrize("order", [("ours", "upstream"), ("upstream", "ours")], ids="-".join)
 def test_each_side_gets_its_own_backend(order):
     result = python("-c", SCRIPT, *order)
     assert result.returncode == 0, result.stderr

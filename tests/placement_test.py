@@ -53,7 +53,7 @@ def through_views(m, x, y):
     return m.on.cuda0(torch.sin, m.on.cuda0(torch.add, x, y).view(4).unsqueeze(0))
 
 
-def many_readers(m, x, y):
+def many_users(m, x, y):
     z = m.on.cuda0(torch.add, x, x)
     return m.on.cuda0(torch.mm, z.cos() * z.view(2, 2, 1).exp()[..., 0], x)
 
@@ -78,7 +78,7 @@ CASES = {
         [UP, DOWN],
         [],
     ),
-    "many readers": (many_readers, [UP, DOWN, UP, DOWN], [DOWN, UP]),
+    "many users": (many_users, [UP, DOWN, UP, DOWN], [DOWN, UP]),
     "a constant for two devices and the host": (
         two_devices,
         [UP, DOWN, ("cpu", "cuda:1"), ("cuda:1", "cpu")],

@@ -1,3 +1,5 @@
+"""Programs that are split among several backends, including partitioners that are not ptekit's."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,7 +90,7 @@ ATTENDING = randn(1, 2, 5, 16), torch.tensor(1)
 
 
 @pytest.mark.parametrize("backend", ["vulkan", "cuda"])
-def test_a_number_read_from_a_tensor_leaves_other_calls_whole(backend):
+def test_a_number_read_from_a_tensor_leaves_other_calls_undecomposed(backend):
     report = ptekit.explain(Function(attend_from), ATTENDING, backend)
     assert report.obstacle is None
     assert any("aten.scaled_dot_product_attention.default" in each.operators for each in report.partitions)

@@ -13,7 +13,7 @@ from ptekit.tests.support.runners import on_each_runner
 SMALL_TEXTURES = {"texture_limits": (2048, 2048, 2048)}
 
 
-def whole(model, inputs, **options):
+def fully_delegated(model, inputs, **options):
     lowered = ptekit.lower(model, inputs, options=options, require_full=True)
     assert len(lowered.report.partitions) == 1
     return lowered
@@ -55,21 +55,23 @@ PARTS = {
 @pytest.mark.parametrize("name", PARTS)
 def test_a_part(name, run):
     model, inputs, options = PARTS[name]()
-    assert_matches_eager(run, whole(seeded(model), inputs, **options).buffer, model, inputs)
+    assert_matches_eager(run, fully_delegated(seeded(model), inputs, **options).buffer, model, inputs)
 
 
-def test_a_wide_head_is_stored_in_half_within_small_textures():
-    lowered = whole(nn.Linear(576, 49152).eval(), (randn(1, 576),), force_fp16=True, **SMALL_TEXTURES)
+def test_a_wide_head_is_stored_in_fp16_within_small_textures():
+    lowered = fully_delegated(
+        nn.Linear(576, 49152).eval(), (randn(1, 576),), force_fp16=True, **SMALL_TEXTURES
+    )
     assert len(lowered.buffer) < 576 * 49152 * 2.05
 
 
 @on_each_runner
-def test_a_tied_weight_is_stored_once_though_its_product_is_scaled(run):
+def test_a_tied_weight_is_stored_once_though_its_matmul_is_scaled(run):
     model = Function(
         lambda m, ids: F.linear(m.table(ids), m.table.weight) * 0.125, table=nn.Embedding(2000, 64)
     )
     inputs = (torch.tensor([[3, 1999, 0]]),)
-    lowered = whole(seeded(model), inputs)
+    lowered = fully_delegated(seeded(model), inputs)
     assert len(lowered.buffer) < 2000 * 64 * 4 * 1.1
     assert_matches_eager(run, lowered.buffer, model, inputs)
 
@@ -81,5 +83,5 @@ def test_a_window_mask_is_made_at_export():
         differences = regions.unsqueeze(1) - regions.unsqueeze(2)
         return x + differences.masked_fill(differences != 0, -100.0)
 
-    (partition,) = whole(Function(masked), (randn(4, 4, 4),)).report.partitions
+    (partition,) = fully_delegated(Function(masked), (randn(4, 4, 4),)).report.partitions
     assert partition.operators == {"aten.add.Tensor": 1}

@@ -1,3 +1,5 @@
+"""The wheel holds all of the product, and none of the tests."""
+
 import shutil
 import zipfile
 from pathlib import Path

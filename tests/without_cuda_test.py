@@ -1,3 +1,5 @@
+"""ptekit works where the CUDA backend's packages are not installed."""
+
 from ptekit.tests.support.processes import python
 
 HIDING = """

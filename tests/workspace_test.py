@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-# What this test's runfiles hold beside the sources.
+# This test's runfiles hold these files beside the sources.
 GENERATED = ("__pycache__", "workspace", "*.pte", "*.ptd", "*.transfers.txt")
 A_QUICK_TEST = "//backends/demo:unit_tests"
 
 
 @contextmanager
 def checkout(home, *flags):
-    """A copy of the repository for a user whose home is `home`. Yields its path, and a way to run Bazel."""
+    """Copies the repository for a user whose home is `home`. Yields its path and a function to run Bazel."""
     root, cache = home / "checkout", home / "cache"
     shutil.copytree(".", root, ignore=shutil.ignore_patterns(*GENERATED))
     cache.mkdir()
@@ -39,7 +39,7 @@ def checkout(home, *flags):
 
 
 def build_fixtures(root, bazel):
-    """The fixtures' contents, and how each generator's result came about."""
+    """Returns the fixtures' contents, and for each generator whether it ran or came from the cache."""
     log = root / "executions.json"
     bazel("build", "//tests/fixtures", f"--execution_log_json_file={log}")
     spawns = json.loads("[" + log.read_text().replace("}{", "},{") + "]")
@@ -54,9 +54,9 @@ def shared_cache(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory, shared_cache):
-    """One for all tests, since a new server takes long to analyse the environment."""
-    with checkout(tmp_path_factory.mktemp("one"), shared_cache) as found:
-        yield found
+    """Yields one checkout for all tests, since a new server takes long to analyse the environment."""
+    with checkout(tmp_path_factory.mktemp("one"), shared_cache) as (root, bazel):
+        yield root, bazel
 
 
 def test_another_user_takes_fixtures_and_test_results_from_the_cache(workspace, shared_cache, tmp_path):
@@ -76,7 +76,7 @@ def test_another_user_takes_fixtures_and_test_results_from_the_cache(workspace, 
 @pytest.mark.parametrize(("edited", "spared"), [("vulkan", "cuda"), ("cuda", "vulkan")])
 def test_one_backends_tests_do_not_depend_on_another(workspace, edited, spared):
     def dependents(backend):
-        # From the tests' libraries, since a test itself depends on coverage tools that are not installed.
+        # Start from the tests' libraries, since a test depends on coverage tools that are not installed.
         query = f"deps(labels(deps, tests(//backends/{backend}/...))) intersect //backends/{edited}:*"
         return workspace[1]("query", "--noimplicit_deps", query).stdout.split()
 

@@ -9,7 +9,7 @@ import pytest
 from ptekit.tests.support import ledger
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME
 
-HEAD = "# Written by `tools/bazel run //tests:write_ledger`, from tests that passed on the real runtime."
+HEADER = "# Written by `tools/bazel run //tests:write_ledger`, from tests that passed on the real runtime."
 # The fixtures exist only in the runfiles of their own test.
 FOLDERS = ("backends/vulkan", "tests", "--ignore=tests/fixtures")
 
@@ -30,7 +30,7 @@ class Recorder:
 def main():
     if not HAS_VULKAN_RUNTIME:
         sys.exit("PTEKIT_VULKAN_RUNTIME is not set, and only the real runtime may write the ledger")
-    # Far more than CI runs, so that the ledger covers users' programs too.
+    # Run far more random programs than CI does, so that the ledger covers users' programs too.
     os.environ.setdefault("PTEKIT_RANDOM_PROGRAMS", "1000")
     recorder = Recorder()
     with ledger.has_run.listening(recorder.record):
@@ -38,7 +38,7 @@ def main():
     if status or not recorder.signatures:
         sys.exit("the ledger is unchanged, since the tests did not pass")
     path = Path(os.environ.get("BUILD_WORKSPACE_DIRECTORY", "."), "backends/vulkan/ledger.txt")
-    path.write_text("\n".join([HEAD, *sorted(recorder.signatures), ""]))
+    path.write_text("\n".join([HEADER, *sorted(recorder.signatures), ""]))
 
 
 if __name__ == "__main__":

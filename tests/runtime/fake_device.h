@@ -12,7 +12,7 @@ using executorch::runtime::Error;
 using executorch::runtime::Result;
 using executorch::runtime::etensor::DeviceIndex;
 
-// Stands in for CUDA with host memory, and rejects a pointer on the wrong side of a copy.
+// A fake CUDA allocator that uses host memory, and rejects a pointer on the wrong side of a copy.
 class FakeCuda final : public executorch::runtime::DeviceAllocator {
  public:
   struct Copy {
@@ -20,13 +20,13 @@ class FakeCuda final : public executorch::runtime::DeviceAllocator {
     size_t bytes;
   };
 
-  // Registers it with the runtime on first use.
+  // Returns the allocator, and registers it with the runtime on first use.
   static FakeCuda& instance();
 
-  // "cuda:N", or "cpu" for memory that is not this allocator's.
+  // Returns "cuda:N", or "cpu" for memory that is not this allocator's.
   std::string device_of(const void* pointer) const;
   size_t live_allocations() const { return blocks_.size(); }
-  // The copies since the last call.
+  // Returns the copies made since the last call.
   std::vector<Copy> take_copies();
 
   Result<void*> allocate(size_t bytes, DeviceIndex index, size_t alignment = kDefaultAlignment) override;

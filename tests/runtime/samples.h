@@ -13,15 +13,15 @@
 
 namespace ptekit::testing {
 
-// The path of a file in the test's `data`, given from the repository's root.
+// Returns the path of a file in the test's `data`, given from the repository's root.
 inline std::string runfile(const std::string& path) {
   using bazel::tools::cpp::runfiles::Runfiles;
   static const std::unique_ptr<Runfiles> runfiles(Runfiles::CreateForTest());
   return runfiles->Rlocation("ptekit/" + path);
 }
 
-// The inputs or the outputs (`role`) of one call, from a file of `ptekit.save_samples`.
-// Empty if there is no such call.
+// Returns the inputs or the outputs (`role`) of one call, from a file of `ptekit.save_samples`.
+// The result is empty if there is no such call.
 inline std::vector<executorch::extension::TensorPtr> read_samples(const std::string& path, const std::string& method,
                                                                   int call, const std::string& role) {
   using namespace executorch::extension;

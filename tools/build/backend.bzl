@@ -1,9 +1,9 @@
-"""What a backend's BUILD file needs."""
+"""Macros for a backend's BUILD file."""
 
 load(":defs.bzl", "pytest_test")
 
 def backend_library(name, data = []):
-    """The Python files of a backend. The front end finds it by its directory.
+    """Declares the Python library of a backend. The frontend finds the backend by its directory.
 
     Args:
       name: the directory's name.
@@ -13,7 +13,7 @@ def backend_library(name, data = []):
         name = name,
         srcs = native.glob(["**/*.py"], exclude = ["tests/**"]),
         data = data,
-        # Not to other backends, and to the front end only by discovery.
+        # Other backends cannot see it, and the frontend reaches it only by discovery.
         visibility = ["//backends:__pkg__", "//tests:__subpackages__"],
         deps = ["//backends:package", "//exir_ext"],
     )

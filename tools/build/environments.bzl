@@ -23,8 +23,8 @@ toolchain = repository_rule(
     doc = "The programs and libraries of tools/toolchain.lock.",
 )
 
-# The environment's files are not action inputs, which keeps runfiles small. This script is one, and it
-# names the locks' digest but no path: a new lock reruns every action, and another user's cache does not.
+# The environment's files are not action inputs, which keeps runfiles small. This script is an input. It names
+# the locks' digest but no path, so a new lock reruns every action, while another user's cache folder reruns none.
 _INTERPRETER = """#!/bin/bash
 # {name}
 exec "$(readlink -f "$(dirname "$(readlink -f "$0")")/environment")/bin/python" "$@"

@@ -10,7 +10,7 @@ def run_hermetically(ctx, tool, arguments, inputs, outputs):
         env = {
             "CUDA_VISIBLE_DEVICES": "",
             "HF_HUB_OFFLINE": "1",
-            # Sums, and so eager's outputs, depend on how the work is split.
+            # The rounding of sums, and so eager's outputs, depends on the number of threads.
             "OMP_NUM_THREADS": "1",
             "PATH": "/usr/bin:/bin",
             "PTEKIT_CUDA_CACHE": "off",
@@ -60,7 +60,8 @@ def _pte_export_impl(ctx):
     arguments = ["export", "%s:%s" % (ctx.file.src.path, ctx.attr.function), "-o", ctx.outputs.out.path]
     arguments += ["--backend=" + name for name in ctx.attr.backend] + ["--io", ctx.attr.io]
     arguments += ["--option=%s=%s" % option for option in ctx.attr.options.items()]
-    arguments += ["--samples", ctx.outputs.samples.path] if ctx.outputs.samples else []
+    if ctx.outputs.samples:
+        arguments += ["--samples", ctx.outputs.samples.path]
     arguments += ["--yaml=" + file.path for file in ctx.files.kernel_yaml]
     arguments += [ctx.expand_location(flag, ctx.attr.data) for flag in ctx.attr.flags]
     run_hermetically(ctx, ctx.executable._ptekit, arguments, [ctx.file.src] + ctx.files.data + ctx.files.kernel_yaml, outs)

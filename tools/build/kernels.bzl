@@ -19,7 +19,7 @@ _kernel_registration = rule(
 )
 
 def selective_kernels(name, programs, yaml, srcs = [], deps = [], **kwargs):
-    """A cc_library that registers the kernels that `programs` call, and no others.
+    """Declares a cc_library that registers the kernels that `programs` call, and no others.
 
     The build fails if a call has no kernel, naming the operator and the key.
 
@@ -39,7 +39,7 @@ def selective_kernels(name, programs, yaml, srcs = [], deps = [], **kwargs):
         tags = kwargs.get("tags"),
     )
 
-    # Apart from the registration, so that the linker can drop the kernels that nothing registers.
+    # The definitions are a separate library, so that the linker can drop the kernels that nothing registers.
     native.cc_library(
         name = name + "_definitions",
         srcs = srcs,

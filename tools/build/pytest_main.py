@@ -17,7 +17,7 @@ def main() -> int:
     # Bazel runs one test per core.
     os.environ["OMP_NUM_THREADS"] = "1"
     sys.dont_write_bytecode = True
-    # PyTorch makes a million lasting objects, which the collector would go over again and again.
+    # PyTorch makes a million long-lived objects, which the garbage collector would scan again and again.
     gc.set_threshold(200_000)
     selection = os.environ.get("TESTBRIDGE_TEST_ONLY", "")
     report = f"--junitxml={os.environ['XML_OUTPUT_FILE']}"

@@ -42,7 +42,7 @@ cc_library(
         "lib/libexecutorch_kernels_optimized.so",
         "lib/libexecutorch_threadpool.so",
     ],
-    # They register themselves, and nothing refers to them.
+    # The kernels register themselves and nothing refers to them, so the linker would drop them.
     linkopts = ["-Wl,--no-as-needed"],
     deps = [":executorch"],
 )

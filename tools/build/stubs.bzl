@@ -1,4 +1,4 @@
-"""Stand-ins for the three repositories that Bazel 7 would download for its own BUILD files.
+"""Stubs for the three repositories that Bazel 7 would download for its own BUILD files.
 
 The few names that those files load only forward to rules that Bazel 7 has built in.
 """

@@ -25,8 +25,9 @@ def main() -> None:
         "MulDouble": (lambda x: x * x, torch.float64),
         "Scale": (lambda x: torch.ops.example.scale(x, 0.5, [10, 20], None), torch.float32),
     }
+    kernels = [Path(__file__).with_name("functions.yaml")]
     for name, (function, dtype) in models.items():
-        inputs, kernels = (torch.ones(2, 2, dtype=dtype),), [Path(__file__).with_name("functions.yaml")]
+        inputs = (torch.ones(2, 2, dtype=dtype),)
         lowered = ptekit.lower(Function(function), inputs, backend="demo", kernel_yaml=kernels)
         lowered.save(outdir / f"{name}.pte")
 
