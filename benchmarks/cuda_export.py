@@ -42,7 +42,7 @@ def traced(name: str, *, pretrained: bool) -> "ExportedProgram":
 def measure(name: str, *, pretrained: bool) -> dict[str, float]:
     """Lowers a model in this process, and returns the time and the kernels' statistics."""
     from ptekit import lower
-    from ptekit.backends.cuda.library import Manifest
+    from ptekit.backends.cuda.payload.manifest import Manifest
     from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
 
     program = traced(name, pretrained=pretrained)
@@ -74,7 +74,7 @@ def in_new_process(name: str, cache: str, *flags: str) -> dict[str, float]:
 
 def decoder_command(cache: str, *flags: str) -> str:
     """Times the whole export command for two targets, with its imports and tracing. Returns a summary."""
-    from ptekit.backends.cuda.library import Manifest
+    from ptekit.backends.cuda.payload.manifest import Manifest
     from ptekit.exir_ext.pte.files import PteFile
 
     path = os.path.join(cache, "decoder.pte")
