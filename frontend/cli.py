@@ -19,7 +19,7 @@ from ptekit.frontend.commands.result import print_json_error
 from ptekit.frontend.commands.terminal import reserving_stdout
 
 _WANTS_JSON = "ptekit.wants_json"
-# Where each command is defined in `commands/`.
+# The module in `commands/` and the function that define each command.
 _COMMANDS = {
     "backends": "backends:backends",
     "bundle": "bundle:bundle",
@@ -36,17 +36,17 @@ _COMMANDS = {
 
 
 class _ImportedOnUse(UserDict[str, Any]):
-    """The commands by name. Running one imports no other."""
+    """The commands by name. Each is imported when it is looked up, so running one imports no other."""
 
     def __getitem__(self, name: str) -> click.Command:
         return pkgutil.resolve_name(f"ptekit.frontend.commands.{self.data[name]}")
 
 
 class _Commands(click.Group):
-    """Click's own errors come before any command has read its --json, so they are printed as JSON here."""
+    """A group that prints Click's own errors as JSON, since they come before a command reads its --json."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        # After `--`, all are names of files.
+        # Every argument after `--` is the name of a file.
         ctx.meta[_WANTS_JSON] = "--json" in takewhile(lambda word: word != "--", args)
         with _errors_as_json(ctx):
             return super().parse_args(ctx, args)
@@ -81,10 +81,12 @@ def main() -> None:
     gc.set_threshold(200_000)
     if sys.argv[1:2] in (["backends"], ["inspect"], ["kernels"]):
         defer_exir()
-        # Nor need it take them apart at the end. The other commands import Triton, which would warn of leaks.
+        # Freezing skips the last collection at exit. The other commands import Triton, which would then
+        # warn of leaks.
         atexit.register(gc.freeze)
-    # Registered first, so that it runs after the others, which remove temporary files.
-    atexit.register(_leave_if_interrupted, statuses := list[object]())
+    # This handler is registered first, so that it runs after the others, which remove temporary files.
+    statuses: list[object] = []
+    atexit.register(_exit_at_once_if_interrupted, statuses)
     try:
         with reserving_stdout():
             commands(prog_name="ptekit")
@@ -93,8 +95,9 @@ def main() -> None:
         raise
 
 
-def _leave_if_interrupted(statuses: list[object]) -> None:
-    """Taking PyTorch and a graph apart would keep the user waiting for seconds."""
+def _exit_at_once_if_interrupted(statuses: list[object]) -> None:
+    """Skips Python's teardown after a signal, since freeing PyTorch and a graph takes seconds."""
     for status in statuses:
+        # The status after a signal is 128 plus its number.
         if isinstance(status, int) and status > 128:
             os._exit(status)

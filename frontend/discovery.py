@@ -17,7 +17,7 @@ _GROUP = "ptekit.backends"
 
 
 def backend_names() -> list[str]:
-    """Imports none of them."""
+    """Returns the names of all backends, without importing any."""
     return sorted(_entries())
 
 
@@ -29,18 +29,18 @@ def load_backend(name: str) -> Backend:
         raise unknown_name("backend", name, entries)
     where = entries[name].value
     try:
-        found = entries[name].load()
+        loaded = entries[name].load()
     except (Exception, SystemExit) as error:
         raise PtekitError(f"backend {name} failed to load from {where}: {first_line(error)}") from error
-    backend = getattr(found, "BACKEND", found)
+    backend = getattr(loaded, "BACKEND", loaded)
     if not isinstance(backend, Backend) or backend.name != name:
         raise PtekitError(f"{where} must be, or export as BACKEND, a Backend record named {name!r}")
     return backend
 
 
 def backend_for(delegate_id: str) -> Backend | None:
-    """The backend whose delegates have this id, if there is one that loads."""
-    # Trying the likeliest first spares importing the others.
+    """Returns the backend whose delegates have this id, if there is one that loads."""
+    # A backend whose name is part of the id is tried first, which usually spares importing the others.
     for name in sorted(backend_names(), key=lambda name: name not in delegate_id.lower()):
         with suppress(PtekitError):
             if (backend := load_backend(name)).delegate_id == delegate_id:
@@ -49,7 +49,7 @@ def backend_for(delegate_id: str) -> Backend | None:
 
 
 def _entries() -> dict[str, EntryPoint]:
-    """A plug-in cannot take the name of a backend in the package."""
+    """Returns each backend's entry point by its name. A built-in backend hides a plug-in of that name."""
     folders = (module.name for module in pkgutil.iter_modules(ptekit.backends.__path__) if module.ispkg)
     built_in = (EntryPoint(name, f"{_GROUP}.{name}", _GROUP) for name in folders)
     return {entry.name: entry for entry in (*entry_points(group=_GROUP), *built_in)}

@@ -1,4 +1,4 @@
-"""Writes files atomically."""
+"""Checks the paths of outputs, and writes files atomically."""
 
 import os
 import shutil
@@ -11,11 +11,15 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.scratch import scratch_path
 from ptekit.frontend.signals import cleaning_up_first, uninterrupted
 
+# A file's bytes, or a function that writes them.
 Contents = bytes | Callable[[BinaryIO], object]
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
-    """Lets a bad path fail before the work, and not after it."""
+    """Raises a UsageError if an output cannot be written or would replace an input or another output.
+
+    Commands call this first, so that a bad path fails before the work and not after it.
+    """
     taken = {path.resolve(): "an input" for path in inputs}
     for path in filter(None, outputs):
         _check_writable(path)
@@ -25,6 +29,7 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> Non
 
 
 def require_free(folder: Path) -> None:
+    """Raises a UsageError unless the folder is empty or does not exist yet."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is in use: give a new or an empty folder")
 
@@ -41,7 +46,7 @@ def _check_writable(path: Path) -> None:
 
 
 def data_path(program: Path, suffix: str = ".ptd") -> Path:
-    """Where a program's weights are, if they are not inside it."""
+    """Returns the path of a file that lies beside a program. By default, that is the file of its weights."""
     return program.parent / (program.name.removesuffix(".pte") + suffix)
 
 
@@ -50,13 +55,14 @@ def write_atomically(path: Path, contents: Contents) -> None:
 
 
 def write_together(files: Mapping[Path, Contents]) -> None:
-    """No file is touched until all are written in full under other names. Then all are replaced, or none."""
+    """Replaces all the files or none. No file is touched until all are written under temporary names."""
     check_outputs(files, inputs=())
     with cleaning_up_first(), ExitStack() as cleanup:
         partials = {}
         try:
             for path, contents in files.items():
-                partials[path.resolve()] = partial = _spare_name(path.resolve(), cleanup)
+                partial = _temporary_path(path.resolve(), cleanup)
+                partials[path.resolve()] = partial
                 _write(partial, contents, like=path)
             with _folders_locked(partials), uninterrupted():
                 _replace_all(partials, cleanup)
@@ -64,15 +70,16 @@ def write_together(files: Mapping[Path, Contents]) -> None:
             raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _spare_name(path: Path, cleanup: ExitStack) -> Path:
-    spare = scratch_path(path.parent).with_suffix(".partial")
-    cleanup.callback(spare.unlink, missing_ok=True)
-    return spare
+def _temporary_path(beside: Path, cleanup: ExitStack) -> Path:
+    """Returns an unused path in the same folder. `cleanup` deletes any file that is left there."""
+    temporary = scratch_path(beside.parent).with_suffix(".partial")
+    cleanup.callback(temporary.unlink, missing_ok=True)
+    return temporary
 
 
 def _write(path: Path, contents: Contents, like: Path) -> None:
     with path.open("xb") as file:
-        # Before there is anything to read.
+        # The old file's permissions are copied before there is anything to read.
         with suppress(FileNotFoundError, PermissionError):
             shutil.copymode(like, path)
         if isinstance(contents, bytes):
@@ -84,6 +91,7 @@ def _write(path: Path, contents: Contents, like: Path) -> None:
 
 
 def _replace_all(partials: Mapping[Path, Path], cleanup: ExitStack) -> None:
+    """Renames each partial file to its final path. If one rename fails, the earlier ones are undone."""
     with ExitStack() as undo:
         for path, partial in partials.items():
             if not path.exists():
@@ -91,23 +99,25 @@ def _replace_all(partials: Mapping[Path, Path], cleanup: ExitStack) -> None:
             else:
                 # Not every file system has hard links.
                 with suppress(OSError):
-                    (old := _spare_name(path, cleanup)).hardlink_to(path)
-                    undo.callback(old.replace, path)
+                    backup = _temporary_path(path, cleanup)
+                    backup.hardlink_to(path)
+                    undo.callback(backup.replace, path)
             partial.replace(path)
         undo.pop_all()
 
 
 @contextmanager
 def _folders_locked(paths: Iterable[Path]) -> Iterator[None]:
-    """Against other saves, and in one order, so that two cannot wait for each other."""
+    """Locks the files' folders against other saves. The order is fixed, so two saves cannot deadlock."""
     with ExitStack() as locks:
         for folder in sorted({path.parent for path in paths}):
-            # Nor has every file system locks, and Windows has none for folders.
+            # Not every file system has locks, and Windows has none for folders.
             with suppress(ImportError, OSError):
                 import fcntl
 
-                locks.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                descriptor = os.open(folder, os.O_RDONLY)
+                locks.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
-                # Closing would not release it, if another thread had forked meanwhile.
+                # Closing would not release the lock, if another thread had forked meanwhile.
                 locks.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         yield

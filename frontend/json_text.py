@@ -5,7 +5,7 @@ import math
 
 
 def json_text(data: object, indent: int = 2) -> str:
-    """A number that is not finite becomes the string "NaN", "Infinity" or "-Infinity"."""
+    """Returns JSON in which a number that is not finite is the string "NaN", "Infinity" or "-Infinity"."""
     return json.dumps(_with_finite_numbers(data), indent=indent, default=str, allow_nan=False)
 
 

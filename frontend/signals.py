@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 # Windows has no SIGHUP.
-_STOPPING = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_STOPPING = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class Stopped(KeyboardInterrupt):
+    """The process received the signal with this number, which would have killed it."""
+
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
         self.number = number
@@ -17,19 +19,19 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def stopping_by_exception() -> Iterator[None]:
-    """A signal that would kill the process raises `Stopped`. Any other is left alone."""
+    """Makes a signal that would kill the process raise `Stopped`. Other handlers are left alone."""
 
     def stop(number: int) -> None:
         raise Stopped(number)
 
-    with _handled([each for each in _STOPPING if signal.getsignal(each) == signal.SIG_DFL], stop):
+    with _handled(_fatal_signals(), stop):
         yield
 
 
 @contextmanager
 def cleaning_up_first() -> Iterator[None]:
-    """A signal still kills the process, but only once this block has unwound."""
-    was_fatal = {each for each in _STOPPING if signal.getsignal(each) == signal.SIG_DFL}
+    """Lets a signal kill the process only once this block has unwound."""
+    was_fatal = _fatal_signals()
     try:
         with stopping_by_exception():
             yield
@@ -41,22 +43,30 @@ def cleaning_up_first() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Signals take effect after the block."""
+    """Delays signals until the block has ended."""
     arrived: list[int] = []
+    # Python cannot put back a handler that it did not install.
+    restorable = [number for number in _STOPPING if signal.getsignal(number) is not None]
     try:
-        # Python cannot put back a handler that it did not install.
-        with _handled([each for each in _STOPPING if signal.getsignal(each) is not None], arrived.append):
+        with _handled(restorable, arrived.append):
             yield
     finally:
         for number in arrived:
             signal.raise_signal(number)
 
 
+def _fatal_signals() -> list[signal.Signals]:
+    """Returns the stopping signals that have no handler, and so would kill the process."""
+    return [number for number in _STOPPING if signal.getsignal(number) == signal.SIG_DFL]
+
+
 @contextmanager
 def _handled(numbers: Iterable[int], handle: Callable[[int], None]) -> Iterator[None]:
-    """Only the main thread may set handlers."""
-    is_main = threading.current_thread() is threading.main_thread()
-    earlier = {each: signal.signal(each, lambda number, _: handle(number)) for each in numbers if is_main}
+    """Handles the signals during the block. It does nothing outside the main thread, which alone may."""
+    earlier = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in numbers:
+            earlier[number] = signal.signal(number, lambda received, _: handle(received))
     try:
         yield
     finally:

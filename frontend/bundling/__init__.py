@@ -1,1 +1,1 @@
-"""`ptekit bundle`: a folder that checks and times programs on a machine with no Python."""
+"""`ptekit bundle`, which writes a folder that checks and times programs on a machine with no Python."""

@@ -15,8 +15,8 @@ from ptekit.frontend.discovery import backend_for
 _RUNNER = Path(__file__).with_name("runner")
 # Sources include one another by their paths from here.
 _ROOT = Path(__file__).parents[2]
-# They hold the copies between host and device too.
-CPU_KERNELS = ("threadpool", "kernels_optimized", "kernels_quantized")
+# These libraries hold the CPU kernels, and also the copies between host and device.
+_CPU_LIBRARIES = ("threadpool", "kernels_optimized", "kernels_quantized")
 
 
 def require_compiler() -> None:
@@ -26,10 +26,11 @@ def require_compiler() -> None:
 
 
 def cpu_parts() -> NativeParts:
-    return NativeParts([executorch_file(f"lib/libexecutorch_{name}.so") for name in CPU_KERNELS])
+    return NativeParts([executorch_file(f"lib/libexecutorch_{name}.so") for name in _CPU_LIBRARIES])
 
 
 def parts_for(delegate_id: str, program: Path) -> NativeParts:
+    """Returns the libraries and sources that run a delegate. `program` is only named in errors."""
     if not (backend := backend_for(delegate_id)):
         raise UsageError(f"{program} has a delegate {delegate_id}, for which ptekit has no backend")
     if backend.native_parts:
@@ -39,25 +40,28 @@ def parts_for(delegate_id: str, program: Path) -> NativeParts:
             f"{program} needs the runtime for {backend.name}: "
             f"set PTEKIT_{backend.name.upper()}_RUNTIME to its library"
         )
-    return NativeParts([*map(Path, runtime.libraries)])
+    return NativeParts([Path(library) for library in runtime.libraries])
 
 
 def add_parts(parts: NativeParts, name: str, folder: Path) -> list[str]:
-    """Returns what to load, from `folder`."""
-    for library in parts.libraries:
+    """Copies or builds the parts into a bundle, and returns the libraries to load, relative to `folder`."""
+    libraries = list(parts.libraries)
+    for library in libraries:
         shutil.copyfile(library, folder / "lib" / library.name)
-    built = [_build_library(parts.sources, f"lib{name}.so", folder)] if parts.sources else []
-    return [f"lib/{library.name}" for library in (*parts.libraries, *built)]
+    if parts.sources:
+        libraries.append(_build_library(parts.sources, f"lib{name}.so", folder))
+    return [f"lib/{library.name}" for library in libraries]
 
 
 def build_runner(folder: Path) -> None:
-    """Its work is in a library, so that a process with a simulated driver can run that too."""
+    """Builds `check`. Its code is in a library, which a process with a simulated driver can also load."""
     add_parts(NativeParts([executorch_file("lib/libexecutorch.so")]), "core", folder)
     _build_library(sorted(_RUNNER.glob("*.cpp")), "libcheck.so", folder)
     with ScratchFolder() as scratch:
-        (main := scratch / "main.cpp").write_text(
+        main = scratch / "main.cpp"
+        main.write_text(
             'extern "C" int ptekit_check(int, char**);\n'
-            "int main(int n, char** words) { return ptekit_check(n, words); }"
+            "int main(int argc, char** argv) { return ptekit_check(argc, argv); }"
         )
         _compile(folder, main, "-lcheck", "-Wl,-rpath,$ORIGIN/lib", "-o", "check")
 
@@ -69,31 +73,18 @@ def _build_library(sources: Sequence[Path], name: str, folder: Path) -> Path:
         executorch_file("include/executorch/runtime/core/portable_type/c10"),
     )
     with ScratchFolder() as scratch:
-        # As one unit, since reading ExecuTorch's headers takes most of the time.
+        # The sources are compiled as one unit, since reading ExecuTorch's headers takes most of the time.
         for source in sources:
             shutil.copyfile(source, scratch / source.name)
-        (whole := scratch / "whole.cc").write_text("".join(f'#include "{each.name}"\n' for each in sources))
-        _compile(
-            folder,
-            *(
-                "-std=c++17",
-                "-shared",
-                "-fPIC",
-                "-DC10_USING_CUSTOM_GENERATED_MACROS",
-                "-DET_EVENT_TRACER_ENABLED",
-            ),
-            *(f"-I{each.absolute()}" for each in includes),
-            *(f"-ffile-prefix-map={each}/=" for each in (*includes, scratch)),
-            *(
-                whole,
-                "-lexecutorch",
-                "-ldl",
-                "-Wl,-rpath,$ORIGIN",
-                f"-Wl,-soname,{name}",
-                "-o",
-                f"lib/{name}",
-            ),
-        )
+        unit = scratch / "whole.cc"
+        unit.write_text("".join(f'#include "{source.name}"\n' for source in sources))
+
+        compile_flags = ["-std=c++17", "-shared", "-fPIC"]
+        compile_flags += ["-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"]
+        compile_flags += [f"-I{path.absolute()}" for path in includes]
+        compile_flags += [f"-ffile-prefix-map={path}/=" for path in (*includes, scratch)]
+        link_flags = ["-lexecutorch", "-ldl", "-Wl,-rpath,$ORIGIN", f"-Wl,-soname,{name}"]
+        _compile(folder, *compile_flags, unit, *link_flags, "-o", f"lib/{name}")
     return folder / "lib" / name
 
 

@@ -1,4 +1,4 @@
-"""What a bundle checks: each method of a program against its samples, or each candidate of a problem."""
+"""Lists what a bundle checks: each method of a program that has samples, or each tuning candidate."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ from ptekit.frontend.records.samples import origin_of, read_samples
 
 @dataclass(frozen=True)
 class Trial:
+    """One method that a bundle checks against samples and times."""
+
     name: str
     program: Path
     data: Path | None
@@ -32,52 +34,75 @@ class Trial:
     tolerance: float
     delegate_ids: frozenset[str]
     has_cpu_calls: bool
-    # The candidates of one problem share this, and are timed in turns.
+    # The key of a tuning problem. The candidates that share a key are timed in interleaved runs.
     problem: str = ""
     warning: str | None = None
 
 
 def trials_of(path: Path, tolerance: float | None) -> list[Trial]:
-    """Of a program, or of a folder of candidates."""
+    """Returns the trials of a program, or of a folder of tuning candidates."""
     require_tolerances(tolerance or 0)
     return list(_of_candidates(path) if path.is_dir() else _of_program(path, tolerance))
 
 
 def _of_program(path: Path, tolerance: float | None) -> Iterator[Trial]:
-    found, samples = inspect(path), data_path(path, ".samples.ptd")
+    inspection = inspect(path)
+    samples = data_path(path, ".samples.ptd")
     if not samples.exists():
         raise UsageError(f"there is no {samples} beside {path}: write it with `ptekit export --samples`")
-    if not (calls := read_samples(samples)):
+    if not (calls_by_method := read_samples(samples)):
         raise UsageError(f"{samples} has no sample")
     file = PteFile.open(path)
     origin = origin_of(samples)
     warning = another_export_text(samples, path) if is_from_another_export(origin, file) else None
     if warning and tolerance is None:
         raise UsageError(f"{warning}: export again with --samples, or give --rtol to use these all the same")
-    for name, pairs in calls.items():
-        if any(len(inputs) != len(found.method(name).inputs) or not outputs for inputs, outputs in pairs):
-            raise UsageError(f"{samples} does not match the inputs and outputs of {name} in {path}")
-        dtypes = {x.dtype for inputs, outputs in pairs for x in (*inputs, *outputs)}
+    for method, calls in calls_by_method.items():
+        for inputs, outputs in calls:
+            if len(inputs) != len(inspection.method(method).inputs) or not outputs:
+                raise UsageError(f"{samples} does not match the inputs and outputs of {method} in {path}")
         yield Trial(
-            path.name if name == "forward" else f"{path.name}#{name}",
-            *(path, data_file(found, None), name, samples, name),
-            usual_tolerance(found, file, dtypes, origin) if tolerance is None else tolerance,
-            *_needs(path),
+            name=path.name if method == "forward" else f"{path.name}#{method}",
+            program=path,
+            data=data_file(inspection, None),
+            method=method,
+            samples=samples,
+            sampled_method=method,
+            tolerance=usual_tolerance(inspection, file, calls, origin) if tolerance is None else tolerance,
+            delegate_ids=_delegate_ids(file),
+            has_cpu_calls=_has_cpu_calls(file),
             warning=warning,
         )
 
 
 def _of_candidates(folder: Path) -> Iterator[Trial]:
-    for entry in read_manifest(folder)[1]:
-        read_samples(folder / entry.samples)
-        for form, name in entry.programs.items():
-            program, data, method = entry.candidate(form, folder)
-            samples = folder / entry.samples, "forward"
-            yield Trial(name, program, data, method, *samples, entry.tolerance, *_needs(program), entry.key)
+    _, entries = read_manifest(folder)
+    for entry in entries:
+        samples = folder / entry.samples
+        # Reading the samples refuses a missing or damaged file.
+        read_samples(samples)
+        for variant, name in entry.programs.items():
+            candidate = entry.candidate(variant, folder)
+            file = PteFile.open(candidate.program)
+            yield Trial(
+                name=name,
+                program=candidate.program,
+                data=candidate.data,
+                method=candidate.method,
+                samples=samples,
+                sampled_method="forward",
+                tolerance=entry.tolerance,
+                delegate_ids=_delegate_ids(file),
+                has_cpu_calls=_has_cpu_calls(file),
+                problem=entry.key,
+            )
 
 
-def _needs(program: Path) -> tuple[frozenset[str], bool]:
-    plans = PteFile.open(program).program.execution_plan
-    delegate_ids = frozenset(each.id for plan in plans for each in plan.delegates)
-    operators = (f"{each.name}.{each.overload}".rstrip(".") for plan in plans for each in plan.operators)
-    return delegate_ids, not all(map(is_built_in, operators))
+def _delegate_ids(file: PteFile) -> frozenset[str]:
+    return frozenset(delegate.id for plan in file.program.execution_plan for delegate in plan.delegates)
+
+
+def _has_cpu_calls(file: PteFile) -> bool:
+    """Says whether a file calls any operator that is not built into the runtime."""
+    operators = (operator for plan in file.program.execution_plan for operator in plan.operators)
+    return not all(is_built_in(f"{operator.name}.{operator.overload}".rstrip(".")) for operator in operators)

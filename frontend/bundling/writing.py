@@ -14,25 +14,28 @@ from ptekit.frontend.bundling.trials import Trial
 from ptekit.frontend.files import require_free
 from ptekit.frontend.signals import cleaning_up_first
 
+# The key of the CPU's native parts, beside those that have a delegate's id as their key.
 _CPU = "cpu"
 
 
 def write_bundle(trials: Sequence[Trial], folder: Path) -> int:
-    """Returns its size in bytes."""
+    """Writes a bundle into a new or empty folder, and returns its size in bytes."""
     require_free(folder)
     native.require_compiler()
     if not trials:
         raise UsageError("there is nothing to check")
     parts = {name: native.parts_for(name, trial.program) for trial in trials for name in trial.delegate_ids}
-    parts |= {_CPU: native.cpu_parts()} if any(map(_needs_cpu_parts, trials)) else {}
-    files = _by_name(trials)
+    if any(map(_needs_cpu_parts, trials)):
+        parts[_CPU] = native.cpu_parts()
+    files = _files_by_name(trials)
     try:
         folder.resolve().parent.mkdir(parents=True, exist_ok=True)
         with (
             cleaning_up_first(),
             ScratchFolder(folder.resolve().parent) as scratch,
         ):
-            _fill(draft := scratch / "bundle", trials, parts, files)
+            draft = scratch / "bundle"
+            _fill(draft, trials, parts, files)
             size = sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
             # The folder itself stays, since it may be the working directory.
             folder.mkdir(exist_ok=True)
@@ -48,13 +51,14 @@ def _needs_cpu_parts(trial: Trial) -> bool:
     return trial.has_cpu_calls or "XnnpackBackend" in trial.delegate_ids
 
 
-def _by_name(trials: Sequence[Trial]) -> dict[str, Path]:
+def _files_by_name(trials: Sequence[Trial]) -> dict[str, Path]:
+    """Returns the files to copy, by their names in the bundle. Two different files cannot share a name."""
     files: dict[str, Path] = {}
-    for path in filter(None, (path for each in trials for path in (each.program, each.data, each.samples))):
-        if not files.setdefault(_as_text(path.name), path).samefile(path):
-            raise UsageError(
-                f"{files[_as_text(path.name)]} and {path} have one name: rename one, or make two bundles"
-            )
+    for trial in trials:
+        for path in filter(None, (trial.program, trial.data, trial.samples)):
+            earlier = files.setdefault(_as_text(path.name), path)
+            if not earlier.samefile(path):
+                raise UsageError(f"{earlier} and {path} have one name: rename one, or make two bundles")
     return files
 
 
@@ -65,29 +69,40 @@ def _fill(
         (folder / name).mkdir(parents=True)
     announce("building the runner")
     native.build_runner(folder)
-    libraries = {name: native.add_parts(own, name, folder) for name, own in parts.items()}
+    libraries = {name: native.add_parts(parts[name], name, folder) for name in parts}
     announce("copying the programs")
     for name, path in files.items():
         shutil.copyfile(path, folder / "programs" / name)
-    lines = []
-    for trial in {each.name: each for each in trials}.values():
-        needed = [*[_CPU] * _needs_cpu_parts(trial), *sorted(trial.delegate_ids)]
-        program, data, samples = (
-            f"programs/{path.name}" if path else "" for path in (trial.program, trial.data, trial.samples)
-        )
-        own = [library for name in needed for library in libraries[name]]
-        words = (trial.name, trial.problem, program, data, trial.method, samples, trial.sampled_method)
-        lines.append(
-            " ".join([*map(_quoted, words), repr(trial.tolerance), str(len(own)), *map(_quoted, own)])
-        )
-    (folder / "plan.txt").write_bytes(os.fsencode("\n".join([*lines, ""])))
+    distinct_trials = {trial.name: trial for trial in trials}.values()
+    plan = "".join(f"{_plan_line(trial, libraries)}\n" for trial in distinct_trials)
+    (folder / "plan.txt").write_bytes(os.fsencode(plan))
+
+
+def _plan_line(trial: Trial, libraries_by_part: Mapping[str, Sequence[str]]) -> str:
+    """Returns a trial's line of `plan.txt`, which `read_plan` in `runner/check.cpp` reads."""
+    needed_parts = sorted(trial.delegate_ids)
+    if _needs_cpu_parts(trial):
+        needed_parts.insert(0, _CPU)
+    libraries = [library for name in needed_parts for library in libraries_by_part[name]]
+    texts = [
+        trial.name,
+        trial.problem,
+        f"programs/{trial.program.name}",
+        f"programs/{trial.data.name}" if trial.data else "",
+        trial.method,
+        f"programs/{trial.samples.name}",
+        trial.sampled_method,
+    ]
+    fields = [*map(_quoted, texts), repr(trial.tolerance), str(len(libraries)), *map(_quoted, libraries)]
+    return " ".join(fields)
 
 
 def _as_text(name: str) -> str:
-    """A file's name need not be UTF-8, but the runner puts it into JSON, which must be."""
+    """Escapes the bytes of a file's name that are not UTF-8, since the runner puts the name into JSON."""
     return os.fsdecode(os.fsencode(name).decode(errors="backslashreplace").encode())
 
 
 def _quoted(text: str) -> str:
-    """As `std::quoted` reads it."""
-    return '"{}"'.format(_as_text(text).replace("\\", "\\\\").replace('"', '\\"'))
+    """Quotes text in the way that `std::quoted` reads it."""
+    escaped = _as_text(text).replace("\\", "\\\\").replace('"', '\\"')
+    return f'"{escaped}"'

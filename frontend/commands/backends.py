@@ -1,3 +1,5 @@
+"""`ptekit backends` and `ptekit new-backend`."""
+
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -40,12 +42,14 @@ def backends() -> Result:
         )
         lines.append(f"{backend.name}: {backend.summary}")
         for option in options:
-            default = (
-                f" (default: {as_text(option['default'])})" if option["default"] not in (None, ()) else ""
-            )
-            lines.append(f"  {option['name']:<24}{option['description']}{default}")
+            line = f"  {option['name']:<24}{option['description']}"
+            if option["default"] not in (None, ()):
+                line += f" (default: {as_text(option['default'])})"
+            lines.append(line)
     lines.append("with --quantize, for any backend:")
-    lines += [f"  {each.name:<24}{each.metadata['description']}" for each in fields(Recipe) if each.metadata]
+    for setting in fields(Recipe):
+        if setting.metadata:
+            lines.append(f"  {setting.name:<24}{setting.metadata['description']}")
     return Result(data, "\n".join(lines))
 
 

@@ -1,3 +1,5 @@
+"""`ptekit bundle`."""
+
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +17,7 @@ from ptekit.frontend.files import require_free
 @click.option(
     "--rtol",
     type=float,
-    help="The error allowed, over the largest output. By default, it follows the dtypes.",
+    help="The error allowed, relative to the largest output. By default, it follows the dtypes.",
 )
 @prints_result
 def bundle(files: Sequence[Path], output: Path, rtol: float | None) -> Result:
@@ -28,7 +30,8 @@ def bundle(files: Sequence[Path], output: Path, rtol: float | None) -> Result:
 
     require_free(output)
     trials = [trial for path in files for trial in trials_of(path, rtol)]
-    size, names = write_bundle(trials, output), list(dict.fromkeys(trial.name for trial in trials))
+    size = write_bundle(trials, output)
+    names = list(dict.fromkeys(trial.name for trial in trials))
     warnings = list(dict.fromkeys(trial.warning for trial in trials if trial.warning))
     lines = [
         f"wrote {output}: {counted(len(names), 'check')}, {size / 1e6:.1f} MB",

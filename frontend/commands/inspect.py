@@ -1,3 +1,5 @@
+"""`ptekit inspect`."""
+
 from pathlib import Path
 
 import click
@@ -32,16 +34,18 @@ def inspect(
 
     from ptekit.frontend import inspection
 
-    found = inspection.inspect(program, target=target)
+    contents = inspection.inspect(program, target=target)
     if profile:
         from ptekit.frontend.profiling.findings import timed_method
 
-        found = found.with_times(timed_method(found, profile))
-    text = found.text(calls=calls, weights=weights)
+        contents = contents.with_times(timed_method(contents, profile))
+    text = contents.text(calls=calls, weights=weights)
     if html:
-        write_atomically(html, found.html().encode(errors="replace"))
+        write_atomically(html, contents.html().encode(errors="replace"))
         text += f"\nwrote {html}"
-    failures = [f"the runtime would fail on {program}, or be wrong: {each}" for each in found.problems]
-    failures += [f"{program} does not fit {target}: {each}" for each in found.misfits]
+    failures = [
+        f"the runtime would fail on {program}, or be wrong: {problem}" for problem in contents.problems
+    ]
+    failures += [f"{program} does not fit {target}: {misfit}" for misfit in contents.misfits]
     failure = PtekitError(failures[0]) if failures else None
-    return Result(found.as_dict(), text, failure)
+    return Result(contents.as_dict(), text, failure)

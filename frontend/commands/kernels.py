@@ -1,3 +1,5 @@
+"""`ptekit kernels`."""
+
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,43 +37,49 @@ def kernels(programs: Sequence[Path], yamls: Sequence[Path], output: Path | None
     from ptekit.exir_ext.kernels.needs import describe_key, is_built_in
     from ptekit.exir_ext.kernels.registration import registration_source
 
-    needs, library = Needs.of_files(programs), KernelLibrary().extended(yamls)
-    for_the_model = Needs.of_files(programs, with_checks=False).operators
+    needs = Needs.of_files(programs)
+    library = KernelLibrary().extended(yamls)
+    # The calls that the model itself makes are listed apart from those that only check its inputs.
+    model_keys = Needs.of_files(programs, with_checks=False).operators
     served = needs.served_by(library)
     model_calls: list[dict[str, Any]] = []
     check_calls: list[dict[str, Any]] = []
     model_lines: list[str] = []
     check_lines: list[str] = []
     for name, keys in needs.operators.items():
-        is_for_checks = name not in for_the_model
-        if is_for_checks and is_built_in(name):
+        is_only_for_checks = name not in model_keys
+        built_in = is_built_in(name)
+        if is_only_for_checks and built_in:
             continue
-        lines = check_lines if is_for_checks else model_lines
-        lines.append(f"{name}{' (built in)' if is_built_in(name) else ''}")
+        lines = check_lines if is_only_for_checks else model_lines
+        lines.append(f"{name} (built in)" if built_in else name)
         for key in keys:
-            calls = model_calls if key in for_the_model.get(name, ()) else check_calls
-            calls.append({"operator": name, "key": key.to_native_string(), "built_in": is_built_in(name)})
-            lines.append(f"  {key.to_native_string()}  ({describe_key(key)})")
-            if yamls and not is_built_in(name):
+            call: dict[str, Any] = {"operator": name, "key": key.to_native_string(), "built_in": built_in}
+            line = f"  {key.to_native_string()}  ({describe_key(key)})"
+            if yamls and not built_in:
                 kernel = served[name, key]
-                calls[-1]["kernel"] = kernel and kernel.cpp_name
-                lines[-1] += f"  -> {calls[-1]['kernel'] or 'MISSING'}"
+                call["kernel"] = kernel.cpp_name if kernel else None
+                line += f"  -> {call['kernel'] or 'MISSING'}"
+            calls = model_calls if key in model_keys.get(name, ()) else check_calls
+            calls.append(call)
+            lines.append(line)
     lines = model_lines or ["no CPU operators"]
     if check_lines:
         lines += ["for the checks of inputs:", *(f"  {line}" for line in check_lines)]
     lines.append(f"delegates: {', '.join(needs.delegates) or 'none'}")
     data = {"calls": model_calls, "checks": check_calls, "delegates": needs.delegates}
 
-    try:
-        if yamls:
+    if yamls:
+        try:
             needs.check(library)
-    except PtekitError as error:
-        return Result(data, "\n".join(lines), failure=error)
-    contents = {
-        output: needs.selected_operators_yaml(),
-        cpp: cpp and registration_source(filter(None, served.values())),
-    }
-    files = {path: text.encode() for path, text in contents.items() if path and text}
-    for path, content in files.items():
-        write_atomically(path, content)
-    return Result({**data, "files": list(files)}, "\n".join([*lines, *(f"wrote {path}" for path in files)]))
+        except PtekitError as error:
+            return Result(data, "\n".join(lines), failure=error)
+    files = {}
+    if output:
+        files[output] = needs.selected_operators_yaml()
+    if cpp:
+        files[cpp] = registration_source(filter(None, served.values()))
+    for path, text in files.items():
+        write_atomically(path, text.encode())
+        lines.append(f"wrote {path}")
+    return Result({**data, "files": list(files)}, "\n".join(lines))

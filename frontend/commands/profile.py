@@ -1,3 +1,5 @@
+"""`ptekit profile`."""
+
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,14 +19,24 @@ from ptekit.frontend.files import check_outputs, write_together
     multiple=True,
     type=Path,
     metavar="FILE",
-    help="As for `ptekit run`. By default, random.",
+    help="An input, as for `ptekit run`. By default, inputs are random.",
 )
-@click.option("--method", metavar="NAME", help="The one to profile. By default, forward.")
-@click.option("--runs", type=click.IntRange(1, 20), default=5, show_default=True, help="After the first.")
+@click.option("--method", metavar="NAME", help="The method to profile. By default, forward.")
+@click.option(
+    "--runs",
+    type=click.IntRange(1, 20),
+    default=5,
+    show_default=True,
+    help="The number of timed runs after the first.",
+)
 @click.option("--etdump", type=Path, metavar="FILE", help="Read the times from this ETDump, and run nothing.")
 @click.option("--estimate", is_flag=True, help="Count bytes and arithmetic, and run nothing.")
 @click.option(
-    "--rows", type=click.IntRange(min=0), default=8, show_default=True, help="Of each table. 0 for all."
+    "--rows",
+    type=click.IntRange(min=0),
+    default=8,
+    show_default=True,
+    help="The rows of each table, or 0 for all.",
 )
 @click.option("--html", type=Path, metavar="OUT.html", help="Also write the page of `inspect`, with times.")
 @click.option("--save-etdump", type=Path, metavar="OUT", help="Also write the runtime's ETDump.")
@@ -45,7 +57,8 @@ def profile(
     check_outputs([html, save_etdump], [program, *inputs, *filter(None, [other, etdump])])
     if other and (etdump or html or save_etdump):
         raise UsageError("--etdump, --html and --save-etdump are for one program")
-    if (etdump or estimate) and (save_etdump or inputs or (etdump and estimate)):
+    runs_nothing = etdump or estimate
+    if (etdump and estimate) or (runs_nothing and (save_etdump or inputs)):
         raise UsageError(
             "--etdump and --estimate run nothing: give one of them, and no --input or --save-etdump"
         )
@@ -54,8 +67,9 @@ def profile(
     from ptekit.frontend.inspection import inspect
     from ptekit.frontend.profiling.findings import Comparison, Profile
 
-    found, dump = inspect(program), None
-    result = Profile.estimated(found, method)
+    inspection = inspect(program)
+    dump = None
+    result = Profile.estimated(inspection, method)
     if other and estimate:
         comparison = Comparison([result, Profile.estimated(inspect(other), method)])
         return Result(comparison.as_dict(), comparison.text())
@@ -65,16 +79,16 @@ def profile(
         from ptekit.frontend.execution.program import load
         from ptekit.frontend.profiling.measuring import Plan, compare, measure
 
-        plan = Plan(method, inputs, runs)
+        settings = Plan(method, inputs, runs)
         if other:
-            comparison = compare([program, other], plan)
+            comparison = compare([program, other], settings)
             return Result(comparison.as_dict(), comparison.text())
         with load(program) as loaded:
-            result, dump = measure(loaded, plan)
+            result, dump = measure(loaded, settings)
     if save_etdump and not dump:
         raise UsageError(f"there is no ETDump to save, since {result.notes[0]}")
     files = {save_etdump: dump} if save_etdump and dump else {}
     if html:
-        files[html] = found.with_times(result.method).html().encode(errors="replace")
+        files[html] = inspection.with_times(result.method).html().encode(errors="replace")
     write_together(files)
     return Result(result.as_dict(), "\n".join([result.text(rows), *(f"wrote {path}" for path in files)]))

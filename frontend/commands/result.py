@@ -1,4 +1,4 @@
-"""How a command ends: its result on standard output, an error on standard error, and an exit status."""
+"""Ends a command, with its result on standard output, any error on standard error, and an exit status."""
 
 import signal
 import sys
@@ -17,7 +17,9 @@ from ptekit.frontend.signals import Stopped, stopping_by_exception
 
 @dataclass(frozen=True)
 class Result:
-    # For --json.
+    """What a command returns, for `prints_result` to print."""
+
+    # This is printed with --json, and `text` without.
     data: Any
     text: str
     # A check can fail and still have findings to show.
@@ -25,7 +27,7 @@ class Result:
 
 
 def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
-    """Gives a command --json and --debug."""
+    """Gives a command --json and --debug, prints its result, and turns its errors into messages."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
     @click.option("--debug", is_flag=True, help="Show tracebacks, and the libraries' warnings.")
@@ -35,7 +37,7 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
             with stopping_by_exception(), working(debug=debug, streams=not as_json):
                 result = command(**arguments)
         except (Exception, KeyboardInterrupt, SystemExit) as error:
-            result = Result({}, "", _explained(error))
+            result = Result(data={}, text="", failure=_as_user_error(error))
             if debug:
                 if as_json:
                     print_json_error(str(result.failure))
@@ -53,21 +55,22 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
 
 
 def print_json_error(message: str) -> None:
-    """What --json gives for a command that has no result."""
+    """Prints the JSON of a command that failed without a result."""
     click.echo(json_text({"error": message}))
 
 
 class _Interrupted(PtekitError):
     def __init__(self, number: int) -> None:
         super().__init__("interrupted")
-        # As a shell reports a signal.
+        # This is how a shell reports death by a signal.
         self.exit_status = 128 + number
 
 
-def _explained(error: BaseException) -> PtekitError:
+def _as_user_error(error: BaseException) -> PtekitError:
+    """Returns the error to report for any exception that ended a command."""
     cause: BaseException | None = error
     while cause:
-        # A library may have wrapped it.
+        # A library may have wrapped the interrupt in an exception of its own.
         if isinstance(cause, KeyboardInterrupt):
             return _Interrupted(cause.number if isinstance(cause, Stopped) else signal.SIGINT)
         cause = cause.__cause__ or cause.__context__

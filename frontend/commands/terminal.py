@@ -1,4 +1,4 @@
-"""What a command shows while it works: progress on a terminal, and nothing from the libraries beneath."""
+"""Controls what a command shows while it works: progress on a terminal, and nothing from libraries."""
 
 import io
 import os
@@ -14,9 +14,9 @@ from ptekit.exir_ext.channels import announce, forewarn, stream
 
 @contextmanager
 def reserving_stdout() -> Iterator[None]:
-    """Only `sys.stdout`, and only during the block, reaches the process's standard output.
+    """Reserves the process's standard output for what is written to `sys.stdout` during the block.
 
-    What native code, child processes and exit handlers write there goes to standard error, for good.
+    What native code, child processes and exit handlers write there goes to standard error, even afterwards.
     """
     if not (sys.stdout and sys.stderr):
         # The process was started with one of them closed.
@@ -30,19 +30,26 @@ def reserving_stdout() -> Iterator[None]:
         with redirect_stdout(reserved):
             yield
     finally:
-        # Its reader may have gone.
+        # The process at the other end of a pipe may have exited.
         with suppress(BrokenPipeError):
             reserved.close()
 
 
 @contextmanager
 def working(*, debug: bool, streams: bool = True) -> Iterator[None]:
-    output, spinner = sys.stdout, None
+    """Shows progress and early warnings during the block, and hides other output unless `debug` is set.
+
+    With `streams`, text that the command streams, such as generated tokens, is printed as it comes.
+    """
+    output = sys.stdout
+    spinner = None
 
     def show(text: str) -> None:
         if spinner:
             spinner.stop()
-        print("\t".join(map(printable, text.split("\t"))), end="", file=output, flush=True)
+        # Tabs are kept as they are.
+        escaped = "\t".join(map(printable, text.split("\t")))
+        print(escaped, end="", file=output, flush=True)
 
     with ExitStack() as stack:
         console = Console(file=sys.stderr, markup=False, highlight=False, soft_wrap=True)
@@ -60,5 +67,5 @@ def working(*, debug: bool, streams: bool = True) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """A name from a file must not steer the terminal, and a path need not be UTF-8."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    """Escapes control characters, which could steer the terminal, and a path's bytes that are not UTF-8."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

@@ -1,4 +1,4 @@
-"""Reads the INPUT files of `ptekit run` and `ptekit profile`. None of their forms can run code."""
+"""Reads the INPUT files of `ptekit run` and `ptekit profile`. None of their formats can run code."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,13 +29,15 @@ class Expected:
 
     samples: Path
     outputs: list[Any]
-    # How far a program may be from them, over the largest output. None if they are another export's.
+    # The error allowed, relative to the largest output. It is None if the samples are from another export.
     tolerance: float | None
 
 
 @dataclass(frozen=True)
 class GivenCall:
-    # Of its files.
+    """One call of a method, as read from the user's files."""
+
+    # Names the files that the inputs come from.
     title: str
     leaves: list[Any]
     expected: Expected | None = None
@@ -43,7 +45,10 @@ class GivenCall:
 
 
 def read_calls(paths: Sequence[Path], program: Program, method: Method) -> list[GivenCall]:
-    """Samples files, or `.npz` files, or a file for each tensor input. More of them make more calls."""
+    """Reads calls from samples files, from `.npz` files, or from one file for each tensor input.
+
+    More files than one call needs make more calls.
+    """
     for path in paths:
         if not path.is_file():
             raise UsageError(f"there is no file {path}")
@@ -53,11 +58,11 @@ def read_calls(paths: Sequence[Path], program: Program, method: Method) -> list[
         return [call for path in paths for call in reader.from_samples(path)]
     if ".npz" in suffixes:
         return [reader.from_archive(path) for path in paths]
-    return [reader.from_files(own) for own in reader.divided(paths)]
+    return [reader.from_files(call_paths) for call_paths in reader.group_by_call(paths)]
 
 
 class _Reader:
-    """Makes calls of one method."""
+    """Turns files into calls of one method."""
 
     def __init__(self, program: Program, method: Method) -> None:
         self._program = program
@@ -67,8 +72,7 @@ class _Reader:
         inputs = zip(self._signature.input_names, method.inputs, strict=True)
         self._tensors: dict[str, Value] = {name: value for name, value in inputs if value.shape is not None}
 
-    def divided(self, paths: Sequence[Path]) -> list[Sequence[Path]]:
-        """The files of each call."""
+    def group_by_call(self, paths: Sequence[Path]) -> list[Sequence[Path]]:
         count = len(self._tensors)
         if count == 0 and not paths:
             return [[]]
@@ -98,7 +102,7 @@ class _Reader:
         return GivenCall(str(path), self._with_constants(read_arrays(path, self._tensors)))
 
     def from_samples(self, path: Path) -> list[GivenCall]:
-        found = self._program.inspection
+        inspection = self._program.inspection
         file = self._program.file
         origin = origin_of(path)
         is_foreign = is_from_another_export(origin, file)
@@ -108,17 +112,17 @@ class _Reader:
                 raise UsageError(f"it has no samples for {self._method.name}")
             leaves = [self._as_leaves(inputs) for inputs, _ in pairs]
         except UsageError as error:
-            cause = (
-                another_export_text(path, found.file) if is_foreign else f"{path} does not fit {found.file}"
-            )
+            if is_foreign:
+                cause = another_export_text(path, inspection.file)
+            else:
+                cause = f"{path} does not fit {inspection.file}"
             raise UsageError(f"{cause}: {error}") from error
 
         if is_foreign:
             tolerance = None
-            warning = f"{another_export_text(path, found.file)}, so its outputs need not be this one's"
+            warning = f"{another_export_text(path, inspection.file)}, so its outputs need not be this one's"
         else:
-            dtypes = {x.dtype for inputs, outputs in pairs for x in (*inputs, *outputs)}
-            tolerance = usual_tolerance(found, file, dtypes, origin)
+            tolerance = usual_tolerance(inspection, file, pairs, origin)
             warning = None
         return [
             GivenCall(f"call {number} of {path}", leaves[number], Expected(path, outputs, tolerance), warning)
@@ -126,24 +130,28 @@ class _Reader:
         ]
 
     def _with_constants(self, tensors: Sequence[Any]) -> list[Any]:
-        """The inputs that are no tensors get the values that they were traced with."""
+        """Returns all the leaves of a call. A non-tensor input gets the value that it was traced with."""
         remaining = iter(tensors)
         return [
-            self._constants.get(at) if value.shape is None else next(remaining)
-            for at, value in enumerate(self._method.inputs)
+            self._constants.get(position) if value.shape is None else next(remaining)
+            for position, value in enumerate(self._method.inputs)
         ]
 
     def _as_leaves(self, inputs: Sequence[Any]) -> list[Any]:
-        """A samples file holds a number as a tensor, and a float in 32 bits."""
+        """Returns a sample's inputs as the method takes them, and checks them."""
         if len(inputs) != len(self._method.inputs):
             raise UsageError(
                 f"it has {counted(len(inputs), 'input')}, "
                 f"and {self._method.name} takes {', '.join(self._signature.input_names)}"
             )
         leaves = list(inputs)
-        for at, value in enumerate(self._method.inputs):
-            if value.shape is None and not inputs[at].dim():
-                number = inputs[at].item()
-                leaves[at] = self._constants.get(at, number) if isinstance(number, float) else number
+        for position, value in enumerate(self._method.inputs):
+            # A samples file holds a number as a tensor of rank 0.
+            if value.shape is None and inputs[position].dim() == 0:
+                number = inputs[position].item()
+                if isinstance(number, float):
+                    # The file has only 32 bits of a float, so the traced value is preferred.
+                    number = self._constants.get(position, number)
+                leaves[position] = number
         checked_inputs(self._signature, leaves, self._method)
         return leaves

@@ -1,11 +1,12 @@
-"""Reads the times in an ETDump, and gives them to a method's steps."""
+"""Reads the times in an ETDump, and attributes them to a method's steps."""
 
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.pte.checks import check_at
@@ -15,118 +16,185 @@ from ptekit.frontend.records.contents import Method, Step
 
 _IDENTIFIER = b"ED00"
 # The runtime's own clock ticks in nanoseconds, as do a GPU's timestamps once it has converted them.
-_TICK = 1e-9
+_SECONDS_PER_TICK = 1e-9
 # The name under which a profile gives the time of a file's checks.
 CHECKS = "checks of the inputs"
-_DELEGATE, _OPERATOR = "DELEGATE_CALL", "OPERATOR_CALL"
 
+# The names of the runtime's own events.
+_LOAD = "Program::load_method"
+_EXECUTE = "Method::execute"
+_DELEGATE_CALL = "DELEGATE_CALL"
+_OPERATOR_CALL = "OPERATOR_CALL"
 
-@dataclass(frozen=True)
-class Event:
-    name: str
-    instruction: int
-    # A delegate's name for its own event.
-    inner: str
-    seconds: float
+# The slots of the fields that are read from the tables of the ETDump schema.
+_DUMP_BLOCKS = 1
+_BLOCK_EVENTS = 3
+_EVENT_PROFILE = 0
+_PROFILE_NAME = 0
+_PROFILE_INSTRUCTION = 2
+_PROFILE_DELEGATE_LABEL = 4
+_PROFILE_START = 6
+_PROFILE_END = 7
 
 
 @dataclass(frozen=True)
 class Trace:
-    # With their `seconds`.
+    """The times that an ETDump records for one method."""
+
+    # The method's steps, with their `seconds` filled in.
     steps: list[Step]
-    # What is in no step, such as uploading inputs.
+    # The time of the work that is in no step, such as uploading inputs, by its name.
     other_seconds: dict[str, float]
     load_seconds: float | None
     run_seconds: list[float]
-    # The delegates that timed none of their calls.
-    opaque: list[str]
+    # The ids of the delegates that timed none of their calls.
+    untimed_delegates: list[str]
+
+
+@dataclass(frozen=True)
+class _Event:
+    name: str
+    instruction: int
+    # The text with which a delegate labels an event of its own. It is empty for the runtime's events.
+    delegate_label: str
+    seconds: float
+
+
+@dataclass
+class _RunTimes:
+    """The seconds of one run: in all, by the position of each step, and by the name of other work."""
+
+    total: float = 0.0
+    by_step: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    other: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
 def read_trace(path: Path, method: Method) -> Trace:
-    """Each time is a median. The first run compiles shaders, so it counts only if it is the only one."""
-    blocks = _blocks(path)
-    loads = [each.seconds for block in blocks for each in block if each.name == "Program::load_method"]
-    runs = [block for block in blocks if any(each.name == "Method::execute" for each in block)]
-    if not runs:
+    """Returns the median times of a method's steps.
+
+    The first run compiles shaders, so it counts only if it is the only one.
+    """
+    blocks = _read_blocks(path)
+    load_times = [event.seconds for block in blocks for event in block if event.name == _LOAD]
+    run_blocks = [block for block in blocks if any(event.name == _EXECUTE for event in block)]
+    if not run_blocks:
         raise UsageError(f"{path} records no run: was the runtime built with ET_EVENT_TRACER_ENABLED?")
-    divided = [times for run in runs if (times := _divide(run, method)) is not None]
-    if not divided:
+    attributed = (_attribute(block, method) for block in run_blocks)
+    runs = [run for run in attributed if run is not None]
+    if not runs:
         raise UsageError(
             f"{path} has other calls than {method.name}: is it from another export, or another --method?"
         )
-    divided = divided[1:] or divided
-    keys = dict.fromkeys(key for times in divided for key in times)
-    medians = {key: statistics.median(times.get(key, 0) for times in divided) for key in keys}
-    steps = [replace(step, seconds=medians.get(at)) for at, step in enumerate(method.steps)]
-    timed = {step.instruction for step in steps if step.seconds is not None}
-    opaque = {
-        step.place: None for step in steps if step.identifier is not None and step.instruction not in timed
-    }
-    others = {key: seconds for key, seconds in medians.items() if isinstance(key, str) and key}
-    return Trace(steps, others, loads[0] if loads else None, [times[""] for times in divided], list(opaque))
+    runs = runs[1:] or runs
+
+    step_seconds = _medians([run.by_step for run in runs])
+    steps = [replace(step, seconds=step_seconds.get(position)) for position, step in enumerate(method.steps)]
+    timed_instructions = {step.instruction for step in steps if step.seconds is not None}
+    untimed_delegates = [
+        step.place
+        for step in steps
+        if step.identifier is not None and step.instruction not in timed_instructions
+    ]
+    return Trace(
+        steps,
+        other_seconds=_medians([run.other for run in runs]),
+        load_seconds=load_times[0] if load_times else None,
+        run_seconds=[run.total for run in runs],
+        untimed_delegates=list(dict.fromkeys(untimed_delegates)),
+    )
 
 
-def _divide(run: Sequence[Event], method: Method) -> dict[int | str, float] | None:
-    """Seconds by a step's position, by a name for other work, and under "" in all, if the steps match."""
+_Key = TypeVar("_Key")
+
+
+def _medians(runs: Sequence[dict[_Key, float]]) -> dict[_Key, float]:
+    """Returns the median time of each key. A run that lacks the key counts as zero."""
+    keys = dict.fromkeys(key for run in runs for key in run)
+    return {key: statistics.median(run.get(key, 0) for run in runs) for key in keys}
+
+
+def _attribute(events: Sequence[_Event], method: Method) -> _RunTimes | None:
+    """Divides one run's time among the method's steps, or returns None if the run is another method's."""
     steps = method.steps
-    inside: dict[int, list[int]] = defaultdict(list)
-    for at, step in enumerate(steps):
-        inside[step.instruction].append(at)
-    seconds: dict[int | str, float] = defaultdict(float)
-    positions: dict[tuple[int, int | None], int] = {}
-    passed: Counter[int] = Counter()
-    backends = cache(backend_for)
-    for event in run:
-        own = inside.get(event.instruction, [])
-        if event.name == "Method::execute":
-            seconds[""] += event.seconds
-        elif event.name == _OPERATOR and check_at(method.checks, event.instruction):
-            seconds[CHECKS] += event.seconds
-        elif event.name in (_DELEGATE, _OPERATOR):
-            if not own or (steps[own[0]].place in ("CPU", "copy")) != (event.name == _OPERATOR):
+    positions_by_instruction: dict[int, list[int]] = defaultdict(list)
+    for position, step in enumerate(steps):
+        positions_by_instruction[step.instruction].append(position)
+    times = _RunTimes()
+    # The step that each group of a delegate's events belongs to, by the instruction and the group.
+    position_by_group: dict[tuple[int, int | None], int] = {}
+    # For each instruction, how many of its steps lie at or before the last one that matched an event.
+    steps_passed: Counter[int] = Counter()
+    cached_backend_for = cache(backend_for)
+
+    for event in events:
+        positions = positions_by_instruction.get(event.instruction, [])
+        if event.name == _EXECUTE:
+            times.total += event.seconds
+        elif event.name == _OPERATOR_CALL and check_at(method.checks, event.instruction):
+            times.other[CHECKS] += event.seconds
+        elif event.name in (_DELEGATE_CALL, _OPERATOR_CALL):
+            if not positions:
                 return None
-            if steps[own[0]].identifier is None and len(own) == 1:
-                seconds[own[0]] += event.seconds
-            elif not passed[event.instruction]:
-                seconds[f"inside {steps[own[0]].place}"] += event.seconds
-        elif own and event.inner and (backend := backends(steps[own[0]].place)):
-            if not (found := backend.read_event(event.inner)):
+            first_step = steps[positions[0]]
+            is_cpu_step = first_step.place in ("CPU", "copy")
+            if is_cpu_step != (event.name == _OPERATOR_CALL):
+                return None
+            if first_step.identifier is None and len(positions) == 1:
+                times.by_step[positions[0]] += event.seconds
+            elif not steps_passed[event.instruction]:
+                # The delegate timed none of its own calls, so only its whole time is known.
+                times.other[f"inside {first_step.place}"] += event.seconds
+        elif positions and event.delegate_label:
+            backend = cached_backend_for(steps[positions[0]].place)
+            call = backend.read_event(event.delegate_label) if backend else None
+            if not call:
                 continue
-            if found.identifier is None:
-                seconds[found.name] += event.seconds
+            if call.identifier is None:
+                times.other[call.name] += event.seconds
                 continue
-            if (key := (event.instruction, found.group)) not in positions:
+            group = (event.instruction, call.group)
+            if group not in position_by_group:
                 # Another exporter gives several calls one identifier, so their order tells them apart.
-                later = range(passed[event.instruction], len(own))
-                matches = (
-                    at
-                    for at in later
-                    if (steps[own[at]].identifier, steps[own[at]].name) == (found.identifier, found.name)
-                )
-                if (match := next(matches, None)) is None:
+                for index in range(steps_passed[event.instruction], len(positions)):
+                    step = steps[positions[index]]
+                    if step.identifier == call.identifier and step.name == call.name:
+                        position_by_group[group] = positions[index]
+                        steps_passed[event.instruction] = index + 1
+                        break
+                else:
                     return None
-                positions[key], passed[event.instruction] = own[match], match + 1
-            seconds[positions[key]] += event.seconds
-    return seconds
+            times.by_step[position_by_group[group]] += event.seconds
+    return times
 
 
-def _blocks(path: Path) -> list[list[Event]]:
-    """One for loading, and one for each run."""
+def _read_blocks(path: Path) -> list[list[_Event]]:
+    """Returns the profiling events of an ETDump, in one block for loading and one for each run."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    # The runtime writes its length first.
-    data = data[4:] if data[8:12] == _IDENTIFIER else data
+    # The runtime puts the flatbuffer's length before it, in four bytes.
+    if data[8:12] == _IDENTIFIER:
+        data = data[4:]
     if data[4:8] != _IDENTIFIER:
         raise UsageError(f"{path} is not an ETDump")
     try:
-        blocks = Flatbuffer(data, is_long=True).root().tables(1)
-        return [[_event(timed) for event in block.tables(3) if (timed := event.table(0))] for block in blocks]
+        blocks = Flatbuffer(data, is_long=True).root().tables(_DUMP_BLOCKS)
+        return [_read_events(block) for block in blocks]
     except Damaged as error:
         raise Damaged(f"{path} is damaged or cut short: {error}") from None
 
 
-def _event(table: Table) -> Event:
-    ticks = max(table.number(7, "Q") - table.number(6, "Q"), 0)
-    return Event(table.text(0), table.number(2, "i", -1), table.text(4), ticks * _TICK)
+def _read_events(block: Table) -> list[_Event]:
+    events = []
+    for table in block.tables(_BLOCK_EVENTS):
+        if profile := table.table(_EVENT_PROFILE):
+            ticks = profile.number(_PROFILE_END, "Q") - profile.number(_PROFILE_START, "Q")
+            event = _Event(
+                name=profile.text(_PROFILE_NAME),
+                instruction=profile.number(_PROFILE_INSTRUCTION, "i", -1),
+                delegate_label=profile.text(_PROFILE_DELEGATE_LABEL),
+                seconds=max(ticks, 0) * _SECONDS_PER_TICK,
+            )
+            events.append(event)
+    return events

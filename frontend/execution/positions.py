@@ -1,6 +1,6 @@
-"""Follows how much of a decoder's KV caches is filled, which a call's inputs alone do not tell.
+"""Tracks how much of a decoder's KV caches is filled, which a call's inputs alone do not tell.
 
-A call writes its rows at a position, and attends to all rows before them. The rows after them are void from
+A call writes its rows at a position, and attends to all rows before them. Later rows are invalid from
 then on. So a position beyond the filled rows would read what no call has written.
 """
 
@@ -18,8 +18,10 @@ from ptekit.frontend.records.reader import Records
 
 @dataclass
 class _Cache:
-    # What one of its rows stands for, and the name of its position, for messages.
-    row: str
+    """One KV cache of a method, and the number of its rows that are filled."""
+
+    # Messages use these names for one row, such as "token", and for the input that holds the position.
+    row_name: str
     position_name: str
     # The numbers of the method's inputs that hold the new rows and their position.
     rows_input: int
@@ -28,24 +30,25 @@ class _Cache:
     filled: int = 0
 
     def span_of(self, inputs: Sequence[Any]) -> range:
-        """The rows that a call writes. It raises a UsageError if they cannot be written."""
+        """Returns the rows that a call writes, or raises a UsageError if they cannot be written."""
         start = int(inputs[self.position_input])
         span = range(start, start + inputs[self.rows_input].shape[1])
         if start < 0 or span.stop > self.capacity:
             raise UsageError(
-                f"{counted(len(span), self.row)} at {self.position_name} {start} "
+                f"{counted(len(span), self.row_name)} at {self.position_name} {start} "
                 f"would be outside the context of {self.capacity}"
             )
         if start > self.filled:
             raise UsageError(
                 f"{self.position_name} {start} would leave a gap: the cache holds "
-                f"{counted(self.filled, self.row)}, so the next {self.position_name} is at most {self.filled}"
+                f"{counted(self.filled, self.row_name)}, "
+                f"so the next {self.position_name} is at most {self.filled}"
             )
         return span
 
 
 class Positions:
-    """Follows the KV caches of one method. It accepts any call of a method that is no task's decoder."""
+    """Tracks the KV caches of one method. It accepts any call if the method is not a task's decoder."""
 
     def __init__(self, records: Records, method: Method) -> None:
         self._caches: list[_Cache] = []
@@ -53,12 +56,17 @@ class Positions:
             return
         # A task's method takes the new rows of each cache just before their position.
         for number, name in enumerate(records.signature(method).input_names[1:], start=1):
-            rows = method.inputs[number - 1].shape
+            rows_shape = method.inputs[number - 1].shape
             if name == "position":
-                self._caches.append(_Cache("token", name, number - 1, number, records.task.context))
-            elif name.endswith("_position") and rows:
-                row = f"{name.removesuffix('_position')} row"
-                self._caches.append(_Cache(row, name, number - 1, number, capacity=rows[1]))
+                row_name = "token"
+                capacity = records.task.context
+            elif name.endswith("_position") and rows_shape:
+                row_name = f"{name.removesuffix('_position')} row"
+                capacity = rows_shape[1]
+            else:
+                continue
+            cache = _Cache(row_name, name, rows_input=number - 1, position_input=number, capacity=capacity)
+            self._caches.append(cache)
 
     @property
     def is_decoder(self) -> bool:
@@ -75,9 +83,10 @@ class Positions:
         try:
             yield
         except CallRejected:
-            # A token or a position is looked up before any row is computed from it.
+            # The caches are untouched, since a token or a position is checked before any row is computed.
             raise
         except BaseException:
+            # The call may have written some of its rows, so only the rows before them can be trusted.
             for cache, span in spans:
                 cache.filled = span.start
             raise

@@ -1,4 +1,4 @@
-"""`ptekit.load`: a `.pte` that is called as its model was."""
+"""`ptekit.load`, which makes a `.pte` file callable in the same way as its model."""
 
 import os
 import weakref
@@ -31,9 +31,10 @@ class InvalidInput(CallRejected, UsageError):
 
 
 class Program:
-    """It keeps its state between calls. The runtime is in a child process, so a crash there is an error.
+    """A loaded `.pte` file, which keeps its state between calls.
 
-    It runs a private copy of the file, and threads that call it take turns.
+    The runtime is in a child process, so a crash there raises an error. The program runs a private copy of
+    the file, and threads that call it take turns.
     """
 
     def __init__(self, path: str | os.PathLike[str], data: str | os.PathLike[str] | None = None) -> None:
@@ -54,7 +55,7 @@ class Program:
         self.runner = resources.enter_context(Runner(delegates, descriptors=self.snapshot.descriptors))
 
         self._loaded: Loaded | None = None
-        # Whether a call may have changed state, other than a decoder's, which its positions account for.
+        # Whether a call may have changed any state but a KV cache, which `Positions` tracks.
         self._has_changed_state = False
         self._lock = ProcessLock(after_fork=self._after_fork)
 
@@ -66,7 +67,7 @@ class Program:
 
     @property
     def records(self) -> Records:
-        """What ptekit recorded in the file."""
+        """The metadata that ptekit recorded in the file."""
         return Records(self.file)
 
     @property
@@ -80,14 +81,14 @@ class Program:
 
     @property
     def runs_on(self) -> str:
-        """The runtime, or the interpreter that stands in for it."""
+        """A description of the runtime or the interpreter that runs the program."""
         return self.runner.description
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.method()(*args, **kwargs)
 
     def method(self, name: str | None = None) -> Callable[..., Any]:
-        """By default `forward`, or the only one that computes anything."""
+        """Returns a method as a callable. The default is `forward`, or the only method that computes."""
         method = self.inspection.method(name)
         signature = self.records.signature(method)
 
@@ -98,25 +99,25 @@ class Program:
         return call
 
     def call_flat(self, method: Method, signature: Signature, leaves: Sequence[Any]) -> list[Any]:
-        """From the leaves of the arguments to those of the result."""
+        """Calls a method on the leaves of its arguments, and returns the leaves of its result."""
         with self._lock, _on_one_thread() if is_forked_child() else nullcontext():
             if not self._close.alive:
                 raise self._closed()
             outputs = self._run(method, checked_inputs(signature, leaves, method))
-            # A program returns the inputs that it writes to, ahead of its results.
-            count = len(outputs) - len(signature.result.paths(""))
-            for at, changed in zip(signature.mutated, outputs[:count], strict=False):
-                _write_back(leaves[at], changed)
-            return outputs[count:]
+            # A program returns the inputs that it mutates, ahead of its results.
+            mutated_count = len(outputs) - len(signature.result.paths(""))
+            for position, changed in zip(signature.mutated, outputs[:mutated_count], strict=False):
+                _write_back(leaves[position], changed)
+            return outputs[mutated_count:]
 
     def reset(self) -> None:
-        """Puts the state back as the file has it. That also revives a program whose runtime has crashed."""
+        """Restores the initial state from the file. This also revives a program whose runtime has crashed."""
         with self._lock:
             self._unload()
             self._has_changed_state = False
 
     def close(self) -> None:
-        """It waits for a call that another thread is making."""
+        """Frees the runtime and the copy of the file, after any call that another thread is making."""
         with self._lock:
             self._unload()
             self._file = None
@@ -158,7 +159,11 @@ class Program:
             positions.clear()
 
     def _after_fork(self) -> None:
-        """The runtime's process is the parent's. An interpreter is copied, and is whole between calls."""
+        """Drops what a forked child cannot use.
+
+        The runtime's process belongs to the parent. An interpreter is copied by the fork, and is consistent
+        unless another thread was in the middle of a call.
+        """
         if not self.runner.interprets or self._lock.was_abandoned:
             self._unload()
 
@@ -168,7 +173,10 @@ class Program:
 
 @contextmanager
 def _on_one_thread() -> Iterator[None]:
-    """OpenMP's threads do not survive a fork, and PyTorch would wait for them for ever, even to copy."""
+    """Keeps PyTorch to one thread in a forked child.
+
+    OpenMP's threads do not survive a fork, and PyTorch would wait for them forever, even to copy a tensor.
+    """
     count = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -178,7 +186,7 @@ def _on_one_thread() -> Iterator[None]:
 
 
 def _stateful_methods(file: PteFile, methods: Sequence[Method]) -> set[str]:
-    """The names of those whose results may depend on earlier calls."""
+    """Returns the names of the methods whose results may depend on earlier calls."""
     on_host = {plan.name for plan in file.program.execution_plan if host_state(plan)}
     return on_host | {method.name for method in methods if any(map(_may_hold_state, method.delegates))}
 
@@ -192,7 +200,7 @@ def _may_hold_state(delegate: Delegate) -> bool:
 
 def _write_back(given: torch.Tensor | np.ndarray, changed: torch.Tensor) -> None:
     if isinstance(given, np.ndarray):
-        # It may have any byte order and any strides, which a tensor may not.
+        # An array may have any byte order and any strides, so it cannot always be viewed as a tensor.
         np.copyto(given, changed.numpy())
     else:
         with torch.no_grad():
@@ -200,9 +208,10 @@ def _write_back(given: torch.Tensor | np.ndarray, changed: torch.Tensor) -> None
 
 
 def load(path: str | os.PathLike[str], *, data: str | os.PathLike[str] | None = None) -> Program:
-    """Gives a callable with the model's own inputs and outputs. `data` is its `.ptd`, if that is elsewhere.
+    """Returns a callable that has the model's own inputs and outputs.
 
-    It runs on the real runtime where there is one, and otherwise on the interpreter. Load only files that you
-    trust: a CUDA program holds native code.
+    `data` is the program's `.ptd` file, if that is not beside it. The program runs on the real runtime where
+    there is one, and otherwise on the interpreter. Load only files that you trust: a CUDA program holds
+    native code.
     """
     return Program(path, data)

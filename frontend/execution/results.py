@@ -1,4 +1,4 @@
-"""Runs a file on the user's inputs, and says what came out."""
+"""Runs a file on the user's inputs, and describes the outputs."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,41 +12,48 @@ import torch
 from ptekit.exir_ext.graph.text import type_text
 from ptekit.frontend.execution.arguments import checked_inputs
 from ptekit.frontend.execution.calls import Expected, GivenCall, read_calls
-from ptekit.frontend.execution.comparison import Tolerance
+from ptekit.frontend.execution.comparison import EXACT, Tolerance
 from ptekit.frontend.execution.program import Program
 
-_CLASSES_LISTED, _VALUES_LISTED = 5, 8
+_CLASSES_LISTED = 5
+_VALUES_LISTED = 8
 
 
 @dataclass(frozen=True)
 class Output:
+    """A description of one output of a call."""
+
     name: str
     type: str
-    # The first few.
+    # The first few elements.
     values: list[Any]
-    # The likeliest, each with its share of a softmax.
+    # The labels of the likeliest classes, each with its probability after a softmax.
     classes: list[tuple[str, float]] = field(default_factory=list)
-    # From a samples file: over the largest value, or what is wrong.
+    # The error against a samples file, relative to the largest value, or else a phrase for what is wrong.
     error: float | str | None = None
 
     def lines(self) -> list[str]:
-        numbers = ", ".join(f"{each:.4g}" if isinstance(each, float) else str(each) for each in self.values)
-        lines = [f"  {self.name}: {self.type}" + ("" if self.classes else f", starting {numbers}")]
-        if self.error is not None:
-            lines.append(
-                f"    it {self.error}"
-                if isinstance(self.error, str)
-                else f"    within {self.error:.0e} of the sample"
-            )
-        return lines + [f"    {share:6.1%}  {label}" for label, share in self.classes]
+        heading = f"  {self.name}: {self.type}"
+        if not self.classes:
+            numbers = (f"{value:.4g}" if isinstance(value, float) else str(value) for value in self.values)
+            heading += f", starting {', '.join(numbers)}"
+        lines = [heading]
+        if isinstance(self.error, str):
+            lines.append(f"    it {self.error}")
+        elif self.error is not None:
+            lines.append(f"    within {self.error:.0e} of the sample")
+        return lines + [f"    {probability:6.1%}  {label}" for label, probability in self.classes]
 
 
 @dataclass
 class Results:
+    """The outputs of all the calls that `ptekit run` made."""
+
     runs_on: str
-    # By the title of each call.
+    # The title and the outputs of each call.
     calls: list[tuple[str, list[Output]]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # The outputs in full, by their names in an `.npz` file.
     arrays: dict[str, Any] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
@@ -54,77 +61,97 @@ class Results:
         return {"runs_on": self.runs_on, "calls": calls, "warnings": self.warnings}
 
     def summary(self) -> str:
-        lines = [
-            line
-            for title, outputs in self.calls
-            for line in (title, *(text for each in outputs for text in each.lines()))
-        ]
-        return "\n".join([*lines, *(f"warning: {text}" for text in self.warnings), f"ran on {self.runs_on}"])
+        lines = []
+        for title, outputs in self.calls:
+            lines.append(title)
+            for output in outputs:
+                lines += output.lines()
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        lines.append(f"ran on {self.runs_on}")
+        return "\n".join(lines)
 
     def as_npz(self) -> bytes:
-        np.savez(contents := BytesIO(), **self.arrays)
+        contents = BytesIO()
+        np.savez(contents, **self.arrays)
         return contents.getvalue()
 
 
 def run_on_files(program: Program, name: str | None, paths: Sequence[Path]) -> Results:
-    method, results = program.inspection.method(name), Results(program.runs_on)
-    signature, labels = program.records.signature(method), program.labels
-    calls, names = read_calls(paths, program, method), signature.result.paths("output")
-    warnings = [call.warning for call in calls]
+    """Runs the method with this name on each call that the files hold."""
+    method = program.inspection.method(name)
+    signature = program.records.signature(method)
+    labels = program.labels
+    output_names = signature.result.paths("output")
+    calls = read_calls(paths, program, method)
+    # Every call is checked before the first one runs.
     for call in calls:
         checked_inputs(signature, call.leaves, method)
+
+    results = Results(program.runs_on)
+    warnings = [call.warning for call in calls if call.warning]
     for number, call in enumerate(calls):
         values = program.call_flat(method, signature, call.leaves)
         outputs = [
-            _described(names[at], value, labels, _error(call, at, value)) for at, value in enumerate(values)
+            _describe(output_names[position], value, labels, _error_against_sample(call, position, value))
+            for position, value in enumerate(values)
         ]
         results.calls.append((call.title, outputs))
-        if call.expected and _is_far(values, call.expected):
+        if call.expected and _differs_from_sample(values, call.expected):
             warnings.append(
                 f"the outputs are not those in {call.expected.samples}: either that is from another export, "
                 f"or {program.inspection.file} is wrong. `ptekit verify` tells which"
             )
-        for at, value in enumerate(values):
+        prefix = "" if len(calls) == 1 else f"call_{number}_"
+        for position, value in enumerate(values):
             if isinstance(value, torch.Tensor | int | float):
-                tensor = torch.as_tensor(value)
-                key = f"output_{at}" if len(calls) == 1 else f"call_{number}_output_{at}"
-                results.arrays[key] = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
-    results.warnings += dict.fromkeys(filter(None, warnings))
+                results.arrays[f"{prefix}output_{position}"] = _as_array(torch.as_tensor(value))
+    results.warnings += dict.fromkeys(warnings)
     return results
 
 
-def _is_far(values: Sequence[Any], expected: Expected) -> bool:
-    """Another export's samples have been pointed out already, and samples may have inputs alone."""
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    # NumPy has no bfloat16.
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _differs_from_sample(values: Sequence[Any], expected: Expected) -> bool:
+    # Samples from another export have a warning already, and a sample may hold only inputs.
     if expected.tolerance is None or not expected.outputs:
         return False
-    return len(values) != len(expected.outputs) or not Tolerance(expected.tolerance, 0).agree(
-        values, expected.outputs
-    )
+    if len(values) != len(expected.outputs):
+        return True
+    return not Tolerance(expected.tolerance, 0).agree(values, expected.outputs)
 
 
-def _error(call: GivenCall, at: int, value: Any) -> float | str | None:
+def _error_against_sample(call: GivenCall, position: int, value: Any) -> float | str | None:
     if not (call.expected and call.expected.outputs):
         return None
-    if at >= len(call.expected.outputs):
+    if position >= len(call.expected.outputs):
         return "is not in the sample"
-    difference = Tolerance(0, 0).compare(value, call.expected.outputs[at])
+    difference = EXACT.compare(value, call.expected.outputs[position])
     return difference.fault if difference.error is None else difference.error
 
 
-def _described(name: str, value: Any, labels: list[str], error: float | str | None) -> Output:
+def _describe(name: str, value: Any, labels: list[str], error: float | str | None) -> Output:
     if not isinstance(value, torch.Tensor):
         return Output(name, type(value).__name__, [value], error=error)
-    classes = []
-    if (
-        value.is_floating_point()
-        and value.dim() in (1, 2)
-        and value.numel()
-        and value.shape[-1] == len(labels)
-    ):
-        shares, places = (
-            value.view(-1, len(labels))[0].float().softmax(0).topk(min(_CLASSES_LISTED, len(labels)))
-        )
-        classes = [(labels[at], share) for at, share in zip(places.tolist(), shares.tolist(), strict=True)]
     return Output(
-        name, type_text(value.dtype, value.shape), value.flatten()[:_VALUES_LISTED].tolist(), classes, error
+        name,
+        type=type_text(value.dtype, value.shape),
+        values=value.flatten()[:_VALUES_LISTED].tolist(),
+        classes=_likeliest_classes(value, labels),
+        error=error,
     )
+
+
+def _likeliest_classes(output: torch.Tensor, labels: list[str]) -> list[tuple[str, float]]:
+    """Returns the top classes of the first row, if the output has one logit for each label."""
+    may_be_logits = output.is_floating_point() and output.dim() in (1, 2) and output.numel() > 0
+    if not may_be_logits or output.shape[-1] != len(labels):
+        return []
+    logits = output.view(-1, len(labels))[0].float()
+    probabilities, indices = logits.softmax(0).topk(min(_CLASSES_LISTED, len(labels)))
+    return [
+        (labels[index], probability)
+        for index, probability in zip(indices.tolist(), probabilities.tolist(), strict=True)
+    ]

@@ -3,52 +3,55 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.exir_ext.program.runtime import CallRejected, RuntimeFailure, RuntimeProcess
 from ptekit.exir_ext.program.simulator import SimulatedMethod
 from ptekit.exir_ext.pte.files import PteFile, read_data_file
-from ptekit.exir_ext.running import Work
+from ptekit.exir_ext.running import Runtime, Work
 from ptekit.frontend.discovery import backend_for
 
-# (a method's name, its inputs) -> its outputs.
+if TYPE_CHECKING:
+    from ptekit.exir_ext.backend import Backend
+
+# A loaded program, which takes a method's name and its inputs, and returns its outputs.
 Loaded = Callable[[str, Sequence[Any]], list[Any]]
 
 
 class Runner:
+    """Runs files that use the given delegates.
+
+    With a `target`, the runtime is told that device's name and limits. `descriptors` are the file
+    descriptors of any unnamed files that the runtime's process has to open.
+    """
+
     def __init__(
         self, delegate_ids: Sequence[str], target: str | None = None, *, descriptors: Sequence[int] = ()
     ) -> None:
-        """`descriptors` are those of the files with no name that it may be asked to run."""
         backends = {name: backend_for(name) for name in delegate_ids}
-        runtimes = {
-            name: backend.targets.runtime_as(target) if target and backend.targets else backend.find_runtime()
-            for name, backend in backends.items()
-            if backend
-        }
+        runtimes = {name: _runtime_of(backend, target) for name, backend in backends.items() if backend}
         self._interpreters = {
-            name: each.run_payload for name, each in backends.items() if each and each.run_payload
+            name: backend.run_payload for name, backend in backends.items() if backend and backend.run_payload
         }
         self.can_interpret = self._interpreters.keys() == backends.keys()
         self._estimates: list[Callable[[Work], float]] = []
         self._process: RuntimeProcess | None = None
-        if lacking := [name for name, runtime in runtimes.items() if not runtime]:
-            if not self.can_interpret:
-                others = " and ".join(backends.keys() - self._interpreters.keys())
-                raise UsageError(
-                    f"{others} needs ExecuTorch's runtime, and the one here has no {' or '.join(lacking)}"
-                )
-            self.description = (
-                f"ptekit's interpreter, since there is no runtime for {' or '.join(lacking)} here"
-            )
+
+        missing = " or ".join(name for name, runtime in runtimes.items() if not runtime)
+        if not missing:
+            available = list(filter(None, runtimes.values()))
+            self._process = RuntimeProcess(available, descriptors)
+            self._estimates = [runtime.seconds_for for runtime in available if runtime.seconds_for]
+            descriptions = [runtime.description for runtime in available]
+            self.description = " and ".join(descriptions) or "ExecuTorch's runtime"
+        elif self.can_interpret:
+            self.description = f"ptekit's interpreter, since there is no runtime for {missing} here"
         else:
-            found = list(filter(None, runtimes.values()))
-            self._process = RuntimeProcess(found, descriptors)
-            self._estimates = [runtime.seconds_for for runtime in found if runtime.seconds_for]
-            self.description = (
-                " and ".join(runtime.description for runtime in found) or "ExecuTorch's runtime"
+            uninterpretable = " and ".join(backends.keys() - self._interpreters.keys())
+            raise UsageError(
+                f"{uninterpretable} needs ExecuTorch's runtime, and the one here has no {missing}"
             )
 
     @property
@@ -62,10 +65,11 @@ class Runner:
 
     @property
     def timed_process(self) -> RuntimeProcess | None:
-        """Unless its times would be an interpreter's or a simulator's."""
+        """The runtime's process, or None if the times would be an interpreter's or a simulator's."""
         return None if self.is_simulated else self._process
 
     def seconds_for(self, work: Work) -> float:
+        """Estimates the time that the simulator takes over this much work."""
         return max(estimate(work) for estimate in self._estimates)
 
     def __enter__(self) -> Self:
@@ -81,7 +85,7 @@ class Runner:
     def run(
         self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]
     ) -> list[list[Any]]:
-        """The outputs of each call, in order, on one loaded method."""
+        """Makes the calls in order on one loaded method, and returns the outputs of each."""
         if self._process:
             return self._process.run(program, [(method, inputs) for inputs in calls], data)
         return list(self.interpret(program, data, method, calls))
@@ -89,14 +93,14 @@ class Runner:
     def interpret(
         self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]
     ) -> Iterator[list[Any]]:
-        """Like `run`, a call at a time."""
+        """Makes the calls on the interpreter, and yields the outputs of each before it makes the next."""
         call = self._interpreted(program, data)
         for number, inputs in enumerate(calls, start=1):
             announce(f"running call {number} of {len(calls)}")
             yield call(method, inputs)
 
     def keep(self, program: Path, data: Path | None) -> Loaded:
-        """The methods keep their state from call to call."""
+        """Loads a program whose methods keep their state from call to call."""
         return self._process.keep(program, data) if self._process else self._interpreted(program, data)
 
     def _interpreted(self, program: Path, data: Path | None) -> Loaded:
@@ -117,3 +121,9 @@ class Runner:
                 raise RuntimeFailure(f"the interpreter failed: {cause}") from error
 
         return call
+
+
+def _runtime_of(backend: "Backend", target: str | None) -> Runtime | None:
+    if target and backend.targets:
+        return backend.targets.runtime_as(target)
+    return backend.find_runtime()

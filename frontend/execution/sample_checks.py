@@ -1,6 +1,6 @@
-"""Holds a samples file against a program: whether one export wrote both, and how near their outputs are."""
+"""Tells whether one export wrote a samples file and a program, and how close their outputs should be."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from ptekit.frontend.records.samples import Origin
 
 
 def is_from_another_export(origin: Origin, file: PteFile) -> bool:
-    """Samples that record nothing of their export are not known to be."""
+    """Says whether samples are known to be from another export. Those that record no origin are not."""
     if origin.program:
         return origin.program != file.sha256()
     if origin.quantization:
@@ -27,17 +27,34 @@ def another_export_text(samples: Path, program: str | Path) -> str:
     return f"{samples} is from another export than {program}"
 
 
-def usual_tolerance(found: Inspection, file: PteFile, dtypes: Iterable[torch.dtype], origin: Origin) -> float:
-    """The error of a program that is right, over its largest output. `dtypes` are those of the samples."""
-    names = [dtype_name(dtype) for dtype in dtypes]
-    names += [dtype for weight in found.weights for dtype in weight.dtypes if dtype.endswith("float16")]
-    if task := Records(file).task:
-        names.append(str(task.settings.get("dtype")))
-    if quantized := Records(file).quantization:
-        # A rounded activation can fall on either side of a step.
-        names.append(str(quantized.recipe.get("activations")))
-        if quantized.digest != origin.quantization:
-            names.append(str(quantized.recipe.get("scheme")))
-    facts = (each.facts for method in found.methods for each in method.delegates if each.facts)
-    declared = [error for each in facts for error in each.approximations.values()]
-    return max(tolerances.FLOAT32, *declared, *(tolerances.BY_PRECISION.get(name, 0) for name in names))
+def usual_tolerance(
+    inspection: Inspection,
+    file: PteFile,
+    samples: Iterable[tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]],
+    origin: Origin,
+) -> float:
+    """Returns the error that a correct program may have, relative to its largest output.
+
+    `samples` holds the inputs and the outputs of each call.
+    """
+    precisions = []
+    for inputs, outputs in samples:
+        precisions += [dtype_name(tensor.dtype) for tensor in (*inputs, *outputs)]
+    for weight in inspection.weights:
+        precisions += [dtype for dtype in weight.dtypes if dtype.endswith("float16")]
+    records = Records(file)
+    if task := records.task:
+        precisions.append(str(task.settings.get("dtype")))
+    if quantization := records.quantization:
+        # A quantized activation can fall on either side of a step.
+        precisions.append(str(quantization.recipe.get("activations")))
+        # The weights' encoding matters only if the samples come from other weights than the file's.
+        if quantization.digest != origin.quantization:
+            precisions.append(str(quantization.recipe.get("scheme")))
+
+    limits = [tolerances.BY_PRECISION.get(name, 0) for name in precisions]
+    for method in inspection.methods:
+        for delegate in method.delegates:
+            if delegate.facts:
+                limits += delegate.facts.approximations.values()
+    return max([tolerances.FLOAT32, *limits])

@@ -16,12 +16,15 @@ from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.frontend.execution.data_files import data_file
 from ptekit.frontend.inspection import inspect
 
-# At reading files that another process is replacing.
+# The files are read up to this many times, in case another process is replacing them.
 _ATTEMPTS = 5
 
 
 class Snapshot:
-    """`program` and `data` are the paths of the copies. A child process needs `descriptors` to open them."""
+    """Copies of a program and its data file, with an inspection of the program.
+
+    `program` and `data` are the paths of the copies. A child process needs `descriptors` to open them.
+    """
 
     def __init__(self, path: str | os.PathLike[str], data: str | os.PathLike[str] | None) -> None:
         self._copies = ExitStack()
@@ -41,9 +44,9 @@ class Snapshot:
         self.descriptors = []
 
     def _take(self, path: str | os.PathLike[str], data: str | os.PathLike[str] | None) -> bool:
-        """Whether the inspection and both copies are of one export."""
+        """Inspects and copies the files, and says whether they stayed unchanged meanwhile."""
         version = _version(Path(path))
-        # It comes first, so that a bad file is refused before it is copied.
+        # Inspecting comes first, so that a bad file is refused before it is copied.
         self.inspection = inspect(path)
         self.program = self._copy(Path(path))
         self.original_data = data_file(self.inspection, data)
@@ -72,7 +75,7 @@ class Snapshot:
             ) from error
 
     def _copy_to_unnamed(self, source: Path, folder: str) -> Path:
-        """The system frees such a file with the last process that has it open, however that ends."""
+        """Copies to an unnamed file, which the system frees once no process has it open, even on a crash."""
         with ExitStack() as undo:
             file = undo.enter_context(tempfile.TemporaryFile(prefix="ptekit-", dir=folder))
             path = shutil.copyfile(source, Path(f"/proc/self/fd/{file.fileno()}"))
@@ -82,7 +85,7 @@ class Snapshot:
 
 
 def _version(path: Path) -> tuple[int, ...] | None:
-    """It differs once the file has been replaced, written to or deleted."""
+    """Returns a value that differs once the file has been replaced, written to or deleted."""
     try:
         status = path.stat()
     except OSError:

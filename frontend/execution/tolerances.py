@@ -21,6 +21,9 @@ UNKNOWN_ACTIVATION_RANGES = 0.1
 NOISE_FACTOR = 4
 # One slice of an output may stray further, since it has fewer samples of that noise.
 SLICE_NOISE_FACTOR = 12
+# The largest of a few samples of noise may fall far short of its true size. So the factor for a slice grows
+# by this, divided by the square of the number of samples.
+FEW_SAMPLES_FACTOR = 800
 # This absolute error is always allowed in a slice, since a GPU's functions are not accurate relative to a
 # tiny result.
 SLICE_FLOOR = 1e-6
@@ -29,3 +32,5 @@ SLICE_FLOOR = 1e-6
 WELL_CONDITIONED = 2.5e-2
 # A match within more than this says little, so `verify` lists the call as not checked closely.
 UNINFORMATIVE = 0.2
+# In the search for an intermediate value, a tensor is ruled out if a few of its elements are off by this.
+SPOT_CHECK = 0.5

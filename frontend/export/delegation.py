@@ -1,4 +1,4 @@
-"""The two ways to put delegates into ExportedPrograms."""
+"""The two flows that put delegates into ExportedPrograms: ptekit's direct flow, and ExecuTorch's standard."""
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,11 +29,15 @@ from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls, refuse_remainin
 from ptekit.exir_ext.safeguards.dim_orders import store_densely
 from ptekit.exir_ext.safeguards.functional import functional_copy
 from ptekit.exir_ext.transforms import apply_transforms
+from ptekit.frontend.export.stages import Stage
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Most of what is made here lasts, and each full collection walks all of PyTorch and the graph."""
+    """Pauses garbage collection.
+
+    Most objects that are made meanwhile stay alive, and each full collection walks all of PyTorch's.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -45,7 +49,7 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def make_functional(methods: Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
-    """Copies, which share the originals' weights."""
+    """Returns functionalized copies of the programs, which share the originals' weights."""
     copies = {}
     for method, original in methods.items():
         announce(f"preparing {method}")
@@ -57,37 +61,41 @@ def make_functional(methods: Mapping[str, ExportedProgram]) -> dict[str, Exporte
 @_collector_paused()
 def delegate_directly(
     functional: Mapping[str, ExportedProgram],
-    judges: Sequence[ConfiguredBackend],
+    stages: Sequence[ConfiguredBackend],
     kernels: Callable[[], KernelLibrary],
     checks: InputChecks,
     report: Report,
 ) -> dict[str, ExportedProgram]:
-    """Partitions while operators are still whole, and traces as little as it can. Gives edge programs."""
+    """Returns the programs in the edge dialect, with their delegates.
+
+    This flow partitions before operators are decomposed, and retraces as little as it can.
+    """
     for method, program in functional.items():
         decompose_if_opaque(program)
         assign_debug_handles(program.graph)
         record_stage(f"{method}-functional", program)
-    # After any retrace, which makes new nodes.
+    # State is named after any retrace, since a retrace makes new nodes.
     name_state(functional.items())
     edge = {}
     for method, program in functional.items():
-        own = [ConfiguredBackend(judge.backend, judge.options.for_method(method)) for judge in judges]
-        last = own.pop() if own[-1].backend.wraps else None
-        for judge in own:
-            announce(f"partitioning {method} for {judge.backend.name}")
-            pin_listed(program.graph, judge.options)
-            apply_transforms(program, judge.backend.transforms)
-            if judge is own[0]:
-                checks.add_for_delegates(method, program, _may_be_delegated(own))
-            if judge.narrows_int64:
-                checks.add_for_narrowing(method, program, judge.may_take)
-            program = _delegate(method, program, judge, report)
-        if not last:
+        native = [ConfiguredBackend(stage.backend, stage.options.for_method(method)) for stage in stages]
+        # Only the last stage may wrap one of ExecuTorch's own backends.
+        wrapped = native.pop() if native[-1].backend.wraps else None
+        for stage in native:
+            announce(f"partitioning {method} for {stage.backend.name}")
+            pin_listed(program.graph, stage.options)
+            apply_transforms(program, stage.backend.transforms)
+            if stage is native[0]:
+                checks.add_for_delegates(method, program, _may_be_delegated(native))
+            if stage.narrows_int64:
+                checks.add_for_narrowing(method, program, stage.may_take)
+            program = _delegate(method, program, stage, report)
+        if not wrapped:
             report.add_cpu_operators(method, program.graph.nodes)
         use_quantized_kernels(program, lambda _: True)
         _fit_to_cpu_kernels(program, kernels)
-        if last:
-            edge[method] = _delegate_the_rest(method, program, last, report)
+        if wrapped:
+            edge[method] = _delegate_to_wrapped(method, program, wrapped, report)
         else:
             refuse_remaining_faults(program)
             store_densely(program)
@@ -95,66 +103,71 @@ def delegate_directly(
     return edge
 
 
-def _may_be_delegated(stages: Sequence[ConfiguredBackend | Partitioner]) -> Callable[[Node], bool]:
+def _may_be_delegated(stages: Sequence[Stage]) -> Callable[[Node], bool]:
+    """Returns a test of whether any stage may take a node. A foreign partitioner may take any."""
     return lambda node: any(
         not isinstance(stage, ConfiguredBackend) or stage.may_take(node) for stage in stages
     )
 
 
 def _fit_to_cpu_kernels(program: ExportedProgram, kernels: Callable[[], KernelLibrary]) -> None:
+    """Rewrites the calls that stay on the CPU into ones that have a kernel, and that it gets right."""
     mend_cpu_calls(program, lambda _: "no backend takes it")
     decompose_remaining(program)
     if replace_calls_without_kernels(program, kernels):
         mend_cpu_calls(program, lambda _: "no backend takes it")
 
 
-def _delegate_the_rest(
-    method: str, program: ExportedProgram, judge: ConfiguredBackend, report: Report
+def _delegate_to_wrapped(
+    method: str, program: ExportedProgram, stage: ConfiguredBackend, report: Report
 ) -> ExportedProgram:
-    """To one of ExecuTorch's backends, which wants what the CPU would get."""
-    announce(f"compiling {method} for {judge.backend.name}")
-    apply_transforms(program, judge.backend.transforms)
+    """Delegates to one of ExecuTorch's backends, which takes the edge program that the CPU would get."""
+    announce(f"compiling {method} for {stage.backend.name}")
+    apply_transforms(program, stage.backend.transforms)
     store_densely(program)
     edge = to_edge_dialect(program)
-    plan = judge.plan(edge, judge.verdicts(edge), may_edit=False)
-    report.add_plan(method, judge.backend.name, plan)
-    edge = splice_delegates(edge, plan, judge, report, method)
-    record_stage(f"{method}-delegated-to-{judge.backend.name}", edge)
+    plan = stage.plan(edge, stage.verdicts(edge), may_edit=False)
+    report.add_plan(method, stage.backend.name, plan)
+    edge = splice_delegates(edge, plan, stage, report, method)
+    record_stage(f"{method}-delegated-to-{stage.backend.name}", edge)
     report.add_cpu_operators(method, edge.graph.nodes)
     refuse_remaining_faults(edge)
     return edge
 
 
 def _delegate(
-    method: str, program: ExportedProgram, judge: ConfiguredBackend, report: Report
+    method: str, program: ExportedProgram, stage: ConfiguredBackend, report: Report
 ) -> ExportedProgram:
-    plan = judge.plan(program, judge.verdicts_after_decomposing(program), may_edit=True)
-    record_stage(f"{method}-decomposed-for-{judge.backend.name}", program)
-    report.add_plan(method, judge.backend.name, plan)
+    plan = stage.plan(program, stage.verdicts_after_decomposing(program), may_edit=True)
+    record_stage(f"{method}-decomposed-for-{stage.backend.name}", program)
+    report.add_plan(method, stage.backend.name, plan)
     report.add_small_weights(program)
-    announce(f"compiling {method} for {judge.backend.name}")
-    program = splice_delegates(program, plan, judge, report, method)
-    record_stage(f"{method}-delegated-to-{judge.backend.name}", program)
+    announce(f"compiling {method} for {stage.backend.name}")
+    program = splice_delegates(program, plan, stage, report, method)
+    record_stage(f"{method}-delegated-to-{stage.backend.name}", program)
     return program
 
 
 def delegate_by_standard_flow(
     methods: Mapping[str, ExportedProgram],
-    stages: Sequence[ConfiguredBackend | Partitioner],
+    stages: Sequence[Stage],
     checks: InputChecks,
     report: Report,
 ) -> dict[str, ExportedProgram]:
-    """Slower, but it calls every hook that a partitioner from elsewhere may rely on."""
+    """Returns the programs in the edge dialect, with their delegates, as ExecuTorch lowers them.
+
+    This flow is slower than the direct one, but it calls every hook that a foreign partitioner may rely on.
+    """
     announce("lowering through ExecuTorch's standard flow")
     partitioners = {method: [_partitioner(stage, method) for stage in stages] for method in methods}
+    configured = [stage for stage in stages if isinstance(stage, ConfiguredBackend)]
+    downcasting = [stage for stage in configured if stage.narrows_int64]
     for method, program in methods.items():
         checks.add_for_delegates(method, program, _may_be_delegated(stages))
-        if narrowing := [
-            stage for stage in stages if isinstance(stage, ConfiguredBackend) and stage.narrows_int64
-        ]:
-            checks.add_for_narrowing(method, program, _may_be_delegated(narrowing))
-    if not any(isinstance(stage, ConfiguredBackend) and not stage.backend.wraps for stage in stages):
-        # One of ours would see to this.
+        if downcasting:
+            checks.add_for_narrowing(method, program, _may_be_delegated(downcasting))
+    if all(stage.backend.wraps for stage in configured):
+        # A SharedPartitioner would fix these calls itself, but none takes part.
         for program in methods.values():
             mend_cpu_calls(program, lambda _: "no partitioner took it")
     manager = to_edge_transform_and_lower(
@@ -162,37 +175,40 @@ def delegate_by_standard_flow(
     )
     edge = {method: manager.exported_program(method) for method in methods}
     for method, program in edge.items():
-        ours = [
+        shared = [
             partitioner for partitioner in partitioners[method] if isinstance(partitioner, SharedPartitioner)
         ]
-        for partitioner in ours:
-            report.partitions += [replace(found, method=method) for found in partitioner.report.partitions]
-            report.approximations += [
-                replace(found, method=method) for found in partitioner.report.approximations
-            ]
-            report.notes += [replace(found, method=method) for found in partitioner.report.notes]
-            report.transfers += [replace(found, method=method) for found in partitioner.report.transfers]
+        for partitioner in shared:
+            _merge_report(partitioner.report, method, report)
         record_stage(f"{method}-delegated", program)
-        backends = {partitioner.backend.delegate_id: partitioner.backend for partitioner in ours}
+        backends = {partitioner.backend.delegate_id: partitioner.backend for partitioner in shared}
         for module in program.graph_module.modules():
             if not isinstance(module, LoweredBackendModule):
                 continue
-            if module.backend_id not in backends:
+            backend = backends.get(module.backend_id)
+            if backend is None:
                 report.add_partition(method, module.backend_id, module.original_module.graph.nodes)
-            elif (backend := backends[module.backend_id]).holds_state and backend.shares_state:
+            elif backend.holds_state and backend.shares_state:
                 module.meta[HELD_STATE] = state_names(module.original_module)
         report.add_cpu_operators(method, program.graph.nodes)
-        if not ours:
+        if not shared:
             refuse_remaining_faults(program)
     return edge
 
 
-def _partitioner(stage: ConfiguredBackend | Partitioner, method: str) -> Partitioner:
+def _merge_report(source: Report, method: str, report: Report) -> None:
+    """Adds a partitioner's own report to the export's, under a method's name that it could not know."""
+    report.partitions += [replace(partition, method=method) for partition in source.partitions]
+    report.approximations += [
+        replace(approximation, method=method) for approximation in source.approximations
+    ]
+    report.notes += [replace(note, method=method) for note in source.notes]
+    report.transfers += [replace(transfer, method=method) for transfer in source.transfers]
+
+
+def _partitioner(stage: Stage, method: str) -> Partitioner:
     if not isinstance(stage, ConfiguredBackend):
         return stage
-    wrapped = stage.backend.wraps
-    return (
-        wrapped.partitioner()
-        if wrapped
-        else SharedPartitioner.of(stage.backend, stage.options.for_method(method))
-    )
+    if stage.backend.wraps:
+        return stage.backend.wraps.partitioner()
+    return SharedPartitioner.of(stage.backend, stage.options.for_method(method))

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch.export import ExportedProgram
 
@@ -15,10 +14,15 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.text import program_text
 from ptekit.frontend.files import write_atomically
 
+_MAX_NAME_LENGTH = 100
+
 
 @contextmanager
 def dumping_stages(folder: str | os.PathLike[str] | None) -> Iterator[None]:
-    """A stage that changes nothing gets no file. A failed export leaves those that it reached."""
+    """Writes a numbered file into the folder for each stage that the block reaches, even if it then fails.
+
+    A stage that changes nothing gets no file.
+    """
     if folder is None:
         yield
         return
@@ -26,15 +30,16 @@ def dumping_stages(folder: str | os.PathLike[str] | None) -> Iterator[None]:
         Path(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
-    numbers, latest = itertools.count(1), ""
+    numbers = itertools.count(1)
+    latest = ""
 
-    def write(stage: str, outcome: Any) -> None:
+    def write(stage: str, graph: object) -> None:
         nonlocal latest
-        text = program_text(outcome) if isinstance(outcome, ExportedProgram) else str(outcome)
+        text = program_text(graph) if isinstance(graph, ExportedProgram) else str(graph)
         if text == latest:
             return
         latest = text
-        name = re.sub(r"[^\w-]", "_", stage)[:100]
+        name = re.sub(r"[^\w-]", "_", stage)[:_MAX_NAME_LENGTH]
         write_atomically(Path(folder, f"{next(numbers):03}-{name}.txt"), f"{text}\n".encode(errors="replace"))
 
     with record_stage.listening(write):

@@ -24,7 +24,9 @@ class Lowered:
     def __init__(
         self, program: ExecutorchProgramManager, report: Report, companions: Mapping[str, bytes] | None = None
     ) -> None:
-        self._program, self._companions = program, companions or {}
+        self._program = program
+        # The files that are saved beside the program, such as a tokenizer, by their suffixes.
+        self._companions = companions or {}
         self.report = report
         report.transfers += list_transfers(program)
         report.size_bytes = program_size(program)
@@ -37,16 +39,16 @@ class Lowered:
 
     @property
     def debug_handle_map(self) -> dict[str, Any]:
-        """Per method, from an instruction to its debug handle, as ExecuTorch's Inspector takes it."""
+        """For each method, a map from instructions to debug handles, as ExecuTorch's Inspector takes it."""
         return self._program.debug_handle_map
 
     @property
     def delegate_map(self) -> dict[str, Any]:
-        """Per method and delegate call, from the backend's own identifiers to debug handles."""
+        """For each method and delegate call, a map from the backend's own identifiers to debug handles."""
         return self._program.delegate_map
 
     def sha256(self) -> str:
-        """That of the `.pte` file. Unlike `buffer`, it does not put the whole file into memory."""
+        """Returns the digest of the `.pte` file. Unlike `buffer`, it does not hold the file in memory."""
         digest = hashlib.sha256()
         self._program.write_to_file(SimpleNamespace(write=digest.update))
         return digest.hexdigest()
@@ -56,23 +58,27 @@ class Lowered:
 
         It writes all or none, and returns the paths.
         """
-        program, data = Path(path), data_files(self._program)
+        program = Path(path)
+        data = data_files(self._program)
         files: list[tuple[Path, Contents]] = [(program, self._program.write_to_file)]
         for name, contents in data.items():
             suffix = ".ptd" if len(data) == 1 else f".{name.removesuffix('.ptd')}.ptd"
-            _check_data_file_is_free(program, data_path(program, suffix))
-            files.append((data_path(program, suffix), contents.write_to_file))
+            data_file = data_path(program, suffix)
+            _check_data_file_is_free(program, data_file)
+            files.append((data_file, contents.write_to_file))
         files += ((data_path(program, suffix), contents) for suffix, contents in self._companions.items())
         files += (beside or {}).items()
-        check_outputs([path for path, _ in files], inputs=())
+        paths = [path for path, _ in files]
+        check_outputs(paths, inputs=())
         write_together(dict(files))
-        return [path for path, _ in files]
+        return paths
 
 
 def _check_data_file_is_free(program: Path, data: Path) -> None:
-    """`m` and `m.pte` both keep their weights in `m.ptd`."""
+    """Refuses to overwrite another program's weights. Programs named `m` and `m.pte` both use `m.ptd`."""
     stem = program.name.removesuffix(".pte")
-    other, needed = program.parent / (f"{stem}.pte" if program.name == stem else stem), list[str]()
+    other = program.parent / (f"{stem}.pte" if program.name == stem else stem)
+    needed: list[str] = []
     with suppress(UsageError):
         needed += inspect(other).external_data.files
     if str(data) in needed:

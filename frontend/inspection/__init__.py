@@ -1,4 +1,4 @@
-"""`ptekit.inspect`: what a `.pte` holds, read without running any of it."""
+"""`ptekit.inspect`, which reads what a `.pte` file holds without running any of it."""
 
 from ptekit.frontend.inspection.reading import inspect
 from ptekit.frontend.inspection.result import Inspection

@@ -1,6 +1,11 @@
-"""An inspection as one HTML page. Built as a tree, it cannot take a name from the file for markup."""
+"""Renders an inspection as one HTML page.
+
+The page is built as a tree of elements, so a name from the file can never be taken for markup.
+"""
 
 import re
+from collections.abc import Iterable
+from itertools import cycle, pairwise
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
@@ -18,7 +23,9 @@ from ptekit.frontend.inspection.tables import share_table, weight_table
 from ptekit.frontend.inspection.text import data_text, method_rows
 from ptekit.frontend.records.contents import Contents, Method, Step
 
-_MOST_IN_ONE_PICTURE = 120
+_MAX_CALLS_IN_ONE_PICTURE = 120
+# Matches a module's path up to its first numbered part, such as `layers.3` in `layers.3.mlp`.
+_LAYER = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 1040px; margin: 24px auto; padding: 0 16px }
@@ -34,8 +41,8 @@ svg { width: 100%; display: block } svg text { font-size: 11px; fill: #1f2933 } 
 """  # noqa: E501
 
 
-def page(found: Contents) -> str:
-    name = Path(found.file).name
+def page(contents: Contents) -> str:
+    name = Path(contents.file).name
     head = element(
         "head",
         element("meta", charset="utf-8"),
@@ -44,86 +51,98 @@ def page(found: Contents) -> str:
         element("title", name),
         element("style", _STYLE),
     )
-    colours = dict(zip(found.sizes, PALETTE * len(found.sizes), strict=False))
+    colours = _assign_colours(contents.sizes)
     body = element(
         "body",
         element("h1", name),
-        element("p", f"{readable_size(found.size_bytes)}. Data files: {data_text(found.external_data)}."),
-        element("ul", *(element("li", problem) for problem in found.problems), class_="problems"),
+        element(
+            "p", f"{readable_size(contents.size_bytes)}. Data files: {data_text(contents.external_data)}."
+        ),
+        element("ul", *(element("li", problem) for problem in contents.problems), class_="problems"),
         element("h3", "Where the bytes go"),
-        size_picture(found.sizes, colours),
-        _legend({f"{use}, {readable_size(size)}": colours[use] for use, size in found.sizes.items()}),
-        *weight_table(found.weights),
-        *(part for method in found.methods if method.steps or method.inputs for part in _method(method)),
-        *_constant_methods(found.methods),
+        size_picture(contents.sizes, colours),
+        _legend({f"{use}, {readable_size(size)}": colours[use] for use, size in contents.sizes.items()}),
+        *weight_table(contents.weights),
     )
-    return "<!doctype html>\n" + tostring(
-        element("html", head, body, lang="en"), encoding="unicode", method="html"
-    )
+    constant_methods = []
+    for method in contents.methods:
+        if method.steps or method.inputs:
+            body.extend(_method_section(method))
+        else:
+            constant_methods.append(method.name)
+    if constant_methods:
+        body.append(element("h2", "Methods that return constants"))
+        body.append(element("p", ", ".join(constant_methods)))
+    html = element("html", head, body, lang="en")
+    return "<!doctype html>\n" + tostring(html, encoding="unicode", method="html")
 
 
-def _method(method: Method) -> list[Element]:
+def _assign_colours(names: Iterable[str]) -> dict[str, str]:
+    return dict(zip(dict.fromkeys(names), cycle(PALETTE)))
+
+
+def _method_section(method: Method) -> list[Element]:
     rows = (element("tr", element("th", label), element("td", text)) for label, text in method_rows(method))
     parts = [element("h2", f"Method {method.name}"), element("table", *rows)]
     if not method.steps:
         return parts
-    delegates = list(dict.fromkeys(delegate.id for delegate in method.delegates))
-    colours = {
-        "CPU": "#f7a072",
-        "copy": "#cbd2d9",
-        **dict(zip(delegates, PALETTE * len(delegates), strict=False)),
-    }
-    used = {step.place for step in method.steps}
-    whole, lines = Share.of(method.name, method.steps), by_line(method.steps)
-    times = [element("h3", "Time of each call"), time_picture(method.steps, colours)] if whole.seconds else []
+    colours = {"CPU": "#f7a072", "copy": "#cbd2d9"}
+    colours |= _assign_colours(delegate.id for delegate in method.delegates)
+    used_places = {step.place for step in method.steps}
+    total = Share.of(method.name, method.steps)
+    if total.seconds:
+        parts += [element("h3", "Time of each call"), time_picture(method.steps, colours)]
+    known_lines = [share for share in by_line(method.steps) if share.name != UNKNOWN]
     return [
         *parts,
-        *times,
-        *share_table("By module", by_module(method.steps), whole),
-        *share_table("By source line", [each for each in lines if each.name != UNKNOWN], whole),
-        *share_table("By operator", by_operator(method.steps), whole),
+        *share_table("By module", by_module(method.steps), total),
+        *share_table("By source line", known_lines, total),
+        *share_table("By operator", by_operator(method.steps), total),
         element("h3", "Activation memory alive at each call"),
         memory_picture(method.steps, colours, method.allocated_bytes),
         element("h3", "Where each call runs, in order"),
-        _legend({place: colour for place, colour in colours.items() if place in used}),
+        _legend({place: colour for place, colour in colours.items() if place in used_places}),
         *_graph(method.steps, colours),
     ]
 
 
 def _graph(steps: list[Step], colours: dict[str, str]) -> list[Element]:
-    """A long one is folded, a layer to a line."""
-    if len(steps) <= _MOST_IN_ONE_PICTURE:
+    """Draws the graph of calls. A long one is collapsed to a line for each layer, which opens on a click."""
+    if len(steps) <= _MAX_CALLS_IN_ONE_PICTURE:
         return [graph_picture(steps, colours)]
     parts = []
-    for name, span in _stretches(steps):
-        share = Share.of(name, steps[span.start : span.stop])
-        places = ", ".join(dict.fromkeys(steps[at].place for at in span))
+    for layer, span in _spans_by_layer(steps):
+        layer_steps = steps[span.start : span.stop]
+        share = Share.of(layer, layer_steps)
+        places = ", ".join(dict.fromkeys(step.place for step in layer_steps))
         cost = readable_time(share.seconds) if share.seconds else f"{readable_size(share.moved_bytes)} moved"
-        summary = element(
-            "summary", f"{name or 'outside the layers'}: {counted(len(span), 'call')} on {places}, {cost}"
-        )
-        parts.append(element("details", summary, graph_picture(steps, colours, span)))
+        summary = f"{layer or 'outside the layers'}: {counted(len(span), 'call')} on {places}, {cost}"
+        parts.append(element("details", element("summary", summary), graph_picture(steps, colours, span)))
     return parts
 
 
-def _stretches(steps: list[Step]) -> list[tuple[str, range]]:
-    """One starts at the first call of each numbered module, since later calls may be mingled."""
-    starts, after = dict[str, int](), 0
-    for at, step in enumerate(steps):
-        if layer := re.match(r"(.*?\.)??\d+(?=\.|$)", step.module):
-            starts.setdefault(layer[0], at)
-            after = at + 1
-    names = {0: ""} | {at: name for name, at in starts.items()} | {after: ""}
-    return [
-        (name, range(first, min(first + _MOST_IN_ONE_PICTURE, end)))
-        for (start, name), end in zip(names.items(), [*list(names)[1:], len(steps)], strict=True)
-        for first in range(start, end, _MOST_IN_ONE_PICTURE)
-    ]
+def _spans_by_layer(steps: list[Step]) -> list[tuple[str, range]]:
+    """Cuts the steps into spans that each fit a picture, and names each after its layer.
 
+    A layer's span starts at its first call, since its later calls may be mixed with those of other layers.
+    The spans before and after all layers have an empty name.
+    """
+    start_by_layer: dict[str, int] = {}
+    end_of_layers = 0
+    for position, step in enumerate(steps):
+        if layer := _LAYER.match(step.module):
+            start_by_layer.setdefault(layer[0], position)
+            end_of_layers = position + 1
+    name_by_start = {0: ""}
+    for name, start in start_by_layer.items():
+        name_by_start[start] = name
+    name_by_start[end_of_layers] = ""
 
-def _constant_methods(methods: list[Method]) -> list[Element]:
-    names = [method.name for method in methods if not (method.steps or method.inputs)]
-    return [element("h2", "Methods that return constants"), element("p", ", ".join(names))] if names else []
+    spans = []
+    for start, end in pairwise([*name_by_start, len(steps)]):
+        for first in range(start, end, _MAX_CALLS_IN_ONE_PICTURE):
+            spans.append((name_by_start[start], range(first, min(first + _MAX_CALLS_IN_ONE_PICTURE, end))))
+    return spans
 
 
 def _legend(colours: dict[str, str]) -> Element:

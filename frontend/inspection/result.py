@@ -9,14 +9,19 @@ from ptekit.frontend.records.contents import Contents, Method
 
 
 class Inspection(Contents):
+    """The contents of a file, which can be shown as text or as an HTML page."""
+
     def text(self, *, calls: bool = False, weights: bool = False) -> str:
-        return inspection_text(self, calls, weights)
+        """Returns what `ptekit inspect` prints. The flags list every call and every weight."""
+        return inspection_text(self, lists_calls=calls, lists_weights=weights)
 
     def with_times(self, timed: Method) -> Self:
-        return replace(self, methods=[timed if each.name == timed.name else each for each in self.methods])
+        """Returns a copy in which a method with timed steps replaces the method of the same name."""
+        methods = [timed if method.name == timed.name else method for method in self.methods]
+        return replace(self, methods=methods)
 
     def html(self) -> str:
-        """One page that needs no other file, and has no script."""
+        """Returns one page that needs no other file, and has no script."""
         return page(self)
 
     def __str__(self) -> str:

@@ -8,19 +8,23 @@ from dataclasses import dataclass
 from ptekit.frontend.records.contents import Step
 
 UNKNOWN = "(not recorded)"
-# Of the modules that are added up.
-_DEEPEST = 16
+# Modules that are nested deeper than this get no total of their own.
+_MAX_MODULE_DEPTH = 16
 
 
 @dataclass(frozen=True)
 class Share:
+    """The totals of a group of steps, which is their share of a method's cost."""
+
     name: str
     calls: int
-    # With what calls keep inside themselves.
+    # The bytes of activations that the calls read and write, including their scratch memory.
     moved_bytes: int
+    # The bytes that are moved by calls that compute nothing.
     copied_bytes: int
     weight_bytes: int
     operations: int
+    # The time is None if no step was timed.
     seconds: float | None
 
     @classmethod
@@ -29,23 +33,25 @@ class Share:
         times = [step.seconds for step in steps if step.seconds is not None]
         return cls(
             name,
-            len(steps),
-            sum(load.moved_bytes + load.scratch_bytes for load in loads),
-            sum(load.moved_bytes for load in loads if load.is_copy),
-            sum(load.weight_bytes for load in loads),
-            sum(load.operations for load in loads),
-            sum(times) if times else None,
+            calls=len(steps),
+            moved_bytes=sum(load.moved_bytes + load.scratch_bytes for load in loads),
+            copied_bytes=sum(load.moved_bytes for load in loads if load.is_copy),
+            weight_bytes=sum(load.weight_bytes for load in loads),
+            operations=sum(load.operations for load in loads),
+            seconds=sum(times) if times else None,
         )
 
     @property
-    def weight(self) -> tuple[float, int]:
-        """To rank by: its time, or else all its bytes."""
-        return self.seconds or 0, self.moved_bytes + self.weight_bytes
+    def total_bytes(self) -> int:
+        return self.moved_bytes + self.weight_bytes
 
 
 def by_call(steps: Sequence[Step]) -> list[Share]:
-    names = (f"{at} {step.name}{f' in {step.module}' * bool(step.module)}" for at, step in enumerate(steps))
-    return _ranked(Share.of(name, [step]) for name, step in zip(names, steps, strict=True))
+    shares = []
+    for position, step in enumerate(steps):
+        module = f" in {step.module}" if step.module else ""
+        shares.append(Share.of(f"{position} {step.name}{module}", [step]))
+    return _ranked(shares)
 
 
 def by_operator(steps: Sequence[Step]) -> list[Share]:
@@ -57,14 +63,16 @@ def by_line(steps: Sequence[Step]) -> list[Share]:
 
 
 def by_module(steps: Sequence[Step]) -> list[Share]:
-    """Each includes those inside it. Numbered ones count together, as `layers.*.mlp`."""
+    """Returns each module's totals, with its submodules. Numbered modules count as one: `layers.*.mlp`."""
 
-    def enclosing(step: Step) -> list[str]:
-        path = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", step.module).split(".")[:_DEEPEST]
-        return [".".join(path[: depth + 1]) for depth in range(len(path)) if step.module]
+    def enclosing_modules(step: Step) -> list[str]:
+        if not step.module:
+            return []
+        path = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", step.module).split(".")[:_MAX_MODULE_DEPTH]
+        return [".".join(path[: depth + 1]) for depth in range(len(path))]
 
-    shares = _grouped(steps, enclosing)
-    # One that only wraps another says nothing.
+    shares = _grouped(steps, enclosing_modules)
+    # A module that has no more calls than one of its children only wraps that child, so it is left out.
     wrappers = {(share.name.rpartition(".")[0], share.calls) for share in shares}
     return [share for share in shares if (share.name, share.calls) not in wrappers]
 
@@ -78,4 +86,5 @@ def _grouped(steps: Sequence[Step], names_of: Callable[[Step], Iterable[str]]) -
 
 
 def _ranked(shares: Iterable[Share]) -> list[Share]:
-    return sorted(shares, key=lambda share: share.weight, reverse=True)
+    """Sorts by time, and then by bytes, with the costliest first."""
+    return sorted(shares, key=lambda share: (share.seconds or 0, share.total_bytes), reverse=True)

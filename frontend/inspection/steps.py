@@ -1,4 +1,4 @@
-"""A method as a list of steps, with delegates opened up, and the memory that is alive at each."""
+"""Lists a method's calls as steps, including those inside delegates, with the live memory at each."""
 
 import math
 from collections.abc import Sequence
@@ -14,112 +14,140 @@ from ptekit.exir_ext.pte.files import external_key, steps
 from ptekit.exir_ext.pte.flatbuffer import MOST_ITEMS, Damaged
 from ptekit.frontend.records.contents import Delegate, Step, Value
 
+# These limits keep a damaged file from taking much time or memory.
+_MAX_STEPS = MOST_ITEMS // 16
+_MAX_PRODUCERS = 16
+_MAX_LIST_ITEMS = 1024
+# A step's description has the types of at most this many results.
+_RESULTS_SHOWN = 4
+
 
 def describe_value(value: Any) -> Value:
     if not isinstance(value, schema.Tensor):
         return Value(type(value).__name__.lower())
     is_dynamic = value.shape_dynamism != schema.TensorShapeDynamism.STATIC
-    return Value(_dtype(value)[0], list(value.sizes), is_dynamic, device_name(value.extra_tensor_info))
+    dtype, _ = _dtype_name_and_size(value)
+    return Value(dtype, list(value.sizes), is_dynamic, device_name(value.extra_tensor_info))
 
 
 def device_name(info: Any) -> str:
+    """Returns a name such as `cuda:0`, for any table of the schema that has a device's type and index."""
     return f"{info.device_type.name.lower()}:{info.device_index}" if info and info.device_type else "cpu"
 
 
 def list_steps(
     plan: schema.ExecutionPlan, delegates: list[Delegate], checks: Sequence[PlacedCheck]
 ) -> list[Step]:
-    numbered = {
-        at: step
-        for at, step in enumerate(steps(plan))
-        if isinstance(step, schema.KernelCall | schema.DelegateCall) and not check_at(checks, at)
+    """Returns a step for each kernel call and each call inside a delegate, leaving out the input checks."""
+    calls = {
+        instruction: call
+        for instruction, call in enumerate(steps(plan))
+        if isinstance(call, schema.KernelCall | schema.DelegateCall) and not check_at(checks, instruction)
     }
-    calls = list(numbered.values())
-    tensors = [_tensors(plan, call.args) for call in calls]
-    # The step that made each value. A call's results are its arguments that have not been seen yet.
-    makers: dict[int, int | None] = dict.fromkeys(plan.inputs)
-    found: list[Step] = []
-    for (instruction, call), used, live in zip(
-        numbered.items(), tensors, _live_bytes(plan, tensors), strict=True
+    tensors_by_call = [_tensor_indices(plan, call.args) for call in calls.values()]
+    live_by_call = _live_bytes(plan, tensors_by_call)
+    # The position of the step that produced each value. It is None for the method's inputs.
+    producers: dict[int, int | None] = dict.fromkeys(plan.inputs)
+    listed: list[Step] = []
+    for (instruction, call), tensors, live_bytes in zip(
+        calls.items(), tensors_by_call, live_by_call, strict=True
     ):
-        reads = sorted({maker for index in used if (maker := makers.get(index)) is not None})
-        made = [index for index in used if index not in makers and not plan.values[index].val.data_buffer_idx]
-        result = ", ".join(str(describe_value(plan.values[index].val)) for index in made[:4])
+        reads = sorted({producer for index in tensors if (producer := producers.get(index)) is not None})
+        # A call's results are those of its arguments that are not constants and have no producer yet.
+        results = [
+            index
+            for index in tensors
+            if index not in producers and not plan.values[index].val.data_buffer_idx
+        ]
+        result_text = ", ".join(
+            str(describe_value(plan.values[index].val)) for index in results[:_RESULTS_SHOWN]
+        )
         if isinstance(call, schema.KernelCall):
             operator = plan.operators[call.op_index]
-            place, name = (
-                "copy" if operator.name.startswith("et_copy::") else "CPU",
-                f"{operator.name}.{operator.overload}",
-            )
-            load = _load(plan, used, is_copy=place == "copy" or operator.name.endswith("_copy"))
-            inner = [
-                PayloadCall(
-                    name.removesuffix("."), result, load=None if name.startswith("executorch_prim") else load
-                )
-            ]
+            place = "copy" if operator.name.startswith("et_copy::") else "CPU"
+            name = f"{operator.name}.{operator.overload}".removesuffix(".")
+            load = None
+            if not name.startswith("executorch_prim"):
+                load = _kernel_load(plan, tensors, is_copy=place == "copy" or operator.name.endswith("_copy"))
+            inner_calls = [PayloadCall(name, result_text, load=load)]
         else:
             delegate = delegates[call.delegate_index]
-            place, inner = (
-                delegate.id,
-                list(delegate.facts.calls if delegate.facts else ()) or [PayloadCall(delegate.id, result)],
-            )
-        first = len(found)
-        found += [
-            Step(
-                each.name,
-                place,
-                each.result,
-                [first + read for read in each.reads] or reads[:16],
-                live + each.live_bytes,
-                load=each.load,
+            place = delegate.id
+            if delegate.facts and delegate.facts.calls:
+                inner_calls = list(delegate.facts.calls)
+            else:
+                inner_calls = [PayloadCall(delegate.id, result_text)]
+
+        first = len(listed)
+        for inner in inner_calls:
+            inner_reads = [first + read for read in inner.reads]
+            step = Step(
+                name=inner.name,
+                place=place,
+                result=inner.result,
+                reads=inner_reads or reads[:_MAX_PRODUCERS],
+                live_bytes=live_bytes + inner.live_bytes,
+                load=inner.load,
                 instruction=instruction,
-                identifier=each.identifier,
+                identifier=inner.identifier,
             )
-            for each in inner
-        ]
-        if len(found) > MOST_ITEMS // 16:
+            listed.append(step)
+        if len(listed) > _MAX_STEPS:
             raise Damaged("it has more calls than ptekit reads")
-        makers |= dict.fromkeys(made, len(found) - 1)
-    return found
+        producers |= dict.fromkeys(results, len(listed) - 1)
+    return listed
 
 
-def _load(plan: schema.ExecutionPlan, used: list[int], *, is_copy: bool) -> Load:
-    """The arithmetic of a CPU kernel is not known."""
-    sizes = [0, 0]
-    for tensor in (plan.values[index].val for index in used):
-        is_weight = bool(tensor.data_buffer_idx or external_key(tensor)) and not tensor.allocation_info
-        sizes[is_weight] += math.prod(tensor.sizes) * _dtype(tensor)[1]
-    return Load(sizes[0], weight_bytes=sizes[1], is_copy=is_copy)
+def _kernel_load(plan: schema.ExecutionPlan, tensors: list[int], *, is_copy: bool) -> Load:
+    """Counts the bytes that a CPU kernel moves. Its arithmetic is not known."""
+    moved_bytes = 0
+    weight_bytes = 0
+    for index in tensors:
+        tensor = plan.values[index].val
+        has_stored_data = tensor.data_buffer_idx or external_key(tensor)
+        if has_stored_data and not tensor.allocation_info:
+            weight_bytes += _size_in_bytes(tensor)
+        else:
+            moved_bytes += _size_in_bytes(tensor)
+    return Load(moved_bytes, weight_bytes=weight_bytes, is_copy=is_copy)
 
 
-def _tensors(plan: schema.ExecutionPlan, indices: list[int]) -> list[int]:
-    found: dict[int, None] = {}
-    for index in dict.fromkeys(indices):
+def _tensor_indices(plan: schema.ExecutionPlan, arguments: list[int]) -> list[int]:
+    """Returns the index of each distinct tensor among a call's arguments, including those in lists."""
+    indices: dict[int, None] = {}
+    for index in dict.fromkeys(arguments):
         value = plan.values[index].val
         is_list = isinstance(value, schema.TensorList | schema.OptionalTensorList)
-        found |= dict.fromkeys(value.items[:1024] if is_list else [index])
-    return [index for index in found if index >= 0 and isinstance(plan.values[index].val, schema.Tensor)]
+        indices |= dict.fromkeys(value.items[:_MAX_LIST_ITEMS] if is_list else [index])
+    return [index for index in indices if index >= 0 and isinstance(plan.values[index].val, schema.Tensor)]
 
 
-def _live_bytes(plan: schema.ExecutionPlan, tensors: list[list[int]]) -> list[int]:
-    """Of the planned tensors, at each call."""
-    first, outputs = dict.fromkeys(plan.inputs, 0), set(plan.outputs)
-    last = {}
-    for time, used in enumerate(tensors):
-        for index in used:
-            first.setdefault(index, time)
-            last[index] = len(tensors) - 1 if index in outputs else time
-    changes = [0] * (len(tensors) + 1)
-    for index, end in last.items():
+def _live_bytes(plan: schema.ExecutionPlan, tensors_by_call: list[list[int]]) -> list[int]:
+    """Returns the total size of the memory-planned tensors that are live at each call."""
+    call_count = len(tensors_by_call)
+    outputs = set(plan.outputs)
+    first_use = dict.fromkeys(plan.inputs, 0)
+    last_use = {}
+    for position, tensors in enumerate(tensors_by_call):
+        for index in tensors:
+            first_use.setdefault(index, position)
+            last_use[index] = call_count - 1 if index in outputs else position
+    changes = [0] * (call_count + 1)
+    for index, last in last_use.items():
         tensor = plan.values[index].val
-        size = math.prod(tensor.sizes) * _dtype(tensor)[1] if tensor.allocation_info else 0
-        changes[first[index]] += size
-        changes[end + 1] -= size
+        size = _size_in_bytes(tensor) if tensor.allocation_info else 0
+        changes[first_use[index]] += size
+        changes[last + 1] -= size
     return list(accumulate(changes))[:-1]
 
 
-def _dtype(tensor: schema.Tensor) -> tuple[str, int]:
-    """Its name, and its size."""
+def _size_in_bytes(tensor: schema.Tensor) -> int:
+    _, element_size = _dtype_name_and_size(tensor)
+    return math.prod(tensor.sizes) * element_size
+
+
+def _dtype_name_and_size(tensor: schema.Tensor) -> tuple[str, int]:
+    """Returns the name and the size in bytes of a tensor's dtype. One that PyTorch lacks counts as a byte."""
     try:
         dtype = get_scalar_type(tensor.scalar_type)
     except (KeyError, RuntimeError):

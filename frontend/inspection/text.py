@@ -1,4 +1,4 @@
-"""An inspection as the command prints it."""
+"""Renders an inspection as the text that `ptekit inspect` prints."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,49 +6,46 @@ from typing import Any
 from ptekit.exir_ext.wording import counted, readable_size
 from ptekit.frontend.records.contents import Contents, Delegate, ExternalData, Method
 
-_MISFITS_LISTED = _WEIGHTS_LISTED = 5
+_MISFITS_LISTED = 5
+_WEIGHTS_LISTED = 5
 
 
-def inspection_text(found: Contents, calls: bool, weights: bool) -> str:
-    lines = [f"{found.file}: {readable_size(found.size_bytes)}"]
-    lines += [f"  {readable_size(size):>12}  {use}" for use, size in found.sizes.items()]
-    lines.append(f"data files      {data_text(found.external_data)}")
-    lines += _weight_lines(found, None if weights else _WEIGHTS_LISTED)
-    for method in found.methods:
-        lines += [
-            f"method          {method.name}",
-            *(f"  {label:<14}{text}" for label, text in method_rows(method)),
-        ]
-        lines += [
-            f"  {number:>5} {step.place}  {step.name} -> {step.result}"
-            for number, step in enumerate(method.steps)
-            if calls
-        ]
-    if found.target:
-        lines.append(f"target          {found.target}: it {'does not fit' if found.misfits else 'fits'}")
-        lines += [f"  {each}" for each in found.misfits[:_MISFITS_LISTED]]
-        if (rest := len(found.misfits) - _MISFITS_LISTED) > 0:
-            lines.append(f"  and {rest} more that --json lists")
-    return "\n".join(
-        [
-            *lines,
-            f"problems        {len(found.problems) or 'none'}",
-            *(f"  {each}" for each in found.problems),
-        ]
-    )
+def inspection_text(contents: Contents, *, lists_calls: bool, lists_weights: bool) -> str:
+    lines = [f"{contents.file}: {readable_size(contents.size_bytes)}"]
+    lines += [f"  {readable_size(size):>12}  {use}" for use, size in contents.sizes.items()]
+    lines.append(f"data files      {data_text(contents.external_data)}")
+    lines += _weight_lines(contents, limit=None if lists_weights else _WEIGHTS_LISTED)
+    for method in contents.methods:
+        lines.append(f"method          {method.name}")
+        lines += [f"  {label:<14}{text}" for label, text in method_rows(method)]
+        if lists_calls:
+            for number, step in enumerate(method.steps):
+                lines.append(f"  {number:>5} {step.place}  {step.name} -> {step.result}")
+    if contents.target:
+        verdict = "does not fit" if contents.misfits else "fits"
+        lines.append(f"target          {contents.target}: it {verdict}")
+        lines += [f"  {misfit}" for misfit in contents.misfits[:_MISFITS_LISTED]]
+        if hidden := contents.misfits[_MISFITS_LISTED:]:
+            lines.append(f"  and {len(hidden)} more that --json lists")
+    lines.append(f"problems        {len(contents.problems) or 'none'}")
+    lines += [f"  {problem}" for problem in contents.problems]
+    return "\n".join(lines)
 
 
-def _weight_lines(found: Contents, most: int | None) -> Iterator[str]:
-    rows = {
-        "by weight": [(f"{each.name} ({', '.join(each.dtypes)})", each.bytes) for each in found.weights],
-        "by module": list(found.module_bytes.items()),
+def _weight_lines(contents: Contents, limit: int | None) -> Iterator[str]:
+    tables = {
+        "by weight": [
+            (f"{weight.name} ({', '.join(weight.dtypes)})", weight.bytes) for weight in contents.weights
+        ],
+        "by module": list(contents.module_bytes.items()),
     }
-    for heading, sizes in rows.items():
-        if sizes:
-            yield f"{heading:<16}{len(sizes)}" + ", which --weights lists. The largest:" * (
-                sizes[:most] != sizes
-            )
-            yield from (f"  {readable_size(size):>12}  {label}" for label, size in sizes[:most])
+    for heading, rows in tables.items():
+        if not rows:
+            continue
+        shown = rows[:limit]
+        hint = ", which --weights lists. The largest:" if len(shown) < len(rows) else ""
+        yield f"{heading:<16}{len(rows)}{hint}"
+        yield from (f"  {readable_size(size):>12}  {label}" for label, size in shown)
 
 
 def data_text(data: ExternalData) -> str:
@@ -61,14 +58,13 @@ def data_text(data: ExternalData) -> str:
 
 
 def method_rows(method: Method) -> Iterator[tuple[str, str]]:
+    """Yields the label and the text of each row that describes a method, in text and on the HTML page."""
     yield from (("input", str(value)) for value in method.inputs)
     yield from (("output", str(value)) for value in method.outputs)
-    yield (
-        "planned",
-        ", ".join(f"{readable_size(size)} on {device}" for device, size in method.planned_bytes.items())
-        or "none",
-    )
-    yield "CPU operators", _listed(method.cpu_operators, "{1} x {0}") or "none"
+    planned = [f"{readable_size(size)} on {device}" for device, size in method.planned_bytes.items()]
+    yield "planned", ", ".join(planned) or "none"
+    operators = [f"{count} x {name}" for name, count in method.cpu_operators.items()]
+    yield "CPU operators", ", ".join(operators) or "none"
     yield from (("check", check.requirement) for check in method.checks)
     for delegate in method.delegates:
         yield from _delegate_rows(delegate)
@@ -78,25 +74,29 @@ def _delegate_rows(delegate: Delegate) -> Iterator[tuple[str, str]]:
     facts = delegate.facts
     summary = facts.summary if facts else f"{counted(delegate.payload_bytes, 'byte')} that ptekit cannot read"
     yield "delegate", f"{delegate.id}, {summary}"
-    details: dict[str, Any] = {"compile specs": delegate.compile_specs}
+    specs = [f"{key} = {value}" for key, value in delegate.compile_specs.items()]
+    details: dict[str, Any] = {"compile specs": specs}
     if facts:
-        details |= {**facts.details, "approximations": list(facts.approximations)}
-        details |= facts.needs.rows() if facts.needs else {}
-        details["untried"] = _untried(facts.cautions)
-        details["activations"] = facts.working_bytes and readable_size(facts.working_bytes)
-    yield from (
-        ("", f"{name}: {_listed(value, '{0} = {1}' if name == 'compile specs' else '{0} ({1})')}")
-        for name, value in details.items()
-        if value
-    )
+        details.update(facts.details)
+        details["approximations"] = list(facts.approximations)
+        if facts.needs:
+            details.update(facts.needs.rows())
+        details["untried"] = _first_caution(facts.cautions)
+        details["activations"] = readable_size(facts.working_bytes) if facts.working_bytes else None
+    for name, value in details.items():
+        if value:
+            yield "", f"{name}: {_detail_text(value)}"
 
 
-def _untried(cautions: Sequence[str]) -> str:
-    more = f", and {len(cautions) - 1} more that --json lists" if len(cautions) > 1 else ""
-    return cautions[0] + more if cautions else ""
+def _first_caution(cautions: Sequence[str]) -> str:
+    if len(cautions) > 1:
+        return f"{cautions[0]}, and {len(cautions) - 1} more that --json lists"
+    return cautions[0] if cautions else ""
 
 
-def _listed(value: Any, pair: str) -> str:
-    if isinstance(value, Mapping):
-        return ", ".join(pair.format(*item) for item in value.items())
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+def _detail_text(detail: object) -> str:
+    if isinstance(detail, Mapping):
+        return ", ".join(f"{key} ({value})" for key, value in detail.items())
+    if isinstance(detail, list):
+        return ", ".join(map(str, detail))
+    return str(detail)

@@ -1,1 +1,1 @@
-"""`ptekit profile`: where a program's time goes."""
+"""`ptekit profile`, which shows where a program's time goes."""

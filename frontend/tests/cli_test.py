@@ -1,3 +1,5 @@
+"""The commands that export and explain, their output, and their errors."""
+
 import json
 import os
 import pty

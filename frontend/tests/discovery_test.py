@@ -1,3 +1,5 @@
+"""Finding backends and plug-ins, and `ptekit new-backend`."""
+
 import json
 from pathlib import Path
 

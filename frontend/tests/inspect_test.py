@@ -1,3 +1,5 @@
+"""`ptekit inspect`, on our files, those of other exporters, and damaged ones."""
+
 import json
 import os
 import random
@@ -13,7 +15,7 @@ from html.parser import HTMLParser
 import pytest
 import torch
 from click.testing import CliRunner
-from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner as StockPartitioner
+from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner as UpstreamPartitioner
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig, to_edge, to_edge_transform_and_lower
 from torch import nn
@@ -84,9 +86,9 @@ def test_a_cuda_program_and_its_data_file(folder, tmp_path):
 
 def test_other_exporters_programs(tmp_path):
     program = export(network().layers, X)
-    makers = {
-        "stock": lambda: to_edge_transform_and_lower(
-            program, partitioner=[StockPartitioner()]
+    exporters = {
+        "upstream": lambda: to_edge_transform_and_lower(
+            program, partitioner=[UpstreamPartitioner()]
         ).to_executorch(),
         "xnnpack": lambda: to_edge_transform_and_lower(
             program, partitioner=[XnnpackPartitioner()]
@@ -94,21 +96,21 @@ def test_other_exporters_programs(tmp_path):
         "cpu": lambda: to_edge(program).to_executorch(ExecutorchBackendConfig(external_constants=True)),
     }
     found = {}
-    for name, make in makers.items():
-        (made := make()).save(str(tmp_path / f"{name}.pte"))
+    for name, exporter in exporters.items():
+        (made := exporter()).save(str(tmp_path / f"{name}.pte"))
         made.write_tensor_data_to_file(tmp_path)
         found[name] = ptekit.inspect(tmp_path / f"{name}.pte")
         assert found[name].problems == []
-    assert "et_vk.conv_with_clamp.default (1)" in str(found["stock"])
+    assert "et_vk.conv_with_clamp.default (1)" in str(found["upstream"])
     assert re.search(r"XnnpackBackend, \d+ bytes that ptekit cannot read", str(found["xnnpack"]))
     assert (len(found["cpu"].external_data.keys), found["cpu"].external_data.missing) == (4, [])
 
 
-def test_a_target_that_stocks_program_does_not_fit(tmp_path):
+def test_a_target_that_an_upstream_program_does_not_fit(tmp_path):
     program = export(seeded(nn.Conv2d(3, 4, 3)), randn(1, 3, 3, 2500))
-    stock = to_edge_transform_and_lower(program, partitioner=[StockPartitioner()]).to_executorch()
-    (tmp_path / "stock.pte").write_bytes(stock.buffer)
-    result = run("inspect", tmp_path / "stock.pte", "--target", "adreno6")
+    upstream = to_edge_transform_and_lower(program, partitioner=[UpstreamPartitioner()]).to_executorch()
+    (tmp_path / "upstream.pte").write_bytes(upstream.buffer)
+    result = run("inspect", tmp_path / "upstream.pte", "--target", "adreno6")
     assert result.exit_code == 1
     assert "aten.convolution.default, needs a 3D texture of 2498x1x1" in result.stdout
     assert "fits: no named target" in result.stdout
@@ -125,9 +127,9 @@ def test_a_bad_target(folder, file, target, cause):
     assert result.exit_code == 2 and cause in result.stderr
 
 
-def test_a_fault_of_the_runtime_is_found_in_stocks_program(tmp_path):
+def test_a_fault_of_the_runtime_is_found_in_an_upstream_program(tmp_path):
     program = export(nn.Conv2d(4, 4, 7, padding=3, groups=4), randn(1, 4, 8, 8))
-    to_edge_transform_and_lower(program, partitioner=[StockPartitioner()]).to_executorch().save(
+    to_edge_transform_and_lower(program, partitioner=[UpstreamPartitioner()]).to_executorch().save(
         str(tmp_path / "m.pte")
     )
     result = run("inspect", tmp_path / "m.pte")

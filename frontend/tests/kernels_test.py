@@ -1,3 +1,5 @@
+"""`ptekit kernels`."""
+
 import json
 from importlib.resources import files
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""`ptekit.lower`, and saving its result."""
+
 import errno
 import os
 
@@ -161,7 +163,7 @@ def test_each_backend_takes_the_targets_that_it_knows():
         targets(["mali", "sm_9"])
 
 
-def test_a_form_that_is_of_no_use_is_traced_once_for_calls_that_are_alike(monkeypatch):
+def test_a_useless_decomposition_is_traced_once_for_identical_calls(monkeypatch):
     traced = []
     monkeypatch.setattr(
         plan, "fallback_decomposition", lambda node: traced.append(node) or fallback_decomposition(node)

@@ -33,13 +33,13 @@ def encodings(model, x, **keywords):
 
 
 def test_the_report_gives_each_layers_encoding_bytes_and_error():
-    lowered, twin = lower_quantized(
+    lowered, reference = lower_quantized(
         model := seeded(nn.Sequential(nn.Linear(64, 8, bias=False))), (torch.eye(64),), quantize="int4"
     )
     (weight,), original = lowered.report.weights, model[0].weight.detach()
     assert (weight.name, weight.encoding, weight.bytes) == ("0.weight", "int4 in groups of 32", 8 * (32 + 8))
     assert weight.error == pytest.approx(
-        float((twin(torch.eye(64))[0].T - original).norm() / original.norm()), rel=1e-2
+        float((reference(torch.eye(64))[0].T - original).norm() / original.norm()), rel=1e-2
     )
     assert "0.weight: int4 in groups of 32, 320 bytes, error " in str(lowered.report)
 
@@ -54,7 +54,7 @@ def test_the_innermost_choice_for_a_module_counts(choices):
     ]
 
 
-def test_tables_give_their_scales_to_the_products_unless_a_size_is_given():
+def test_tables_give_their_scales_to_the_matmuls_unless_a_size_is_given():
     tables = {"words": nn.Embedding(500, 128), "kinds": nn.Embedding(2, 128)}
     model = Function(lambda m, ids: m.mix(m.words(ids) + m.kinds(ids % 2)), **tables, mix=nn.Linear(128, 64))
     for size, (words, mix) in ((None, (64, 16)), (32, (32, 32))):
@@ -62,7 +62,7 @@ def test_tables_give_their_scales_to_the_products_unless_a_size_is_given():
         assert found == [f"int4 in groups of {words}", "int8", f"int4 in groups of {mix}"]
 
 
-def test_what_is_not_made_small_says_why():
+def test_what_is_not_quantized_says_why():
     model = Function(lambda m, x: m.huge(x) + m.offsets, huge=nn.Linear(64, 1024), offsets=randn(16, 1024))
     model.huge.weight.data[0, 0] = 1e6
     report = ptekit.explain(model, (X,), quantize="fp16")
@@ -73,7 +73,7 @@ def test_what_is_not_made_small_says_why():
     assert report.warnings == ["nothing was quantized: no layer has a float weight that could be"]
 
 
-def test_a_half_model_is_quantized_further():
+def test_a_16_bit_model_is_quantized_further():
     model = perceptron().bfloat16()
     assert encodings(model, X.bfloat16(), quantize="int8") == ["int8"] * 3
 
@@ -86,11 +86,11 @@ def test_methods_share_a_quantized_weight():
     assert sum(map(len, PteFile(lowered.buffer).named_data.values())) < 1.3 * 64 * 64
 
 
-def test_a_backend_with_no_small_weights_gets_them_decoded_on_the_cpu():
+def test_a_backend_with_no_quantized_weights_gets_them_dequantized_on_the_cpu():
     model = Function(lambda m, x: m.layer(x) + x, layer=seeded(nn.Linear(64, 64)))
-    lowered, twin = lower_quantized(model, (X,), backend="demo", quantize="int4")
+    lowered, reference = lower_quantized(model, (X,), backend="demo", quantize="int4")
     assert len(lowered.buffer) < model.layer.weight.nbytes / 2
-    assert_matches_eager(simulate, lowered.buffer, twin, (X,))
+    assert_matches_eager(simulate, lowered.buffer, reference, (X,))
 
 
 @pytest.mark.parametrize(
@@ -141,8 +141,8 @@ def test_calibration_lessens_the_error_on_other_inputs(is_image):
     model = seeded(nn.Conv2d(64, 16, 3, stride=2, padding=1) if is_image else nn.Linear(64, 64))
     errors = []
     for calibration in (None, [correlated(seed) for seed in range(1, 17)]):
-        _, twin = lower_quantized(model, (x := correlated(0),), quantize="int4", calibration=calibration)
-        errors.append((twin(x)[0] - model(x)).norm())
+        _, reference = lower_quantized(model, (x := correlated(0),), quantize="int4", calibration=calibration)
+        errors.append((reference(x)[0] - model(x)).norm())
     assert errors[1] < 0.7 * errors[0]
 
 

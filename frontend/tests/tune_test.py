@@ -9,7 +9,7 @@ import ptekit
 from ptekit.exir_ext.running import Outcome
 from ptekit.frontend.records.candidates import read_manifest
 from ptekit.frontend.records.samples import read_samples
-from ptekit.frontend.tuning.racing import race, winner
+from ptekit.frontend.tuning.benchmarking import benchmark, best_variant
 from ptekit.tests.support.commands import assert_refused, result_of
 from ptekit.tests.support.runners import needs_vulkan_runtime
 
@@ -59,42 +59,46 @@ def test_times_from_a_phone_steer_an_export(folder, tmp_path):
 
 
 class Device:
-    """Each form has its speed, and one may be wrong."""
+    """Each variant has its speed, and one may be wrong."""
 
     def __init__(self, outputs, seconds, wrong):
         self.outputs, self.seconds, self.wrong, self.runs = outputs, seconds, wrong, []
 
     def ask(self, request):
-        self.runs.append(form := request.program.stem.partition("-")[2])
+        self.runs.append(variant := request.program.stem.partition("-")[2])
         return [
             Outcome(
-                [each * (1.001 if form == self.wrong else 1) for each in self.outputs], self.seconds[form], 0
+                [each * (1.001 if variant == self.wrong else 1) for each in self.outputs],
+                self.seconds[variant],
+                0,
             )
         ]
 
 
 @pytest.mark.parametrize(("wrong", "chosen"), [(None, "product"), ("product", "im2col")])
-def test_forms_take_turns_and_a_wrong_one_never_wins(folder, wrong, chosen):
+def test_variants_take_turns_and_a_wrong_one_never_wins(folder, wrong, chosen):
     entry = read_manifest(folder / "candidates")[1][1]
     ((_, outputs),) = read_samples(folder / "candidates" / entry.samples)["forward"]
     device = Device(outputs, {"rule": 1, "im2col": 0.9, "product": 0.8}, wrong)
-    result = race(entry, folder / "candidates", device, deadline=float("inf"))
-    assert (winner(result), list(result.faults)) == (chosen, [wrong] if wrong else [])
+    result = benchmark(entry, folder / "candidates", device, deadline=float("inf"))
+    assert (best_variant(result), list(result.faults)) == (chosen, [wrong] if wrong else [])
     assert device.runs[-1] == "rule" and device.runs[-2] != "rule"
 
 
 def test_a_spent_budget_decides_nothing(folder):
     entry = read_manifest(folder / "candidates")[1][0]
     ((_, outputs),) = read_samples(folder / "candidates" / entry.samples)["forward"]
-    result = race(entry, folder / "candidates", Device(outputs, {"rule": 1, "im2col": 0.5}, None), deadline=0)
-    assert (len(result.seconds["rule"]), winner(result)) == (1, "rule")
+    result = benchmark(
+        entry, folder / "candidates", Device(outputs, {"rule": 1, "im2col": 0.5}, None), deadline=0
+    )
+    assert (len(result.seconds["rule"]), best_variant(result)) == (1, "rule")
 
 
 def test_refusals(folder, tmp_path, monkeypatch):
     monkeypatch.delenv("PTEKIT_VULKAN_RUNTIME", raising=False)
     model, output = f"{folder}/model.py:net", ("-o", tmp_path / "t.json")
     assert_refused("no real runtime", "tune", model, *output)
-    assert_refused("has no forms to tune", "tune", model, "--backend", "demo", *output)
+    assert_refused("has no variants to tune", "tune", model, "--backend", "demo", *output)
     assert_refused("is in use", "tune", model, "--write-candidates", folder)
     for text, cause in (
         ('{"other.pte": [1]}', "is no candidate"),

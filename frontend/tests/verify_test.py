@@ -1,3 +1,5 @@
+"""`ptekit verify`."""
+
 import dataclasses
 import json
 import os
@@ -72,7 +74,7 @@ def test_a_dynamic_program_is_tried_at_and_below_its_bounds(path, runner):
     ]
 
 
-def test_a_planted_lowering_is_found_in_the_file(path, runner, monkeypatch):
+def test_a_faulty_lowering_is_found_in_the_file(path, runner, monkeypatch):
     assert sum(node.op == "call_function" for node in export(deep(), X).graph.nodes) >= 50
     with monkeypatch.context() as patch:
         patch.setitem(RULES, aten.sin.default, lambda graph, x: graph.call("aten.tanh.default", x))
@@ -80,7 +82,7 @@ def test_a_planted_lowering_is_found_in_the_file(path, runner, monkeypatch):
     assert_blames_the_sine(ptekit.verify(path, deep(), (X,)))
 
 
-def test_a_planted_cuda_lowering_is_found_by_lowering_prefixes(path, monkeypatch):
+def test_a_faulty_cuda_lowering_is_found_by_lowering_prefixes(path, monkeypatch):
     original = Implementations._function
     monkeypatch.setenv("PTEKIT_CUDA_CACHE", str(path.parent / "cache"))
     monkeypatch.setattr(

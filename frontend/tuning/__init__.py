@@ -1,1 +1,1 @@
-"""`ptekit tune`: times the equal forms of a model's calls, and writes a table of the fastest."""
+"""`ptekit tune`, which times the variants of a model's calls and writes a table of the fastest."""

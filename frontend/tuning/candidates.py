@@ -1,10 +1,10 @@
-"""Finds a model's problems, and writes a small program for each form of each."""
+"""Finds a model's tuning problems, and writes a candidate program for each variant of each problem."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
@@ -19,21 +19,30 @@ from ptekit.frontend.records.samples import save_samples
 # A candidate is for the same device, but it has none of the model's modules.
 _SHARED_OPTIONS = ("targets", "texture_limits", "force_fp16")
 
+# One program, or one for each method.
+_Candidate: TypeAlias = ExportedProgram | Mapping[str, ExportedProgram]
+# This is `_export` with its first three arguments bound.
+_Export: TypeAlias = Callable[[_Candidate, str, str], tuple[Lowered, list[str]]]
+
 
 def find_problems(backend: str, export: Callable[[Mapping[str, Any]], object]) -> list[tuple[Problem, int]]:
-    """Each with its count, the most work first. `export` lowers the model, with these options added."""
-    found: list[Problem] = []
-    with record_problem.listening(found.append):
+    """Returns each problem with the number of calls that have it, those with the most work first.
+
+    `export` lowers the model with the given options added.
+    """
+    met: list[Problem] = []
+    with record_problem.listening(met.append):
         export({"tuning": Table(backend, ())})
-    counts, problems = Counter(each.key for each in found), {each.key: each for each in found}
-    pairs = ((problems[key], count) for key, count in counts.items())
-    return sorted(pairs, key=lambda pair: -pair[0].operations * pair[1])
+    counts = Counter(problem.key for problem in met)
+    by_key = {problem.key: problem for problem in met}
+    keys = sorted(by_key, key=lambda key: by_key[key].operations * counts[key], reverse=True)
+    return [(by_key[key], counts[key]) for key in keys]
 
 
 def write_candidates(
     problems: Sequence[tuple[Problem, int]], backend: str, options: Mapping[str, Any], folder: Path
 ) -> Iterator[Entry]:
-    """A problem at a time, so that none is written once a budget is spent."""
+    """Writes each problem's candidates when its entry is asked for, so that none is written in vain."""
     shared = {name: value for name, value in options.items() if name in _SHARED_OPTIONS}
     for number, (problem, calls) in enumerate(problems):
         module, inputs = problem.example()
@@ -41,38 +50,56 @@ def write_candidates(
         export = partial(_export, problem, backend, shared)
         programs = write(problem, torch.export.export(module, inputs), export, folder / f"{number:03}")
         with torch.no_grad():
-            samples = save_samples(
-                folder / f"{number:03}.samples.ptd", {"forward": [(inputs, module(*inputs))]}
-            )
-        yield Entry(problem.key, calls, problem.operations, problem.tolerance, samples.name, programs)
+            sample = (inputs, module(*inputs))
+            samples = save_samples(folder / f"{number:03}.samples.ptd", {"forward": [sample]})
+        yield Entry(
+            key=problem.key,
+            calls=calls,
+            operations=problem.operations,
+            tolerance=problem.tolerance,
+            samples=samples.name,
+            programs=programs,
+        )
 
 
-def _write_programs(problem: Problem, program: ExportedProgram, export: Any, stem: Path) -> dict[str, str]:
+def _write_programs(
+    problem: Problem, program: ExportedProgram, export: _Export, stem: Path
+) -> dict[str, str]:
+    """Writes one file for each variant, and returns the files' names by variant."""
     names = {}
-    for form in problem.forms:
-        lowered, possible = export(program, form, "host")
-        if form in possible:
-            names[form] = lowered.save(stem.with_name(f"{stem.name}-{form.replace(' ', '-')}.pte"))[0].name
+    for variant in problem.forms:
+        lowered, available = export(program, variant, "host")
+        if variant in available:
+            path = stem.with_name(f"{stem.name}-{variant.replace(' ', '-')}.pte")
+            lowered.save(path)
+            names[variant] = path.name
     return names
 
 
-def _write_methods(problem: Problem, program: ExportedProgram, export: Any, stem: Path) -> dict[str, str]:
-    lowered, possible = export(dict.fromkeys(problem.forms, program), BY_METHOD, "device")
-    if not possible:
+def _write_methods(problem: Problem, program: ExportedProgram, export: _Export, stem: Path) -> dict[str, str]:
+    """Writes one file with a method for each variant, and returns `FILE#METHOD` by variant."""
+    lowered, available = export(dict.fromkeys(problem.forms, program), BY_METHOD, "device")
+    if not available:
         return {}
-    name = lowered.save(stem.with_suffix(".pte"))[0].name
-    return {form: f"{name}#{form}" for form in possible}
+    path = stem.with_suffix(".pte")
+    lowered.save(path)
+    return {variant: f"{path.name}#{variant}" for variant in available}
 
 
 def _export(
-    problem: Problem, backend: str, shared: Mapping[str, Any], model: Any, form: str, io: str
+    problem: Problem, backend: str, shared: Mapping[str, Any], model: _Candidate, variant: str, io: str
 ) -> tuple[Lowered, list[str]]:
-    """And the forms that it could take. Any other's time would be that of some other call."""
-    seen: list[Problem] = []
-    options = {**shared, **problem.options, "tuning": Table(backend, ((problem.key, form),))}
-    with record_problem.listening(seen.append), announce.listening(None):
+    """Lowers a problem's example with one variant chosen. Also returns the variants that were available.
+
+    Choosing an unavailable variant gives some other call, whose time would mislead.
+    """
+    met: list[Problem] = []
+    options = {**shared, **problem.options, "tuning": Table(backend, ((problem.key, variant),))}
+    with record_problem.listening(met.append), announce.listening(None):
         lowered = lower(
             model, backend=backend, options=options, io=io, quantize=problem.quantize, require_full=True
         )
-    own = [each.forms for each in seen if each.key == problem.key]
-    return lowered, [name for name in problem.forms if own and all(name in forms for forms in own)]
+    offers = [other.forms for other in met if other.key == problem.key]
+    if not offers:
+        return lowered, []
+    return lowered, [name for name in problem.forms if all(name in offered for offered in offers)]

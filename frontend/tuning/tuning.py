@@ -1,4 +1,4 @@
-"""The three ways to tune: all at once, writing candidates, and reading their times."""
+"""The three modes of tuning: timing here, writing candidates for another device, and reading their times."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,17 +15,20 @@ from ptekit.exir_ext.tuning import Problem
 from ptekit.exir_ext.wording import counted
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.execution.runner import Runner
-from ptekit.frontend.records.candidates import Entry, read_manifest, write_manifest
+from ptekit.frontend.records.candidates import Candidate, Entry, read_manifest, write_manifest
+from ptekit.frontend.tuning.benchmarking import benchmark, find_faults
 from ptekit.frontend.tuning.candidates import write_candidates
-from ptekit.frontend.tuning.outcome import Outcome
-from ptekit.frontend.tuning.racing import check, race
+from ptekit.frontend.tuning.result import TuningResult
 from ptekit.frontend.tuning.times import read_times
 
+# Each problem, with the number of calls in the model that have it.
 Problems = Sequence[tuple[Problem, int]]
+# A problem's candidates are left unchecked if a simulator would take longer than this over them.
 _SIMULATOR_SECONDS = 2
 
 
 def runtime_to_time(backend: str) -> Runtime:
+    """Returns the backend's runtime, or raises a UsageError if times measured here would mean nothing."""
     runtime = load_backend(backend).find_runtime()
     if runtime and runtime.seconds_for:
         raise UsageError(
@@ -40,63 +43,79 @@ def runtime_to_time(backend: str) -> Runtime:
     return runtime
 
 
-def tune_here(problems: Problems, backend: str, options: Mapping[str, Any], budget: float) -> Outcome:
+def tune_here(problems: Problems, backend: str, options: Mapping[str, Any], budget: float) -> TuningResult:
+    """Writes and times the candidates on this machine, for about `budget` seconds at most."""
     with ScratchFolder() as scratch:
         entries = write_candidates(problems, backend, options, scratch)
-        return _race_all(entries, len(problems), backend, scratch, budget)
+        return _benchmark_all(entries, len(problems), backend, scratch, budget)
 
 
 def export_candidates(
     problems: Problems, backend: str, options: Mapping[str, Any], folder: Path
 ) -> list[str]:
-    """Each is checked against eager on whatever runs it here. Returns warnings of those left out."""
-    entries, warnings, unchecked = [], [], 0
+    """Writes the candidates and their manifest, and returns warnings for the user.
+
+    Each candidate is checked against eager on whatever can run it here, and is left out if it is wrong.
+    """
+    entries = []
+    warnings = []
+    unchecked_count = 0
     with Runner([load_backend(backend).delegate_id]) as runner:
+
+        def run(candidate: Candidate, inputs: Sequence[Any]) -> list[Any]:
+            return runner.run(candidate.program, candidate.data, candidate.method, [inputs])[0]
+
         for number, entry in enumerate(write_candidates(problems, backend, options, folder), start=1):
-            work, faults = Work(0, entry.operations // 2 * len(entry.programs)), {}
+            work = Work(elements=0, multiplications=entry.operations // 2 * len(entry.programs))
+            faults = {}
             if runner.is_simulated and runner.seconds_for(work) > _SIMULATOR_SECONDS:
-                unchecked += 1
+                unchecked_count += 1
             else:
                 with announce.listening(None):
-                    faults = check(
-                        entry, folder, lambda candidate, inputs: runner.run(*candidate, [inputs])[0]
-                    )
+                    faults = find_faults(entry, folder, run)
             announce(f"wrote problem {number} of {len(problems)}")
-            for form, text in faults.items():
-                if "#" not in entry.programs[form]:
-                    (folder / entry.programs[form]).unlink()
-                warnings.append(f"{form} fails for {entry.key}: {text}")
-            entries.append(
-                replace(
-                    entry,
-                    programs={form: name for form, name in entry.programs.items() if form not in faults},
-                )
-            )
+            warnings += [f"{variant} fails for {entry.key}: {fault}" for variant, fault in faults.items()]
+            entries.append(_remove_variants(entry, faults, folder))
     write_manifest(folder, backend, entries)
-    if unchecked:
+    if unchecked_count:
         warnings.append(
-            f"the simulator is too slow to check {counted(unchecked, 'problem')}: a bundle does on the GPU"
+            f"the simulator is too slow to check {counted(unchecked_count, 'problem')}: "
+            "a bundle does on the GPU"
         )
     return warnings
 
 
-def tune_from(folder: Path, times: Path | None, budget: float) -> Outcome:
+def _remove_variants(entry: Entry, variants: Iterable[str], folder: Path) -> Entry:
+    """Returns the entry without these variants, and deletes each file that holds only one of them."""
+    programs = dict(entry.programs)
+    for variant in variants:
+        name = programs.pop(variant)
+        if "#" not in name:
+            (folder / name).unlink()
+    return replace(entry, programs=programs)
+
+
+def tune_from(folder: Path, times: Path | None, budget: float) -> TuningResult:
+    """Tunes from a folder of candidates, by the `times` of another device or else by timing them here."""
     backend, entries = read_manifest(folder)
     if times:
-        return Outcome(backend, *read_times(times, entries, folder), len(entries))
-    return _race_all(entries, len(entries), backend, folder, budget)
+        device, measured = read_times(times, entries, folder)
+        return TuningResult(backend, device, measured, len(entries))
+    return _benchmark_all(entries, len(entries), backend, folder, budget)
 
 
-def _race_all(entries: Iterable[Entry], count: int, backend: str, folder: Path, budget: float) -> Outcome:
-    """The most work comes first, so a short budget goes where it counts."""
-    runtime, races = runtime_to_time(backend), []
+def _benchmark_all(
+    entries: Iterable[Entry], count: int, backend: str, folder: Path, budget: float
+) -> TuningResult:
+    """Times problems until the budget is spent. Those with the most work come first, so they get it."""
+    runtime = runtime_to_time(backend)
+    measured = []
     deadline = time.monotonic() + budget
     with RuntimeProcess([runtime]) as process:
         for number, entry in enumerate(entries, start=1):
-            announce(
-                f"problem {number} of {count}, {max(deadline - time.monotonic(), 0):.0f} s left: {entry.key}"
-            )
-            races.append(race(entry, folder, process, deadline))
+            seconds_left = max(deadline - time.monotonic(), 0)
+            announce(f"problem {number} of {count}, {seconds_left:.0f} s left: {entry.key}")
+            measured.append(benchmark(entry, folder, process, deadline))
             if time.monotonic() > deadline:
                 break
-    return Outcome(backend, runtime.description, races, count)
+    return TuningResult(backend, runtime.description, measured, count)

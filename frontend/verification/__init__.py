@@ -1,4 +1,4 @@
-"""`ptekit.verify`: runs a file, compares it with eager PyTorch, and finds where they part."""
+"""`ptekit.verify`, which runs a file, compares it with eager PyTorch, and finds where the two diverge."""
 
 from ptekit.frontend.verification.checking import verify
 from ptekit.frontend.verification.findings import Verification

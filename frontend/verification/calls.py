@@ -1,96 +1,118 @@
-"""The calls to try: the examples, then values of verify's own, at each size that is worth trying."""
+"""Proposes the calls to verify: the example, then random inputs at each shape that is worth trying."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ptekit.exir_ext.errors import UsageError, first_line
+from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.program.trial_shapes import Shapes
 from ptekit.exir_ext.torch_internals import dims_of_inputs
 from ptekit.frontend.eager.running import Inputs, describe_inputs, resized
 from ptekit.frontend.export.tracing.modules import resolved
-from ptekit.frontend.records.contents import Method
+from ptekit.frontend.records.contents import Method, Value
 from ptekit.frontend.verification import values
 
-EXAMPLE, OWN = "the example", "own values"
+# The two origins of a call's inputs, as the result names them.
+EXAMPLE = "the example"
+RANDOM = "own values"
+# The seeds of the extra calls start here, so that they differ from those of `propose_calls`.
+_FIRST_EXTRA_SEED = 100
 
 
 @dataclass
 class Proposal:
+    """One call to make, with alternative inputs in case the model rejects some."""
+
     origin: str
-    # The first that the model accepts is used.
+    # The first of these that the model accepts is used.
     candidates: list[Inputs]
 
+    @property
+    def safest(self) -> Inputs:
+        """The candidate that the model is most likely to accept."""
+        return self.candidates[-1]
 
-def asked_shapes(module: torch.nn.Module, example: Inputs, dynamic_shapes: Any) -> list[Shapes]:
-    """The ends of the ranges as the user wrote them, whatever tracing made of those."""
+
+def requested_shapes(module: torch.nn.Module, example: Inputs, dynamic_shapes: Any) -> list[Shapes]:
+    """Returns the largest and the smallest shapes as the user wrote them, whatever tracing made of them."""
     try:
         dims = dims_of_inputs(module, *example, resolved(dynamic_shapes, module, example))
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         raise UsageError(f"dynamic_shapes does not match the inputs: {first_line(error)}") from error
+    if not dims:
+        return []
+    inputs = list(zip(tree_leaves(example), dims, strict=True))
+    return [[_shape_at(bound, leaf, leaf_dims) for leaf, leaf_dims in inputs] for bound in ("max", "min")]
 
-    def at(end: str, leaf: Any, own: dict[int, Any]) -> list[int] | None:
-        if not torch.is_tensor(leaf):
-            return None
-        ends = (getattr(own.get(axis), end, None) for axis in range(leaf.dim()))
-        return [
-            max(size, 1) if isinstance(size, int) else given
-            for size, given in zip(ends, leaf.shape, strict=True)
-        ]
 
-    leaves = tree_flatten(example)[0]
-    return [[at(end, *pair) for pair in zip(leaves, dims, strict=True)] for end in ("max", "min") if dims]
+def _shape_at(bound: str, leaf: Any, dims: Mapping[int, Any]) -> list[int] | None:
+    """Returns a tensor's shape with each dynamic axis at its "min" or "max", where it has that bound."""
+    if not torch.is_tensor(leaf):
+        return None
+    shape = []
+    for axis, example_size in enumerate(leaf.shape):
+        size = getattr(dims.get(axis), bound, None)
+        shape.append(max(size, 1) if isinstance(size, int) else example_size)
+    return shape
 
 
 def check_example(example: Inputs, method: Method) -> None:
-    leaves = tree_flatten(example)[0]
+    """Raises a UsageError unless the method takes the example inputs."""
+    leaves = tree_leaves(example)
     if len(leaves) != len(method.inputs):
         raise UsageError(f"{method.name} takes {len(method.inputs)} inputs, and the model has {len(leaves)}")
-    for position, (leaf, value) in enumerate(zip(leaves, method.inputs, strict=True)):
-        if not _fits(leaf, value):
+    for position, (leaf, declared) in enumerate(zip(leaves, method.inputs, strict=True)):
+        if not _fits(leaf, declared):
             raise UsageError(
-                f"input {position} of {method.name} is {value}, "
+                f"input {position} of {method.name} is {declared}, "
                 f"and the model's is {describe_inputs(leaf)}. Give the inputs that it was exported with"
             )
 
 
-def proposals(example: Inputs, method: Method, trials: list[Shapes]) -> list[Proposal]:
-    """With no `trials`, only the bounds are known to be valid sizes."""
-    leaves = tree_flatten(example)[0]
-    given: Shapes = [list(leaf.shape) if torch.is_tensor(leaf) else None for leaf in leaves]
-    found = [Proposal(EXAMPLE, [example]), own_values(example, 0), own_values(example, 1, is_wide=True)]
-    tried = [given]
-    for shapes in trials or [[value.shape for value in method.inputs]]:
-        other = list(map(resized, leaves, shapes))
-        if shapes not in tried and all(map(_fits, other, method.inputs)):
+def propose_calls(example: Inputs, method: Method, trial_shapes: list[Shapes]) -> list[Proposal]:
+    """Returns the example, two random calls at its shapes, and one random call at each other trial shape.
+
+    Without trial shapes, the method's upper bounds are the only other sizes that are known to be valid.
+    """
+    leaves, structure = tree_flatten(example)
+    proposals = [
+        Proposal(EXAMPLE, [example]),
+        _random_call(example, seed=0),
+        _random_call(example, seed=1, is_wide=True),
+    ]
+    tried: list[Shapes] = [[list(leaf.shape) if torch.is_tensor(leaf) else None for leaf in leaves]]
+    upper_bounds = [declared.shape for declared in method.inputs]
+    for shapes in trial_shapes or [upper_bounds]:
+        resized_leaves = list(map(resized, leaves, shapes))
+        if shapes not in tried and all(map(_fits, resized_leaves, method.inputs)):
             tried.append(shapes)
-            found.append(own_values(tree_unflatten(other, tree_flatten(example)[1]), len(found)))
-    return found
+            proposals.append(_random_call(tree_unflatten(resized_leaves, structure), seed=len(proposals)))
+    return proposals
 
 
-def own_values(like: Inputs, seed: int, *, is_wide: bool = False) -> Proposal:
+def propose_extra_calls(example: Inputs, count: int) -> Iterator[Proposal]:
+    """Returns more random calls at the example's shapes, which exercise a model's state."""
+    return (_random_call(example, seed=_FIRST_EXTRA_SEED + number) for number in range(count))
+
+
+def _random_call(like: Inputs, *, seed: int, is_wide: bool = False) -> Proposal:
     leaves, structure = tree_flatten(like)
-    made = values.candidates(leaves, seed, is_wide=is_wide)
-    return Proposal(OWN, [tree_unflatten(each, structure) for each in made])
+    candidates = values.random_candidates(leaves, seed, is_wide=is_wide)
+    return Proposal(RANDOM, [tree_unflatten(candidate, structure) for candidate in candidates])
 
 
-def further(example: Inputs, count: int) -> Iterator[Proposal]:
-    return (own_values(example, 100 + number) for number in range(count))
-
-
-def _fits(leaf: Any, value: Any) -> bool:
-    if value.shape is None:
+def _fits(leaf: Any, declared: Value) -> bool:
+    if declared.shape is None:
         return True
-    if (
-        not torch.is_tensor(leaf)
-        or str(leaf.dtype) != f"torch.{value.type}"
-        or leaf.dim() != len(value.shape)
-    ):
+    if not torch.is_tensor(leaf):
         return False
-    return all(
-        size <= limit if value.is_dynamic else size == limit
-        for size, limit in zip(leaf.shape, value.shape, strict=True)
-    )
+    if dtype_name(leaf.dtype) != declared.type or leaf.dim() != len(declared.shape):
+        return False
+    sizes = zip(leaf.shape, declared.shape, strict=True)
+    if declared.is_dynamic:
+        return all(size <= bound for size, bound in sizes)
+    return all(size == bound for size, bound in sizes)

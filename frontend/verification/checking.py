@@ -1,4 +1,4 @@
-"""The steps of a verification."""
+"""Drives a verification: it picks the calls, runs them on both sides, and compares the results."""
 
 import os
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from ptekit.exir_ext.program import trial_shapes
 from ptekit.exir_ext.program.runtime import RuntimeFailure
+from ptekit.exir_ext.program.trial_shapes import Shapes, trial_shapes
 from ptekit.exir_ext.wording import counted
 from ptekit.frontend.eager.running import copied
 from ptekit.frontend.execution import tolerances
@@ -18,15 +18,17 @@ from ptekit.frontend.execution.comparison import require_tolerances
 from ptekit.frontend.execution.runner import Runner
 from ptekit.frontend.export.tracing.lock import one_at_a_time
 from ptekit.frontend.inspection import inspect
+from ptekit.frontend.records.contents import Method
 from ptekit.frontend.records.reader import Records
 from ptekit.frontend.sources.models.task_model import TaskModel
-from ptekit.frontend.verification.calls import asked_shapes
-from ptekit.frontend.verification.findings import Verification
-from ptekit.frontend.verification.judging import Judge
-from ptekit.frontend.verification.locating import locate
+from ptekit.frontend.verification.calls import requested_shapes
+from ptekit.frontend.verification.comparing import Comparator
+from ptekit.frontend.verification.findings import Trial, Verification
+from ptekit.frontend.verification.locating import locate_divergence
+from ptekit.frontend.verification.methods import MethodUnderTest, pair_methods
 from ptekit.frontend.verification.planning import plan_calls, scripted_calls
-from ptekit.frontend.verification.quantized_reference import Twin, quantized_twins
-from ptekit.frontend.verification.subjects import Subject, find_subjects
+from ptekit.frontend.verification.quantized_reference import QuantizedReference, quantized_references
+from ptekit.frontend.verification.reference_model import ReferenceCall
 from ptekit.frontend.verification.tasks import affordable_calls, trace_task_again
 
 
@@ -52,101 +54,159 @@ def verify(
     """Runs a program and compares it with eager. A mismatch or a crash is in the result, and is not raised.
 
     Args:
-        path: the `.pte`. It is executed, so it must be one that you trust.
-        model: what it was exported from, as for `lower`. It is left as it is. A file knows its own task.
-        example_inputs: as for `lower`.
-        dynamic_shapes: as for `lower`. The ends of its ranges are tried, besides the sizes in the file.
-        method: the one to check. By default, each that the model has.
-        data: the `.ptd`, if it is not beside the program.
-        rtol: the error allowed, over eager's largest output. By default it is measured on the model.
-        atol: an absolute error that is allowed on top.
-        target: a device that the file must fit, as for `inspect`. The runtime is told its name and limits.
-        calibration: that of `lower`, if it quantized with any. Without it such a file is held loosely.
+        path: The `.pte` file. It is executed, so it must be one that you trust.
+        model: The model that the file was exported from, as for `lower`. It is left unchanged. No task
+            needs to be given, since the file records its own.
+        example_inputs: The example inputs, as for `lower`.
+        dynamic_shapes: The dynamic sizes, as for `lower`. The ends of these ranges are tried, besides the
+            sizes that the file records.
+        method: The one method to check. By default, each method that the model has is checked.
+        data: The `.ptd` file, if it is not beside the program.
+        rtol: The error allowed, relative to eager's largest output. By default it is measured on the model.
+        atol: An absolute error that is allowed in addition.
+        target: A device that the file must fit, as for `inspect`. The runtime is told its name and limits.
+        calibration: The calibration data that `lower` quantized with, if any. Without it, a calibrated file
+            is checked with a loose tolerance.
     """
     require_tolerances(rtol or 0, atol)
-    found = inspect(path, target=target)
-    if task := trace_task_again(path, model, calibration):
+    inspection = inspect(path, target=target)
+    task = trace_task_again(path, model, calibration)
+    if task:
         model = task.programs
         calibration = task.prepared.calibration
-        # The rest return the task's constants.
-        found = replace(found, methods=[each for each in found.methods if each.inputs])
-    subjects, unchecked = find_subjects(found, model, example_inputs, method, data)
+        # The methods without inputs only return the task's constants.
+        inspection = replace(inspection, methods=[method for method in inspection.methods if method.inputs])
+    methods, unchecked = pair_methods(inspection, model, example_inputs, method, data)
     if task:
-        subjects = [each.following(task.prepared.methods[each.method.name].reference) for each in subjects]
-    delegate_ids = [delegate.id for subject in subjects for delegate in subject.method.delegates]
-    with Runner(delegate_ids, found.target) as runner:
+        methods = [
+            tested.with_task_reference(task.prepared.methods[tested.name].reference) for tested in methods
+        ]
+
+    delegate_ids = [delegate.id for tested in methods for delegate in tested.method.delegates]
+    with Runner(delegate_ids, inspection.target) as runner:
         result = Verification(
-            runner.description, rtol or 0, atol, "", notes=found.delegate_problems, unchecked=unchecked
+            runner=runner.description,
+            rtol=rtol or 0,
+            atol=atol,
+            basis="",
+            notes=inspection.delegate_problems,
+            unchecked=unchecked,
         )
-        shapes = [_shapes(subject, dynamic_shapes, result) for subject in subjects]
-        twins = quantized_twins(subjects, shapes, model, calibration, result.unchecked)
-        for subject, own_shapes in zip(subjects, shapes, strict=True):
-            _check(subject, twins.get(subject.method.name), runner, own_shapes, rtol, result)
-    if found.misfits:
-        result.failure = f"it does not fit {found.target}: {found.misfits[0]}"
+        shapes = [_shapes_to_try(tested, dynamic_shapes, result) for tested in methods]
+        quantized = quantized_references(methods, shapes, model, calibration, result.unchecked)
+        for tested, method_shapes in zip(methods, shapes, strict=True):
+            calls = _reference_calls(tested, method_shapes, runner, result.unchecked)
+            if tested.name in quantized:
+                _check_quantized_method(tested, quantized[tested.name], calls, runner, result, rtol=rtol)
+            else:
+                _check_method(tested, calls, runner, result, rtol=rtol)
+    if inspection.misfits:
+        result.failure = f"it does not fit {inspection.target}: {inspection.misfits[0]}"
     result.unchecked = list(dict.fromkeys(result.unchecked))
     return result
 
 
-def _shapes(subject: Subject, dynamic_shapes: Any, result: Verification) -> list[trial_shapes.Shapes]:
-    method = subject.method
-    shapes = Records(subject.file).trial_shapes(method)
-    if isinstance(subject.source, ExportedProgram):
-        shapes += trial_shapes.trial_shapes(subject.source)
-    elif subject.source and dynamic_shapes:
-        shapes += asked_shapes(subject.source, subject.example, dynamic_shapes)
-    if not shapes and any(value.is_dynamic for value in method.inputs):
+def _shapes_to_try(tested: MethodUnderTest, dynamic_shapes: Any, result: Verification) -> list[Shapes]:
+    """Returns the shapes that the file records, and those that the model or `dynamic_shapes` allows."""
+    shapes = Records(tested.file).trial_shapes(tested.method)
+    if isinstance(tested.source, ExportedProgram):
+        shapes += trial_shapes(tested.source)
+    elif tested.source and dynamic_shapes:
+        shapes += requested_shapes(tested.source, tested.example, dynamic_shapes)
+    if not shapes and any(value.is_dynamic for value in tested.method.inputs):
         result.notes.append(
             "the file does not say which sizes are dynamic: give their ranges to try lower ones"
         )
     return shapes
 
 
-def _check(
-    subject: Subject,
-    twin: Twin | None,
+def _reference_calls(
+    tested: MethodUnderTest, shapes: list[Shapes], runner: Runner, unchecked: list[str]
+) -> list[ReferenceCall]:
+    """Returns the calls to check, with eager's results. A task may bring calls of its own."""
+    if tested.task_reference and tested.task_reference.calls:
+        script = affordable_calls(tested.task_reference, tested.model, runner, unchecked)
+        return scripted_calls(tested.model, script)
+    return plan_calls(tested, shapes, runner, unchecked)
+
+
+def _check_quantized_method(
+    tested: MethodUnderTest,
+    quantized: QuantizedReference,
+    calls: list[ReferenceCall],
     runner: Runner,
-    shapes: list[trial_shapes.Shapes],
-    rtol: float | None,
     result: Verification,
+    *,
+    rtol: float | None,
 ) -> None:
-    method, oracle = subject.method, subject.oracle
-    if subject.reference and subject.reference.calls:
-        calls = scripted_calls(oracle, affordable_calls(subject.reference, oracle, runner, result.unchecked))
-    else:
-        calls = plan_calls(oracle, subject.example, method, shapes, runner, result.unchecked)
-    basis = None
-    if twin and twin.lacks_ranges:
+    """Checks a method against its own quantized weights, or failing that loosely against the float model."""
+    if quantized.lacks_activation_ranges:
         calls = calls[:1]
         result.unchecked.append("any input but the example, since it may be beyond the calibrated ranges")
-    if twin:
-        own_calls, loss = twin.repeat(calls)
-        if twin.is_the_files:
-            subject, oracle, calls = twin.subject, twin.subject.oracle, own_calls
-            result.quantization = max(loss, result.quantization or loss, key=lambda each: each.error)
-        elif rtol is None:
-            least = tolerances.UNKNOWN_ACTIVATION_RANGES if twin.lacks_ranges else tolerances.UNKNOWN_WEIGHTS
-            rtol, basis = (
-                float(f"{max(tolerances.UNKNOWN_WEIGHTS_FACTOR * loss.error, least):.2g}"),
-                "for quantization",
-            )
-    facts = filter(None, (delegate.facts for delegate in method.delegates))
-    approximations = {name: error for each in facts for name, error in each.approximations.items()}
-    judge = Judge(oracle, calls, subject.plan, approximations, rtol=rtol, atol=result.atol)
+    quantized_calls, loss = quantized.repeat(calls)
+    if quantized.matches_file:
+        result.quantization = max(loss, result.quantization or loss, key=lambda loss: loss.error)
+        _check_method(quantized.tested, quantized_calls, runner, result, rtol=rtol)
+    elif rtol is None:
+        least = tolerances.UNKNOWN_WEIGHTS
+        if quantized.lacks_activation_ranges:
+            least = tolerances.UNKNOWN_ACTIVATION_RANGES
+        loose_rtol = _to_two_digits(max(tolerances.UNKNOWN_WEIGHTS_FACTOR * loss.error, least))
+        _check_method(tested, calls, runner, result, rtol=loose_rtol, basis="for quantization")
+    else:
+        _check_method(tested, calls, runner, result, rtol=rtol)
+
+
+def _check_method(
+    tested: MethodUnderTest,
+    calls: list[ReferenceCall],
+    runner: Runner,
+    result: Verification,
+    *,
+    rtol: float | None,
+    basis: str | None = None,
+) -> None:
+    """Makes the calls on the file, and adds what they show to `result`. `basis` is the reason for `rtol`."""
+    approximations = _approximations(tested.method)
+    comparator = Comparator(tested.model, calls, tested.plan, approximations, rtol=rtol, atol=result.atol)
+    inputs = [tree_leaves(copied(call.inputs)) for call in calls]
     try:
-        outputs = runner.run(
-            subject.path, subject.data, method.name, [tree_leaves(copied(call.inputs)) for call in calls]
-        )
+        outputs = runner.run(tested.path, tested.data, tested.name, inputs)
     except RuntimeFailure as failure:
-        result.failure, outputs = result.failure or str(failure), []
-    trials = [judge.trial(number, returned) for number, returned in enumerate(outputs)]
-    allowed = max([judge.tolerance.rtol, *(trial.allowed for trial in trials)])
+        result.failure = result.failure or str(failure)
+        outputs = []
+    trials = [comparator.compare(number, returned) for number, returned in enumerate(outputs)]
+
+    # The result shows the loosest tolerance of any method.
+    allowed = max([comparator.tolerance.rtol, *(trial.allowed for trial in trials)])
     if allowed >= result.rtol:
-        result.rtol, result.basis = float(f"{allowed:.2g}") if rtol is None else rtol, basis or judge.basis
-    if vague := sum(trial.allowed > tolerances.UNINFORMATIVE for trial in trials) * (rtol is None):
-        cause = "since rounding alone moves their results far"
-        result.unchecked.append(f"{counted(vague, 'call')} of {method.name} closely, {cause}")
-    failed = next((number for number, trial in enumerate(trials) if trial.mismatch), None)
-    if failed is not None and result.passed:
-        locate(subject, runner, judge, failed, result)
+        result.rtol = _to_two_digits(allowed) if rtol is None else rtol
+        result.basis = basis or comparator.basis
+    if rtol is None:
+        _note_uninformative_trials(tested.name, trials, result.unchecked)
+
+    first_failed = next((number for number, trial in enumerate(trials) if trial.mismatch), None)
+    if first_failed is not None and result.passed:
+        locate_divergence(tested, runner, comparator, first_failed, result)
     result.trials += trials
+
+
+def _approximations(method: Method) -> dict[str, float]:
+    """Returns the approximations that a method's delegates declare, each with its error."""
+    approximations: dict[str, float] = {}
+    for delegate in method.delegates:
+        if delegate.facts:
+            approximations.update(delegate.facts.approximations)
+    return approximations
+
+
+def _note_uninformative_trials(method: str, trials: list[Trial], unchecked: list[str]) -> None:
+    count = sum(trial.allowed > tolerances.UNINFORMATIVE for trial in trials)
+    if count:
+        unchecked.append(
+            f"{counted(count, 'call')} of {method} closely, since rounding alone moves their results far"
+        )
+
+
+def _to_two_digits(number: float) -> float:
+    return float(f"{number:.2g}")

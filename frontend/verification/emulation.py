@@ -1,4 +1,4 @@
-"""Runs eager PyTorch with a program's approximations, to learn what they do to this model."""
+"""Runs eager PyTorch with a program's approximations, to measure their effect on a model."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -9,86 +9,106 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ptekit.exir_ext.graph.aliases import storage_of
+from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.payload_facts import FLOAT16, TANH_GELU, TF32
 from ptekit.frontend.eager.running import is_plain
 from ptekit.frontend.execution.comparison import is_ordinary
 
-# The bits of mantissa that are kept. Each dtype gives up a few, to stand for sums taken in another order.
+# The mantissa bits that are kept. Each dtype gives up a few, to account for sums taken in another order.
 _BITS_BY_DTYPE = {torch.float32: 20, torch.float16: 9, torch.bfloat16: 6}
 _BITS_BY_APPROXIMATION = {FLOAT16: 10, TF32: 10}
+# Any other approximation ranks as finer than those above, and as coarser than float32.
+_BITS_OF_OTHER_APPROXIMATIONS = 11
+# This is one bit more than fp16 has, since eager stores more intermediate results than a GPU does.
+_BITS_WHEN_TRUNCATING = 11
+_FLOAT32_BITS = 23
+_SMALLEST_FP16 = 2.0**-24
+_HASH_MULTIPLIER = 506_952_113
+
+# The approximations that `Approximating` can emulate.
 EMULATED = (*_BITS_BY_APPROXIMATION, TANH_GELU)
 _GELUS = (torch.nn.functional.gelu, torch.ops.aten.gelu.default, torch.ops.aten.gelu_.default)
-_QUANTIZING = re.compile(r"(quantize_per_|quantize_affine|round_to_grid)")
-_FLOAT32_BITS = 23
-_SMALLEST_HALF = 2.0**-24
+_QUANTIZING_FUNCTION = re.compile(r"(quantize_per_|quantize_affine|round_to_grid)")
+# A sum of quantized values often falls exactly between two steps. So the runs with these seeds scale what
+# is about to be quantized, and each lands on one side.
+_TIE_BREAKERS = {0: 1 - 2.0**-18, 1: 1 + 2.0**-18}
 
 
 def coarsest(dtypes: Iterable[torch.dtype], approximations: Collection[str]) -> str:
-    """The name of what loses most."""
-    losses = {
-        str(dtype).removeprefix("torch."): _BITS_BY_DTYPE[dtype]
+    """Returns the name of the dtype or approximation that keeps the fewest mantissa bits."""
+    bits = {
+        dtype_name(dtype): _BITS_BY_DTYPE[dtype]
         for dtype in (torch.float32, *dtypes)
         if dtype in _BITS_BY_DTYPE
     }
-    losses |= {name: _BITS_BY_APPROXIMATION.get(name, 11) for name in approximations}
-    return min(losses, key=losses.__getitem__)
+    for name in approximations:
+        bits[name] = _BITS_BY_APPROXIMATION.get(name, _BITS_OF_OTHER_APPROXIMATIONS)
+    return min(bits, key=bits.__getitem__)
 
 
-def _shrunk(x: torch.Tensor) -> torch.Tensor:
-    """Half as far toward zero as a float16 goes, since eager stores more results than a GPU does."""
-    return (
-        (x.float().view(torch.int32) & -(1 << _FLOAT32_BITS - 11))
-        .view(torch.float32)
-        .where(is_ordinary(x), x)
-    )
+def _truncated(x: torch.Tensor) -> torch.Tensor:
+    """Rounds toward zero, by clearing the low bits of the mantissa."""
+    step = 1 << (_FLOAT32_BITS - _BITS_WHEN_TRUNCATING)
+    bits = x.float().view(torch.int32)
+    return (bits & -step).view(torch.float32).where(is_ordinary(x), x)
 
 
 class Approximating(TorchFunctionMode):
-    """Rounds every result, and every parameter, up or down as the seed has it."""
+    """A mode that rounds every result and every parameter, up or down as the seed decides.
+
+    With `toward_zero`, results are truncated instead, as some drivers do.
+    """
 
     def __init__(self, approximations: Collection[str], seed: int, *, toward_zero: bool = False) -> None:
         super().__init__()
+        self._approximations = approximations
+        self._seed = seed
         self._toward_zero = toward_zero
-        self._approximations, self._seed = approximations, seed
-        self._most_bits = min(
-            _BITS_BY_APPROXIMATION.get(name, _FLOAT32_BITS) for name in (*approximations, "")
+        self._max_bits = min(
+            (_BITS_BY_APPROXIMATION.get(name, _FLOAT32_BITS) for name in approximations),
+            default=_FLOAT32_BITS,
         )
-        self._parameters: dict[int, torch.Tensor] = {}
+        # The rounded copy of each parameter, by the parameter's id.
+        self._rounded_parameters: dict[int, torch.Tensor] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if func in _GELUS and TANH_GELU in self._approximations:
-            args, kwargs = args[:1], {"approximate": "tanh"}
-        if _QUANTIZING.match(getattr(func, "__name__", "")) and args and self._seed < 2:
-            # Sums of steps often fall right between two, so one run takes each side.
-            args = (args[0] * (1 + (2 * self._seed - 1) * 2.0**-18), *args[1:])
+            args = args[:1]
+            kwargs = {"approximate": "tanh"}
+        if _QUANTIZING_FUNCTION.match(getattr(func, "__name__", "")) and args and self._seed in _TIE_BREAKERS:
+            args = (args[0] * _TIE_BREAKERS[self._seed], *args[1:])
         given = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
-        args, kwargs = tree_map_only(torch.nn.Parameter, self._parameter, (args, kwargs))
+        args, kwargs = tree_map_only(torch.nn.Parameter, self._rounded_parameter, (args, kwargs))
         result = func(*args, **kwargs)
-        shared = {storage_of(leaf) for leaf in (*given, *tree_leaves((args, kwargs)))}
-        for leaf in tree_leaves(result):
-            if torch.is_tensor(leaf) and storage_of(leaf) not in shared and leaf.dtype in _BITS_BY_DTYPE:
-                leaf.copy_(_shrunk(leaf) if self._toward_zero else self.rounded(leaf))
+        # A result that aliases an argument is left alone.
+        argument_storages = {storage_of(leaf) for leaf in (*given, *tree_leaves((args, kwargs)))}
+        for leaf in filter(torch.is_tensor, tree_leaves(result)):
+            if storage_of(leaf) not in argument_storages and leaf.dtype in _BITS_BY_DTYPE:
+                leaf.copy_(_truncated(leaf) if self._toward_zero else self.rounded(leaf))
         return result
 
     def rounded(self, x: torch.Tensor) -> torch.Tensor:
-        """Equal numbers stay equal, and small whole ones stay as they are."""
+        """Rounds each element up or down. Equal numbers stay equal, and small integers stay exact."""
         if x.dtype not in _BITS_BY_DTYPE:
             return x
-        step = 1 << (_FLOAT32_BITS - min(_BITS_BY_DTYPE[x.dtype], self._most_bits))
+        step = 1 << (_FLOAT32_BITS - min(_BITS_BY_DTYPE[x.dtype], self._max_bits))
         bits = x.float().view(torch.int32)
-        # Up or down by a hash of the value and the seed.
-        is_up = ((bits * (2 * self._seed + 1) * 506_952_113) >> 30) & 1
-        rounded = ((bits + is_up * (step - 1)) & -step).view(torch.float32)
+        # One high bit of a hash of the value and the seed picks the direction.
+        rounds_up = ((bits * (2 * self._seed + 1) * _HASH_MULTIPLIER) >> 30) & 1
+        rounded = ((bits + rounds_up * (step - 1)) & -step).view(torch.float32)
         if FLOAT16 in self._approximations or x.dtype == torch.float16:
-            rounded = rounded.where(rounded.abs() >= 1, (rounded / _SMALLEST_HALF).round() * _SMALLEST_HALF)
-        return rounded.to(x.dtype).where(is_ordinary(x) & rounded.to(x.dtype).isfinite(), x)
+            # Subnormal fp16 numbers have a fixed step.
+            on_subnormal_grid = (rounded / _SMALLEST_FP16).round() * _SMALLEST_FP16
+            rounded = rounded.where(rounded.abs() >= 1, on_subnormal_grid)
+        rounded = rounded.to(x.dtype)
+        return rounded.where(is_ordinary(x) & rounded.isfinite(), x)
 
-    def _parameter(self, parameter: torch.Tensor) -> torch.Tensor:
-        if self._most_bits == _FLOAT32_BITS or not is_plain(parameter):
+    def _rounded_parameter(self, parameter: torch.Tensor) -> torch.Tensor:
+        if self._max_bits == _FLOAT32_BITS or not is_plain(parameter):
             return parameter
-        if id(parameter) not in self._parameters:
-            self._parameters[id(parameter)] = self.rounded(parameter.detach())
-        return self._parameters[id(parameter)]
+        if id(parameter) not in self._rounded_parameters:
+            self._rounded_parameters[id(parameter)] = self.rounded(parameter.detach())
+        return self._rounded_parameters[id(parameter)]

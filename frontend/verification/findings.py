@@ -1,4 +1,4 @@
-"""What a verification finds."""
+"""The result of a verification, as data and as text."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
@@ -10,17 +10,20 @@ from ptekit.exir_ext.wording import counted
 
 @dataclass(frozen=True)
 class Trial:
+    """The comparison of one call with eager."""
+
+    # The dtypes and shapes of the inputs, as text.
     inputs: str
-    # The largest difference from eager, over eager's largest output. None where there is no such number.
+    # The largest difference from eager, relative to eager's largest output. It is None if not measurable.
     error: float | None
-    # What is wrong, if anything.
+    # A description of what is wrong, or None if the call matches.
     mismatch: str | None
     method: str = "forward"
-    # Where the inputs come from.
+    # The origin of the inputs' values, such as the example.
     values: str = ""
-    # Of the angle between an output and eager's, for the output where it is least.
+    # The lowest cosine similarity between any output and eager's.
     cosine: float | None = None
-    # The error that would still have passed.
+    # The largest error that would still have passed.
     allowed: float = 0.0
 
 
@@ -35,7 +38,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Loss:
-    """Of the quantized weights against the model's own, both in PyTorch. As in a `Trial`."""
+    """The accuracy that quantization loses in eager PyTorch. Its figures are defined as in a `Trial`."""
 
     error: float
     cosine: float | None
@@ -43,19 +46,22 @@ class Loss:
 
 @dataclass
 class Verification:
+    """The result of `ptekit.verify`."""
+
+    # A description of what ran the file.
     runner: str
     rtol: float
     atol: float
-    # What the tolerance follows from.
+    # The reason for the tolerance, such as "for float16".
     basis: str
     trials: list[Trial] = field(default_factory=list)
-    # How the runtime failed or crashed, if it did.
+    # A description of how the runtime failed or crashed, if it did.
     failure: str | None = None
     divergence: Divergence | None = None
     notes: list[str] = field(default_factory=list)
-    # What a pass does not vouch for.
+    # Whatever was not checked, so that a pass says nothing of it.
     unchecked: list[str] = field(default_factory=list)
-    # If set, the trials compare the file with the quantized weights.
+    # If this is set, the trials compare the file with the quantized model, and not with the float one.
     quantization: Loss | None = None
 
     @property
@@ -64,49 +70,55 @@ class Verification:
 
     @property
     def error(self) -> PtekitError | None:
-        mismatch = next((trial.mismatch for trial in self.trials if trial.mismatch), None)
-        message = self.failure or (mismatch and f"the program differs from eager: {mismatch}")
-        return PtekitError(message) if message else None
+        """The first failure or mismatch, as an exception to raise. It is None if the file passed."""
+        if self.failure:
+            return PtekitError(self.failure)
+        for trial in self.trials:
+            if trial.mismatch:
+                return PtekitError(f"the program differs from eager: {trial.mismatch}")
+        return None
 
     def as_dict(self) -> dict[str, Any]:
         return {"passed": self.passed, **asdict(self)}
 
     def __str__(self) -> str:
-        extra = f", plus {self.atol:g}" if self.atol else ""
-        lines = [
-            f"ran on          {self.runner}",
-            f"tolerance       {self.rtol:g} of the largest output{extra} ({self.basis})",
-        ]
-        has_several = len({trial.method for trial in self.trials}) > 1
-        for (method, inputs), trials in _grouped(self.trials).items():
-            lines.append(_line(f"{method}: {inputs}" if has_several else inputs, trials))
+        absolute = f", plus {self.atol:g}" if self.atol else ""
+        tolerance = f"{self.rtol:g} of the largest output{absolute} ({self.basis})"
+        if self.quantization:
+            tolerance += ", against the same quantized weights in eager"
+        lines = [f"ran on          {self.runner}", f"tolerance       {tolerance}"]
+        has_several_methods = len({trial.method for trial in self.trials}) > 1
+        for (method, inputs), trials in _by_method_and_inputs(self.trials).items():
+            lines.append(_summary_line(f"{method}: {inputs}" if has_several_methods else inputs, trials))
         if loss := self.quantization:
             cosine = "" if loss.cosine is None else f", cosine {loss.cosine:.6f}"
-            lines[1] += ", against the same quantized weights in eager"
             lines.append(f"quantization    those against the float model: error {loss.error:.1e}{cosine}")
-        if found := self.divergence:
-            lines.append(f"first diverges  {found.operator}{found.module and f' in {found.module}'}")
-            lines += [f"      at {found.source}"] if found.source else []
-        lines += [f"not checked     {each}" for each in self.unchecked]
-        return "\n".join([*lines, *(f"note            {note}" for note in self.notes)])
+        if divergence := self.divergence:
+            module = f" in {divergence.module}" if divergence.module else ""
+            lines.append(f"first diverges  {divergence.operator}{module}")
+            if divergence.source:
+                lines.append(f"      at {divergence.source}")
+        lines += [f"not checked     {text}" for text in self.unchecked]
+        lines += [f"note            {note}" for note in self.notes]
+        return "\n".join(lines)
 
 
-def _grouped(trials: list[Trial]) -> dict[tuple[str, str], list[Trial]]:
+def _by_method_and_inputs(trials: list[Trial]) -> dict[tuple[str, str], list[Trial]]:
     groups = defaultdict(list)
     for trial in trials:
         groups[trial.method, trial.inputs].append(trial)
     return groups
 
 
-def _line(inputs: str, trials: list[Trial]) -> str:
-    """For the calls on inputs of one shape, with the worst of their figures."""
-    errors = [trial.error for trial in trials if trial.error is not None]
-    cosines = [trial.cosine for trial in trials if trial.cosine is not None]
-    wrong = sum(bool(trial.mismatch) for trial in trials)
-    parts = [
-        inputs,
-        *([f"error {max(errors):.1e}"] if errors else []),
-        *([f"cosine {min(cosines):.6f}"] if cosines else []),
-        f"in {f'{wrong} of ' * bool(wrong)}{counted(len(trials), 'call')}",
-    ]
-    return f"{'MISMATCH' if wrong else 'matches':<16}{', '.join(parts)}"
+def _summary_line(title: str, trials: list[Trial]) -> str:
+    """Returns one line for the calls on inputs of one shape, with the worst of their figures."""
+    parts = [title]
+    if errors := [trial.error for trial in trials if trial.error is not None]:
+        parts.append(f"error {max(errors):.1e}")
+    if cosines := [trial.cosine for trial in trials if trial.cosine is not None]:
+        parts.append(f"cosine {min(cosines):.6f}")
+    calls = counted(len(trials), "call")
+    wrong = sum(1 for trial in trials if trial.mismatch)
+    parts.append(f"in {wrong} of {calls}" if wrong else f"in {calls}")
+    verdict = "MISMATCH" if wrong else "matches"
+    return f"{verdict:<16}{', '.join(parts)}"

@@ -1,82 +1,90 @@
 """Decides how many calls to make, and leaves out those that a simulator would take too long over."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from ptekit.exir_ext.channels import announce, forewarn
 from ptekit.exir_ext.program.trial_shapes import Shapes
 from ptekit.exir_ext.wording import counted
-from ptekit.frontend.eager.running import Inputs, describe_inputs, state_restored
+from ptekit.frontend.eager.running import describe_inputs, state_restored
 from ptekit.frontend.execution.runner import Runner
-from ptekit.frontend.records.contents import Method
-from ptekit.frontend.verification import calls
-from ptekit.frontend.verification.oracle import Call, Oracle
+from ptekit.frontend.verification.calls import Proposal, propose_calls, propose_extra_calls
+from ptekit.frontend.verification.methods import MethodUnderTest
+from ptekit.frontend.verification.reference_model import ReferenceCall, ReferenceModel
 
-_MOST_CALLS_FOR_STATE = 40
-# Of eager's own work on all of those together.
-_MOST_MULTIPLICATIONS_FOR_STATE = 2e9
+# The extra calls that exercise a model's state are limited in number, and in eager's work on all of them.
+_MAX_CALLS_FOR_STATE = 40
+_MAX_MULTIPLICATIONS_FOR_STATE = 2e9
+# The time that a simulator may take over all the calls of one method.
 _SIMULATOR_SECONDS = 60
 _SECONDS_WORTH_A_WARNING = 20
 
 
 def plan_calls(
-    oracle: Oracle,
-    example: Inputs,
-    method: Method,
-    shapes: list[Shapes],
-    runner: Runner,
-    unchecked: list[str],
-) -> list[Call]:
-    announce(f"running {method.name} in eager PyTorch")
-    proposals = calls.proposals(example, method, shapes)
-    state = max((oracle.changed_state(each.candidates[-1]) for each in proposals[:2]), key=len)
+    tested: MethodUnderTest, shapes: list[Shapes], runner: Runner, unchecked: list[str]
+) -> list[ReferenceCall]:
+    """Chooses the calls that check a method, and makes them on the reference model."""
+    announce(f"running {tested.name} in eager PyTorch")
+    model = tested.model
+    proposals = propose_calls(tested.example, tested.method, shapes)
+    # The example alone may happen to leave the state unchanged, so the first random call is tried too.
+    state = max((model.changed_state(proposal.safest) for proposal in proposals[:2]), key=len)
     if state:
-        # A value may pass through each tensor in turn, or along one, before it reaches an output.
-        wanted = len(state) + max(max(tensor.shape, default=1) for tensor in state)
-        affordable = _MOST_MULTIPLICATIONS_FOR_STATE // max(1, oracle.work(example).multiplications)
-        proposals += calls.further(example, int(min(wanted, affordable, _MOST_CALLS_FOR_STATE)))
+        # A value may pass through each state tensor in turn, or along one, before it reaches an output.
+        longest_axis = max(max(tensor.shape, default=1) for tensor in state)
+        wanted = len(state) + longest_axis
+        affordable = _MAX_MULTIPLICATIONS_FOR_STATE // max(1, model.work(tested.example).multiplications)
+        proposals += propose_extra_calls(tested.example, int(min(wanted, affordable, _MAX_CALLS_FOR_STATE)))
     if runner.is_simulated:
-        proposals = _affordable(proposals, oracle, runner, unchecked)
-    with state_restored(oracle.module):
-        accepted = oracle.accepted(proposals, bool(state), unchecked)
+        proposals = _affordable(proposals, model, runner, unchecked)
+    with state_restored(model.module):
+        accepted = model.accepted(proposals, has_state=bool(state), unchecked=unchecked)
     if state:
         unchecked.append(f"state, beyond what it does to the results of {counted(len(accepted), 'call')}")
     return accepted
 
 
-def scripted_calls(oracle: Oracle, script: Sequence[tuple[str, Any]]) -> list[Call]:
+def scripted_calls(model: ReferenceModel, script: Sequence[tuple[str, Any]]) -> list[ReferenceCall]:
+    """Makes a task's own calls on the reference model. `script` has each call's purpose and arguments."""
     announce("running the model in eager PyTorch")
-    with state_restored(oracle.module, parameters=()):
-        return [oracle.call((inputs, {}), purpose) for purpose, inputs in script]
+    with state_restored(model.module, parameters=()):
+        return [model.call((inputs, {}), purpose) for purpose, inputs in script]
 
 
 def _affordable(
-    proposals: list[calls.Proposal], oracle: Oracle, runner: Runner, unchecked: list[str]
-) -> list[calls.Proposal]:
-    """The cheapest is kept whatever it costs."""
-    labels = [describe_inputs(each.candidates[-1]) for each in proposals]
-    examples = dict(zip(labels, proposals, strict=True))
-    seconds = {
-        label: runner.seconds_for(oracle.work(each.candidates[-1])) for label, each in examples.items()
-    }
-    # Each size once comes before any size twice.
-    order = sorted(
-        range(len(labels)), key=lambda index: (labels[:index].count(labels[index]), seconds[labels[index]])
-    )
-    kept, total = list[int](), 0.0
-    for index in order:
-        if not kept or total + seconds[labels[index]] <= _SIMULATOR_SECONDS:
+    proposals: list[Proposal], model: ReferenceModel, runner: Runner, unchecked: list[str]
+) -> list[Proposal]:
+    """Returns the proposals that fit the simulator's time. The cheapest is kept whatever it costs."""
+    # A label describes the shapes of a call's inputs, so calls with one label cost the same.
+    labels = [describe_inputs(proposal.safest) for proposal in proposals]
+    by_label = dict(zip(labels, proposals, strict=True))
+    seconds = {label: runner.seconds_for(model.work(proposal.safest)) for label, proposal in by_label.items()}
+
+    def priority(index: int) -> tuple[int, float]:
+        """Puts the first call of every shape before the second call of any, and the cheaper first."""
+        label = labels[index]
+        return labels[:index].count(label), seconds[label]
+
+    kept: list[int] = []
+    skipped_counts: Counter[str] = Counter()
+    total_seconds = 0.0
+    for index in sorted(range(len(labels)), key=priority):
+        label = labels[index]
+        if not kept or total_seconds + seconds[label] <= _SIMULATOR_SECONDS:
             kept.append(index)
-            total += seconds[labels[index]]
+            total_seconds += seconds[label]
+        else:
+            skipped_counts[label] += 1
+
     skipped = [
-        f"{counted(count, 'call')} on {label}, "
+        f"{counted(skipped_counts[label], 'call')} on {label}, "
         f"which would take the simulator about {seconds[label]:.0f} s each"
         for label in seconds
-        if (count := sum(labels[index] == label for index in order if index not in kept))
+        if skipped_counts[label]
     ]
     unchecked += skipped
-    if skipped or total > _SECONDS_WORTH_A_WARNING:
-        forewarn(
-            "; skipping ".join([f"simulating {counted(len(kept), 'call')}, in about {total:.0f} s", *skipped])
-        )
+    if skipped or total_seconds > _SECONDS_WORTH_A_WARNING:
+        summary = f"simulating {counted(len(kept), 'call')}, in about {total_seconds:.0f} s"
+        forewarn("; skipping ".join([summary, *skipped]))
     return [proposals[index] for index in sorted(kept)]

@@ -1,4 +1,4 @@
-"""Quantizes the model again, as a file records, to have the file's weights in eager PyTorch."""
+"""Quantizes the model again by the recipe that a file records, to get a reference model with its weights."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,86 +16,107 @@ from ptekit.exir_ext.quantization.calibration import samples_by_method
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.eager.running import copied, state_restored
-from ptekit.frontend.execution.comparison import Tolerance
+from ptekit.frontend.execution.comparison import EXACT
 from ptekit.frontend.export.delegation import make_functional
 from ptekit.frontend.export.quantizing import quantize
 from ptekit.frontend.export.tracing.modules import trace_call
 from ptekit.frontend.records.reader import Records
 from ptekit.frontend.verification.findings import Loss
-from ptekit.frontend.verification.oracle import Call, Oracle
-from ptekit.frontend.verification.subjects import Subject
+from ptekit.frontend.verification.methods import MethodUnderTest
+from ptekit.frontend.verification.reference_model import ReferenceCall, ReferenceModel
 
 
 @dataclass(frozen=True)
-class Twin:
-    # With the quantized program for its model.
-    subject: Subject
-    # Whether its weights are the file's, bit for bit.
-    is_the_files: bool
-    # Whether the file rounds activations to ranges that the twin does not know.
-    lacks_ranges: bool
+class QuantizedReference:
+    """A reference model for one method, quantized in the way that the file was."""
 
-    def repeat(self, calls: Sequence[Call]) -> tuple[list[Call], Loss]:
-        """The same calls on the quantized weights, and the most that their results differ."""
-        with state_restored(self.subject.oracle.module):
-            own = [self.subject.oracle.call(call.inputs, call.origin) for call in calls]
-        found = [
-            Tolerance(0, 0).compare(*pair)
-            for one, other in zip(own, calls, strict=True)
-            for pair in zip(one.outputs, other.outputs, strict=True)
-        ]
-        cosine = min((each.cosine for each in found if each.cosine is not None), default=None)
-        return own, Loss(max((each.error or 0 for each in found), default=0), cosine)
+    # The method, paired with the quantized program in place of the float model.
+    tested: MethodUnderTest
+    # Whether the quantized weights are the file's, bit for bit.
+    matches_file: bool
+    # Whether the file quantizes activations to ranges that this reference does not know.
+    lacks_activation_ranges: bool
+
+    def repeat(self, float_calls: Sequence[ReferenceCall]) -> tuple[list[ReferenceCall], Loss]:
+        """Returns the same calls made on the quantized weights, and the worst loss in their results."""
+        model = self.tested.model
+        with state_restored(model.module):
+            quantized_calls = [model.call(call.inputs, call.origin) for call in float_calls]
+        differences = []
+        for quantized_call, float_call in zip(quantized_calls, float_calls, strict=True):
+            for actual, expected in zip(quantized_call.outputs, float_call.outputs, strict=True):
+                differences.append(EXACT.compare(actual, expected))
+        error = max((difference.error or 0 for difference in differences), default=0)
+        cosines = [difference.cosine for difference in differences if difference.cosine is not None]
+        return quantized_calls, Loss(error, min(cosines, default=None))
 
 
-def quantized_twins(
-    subjects: Sequence[Subject],
+def quantized_references(
+    methods: Sequence[MethodUnderTest],
     shapes: Sequence[list[Shapes]],
     model: Any,
     calibration: Any,
     unchecked: list[str],
-) -> dict[str, Twin]:
-    """By method. Nothing, for a file that ptekit did not quantize."""
-    if (record := Records(subjects[0].file).quantization) is None:
+) -> dict[str, QuantizedReference]:
+    """Returns a quantized reference by each method's name, or none if ptekit did not quantize the file.
+
+    `shapes` has the shapes that are to be tried for each method.
+    """
+    record = Records(methods[0].file).quantization
+    if record is None:
         return {}
     announce("quantizing the model again")
-    traced = {each.method.name: _traced(each, own) for each, own in zip(subjects, shapes, strict=True)}
-    methods = make_functional(dict(model) if isinstance(model, Mapping) else traced)
-    backend, settings = load_backend(record.backend), dict(record.recipe)
-    samples = (
-        samples_by_method(calibration, methods) if record.is_calibrated and calibration is not None else {}
-    )
-    lacks_ranges = not samples and settings.pop("activations", None) == "int8"
-    recipe, _ = Recipe.take_from(settings.pop("scheme", None), settings)
-    judge = ConfiguredBackend(backend, backend.options(**vars(Options.parse(record.lists))))
-    compression = recipe and quantize(methods, judge, recipe, samples)
-    if not (is_the_files := bool(compression and compression.digest == record.digest)):
-        cause = (
-            "give the calibration that the file was made with"
-            if record.is_calibrated and not samples
-            else "the weights, the calibration or the processor are not those that the file was made with"
-        )
+    traced = {
+        tested.name: _traced(tested, method_shapes)
+        for tested, method_shapes in zip(methods, shapes, strict=True)
+    }
+    programs = make_functional(dict(model) if isinstance(model, Mapping) else traced)
+    backend = load_backend(record.backend)
+
+    samples = {}
+    if record.is_calibrated and calibration is not None:
+        samples = samples_by_method(calibration, programs)
+    settings = dict(record.recipe)
+    lacks_activation_ranges = False
+    if not samples:
+        # Without samples, only the weights can be quantized.
+        lacks_activation_ranges = settings.pop("activations", None) == "int8"
+    scheme = settings.pop("scheme", None)
+    recipe, _ = Recipe.take_from(scheme, settings)
+    options = backend.options(**vars(Options.parse(record.lists)))
+    compression = quantize(programs, ConfiguredBackend(backend, options), recipe, samples) if recipe else None
+
+    matches_file = bool(compression and compression.digest == record.digest)
+    if not matches_file:
+        if record.is_calibrated and not samples:
+            cause = "give the calibration that the file was made with"
+        else:
+            cause = "the weights, the calibration or the processor are not those that the file was made with"
         unchecked.append(f"the file against its own quantized weights, which are not at hand: {cause}")
 
-    def twin(subject: Subject) -> Twin:
-        module = (program := methods[subject.method.name]).module(check_guards=False)
-        return Twin(
-            replace(subject, source=program, oracle=Oracle(module, module)), is_the_files, lacks_ranges
-        )
+    references = {}
+    for tested in methods:
+        program = programs[tested.name]
+        module = program.module(check_guards=False)
+        quantized = replace(tested, source=program, model=ReferenceModel(module, module))
+        references[tested.name] = QuantizedReference(quantized, matches_file, lacks_activation_ranges)
+    return references
 
-    return {subject.method.name: twin(subject) for subject in subjects}
 
-
-def _traced(subject: Subject, shapes: list[Shapes]) -> ExportedProgram:
-    """An axis is dynamic if it differs among the shapes that are to be tried."""
-    if isinstance(subject.source, ExportedProgram):
-        return subject.source
-    example, dynamic = copied(subject.example), torch.export.ShapesCollection()
+def _traced(tested: MethodUnderTest, shapes: list[Shapes]) -> ExportedProgram:
+    """Traces a method's model. An axis is dynamic if its size differs among the shapes to be tried."""
+    if isinstance(tested.source, ExportedProgram):
+        return tested.source
+    example = copied(tested.example)
+    dynamic_shapes = torch.export.ShapesCollection()
     for position, leaf in enumerate(tree_leaves(example)):
-        tried = [shape for trial in shapes if (shape := trial[position])]
-        if tried and torch.is_tensor(leaf):
-            sizes = enumerate(map(set, zip(leaf.shape, *tried, strict=True)))
-            dynamic[leaf] = {axis: torch.export.Dim.AUTO(max=max(own)) for axis, own in sizes if len(own) > 1}
-    return trace_call(
-        subject.oracle.module, subject.method.name if subject.source is None else "forward", example, dynamic
-    )
+        leaf_shapes = [shape for trial in shapes if (shape := trial[position])]
+        if leaf_shapes and torch.is_tensor(leaf):
+            sizes_by_axis = zip(leaf.shape, *leaf_shapes, strict=True)
+            dynamic_shapes[leaf] = {
+                axis: torch.export.Dim.AUTO(max=max(sizes))
+                for axis, sizes in enumerate(sizes_by_axis)
+                if len(set(sizes)) > 1
+            }
+    function_name = tested.name if tested.source is None else "forward"
+    return trace_call(tested.model.module, function_name, example, dynamic_shapes)

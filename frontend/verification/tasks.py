@@ -1,4 +1,4 @@
-"""Arranges and traces a transformers model again, as the task in a file did."""
+"""Prepares and traces a transformers model again, in the way that a file's task did."""
 
 import os
 from dataclasses import replace
@@ -14,13 +14,13 @@ from ptekit.frontend.records.reader import Records
 from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.tasks.base.prepared import Reference, TestCall
 from ptekit.frontend.tasks.base.request import TaskRequest
-from ptekit.frontend.verification.oracle import Oracle
+from ptekit.frontend.verification.reference_model import ReferenceModel
 
 _SIMULATOR_SECONDS_FOR_A_CALL = 20
 
 
 def trace_task_again(path: str | os.PathLike[str], model: Any, calibration: Any) -> TracedTask | None:
-    """Returns the model as the file's task arranges it, or None for a file with no task."""
+    """Returns the model as the file's task prepares it, or None for a file with no task."""
     record = Records(PteFile.open(path)).task
     if record is None:
         if isinstance(model, str | os.PathLike):
@@ -29,7 +29,7 @@ def trace_task_again(path: str | os.PathLike[str], model: Any, calibration: Any)
             )
         return None
     source = model if isinstance(model, TaskModel) else TaskModel(model)
-    # TaskModel refuses whatever a damaged record makes of this.
+    # A damaged record may name something that is not a dtype, which TaskModel then refuses.
     dtype: Any = getattr(torch, str(record.settings.get("dtype", "float32")), None)
     request = TaskRequest(
         record.task,
@@ -43,14 +43,17 @@ def trace_task_again(path: str | os.PathLike[str], model: Any, calibration: Any)
 
 
 def affordable_calls(
-    reference: Reference, oracle: Oracle, runner: Runner, unchecked: list[str]
+    reference: Reference, model: ReferenceModel, runner: Runner, unchecked: list[str]
 ) -> list[TestCall]:
-    """Leaves out the calls that a simulator would take too long over, if it may. The first always stays."""
+    """Returns a task's calls without those that a simulator would take too long over.
+
+    The first call is always kept, and so are all calls that depend on each other.
+    """
     if not (runner.is_simulated and reference.has_independent_calls):
         return list(reference.calls)
     kept = [reference.calls[0]]
     for call in reference.calls[1:]:
-        seconds = runner.seconds_for(oracle.work((call.inputs, {})))
+        seconds = runner.seconds_for(model.work((call.inputs, {})))
         if seconds <= _SIMULATOR_SECONDS_FOR_A_CALL:
             kept.append(call)
         else:

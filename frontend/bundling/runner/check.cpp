@@ -1,4 +1,4 @@
-// A bundle's `check`. It exits with 1 if a program fails, and with 2 if it cannot start.
+// The entry point of a bundle's `check`. It exits with 1 if a program fails, and with 2 if it cannot start.
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -19,20 +19,21 @@ constexpr char kUsage[] =
     "usage: check [--json] [--runs N]\n"
     "Compares each program in this folder with its samples, and gives the median time of N runs, by default 50.\n"
     "With --json, the text goes to stderr.\n";
-constexpr size_t kMostLibraries = 100;
+constexpr size_t kMaxLibraries = 100;
+constexpr int kDefaultRuns = 50;
 
-// Empty if it is missing or damaged.
+// Returns the trials in plan.txt, or none if that file is missing or damaged.
 std::vector<Trial> read_plan() {
   std::ifstream file("plan.txt");
   std::vector<Trial> trials;
   while (file >> std::ws && !file.eof()) {
     Trial& trial = trials.emplace_back();
-    for (auto* word : {&trial.name, &trial.problem, &trial.program, &trial.data, &trial.method, &trial.samples, &trial.sampled_method}) {
-      file >> std::quoted(*word);
+    for (auto* field : {&trial.name, &trial.problem, &trial.program, &trial.data, &trial.method, &trial.samples, &trial.sampled_method}) {
+      file >> std::quoted(*field);
     }
     size_t count = 0;
     file >> trial.tolerance >> count;
-    trial.libraries.resize(std::min(count, kMostLibraries));
+    trial.libraries.resize(std::min(count, kMaxLibraries));
     for (auto& library : trial.libraries) {
       file >> std::quoted(library);
     }
@@ -43,7 +44,7 @@ std::vector<Trial> read_plan() {
   return trials;
 }
 
-// Only those that are right are timed.
+// Checks each trial against its samples, then times those that passed in interleaved runs.
 std::vector<Finding> check_together(const std::vector<Trial>& trials, int runs) {
   std::vector<Finding> findings;
   std::vector<Trial> timed;
@@ -56,27 +57,28 @@ std::vector<Finding> check_together(const std::vector<Trial>& trials, int runs) 
   if (timed.empty()) {
     return findings;
   }
-  const auto times = in_child(timed.size(), [&] { return time_in_turns(timed, runs); });
-  auto own = times.begin();
+  const auto times = in_child(timed.size(), [&] { return time_interleaved(timed, runs); });
+  auto timing = times.begin();
   for (auto& finding : findings) {
     if (finding.fault.empty()) {
-      finding.fault = own->fault;
-      for (size_t call = 0; call < own->calls.size(); ++call) {
-        finding.calls[call].seconds = own->calls[call].seconds;
+      finding.fault = timing->fault;
+      for (size_t call = 0; call < timing->calls.size(); ++call) {
+        finding.calls[call].seconds = timing->calls[call].seconds;
       }
-      ++own;
+      ++timing;
     }
   }
   return findings;
 }
 
-bool enter_own_folder() {
+// Changes to the bundle's folder, which is the parent of the folder that holds this library.
+bool enter_bundle_folder() {
   Dl_info self;
   const std::string library = dladdr(kUsage, &self) ? self.dli_fname : "";
   return chdir((library.substr(0, library.rfind('/')) + "/..").c_str()) == 0;
 }
 
-// The message has nothing that JSON would escape.
+// Prints an error, and returns the exit status. The message must have nothing that JSON would escape.
 int cannot_start(const char* message, bool wants_json) {
   std::cerr << "error: " << message << std::endl;
   if (wants_json) {
@@ -85,43 +87,54 @@ int cannot_start(const char* message, bool wants_json) {
   return 2;
 }
 
+// Reads a number of up to six digits that is not negative, and says whether the text held exactly that.
+bool parse_runs(const char* text, int& runs) {
+  char trailing;
+  return std::sscanf(text, "%6d%c", &runs, &trailing) == 1 && runs >= 0;
+}
+
 }  // namespace
 
-extern "C" int ptekit_check(int count, char** words) {
-  const bool wants_json = std::find(words + 1, words + count, std::string("--json")) != words + count;
-  int runs = 50;
-  for (int at = 1; at < count; ++at) {
-    const std::string word = words[at];
-    char rest;
-    if (word == "--json") {
+extern "C" int ptekit_check(int argc, char** argv) {
+  const bool wants_json = std::find(argv + 1, argv + argc, std::string("--json")) != argv + argc;
+  int runs = kDefaultRuns;
+  for (int index = 1; index < argc; ++index) {
+    const std::string argument = argv[index];
+    if (argument == "--json") {
       continue;
     }
-    if (word == "--help" || word == "-h") {
+    if (argument == "--help" || argument == "-h") {
       std::cout << kUsage << std::flush;
       return 0;
     }
-    if (word != "--runs" || ++at == count || std::sscanf(words[at], "%6d%c", &runs, &rest) != 1 || runs < 0) {
-      std::cerr << kUsage;
-      return cannot_start("the only options are --json, and --runs with a number", wants_json);
+    if (argument == "--runs" && index + 1 < argc && parse_runs(argv[index + 1], runs)) {
+      ++index;
+      continue;
     }
+    std::cerr << kUsage;
+    return cannot_start("the only options are --json, and --runs with a number", wants_json);
   }
-  const auto trials = enter_own_folder() ? read_plan() : std::vector<Trial>();
+  const auto trials = enter_bundle_folder() ? read_plan() : std::vector<Trial>();
   if (trials.empty()) {
     return cannot_start("the bundle's plan.txt is missing or damaged", wants_json);
   }
   std::ostream& text = wants_json ? std::cerr : std::cout;
   std::vector<Finding> findings;
   for (auto first = trials.begin(); first != trials.end();) {
-    const auto end = std::find_if(first + 1, trials.end(), [&](auto& each) {
-      return each.problem.empty() || each.problem != first->problem;
+    // The candidates of one tuning problem are adjacent, and form one group. Any other trial is alone.
+    const auto end = std::find_if(first + 1, trials.end(), [&](auto& trial) {
+      return trial.problem.empty() || trial.problem != first->problem;
     });
     for (const auto& finding : check_together({first, end}, runs)) {
-      text << as_text(*first++, findings.emplace_back(finding)) << std::flush;
+      findings.push_back(finding);
+      text << as_text(*first, finding) << std::flush;
+      ++first;
     }
   }
   text << summary(findings) << std::flush;
   std::cout << (wants_json ? as_json(trials, findings) : "") << std::flush;
-  return std::any_of(findings.begin(), findings.end(), [](auto& each) { return !each.fault.empty(); });
+  const bool has_failure = std::any_of(findings.begin(), findings.end(), [](auto& finding) { return !finding.fault.empty(); });
+  return has_failure ? 1 : 0;
 }
 
 }  // namespace ptekit::check

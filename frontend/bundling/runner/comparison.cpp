@@ -12,11 +12,13 @@ namespace {
 using executorch::aten::ScalarType;
 using executorch::aten::Tensor;
 
+// Returns the elements in row-major order. A 16-bit float is converted by way of `Wide`.
 template <typename Element, typename Wide = Element>
 std::vector<long double> elements(const Tensor& tensor) {
   std::vector<long double> values(tensor.numel());
   for (size_t index = 0; index < values.size(); ++index) {
-    size_t offset = 0, rest = index;
+    size_t offset = 0;
+    size_t rest = index;
     for (auto axis = tensor.dim(); axis-- > 0; rest /= tensor.size(axis)) {
       offset += rest % tensor.size(axis) * tensor.strides()[axis];
     }
@@ -44,15 +46,17 @@ std::vector<long double> values_of(const Tensor& tensor) {
 }
 
 double error_between(const std::vector<long double>& actual, const std::vector<long double>& expected, bool is_exact) {
-  // Masks hold the lowest float, beside which no other value would count.
-  constexpr long double kHuge = 1e30;
-  long double gap = 0, largest = 0;
+  // A float of this magnitude is taken for a mask's fill value, which would dwarf all others.
+  constexpr long double kMaskMagnitude = 1e30;
+  long double gap = 0;
+  long double largest = 0;
   for (size_t index = 0; index < expected.size(); ++index) {
-    const long double own = actual[index], wanted = expected[index];
-    if (!is_exact && std::fabs(wanted) < kHuge && std::isfinite(own)) {
-      gap = std::max(gap, std::fabs(own - wanted));
+    const long double got = actual[index];
+    const long double wanted = expected[index];
+    if (!is_exact && std::fabs(wanted) < kMaskMagnitude && std::isfinite(got)) {
+      gap = std::max(gap, std::fabs(got - wanted));
       largest = std::max(largest, std::fabs(wanted));
-    } else if (own != wanted && !(std::isnan(own) && std::isnan(wanted))) {
+    } else if (got != wanted && !(std::isnan(got) && std::isnan(wanted))) {
       return INFINITY;
     }
   }

@@ -10,12 +10,12 @@
 namespace ptekit::check {
 namespace {
 
-std::string packed(const std::vector<Finding>& findings) {
+std::string serialize(const std::vector<Finding>& findings) {
   std::ostringstream text;
   text.precision(17);
-  for (const auto& each : findings) {
-    text << std::quoted(each.fault) << std::quoted(each.device) << each.is_simulated << ' ' << each.calls.size();
-    for (const auto& call : each.calls) {
+  for (const auto& finding : findings) {
+    text << std::quoted(finding.fault) << std::quoted(finding.device) << finding.is_simulated << ' ' << finding.calls.size();
+    for (const auto& call : finding.calls) {
       text << std::quoted(call.inputs) << call.error << ' ' << call.seconds.size() << ' ';
       for (const double seconds : call.seconds) {
         text << seconds << ' ';
@@ -25,7 +25,7 @@ std::string packed(const std::vector<Finding>& findings) {
   return text.str();
 }
 
-Finding unpacked(std::istream& text) {
+Finding deserialize(std::istream& text) {
   Finding finding;
   size_t count = 0;
   text >> std::quoted(finding.fault) >> std::quoted(finding.device) >> finding.is_simulated >> count;
@@ -58,18 +58,19 @@ std::vector<Finding> in_child(size_t count, const std::function<std::vector<Find
     dup2(STDERR_FILENO, STDOUT_FILENO);
     std::string reply;
     try {
-      reply = packed(work());
+      reply = serialize(work());
     } catch (const std::exception& error) {
-      reply = packed(failed(count, error.what()));
+      reply = serialize(failed(count, error.what()));
     }
-    // The runtime's static destructors race with the driver's.
-    _exit(dprintf(ends[1], "%s\n", reply.c_str()) < 0);
+    // `_exit` skips the runtime's static destructors, which race with the driver's.
+    const int written = dprintf(ends[1], "%s\n", reply.c_str());
+    _exit(written < 0 ? 1 : 0);
   }
   close(ends[1]);
   std::stringstream reply;
-  char piece[4096];
-  for (ssize_t size; (size = read(ends[0], piece, sizeof piece)) > 0;) {
-    reply.write(piece, size);
+  char chunk[4096];
+  for (ssize_t size; (size = read(ends[0], chunk, sizeof chunk)) > 0;) {
+    reply.write(chunk, size);
   }
   close(ends[0]);
   int status = 0;
@@ -79,7 +80,7 @@ std::vector<Finding> in_child(size_t count, const std::function<std::vector<Find
   }
   std::vector<Finding> findings;
   while (findings.size() < count) {
-    findings.push_back(unpacked(reply));
+    findings.push_back(deserialize(reply));
   }
   return findings;
 }

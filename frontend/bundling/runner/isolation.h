@@ -1,3 +1,4 @@
+// Keeps a crash of the runtime from ending the whole check.
 #pragma once
 
 #include <functional>
@@ -6,7 +7,8 @@
 
 namespace ptekit::check {
 
-// Does the work in a child process, since the runtime aborts on some errors. A failure is each finding's fault.
+// Does the work in a child process, since the runtime aborts on some errors. It returns `count` findings.
+// If the work throws or crashes, each of them has that as its fault.
 std::vector<Finding> in_child(size_t count, const std::function<std::vector<Finding>()>& work);
 
 }  // namespace ptekit::check

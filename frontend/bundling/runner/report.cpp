@@ -14,7 +14,7 @@ std::string formatted(const char* format, Number number) {
   return text;
 }
 
-// With control characters, and any of `special`, written as JSON does.
+// Escapes control characters, and any character of `special`, as JSON does.
 std::string escaped(const std::string& text, const std::string& special = "") {
   std::string result;
   for (const unsigned char letter : text) {
@@ -43,14 +43,14 @@ std::string json(const Call& call) {
   return "{\"inputs\": " + json(call.inputs) + ", \"error\": " + json(call.error) + ", \"seconds\": " + json(call.seconds) + "}";
 }
 
-// What any of them says of the machine.
-Finding machine(const std::vector<Finding>& findings) {
-  Finding all;
-  for (const auto& each : findings) {
-    all.device = std::max(all.device, each.device);
-    all.is_simulated |= each.is_simulated;
+// Gathers what the findings say about the device into one finding.
+Finding device_facts(const std::vector<Finding>& findings) {
+  Finding facts;
+  for (const auto& finding : findings) {
+    facts.device = std::max(facts.device, finding.device);
+    facts.is_simulated |= finding.is_simulated;
   }
-  return all;
+  return facts;
 }
 
 }  // namespace
@@ -68,16 +68,21 @@ std::string as_text(const Trial& trial, const Finding& finding) {
 }
 
 std::string summary(const std::vector<Finding>& findings) {
-  const auto passed = std::count_if(findings.begin(), findings.end(), [](auto& each) { return each.fault.empty(); });
-  const Finding all = machine(findings);
-  const auto where = all.is_simulated ? " in the simulator, which has no times" : all.device.empty() ? "" : " on " + all.device;
+  const auto passed = std::count_if(findings.begin(), findings.end(), [](auto& finding) { return finding.fault.empty(); });
+  const Finding facts = device_facts(findings);
+  std::string where;
+  if (facts.is_simulated) {
+    where = " in the simulator, which has no times";
+  } else if (!facts.device.empty()) {
+    where = " on " + facts.device;
+  }
   return std::to_string(passed) + " of " + std::to_string(findings.size()) + " passed" + where + "\n";
 }
 
 std::string as_json(const std::vector<Trial>& trials, const std::vector<Finding>& findings) {
-  const Finding all = machine(findings);
-  std::string text = "{\"format\": \"ptekit-check-1\", \"device\": " + json(all.device) +
-      ", \"simulated\": " + json(all.is_simulated) + ", \"programs\": [";
+  const Finding facts = device_facts(findings);
+  std::string text = "{\"format\": \"ptekit-check-1\", \"device\": " + json(facts.device) +
+      ", \"simulated\": " + json(facts.is_simulated) + ", \"programs\": [";
   for (size_t number = 0; number < trials.size(); ++number) {
     const auto& trial = trials[number];
     const auto& finding = findings[number];

@@ -1,3 +1,4 @@
+// Formats the results of a check, as text and as JSON.
 #pragma once
 
 #include "frontend/bundling/runner/plan.h"

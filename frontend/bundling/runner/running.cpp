@@ -20,12 +20,13 @@ using executorch::runtime::EValue;
 using executorch::runtime::Tag;
 using Clock = std::chrono::steady_clock;
 
-// A slow call is run less often, but often enough to show its spread.
-constexpr std::chrono::seconds kPatience(2);
-constexpr int kLeastRuns = 4;
+// The runs of a call stop after this time, once there are enough of them to show their spread.
+constexpr std::chrono::seconds kTimePerCall(2);
+constexpr int kMinRuns = 4;
 
+// Returns a result's value, or throws an error that says what could not be done.
 template <typename T>
-T need(executorch::runtime::Result<T> result, const std::string& what) {
+T value_or_throw(executorch::runtime::Result<T> result, const std::string& what) {
   if (!result.ok()) {
     throw std::runtime_error("cannot " + what + ": " + executorch::runtime::to_string(result.error()));
   }
@@ -58,28 +59,33 @@ std::string gpu_name() {
 
 struct Sample {
   std::vector<TensorPtr> inputs, outputs;
-  // The inputs as the method takes them, and the tensors that those refer to.
+  // The inputs as the method takes them, and the tensors that they refer to, each on its device.
   std::vector<EValue> arguments;
   std::vector<TensorPtr> placed;
 };
 
 std::vector<Sample> read_samples(const Trial& trial) {
-  auto loader = need(FileDataLoader::from(trial.samples.c_str()), "open " + trial.samples);
-  auto file = need(FlatTensorDataMap::load(&loader), "read " + trial.samples);
+  auto loader = value_or_throw(FileDataLoader::from(trial.samples.c_str()), "open " + trial.samples);
+  auto file = value_or_throw(FlatTensorDataMap::load(&loader), "read " + trial.samples);
   const auto tensors = [&](size_t call, const std::string& role) {
-    for (std::vector<TensorPtr> found;;) {
+    std::vector<TensorPtr> found;
+    while (true) {
       const auto key = trial.sampled_method + "/" + std::to_string(call) + role + std::to_string(found.size());
       const auto layout = file.get_tensor_layout(key);
       if (!layout.ok()) {
         return found;
       }
       found.push_back(empty({layout->sizes().begin(), layout->sizes().end()}, layout->scalar_type()));
-      std::memcpy(found.back()->mutable_data_ptr(), need(file.get_data(key), "read " + key).data(), layout->nbytes());
+      std::memcpy(found.back()->mutable_data_ptr(), value_or_throw(file.get_data(key), "read " + key).data(), layout->nbytes());
     }
   };
   std::vector<Sample> samples;
-  for (std::vector<TensorPtr> outputs; !(outputs = tensors(samples.size(), "/output/")).empty();) {
-    samples.push_back({tensors(samples.size(), "/input/"), outputs});
+  for (size_t call = 0;; ++call) {
+    const auto outputs = tensors(call, "/output/");
+    if (outputs.empty()) {
+      break;
+    }
+    samples.push_back({tensors(call, "/input/"), outputs});
   }
   if (samples.empty()) {
     throw std::runtime_error(trial.samples + " has no call of " + trial.sampled_method);
@@ -87,6 +93,7 @@ std::vector<Sample> read_samples(const Trial& trial) {
   return samples;
 }
 
+// A trial's program, loaded with its libraries and its samples.
 class Loaded {
  public:
   explicit Loaded(const Trial& trial) : samples(read_samples(trial)), method_(trial.method) {
@@ -98,7 +105,7 @@ class Loaded {
     device = gpu_name();
     module_ = trial.data.empty() ? std::make_unique<Module>(trial.program)
                                  : std::make_unique<Module>(trial.program, trial.data);
-    const auto meta = need(module_->method_meta(method_), "load " + trial.program);
+    const auto meta = value_or_throw(module_->method_meta(method_), "load " + trial.program);
     for (auto& sample : samples) {
       for (size_t position = 0; position < sample.inputs.size(); ++position) {
         sample.arguments.push_back(argument(meta, position, sample));
@@ -107,7 +114,7 @@ class Loaded {
   }
 
   std::vector<EValue> run(const Sample& sample) {
-    auto outputs = need(module_->execute(method_, sample.arguments), "run " + method_);
+    auto outputs = value_or_throw(module_->execute(method_, sample.arguments), "run " + method_);
     wait_for_device();
     return outputs;
   }
@@ -118,13 +125,13 @@ class Loaded {
  private:
   static EValue argument(const executorch::runtime::MethodMeta& meta, size_t position, Sample& sample) {
     const auto& tensor = sample.inputs[position];
-    switch (need(meta.input_tag(position), "find input " + std::to_string(position))) {
+    switch (value_or_throw(meta.input_tag(position), "find input " + std::to_string(position))) {
       case Tag::Int: return static_cast<int64_t>(values_of(*tensor).at(0));
       case Tag::Double: return static_cast<double>(values_of(*tensor).at(0));
       case Tag::Bool: return values_of(*tensor).at(0) != 0;
       default: break;
     }
-    const auto device = need(meta.input_tensor_meta(position), "describe an input").device();
+    const auto device = value_or_throw(meta.input_tensor_meta(position), "describe an input").device();
     sample.placed.push_back(device.is_cpu() ? tensor : clone_tensor_ptr_to(tensor, device));
     return *sample.placed.back();
   }
@@ -133,10 +140,17 @@ class Loaded {
   std::unique_ptr<Module> module_;
 };
 
+long double scalar_of(const EValue& value) {
+  if (value.isDouble()) {
+    return value.toDouble();
+  }
+  return static_cast<double>(value.isBool() ? value.toBool() : value.toInt());
+}
+
 double error_of(const EValue& actual, const executorch::aten::Tensor& expected) {
   const bool is_exact = !executorch::runtime::isFloatingType(expected.scalar_type());
   if (!actual.isTensor()) {
-    const long double number = actual.isDouble() ? actual.toDouble() : actual.isBool() ? actual.toBool() : actual.toInt();
+    const long double number = scalar_of(actual);
     return expected.numel() == 1 ? error_between({number}, values_of(expected), is_exact) : INFINITY;
   }
   auto tensor = make_tensor_ptr(actual.toTensor());
@@ -153,7 +167,10 @@ double error_of(const EValue& actual, const executorch::aten::Tensor& expected) 
 
 Finding compare_with_samples(const Trial& trial) {
   Loaded program(trial);
-  Finding finding{{}, "", program.device, loaded<void()>("ptekit_configure") != nullptr};
+  Finding finding;
+  finding.device = program.device;
+  // Only the simulated driver has this function.
+  finding.is_simulated = loaded<void()>("ptekit_configure") != nullptr;
   for (const auto& sample : program.samples) {
     Call call;
     for (const auto& input : sample.inputs) {
@@ -163,7 +180,7 @@ Finding compare_with_samples(const Trial& trial) {
     if (outputs.size() < sample.outputs.size()) {
       throw std::runtime_error("it gives fewer outputs than the samples have");
     }
-    // A program returns the inputs that it writes to, ahead of its results.
+    // A program returns the inputs that it mutates, ahead of its results.
     auto output = outputs.end() - sample.outputs.size();
     for (const auto& expected : sample.outputs) {
       call.error = std::max(call.error, error_of(*output++, *expected));
@@ -176,7 +193,7 @@ Finding compare_with_samples(const Trial& trial) {
   return finding;
 }
 
-std::vector<Finding> time_in_turns(const std::vector<Trial>& trials, int runs) {
+std::vector<Finding> time_interleaved(const std::vector<Trial>& trials, int runs) {
   std::vector<Loaded> programs(trials.begin(), trials.end());
   std::vector<Finding> findings(trials.size());
   for (size_t call = 0; call < programs[0].samples.size(); ++call) {
@@ -185,10 +202,11 @@ std::vector<Finding> time_in_turns(const std::vector<Trial>& trials, int runs) {
       programs[number].run(programs[number].samples[call]);
       findings[number].calls.emplace_back();
     }
-    const auto deadline = Clock::now() + kPatience;
-    for (int turn = 0; turn < runs && (turn < kLeastRuns || Clock::now() < deadline); ++turn) {
+    const auto deadline = Clock::now() + kTimePerCall;
+    for (int round = 0; round < runs && (round < kMinRuns || Clock::now() < deadline); ++round) {
       for (size_t step = 0; step < programs.size(); ++step) {
-        const size_t number = turn % 2 ? programs.size() - 1 - step : step;
+        // The order alternates, so that a drift in the machine's speed favours no program.
+        const size_t number = round % 2 ? programs.size() - 1 - step : step;
         const auto start = Clock::now();
         programs[number].run(programs[number].samples[call]);
         findings[number].calls.back().seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
