@@ -16,7 +16,7 @@ from torch import nn
 
 import ptekit
 from ptekit.backends import cuda, demo, vulkan
-from ptekit.backends.cuda.implementations import Implementations
+from ptekit.backends.cuda.operators.implementations import Implementations
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.exir_ext.channels import announce, forewarn
 from ptekit.exir_ext.graph.operators import aten
