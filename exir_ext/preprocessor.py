@@ -19,6 +19,7 @@ from ptekit.exir_ext.graph.programs import copy_program
 from ptekit.exir_ext.graph.provenance import assign_debug_handles
 from ptekit.exir_ext.graph.state import name_state
 from ptekit.exir_ext.options import Options
+from ptekit.exir_ext.patches.backend_lookup import make_last_subclass
 from ptekit.exir_ext.payload_facts import DeviceNeeds
 
 # Every delegation tag that a ptekit partitioner writes starts with this.
@@ -102,8 +103,7 @@ class Preprocessor:
             inherited = {"options": cls.options, "build": staticmethod(cls.build)}
             cls._proxy = type(cls.__name__, (Preprocessor, BackendDetails), inherited)
         for backend_class in (*foreign, cls._proxy):
-            # Assigning the same bases again moves a class to the end of `__subclasses__()`.
-            backend_class.__bases__ = backend_class.__bases__
+            make_last_subclass(backend_class)
         same_named = cls._same_named_classes()
         if same_named[0] in foreign or same_named[-1] in foreign:
             raise cls._name_clash(foreign)

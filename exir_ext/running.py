@@ -102,9 +102,16 @@ class Runtime:
 
 @dataclass(frozen=True)
 class NativeParts:
-    """What a C++ program needs, beside ExecuTorch's core, in order to run a backend's delegates."""
+    """What a C++ program needs, beside ExecuTorch's core, in order to run a backend's delegates.
+
+    A library may define two `extern "C"` functions for a bundle's runner, and either may throw a
+    `std::exception`. `void ptekit_wait_for_device()` is called before a call's time is taken, and
+    `const char* ptekit_device_name()` names the device in the report.
+    """
 
     # The shared libraries to load, in this order.
     libraries: Sequence[Path] = ()
     # The source files to compile into one more library, with the headers that lie beside them.
     sources: Sequence[Path] = ()
+    # Whether the libraries need those of the CPU kernels, such as their thread pool, to be loaded first.
+    needs_cpu_libraries: bool = False

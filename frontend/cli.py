@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from ptekit.exir_ext.deferring import defer_exir
+from ptekit.exir_ext.patches.lazy_imports import defer_exir
 from ptekit.exir_ext.version import __version__
 from ptekit.frontend.commands.result import print_json_error
 from ptekit.frontend.commands.terminal import reserving_stdout
@@ -39,7 +39,10 @@ class _ImportedOnUse(UserDict[str, Any]):
     """The commands by name. Each is imported when it is looked up, so running one imports no other."""
 
     def __getitem__(self, name: str) -> click.Command:
-        return pkgutil.resolve_name(f"ptekit.frontend.commands.{self.data[name]}")
+        entry = self.data[name]
+        if isinstance(entry, click.Command):
+            return entry
+        return pkgutil.resolve_name(f"ptekit.frontend.commands.{entry}")
 
 
 class _Commands(click.Group):

@@ -62,7 +62,7 @@ _TF32_APPROXIMATION = "TF32 keeps 10 bits of each operand's mantissa"
 
 def verdict(node: Node, constants: Mapping[Node, torch.Tensor], options: CudaOptions) -> Verdict:
     require_toolchain()
-    tensors = [tensor for value in (node, *node.all_input_nodes) for tensor in programs.tensors_of(value)]
+    tensors = programs.tensors_around(node)
     if any(tensor.dtype == torch.bfloat16 for tensor in tensors):
         options.require_ampere("bfloat16")
     try:

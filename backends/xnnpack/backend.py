@@ -115,6 +115,8 @@ BACKEND = Backend(
     verdict=lambda *_: Verdict(False, "XNNPACK decides only on whole programs"),
     passes_sizes=False,
     find_runtime=lambda: Runtime("ExecuTorch's XNNPACK runtime"),
-    native_parts=lambda: NativeParts([executorch_file("lib/libexecutorch_backend_xnnpack.so")]),
+    native_parts=lambda: NativeParts(
+        [executorch_file("lib/libexecutorch_backend_xnnpack.so")], needs_cpu_libraries=True
+    ),
     wraps=Wrapped(_partitioner, _verdicts),
 )

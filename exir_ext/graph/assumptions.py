@@ -21,7 +21,8 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.axes import InputAxes, domain_of
 from ptekit.exir_ext.graph.domain import Domain, Guard, Point, empty_at
 from ptekit.exir_ext.graph.evaluation import agree, stateful_function
-from ptekit.exir_ext.torch_internals import guards_diverted, retrace
+from ptekit.exir_ext.patches.guards import guards_diverted
+from ptekit.exir_ext.torch_internals import retrace
 
 
 class AssumedSize(PtekitError):

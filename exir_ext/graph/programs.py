@@ -86,9 +86,14 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def tensors_around(node: Node) -> list[torch.Tensor]:
+    """Returns the fake tensors of a call's results and of its operands."""
+    return [tensor for value in (node, *node.all_input_nodes) for tensor in tensors_of(value)]
+
+
 def depends_on_data(node: Node) -> bool:
     """Says whether any of a node's inputs or results has a data-dependent size."""
-    tensors = [tensor for source in (node, *node.all_input_nodes) for tensor in tensors_of(source)]
+    tensors = tensors_around(node)
     return has_free_unbacked_symbols(tensors)
 
 

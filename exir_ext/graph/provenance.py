@@ -118,7 +118,7 @@ def is_in_pytorch(file: str) -> bool:
 
 
 @cache
-def _is_in_ptekit(file: str) -> bool:
+def is_in_ptekit(file: str) -> bool:
     """Says whether a file is product code, such as a task's wrapper. The models of tests are not."""
     path = Path(file)
     if not path.is_relative_to(_PTEKIT_FOLDER):
@@ -133,7 +133,7 @@ def source_frame(node: Node) -> re.Match[str] | None:
     It is never a line of ptekit, so that a file's bytes do not depend on the layout of ptekit's source.
     """
     stack = _FRAME.finditer(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in stack if not _is_in_ptekit(frame["file"])]
+    frames = [frame for frame in stack if not is_in_ptekit(frame["file"])]
     model_frames = [frame for frame in frames if not is_in_pytorch(frame["file"])]
     return (model_frames or frames)[-1] if frames else None
 

@@ -9,9 +9,8 @@ from torch.fx import Node
 from ptekit.exir_ext.decoder_operators import DEFINITIONS
 from ptekit.exir_ext.encodings.layers import LayerKind, layer_of
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, is_getitem
-from ptekit.exir_ext.graph.programs import tensors_of
+from ptekit.exir_ext.graph.programs import tensors_around, tensors_of
 from ptekit.exir_ext.graph.sizes import upper_bound
-from ptekit.exir_ext.safeguards.cpu_calls import tensors_around
 from ptekit.exir_ext.verdict import Verdict
 from ptekit.exir_ext.wording import readable_size
 

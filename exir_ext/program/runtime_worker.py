@@ -17,8 +17,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ptekit.exir_ext.deferring import defer_exir
 from ptekit.exir_ext.errors import first_line
+from ptekit.exir_ext.patches.lazy_imports import defer_exir
 from ptekit.exir_ext.program.dlpack import AsBfloat16
 from ptekit.exir_ext.running import Outcome, Runtime, RuntimeRequest
 

@@ -7,8 +7,6 @@ import sympy
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.graph.axes import InputAxes, domain_of
-from ptekit.exir_ext.pte.files import PteFile
-from ptekit.exir_ext.pte.flatbuffer import Damaged
 
 # The key of the named data, which is JSON with a list of `Shapes` for each dynamic method.
 KEY = "ptekit_trial_shapes_v1"
@@ -48,14 +46,3 @@ def trial_shapes(program: ExportedProgram) -> list[Shapes]:
 def as_named_data(methods: Mapping[str, ExportedProgram]) -> dict[str, bytes]:
     dynamic = {name: trials for name, program in methods.items() if (trials := trial_shapes(program))}
     return {KEY: json.dumps(dynamic).encode()} if dynamic else {}
-
-
-def stored_in(file: PteFile, method: str, count: int) -> list[Shapes]:
-    """Returns the shapes that a file records for a method that has `count` inputs."""
-    try:
-        trials = json.loads(bytes(file.named_data.get(KEY, b"{}")[:_MAX_RECORD_BYTES])).get(method, [])
-        if all(len(trial) == count for trial in trials):
-            return [[None if shape is None else [*map(int, shape)] for shape in trial] for trial in trials]
-    except (AttributeError, OverflowError, RecursionError, TypeError, ValueError):
-        pass
-    raise Damaged("its record of dynamic shapes cannot be read")

@@ -126,15 +126,10 @@ def _has_fault(node: Node) -> bool:
         return False
     # Tracing is slow, so it is skipped for a call that has nothing in common with any fault.
     may_be_non_blocking = node.kwargs.get("non_blocking") or any(arg is True for arg in node.args)
-    if not may_be_non_blocking and all(map(torch.is_floating_point, tensors_around(node))):
+    if not may_be_non_blocking and all(map(torch.is_floating_point, programs.tensors_around(node))):
         return False
     traced = definition(node, fully=True)
     return bool(traced and any(map(fault_of, traced.graph.nodes)))
-
-
-def tensors_around(node: Node) -> list[torch.Tensor]:
-    """Returns the fake tensors of a call's results and of its operands."""
-    return [tensor for value in (node, *node.all_input_nodes) for tensor in programs.tensors_of(value)]
 
 
 def _fix_call(editor: Editor, node: Node) -> list[Node]:

@@ -9,8 +9,8 @@ from torch.fx import Node
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import aten, aten_op
+from ptekit.exir_ext.graph.programs import tensors_around
 from ptekit.exir_ext.graph.provenance import describe
-from ptekit.exir_ext.safeguards.cpu_calls import tensors_around
 from ptekit.exir_ext.torch_internals import (
     computing_shapes,
     fake_mode_of,

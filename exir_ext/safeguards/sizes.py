@@ -11,7 +11,8 @@ from torch.export import ExportedProgram
 from ptekit.exir_ext.graph.axes import InputAxes, domain_of
 from ptekit.exir_ext.graph.domain import Guard
 from ptekit.exir_ext.graph.operators import aten, aten_op
-from ptekit.exir_ext.safeguards.cpu_calls import keep_on_cpu, tensors_around
+from ptekit.exir_ext.graph.programs import tensors_around
+from ptekit.exir_ext.safeguards.cpu_calls import keep_on_cpu
 from ptekit.exir_ext.torch_internals import computing_shapes, fake_mode_of
 
 

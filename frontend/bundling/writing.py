@@ -25,7 +25,7 @@ def write_bundle(trials: Sequence[Trial], folder: Path) -> int:
     if not trials:
         raise UsageError("there is nothing to check")
     parts = {name: native.parts_for(name, trial.program) for trial in trials for name in trial.delegate_ids}
-    if any(map(_needs_cpu_parts, trials)):
+    if any(_needs_cpu_parts(trial, parts) for trial in trials):
         parts[_CPU] = native.cpu_parts()
     files = _files_by_name(trials)
     try:
@@ -46,9 +46,8 @@ def write_bundle(trials: Sequence[Trial], folder: Path) -> int:
     return size
 
 
-def _needs_cpu_parts(trial: Trial) -> bool:
-    """XNNPACK shares their threads."""
-    return trial.has_cpu_calls or "XnnpackBackend" in trial.delegate_ids
+def _needs_cpu_parts(trial: Trial, parts: Mapping[str, NativeParts]) -> bool:
+    return trial.has_cpu_calls or any(parts[name].needs_cpu_libraries for name in trial.delegate_ids)
 
 
 def _files_by_name(trials: Sequence[Trial]) -> dict[str, Path]:
@@ -74,14 +73,16 @@ def _fill(
     for name, path in files.items():
         shutil.copyfile(path, folder / "programs" / name)
     distinct_trials = {trial.name: trial for trial in trials}.values()
-    plan = "".join(f"{_plan_line(trial, libraries)}\n" for trial in distinct_trials)
+    plan = "".join(f"{_plan_line(trial, parts, libraries)}\n" for trial in distinct_trials)
     (folder / "plan.txt").write_bytes(os.fsencode(plan))
 
 
-def _plan_line(trial: Trial, libraries_by_part: Mapping[str, Sequence[str]]) -> str:
+def _plan_line(
+    trial: Trial, parts: Mapping[str, NativeParts], libraries_by_part: Mapping[str, Sequence[str]]
+) -> str:
     """Returns a trial's line of `plan.txt`, which `read_plan` in `runner/check.cpp` reads."""
     needed_parts = sorted(trial.delegate_ids)
-    if _needs_cpu_parts(trial):
+    if _needs_cpu_parts(trial, parts):
         needed_parts.insert(0, _CPU)
     libraries = [library for name in needed_parts for library in libraries_by_part[name]]
     texts = [

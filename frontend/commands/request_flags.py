@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ptekit.exir_ext.deferring import defer_inductor
+from ptekit.exir_ext.patches.lazy_imports import defer_inductor
 from ptekit.frontend.commands.model_flags import Command, ModelFlags, takes_model_flags
 from ptekit.frontend.export.request import ExportRequest, Flag
 

@@ -4,7 +4,6 @@ import traceback
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ptekit.exir_ext.errors import UsageError, first_line
-from ptekit.exir_ext.graph.provenance import is_in_pytorch
+from ptekit.exir_ext.graph.provenance import is_in_ptekit, is_in_pytorch
 from ptekit.exir_ext.graph.text import type_text
 from ptekit.exir_ext.intervals.interval import is_integer
 from ptekit.exir_ext.torch_internals import is_traceable_wrapper_subclass
@@ -123,13 +122,9 @@ def describe_inputs(inputs: Any) -> str:
 def model_line(error: BaseException) -> str:
     """Returns the innermost line of the model's own code that an error passed through, for a message."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.line and not is_in_pytorch(frame.filename) and not _is_frontend(frame.filename):
+        if frame.line and not is_in_pytorch(frame.filename) and not is_in_ptekit(frame.filename):
             return f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
     return ""
-
-
-def _is_frontend(file: str) -> bool:
-    return Path(file).is_relative_to(Path(__file__).parents[1]) and Path(file).parent.name != "tests"
 
 
 class _SavedWeight(NamedTuple):

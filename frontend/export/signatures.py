@@ -48,11 +48,9 @@ def _dynamic_axes(program: ExportedProgram) -> list[DynamicAxis]:
     symbols = list(domain_of(program).spans)
     axes = []
     for axis in InputAxes(program):
-        # PyTorch allows an input's size no other form than `scale * symbol + offset`.
-        offset, term = axis.formula.as_coeff_Add()
-        scale, symbol = term.as_coeff_Mul()
+        scale, symbol, offset = axis.affine
         number = symbols.index(symbol) if symbol in symbols else NO_SYMBOL
-        axes.append(DynamicAxis(axis.position, axis.number, number, int(scale), int(offset)))
+        axes.append(DynamicAxis(axis.position, axis.number, number, scale, offset))
     return axes
 
 

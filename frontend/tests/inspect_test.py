@@ -120,7 +120,10 @@ def test_a_target_that_an_upstream_program_does_not_fit(tmp_path):
 
 @pytest.mark.parametrize(
     ("file", "target", "cause"),
-    [("vulkan.pte", "adreno9", "adreno8, mali, powervr"), ("cuda.pte", "mali", "has no delegate that")],
+    [
+        ("vulkan.pte", "adreno9", "adreno8, mali, powervr"),
+        ("cuda.pte", "mali", "has no delegate whose backend"),
+    ],
 )
 def test_a_bad_target(folder, file, target, cause):
     result = run("inspect", folder / file, "--target", target)

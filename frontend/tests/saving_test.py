@@ -94,7 +94,7 @@ def test_a_private_file_stays_private(old):
 
 STALLING = """
 import time, torch
-from ptekit.frontend import lowered
+from ptekit.frontend.export import lowered
 def model():
     lowered.Lowered.save = lambda *_, **__: (open("saving", "w").close(), time.sleep(600))
     return torch.nn.Linear(1000, 1000), (torch.ones(1, 1000),)

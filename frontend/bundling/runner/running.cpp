@@ -33,28 +33,24 @@ T value_or_throw(executorch::runtime::Result<T> result, const std::string& what)
   return std::move(*result);
 }
 
+// Returns a function that a backend's library may define, or null.
 template <typename Function>
-Function* loaded(const char* name) {
+Function* backend_hook(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
 }
 
-// A call whose results stay on the GPU returns before they are there.
+// A call whose results stay on a device may return before they are there.
 void wait_for_device() {
-  static const auto synchronize = loaded<int()>("cudaDeviceSynchronize");
-  if (const int status = synchronize ? synchronize() : 0) {
-    throw std::runtime_error("the GPU failed with CUDA error " + std::to_string(status));
+  static const auto wait = backend_hook<void()>("ptekit_wait_for_device");
+  if (wait) {
+    wait();
   }
 }
 
-// Empty unless the program is for CUDA.
-std::string gpu_name() {
-  const auto describe = loaded<int(void*, int)>("cudaGetDeviceProperties");
-  // Room for a `cudaDeviceProp`, which starts with the name.
-  alignas(16) char properties[8192] = {};
-  if (const int status = describe ? describe(properties, 0) : 0) {
-    throw std::runtime_error("there is no GPU with a driver for CUDA 13: CUDA error " + std::to_string(status));
-  }
-  return properties;
+// Returns an empty name unless a backend of the program tells one.
+std::string device_name() {
+  const auto name = backend_hook<const char*()>("ptekit_device_name");
+  return name ? name() : "";
 }
 
 struct Sample {
@@ -102,7 +98,7 @@ class Loaded {
         throw std::runtime_error(dlerror());
       }
     }
-    device = gpu_name();
+    device = device_name();
     module_ = trial.data.empty() ? std::make_unique<Module>(trial.program)
                                  : std::make_unique<Module>(trial.program, trial.data);
     const auto meta = value_or_throw(module_->method_meta(method_), "load " + trial.program);

@@ -34,16 +34,19 @@ from ptekit.frontend.export.tracing.named_dims import ties_among
 # For each input, what the user asked for each of its axes.
 Dims = Sequence[dict[int, Any]]
 
-# Enough for what one buffer hands to another to reach a result.
+# So many calls are enough for a value that one buffer hands to another to reach a result.
 _CALLS_WITH_STATE = 3
 
 
 def written_weights(program: ExportedProgram) -> set[str]:
+    """Returns the names of the buffers and parameters that a program writes to."""
     specs = programs.input_specs(program)
     return {str(specs[node].target) for node in written_placeholders(program) if specs[node].target}
 
 
 class Fidelity:
+    """Compares one trace with the module that it was traced from, over several calls and sizes."""
+
     def __init__(self, module: torch.nn.Module, program: ExportedProgram, inputs: Inputs) -> None:
         self._module = module
         self._program = program
@@ -60,8 +63,11 @@ class Fidelity:
             return
         count = _CALLS_WITH_STATE + hidden.depth
         calls = [self._inputs, *(varied(self._inputs, seed) for seed in range(1, count))]
-        if len(expected := self._eager(calls)) < count:
-            expected = self._eager(calls := [self._inputs] * count)
+        expected = self._eager(calls)
+        if len(expected) < count:
+            # The model rejects some of the varied inputs, so the example is repeated instead.
+            calls = [self._inputs] * count
+            expected = self._eager(calls)
         if self._agrees(calls[: len(expected)], expected):
             return
         if hidden.read:
@@ -97,18 +103,20 @@ class Fidelity:
         return with_domain(self._program, domain)
 
     def _asked_spans(self, dims: Dims) -> tuple[dict[sympy.Symbol, Span], set[sympy.Symbol]]:
-        """Gives the ranges as the user wrote them, and the symbols for which no lower bound was given."""
+        """Returns the ranges as the user wrote them, and the symbols for which no lower bound was given."""
         declared = self._axes.declared_spans()
         lows: dict[sympy.Symbol, list[int]] = {symbol: [] for symbol in declared}
         highs: dict[sympy.Symbol, list[int]] = {symbol: [] for symbol in declared}
         for axis in self._axes:
             dim = _dim_of(axis, dims)
-            offset, term = axis.formula.as_coeff_Add()
-            scale, symbol = term.as_coeff_Mul()
-            if symbol in declared and isinstance(low := getattr(dim, "min", None), int):
-                lows[symbol].append(int(-((offset - low) // scale)))
-            if symbol in declared and isinstance(high := getattr(dim, "max", None), int):
-                highs[symbol].append(int((high - offset) // scale))
+            scale, symbol, offset = axis.affine
+            if symbol not in declared:
+                continue
+            if isinstance(low := getattr(dim, "min", None), int):
+                # This divides rounding up.
+                lows[symbol].append(-((offset - low) // scale))
+            if isinstance(high := getattr(dim, "max", None), int):
+                highs[symbol].append((high - offset) // scale)
         spans = {
             symbol: (max([1, *lows[symbol]]), min(highs[symbol], default=high))
             for symbol, (_, high) in declared.items()
@@ -125,25 +133,27 @@ class Fidelity:
                 constraints[symbol] = ValueRanges(min(constraints[symbol].lower, low), high)
 
     def _check_fixed_axes(self, dims: Dims) -> None:
-        """An axis that was given a range may be fixed only if the model takes no other size there."""
+        """Refuses a trace that fixed an axis with a range, unless the model takes no other size there."""
         for axis in self._axes.fixed:
             if other := self._other_valid_size(axis, dims):
                 source = own_source(line_that_fixed(axis.size))
+                where = f", at {source}" if source else ""
                 raise WrongInRange(
-                    f"torch.export fixes {axis} at {axis.formula}{source and f', at {source}'}, and the "
+                    f"torch.export fixes {axis} at {axis.formula}{where}, and the "
                     f"model takes {other} too. A loop over an axis does that, as in a recurrent layer, and "
                     "so does int() of a size. Export with a fixed size, or a method for each size"
                 )
 
     def _other_valid_size(self, axis: Axis, dims: Dims) -> int | None:
+        """Returns a size in the axis's range, other than the traced one, that the model accepts."""
         dim = _dim_of(axis, dims)
         if not isinstance(getattr(dim, "max", None), int):
             return None
         size = int(axis.formula)
         asked = range(max(dim.min or 1, 1), dim.max + 1)
-        # The model may need these to be equal to it.
-        fellows = [each for each in self._axes.fixed if each.formula == size and _dim_of(each, dims) == dim]
-        groups = [[axis], fellows] if len(fellows) > 1 else [[axis]]
+        # The model may need the axes that were declared alike to change together.
+        tied = [fixed for fixed in self._axes.fixed if fixed.formula == size and _dim_of(fixed, dims) == dim]
+        groups = [[axis], tied] if len(tied) > 1 else [[axis]]
         for other in dict.fromkeys([size - 1, size + 1, size // 2, 2 * size]):
             if other in asked and any(self._eager([self._with_size(group, other)]) for group in groups):
                 return other
@@ -170,11 +180,13 @@ class Fidelity:
             return path_at(run, leaves, self._axes, spans, point)
 
     def _trial(self, point: Point) -> Trial:
+        """Says whether the model accepts the sizes at a point, and whether the trace is right there."""
         inputs = self._resized(self._axes.shapes_at(point))
         count = 2 if self._state else 1
         # The example's own indices may be too large here, which says nothing against these sizes.
-        others = (inputs, with_integers(inputs, 0), with_integers(inputs, 1))
-        attempts = [[varied(inputs, seed + 1) for seed in range(count)], *([each] * count for each in others)]
+        fallbacks = (inputs, with_integers(inputs, 0), with_integers(inputs, 1))
+        attempts = [[varied(inputs, seed + 1) for seed in range(count)]]
+        attempts += [[fallback] * count for fallback in fallbacks]
         for calls in attempts:
             if (expected := self._eager(calls)) or not self._has_eager_kernels:
                 fault = shape_fault(self._program, point)
@@ -197,7 +209,9 @@ class Fidelity:
         return results
 
     def _agrees(self, calls: Sequence[Inputs], expected: list[Any]) -> bool:
-        editor = Editor(program := programs.copy_program(self._program))
+        """Says whether the trace gives the expected results when it is given the calls in order."""
+        program = programs.copy_program(self._program)
+        editor = Editor(program)
         if keep_values_from_before_assignments(editor):
             editor.commit()
         run = stateful_function(program)
