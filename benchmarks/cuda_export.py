@@ -43,7 +43,7 @@ def measure(name: str, *, pretrained: bool) -> dict[str, float]:
     """Lowers a model in this process, and returns the time and the kernels' statistics."""
     from ptekit import lower
     from ptekit.backends.cuda.payload.manifest import Manifest
-    from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
+    from ptekit.tests.support.executorch_reader import named_blobs, parse_pte
 
     program = traced(name, pretrained=pretrained)
     start = time.perf_counter()

@@ -12,7 +12,7 @@ from torch.export import Dim
 
 import ptekit
 from ptekit.frontend.execution.etdump import CHECKS
-from ptekit.frontend.profiling.measuring import Plan, measure
+from ptekit.frontend.profiling.measuring import TimingSettings, measure
 from ptekit.tests.support import pretrained, vision
 from ptekit.tests.support.models import randn
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME
@@ -48,7 +48,7 @@ def row(backend: str, subject: Subject, folder: Path) -> str:
     for file, tensor in zip(files, inputs, strict=True):
         np.save(file, tensor.numpy())
     with ptekit.load(lowered.save(folder / "model.pte")[0]) as program:
-        profile, _etdump = measure(program, Plan(inputs=files, runs=10))
+        profile, _etdump = measure(program, TimingSettings(inputs=files, runs=10))
     check_seconds = profile.other_seconds[CHECKS]
     call_seconds = statistics.median(profile.run_seconds)
     figures = f"{check_seconds * 1e6:.0f} | {call_seconds * 1e3:.1f} | {check_seconds / call_seconds:.3%}"

@@ -12,7 +12,7 @@ import ptekit
 from ptekit.benchmarks import against_executorch, subjects
 from ptekit.frontend.execution.comparison import Tolerance
 from ptekit.frontend.profiling.findings import Comparison
-from ptekit.frontend.profiling.measuring import Plan, compare
+from ptekit.frontend.profiling.measuring import TimingSettings, compare
 from ptekit.frontend.tuning.candidates import find_problems
 from ptekit.frontend.tuning.tuning import runtime_to_time, tune_here
 
@@ -36,10 +36,10 @@ def measure(name: str, folder: Path, budget: float) -> float | None:
     changed = sum(entry["form"] != "rule" for entry in table["problems"].values())
     try:
         baseline = "upstream"
-        comparison = compare([upstream, tuned], Plan(runs=10))
+        comparison = compare([upstream, tuned], TimingSettings(runs=10))
     except ptekit.PtekitError:
         baseline = "untuned"
-        comparison = compare([untuned, tuned], Plan(runs=4, budget_seconds=15))
+        comparison = compare([untuned, tuned], TimingSettings(runs=4, budget_seconds=15))
     timings = _timing_cells(comparison)
     print(f"| {name} | {changed} of {len(problems)} | {error} | {baseline} | {timings} |", flush=True)
     return comparison.time_ratio if baseline == "upstream" else None

@@ -139,6 +139,9 @@ class Backend:
     # Takes the options, and says whether the backend downcasts int64 to int32. If it does, it is offered no
     # call whose values may not fit in 32 bits.
     narrows_int64: Callable[[Any], bool] = lambda _: False
+    # The names of the options that describe the device and its precision, and not the model. `ptekit tune`
+    # exports its candidates with these options of the user's.
+    device_options: Container[str] = ()
 
     @property
     def options(self) -> type[Options]:

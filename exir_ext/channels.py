@@ -31,7 +31,7 @@ class Channel(Generic[Message]):
 # Carries a description of the current step, for a progress display.
 announce: Channel[[str]] = Channel()
 # Carries a warning that the user should see before a long wait.
-forewarn: Channel[[str]] = Channel()
+warn_early: Channel[[str]] = Channel()
 # Carries a stage's name and its result, which is a program or anything that prints as text.
 record_stage: Channel[[str, Any]] = Channel()
 # Carries each value that an interpreter computes.

@@ -5,7 +5,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 
-from ptekit.exir_ext.children import run_child
+from ptekit.exir_ext.child_processes import run_child
 from ptekit.exir_ext.errors import PtekitError, UsageError
 
 

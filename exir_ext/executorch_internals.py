@@ -162,19 +162,6 @@ def named_data_store(
     return store.get_named_data_store_output()
 
 
-def named_blobs(store: Any) -> dict[str, bytes]:
-    """Returns the blobs that a named data store holds for the `.pte` itself, by key."""
-    entries = store.pte_data if store else {}
-    return {key: store.buffers[entry.buffer_index] for key, entry in entries.items()}
-
-
-def parse_pte(buffer: bytes) -> Any:
-    """Parses a `.pte` into an object with `program`, `mutable_data` and `named_data`."""
-    from executorch.exir._serialize._program import deserialize_pte_binary
-
-    return deserialize_pte_binary(buffer)
-
-
 def add_named_data(manager: Any, blobs: Mapping[str, bytes]) -> None:
     """Adds named data to the program that an EdgeProgramManager will emit."""
     for key, blob in blobs.items():

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ptekit.exir_ext.wording import readable_size
+from ptekit.exir_ext.formatting import readable_size
 
 # The approximations whose effect on a model `ptekit.verify` can measure.
 FLOAT16 = "float16"

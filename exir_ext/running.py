@@ -40,7 +40,7 @@ class RuntimeRequest:
     calls: Sequence[tuple[str, Sequence[Any]]] = ()
     # Whether the program stays loaded afterwards. If this is set and the program is loaded already, it is
     # reused with its state.
-    stays: bool = False
+    keeps_loaded: bool = False
     # Whether the program is loaded afresh even if it could be reused.
     reloads: bool = False
     # Whether the other programs that are loaded stay loaded.
@@ -54,7 +54,7 @@ class RuntimeRequest:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CallResult:
     """The result of one call on ExecuTorch's runtime."""
 
     # The method's outputs, on the host. The list is empty if the request did not ask for them.

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 # With fewer pairs of runs than this, their spread cannot be estimated.
-LEAST_TURNS = 4
+MIN_RUNS = 4
 # The uncertainty of a ratio is this many standard errors.
 _STANDARD_ERRORS = 2.5
 
@@ -19,13 +19,13 @@ def ratio(times: Sequence[float], baseline: Sequence[float]) -> tuple[float, flo
         math.log(time / baseline_time) for time, baseline_time in zip(times, baseline, strict=False)
     ]
     median = math.exp(statistics.median(log_ratios))
-    if len(log_ratios) < LEAST_TURNS:
+    if len(log_ratios) < MIN_RUNS:
         return median, math.inf
     standard_error = statistics.stdev(log_ratios) / math.sqrt(len(log_ratios))
     return median, _STANDARD_ERRORS * standard_error
 
 
-def is_settled(times: Sequence[float], baseline: Sequence[float], resolution: float) -> bool:
+def is_conclusive(times: Sequence[float], baseline: Sequence[float], resolution: float) -> bool:
     """Says whether the ratio's uncertainty is below the measured difference, or below `resolution`.
 
     `resolution` is the smallest relative difference that matters.

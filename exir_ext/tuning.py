@@ -25,7 +25,7 @@ class Problem:
     # Identifies the problem in a table.
     key: str
     # The names of the variants. BY_RULE comes first.
-    forms: Sequence[str]
+    variants: Sequence[str]
     # The amount of work in the call. The problems with the most work are tuned first.
     operations: int
     # Returns a module that makes only this call, on weights of its own, and the module's inputs.
@@ -79,7 +79,7 @@ class Table:
         for key, entry in problems.items():
             variant = entry.get("form") if isinstance(entry, Mapping) else None
             if not isinstance(variant, str) or not (variant in special_variants or variant in variants):
-                raise ValueError(f"it is damaged: {variant!r} is no form, for {key}")
+                raise ValueError(f"it is damaged: {variant!r} is not a variant, for {key}")
             choices.append((str(key), variant))
         return cls(backend, tuple(sorted(choices)))
 

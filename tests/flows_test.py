@@ -12,8 +12,8 @@ from torch import nn
 
 import ptekit
 from ptekit.backends.vulkan import BACKEND, VulkanBackend
-from ptekit.exir_ext.executorch_internals import named_blobs
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
+from ptekit.tests.support.executorch_reader import named_blobs
 from ptekit.tests.support.flows import by_lower, through_each_flow
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import cpu_kernels

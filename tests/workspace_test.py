@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -88,6 +89,46 @@ def test_a_missing_kernel_fails_the_build(workspace):
     errors = workspace[1]("build", "//tests/runtime/selective:too_few_kernels", status=1).stderr
     assert "no kernel serves:" in errors
     assert "et_copy::_h2d_copy.out with the key v1/6;0,1|6;0,1|6;0,1" in errors
+
+
+@pytest.fixture
+def example(workspace):
+    """Yields an empty folder for the package //tests/example."""
+    folder = workspace[0] / "tests/example"
+    folder.mkdir()
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_the_cpp_test_in_the_manual_passes(workspace, example):
+    page = Path("docs/start-runtime-tests.md").read_text()
+    for name, text in re.findall(r"^```\w+\n(?:#|//) (\S+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
+        (example / name).write_text(text)
+    workspace[1]("test", "//tests/example:program_test")
+
+
+WITH_FLAGS = """
+load("//tools/build:fixtures.bzl", "pte_export")
+
+pte_export(
+    name = "int8",
+    backend = "vulkan",
+    data = ["calls.ptd"],
+    flags = ["--quantize=int8", "--calibrate=$(location calls.ptd)"],
+    model = "small_cnn.py:small_cnn",
+)
+"""
+
+
+def test_the_export_rule_takes_any_flag_of_the_command(workspace, example):
+    root, bazel = workspace
+    shutil.copyfile("tests/fixtures/small_cnn.py", example / "small_cnn.py")
+    shutil.copyfile("tests/fixtures/Vulkan.samples.ptd", example / "calls.ptd")
+    (example / "BUILD.bazel").write_text(WITH_FLAGS)
+    bazel("build", "//tests/example:int8")
+    program = (root / "bazel-bin/tests/example/int8.pte").read_bytes()
+    assert b'"scheme": "int8"' in program
+    assert b'"is_calibrated": true' in program
 
 
 def test_a_scaffolded_backend_works_with_no_other_edit(workspace, request):

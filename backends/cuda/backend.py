@@ -62,6 +62,7 @@ BACKEND = Backend(
     holds_state=True,
     passes_sizes=False,
     native_parts=native_parts,
+    device_options=("targets",),
 )
 
 

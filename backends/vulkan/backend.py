@@ -7,13 +7,14 @@ from executorch.exir.backend.backend_details import BackendDetails, PreprocessRe
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ptekit.backends.vulkan.device_profile import with_device_profile
 from ptekit.backends.vulkan.families import target_named
-from ptekit.backends.vulkan.half_budget import keep_within_budget
+from ptekit.backends.vulkan.fp16.budget import keep_within_budget
 from ptekit.backends.vulkan.ir import Graph
 from ptekit.backends.vulkan.ir.text import GraphText
 from ptekit.backends.vulkan.needs import Assessment, crossing_cost, reason_not_to_cross
-from ptekit.backends.vulkan.ops.encoded import encodings_for
 from ptekit.backends.vulkan.ops.lowering import lower_program
+from ptekit.backends.vulkan.ops.quantized_weight import encodings_for
 from ptekit.backends.vulkan.ops.state import reason_not_to_hold
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes import PASSES
@@ -23,7 +24,6 @@ from ptekit.backends.vulkan.payload.serialize import serialize
 from ptekit.backends.vulkan.payload.wire import ALIGNMENT
 from ptekit.backends.vulkan.reference import run_payload
 from ptekit.backends.vulkan.sensitive_verdicts import SensitiveVerdicts
-from ptekit.backends.vulkan.stand_in import standing_in
 from ptekit.backends.vulkan.target import Target
 from ptekit.backends.vulkan.validate import validate
 from ptekit.exir_ext import transforms
@@ -103,7 +103,7 @@ def _notes(program: ExportedProgram, graph: Graph, options: VulkanOptions) -> li
     def by_node(notes: dict[int, str]) -> list[tuple[Node, str]]:
         return list({nodes[handle]: text for handle, text in notes.items() if handle in nodes}.items())
 
-    reasons = graph.kept_wide if options.force_fp16 else {}
+    reasons = graph.float32_reasons if options.force_fp16 else {}
     float32_notes = {handle: f"it stays float32: {reason}" for handle, reason in reasons.items()}
     return by_node(float32_notes) + by_node(graph.notes)
 
@@ -122,7 +122,7 @@ def runtime_as(name: str) -> Runtime:
     runtime = find_runtime()
     if not runtime:
         raise UsageError("running as a target needs the real Vulkan runtime: set PTEKIT_VULKAN_RUNTIME")
-    return standing_in(runtime, target)
+    return with_device_profile(runtime, target)
 
 
 def find_runtime() -> Runtime | None:
@@ -155,6 +155,7 @@ BACKEND = Backend(
     crossing_cost=crossing_cost,
     read_event=read_event,
     narrows_int64=lambda options: options.downcast_64_bit,
+    device_options=("targets", "texture_limits", "force_fp16"),
 )
 
 

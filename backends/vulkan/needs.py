@@ -13,10 +13,10 @@ from ptekit.backends.vulkan.ir import Call, Graph, Layout, Shaped, Tensor, Weigh
 from ptekit.backends.vulkan.ir.storage import packed_extents, stored_elements
 from ptekit.backends.vulkan.ir.values import ForeignTensor
 from ptekit.backends.vulkan.kernels import KERNELS
-from ptekit.backends.vulkan.kernels.kernel import to_upload
+from ptekit.backends.vulkan.kernels.kernel import needs_to_upload
 from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.backends.vulkan.target import Feature, Needs, Quirk, Target, groups_for, to_store
+from ptekit.backends.vulkan.target import Feature, Needs, Quirk, Target, groups_for, needs_to_store
 from ptekit.exir_ext.graph.sizes import upper_bound
 from ptekit.exir_ext.payload_facts import DeviceNeeds
 
@@ -82,7 +82,7 @@ def _boundary_needs(tensor: Shaped, layout: Layout, target: Target, is_output: b
     element_bytes = 1 if tensor.dtype.itemsize == 1 else 4
     is_flat = is_output and (Quirk.FLAT_READBACK in target.quirks or element_bytes == 1)
     staging = Needs(buffer_bytes=elements * element_bytes, work_groups=groups_for(elements) if is_flat else 0)
-    return to_store(tensor, layout, is_written=True) | staging
+    return needs_to_store(tensor, layout, is_written=True) | staging
 
 
 def _needs_by_location(graph: Graph, target: Target, unchecked: Container[Call]) -> dict[str, Needs]:
@@ -108,8 +108,8 @@ def _call_needs(call: Call, target: Target, is_checked: bool) -> Needs:
     caches = (state for state in call.written_state() if state.layout and state not in results)
     needs = [
         *map(_storage_needs, results),
-        *(to_store(x, _nearest_layout(x)) for x in caches),
-        *(to_upload(x) for x in call.reads() if isinstance(x, Weight)),
+        *(needs_to_store(x, _nearest_layout(x)) for x in caches),
+        *(needs_to_upload(x) for x in call.reads() if isinstance(x, Weight)),
     ]
     if call.name == COPY and any(
         isinstance(x, Tensor) and x.layout is not Layout.BUFFER for x in call.reads()
@@ -130,7 +130,7 @@ def _nearest_layout(x: Tensor) -> Layout:
 
 
 def _storage_needs(x: Tensor) -> Needs:
-    needs = to_store(x, _nearest_layout(x), is_written=True)
+    needs = needs_to_store(x, _nearest_layout(x), is_written=True)
     if not (isinstance(x, ForeignTensor) and x.packed_axis):
         return needs
     extents = packed_extents(x, x.packed_axis)

@@ -22,13 +22,13 @@ _SPEC_KEYS = {"storage_type_override": "preferred_storage", "memory_layout_overr
 # The default of `texture_limits`, which `__post_init__` replaces by the targets' own.
 _FROM_TARGETS: Any = ()
 # The variants that a tuning table may name.
-FORM_NAMES = ("im2col", "direct", "product", "convolution", "buffers", "products", "products on buffers")
+VARIANT_NAMES = ("im2col", "direct", "product", "convolution", "buffers", "products", "products on buffers")
 
 
 def _extents(value: Any) -> tuple[int, int, int]:
     sizes = [str(size) for size in items(value.replace("x", ",") if isinstance(value, str) else value)]
     if len(sizes) != 3 or not all(size.isdigit() and int(size) > 0 for size in sizes):
-        raise ValueError("expected three positive whole numbers, as in 2048,2048,2048")
+        raise ValueError("expected three positive integers, as in 2048,2048,2048")
     width, height, depth = map(int, sizes)
     return width, height, depth
 
@@ -40,7 +40,7 @@ def _fraction(value: Any) -> float:
 
 
 def _tuning(value: Any) -> Table | None:
-    return None if value is None else Table.parse(value, "vulkan", FORM_NAMES)
+    return None if value is None else Table.parse(value, "vulkan", VARIANT_NAMES)
 
 
 def _one_of(**names: str) -> Callable[[Any], str | None]:

@@ -10,8 +10,8 @@ import torch
 from ptekit.backends.vulkan.ir import Layout, Shaped, Tensor
 from ptekit.backends.vulkan.ir.storage import Extents, ceil_div, texture_extents
 from ptekit.backends.vulkan.ir.values import ForeignTensor
+from ptekit.exir_ext.formatting import readable_size
 from ptekit.exir_ext.tuning import Table
-from ptekit.exir_ext.wording import readable_size
 
 WORK_GROUP_SIZE = 64
 # In `Target.excess`, a missing feature or a harmful quirk outweighs any size.
@@ -98,7 +98,7 @@ class Target:
 
     def holds(self, tensor: Shaped, layout: Layout) -> bool:
         """Says whether the target can store the tensor in this layout."""
-        return self.has_rank_for(tensor, layout) and not self.excess(to_store(tensor, layout))
+        return self.has_rank_for(tensor, layout) and not self.excess(needs_to_store(tensor, layout))
 
     def excess(self, needs: Needs) -> float:
         """Scores how far the needs exceed the target, with 0 if they are met.
@@ -154,7 +154,7 @@ _FP16_FEATURES = frozenset([Feature.FLOAT16])
 _BYTE_FEATURES = frozenset([Feature.BYTE_STORAGE])
 
 
-def to_store(tensor: Shaped, layout: Layout, *, is_written: bool = False) -> Needs:
+def needs_to_store(tensor: Shaped, layout: Layout, *, is_written: bool = False) -> Needs:
     """Returns what a device needs to store a tensor in this layout and, with `is_written`, to write it."""
     features = _FP16_FEATURES if tensor.dtype == torch.float16 else frozenset()
     if layout is not Layout.BUFFER:

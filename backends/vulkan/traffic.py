@@ -6,7 +6,7 @@ from collections.abc import Container
 from ptekit.backends.vulkan.ir import Call, Operand, Tensor, Weight
 from ptekit.backends.vulkan.ir.storage import footprint
 from ptekit.backends.vulkan.kernels import KERNELS
-from ptekit.backends.vulkan.kernels.sizes import MEASURE
+from ptekit.backends.vulkan.kernels.sizes import SYM_SIZE
 from ptekit.backends.vulkan.target import Target
 
 # Copying a float32 element reads four bytes and writes four.
@@ -19,7 +19,7 @@ def bytes_moved(call: Call, uploaded: Container[Tensor] = ()) -> tuple[int, int]
     `uploaded` are the tensors that hold weights. Each operand counts once, as if the GPU's caches were
     perfect, and a kernel's own scratch memory does not count.
     """
-    if call.name == MEASURE:
+    if call.name == SYM_SIZE:
         return 0, 0
     kernel = KERNELS.get(call.name)
     written = sum(map(footprint, call.tensor_results))
@@ -37,7 +37,7 @@ def call_cost(call: Call, target: Target) -> int:
     """
     kernel = KERNELS[call.name]
     activations, weights = bytes_moved(call)
-    if kernel.rereads:
+    if kernel.is_compute_bound:
         activations = sum(map(footprint, call.tensor_results))
     tensors = (x for x in (*call.reads(), *call.results) if isinstance(x, Tensor))
     if any(x.rank > target.texture_rank for x in tensors):

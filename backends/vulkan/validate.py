@@ -8,7 +8,7 @@ from typing import Any
 
 from ptekit.backends.vulkan.ir import Call, Graph, State, SymInt, Tensor, Value, Weight
 from ptekit.backends.vulkan.ir.storage import TEXTURES
-from ptekit.backends.vulkan.kernels import KERNELS, Option
+from ptekit.backends.vulkan.kernels import KERNELS, LayoutChoice
 from ptekit.backends.vulkan.kernels.kernel import ANY_DTYPE, KnownFault, require_no_fault
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.kernels.registered import REGISTERED
@@ -62,7 +62,7 @@ def violations(graph: Graph, target: Target, *, skip_undescribed: bool = False) 
         elif is_described(call) or not skip_undescribed:
             _check_values(call)
             _check_layouts(call, target)
-            require(not padding.endangered(call), "its input's padding may hold an infinity")
+            require(not padding.parameter_at_risk(call), "its input's padding may hold an infinity")
             padding.record(call)
 
     def check_outputs() -> None:
@@ -138,7 +138,7 @@ def _check_layouts(call: Call, target: Target) -> None:
     require(len(read) == len(operands), "a constant is read without being prepacked")
     require(call.name != PREPACK or results[0].memory is None, "a prepacked weight must not share memory")
 
-    def is_followed(option: Option) -> bool:
+    def is_followed(option: LayoutChoice) -> bool:
         return all(layout in parameter.layouts(option.read) for parameter, layout in read) and all(
             result.layout is option.written for result in results
         )
@@ -146,7 +146,7 @@ def _check_layouts(call: Call, target: Target) -> None:
     is_known_fault = kernel.faults_on_other_layouts and all(x.dtype.is_floating_point for _, x in operands)
     check = require_no_fault if is_known_fault else require
     check(
-        any(map(is_followed, kernel.takes(call.args, results, target))),
+        any(map(is_followed, kernel.supported_layouts(call.args, results, target))),
         f"it cannot read {[layout.value for _, layout in read if layout]} "
         f"and write {[result.layout.value for result in results if result.layout]}",
     )

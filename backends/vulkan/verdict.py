@@ -9,17 +9,17 @@ from torch.fx import Node
 from ptekit.backends.vulkan.ir import Graph, State, Weight
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.encoded import QuantizedWeight
 from ptekit.backends.vulkan.ops.kv_cache import is_cache
 from ptekit.backends.vulkan.ops.lowering import NO_RULE, add_input, lower_node
+from ptekit.backends.vulkan.ops.quantized_weight import QuantizedWeight
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.masks import keep_masks_in_textures
 from ptekit.backends.vulkan.passes.split import require_splittable
 from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.decoder_operators import DEFINITIONS
-from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight
+from ptekit.exir_ext.encodings.operators import dequantize, is_quantized_weight
 from ptekit.exir_ext.graph import programs
-from ptekit.exir_ext.graph.likeness import likeness_of
+from ptekit.exir_ext.graph.call_keys import call_key
 from ptekit.exir_ext.graph.operators import CASTS, aten_op
 from ptekit.exir_ext.verdict import Refusal, Verdict
 
@@ -71,9 +71,9 @@ def _unsupported_dtypes(node: Node) -> str | None:
 
 def _cache_key(node: Node, constants: Mapping[Node, torch.Tensor]) -> tuple[Any, ...] | None:
     """Returns all that a rule can see of a call, or None if the rule also looks at the call's neighbours."""
-    if aten_op(node) in DEFINITIONS or any(map(is_small_weight, node.all_input_nodes)):
+    if aten_op(node) in DEFINITIONS or any(map(is_quantized_weight, node.all_input_nodes)):
         return None
-    return likeness_of(node, constants)
+    return call_key(node, constants)
 
 
 def _require_fits(graph: Graph, results: Any, target: Target) -> None:
@@ -91,7 +91,7 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
 
     def operand(source: Node) -> Any:
         value = source.meta["val"]
-        if is_small_weight(source):
+        if is_quantized_weight(source):
             return QuantizedWeight.of(source, operand)
         if is_cache(source) and source not in constants:
             return State(tuple(value.shape), dtype=builder.gpu_dtype(value.dtype))

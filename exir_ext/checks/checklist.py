@@ -45,7 +45,7 @@ class Checklist:
         self.input_intervals: dict[int, Interval] = {}
         self._symbols: dict[sympy.Symbol, Term] = {}
         self._anchors: dict[Node, Anchored] = {}
-        for symbol, axis in InputAxes(program).homes.items():
+        for symbol, axis in InputAxes(program).axis_by_symbol.items():
             term: Term = Size(Input(axis.position), axis.number)
             if axis.formula != symbol:
                 scale, _, offset = axis.affine
@@ -98,7 +98,7 @@ class Checklist:
     def in_words(self, program: ExportedProgram, formula: sympy.Basic) -> str:
         """Writes a formula as the model's own code might, as in `x.shape[1] % 4 == 0`."""
         names = {}
-        for symbol, axis in InputAxes(program).homes.items():
+        for symbol, axis in InputAxes(program).axis_by_symbol.items():
             size = sympy.Symbol(f"{axis.input.name}.shape[{axis.number}]", integer=True)
             scale, _, offset = axis.affine
             names[symbol] = size if axis.formula == symbol else FloorDiv(size - offset, scale)

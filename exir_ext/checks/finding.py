@@ -48,7 +48,7 @@ class InputChecks:
             check_indices(editor, self._checklists[method], may_be_delegated)
             editor.commit()
 
-    def add_for_narrowing(
+    def add_for_downcasting(
         self, method: str, program: ExportedProgram, may_be_delegated: Callable[[Node], bool]
     ) -> None:
         """Prepares a program for a backend that downcasts int64 to int32, and checks what that assumes."""

@@ -17,7 +17,7 @@ from ptekit.exir_ext.checks.extents import Extent, extent_of, formula_of
 from ptekit.exir_ext.checks.kinds import Holds, Indexes
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.aliases import written_placeholders
-from ptekit.exir_ext.graph.decompose import definition, inline
+from ptekit.exir_ext.graph.decompose import decomposition_of, inline
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, display_name, set_arguments
 from ptekit.exir_ext.graph.provenance import file_and_line, source_line
@@ -94,7 +94,7 @@ def _expose_indexing(editor: Editor, may_be_delegated: Callable[[Node], bool]) -
         has_indices = any(isinstance(arg, Node) and is_integer(arg.meta["val"]) for arg in candidates)
         if not has_indices or not may_be_delegated(node) or programs.depends_on_data(node):
             continue
-        traced = definition(node, fully=True)
+        traced = decomposition_of(node, fully=True)
         if traced and any(any(_uses(part)) for part in traced.graph.nodes):
             inline(editor, node, traced)
 

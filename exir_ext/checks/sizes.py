@@ -36,7 +36,7 @@ def unusual_requirements(program: ExportedProgram) -> list[str]:
     for symbol, (declared, _) in axes.declared_spans().items():
         low = checklist.domain.spans[symbol][0]
         if declared == 0 or low > 2:
-            axis = axes.homes[symbol]
+            axis = axes.axis_by_symbol[symbol]
             requirements.append(f"{axis} is at least {checklist.domain.bounds(axis.formula).lower}")
     return requirements + [
         _requirement(program, guard, checklist) for guard in _needed_guards(checklist.domain)
@@ -56,7 +56,7 @@ def _requirement(program: ExportedProgram, guard: Guard, checklist: Checklist) -
 
 def _check_axis(program: ExportedProgram, axes: InputAxes, axis: Axis, checklist: Checklist) -> None:
     size = Size(Input(axis.position), axis.number)
-    if axis in axes.homes.values():
+    if axis in axes.axis_by_symbol.values():
         limits = checklist.domain.bounds(axis.formula)
         low = int(limits.lower)
         high = int(limits.upper)

@@ -20,7 +20,7 @@ class LayerKind(Enum):
     LINEAR = "linear"
     CONVOLUTION = "convolution"
     TRANSPOSED_CONVOLUTION = "transposed convolution"
-    TABLE = "embedding"
+    EMBEDDING = "embedding"
 
 
 FORWARD_CONVOLUTIONS = (
@@ -38,7 +38,7 @@ _LAYERS: dict[Any, tuple[LayerKind, str, str]] = {
     aten.mm.default: (LayerKind.LINEAR, "self", "mat2"),
     aten.addmm.default: (LayerKind.LINEAR, "mat1", "mat2"),
     aten.matmul.default: (LayerKind.LINEAR, "self", "other"),
-    aten.embedding.default: (LayerKind.TABLE, "indices", "weight"),
+    aten.embedding.default: (LayerKind.EMBEDDING, "indices", "weight"),
     **dict.fromkeys(FORWARD_CONVOLUTIONS, (LayerKind.CONVOLUTION, "input", "weight")),
     **dict.fromkeys(TRANSPOSED_CONVOLUTIONS, (LayerKind.TRANSPOSED_CONVOLUTION, "input", "weight")),
 }
@@ -86,7 +86,7 @@ def layer_of(node: Node) -> Layer | None:
     (weight,) = tensors_of(layer.weight)
     if not all(isinstance(size, int) and size > 0 for size in weight.shape):
         return None
-    if kind in (LayerKind.LINEAR, LayerKind.TABLE) and weight.dim() != 2:
+    if kind in (LayerKind.LINEAR, LayerKind.EMBEDDING) and weight.dim() != 2:
         return None
     if not weight.is_floating_point() or layer.input is layer.weight:
         return None
@@ -104,14 +104,14 @@ def weight_name(node: Node, specs: Mapping[Node, InputSpec]) -> str:
     if aten_op(user) is dequantize:
         return weight_name(user, specs)
     role = next((name for name, arg in arguments(user).items() if arg is node), "")
-    if layer_reading(node, user):
+    if layer_using(node, user):
         role = "weight"
     elif role not in ("weight", "bias"):
         role = "constant"
     return f"{module_path(user) or user.name}.{role}"
 
 
-def layer_reading(weight: Node, user: Node) -> Layer | None:
+def layer_using(weight: Node, user: Node) -> Layer | None:
     """Returns `user` as a layer, if `weight` is its weight."""
     layer = layer_of(user)
     return layer if layer and layer.weight is weight else None

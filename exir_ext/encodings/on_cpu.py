@@ -11,8 +11,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ptekit.exir_ext.encodings.layers import LayerKind, layer_reading
-from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight, packed_in, round_to_grid
+from ptekit.exir_ext.encodings.layers import LayerKind, layer_using
+from ptekit.exir_ext.encodings.operators import dequantize, is_quantized_weight, packed_in, round_to_grid
 from ptekit.exir_ext.encodings.packed import Packed
 from ptekit.exir_ext.executorch_internals import quantized_operators
 from ptekit.exir_ext.graph.editor import Editor
@@ -25,7 +25,7 @@ def use_quantized_kernels(program: ExportedProgram, is_on_cpu: Callable[[Node], 
     def needs_cpu_kernel(node: Node) -> bool:
         if aten_op(node) not in (dequantize, round_to_grid):
             return False
-        return bool(is_on_cpu(node) or (is_small_weight(node) and is_on_cpu(*node.users)))
+        return bool(is_on_cpu(node) or (is_quantized_weight(node) and is_on_cpu(*node.users)))
 
     nodes = list(filter(needs_cpu_kernel, program.graph.nodes))
     if not nodes:
@@ -58,8 +58,8 @@ def _lower_round_to_grid(editor: Editor, node: Node) -> None:
 
 def _lower_dequantize(editor: Editor, node: Node, packed: Packed, swapped: dict[int, torch.Tensor]) -> None:
     """Dequantizes with the embedding kernels: only the rows that an embedding looks up, or else all rows."""
-    layer = layer_reading(node, *node.users) if is_small_weight(node) else None
-    embedding = layer if layer and layer.kind is LayerKind.TABLE and not packed.is_transposed else None
+    layer = layer_using(node, *node.users) if is_quantized_weight(node) else None
+    embedding = layer if layer and layer.kind is LayerKind.EMBEDDING and not packed.is_transposed else None
     replaced = embedding.call if embedding else node
     dtype = node.meta["val"].dtype
 

@@ -31,7 +31,7 @@ dequantize = torch.ops.ptekit.dequantize.default
 round_to_grid = torch.ops.ptekit.round_to_grid.default
 
 
-def is_small_weight(node: Any) -> bool:
+def is_quantized_weight(node: Any) -> bool:
     """Says whether a node is a `dequantize` with one user. Such a node is placed wherever its user is."""
     return (
         isinstance(node, Node)
@@ -49,7 +49,7 @@ def packed_in(node: Any, constants: Mapping[Node, torch.Tensor]) -> Packed | Non
     return None if values is None else Packed(values, scales, zeros, tuple(shape), is_transposed)
 
 
-def add_small_weight(editor: Editor, user: Node, packed: Packed, dtype: torch.dtype) -> Node:
+def add_quantized_weight(editor: Editor, user: Node, packed: Packed, dtype: torch.dtype) -> Node:
     """Inserts a `dequantize` before `user`. Those made from one `Packed` share their constants."""
     parts = (
         part if part is None else editor.constant_for(part, f"{user.name}_{role}")

@@ -118,7 +118,7 @@ def pack_integers(integers: torch.Tensor, bits: int) -> torch.Tensor:
     return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).contiguous()
 
 
-def integers_in(values: torch.Tensor) -> torch.Tensor:
+def unpack_integers(values: torch.Tensor) -> torch.Tensor:
     """Reverses `pack_integers`. Each result depends on one element of `values`, so a compiler can fuse it."""
     if values.dtype != torch.uint8:
         return values
@@ -135,7 +135,7 @@ def decode(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     """Dequantizes the fields of a `Packed` to the weight that they stand for."""
-    rows = integers_in(values).float()
+    rows = unpack_integers(values).float()
     if scales is not None:
         groups = rows.unflatten(1, (scales.shape[1], -1))
         if zeros is not None:
@@ -159,7 +159,7 @@ def survives_in_fp16(weight: torch.Tensor) -> bool:
     weight = weight.detach()
     if weight.dtype == torch.float16:
         return bool(torch.stack(weight.aminmax()).isfinite().all())
-    return all(fits_half(channel_peaks(weight, axis)) for axis in (0, 1))
+    return all(fits_fp16(channel_peaks(weight, axis)) for axis in (0, 1))
 
 
 def channel_peaks(weight: torch.Tensor, axis: int) -> torch.Tensor:
@@ -168,7 +168,7 @@ def channel_peaks(weight: torch.Tensor, axis: int) -> torch.Tensor:
     return weight.amax(others).maximum(-weight.amin(others)).float()
 
 
-def fits_half(magnitudes: torch.Tensor) -> bool:
+def fits_fp16(magnitudes: torch.Tensor) -> bool:
     """Says whether each magnitude is zero, or in the range where fp16 has its full precision."""
     fp16 = torch.finfo(torch.float16)
     is_normal = (magnitudes >= fp16.tiny) & (magnitudes <= fp16.max)

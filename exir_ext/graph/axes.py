@@ -77,12 +77,12 @@ class InputAxes:
         self.fixed = [axis for axis in symbolic if axis.formula.is_number]
         # Maps each symbol to the axis from which its value is read. An axis whose size is the symbol itself
         # is preferred to one whose size is derived from it.
-        self.homes: dict[sympy.Symbol, Axis] = {}
+        self.axis_by_symbol: dict[sympy.Symbol, Axis] = {}
         for axis in self._axes:
             for symbol in sorted(axis.formula.free_symbols, key=str):
-                chosen = self.homes.setdefault(symbol, axis)
+                chosen = self.axis_by_symbol.setdefault(symbol, axis)
                 if axis.formula == symbol and chosen.formula != symbol:
-                    self.homes[symbol] = axis
+                    self.axis_by_symbol[symbol] = axis
 
     def __iter__(self) -> Iterator[Axis]:
         return iter(self._axes)
@@ -90,7 +90,7 @@ class InputAxes:
     def declared_spans(self) -> dict[sympy.Symbol, Span]:
         """Returns each symbol's range as the program states it."""
         spans = {}
-        for symbol, axis in self.homes.items():
+        for symbol, axis in self.axis_by_symbol.items():
             span = self._program.range_constraints.get(symbol, axis.environment.var_to_range[symbol])
             spans[symbol] = (int(span.lower), int(span.upper))
         return spans
@@ -99,7 +99,7 @@ class InputAxes:
         """Returns each symbol's value in the example inputs, limited to its upper bound."""
         sizes = {}
         for symbol, (_, high) in self.declared_spans().items():
-            hint = self.homes[symbol].environment.backed_var_to_val.get(symbol, high)
+            hint = self.axis_by_symbol[symbol].environment.backed_var_to_val.get(symbol, high)
             sizes[symbol] = min(int(hint), high)
         return sizes
 
@@ -111,10 +111,10 @@ class InputAxes:
         traced = guards_of(self._axes[0].size)
         guards: dict[sympy.Basic, Guard] = {}
         for formula, frame in [*traced, *((formula, None) for formula in stored)]:
-            is_on_inputs = formula.free_symbols and formula.free_symbols <= self.homes.keys()
+            is_on_inputs = formula.free_symbols and formula.free_symbols <= self.axis_by_symbol.keys()
             if not is_on_inputs or "IsNonOverlappingAndDense" in str(formula):
                 continue
-            guard = Guard(formula, own_source(frame))
+            guard = Guard(formula, model_source_line(frame))
             # Of equal guards, one that knows its source line is preferred.
             if formula not in guards or (guard.source and not guards[formula].source):
                 guards[formula] = guard
@@ -135,11 +135,11 @@ class InputAxes:
 
     def describe(self, point: Point, symbols: tuple[sympy.Symbol, ...]) -> str:
         """Describes the values of these symbols at a point, as in "axis 1 of x is 4"."""
-        axes = [axis for symbol, axis in self.homes.items() if symbol in symbols]
+        axes = [axis for symbol, axis in self.axis_by_symbol.items() if symbol in symbols]
         return " and ".join(f"{axis} is {value_at(axis.size, point)}" for axis in axes)
 
 
-def own_source(frame: FrameSummary | None) -> str:
+def model_source_line(frame: FrameSummary | None) -> str:
     """Returns a frame as `file:line: code`, or an empty string if the frame is inside PyTorch."""
     if frame is None or is_in_pytorch(frame.filename):
         return ""

@@ -63,7 +63,7 @@ def decompose_remaining(program: ExportedProgram) -> None:
     for node in list(program.graph.nodes):
         if is_erased(node) or depends_on_data(node):
             continue
-        if traced := definition(node, fully=True):
+        if traced := decomposition_of(node, fully=True):
             editor = editor or Editor(program)
             inline(editor, node, traced)
     if editor:
@@ -94,7 +94,7 @@ def _if_data_dependent(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     return decompose
 
 
-def definition(node: Node, *, fully: bool = False) -> GraphModule | None:
+def decomposition_of(node: Node, *, fully: bool = False) -> GraphModule | None:
     """Returns a node's decomposition as a graph, or None if it has none.
 
     The node is decomposed by one level or, with `fully`, down to core ATen operators.

@@ -32,7 +32,7 @@ def fallback_decomposition(node: Node) -> GraphModule | None:
     with suppress(Exception):
         traced = trace(node, decomposition, decompositions=core_decompositions(), functional=True)
         traced.graph.eliminate_dead_code()
-        calls = list(pieces(traced))
+        calls = list(calls_in(traced))
         if len(calls) > _MAX_CALLS:
             return None
         if any(call.target is op or str(call.target).startswith("prims.") for call in calls):
@@ -42,7 +42,7 @@ def fallback_decomposition(node: Node) -> GraphModule | None:
     return None
 
 
-def pieces(traced: GraphModule) -> Iterator[Node]:
+def calls_in(traced: GraphModule) -> Iterator[Node]:
     """Yields the calls of a traced decomposition, apart from those of `getitem`."""
     return (node for node in traced.graph.nodes if node.op == "call_function" and not is_getitem(node))
 

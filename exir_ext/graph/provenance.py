@@ -62,12 +62,12 @@ def approximations_of(node: Node) -> list[str]:
     return [description] if description else []
 
 
-def remark(node: Node, description: str) -> None:
+def add_note(node: Node, description: str) -> None:
     """Attaches a note for the report to a call that is exact but costly."""
     mark(node, _REMARK, description)
 
 
-def remarks_of(node: Node) -> list[str]:
+def notes_of(node: Node) -> list[str]:
     description = marked(node, _REMARK)
     return [description] if description else []
 

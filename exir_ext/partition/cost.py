@@ -8,11 +8,11 @@ from torch.fx import Node
 
 from ptekit.exir_ext.decoder_operators import DEFINITIONS
 from ptekit.exir_ext.encodings.layers import LayerKind, layer_of
+from ptekit.exir_ext.formatting import readable_size
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, is_getitem
 from ptekit.exir_ext.graph.programs import tensors_around, tensors_of
 from ptekit.exir_ext.graph.sizes import upper_bound
 from ptekit.exir_ext.verdict import Verdict
-from ptekit.exir_ext.wording import readable_size
 
 # A partition's nodes, with the nodes that enter it and the nodes that leave it.
 Crossing = tuple[list[Node], tuple[list[Node], list[Node]]]
@@ -44,7 +44,7 @@ def multiplications(node: Node) -> int:
     if op is aten.scaled_dot_product_attention.default:
         return 2 * written * _elements(arguments(node)["key"].meta["val"].shape[-2:-1])
     layer = layer_of(node)
-    if layer is None or layer.kind is LayerKind.TABLE:
+    if layer is None or layer.kind is LayerKind.EMBEDDING:
         return 0
     shape = layer.weight.meta["val"].shape
     output_channels = shape[1] if layer.is_transposed else shape[0]

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from ptekit.exir_ext.encodings.operators import is_small_weight
-from ptekit.exir_ext.graph.decompose import definition
+from ptekit.exir_ext.encodings.operators import is_quantized_weight
+from ptekit.exir_ext.graph.decompose import decomposition_of
 from ptekit.exir_ext.graph.editor import PINNED
 from ptekit.exir_ext.graph.operators import aten, aten_op, find_operator, operator_name
 from ptekit.exir_ext.graph.programs import depends_on_data
@@ -16,7 +16,7 @@ from ptekit.exir_ext.options import Options
 
 def blocked_by_lists(node: Node, options: Options) -> str | None:
     """Returns why the lists keep a call on the CPU, or None if they allow it."""
-    if not isinstance(aten_op(node), OpOverload) or is_small_weight(node):
+    if not isinstance(aten_op(node), OpOverload) or is_quantized_weight(node):
         return None
     if listed := listed_module(node, options.nn_module_blocklist):
         return f"nn_module_blocklist has {listed}"
@@ -61,7 +61,7 @@ def _names(node: Node) -> list[str]:
 
 def _decomposed_operators(node: Node) -> list[str]:
     """Returns the operators of a call's full decomposition, apart from those that only move data."""
-    traced = None if depends_on_data(node) else definition(node, fully=True)
+    traced = None if depends_on_data(node) else decomposition_of(node, fully=True)
     ops = [aten_op(part) for part in traced.graph.nodes] if traced else []
     return [
         str(op) for op in ops if isinstance(op, OpOverload) and not (op.is_view or op is aten.clone.default)

@@ -24,7 +24,7 @@ from ptekit.exir_ext.partition.plan import ConfiguredBackend, PartitionPlan
 from ptekit.exir_ext.partition.report import Report
 from ptekit.exir_ext.partition.sizes import touches_sizes
 from ptekit.exir_ext.preprocessor import TAG_PREFIX
-from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls, refuse_remaining_faults
+from ptekit.exir_ext.safeguards.cpu_calls import fix_cpu_calls, refuse_remaining_faults
 from ptekit.exir_ext.safeguards.dim_orders import require_one_order, store_densely
 from ptekit.exir_ext.safeguards.functional import functional_copy
 from ptekit.exir_ext.safeguards.ranges import with_settled_domain
@@ -85,7 +85,7 @@ class SharedPartitioner(Partitioner):
 
         use_quantized_kernels(program, reason_for_cpu)
         constants |= programs.constants(program)
-        mend_cpu_calls(program, reason_for_cpu)
+        fix_cpu_calls(program, reason_for_cpu)
         store_densely(program)
         return program
 

@@ -14,14 +14,14 @@ from ptekit.exir_ext.backend import Backend
 from ptekit.exir_ext.checks.anchors import anchor
 from ptekit.exir_ext.checks.int32 import needs_64_bits
 from ptekit.exir_ext.device import Device, Transfer, target_device
-from ptekit.exir_ext.encodings.operators import is_small_weight
+from ptekit.exir_ext.encodings.operators import is_quantized_weight
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.forms import FORMS
 from ptekit.exir_ext.graph import programs
-from ptekit.exir_ext.graph.decompose import definition, inline
+from ptekit.exir_ext.graph.call_keys import call_key
+from ptekit.exir_ext.graph.decompose import decomposition_of, inline
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.fallbacks import fallback_decomposition, pieces
-from ptekit.exir_ext.graph.likeness import likeness_of
+from ptekit.exir_ext.graph.fallbacks import calls_in, fallback_decomposition
 from ptekit.exir_ext.graph.operators import aten_op, first_input, is_getitem
 from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.options import Options
@@ -30,7 +30,7 @@ from ptekit.exir_ext.partition.grouping import Step, schedule
 from ptekit.exir_ext.partition.lists import blocked_by_lists, pin_listed
 from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries
 from ptekit.exir_ext.partition.state import divide_state
-from ptekit.exir_ext.safeguards.cpu_calls import reason_to_stay
+from ptekit.exir_ext.safeguards.cpu_calls import reason_kept_on_cpu
 from ptekit.exir_ext.torch_internals import is_erased
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import CachingVerdict, Verdict, VerdictFunction
@@ -92,7 +92,7 @@ class ConfiguredBackend:
 
     def may_take(self, node: Node) -> bool:
         """Says whether a call, or a part of its decomposition, could be delegated. This is no verdict yet."""
-        return not (blocked_by_lists(node, self.options) or reason_to_stay(node))
+        return not (blocked_by_lists(node, self.options) or reason_kept_on_cpu(node))
 
     @cached_property
     def _backend_verdict(self) -> VerdictFunction:
@@ -109,7 +109,7 @@ class ConfiguredBackend:
         return programs.constants(program) if self.backend.holds_constants else {}
 
     def verdict(self, node: Node, constants: Mapping[Node, torch.Tensor]) -> Verdict:
-        if reason := blocked_by_lists(node, self.options) or reason_to_stay(node):
+        if reason := blocked_by_lists(node, self.options) or reason_kept_on_cpu(node):
             return Verdict(False, reason)
         if self.narrows_int64 and (reason := needs_64_bits(node)):
             return Verdict(False, reason)
@@ -134,7 +134,7 @@ class ConfiguredBackend:
         if wrapped := self.backend.wraps:
             verdicts = wrapped.verdicts(program)
             reasons = {
-                node: blocked_by_lists(node, self.options) or reason_to_stay(node) for node in verdicts
+                node: blocked_by_lists(node, self.options) or reason_kept_on_cpu(node) for node in verdicts
             }
             return verdicts | {node: Verdict(False, reason) for node, reason in reasons.items() if reason}
         constants = programs.constants(program)
@@ -225,8 +225,8 @@ class ConfiguredBackend:
     def _decomposition(self, node: Node, editor: Editor) -> GraphModule | None:
         # ptekit has a decomposition of its own only where the usual one, if any, serves a GPU badly.
         if aten_op(node) in FORMS:
-            return self._fallback(node, editor) or definition(node)
-        return definition(node) or self._fallback(node, editor)
+            return self._fallback(node, editor) or decomposition_of(node)
+        return decomposition_of(node) or self._fallback(node, editor)
 
     def _fallback(self, node: Node, editor: Editor) -> GraphModule | None:
         """Returns a call's fallback decomposition, if the backend accepts all of it.
@@ -236,7 +236,7 @@ class ConfiguredBackend:
         if not (self.backend.takes_other_forms and self.may_take(node)) or needs_64_bits(node):
             return None
         unused = self._unused_fallbacks
-        signature = likeness_of(node, editor.constants)
+        signature = call_key(node, editor.constants)
         traced = unused.pop(signature) if signature in unused else fallback_decomposition(node)
         if traced and self._accepts_all_of(traced, node, editor):
             return traced
@@ -255,7 +255,7 @@ class ConfiguredBackend:
             # Calls on constants alone are folded afterwards.
             if part.op != "placeholder" and all(operand in constants for operand in part.all_input_nodes):
                 constants[part] = part.meta.get("val", torch.empty(0))
-        varying = (part for part in pieces(traced) if part not in constants)
+        varying = (part for part in calls_in(traced) if part not in constants)
         return all(self.verdict(part, constants).accepted for part in varying)
 
 
@@ -263,7 +263,7 @@ def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> PartitionPla
     """Groups the accepted nodes into partitions, without regard to what a backend can pass."""
     # A quantized weight is dequantized where it is used, or it would cross a boundary as floats on every
     # call.
-    user_of_weight = {node: next(iter(node.users)) for node in verdicts if is_small_weight(node)}
+    user_of_weight = {node: next(iter(node.users)) for node in verdicts if is_quantized_weight(node)}
     verdicts = verdicts | {
         node: verdicts[user] for node, user in user_of_weight.items() if not verdicts[user].accepted
     }

@@ -15,6 +15,7 @@ from ptekit.exir_ext.checks.kinds import Check
 from ptekit.exir_ext.encodings.layers import weight_name
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import aten, aten_op, display_name, is_getitem
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
@@ -23,7 +24,7 @@ from ptekit.exir_ext.graph.provenance import (
     mark,
     marked,
     module_path,
-    remarks_of,
+    notes_of,
     source_line,
 )
 from ptekit.exir_ext.kernels.needs import is_built_in
@@ -39,7 +40,6 @@ from ptekit.exir_ext.partition.findings import (
 from ptekit.exir_ext.partition.plan import PartitionPlan
 from ptekit.exir_ext.partition.report_text import report_text
 from ptekit.exir_ext.transforms.constant_folding import WIDENED
-from ptekit.exir_ext.wording import counted
 
 # The meta key of a node's refusals: the reason that each backend gave, by the backend's name.
 _REFUSALS = "ptekit_refusals"
@@ -89,7 +89,7 @@ class Report(Findings):
     def _add_rewritten(self, method: str, node: Node) -> None:
         """Lists what transforms have done to a call, wherever it runs."""
         self.approximations += [_finding(method, node, text) for text in approximations_of(node)]
-        self.notes += [_finding(method, node, text) for text in remarks_of(node)]
+        self.notes += [_finding(method, node, text) for text in notes_of(node)]
         if any(WIDENED in operand.meta for operand in node.all_input_nodes):
             self.notes.append(_finding(method, node, _WIDENED))
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from ptekit.exir_ext.formatting import counted, readable_size
 from ptekit.exir_ext.partition.findings import (
     Approximation,
     CpuOperator,
@@ -11,7 +12,6 @@ from ptekit.exir_ext.partition.findings import (
     Partition,
     StoredWeight,
 )
-from ptekit.exir_ext.wording import counted, readable_size
 
 # A heading, and a finding that goes under it.
 Finding = tuple[str, Approximation | CpuOperator]

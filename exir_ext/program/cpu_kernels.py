@@ -14,7 +14,7 @@ from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import unwrap_edge_operator
 from ptekit.exir_ext.graph.decompose import WHY_NOT_DECOMPOSED, inline
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.fallbacks import fallback_decomposition, pieces
+from ptekit.exir_ext.graph.fallbacks import calls_in, fallback_decomposition
 from ptekit.exir_ext.graph.programs import graphs, tensors_of
 from ptekit.exir_ext.graph.provenance import describe, marked
 from ptekit.exir_ext.kernels import KernelLibrary
@@ -82,7 +82,7 @@ def replace_calls_without_kernels(program: ExportedProgram, library: Callable[[]
     def runnable_decomposition(node: Node, depth: int) -> GraphModule | None:
         traced = fallback_decomposition(node) if depth else None
         if traced and all(
-            has_kernel(call) or runnable_decomposition(call, depth - 1) for call in pieces(traced)
+            has_kernel(call) or runnable_decomposition(call, depth - 1) for call in calls_in(traced)
         ):
             return traced
         return None

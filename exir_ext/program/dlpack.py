@@ -21,7 +21,7 @@ class TensorHeader(ctypes.Structure):
     )
 
 
-def labels_in(capsule: Any) -> TensorHeader:
+def tensor_header(capsule: Any) -> TensorHeader:
     """Returns the header of a capsule's tensor. Assigning to a field of it changes the capsule."""
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
     address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -45,5 +45,5 @@ class AsBfloat16:
 
     def __dlpack__(self, **settings: Any) -> Any:
         capsule = self.bits.__dlpack__(**settings)
-        labels_in(capsule).type_code = _BFLOAT_TYPE_CODE
+        tensor_header(capsule).type_code = _BFLOAT_TYPE_CODE
         return capsule

@@ -14,7 +14,7 @@ from typing import Any, Self
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.forking import ProcessLock
-from ptekit.exir_ext.running import FOLDER, Outcome, Runtime, RuntimeRequest
+from ptekit.exir_ext.running import FOLDER, CallResult, Runtime, RuntimeRequest
 from ptekit.exir_ext.scratch import ScratchFolder
 
 # A call is a method's name and the inputs for it.
@@ -86,7 +86,7 @@ class RuntimeProcess:
 
         Any other request to this process unloads the program.
         """
-        request = _with_absolute_paths(RuntimeRequest(program, data, stays=True))
+        request = _with_absolute_paths(RuntimeRequest(program, data, keeps_loaded=True))
         with self._lock:
             self.ask(replace(request, reloads=True))
             worker = self._worker
@@ -99,7 +99,7 @@ class RuntimeProcess:
 
         return call
 
-    def ask(self, request: RuntimeRequest) -> list[Outcome]:
+    def ask(self, request: RuntimeRequest) -> list[CallResult]:
         """Sends a request to the process, and returns the outcome of each of its calls."""
         with self._lock:
             if self._worker is None:
@@ -164,7 +164,7 @@ class _Worker:
         # be slow for the child to import.
         self._unsent: list[object] = [[replace(runtime, seconds_for=None) for runtime in runtimes]]
 
-    def ask(self, request: RuntimeRequest) -> list[Outcome]:
+    def ask(self, request: RuntimeRequest) -> list[CallResult]:
         self._log.write_bytes(b"")
         try:
             reply = self._exchange(request)
@@ -191,7 +191,7 @@ class _Worker:
         # Popen learns that the process is not its own, and so does not warn that it still runs.
         self._process.poll()
 
-    def _exchange(self, request: RuntimeRequest) -> list[Outcome] | str:
+    def _exchange(self, request: RuntimeRequest) -> list[CallResult] | str:
         """Returns the outcome of each call, or the text of the error that the worker caught."""
         with open(self._requests.fileno(), "wb", closefd=False) as requests:
             for message in (*self._unsent, request):
@@ -200,7 +200,7 @@ class _Worker:
         with open(self._replies.fileno(), "rb", closefd=False) as replies:
             # Before the reply, the worker sends the number of each call as it starts that call.
             while isinstance(reply := pickle.load(replies), int):
-                if not request.stays:
+                if not request.keeps_loaded:
                     announce(f"running call {reply} of {len(request.calls)}")
         return reply
 

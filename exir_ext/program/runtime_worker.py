@@ -20,7 +20,7 @@ from typing import Any
 from ptekit.exir_ext.errors import first_line
 from ptekit.exir_ext.patches.lazy_imports import defer_exir
 from ptekit.exir_ext.program.dlpack import AsBfloat16
-from ptekit.exir_ext.running import Outcome, Runtime, RuntimeRequest
+from ptekit.exir_ext.running import CallResult, Runtime, RuntimeRequest
 
 # The `memory_id` of a method's activations. ExecuTorch puts state that methods share in another.
 _ACTIVATIONS_MEMORY_ID = 1
@@ -65,7 +65,7 @@ def main() -> None:
 
 def _stays_loaded(path: Path, request: RuntimeRequest) -> bool:
     if path == request.program:
-        return request.stays and not request.reloads
+        return request.keeps_loaded and not request.reloads
     return request.keeps_others
 
 
@@ -108,7 +108,7 @@ def _serve(
     runtimes: list[Runtime],
     loaded: dict[Path, _Program],
     send: Callable[[int], None],
-) -> list[Outcome]:
+) -> list[CallResult]:
     """Makes a request's calls, loading its program unless that is among the `loaded` ones."""
     program = loaded.get(request.program)
     core = None if program else _prepared_core(runtimes, request.program)
@@ -116,7 +116,7 @@ def _serve(
     start = time.perf_counter()
     program = program or _Program(core, request)
     # The program is stored before the calls, since it must stay loaded even if a call is rejected.
-    if request.stays:
+    if request.keeps_loaded:
         loaded[request.program] = program
     outcomes = []
     for number, (name, inputs) in enumerate(request.calls, start=1):
@@ -124,7 +124,7 @@ def _serve(
         method = program.method(name)
         load_seconds = time.perf_counter() - start
         outputs, seconds = _call(method, inputs, waits)
-        outcomes.append(Outcome(outputs if request.returns_outputs else [], seconds, load_seconds))
+        outcomes.append(CallResult(outputs if request.returns_outputs else [], seconds, load_seconds))
         start = time.perf_counter()
     if request.etdump:
         program.first.write_etdump_result_to_file(str(request.etdump), None)

@@ -16,7 +16,6 @@ Shapes = list[list[int] | None]
 _MAX_MIXED = 4
 # How far the middle shapes lie from the lower bounds towards the upper ones.
 _MIDDLE = 0.4
-_MAX_RECORD_BYTES = 1 << 20
 
 
 def trial_shapes(program: ExportedProgram) -> list[Shapes]:

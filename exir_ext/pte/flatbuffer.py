@@ -7,7 +7,7 @@ from ptekit.exir_ext.errors import UsageError
 
 # The most items that are read from one flatbuffer. An item is a table, a number or 8 bytes of text. One part
 # can be referred to many times, so a file's size alone does not limit the work.
-MOST_ITEMS = 1 << 23
+MAX_ITEMS = 1 << 23
 
 
 class Damaged(UsageError):
@@ -20,7 +20,7 @@ class Flatbuffer:
     def __init__(self, data: bytes | memoryview, *, is_long: bool = False) -> None:
         """Sets the budget. With `is_long`, as for a log, only the buffer's size limits it."""
         self.data = memoryview(data)
-        self._items_left = 2 * len(self.data) if is_long else min(MOST_ITEMS, 2 * len(self.data))
+        self._items_left = 2 * len(self.data) if is_long else min(MAX_ITEMS, 2 * len(self.data))
 
     def root(self) -> "Table":
         return Table(self, self.follow(0))

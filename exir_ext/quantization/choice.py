@@ -71,7 +71,7 @@ def choose(weights: Sequence[Sequence[Use]], recipe: Recipe, encodings: Encoding
 
 
 def _is_only_an_embedding(uses: Sequence[Use]) -> bool:
-    return all(use.layer.kind is LayerKind.TABLE for use in uses)
+    return all(use.layer.kind is LayerKind.EMBEDDING for use in uses)
 
 
 def _smallest_suitable(

@@ -1,12 +1,12 @@
 """Works through a weight a few rows at a time, so that they stay in the processor's cache."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
-from ptekit.exir_ext.children import workers
+from ptekit.exir_ext.child_processes import workers
+from ptekit.exir_ext.threads import single_threaded_operators
 
 _Result = TypeVar("_Result")
 
@@ -19,21 +19,6 @@ def chunks(rows: int, width: int, elements: int = _ELEMENTS_PER_CHUNK) -> list[s
     """Splits `rows` rows of this width into slices of about `elements` elements."""
     count = max(elements // width, 1)
     return [slice(start, start + count) for start in range(0, rows, count)]
-
-
-@contextmanager
-def single_threaded_operators() -> Iterator[None]:
-    """Turns off PyTorch's intra-op threads, for a loop of small operators.
-
-    PyTorch waits for every thread after each operator, which is tens of times slower once another program has
-    one of the cores.
-    """
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def map_chunks(job: Callable[[slice], _Result], parts: list[slice]) -> list[_Result]:

@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of, layer_reading, weight_name
-from ptekit.exir_ext.encodings.operators import add_small_weight, packed_in, round_to_grid
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of, layer_using, weight_name
+from ptekit.exir_ext.encodings.operators import add_quantized_weight, packed_in, round_to_grid
 from ptekit.exir_ext.encodings.packed import BITS, Packed, transposed_if
 from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.exir_ext.graph.editor import Editor
@@ -33,7 +33,7 @@ _WORTH_LISTING = 2**16
 
 
 @dataclass(frozen=True)
-class Compression:
+class QuantizationResult:
     """The result of quantizing a program."""
 
     weights: list[StoredWeight]
@@ -41,12 +41,12 @@ class Compression:
     digest: str
 
 
-def compress(
+def quantize_methods(
     methods: Mapping[str, ExportedProgram],
     recipe: Recipe,
     encodings: Encodings,
     samples: Mapping[str, Sequence[Sample]],
-) -> Compression:
+) -> QuantizationResult:
     """Quantizes functional programs in place. A weight that is integers already stays as it is."""
     if recipe.activations == "int8" and not samples:
         raise UsageError("activations=int8 takes their ranges from sample inputs: give calibration too")
@@ -87,7 +87,7 @@ def compress(
     for editor in editors.values():
         editor.commit()
         entries += _other_constants(drop_dead_code(editor.program))
-    return Compression(list(dict.fromkeys(entries)), digest.hexdigest())
+    return QuantizationResult(list(dict.fromkeys(entries)), digest.hexdigest())
 
 
 def _weight_uses(editor: Editor) -> list[Use]:
@@ -129,7 +129,7 @@ def _quantized(uses: Sequence[Use], choice: Choice, observed: Observations) -> P
         return Packed.of_fp16(rows)
     per_use = [observed.moments.pop(use.layer.call, None) for use in uses]
     # An embedding's elements are used as they are, so none may make up for the error of another.
-    is_embedding = any(use.layer.kind is LayerKind.TABLE for use in uses)
+    is_embedding = any(use.layer.kind is LayerKind.EMBEDDING for use in uses)
     products = [moments.squares if is_embedding else moments.products for moments in per_use if moments]
     total = InputMoments(sum(products[1:], products[0])) if products else None
     values, scales = quantize(rows, bits, choice.group, total)
@@ -150,7 +150,7 @@ def _replace_weight(use: Use, packed: Packed) -> None:
     layer = use.layer
     oriented = replace(packed, is_transposed=layer.is_transposed)
     dtype = layer.weight.meta["val"].dtype
-    changes = {layer.weight_name: add_small_weight(editor, layer.call, oriented, dtype)}
+    changes = {layer.weight_name: add_quantized_weight(editor, layer.call, oriented, dtype)}
     bias = editor.constants.get(arguments(layer.call)["bias"]) if layer.is_convolution else None
     # A runtime may take a convolution's bias only in its weight's dtype.
     if packed.bits == 16 and bias is not None and _fits_fp16(bias):
@@ -180,7 +180,7 @@ def _other_constants(program: ExportedProgram) -> list[StoredWeight]:
     editor = Editor(program)
 
     def is_listed(node: Node) -> bool:
-        return any(packed_in(user, editor.constants) or layer_reading(node, user) for user in node.users)
+        return any(packed_in(user, editor.constants) or layer_using(node, user) for user in node.users)
 
     return [
         StoredWeight(

@@ -9,9 +9,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils._pytree import MappingKey, tree_flatten_with_path, tree_leaves, tree_unflatten
 
+from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.text import dtype_name, type_text
-from ptekit.exir_ext.wording import counted
 
 # The inputs of one call, flattened.
 Sample = list[Any]

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from ptekit.exir_ext.encodings.packed import Packed, pack_integers, padded_width
-from ptekit.exir_ext.quantization.chunks import chunks, map_chunks, single_threaded_operators
+from ptekit.exir_ext.quantization.chunks import chunks, map_chunks
+from ptekit.exir_ext.threads import single_threaded_operators
 
 # For each number of bits, the values to which a group's largest magnitude is mapped in turn. Int4 has one
 # more value below zero than above.

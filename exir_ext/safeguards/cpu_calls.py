@@ -15,7 +15,7 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.axes import domain_of
 from ptekit.exir_ext.graph.decompose import (
     decompose_data_dependent,
-    definition,
+    decomposition_of,
     inline,
     is_decomposable,
     trace,
@@ -31,7 +31,7 @@ from ptekit.exir_ext.torch_internals import computing_shapes, is_erased
 _CPU_REASON = "ptekit_stays_on_the_cpu"
 
 
-def mend_cpu_calls(program: ExportedProgram, reason_for_cpu: Callable[[Node], str | None]) -> None:
+def fix_cpu_calls(program: ExportedProgram, reason_for_cpu: Callable[[Node], str | None]) -> None:
     """Rewrites, in a functional ATen program, each CPU call whose kernel has a known fault.
 
     `reason_for_cpu` returns None for a call that a delegate takes.
@@ -78,7 +78,7 @@ def _fix_graph(
         node = pending.pop()
         if is_erased(node) or not _has_fault(node):
             continue
-        if reason := reason_to_stay(node) or reason_for_cpu(node):
+        if reason := reason_kept_on_cpu(node) or reason_for_cpu(node):
             keep_on_cpu(node, reason)
             pending += reversed(_fix_call(get_editor(), node))
             is_changed = True
@@ -90,7 +90,7 @@ def keep_on_cpu(node: Node, reason: str) -> None:
     mark(node, _CPU_REASON, reason)
 
 
-def reason_to_stay(node: Node) -> str | None:
+def reason_kept_on_cpu(node: Node) -> str | None:
     """Returns the reason that was given to `keep_on_cpu` for a call, if any.
 
     A delegate could run the replacement of a faulty call, but with less precision than the replacement needs.
@@ -128,7 +128,7 @@ def _has_fault(node: Node) -> bool:
     may_be_non_blocking = node.kwargs.get("non_blocking") or any(arg is True for arg in node.args)
     if not may_be_non_blocking and all(map(torch.is_floating_point, programs.tensors_around(node))):
         return False
-    traced = definition(node, fully=True)
+    traced = decomposition_of(node, fully=True)
     return bool(traced and any(map(fault_of, traced.graph.nodes)))
 
 
@@ -140,7 +140,7 @@ def _fix_call(editor: Editor, node: Node) -> list[Node]:
     fault = fault_of(node)
     if fault is None:
         # The fault is in a part of the decomposition.
-        traced = definition(node, fully=True)
+        traced = decomposition_of(node, fully=True)
     elif fault.replacement:
         traced = _trace_replacement(node, fault.replacement)
     else:

@@ -15,7 +15,7 @@ import sympy
 import torch
 from torch.fx.experimental import sym_node, symbolic_shapes
 
-from ptekit.exir_ext.graph.axes import InputAxes, own_source
+from ptekit.exir_ext.graph.axes import InputAxes, model_source_line
 from ptekit.exir_ext.graph.domain import Guard, Point, Span, value_at
 from ptekit.exir_ext.graph.provenance import is_in_pytorch
 from ptekit.exir_ext.torch_internals import FakeTensorMode, ValueRanges, computing_shapes
@@ -91,7 +91,7 @@ class _RecordingShapeEnv(symbolic_shapes.ShapeEnv):
         condition = formula if answer else sympy.Not(formula)
         if condition not in self.conditions or not self.conditions[condition].source:
             (line,) = traceback.extract_stack(caller, limit=1)
-            self.conditions[condition] = Guard(condition, own_source(line))
+            self.conditions[condition] = Guard(condition, model_source_line(line))
 
 
 def _calling_model_frame() -> FrameType | None:

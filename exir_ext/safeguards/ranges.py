@@ -129,7 +129,7 @@ class DomainSearch:
         """Raises a symbol's lower bound to the first size that the model accepts."""
         example = self.domain.example
         low = self.domain.spans[symbol][0]
-        traced_low = self._axes.homes[symbol].environment.var_to_range[symbol].lower
+        traced_low = self._axes.axis_by_symbol[symbol].environment.var_to_range[symbol].lower
         if low >= max(traced_low, 2):
             return
         if symbol in self._open_ended and self._axes.has_empty_tensor({**example, symbol: 1}):
@@ -279,7 +279,7 @@ def with_settled_domain(program: ExportedProgram) -> ExportedProgram:
     open_ended = {
         symbol
         for symbol, (low, _) in declared.items()
-        if low == 2 and not has_named_dim(axes.homes[symbol].size)
+        if low == 2 and not has_named_dim(axes.axis_by_symbol[symbol].size)
     }
     spans = {
         symbol: (1 if symbol in open_ended else max(low, 1), high) for symbol, (low, high) in declared.items()

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from ptekit.exir_ext.graph.editor import PINNED, Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op
-from ptekit.exir_ext.graph.provenance import remark
+from ptekit.exir_ext.graph.provenance import add_note
 from ptekit.exir_ext.transforms.transform import Transform
 
 _GROUPED_MATMULS = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
@@ -40,7 +40,9 @@ def _compute_densely(editor: Editor, node: Node, x: Node, weights: Node, group_e
         transposed = call(aten.transpose.int, weights, 1, 2)
         stacked = call(aten.reshape.default, transposed, [experts * outputs, inputs])
     dense = call(aten.linear.default, x, stacked)
-    remark(dense, f"all {experts} experts are computed for each row, which is {experts} times the arithmetic")
+    add_note(
+        dense, f"all {experts} experts are computed for each row, which is {experts} times the arithmetic"
+    )
 
     # A row's expert is the number of groups that end at or before that row.
     row_numbers = call(aten.view.default, call(aten.arange.default, rows), [-1, 1])

@@ -8,8 +8,8 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from ptekit.exir_ext.encodings.layers import layer_reading
-from ptekit.exir_ext.encodings.operators import add_small_weight, dequantize
+from ptekit.exir_ext.encodings.layers import layer_using
+from ptekit.exir_ext.encodings.operators import add_quantized_weight, dequantize
 from ptekit.exir_ext.encodings.packed import Packed, survives_in_fp16, transposed_if
 from ptekit.exir_ext.graph.editor import PINNED, Editor
 from ptekit.exir_ext.graph.operators import (
@@ -125,13 +125,13 @@ class _Upcaster:
     def _upcast_operand(self, node: Node, user: Node) -> Node:
         editor = self._editor
         value = editor.constants.get(node)
-        layer = None if value is None else layer_reading(node, user)
+        layer = None if value is None else layer_using(node, user)
         if value is not None and layer and survives_in_fp16(value):
             key = value.data_ptr(), value.shape, value.stride(), layer.is_transposed
             if key not in self._packed:
                 rows = transposed_if(layer.is_transposed, value)
                 self._packed[key] = Packed.of_fp16(rows, layer.is_transposed)
-            return add_small_weight(editor, user, self._packed[key], torch.float32)
+            return add_quantized_weight(editor, user, self._packed[key], torch.float32)
         if node not in self._upcast or is_erased(self._upcast[node]):
             if value is not None:
                 self._upcast[node] = editor.add_constant(value.detach().float(), node.name)

@@ -9,8 +9,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ptekit.exir_ext.encodings.layers import layer_reading
-from ptekit.exir_ext.encodings.operators import add_small_weight
+from ptekit.exir_ext.encodings.layers import layer_using
+from ptekit.exir_ext.encodings.operators import add_quantized_weight
 from ptekit.exir_ext.encodings.packed import Packed, transposed_if
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import CASTS, arguments, aten, aten_op, first_input
@@ -158,7 +158,7 @@ def _replace_by_dequantize(editor: Editor, node: Node, packed: Packed) -> None:
         elif is_intermediate and is_no_op_cast:
             _replace_by_dequantize(editor, user, packed)
         else:
-            user.replace_input_with(node, add_small_weight(editor, user, packed, node.meta["val"].dtype))
+            user.replace_input_with(node, add_quantized_weight(editor, user, packed, node.meta["val"].dtype))
     if not is_erased(node):
         editor.erase(node)
 
@@ -206,7 +206,7 @@ def _transposition_per_layer(editor: Editor, weight: Node) -> list[bool]:
     """
     transpositions = []
     for user in weight.users:
-        if layer := layer_reading(weight, user):
+        if layer := layer_using(weight, user):
             transpositions.append(layer.is_transposed)
         elif _is_transpose(editor, user) and (after := _transposition_per_layer(editor, user)):
             transpositions += [not is_transposed for is_transposed in after]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from ptekit.exir_ext.wording import counted
+from ptekit.exir_ext.formatting import counted
 from ptekit.frontend.commands.result import Result, prints_result
 from ptekit.frontend.files import require_free
 

@@ -77,9 +77,9 @@ def profile(
         result = result.with_trace(read_trace(etdump, result.method), f"the device that wrote {etdump}")
     elif not estimate:
         from ptekit.frontend.execution.program import load
-        from ptekit.frontend.profiling.measuring import Plan, compare, measure
+        from ptekit.frontend.profiling.measuring import TimingSettings, compare, measure
 
-        settings = Plan(method, inputs, runs)
+        settings = TimingSettings(method, inputs, runs)
         if other:
             comparison = compare([program, other], settings)
             return Result(comparison.as_dict(), comparison.text())

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from rich.console import Console
 from rich.text import Text
 
-from ptekit.exir_ext.channels import announce, forewarn, stream
+from ptekit.exir_ext.channels import announce, stream, warn_early
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def working(*, debug: bool, streams: bool = True) -> Iterator[None]:
 
     with ExitStack() as stack:
         console = Console(file=sys.stderr, markup=False, highlight=False, soft_wrap=True)
-        stack.enter_context(forewarn.listening(console.print))
+        stack.enter_context(warn_early.listening(console.print))
         stack.enter_context(stream.listening(show if streams else None))
         if sys.stderr.isatty():
             spinner = status = stack.enter_context(console.status("importing PyTorch"))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.wording import counted
+from ptekit.exir_ext.formatting import counted
 from ptekit.frontend.commands.model_flags import MODEL_HELP, ModelFlags
 from ptekit.frontend.commands.request_flags import (
     RequestFlags,

@@ -46,7 +46,7 @@ def as_module(model: Any, example_inputs: Any) -> tuple[torch.nn.Module, Inputs]
     return module, inputs
 
 
-def is_plain(weight: torch.Tensor) -> bool:
+def is_plain_tensor(weight: torch.Tensor) -> bool:
     """Says whether a weight is no tensor subclass.
 
     One such as torchao's has few operators, and is never state.
@@ -172,6 +172,6 @@ def _saved_weights(module: torch.nn.Module, parameters: Container[str] | None) -
         for name, tensor in (*owner.named_buffers(recurse=False), *owner.named_parameters(recurse=False)):
             path = f"{prefix}.{name}".lstrip(".")
             is_buffer = not isinstance(tensor, torch.nn.Parameter)
-            if is_plain(tensor) and (is_buffer or parameters is None or path in parameters):
+            if is_plain_tensor(tensor) and (is_buffer or parameters is None or path in parameters):
                 saved.append(_SavedWeight(path, owner, name, tensor, tensor.detach().clone()))
     return saved

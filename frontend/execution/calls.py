@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.wording import counted
+from ptekit.exir_ext.formatting import counted
 from ptekit.frontend.execution.arguments import checked_inputs
 from ptekit.frontend.execution.program import Program
 from ptekit.frontend.execution.sample_checks import (

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.program.runtime import CallRejected
-from ptekit.exir_ext.wording import counted
 from ptekit.frontend.records.contents import Method
 from ptekit.frontend.records.reader import Records
 

@@ -2,8 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from ptekit.exir_ext.program.runtime import CallRejected, RuntimeFailure
 from ptekit.exir_ext.pte.checks import check_at
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.exir_ext.pte.state import host_state
+from ptekit.exir_ext.threads import single_threaded_operators
 from ptekit.frontend.discovery import backend_for
 from ptekit.frontend.execution.arguments import checked_inputs, flatten_arguments
 from ptekit.frontend.execution.positions import Positions
@@ -100,7 +101,7 @@ class Program:
 
     def call_flat(self, method: Method, signature: Signature, leaves: Sequence[Any]) -> list[Any]:
         """Calls a method on the leaves of its arguments, and returns the leaves of its result."""
-        with self._lock, _on_one_thread() if is_forked_child() else nullcontext():
+        with self._lock, single_threaded_operators() if is_forked_child() else nullcontext():
             if not self._close.alive:
                 raise self._closed()
             outputs = self._run(method, checked_inputs(signature, leaves, method))
@@ -169,20 +170,6 @@ class Program:
 
     def _closed(self) -> UsageError:
         return UsageError(f"{self.path} is closed: load it again")
-
-
-@contextmanager
-def _on_one_thread() -> Iterator[None]:
-    """Keeps PyTorch to one thread in a forked child.
-
-    OpenMP's threads do not survive a fork, and PyTorch would wait for them forever, even to copy a tensor.
-    """
-    count = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(count)
 
 
 def _stateful_methods(file: PteFile, methods: Sequence[Method]) -> set[str]:

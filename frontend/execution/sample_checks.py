@@ -10,10 +10,10 @@ from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.execution import tolerances
 from ptekit.frontend.inspection import Inspection
 from ptekit.frontend.records.reader import Records
-from ptekit.frontend.records.samples import Origin
+from ptekit.frontend.records.samples import SamplesOrigin
 
 
-def is_from_another_export(origin: Origin, file: PteFile) -> bool:
+def is_from_another_export(origin: SamplesOrigin, file: PteFile) -> bool:
     """Says whether samples are known to be from another export. Those that record no origin are not."""
     if origin.program:
         return origin.program != file.sha256()
@@ -31,7 +31,7 @@ def usual_tolerance(
     inspection: Inspection,
     file: PteFile,
     samples: Iterable[tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]],
-    origin: Origin,
+    origin: SamplesOrigin,
 ) -> float:
     """Returns the error that a correct program may have, relative to its largest output.
 

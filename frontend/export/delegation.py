@@ -25,7 +25,7 @@ from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.program.cpu_kernels import replace_calls_without_kernels
 from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
-from ptekit.exir_ext.safeguards.cpu_calls import mend_cpu_calls, refuse_remaining_faults
+from ptekit.exir_ext.safeguards.cpu_calls import fix_cpu_calls, refuse_remaining_faults
 from ptekit.exir_ext.safeguards.dim_orders import store_densely
 from ptekit.exir_ext.safeguards.functional import functional_copy
 from ptekit.exir_ext.transforms import apply_transforms
@@ -88,7 +88,7 @@ def delegate_directly(
             if stage is native[0]:
                 checks.add_for_delegates(method, program, _may_be_delegated(native))
             if stage.narrows_int64:
-                checks.add_for_narrowing(method, program, stage.may_take)
+                checks.add_for_downcasting(method, program, stage.may_take)
             program = _delegate(method, program, stage, report)
         if not wrapped:
             report.add_cpu_operators(method, program.graph.nodes)
@@ -112,10 +112,10 @@ def _may_be_delegated(stages: Sequence[Stage]) -> Callable[[Node], bool]:
 
 def _fit_to_cpu_kernels(program: ExportedProgram, kernels: Callable[[], KernelLibrary]) -> None:
     """Rewrites the calls that stay on the CPU into ones that have a kernel, and that it gets right."""
-    mend_cpu_calls(program, lambda _: "no backend takes it")
+    fix_cpu_calls(program, lambda _: "no backend takes it")
     decompose_remaining(program)
     if replace_calls_without_kernels(program, kernels):
-        mend_cpu_calls(program, lambda _: "no backend takes it")
+        fix_cpu_calls(program, lambda _: "no backend takes it")
 
 
 def _delegate_to_wrapped(
@@ -165,11 +165,11 @@ def delegate_by_standard_flow(
     for method, program in methods.items():
         checks.add_for_delegates(method, program, _may_be_delegated(stages))
         if downcasting:
-            checks.add_for_narrowing(method, program, _may_be_delegated(downcasting))
+            checks.add_for_downcasting(method, program, _may_be_delegated(downcasting))
     if all(stage.backend.wraps for stage in configured):
         # A SharedPartitioner would fix these calls itself, but none takes part.
         for program in methods.values():
-            mend_cpu_calls(program, lambda _: "no partitioner took it")
+            fix_cpu_calls(program, lambda _: "no partitioner took it")
     manager = to_edge_transform_and_lower(
         dict(methods), partitioner=partitioners, compile_config=unchecked_edge_config()
     )

@@ -15,7 +15,7 @@ from ptekit.exir_ext.partition import Report
 from ptekit.exir_ext.partition.lists import pin_listed
 from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.quantization.calibration import samples_by_method
-from ptekit.exir_ext.quantization.compress import Compression, compress
+from ptekit.exir_ext.quantization.compress import QuantizationResult, quantize_methods
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.frontend.records.quantization import QuantizationRecord
@@ -63,10 +63,12 @@ def quantize_and_calibrate(
     return records
 
 
-def quantize(methods: Methods, stage: ConfiguredBackend, recipe: Recipe, samples: Samples) -> Compression:
+def quantize(
+    methods: Methods, stage: ConfiguredBackend, recipe: Recipe, samples: Samples
+) -> QuantizationResult:
     """Quantizes in place. The backend's transforms come first, so that what they fold in is rounded too."""
     _transform(methods, stage)
-    compression = compress(methods, recipe, stage.backend.encodings, samples)
+    compression = quantize_methods(methods, recipe, stage.backend.encodings, samples)
     for name, program in methods.items():
         record_stage(f"{name}-quantized", program)
     return compression
@@ -80,14 +82,14 @@ def _transform(methods: Methods, stage: ConfiguredBackend) -> None:
         apply_transforms(program, stage.backend.transforms)
 
 
-def _report_weights(compression: Compression, report: Report) -> None:
+def _report_weights(compression: QuantizationResult, report: Report) -> None:
     report.weights += compression.weights
     if all(weight.encoding == "float32" for weight in compression.weights):
         report.warnings.append("nothing was quantized: no layer has a float weight that could be")
 
 
 def _record(
-    stage: ConfiguredBackend, recipe: Recipe, is_calibrated: bool, compression: Compression
+    stage: ConfiguredBackend, recipe: Recipe, is_calibrated: bool, compression: QuantizationResult
 ) -> QuantizationRecord:
     return QuantizationRecord(
         backend=stage.backend.name,

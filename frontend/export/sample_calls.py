@@ -12,7 +12,7 @@ from ptekit.frontend.export.lowered import Lowered
 from ptekit.frontend.export.quantizing import record_quantized
 from ptekit.frontend.export.request import ExportRequest
 from ptekit.frontend.export.tasks import record_prepared_task
-from ptekit.frontend.records.samples import Origin, samples_file
+from ptekit.frontend.records.samples import SamplesOrigin, samples_file
 from ptekit.frontend.tasks.base.prepared import PreparedTask, TaskMethod
 
 # The inputs of a call, and eager's outputs for them.
@@ -44,7 +44,7 @@ class SampleCollector:
             samples = {"forward": _run(module, [example])}
         for name, module in self._quantized.items():
             samples[name] = _run(module, [inputs for inputs, _ in samples[name]])
-        return samples_file(samples, Origin(lowered.sha256(), self._quantization_digest))
+        return samples_file(samples, SamplesOrigin(lowered.sha256(), self._quantization_digest))
 
     def _keep_task(self, task: PreparedTask) -> None:
         self._task = task

@@ -57,7 +57,7 @@ def _trace(method: TaskMethod) -> ExportedProgram:
     announce("tracing the model")
     program = trace_call(method.module, "forward", (method.example, {}), _dynamic_shapes(method))
     # Tracing records each range as starting at 2, and a decoder must take a single token.
-    for symbol in InputAxes(program).homes:
+    for symbol in InputAxes(program).axis_by_symbol:
         program.range_constraints[symbol] = ValueRanges(1, program.range_constraints[symbol].upper)
     method.check_decoder(lambda *inputs: evaluate(program, inputs)[0])
     if method.has_opaque_cache:

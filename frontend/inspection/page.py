@@ -9,7 +9,7 @@ from itertools import cycle, pairwise
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from ptekit.exir_ext.wording import counted, readable_size, readable_time
+from ptekit.exir_ext.formatting import counted, readable_size, readable_time
 from ptekit.frontend.inspection.pictures import (
     PALETTE,
     element,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
-from ptekit.exir_ext.wording import readable_size, readable_time
+from ptekit.exir_ext.formatting import readable_size, readable_time
 from ptekit.frontend.records.contents import Step
 
 PALETTE = ["#8ec5f0", "#9fd8a8", "#c9b3f0", "#f5d67b", "#8fdad5", "#f2a9c6"]

@@ -11,11 +11,11 @@ from executorch.exir.tensor import get_scalar_type
 from ptekit.exir_ext.payload_facts import Load, PayloadCall
 from ptekit.exir_ext.pte.checks import PlacedCheck, check_at
 from ptekit.exir_ext.pte.files import external_key, steps
-from ptekit.exir_ext.pte.flatbuffer import MOST_ITEMS, Damaged
+from ptekit.exir_ext.pte.flatbuffer import MAX_ITEMS, Damaged
 from ptekit.frontend.records.contents import Delegate, Step, Value
 
 # These limits keep a damaged file from taking much time or memory.
-_MAX_STEPS = MOST_ITEMS // 16
+_MAX_STEPS = MAX_ITEMS // 16
 _MAX_PRODUCERS = 16
 _MAX_LIST_ITEMS = 1024
 # A step's description has the types of at most this many results.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from ptekit.exir_ext.wording import readable_count, readable_size, readable_time
+from ptekit.exir_ext.formatting import readable_count, readable_size, readable_time
 from ptekit.frontend.inspection.pictures import element
 from ptekit.frontend.inspection.shares import Share
 from ptekit.frontend.records.contents import NamedWeight

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ptekit.exir_ext.wording import counted, readable_size
+from ptekit.exir_ext.formatting import counted, readable_size
 from ptekit.frontend.records.contents import Contents, Delegate, ExternalData, Method
 
 _MISFITS_LISTED = 5

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.wording import counted, readable_count, readable_size, readable_time
+from ptekit.exir_ext.formatting import counted, readable_count, readable_size, readable_time
 from ptekit.frontend.execution.etdump import Trace, read_trace
 from ptekit.frontend.inspection import shares
 from ptekit.frontend.inspection.shares import Share

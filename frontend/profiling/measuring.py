@@ -15,7 +15,7 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.program.runtime import RuntimeProcess
 from ptekit.exir_ext.running import RuntimeRequest
 from ptekit.exir_ext.scratch import ScratchFolder
-from ptekit.exir_ext.timing import is_settled, ratio
+from ptekit.exir_ext.timing import is_conclusive, ratio
 from ptekit.frontend.execution.arguments import checked_inputs
 from ptekit.frontend.execution.calls import read_calls
 from ptekit.frontend.execution.comparison import EXACT
@@ -30,7 +30,7 @@ _MAX_ROUNDS = 200
 
 
 @dataclass(frozen=True)
-class Plan:
+class TimingSettings:
     """What to time, and for how long."""
 
     # The method's name. None stands for the default method.
@@ -43,7 +43,7 @@ class Plan:
     budget_seconds: float = 30
 
 
-def measure(program: Program, settings: Plan) -> tuple[Profile, bytes | None]:
+def measure(program: Program, settings: TimingSettings) -> tuple[Profile, bytes | None]:
     """Returns a program's profile and the runtime's ETDump. Without a real runtime there is no ETDump."""
     profile = Profile.estimated(program.inspection, settings.method)
     method = program.inspection.method(settings.method)
@@ -75,7 +75,7 @@ def measure(program: Program, settings: Plan) -> tuple[Profile, bytes | None]:
         return profile, dump.read_bytes()
 
 
-def compare(paths: Sequence[Path], settings: Plan) -> Comparison:
+def compare(paths: Sequence[Path], settings: TimingSettings) -> Comparison:
     """Runs two programs on the same inputs, and compares their outputs and, if possible, their times."""
     with ExitStack() as stack:
         programs = [stack.enter_context(Program(path)) for path in paths]
@@ -102,7 +102,9 @@ def compare(paths: Sequence[Path], settings: Plan) -> Comparison:
                 return Comparison(profiles, differences, ran_on)
             files = program.snapshot
             calls = [(method.name, leaves)]
-            request = RuntimeRequest(files.program, files.data, calls, stays=True, returns_outputs=False)
+            request = RuntimeRequest(
+                files.program, files.data, calls, keeps_loaded=True, returns_outputs=False
+            )
             timers.append(_Timer(process, request))
         first_runs = [timer.process.ask(replace(timer.request, reloads=True))[0] for timer in timers]
         baseline, other = timers
@@ -134,13 +136,13 @@ class _Timer:
         self.seconds.append(self.process.ask(self.request)[0].seconds)
 
 
-def _interleave_runs(baseline: _Timer, other: _Timer, settings: Plan) -> None:
+def _interleave_runs(baseline: _Timer, other: _Timer, settings: TimingSettings) -> None:
     """Makes the requested runs of both programs, then more until their ratio is clear or time is up."""
     deadline = time.monotonic() + settings.budget_seconds
     for round_number in itertools.count():
         if round_number >= settings.runs:
             is_out_of_budget = round_number >= _MAX_ROUNDS or time.monotonic() >= deadline
-            if is_out_of_budget or is_settled(other.seconds, baseline.seconds, _RESOLUTION):
+            if is_out_of_budget or is_conclusive(other.seconds, baseline.seconds, _RESOLUTION):
                 return
         announce(f"timing, round {round_number + 1}")
         # The order alternates, so that a drift in the machine's speed favours neither program.

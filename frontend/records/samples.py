@@ -24,7 +24,7 @@ _KEY = re.compile(r"(?P<method>.*)/(?P<call>\d+)/(?P<role>input|output)/(?P<posi
 
 
 @dataclass(frozen=True)
-class Origin:
+class SamplesOrigin:
     """What a samples file records of its export. Each is a SHA-256 in hexadecimal, or empty."""
 
     # The digest of the `.pte`, which names the weights of its `.ptd` by their contents.
@@ -44,7 +44,7 @@ def save_samples(
     The keys are `METHOD/CALL/input/POSITION` and `METHOD/CALL/output/POSITION`, counted from 0.
     With the `.pte` that they are for as `program`, ptekit notices when they are used with another.
     """
-    origin = Origin() if program is None else Origin(PteFile.open(program).sha256())
+    origin = SamplesOrigin() if program is None else SamplesOrigin(PteFile.open(program).sha256())
     write_atomically(Path(path), samples_file(calls, origin))
     return Path(path)
 
@@ -63,12 +63,12 @@ def read_samples(path: Path) -> dict[str, list[tuple[list[torch.Tensor], list[to
     return {method: list(pairs.values()) for method, pairs in calls.items()}
 
 
-def origin_of(path: Path) -> Origin:
+def origin_of(path: Path) -> SamplesOrigin:
     stored = _tensors(path).get(_QUANTIZATION)
     quantization = "" if stored is None else bytes(stored.flatten().byte().tolist()).hex()
     contents = path.read_bytes()
     has_program = contents.endswith(_PROGRAM_MARK, 0, -_DIGEST_BYTES)
-    return Origin(contents[-_DIGEST_BYTES:].hex() if has_program else "", quantization)
+    return SamplesOrigin(contents[-_DIGEST_BYTES:].hex() if has_program else "", quantization)
 
 
 def _tensors(path: Path) -> dict[str, torch.Tensor]:
@@ -78,7 +78,7 @@ def _tensors(path: Path) -> dict[str, torch.Tensor]:
         raise UsageError(f"cannot read {path} as a samples file: {first_line(error)}") from error
 
 
-def samples_file(calls: Mapping[str, Sequence[tuple[Any, Any]]], origin: Origin) -> bytes:
+def samples_file(calls: Mapping[str, Sequence[tuple[Any, Any]]], origin: SamplesOrigin) -> bytes:
     """Returns the bytes of the file that `save_samples` writes."""
     digest = torch.tensor([*bytes.fromhex(origin.quantization)], dtype=torch.uint8)
     tensors = {_QUANTIZATION: digest} if origin.quantization else {}

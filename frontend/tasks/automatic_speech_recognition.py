@@ -9,7 +9,7 @@ import torch
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.sources.models.downloads import optional_file
-from ptekit.frontend.sources.models.hubs import library_of, loading
+from ptekit.frontend.sources.models.hubs import library_of, loading_from_hub
 from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
 from ptekit.frontend.sources.models.transformers_calls import main_input
 from ptekit.frontend.tasks.base.prepared import PreparedTask
@@ -82,7 +82,7 @@ def spectrogram(recording: Path, extractor_settings: dict[str, Any]) -> torch.Te
 
 def _extractor_settings(source: TaskModel) -> dict[str, Any]:
     """Returns the settings of the model's feature extractor, or Whisper's own if it comes with none."""
-    with loading("hf", source.name, pretrained=False) as transformers:
+    with loading_from_hub("hf", source.name, pretrained=False) as transformers:
         if not (source.name and any(optional_file(source.name, file) for file in _EXTRACTOR_FILES)):
             return transformers.WhisperFeatureExtractor(source.config.num_mel_bins).to_dict()
         extractor = transformers.AutoFeatureExtractor.from_pretrained(source.name, trust_remote_code=False)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.verdict import Refusal, require
-from ptekit.exir_ext.wording import counted
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import position_limit

@@ -12,7 +12,7 @@ import ptekit
 from ptekit.exir_ext.pte.files import read_data_file
 from ptekit.frontend.bundling.trials import trials_of
 from ptekit.frontend.records.contents import Value
-from ptekit.frontend.records.samples import Origin, origin_of, read_samples, samples_file
+from ptekit.frontend.records.samples import SamplesOrigin, origin_of, read_samples, samples_file
 from ptekit.frontend.sources.inputs.arrays import read_array
 from ptekit.tests.support.commands import assert_refused, invoke, result_of
 from ptekit.tests.support.compare import assert_close
@@ -159,7 +159,7 @@ def test_samples_that_name_no_program_are_checked_by_their_outputs(exports, tmp_
 
 
 def test_samples_of_other_quantized_weights_are_noticed(exports, tmp_path):
-    origin = Origin(quantization="ab" * 32)
+    origin = SamplesOrigin(quantization="ab" * 32)
     (samples := tmp_path / "s.ptd").write_bytes(samples_file(read_samples(exports / "a.samples.ptd"), origin))
     assert origin_of(samples) == origin
     assert "is from another export than" in invoke("run", exports / "a.pte", samples).stdout

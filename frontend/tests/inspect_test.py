@@ -21,10 +21,10 @@ from executorch.exir import ExecutorchBackendConfig, to_edge, to_edge_transform_
 from torch import nn
 
 import ptekit
-from ptekit.exir_ext.executorch_internals import parse_pte
 from ptekit.exir_ext.kernels import Needs
 from ptekit.exir_ext.pte.files import PteFile, read_data_file
 from ptekit.frontend.cli import commands
+from ptekit.tests.support.executorch_reader import parse_pte
 from ptekit.tests.support.models import Function, export, randn, seeded
 
 X = randn(1, 3, 8, 8)

@@ -88,7 +88,7 @@ def test_an_operator_without_a_kernel_fails_at_export(function, operator):
             {"options": {"exact_glue": True}},
             "Did you mean 'exact_gelu'. Valid: check_inputs, downcast_64_bit, ",
         ),
-        ({"options": {"texture_limits": (1, 2)}}, "three positive whole numbers"),
+        ({"options": {"texture_limits": (1, 2)}}, "three positive integers"),
         ({"io": "gpu"}, "Valid: device, host"),
         ({"io": "device"}, "with vulkan every tensor between calls is on the host"),
         ({"backend": ["demo", "vulkan"], "options": {"fast": 1}}, "exact_gelu, .*target_device"),

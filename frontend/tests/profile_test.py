@@ -9,7 +9,7 @@ import pytest
 from torch import nn
 
 import ptekit
-from ptekit.exir_ext.timing import is_settled, ratio
+from ptekit.exir_ext.timing import is_conclusive, ratio
 from ptekit.tests.support.commands import assert_refused, invoke, result_of
 from ptekit.tests.support.models import randn, seeded
 from ptekit.tests.support.processes import python
@@ -156,8 +156,8 @@ def test_two_files(program, tmp_path, monkeypatch):
 def test_a_slow_spell_falls_on_both_and_noise_settles_nothing():
     spells = [1, 3, 1, 2, 5]
     assert ratio([0.9 * each for each in spells], spells) == pytest.approx((0.9, 0))
-    assert not is_settled([0.7, 1.2, 0.8, 1.1], [1] * 4, 0.03)
-    assert not is_settled([0.5], [1], 0.03)
+    assert not is_conclusive([0.7, 1.2, 0.8, 1.1], [1] * 4, 0.03)
+    assert not is_conclusive([0.5], [1], 0.03)
 
 
 def test_a_deep_models_page_is_folded_by_layer(tmp_path):

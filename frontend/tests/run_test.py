@@ -17,7 +17,12 @@ from ptekit.tests.support.decoders import WORDS, saved, small, tokenizer
 from ptekit.tests.support.runners import needs_vulkan_runtime
 
 CONTEXT = 160
-HALVES = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+SMALL_DECODER = {
+    "decoder_layers": 1,
+    "decoder_attention_heads": 4,
+    "encoder_ffn_dim": 48,
+    "decoder_ffn_dim": 48,
+}
 
 
 @pytest.fixture(scope="module")
@@ -196,9 +201,9 @@ def test_run_embeds(tmp_path):
 @pytest.mark.parametrize(
     ("family", "settings", "shapes"),
     [
-        ("whisper", {"num_mel_bins": 8, "max_source_positions": 10, **HALVES}, [(1, 8, 20), (1, 8)]),
+        ("whisper", {"num_mel_bins": 8, "max_source_positions": 10, **SMALL_DECODER}, [(1, 8, 20), (1, 8)]),
         ("t5", {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 1}, [(1, 32), (1, 8)]),
-        ("bart", HALVES, [(1, 32)]),
+        ("bart", SMALL_DECODER, [(1, 32)]),
         ("wav2vec2", {"conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2}, [(1, 16_000)]),
         ("videomae", {"image_size": 32, "num_frames": 4}, [(1, 4, 3, 32, 32)]),
     ],

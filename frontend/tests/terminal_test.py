@@ -3,7 +3,7 @@
 import io
 import sys
 
-from ptekit.exir_ext.channels import announce, forewarn
+from ptekit.exir_ext.channels import announce, warn_early
 from ptekit.frontend.commands.terminal import working
 
 
@@ -16,5 +16,5 @@ def test_a_path_is_not_taken_for_markup(monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     with working(debug=False):
         announce("loading [/old]/model.py")
-        forewarn("skipping float32[bold]")
+        warn_early("skipping float32[bold]")
     assert "skipping float32[bold]" in terminal.getvalue()

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import ptekit
-from ptekit.exir_ext.running import Outcome
+from ptekit.exir_ext.running import CallResult
 from ptekit.frontend.records.candidates import read_manifest
 from ptekit.frontend.records.samples import read_samples
 from ptekit.frontend.tuning.benchmarking import benchmark, best_variant
@@ -67,7 +67,7 @@ class Device:
     def ask(self, request):
         self.runs.append(variant := request.program.stem.partition("-")[2])
         return [
-            Outcome(
+            CallResult(
                 [each * (1.001 if variant == self.wrong else 1) for each in self.outputs],
                 self.seconds[variant],
                 0,

@@ -18,7 +18,7 @@ import ptekit
 from ptekit.backends import cuda, demo, vulkan
 from ptekit.backends.cuda.operators.implementations import Implementations
 from ptekit.backends.vulkan.ops import RULES
-from ptekit.exir_ext.channels import announce, forewarn
+from ptekit.exir_ext.channels import announce, warn_early
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.program.runtime import RuntimeProcess
 from ptekit.frontend.cli import commands
@@ -301,7 +301,7 @@ def test_sizes_that_are_too_much_for_a_simulator_are_skipped_and_named(path, mon
     monkeypatch.setattr(RuntimeProcess, "run", lambda _, __, calls, ___: [[x.sin()] for _, (x,) in calls])
     model, warnings, steps = Function(torch.sin), [], []
     ptekit.lower(export(model, X, dynamic=[{0: 100}]), backend="demo").save(path)
-    with forewarn.listening(warnings.append), announce.listening(steps.append):
+    with warn_early.listening(warnings.append), announce.listening(steps.append):
         result = ptekit.verify(path, model, (X,))
     assert result.passed and steps and "float32[100, 8]" not in [trial.inputs for trial in result.trials]
     assert result.unchecked == ["1 call on float32[100, 8], which would take the simulator about 80 s each"]

@@ -9,8 +9,8 @@ from typing import Any
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.program.runtime import RuntimeFailure, RuntimeProcess
-from ptekit.exir_ext.running import Outcome, RuntimeRequest
-from ptekit.exir_ext.timing import is_settled, ratio
+from ptekit.exir_ext.running import CallResult, RuntimeRequest
+from ptekit.exir_ext.timing import is_conclusive, ratio
 from ptekit.exir_ext.tuning import BY_RULE
 from ptekit.frontend.execution.comparison import Tolerance
 from ptekit.frontend.records.candidates import Candidate, Entry
@@ -61,14 +61,14 @@ def benchmark(entry: Entry, folder: Path, process: RuntimeProcess, deadline: flo
     """
     candidates = {variant: entry.candidate(variant, folder) for variant in entry.programs}
 
-    def run(candidate: Candidate, inputs: Sequence[Any], *, is_check: bool = False) -> Outcome:
+    def run(candidate: Candidate, inputs: Sequence[Any], *, is_check: bool = False) -> CallResult:
         # The first run of a problem unloads the programs of the problem before it.
         is_first_run = is_check and candidate == next(iter(candidates.values()))
         request = RuntimeRequest(
             candidate.program,
             candidate.data,
             [(candidate.method, inputs)],
-            stays=True,
+            keeps_loaded=True,
             keeps_others=not is_first_run,
             returns_outputs=is_check,
         )
@@ -110,7 +110,7 @@ def _is_decided(variant: str, times: list[float], best_times: list[float]) -> bo
     # The default variant is given up only after enough runs to estimate their spread.
     if variant != BY_RULE and len(times) >= 2 and min(times) > _HOPELESS_SLOWDOWN * max(best_times):
         return True
-    return is_settled(times, best_times, _MIN_GAIN)
+    return is_conclusive(times, best_times, _MIN_GAIN)
 
 
 def best_variant(measurements: Measurements) -> str | None:
@@ -128,7 +128,7 @@ def best_variant(measurements: Measurements) -> str | None:
     clearly_faster = [
         variant
         for variant, seconds in times.items()
-        if ratios[variant] < 1 - _MIN_GAIN and is_settled(seconds, baseline, resolution=0)
+        if ratios[variant] < 1 - _MIN_GAIN and is_conclusive(seconds, baseline, resolution=0)
     ]
     return min(clearly_faster, key=ratios.__getitem__, default=BY_RULE)
 

@@ -11,13 +11,11 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.tuning import BY_METHOD, Problem, Table, record_problem
+from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.export.entry_points import lower
 from ptekit.frontend.export.lowered import Lowered
 from ptekit.frontend.records.candidates import Entry
 from ptekit.frontend.records.samples import save_samples
-
-# A candidate is for the same device, but it has none of the model's modules.
-_SHARED_OPTIONS = ("targets", "texture_limits", "force_fp16")
 
 # One program, or one for each method.
 _Candidate: TypeAlias = ExportedProgram | Mapping[str, ExportedProgram]
@@ -43,7 +41,8 @@ def write_candidates(
     problems: Sequence[tuple[Problem, int]], backend: str, options: Mapping[str, Any], folder: Path
 ) -> Iterator[Entry]:
     """Writes each problem's candidates when its entry is asked for, so that none is written in vain."""
-    shared = {name: value for name, value in options.items() if name in _SHARED_OPTIONS}
+    device_options = load_backend(backend).device_options
+    shared = {name: value for name, value in options.items() if name in device_options}
     for number, (problem, calls) in enumerate(problems):
         module, inputs = problem.example()
         write = _write_methods if problem.is_one_program else _write_programs
@@ -67,7 +66,7 @@ def _write_programs(
 ) -> dict[str, str]:
     """Writes one file for each variant, and returns the files' names by variant."""
     names = {}
-    for variant in problem.forms:
+    for variant in problem.variants:
         lowered, available = export(program, variant, "host")
         if variant in available:
             path = stem.with_name(f"{stem.name}-{variant.replace(' ', '-')}.pte")
@@ -78,7 +77,7 @@ def _write_programs(
 
 def _write_methods(problem: Problem, program: ExportedProgram, export: _Export, stem: Path) -> dict[str, str]:
     """Writes one file with a method for each variant, and returns `FILE#METHOD` by variant."""
-    lowered, available = export(dict.fromkeys(problem.forms, program), BY_METHOD, "device")
+    lowered, available = export(dict.fromkeys(problem.variants, program), BY_METHOD, "device")
     if not available:
         return {}
     path = stem.with_suffix(".pte")
@@ -99,7 +98,7 @@ def _export(
         lowered = lower(
             model, backend=backend, options=options, io=io, quantize=problem.quantize, require_full=True
         )
-    offers = [other.forms for other in met if other.key == problem.key]
+    offers = [other.variants for other in met if other.key == problem.key]
     if not offers:
         return lowered, []
-    return lowered, [name for name in problem.forms if all(name in offered for offered in offers)]
+    return lowered, [name for name in problem.variants if all(name in offered for offered in offers)]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ptekit.exir_ext.timing import LEAST_TURNS, ratio
+from ptekit.exir_ext.formatting import counted, readable_time
+from ptekit.exir_ext.timing import MIN_RUNS, ratio
 from ptekit.exir_ext.tuning import BY_RULE, FORMAT
-from ptekit.exir_ext.wording import counted, readable_time
 from ptekit.frontend.tuning.benchmarking import Measurements, best_variant
 
 
@@ -101,7 +101,7 @@ def _table_entry(measurements: Measurements, chosen: str) -> dict[str, Any]:
 
 def _has_enough_runs(measurements: Measurements) -> bool:
     baseline = measurements.seconds.get(BY_RULE, [])
-    if len(baseline) >= LEAST_TURNS or measurements.faults:
+    if len(baseline) >= MIN_RUNS or measurements.faults:
         return True
     # Fewer runs will do if every run of every other variant was slower than all of the default's.
     others = [times for variant, times in measurements.seconds.items() if variant != BY_RULE and times]

@@ -8,11 +8,11 @@ from typing import Any
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.program.runtime import RuntimeProcess
 from ptekit.exir_ext.running import Runtime, Work
 from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.tuning import Problem
-from ptekit.exir_ext.wording import counted
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.execution.runner import Runner
 from ptekit.frontend.records.candidates import Candidate, Entry, read_manifest, write_manifest

@@ -12,7 +12,7 @@ from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.program.trial_shapes import Shapes
 from ptekit.exir_ext.torch_internals import dims_of_inputs
 from ptekit.frontend.eager.running import Inputs, describe_inputs, resized
-from ptekit.frontend.export.tracing.modules import resolved
+from ptekit.frontend.export.tracing.modules import resolve_dynamic_shapes
 from ptekit.frontend.records.contents import Method, Value
 from ptekit.frontend.verification import values
 
@@ -40,7 +40,7 @@ class Proposal:
 def requested_shapes(module: torch.nn.Module, example: Inputs, dynamic_shapes: Any) -> list[Shapes]:
     """Returns the largest and the smallest shapes as the user wrote them, whatever tracing made of them."""
     try:
-        dims = dims_of_inputs(module, *example, resolved(dynamic_shapes, module, example))
+        dims = dims_of_inputs(module, *example, resolve_dynamic_shapes(dynamic_shapes, module, example))
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         raise UsageError(f"dynamic_shapes does not match the inputs: {first_line(error)}") from error
     if not dims:

@@ -9,9 +9,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
+from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.program.runtime import RuntimeFailure
 from ptekit.exir_ext.program.trial_shapes import Shapes, trial_shapes
-from ptekit.exir_ext.wording import counted
 from ptekit.frontend.eager.running import copied
 from ptekit.frontend.execution import tolerances
 from ptekit.frontend.execution.comparison import require_tolerances

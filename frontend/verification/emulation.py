@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ptekit.exir_ext.graph.aliases import storage_of
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.payload_facts import FLOAT16, TANH_GELU, TF32
-from ptekit.frontend.eager.running import is_plain
+from ptekit.frontend.eager.running import is_plain_tensor
 from ptekit.frontend.execution.comparison import is_ordinary
 
 # The mantissa bits that are kept. Each dtype gives up a few, to account for sums taken in another order.
@@ -107,7 +107,7 @@ class Approximating(TorchFunctionMode):
         return rounded.where(is_ordinary(x) & rounded.isfinite(), x)
 
     def _rounded_parameter(self, parameter: torch.Tensor) -> torch.Tensor:
-        if self._max_bits == _FLOAT32_BITS or not is_plain(parameter):
+        if self._max_bits == _FLOAT32_BITS or not is_plain_tensor(parameter):
             return parameter
         if id(parameter) not in self._rounded_parameters:
             self._rounded_parameters[id(parameter)] = self.rounded(parameter.detach())

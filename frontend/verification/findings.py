@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.exir_ext.wording import counted
+from ptekit.exir_ext.formatting import counted
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ptekit.exir_ext.errors import UsageError, unknown_name
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.eager.running import Inputs, as_module
 from ptekit.frontend.execution.data_files import data_file
-from ptekit.frontend.export.tracing.modules import check_evaluating
+from ptekit.frontend.export.tracing.modules import check_eval_mode
 from ptekit.frontend.inspection import Inspection
 from ptekit.frontend.records.contents import Method
 from ptekit.frontend.tasks.base.prepared import Reference
@@ -76,7 +76,7 @@ def pair_methods(
     left_out = dict.fromkeys(methods, "another was asked for" if requested else "no model was given for it")
     for name, source in sources.items():
         module, example = as_module(source, example_inputs)
-        check_evaluating(module)
+        check_eval_mode(module)
         # If one module was given for a file with several methods, each is the module's method of that name.
         is_module_method = (
             source is model

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ptekit.exir_ext.channels import announce, forewarn
+from ptekit.exir_ext.channels import announce, warn_early
+from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.program.trial_shapes import Shapes
-from ptekit.exir_ext.wording import counted
 from ptekit.frontend.eager.running import describe_inputs, state_restored
 from ptekit.frontend.execution.runner import Runner
 from ptekit.frontend.verification.calls import Proposal, propose_calls, propose_extra_calls
@@ -86,5 +86,5 @@ def _affordable(
     unchecked += skipped
     if skipped or total_seconds > _SECONDS_WORTH_A_WARNING:
         summary = f"simulating {counted(len(kept), 'call')}, in about {total_seconds:.0f} s"
-        forewarn("; skipping ".join([summary, *skipped]))
+        warn_early("; skipping ".join([summary, *skipped]))
     return [proposals[index] for index in sorted(kept)]

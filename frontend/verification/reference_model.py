@@ -18,7 +18,7 @@ from ptekit.frontend.eager.running import (
     Inputs,
     copied,
     describe_inputs,
-    is_plain,
+    is_plain_tensor,
     run_eagerly,
     state_restored,
 )
@@ -66,7 +66,7 @@ class ReferenceModel:
         """
 
         def weights() -> list[torch.Tensor]:
-            return list(filter(is_plain, (*self.module.buffers(), *self.module.parameters())))
+            return list(filter(is_plain_tensor, (*self.module.buffers(), *self.module.parameters())))
 
         before = copied(weights())
         with state_restored(self.module), suppress(UsageError):

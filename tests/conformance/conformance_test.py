@@ -16,11 +16,11 @@ from torch import nn
 
 import ptekit
 from ptekit.exir_ext.device import executorch_config
-from ptekit.exir_ext.executorch_internals import parse_pte
 from ptekit.exir_ext.partition import SharedPartitioner
 from ptekit.exir_ext.program.simulator import SimulatedMethod
 from ptekit.frontend.discovery import backend_names, load_backend
 from ptekit.tests.support.compare import assert_close
+from ptekit.tests.support.executorch_reader import parse_pte
 from ptekit.tests.support.models import export, randn, seeded
 from ptekit.tests.support.processes import python
 from ptekit.tests.support.real_runtime import RealRuntime

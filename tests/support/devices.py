@@ -4,7 +4,7 @@ import torch
 from executorch.exir.schema import DelegateCall, DeviceType, KernelCall, Tensor, TensorList
 
 from ptekit.backends.demo import DemoPartitioner
-from ptekit.exir_ext.executorch_internals import parse_pte
+from ptekit.tests.support.executorch_reader import parse_pte
 
 
 class On(torch.nn.Module):

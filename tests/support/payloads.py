@@ -4,9 +4,9 @@ from executorch.exir.schema import KernelCall
 
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.payload.deserialize import deserialize
-from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
 from ptekit.exir_ext.pte.checks import check_at, checks_in
 from ptekit.exir_ext.pte.files import PteFile, steps
+from ptekit.tests.support.executorch_reader import named_blobs, parse_pte
 
 
 def vulkan_graphs(buffer):

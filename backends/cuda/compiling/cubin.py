@@ -16,7 +16,7 @@ from ptekit.backends.cuda.compiling.patches import PTXAS_REPORT
 from ptekit.backends.cuda.payload.manifest import KernelInfo
 from ptekit.backends.cuda.targets import WARP_SIZE, Target
 from ptekit.backends.cuda.tuning.selection import PROBLEM_ID
-from ptekit.exir_ext.children import check_still_wanted
+from ptekit.exir_ext.child_processes import raise_if_cancelled
 from ptekit.exir_ext.compilers import run
 from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.verdict import require
@@ -165,7 +165,7 @@ def _run_triton(
     backend.add_stages(stages, options, function.language)
     metadata = {"target": gpu, **vars(options)}
     for stage in ("ttir", "ttgir", "llir", "ptx"):
-        check_still_wanted()
+        raise_if_cancelled()
         code = stages[stage](code, metadata)
     return code, stages["cubin"](code, metadata), metadata
 

@@ -16,7 +16,7 @@ from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.payload.manifest import KernelInfo
 from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tuning.selection import TileChoice, TileSelector
-from ptekit.exir_ext.children import workers
+from ptekit.exir_ext.child_processes import workers
 from ptekit.exir_ext.verdict import Refusal
 
 if TYPE_CHECKING:

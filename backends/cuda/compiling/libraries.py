@@ -10,7 +10,7 @@ from ptekit.backends.cuda.inductor.codegen import runtime_calls
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.payload.manifest import Manifest
 from ptekit.backends.cuda.targets import Target
-from ptekit.exir_ext.children import workers
+from ptekit.exir_ext.child_processes import workers
 from ptekit.exir_ext.compilers import compiler_version, host_compiler
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.verdict import Refusal

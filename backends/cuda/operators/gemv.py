@@ -12,7 +12,7 @@ from ptekit.backends.cuda.tuning.selection import TileSelector
 from ptekit.backends.cuda.tuning.signatures import ProblemKind, Signature
 from ptekit.backends.cuda.tuning.tiles import Tile, TilingProblem
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
-from ptekit.exir_ext.encodings.operators import is_small_weight
+from ptekit.exir_ext.encodings.operators import is_quantized_weight
 from ptekit.exir_ext.encodings.packed import Packed
 from ptekit.exir_ext.graph.operators import arguments
 
@@ -58,7 +58,7 @@ def _is_plain(layer: Layer) -> bool:
 
 def _has_stored_weight(layer: Layer, weights: Container[Node]) -> bool:
     """Says whether the kernel can read the layer's weight just as it is stored."""
-    if is_small_weight(layer.weight):
+    if is_quantized_weight(layer.weight):
         return arguments(layer.weight)["is_transposed"] == layer.is_transposed
     return layer.weight in weights
 

@@ -15,8 +15,13 @@ from ptekit.backends.cuda.operators.gemv import bias_of, gemv, gemv_layer
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.tuning.selection import TileSelector
 from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, rotate
-from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_reading
-from ptekit.exir_ext.encodings.operators import dequantize, is_small_weight, round_to_grid, rounded_to_grid
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_using
+from ptekit.exir_ext.encodings.operators import (
+    dequantize,
+    is_quantized_weight,
+    round_to_grid,
+    rounded_to_grid,
+)
 from ptekit.exir_ext.encodings.packed import Packed, decode
 from ptekit.exir_ext.graph.operators import aten, aten_op
 
@@ -62,7 +67,7 @@ class Implementations:
 
     def _dequantizer(self, node: Node) -> Callable[..., Tensor | Packed]:
         """Returns the implementation of `dequantize` that suits the weight's user."""
-        layer = layer_reading(node, *node.users) if is_small_weight(node) else None
+        layer = layer_using(node, *node.users) if is_quantized_weight(node) else None
         if not layer or layer.kind is not LayerKind.LINEAR:
             return decode
         if self._gemv_layer(layer.call):

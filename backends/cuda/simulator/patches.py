@@ -17,7 +17,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from ptekit.backends.cuda.simulator.libdevice import Libdevice
 from ptekit.exir_ext.patches.patch import Patch
-from ptekit.exir_ext.program.dlpack import labels_in
+from ptekit.exir_ext.program.dlpack import tensor_header
 
 _BUILDER = "triton.runtime.interpreter:InterpreterBuilder"
 _BFLOAT16_AS_BITS = "The interpreter stores bfloat16 as integers, and would compute on the bits."
@@ -171,7 +171,7 @@ def _tree_reduce(reduction: Any, inputs: Any) -> list[tl.tensor]:
 
 def _from_dlpack_on_host(capsule: Any) -> torch.Tensor:
     """Imports a simulated device tensor as the host memory that it really is."""
-    labels = labels_in(capsule)
+    labels = tensor_header(capsule)
     labels.device_type = DLDeviceType.kDLCPU
     labels.device_index = 0
     return from_dlpack(capsule)

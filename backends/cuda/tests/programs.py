@@ -7,9 +7,9 @@ import ptekit
 from ptekit.backends.cuda import CudaBackend, CudaPartitioner
 from ptekit.backends.cuda.payload.format import Payload
 from ptekit.backends.cuda.payload.manifest import Manifest
-from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.cuda_simulator import cuda_simulator
+from ptekit.tests.support.executorch_reader import named_blobs, parse_pte
 from ptekit.tests.support.models import export
 
 

@@ -14,7 +14,7 @@ from ptekit.backends.cuda.compiling import cache, patches, symbols
 from ptekit.backends.cuda.payload.manifest import Manifest
 from ptekit.backends.cuda.targets import TARGETS
 from ptekit.backends.cuda.tests.programs import libraries, lower
-from ptekit.exir_ext.children import workers
+from ptekit.exir_ext.child_processes import workers
 from ptekit.exir_ext.compilers import run
 from ptekit.exir_ext.wheel import wheel_file
 from ptekit.tests.support.models import Function, randn, seeded

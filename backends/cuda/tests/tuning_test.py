@@ -110,7 +110,7 @@ def test_each_kind_of_problem_has_a_model_that_poses_just_that_problem():
         lambda m, *given: [module(*own) for module, own in zip(m.all, given, strict=True)],
         all=nn.ModuleList(module for module, _ in examples),
     )
-    given, choices = tuple(own for _, own in examples), {each.key: each.forms[-1] for each in problems}
+    given, choices = tuple(own for _, own in examples), {each.key: each.variants[-1] for each in problems}
     lowered = ptekit.lower(
         together, given, "cuda", {"tf32": True, "tuning": Table("cuda", tuple(choices.items()))}
     )
@@ -128,5 +128,5 @@ def test_a_table_is_part_of_the_cache_key_and_one_for_other_shapes_is_warned_of(
     assert "lacks 1 of 1 problems" in lower(layer, x, tuning=Table("cuda", ())).report.warnings[0]
     with pytest.raises(pytest.fail.Exception):
         lower(layer, x, tuning=Table("cuda", ((KEY, "256x512x512w4s3"),)))
-    with pytest.raises(ptekit.PtekitError, match="damaged: 'im2col' is no form"):
+    with pytest.raises(ptekit.PtekitError, match="damaged: 'im2col' is not a variant"):
         lower(layer, x, tuning=Table("cuda", ((KEY, "im2col"),)))

@@ -7,7 +7,7 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 import ptekit
 from ptekit.backends.demo import BackendWithCompilerDemo, DemoPartitioner
-from ptekit.exir_ext.executorch_internals import parse_pte
+from ptekit.tests.support.executorch_reader import parse_pte
 from ptekit.tests.support.models import Function, export, randn
 
 X, Y = randn(2, 2), randn(2, 2, seed=1)

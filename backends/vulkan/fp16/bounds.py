@@ -90,7 +90,7 @@ class _BoundAnalysis:
         if name in _WITHIN_ONE or name in _SOFTMAX:
             axis = arguments(node).get("dim")
             return _Bound(torch.ones(()), is_softmax=axis in (-1, tensors_of(node)[0].dim() - 1))
-        if (layer := layer_of(node)) and layer.kind in (LayerKind.LINEAR, LayerKind.TABLE):
+        if (layer := layer_of(node)) and layer.kind in (LayerKind.LINEAR, LayerKind.EMBEDDING):
             return self._of_layer(layer)
         if name in ("add", "sub", "mul", "div", "pow"):
             return self._of_arithmetic(node)
@@ -161,7 +161,7 @@ class _BoundAnalysis:
         return _Bound(peaks, max(left.layers, right.layers))
 
     def _of_layer(self, layer: Layer) -> _Bound | None:
-        if layer.kind is LayerKind.TABLE:
+        if layer.kind is LayerKind.EMBEDDING:
             columns = [rows.amax(0) for rows in self._magnitudes(layer)]
             return _Bound(torch.stack(columns).amax(0)) if columns else None
         x = self.bounds.get(layer.input)

@@ -58,7 +58,7 @@ class Graph:
     # The outputs are read after the last call.
     outputs: list[Any] = field(default_factory=list)
     # The reasons why `force_fp16` must leave calls in float32, or has left them, by debug handle.
-    kept_wide: dict[int, str] = field(default_factory=dict)
+    float32_reasons: dict[int, str] = field(default_factory=dict)
     # The debug handles of the calls that must round as eager does, so that their steps keep their order.
     exact: set[int] = field(default_factory=set)
     # The notes for the export's report, by debug handle.
@@ -126,13 +126,13 @@ def merged_debug_handles(calls: Iterable[Call]) -> tuple[int, ...]:
     return tuple(sorted({handle for call in calls for handle in call.debug_handles}))
 
 
-def identity(value: Any) -> Any:
+def argument_key(value: Any) -> Any:
     """Returns a hashable key that is equal for equal arguments.
 
     Plain arguments are compared by their text, because 1, 1.0 and True are different arguments.
     """
     if isinstance(value, list):
-        return tuple(map(identity, value))
+        return tuple(map(argument_key, value))
     return value if isinstance(value, Value) else repr(value)
 
 

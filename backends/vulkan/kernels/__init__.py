@@ -5,15 +5,15 @@ commit cff6f4dd32e630945b7188512c1f2b4f102b05ad, and lists only the operators th
 """
 
 from ptekit.backends.vulkan.kernels import (  # noqa: F401
-    matrix,
+    kv_cache,
+    matmul,
     movement,
     pointwise,
     quantized,
     reduction,
     sizes,
-    state,
     window,
 )
-from ptekit.backends.vulkan.kernels.kernel import KERNELS, Kernel, Option, Padding, Precision
+from ptekit.backends.vulkan.kernels.kernel import KERNELS, Kernel, LayoutChoice, Padding, Precision
 
-__all__ = ["KERNELS", "Kernel", "Option", "Padding", "Precision"]
+__all__ = ["KERNELS", "Kernel", "LayoutChoice", "Padding", "Precision"]

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 
 from ptekit.backends.vulkan.ir import Call, Layout, Operand, Shaped, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.kernels.parameter import Parameter, ParameterKind
-from ptekit.backends.vulkan.target import Feature, Needs, Target, to_store
+from ptekit.backends.vulkan.target import Feature, Needs, Target, needs_to_store
 from ptekit.exir_ext.graph.operators import call_in_order
 from ptekit.exir_ext.verdict import Refusal, require
 
@@ -56,7 +56,7 @@ class Precision(Enum):
     FLOAT32 = auto()
 
 
-class Option(NamedTuple):
+class LayoutChoice(NamedTuple):
     """The layout in which a kernel reads its operands, and the layout in which it writes its results."""
 
     read: Layout
@@ -64,7 +64,7 @@ class Option(NamedTuple):
 
 
 # A single layout holds for arguments and results alike.
-Layouts = Sequence[Layout | Option]
+Layouts = Sequence[Layout | LayoutChoice]
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Kernel:
     # Whether it reads no more of an operand than it writes.
     selects: bool = False
     # Whether it reads its input again for every few outputs, which makes it compute-bound.
-    rereads: bool = False
+    is_compute_bound: bool = False
     padding: Padding = Padding.ANYTHING
     # The parameter whose padding it multiplies by zero.
     reads_padding_of: str | None = None
@@ -169,10 +169,12 @@ class Kernel:
     def precision_for(self, args: Arguments) -> Precision:
         return self.precision(**args) if callable(self.precision) else self.precision
 
-    def takes(self, args: Arguments, results: Sequence[Shaped], target: Target) -> list[Option]:
+    def supported_layouts(
+        self, args: Arguments, results: Sequence[Shaped], target: Target
+    ) -> list[LayoutChoice]:
         """Returns the layouts that would work on a device with no limits on size."""
         layouts = self.layouts(**args) if callable(self.layouts) else self.layouts
-        options = [Option(entry, entry) if isinstance(entry, Layout) else entry for entry in layouts]
+        options = [LayoutChoice(entry, entry) if isinstance(entry, Layout) else entry for entry in layouts]
         operands = list(self.operands(args))
         return [
             option
@@ -182,15 +184,15 @@ class Kernel:
         ]
 
     def all_needs(
-        self, args: Arguments, results: Sequence[Shaped], option: Option, target: Target
+        self, args: Arguments, results: Sequence[Shaped], option: LayoutChoice, target: Target
     ) -> list[Needs]:
         """Returns everything that a call in the given layouts needs of a device."""
         needs = [
-            to_store(x, parameter.layouts(option.read)[0], is_written=isinstance(x, Weight))
+            needs_to_store(x, parameter.layouts(option.read)[0], is_written=isinstance(x, Weight))
             for parameter, x in self.operands(args)
         ]
-        needs += [to_store(result, option.written, is_written=True) for result in results]
-        needs += [to_upload(arg) for arg in args.values() if isinstance(arg, Weight)]
+        needs += [needs_to_store(result, option.written, is_written=True) for result in results]
+        needs += [needs_to_upload(arg) for arg in args.values() if isinstance(arg, Weight)]
         if results:
             needs += self.needs(written=option.written, result=results[0], target=target, **args)
         needs.append(Needs(features=self.features))
@@ -198,16 +200,16 @@ class Kernel:
 
     def fits(self, args: Arguments, results: Sequence[Shaped], target: Target) -> bool:
         """Says whether the call is within the target's limits in some layout."""
-        options = self.takes(args, results, target)
+        options = self.supported_layouts(args, results, target)
         return any(
             not any(map(target.excess, self.all_needs(args, results, option, target))) for option in options
         )
 
-    def options(self, args: Arguments, results: Sequence[Shaped], target: Target) -> list[Option]:
+    def options(self, args: Arguments, results: Sequence[Shaped], target: Target) -> list[LayoutChoice]:
         """Returns the layouts in which the call fits the target, or else those that come closest."""
         excesses = {
             option: sum(map(target.excess, self.all_needs(args, results, option, target)))
-            for option in self.takes(args, results, target)
+            for option in self.supported_layouts(args, results, target)
         }
         return [option for option, excess in excesses.items() if excess == min(excesses.values())]
 
@@ -250,12 +252,12 @@ def kernel(
     return register
 
 
-def to_upload(weight: Weight) -> Needs:
+def needs_to_upload(weight: Weight) -> Needs:
     """Returns what uploading a weight needs: every weight passes through one staging buffer."""
     return Needs(buffer_bytes=math.prod(weight.shape) * weight.dtype.itemsize)
 
 
-def to_pack(weight: Weight) -> Needs:
+def needs_to_pack(weight: Weight) -> Needs:
     """Returns what prepacking a matrix needs. Without 16-bit storage, the shaders misread an fp16 one."""
     return Needs(features=frozenset([Feature.FLOAT16])) if weight.dtype == torch.float16 else Needs()
 
@@ -272,12 +274,12 @@ def require_axis(x: Shaped, axis: int) -> None:
     require(0 <= axis < x.rank, f"axis {axis} is not one of {x.rank}")
 
 
-def axis_word(x: Shaped, axis: int) -> str:
+def axis_label(x: Shaped, axis: int) -> str:
     """Returns an axis's label for `Kernel.variant`. Like the shaders, it counts from the last axis."""
     return f"axis {axis - x.rank if axis >= 0 else axis}"
 
 
-def words(**flags: object) -> list[str]:
+def variant_labels(**flags: object) -> list[str]:
     """Returns the names of the flags that are true, as labels for `Kernel.variant`."""
     return [name.replace("_", " ") for name, is_set in flags.items() if is_set]
 

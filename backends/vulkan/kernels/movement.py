@@ -12,10 +12,10 @@ from ptekit.backends.vulkan.ir.storage import TEXTURES, ceil_div, stored_element
 from ptekit.backends.vulkan.kernels.kernel import (
     ANY_DTYPE,
     NUMBERS,
-    Option,
+    LayoutChoice,
     Padding,
     require_axis,
-    words,
+    variant_labels,
 )
 from ptekit.backends.vulkan.kernels.kernel import kernel as any_kernel
 from ptekit.backends.vulkan.kernels.parameter import (
@@ -32,7 +32,7 @@ from ptekit.backends.vulkan.kernels.parameter import (
     list_of,
     optional,
 )
-from ptekit.backends.vulkan.target import Needs, groups_for, to_store
+from ptekit.backends.vulkan.target import Needs, groups_for, needs_to_store
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.verdict import require
@@ -52,8 +52,8 @@ EMBEDDING = "aten.embedding.default"
 kernel = partial(any_kernel, is_copy=True)
 # The runtime concatenates this many tensors in one dispatch.
 _PARTS_PER_DISPATCH = 3
-_ANY_TO_ANY = [Option(*pair) for pair in cartesian_product(Layout, Layout)]
-_WITHIN_STORAGE = [*(Option(*pair) for pair in cartesian_product(TEXTURES, TEXTURES)), Layout.BUFFER]
+_ANY_TO_ANY = [LayoutChoice(*pair) for pair in cartesian_product(Layout, Layout)]
+_WITHIN_STORAGE = [*(LayoutChoice(*pair) for pair in cartesian_product(TEXTURES, TEXTURES)), Layout.BUFFER]
 
 
 @kernel(
@@ -117,7 +117,7 @@ def _slice_within(x: torch.Tensor, axis: int, start: int, end: int | None, step:
     selects=True,
     padding=Padding.FINITE,
     dtypes=ANY_DTYPE,
-    variant=lambda step, **_: words(stepped=step != 1),
+    variant=lambda step, **_: variant_labels(stepped=step != 1),
 )
 def slice_axis(x: Operand, axis: int, start: Size, end: Size | None, step: int) -> Shape:
     require_axis(x, axis)
@@ -147,13 +147,13 @@ def split(x: Operand, sizes: list[int], axis: int) -> list[Shape]:
     return [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
 
 
-def to_join(whole: Shaped, layout: Layout) -> Needs:
+def needs_to_concatenate(whole: Shaped, layout: Layout) -> Needs:
     """Returns what one dispatch of `cat` needs to write `whole`.
 
     Even a texture is written by a one-dimensional dispatch, with a spare texel for each line of texels.
     """
     if layout is Layout.BUFFER:
-        return to_store(whole, layout, is_written=True)
+        return needs_to_store(whole, layout, is_written=True)
     lines = math.prod(whole.bounds) // bound(whole.size(layout.packed_axis))
     return Needs(work_groups=groups_for(stored_elements(whole, layout) // 4 + lines))
 
@@ -163,7 +163,7 @@ def _cat_needs(parts: list[Operand], axis: int, result: Tensor, written: Layout,
     starts = range(0, len(parts), _PARTS_PER_DISPATCH)
     longest = max(sum(lengths[start : start + _PARTS_PER_DISPATCH]) for start in starts)
     shape = (*result.shape[:axis], longest, *result.shape[axis + 1 :])
-    return [to_join(replace(result, shape=shape), written)]
+    return [needs_to_concatenate(replace(result, shape=shape), written)]
 
 
 @kernel(
@@ -220,7 +220,7 @@ def gather(x: Operand, axis: int, indices: Operand, **_: bool) -> Shape:
     {"table": WEIGHT, "indices": INDICES, "padding_index": INT, "scales_gradient": BOOL, "sparse": BOOL},
     layouts=[Layout.WIDTH, Layout.BUFFER],
     selects=True,
-    needs=lambda table, **_: [to_store(table, Layout.BUFFER, is_written=True)],
+    needs=lambda table, **_: [needs_to_store(table, Layout.BUFFER, is_written=True)],
 )
 def embedding(table: Weight, indices: Operand, **_: object) -> Shape:
     require(table.rank == 2, "the table must be a matrix")

@@ -12,7 +12,7 @@ from ptekit.backends.vulkan.kernels.kernel import (
     Padding,
     Precision,
     require_no_fault,
-    words,
+    variant_labels,
 )
 from ptekit.backends.vulkan.kernels.kernel import kernel as any_kernel
 from ptekit.backends.vulkan.kernels.parameter import MASK, NULL, NUMBER, TENSOR, TEXT
@@ -22,8 +22,8 @@ from ptekit.exir_ext.verdict import require
 
 GELU = "aten.gelu.default"
 CONVERT = "dim_order_ops._to_dim_order_copy.default"
-WIDEN_BYTES = "quantized_decomposed.dequantize_per_tensor.default"
-# The settings that make `WIDEN_BYTES` a plain conversion. It ignores all but the first two.
+UPCAST_BYTES = "quantized_decomposed.dequantize_per_tensor.default"
+# The settings that make `UPCAST_BYTES` a plain conversion. It ignores all but the first two.
 UNSCALED = {"scale": 1.0, "zero": 0, "low": -128, "high": 127, "dtype": None, "result_dtype": None}
 # The arguments that `CONVERT` ignores. It takes the dtype from its result.
 UNUSED_SETTINGS = dict.fromkeys(("dtype", "layout", "device", "pin_memory", "non_blocking", "dim_order"))
@@ -84,7 +84,7 @@ def _multiply_precision(left: Operand, right: Operand) -> Precision:
 
 
 def _broadcast_variant(left: Operand, right: Operand, **_: object) -> list[str]:
-    return words(broadcast=left.bounds != right.bounds)
+    return variant_labels(broadcast=left.bounds != right.bounds)
 
 
 @kernel(
@@ -173,7 +173,7 @@ def same_shape(x: Operand, **_: object) -> Shape:
 
 
 @any_kernel(
-    WIDEN_BYTES,
+    UPCAST_BYTES,
     _UNARY | {name: NULL if value is None else NUMBER for name, value in UNSCALED.items()},
     reference=lambda x, scale, zero, **_: (x.view(torch.int8).float() - zero) * scale,
     layouts=[Layout.BUFFER],

@@ -18,11 +18,11 @@ from ptekit.backends.vulkan.kernels.kernel import (
     buffer_for_sums,
     kernel,
     require_no_fault,
-    words,
+    variant_labels,
 )
 from ptekit.backends.vulkan.kernels.parameter import INT, INTS, NUMBER, TENSOR, WEIGHT, optional
 from ptekit.backends.vulkan.kernels.window import window_counts
-from ptekit.backends.vulkan.target import Needs, to_store
+from ptekit.backends.vulkan.target import Needs, needs_to_store
 from ptekit.exir_ext.encodings.packed import decode
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound
 from ptekit.exir_ext.verdict import require
@@ -63,11 +63,11 @@ def _int4_needs(x: Operand, weight: Weight, scales: Weight, **_: object) -> list
     return [
         Needs(buffer_bytes=8 * ceil_div(weight.shape[0], 8) * weight.shape[1]),
         Needs(buffer_bytes=_int4_scratch(x)),
-        to_store(scales, Layout.BUFFER, is_written=True),
+        needs_to_store(scales, Layout.BUFFER, is_written=True),
     ]
 
 
-def decoded_int4(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def dequantize_int4(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """Dequantizes a weight and scales that are laid out for `LINEAR_INT4`."""
     shape = (len(weight), 2 * weight.shape[1])
     return decode(weight, scales.T, None, shape, False, scales.dtype)
@@ -81,14 +81,14 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **
     LINEAR_INT4,
     {"x": TENSOR, "weight": _INT4_WEIGHT, "scales": WEIGHT, "group": INT, "bias": optional(WEIGHT)},
     reference=_linear,
-    decoded_weights=lambda weight, scales, **_: {"weight": decoded_int4(weight, scales)},
+    decoded_weights=lambda weight, scales, **_: {"weight": dequantize_int4(weight, scales)},
     layouts=[Layout.WIDTH, Layout.BUFFER],
     padding=Padding.FINITE,
     precision=Precision.RESCALES,
     needs=_int4_needs,
     scratch=_int4_scratch,
     work=lambda x, **_: x.bounds[-1],
-    variant=lambda x, **_: words(one_row=x.bounds[-2] == 1),
+    variant=lambda x, **_: variant_labels(one_row=x.bounds[-2] == 1),
 )
 def linear_int4(x: Operand, weight: Weight, scales: Weight, group: int, bias: Weight | None) -> Shape:
     """Describes a linear layer with an int4 weight. The scales have a row for each group."""
@@ -167,7 +167,9 @@ _CONVOLUTION_FIELDS = {
     "needs": _convolution_needs,
     "scratch": _im2col_bytes,
     "work": lambda weight, **_: weight.shape[1],
-    "variant": lambda x, groups, **_: words(grouped=groups > 1, splitting_texels=x.bounds[1] // groups % 4),
+    "variant": lambda x, groups, **_: variant_labels(
+        grouped=groups > 1, splitting_texels=x.bounds[1] // groups % 4
+    ),
 }
 
 

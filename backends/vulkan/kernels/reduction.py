@@ -12,11 +12,11 @@ from ptekit.backends.vulkan.kernels.kernel import (
     NUMBERS,
     Padding,
     Precision,
-    axis_word,
+    axis_label,
     buffer_for_sums,
     kernel,
     require_axis,
-    words,
+    variant_labels,
 )
 from ptekit.backends.vulkan.kernels.parameter import BOOL, INT, INTS, NULL, NUMBER, TENSOR, WEIGHT
 from ptekit.backends.vulkan.target import Needs
@@ -44,7 +44,7 @@ def _group_per_row(x: Operand, written: Layout, **_: object) -> list[Needs]:
 
 def _reduced_axes(x: Operand, axes: list[int], **_: object) -> list[str]:
     shares_depth = x.size(-4) != 1 and any(axis % x.rank < x.rank - 2 for axis in axes)
-    return [*(axis_word(x, axis) for axis in axes), *words(of_a_batch=shares_depth)]
+    return [*(axis_label(x, axis) for axis in axes), *variant_labels(of_a_batch=shares_depth)]
 
 
 _REDUCE_PARAMETERS = {"x": TENSOR, "axes": INTS, "keepdim": BOOL}
@@ -82,7 +82,7 @@ def _layer_norm_layouts(x: Operand, **_: object) -> Sequence[Layout]:
 
 def _layer_norm_variant(x: Tensor, **_: object) -> list[str]:
     least, middle, _largest = sorted(texture_extents(x, x.layout or Layout.WIDTH))
-    return words(groups_3_wide=x.layout in TEXTURES and least > 1 and middle == 3)
+    return variant_labels(groups_3_wide=x.layout in TEXTURES and least > 1 and middle == 3)
 
 
 def _may_group_by_three(x: Operand, layout: Layout) -> bool:

@@ -12,11 +12,11 @@ from ptekit.backends.vulkan.kernels.parameter import INT, MEASURED, SIZE
 from ptekit.exir_ext.graph.sizes import Size
 from ptekit.exir_ext.verdict import require
 
-MEASURE = "sym_size.int"
+SYM_SIZE = "sym_size.int"
 READ_SIZE = "et_vk.select_as_symint.default"
 
 
-@kernel(MEASURE, {"x": MEASURED, "axis": INT}, reference=lambda x, axis: x.shape[axis])
+@kernel(SYM_SIZE, {"x": MEASURED, "axis": INT}, reference=lambda x, axis: x.shape[axis])
 def size(x: Tensor, axis: int) -> Size:
     require_axis(x, axis)
     return x.shape[axis]

@@ -10,7 +10,14 @@ import torch
 
 from ptekit.backends.vulkan.ir import Layout, Operand, Tensor, Weight
 from ptekit.backends.vulkan.ir.storage import ceil_div
-from ptekit.backends.vulkan.kernels.kernel import Padding, Precision, kernel, require_no_fault, to_pack, words
+from ptekit.backends.vulkan.kernels.kernel import (
+    Padding,
+    Precision,
+    kernel,
+    needs_to_pack,
+    require_no_fault,
+    variant_labels,
+)
 from ptekit.backends.vulkan.kernels.parameter import (
     BOOL,
     INT,
@@ -33,7 +40,7 @@ MAX_POOL = "aten.max_pool2d_with_indices.default"
 
 _IMAGE_FIELDS = {"layouts": [Layout.CHANNELS], "faults_on_other_layouts": True}
 # From this many output channels, the runtime computes a plain convolution as a matmul, by im2col.
-LEAST_FOR_IM2COL = 128
+IM2COL_MIN_OUTPUTS = 128
 # The runtime gathers up to this much for im2col at a time, but at least one row of the result.
 _IM2COL_BYTES = 2**24
 
@@ -104,7 +111,7 @@ def _convolution_needs(result: Tensor, target: Target, is_forced: bool = False, 
         return [Needs(weight_texture_extent=extent, work_groups=groups_for(threads))]
 
     is_pointwise = not args["transposed"] and height == width == 1
-    is_im2col_everywhere = is_forced or (is_plain(**args) and weight.shape[0] >= LEAST_FOR_IM2COL)
+    is_im2col_everywhere = is_forced or (is_plain(**args) and weight.shape[0] >= IM2COL_MIN_OUTPUTS)
     may_be_im2col = is_im2col_everywhere or (is_plain(**args) and Quirk.ALWAYS_IM2COL in target.quirks)
     needs = []
     if is_pointwise or may_be_im2col:
@@ -115,7 +122,7 @@ def _convolution_needs(result: Tensor, target: Target, is_forced: bool = False, 
             gathered = min(pixels, max(result.bounds[3], _IM2COL_BYTES // window_bytes))
         threads = gathered or ceil_div(pixels, 4)
         needs += [
-            to_pack(weight),
+            needs_to_pack(weight),
             Needs(weight_texture_extent=4 * output_texels, buffer_bytes=gathered * window_bytes),
             Needs(weight_texture_extent=taps, work_groups=groups_for(threads, 8)),
         ]
@@ -142,17 +149,21 @@ def _convolution_variant(
     It deliberately uses none of the predicates above, so that the ledger exposes a mistake in one of them.
     """
     outputs, inputs, *window = weight.shape
-    common = words(of_a_batch=x.shape[0] != 1)
+    common = variant_labels(of_a_batch=x.shape[0] != 1)
     if (outputs, inputs) == (groups, 1):
         size = f"{window[0]}x{window[1]}" if window in ([3, 3], [5, 5]) else "of any size"
-        return [f"depthwise {size}", *common, *words(strided=stride != dilation, padded=any(padding))]
+        return [
+            f"depthwise {size}",
+            *common,
+            *variant_labels(strided=stride != dilation, padded=any(padding)),
+        ]
     splits_texels = groups > 1 and (inputs % 4 or outputs // groups % 4)
-    common += words(grouped=groups > 1, splitting_texels=splits_texels)
+    common += variant_labels(grouped=groups > 1, splitting_texels=splits_texels)
     if transposed:
-        return ["transposed", *common, *words(dilated=dilation != [1, 1])]
+        return ["transposed", *common, *variant_labels(dilated=dilation != [1, 1])]
     if window == [1, 1]:
-        return ["pointwise", *common, *words(strided_or_padded=stride != [1, 1] or any(padding))]
-    is_im2col = groups == 1 and dilation == [1, 1] and outputs >= LEAST_FOR_IM2COL
+        return ["pointwise", *common, *variant_labels(strided_or_padded=stride != [1, 1] or any(padding))]
+    is_im2col = groups == 1 and dilation == [1, 1] and outputs >= IM2COL_MIN_OUTPUTS
     return ["im2col" if is_im2col else "sliding", *common]
 
 
@@ -174,7 +185,7 @@ _CONVOLUTION_PARAMETERS = {
 _CONVOLUTION_FIELDS = _IMAGE_FIELDS | {
     "padding": Padding.FINITE,
     "reads_padding_of": "x",
-    "rereads": True,
+    "is_compute_bound": True,
     "precision": Precision.RESCALES,
     "needs": _convolution_needs,
     "work": lambda weight, transposed, **_: math.prod(weight.shape) // weight.shape[1 if transposed else 0],
@@ -247,7 +258,7 @@ _POOL_PARAMETERS = {"x": TENSOR, "window": INTS, "stride": INTS, "padding": INTS
 _RESAMPLE_FIELDS = _IMAGE_FIELDS | {"padding": Padding.AS_FINITE_AS_INPUTS}
 _POOL_FIELDS = _RESAMPLE_FIELDS | {
     "work": lambda window, **_: math.prod(window),
-    "variant": lambda ceil_mode, **_: words(ceil_mode=ceil_mode),
+    "variant": lambda ceil_mode, **_: variant_labels(ceil_mode=ceil_mode),
 }
 
 

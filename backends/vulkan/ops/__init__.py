@@ -17,7 +17,7 @@ from ptekit.backends.vulkan.ops import (  # noqa: F401
     indexing,
     kv_cache,
     logic,
-    matrix,
+    matmul,
     movement,
     normalization,
     pooling,

@@ -5,7 +5,7 @@ import torch
 from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.ops.arithmetic import add, maximum, multiply, subtract, unary
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.creation import as_tensor, counting
+from ptekit.backends.vulkan.ops.creation import as_tensor, iota
 from ptekit.backends.vulkan.ops.indexing import INDEX_CONDITIONS, flatten_indexing, index_select
 from ptekit.backends.vulkan.ops.logic import where
 from ptekit.backends.vulkan.ops.movement import broadcast, cat, take, view
@@ -61,8 +61,8 @@ def _sources(builder: Builder, indices: Operand, length: Size) -> Operand:
     positions, index_numbers, offset = builder.shared(
         (_sources, count, length),
         lambda: (
-            counting(builder, length, dtype=torch.float32),
-            counting(builder, count),
+            iota(builder, length, dtype=torch.float32),
+            iota(builder, count),
             as_tensor(builder, length),
         ),
     )
@@ -109,7 +109,7 @@ def slice_scatter(
     )
     first = slice(bound(start), None).indices(bound(length))[0]
     if not (isinstance(length, int) and isinstance(count, int) and step == 1):
-        return index_copy(builder, x, axis, counting(builder, count, first, bound(step)), values)
+        return index_copy(builder, x, axis, iota(builder, count, first, bound(step)), values)
     before = [take(builder, x, axis, 0, first)] if first else []
     after = [take(builder, x, axis, first + count, length)] if first + count < length else []
     return cat(builder, [*before, values, *after], axis, dtype=dtype, shape=x.shape)

@@ -6,10 +6,10 @@ from typing import TypeGuard
 import torch
 
 from ptekit.backends.vulkan.ir import Layout, Operand, Tensor, Weight
-from ptekit.backends.vulkan.kernels.matrix import ATTENTION, attention_takes
+from ptekit.backends.vulkan.kernels.matmul import ATTENTION, attention_takes
 from ptekit.backends.vulkan.ops.arithmetic import add, divide, multiply, subtract, unary
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.creation import SHORT_RANGE, as_tensor, counting
+from ptekit.backends.vulkan.ops.creation import SHORT_RANGE, as_tensor, iota
 from ptekit.backends.vulkan.ops.logic import compare, where
 from ptekit.backends.vulkan.ops.movement import broadcast, transpose, view, with_rank
 from ptekit.backends.vulkan.ops.reduction import MAX, SUM, reduce
@@ -49,16 +49,14 @@ def attention(
     rows = query.shape[-2]
     columns = key.shape[-2]
     if is_causal:
-        mask = compare(
-            builder, "ge", view(builder, counting(builder, rows), (rows, 1)), counting(builder, columns)
-        )
+        mask = compare(builder, "ge", view(builder, iota(builder, rows), (rows, 1)), iota(builder, columns))
 
     bias = None if mask is None else _additive_mask(builder, mask)
 
     if builder.sensitivity.keeps_nans or not has_kernel(builder, query, key, value):
-        scores = batched_product(builder, multiply(builder, query, scale), transpose(builder, key, -2, -1))
+        scores = batched_matmul(builder, multiply(builder, query, scale), transpose(builder, key, -2, -1))
         weights = safe_softmax(builder, scores if bias is None else add(builder, scores, bias), -1)
-        return batched_product(builder, weights, value)
+        return batched_matmul(builder, weights, value)
     if bias is None:
         return builder.call(ATTENTION, query, key, value, None, scale)
 
@@ -110,7 +108,7 @@ def safe_softmax(builder: Builder, x: Operand, axis: int, *_: object) -> Operand
     return divide(builder, exponentials, total)
 
 
-def batched_product(builder: Builder, left: Operand, right: Operand) -> Operand:
+def batched_matmul(builder: Builder, left: Operand, right: Operand) -> Operand:
     batches = (view(builder, x, (product(x.shape[:-2]), *x.shape[-2:])) for x in (left, right))
     return view(builder, builder.call("aten.bmm.default", *batches), (*left.shape[:-1], right.shape[-1]))
 

@@ -9,12 +9,12 @@ import sympy
 import torch
 
 from ptekit.backends.vulkan.ir import Call, Graph, Operand, State, SymInt, Tensor, Weight
-from ptekit.backends.vulkan.ir.graph import identity
+from ptekit.backends.vulkan.ir.graph import argument_key
 from ptekit.backends.vulkan.kernels import KERNELS, Kernel
 from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK
 from ptekit.backends.vulkan.kernels.parameter import Parameter
-from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNSCALED, UNUSED_SETTINGS, WIDEN_BYTES
-from ptekit.backends.vulkan.kernels.sizes import MEASURE, READ_SIZE
+from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNSCALED, UNUSED_SETTINGS, UPCAST_BYTES
+from ptekit.backends.vulkan.kernels.sizes import READ_SIZE, SYM_SIZE
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.target import Feature, Target
 from ptekit.exir_ext.graph.sizes import Dynamic, Size, bound
@@ -91,7 +91,7 @@ class Builder:
 
     def call(self, name: str, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
         """Calls a kernel, and returns its first result. An identical earlier call is reused."""
-        key = (name, dtype, identity([*args]))
+        key = (name, dtype, argument_key([*args]))
         if key not in self._results:
             call = self._checked_call(KERNELS[name], args, dtype)
             result = call.tensor_results[0]
@@ -152,11 +152,11 @@ class Builder:
             self._append(kernel, args, [SymInt(size)])
         return size
 
-    def worked_out(self, size: Size) -> Size:
+    def materialize_size(self, size: Size) -> Size:
         """Returns a size that came from arithmetic, after adding the calls that compute it at run time."""
         if isinstance(size, Dynamic) and not self.knows(size) and size.origin:
             operation, *terms = size.origin
-            left, right = map(self.worked_out, terms)
+            left, right = map(self.materialize_size, terms)
             self.compute_size(operation.__name__, left, right, size)
         return size
 
@@ -167,14 +167,14 @@ class Builder:
         if isinstance(term, Tensor):
             if term.dtype == torch.uint8:
                 # The kernel reads the bytes as signed, so 256 is added to the negative ones.
-                signed = self.call(WIDEN_BYTES, term, *UNSCALED.values())
+                signed = self.call(UPCAST_BYTES, term, *UNSCALED.values())
                 wraps = self.call("aten.div.Tensor_mode", signed, self.cast(256.0, torch.float32), "floor")
                 return self.cast(self.call("aten.sub.Tensor", signed, wraps, 256), dtype)
             if dtype == torch.bool:
                 return self.call("aten.ne.Scalar", term, 0)
             return self.call(CONVERT, term, *UNUSED_SETTINGS.values(), dtype=dtype)
         require(isinstance(term, Weight | int | float), "a size cannot be an operand")
-        key = (identity(term), dtype)
+        key = (argument_key(term), dtype)
         if key not in self._weights:
             self._weights[key] = _cast_constant(term, dtype)
         return self._weights[key]
@@ -200,7 +200,7 @@ class Builder:
     def keep_in_float32(self, reason: str) -> None:
         """Keeps all calls of the operator that is being lowered in float32, even with `force_fp16`."""
         for handle in self.debug_handles:
-            self.graph.kept_wide.setdefault(handle, reason)
+            self.graph.float32_reasons.setdefault(handle, reason)
 
     def may_misplace_nans(self) -> None:
         """Declares that the rule may not give NaN where eager does. It is refused if the model tests for NaN.
@@ -209,7 +209,7 @@ class Builder:
         """
         MISPLACES_NANS.require(not self.sensitivity.keeps_nans)
 
-    def source(self, x: Operand, name: str) -> dict[str, Any] | None:
+    def producer_args(self, x: Operand, name: str) -> dict[str, Any] | None:
         """Returns the arguments of the call that produced `x`, if that is a call of the kernel `name`.
 
         It returns None otherwise, and also if one of those arguments has since been overwritten.
@@ -243,7 +243,7 @@ class Builder:
         require(self.knows(arg), f"the size {arg.formula} cannot be computed inside the delegate")
         require(abs(bound(arg)) <= _INT32_MAX, "a size does not fit 32 bits")
         if arg not in self._symints:
-            measure = KERNELS[MEASURE]
+            measure = KERNELS[SYM_SIZE]
             self._append(measure, measure.bind(*self._axes[arg]), [SymInt(arg)])
         return self._symints[arg]
 
@@ -263,7 +263,7 @@ class Builder:
         dtypes = chain([dtype], kernel.other_result_dtypes, repeat(dtype))
         results = [into] if into else [Tensor(shape, dtype=next(dtypes)) for shape in shapes]
         require(all(size > 0 for result in results for size in result.bounds), "a tensor is empty")
-        if not kernel.takes(args, results, self.target):
+        if not kernel.supported_layouts(args, results, self.target):
             tensors = (*(x for _, x in kernel.operands(args)), *results[:1])
             sizes = " and ".join(dict.fromkeys(str(list(x.bounds)) for x in tensors))
             raise Refusal(f"{sizes}: of too high a rank for the storage that {kernel.name} takes")

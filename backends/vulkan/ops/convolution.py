@@ -14,13 +14,13 @@ from ptekit.backends.vulkan.kernels import window
 from ptekit.backends.vulkan.kernels.movement import CAT
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, unary
 from ptekit.backends.vulkan.ops.builder import MISPLACES_NANS, Builder
-from ptekit.backends.vulkan.ops.encoded import QuantizedWeight
 from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.movement import pad, permute, take, view
 from ptekit.backends.vulkan.ops.quantized import Grid, convolve_with_integers, grid_of
+from ptekit.backends.vulkan.ops.quantized_weight import QuantizedWeight
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.backends.vulkan.target import Quirk
-from ptekit.exir_ext.encodings.packed import integers_in
+from ptekit.exir_ext.encodings.packed import unpack_integers
 from ptekit.exir_ext.graph.operators import arguments, first_input
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.transforms.conv_clamp import CONVOLUTIONS, conv_with_clamp, convolution_arguments
@@ -149,7 +149,7 @@ def _with_quantized_weight(
 
     def centred(values: torch.Tensor, zeros: torch.Tensor | int = 0) -> torch.Tensor:
         # The values are scaled below 1, so that their sums stay in fp16's range.
-        return ((integers_in(values) - zeros) / 256).half()
+        return ((unpack_integers(values) - zeros) / 256).half()
 
     fp16_weight = weight.in_shape(centred, *filter(None, (weight.values, weight.zeros)))
     copies = conv.groups if conv.transposed else 1

@@ -49,10 +49,10 @@ def arange(builder: Builder, *_: object, node: Node, dtype: torch.dtype, shape: 
     start = args.get("start", 0)
     step = args.get("step", 1)
     _INTEGER_STEPS.require(isinstance(start, int) and isinstance(step, int))
-    return counting(builder, shape[0], start, step, dtype)
+    return iota(builder, shape[0], start, step, dtype)
 
 
-def counting(
+def iota(
     builder: Builder, length: Size, start: int = 0, step: int = 1, dtype: torch.dtype = torch.int32
 ) -> Operand:
     """Returns the `length` numbers `start`, `start + step` and so on."""
@@ -65,7 +65,7 @@ def as_tensor(builder: Builder, size: Size) -> Operand:
     """Returns a size as an int32 tensor of one element."""
     if isinstance(size, int):
         return builder.cast(size, torch.int32)
-    return take(builder, counting(builder, size, start=1), 0, -1, None)
+    return take(builder, iota(builder, size, start=1), 0, -1, None)
 
 
 def size_as_number(builder: Builder, size: Dynamic) -> Operand:
@@ -73,5 +73,5 @@ def size_as_number(builder: Builder, size: Dynamic) -> Operand:
 
     Unlike `as_tensor`, it is also right for a size of 0.
     """
-    numbers = counting(builder, size.bound + 1)
-    return view(builder, take(builder, numbers, 0, size, builder.worked_out(size + 1)), ())
+    numbers = iota(builder, size.bound + 1)
+    return view(builder, take(builder, numbers, 0, size, builder.materialize_size(size + 1)), ())

@@ -13,9 +13,9 @@ from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.movement import CAT
 from ptekit.backends.vulkan.ops.arithmetic import add, binary, minimum, multiply, subtract
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.encoded import Piece, QuantizedWeight
 from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.movement import take, transpose, view
+from ptekit.backends.vulkan.ops.quantized_weight import Piece, QuantizedWeight
 from ptekit.exir_ext.graph.sizes import product
 from ptekit.exir_ext.verdict import require
 

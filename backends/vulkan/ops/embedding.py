@@ -6,9 +6,9 @@ from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.movement import EMBEDDING
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.dequantize import look_up
-from ptekit.backends.vulkan.ops.encoded import QuantizedWeight
 from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.movement import view
+from ptekit.backends.vulkan.ops.quantized_weight import QuantizedWeight
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape

@@ -54,7 +54,7 @@ def flip(builder: Builder, x: Operand, axes: list[int]) -> Operand:
 def unfold(builder: Builder, x: Operand, axis: int, size: int, step: int, *, shape: Shape) -> Operand:
     _HAS_AXIS.require(x.rank > 0)
     axis %= x.rank
-    count = builder.worked_out((x.shape[axis] - size) // step + 1)
+    count = builder.materialize_size((x.shape[axis] - size) // step + 1)
     if size != step or count * size != x.shape[axis]:
         SHORT_RANGE.require(bound(count) * size <= builder.target.buffer_elements)
         windows = torch.arange(x.bounds[axis], dtype=torch.int32).unfold(0, size, step)

@@ -8,14 +8,14 @@ from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Operand, State, Tensor
 from ptekit.backends.vulkan.kernels import KERNELS
-from ptekit.backends.vulkan.kernels.matrix import ATTENTION
+from ptekit.backends.vulkan.kernels.kv_cache import CAUSAL, READ_CACHE, ROTARY, UPDATE_CACHE, score_bytes
+from ptekit.backends.vulkan.kernels.matmul import ATTENTION
 from ptekit.backends.vulkan.kernels.movement import SLICE
-from ptekit.backends.vulkan.kernels.state import CAUSAL, READ_CACHE, ROTARY, UPDATE_CACHE, score_bytes
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract, unary
 from ptekit.backends.vulkan.ops.assignment import index_copy
-from ptekit.backends.vulkan.ops.attention import batched_product, has_kernel
+from ptekit.backends.vulkan.ops.attention import batched_matmul, has_kernel
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.creation import counting
+from ptekit.backends.vulkan.ops.creation import iota
 from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.movement import broadcast, take, transpose, view
 from ptekit.backends.vulkan.ops.reduction import softmax
@@ -43,7 +43,7 @@ def _start_position(builder: Builder, node: Node, position: Operand, count: Size
 @lowers(rows_at, given=[_GIVEN_POSITION, _FITS])
 def look_up_rows(builder: Builder, table: Operand, position: Operand, count: Size, *, node: Node) -> Operand:
     start = _start_position(builder, node, position, count, table.bounds[0])
-    return take(builder, table, 0, start, builder.worked_out(start + count))
+    return take(builder, table, 0, start, builder.materialize_size(start + count))
 
 
 @lowers(rotate, given=[_FITS])
@@ -52,8 +52,8 @@ def rotary_embedding(
 ) -> list[Operand]:
     """Lowers the rotation. The kernel slices the tables itself, so a slice before it is bypassed."""
     tables: list[Any] = [cos, sin, 0]
-    cos_slice = builder.source(cos, SLICE)
-    sin_slice = builder.source(sin, SLICE)
+    cos_slice = builder.producer_args(cos, SLICE)
+    sin_slice = builder.producer_args(sin, SLICE)
     if cos_slice and sin_slice:
         are_alike = all(cos_slice[name] == sin_slice[name] for name in ("axis", "start", "end", "step"))
         if are_alike and cos_slice["axis"] == 0 and cos_slice["step"] == 1:
@@ -81,8 +81,8 @@ def write_to_cache(
     _ONLY_ATTENDED.require(is_cache(first_input(node)))
     start = _start_position(builder, node, position, rows.shape[1], cache.bounds[1])
     if not isinstance(cache, State):
-        all_positions = counting(builder, cache.shape[1])
-        positions = take(builder, all_positions, 0, start, builder.worked_out(start + rows.shape[1]))
+        all_positions = iota(builder, cache.shape[1])
+        positions = take(builder, all_positions, 0, start, builder.materialize_size(start + rows.shape[1]))
         return index_copy(builder, cache, 1, positions, rows)
     _FITS.require(4 * math.prod(cache.bounds) <= builder.target.buffer_bytes)
     builder.update(UPDATE_CACHE, rows, cache, start)
@@ -113,12 +113,12 @@ def attend_to_cache(
         extra_scale = scale * bound(head_size) ** 0.5
         if not math.isclose(extra_scale, 1, rel_tol=1e-7):
             query = multiply(builder, query, extra_scale)
-        last = start if is_causal else builder.worked_out(start + count - 1)
+        last = start if is_causal else builder.materialize_size(start + count - 1)
         return builder.call(READ_CACHE, query, keys, values, last, *CAUSAL.values())
 
     # Rows that were never written may hold NaN, so they are cut off, and not merely masked.
-    first = builder.worked_out(_at_least_zero(start - (window - 1), keys.bounds[1])) if window else 0
-    end = builder.worked_out(start + count)
+    first = builder.materialize_size(_at_least_zero(start - (window - 1), keys.bounds[1])) if window else 0
+    end = builder.materialize_size(start + count)
     kv_heads = keys.shape[2]
     keys, values = (transpose(builder, take(builder, x, 1, first, end), 1, 2) for x in (keys, values))
     # The queries that share a head of keys become more rows of that head.
@@ -131,13 +131,13 @@ def attend_to_cache(
         attended: Operand = builder.call(ATTENTION, query, keys, values, mask, scale)
     else:
         scaled_query = multiply(builder, query, scale / (cap or 1))
-        scores = batched_product(builder, scaled_query, transpose(builder, keys, 2, 3))
+        scores = batched_matmul(builder, scaled_query, transpose(builder, keys, 2, 3))
         if cap:
             scores = multiply(builder, unary(builder, "aten.tanh.default", scores), cap)
         if mask:
             scores = add(builder, scores, mask)
         weights = softmax(builder, scores, -1, None)
-        attended = batched_product(builder, weights, values)
+        attended = batched_matmul(builder, weights, values)
     return transpose(builder, view(builder, attended, (1, heads, rows, values.shape[3])), 1, 2)
 
 
@@ -158,8 +158,10 @@ def _causal_mask(
 ) -> Operand:
     """Returns what is added to the scores. The first query is at the position of column `start`."""
     builder.keep_in_float32("it computes indices in floats")
-    positions = counting(builder, bound(columns), dtype=torch.float32)
-    query_positions = take(builder, positions, 0, builder.worked_out(start), builder.worked_out(start + rows))
+    positions = iota(builder, bound(columns), dtype=torch.float32)
+    query_positions = take(
+        builder, positions, 0, builder.materialize_size(start), builder.materialize_size(start + rows)
+    )
     distances = subtract(
         builder, view(builder, query_positions, (rows, 1)), take(builder, positions, 0, 0, columns)
     )

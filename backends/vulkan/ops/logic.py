@@ -109,14 +109,14 @@ def where(builder: Builder, condition: Operand, chosen: Term, other: Term, *, dt
     return builder.call("aten.where.self", *(with_rank(builder, operand, rank) for operand in operands))
 
 
-def as_numbers(builder: Builder, mask: Operand) -> Operand:
+def mask_to_floats(builder: Builder, mask: Operand) -> Operand:
     """Returns a mask as ones and zeros. Unlike a cast, this works on a texture."""
     if isinstance(mask, Weight):
         return builder.cast(mask, torch.float32)
     return where(builder, mask, 1.0, 0.0, dtype=torch.float32)
 
 
-def as_flags(builder: Builder, numbers: Operand) -> Operand:
+def floats_to_mask(builder: Builder, numbers: Operand) -> Operand:
     return builder.cast(numbers, torch.bool)
 
 

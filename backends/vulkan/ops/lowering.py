@@ -13,14 +13,14 @@ from ptekit.backends.vulkan.ir.graph import drop_unused_calls
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.dequantize import dequantize_on_gpu
-from ptekit.backends.vulkan.ops.encoded import QuantizedWeight
 from ptekit.backends.vulkan.ops.exact import EXACT_STEPS
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.nans import NAN_KEEPING_STEPS
+from ptekit.backends.vulkan.ops.quantized_weight import QuantizedWeight
 from ptekit.backends.vulkan.ops.rule import apply
 from ptekit.backends.vulkan.ops.state import add_state, reason_not_to_hold, store_all
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.exir_ext.encodings.layers import layer_reading, weight_name
+from ptekit.exir_ext.encodings.layers import layer_using, weight_name
 from ptekit.exir_ext.encodings.operators import dequantize
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
@@ -79,7 +79,7 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
             else:
                 require(aten_op(node) in RULES, NO_RULE)
                 if reason := _reason_for_float32(node, options):
-                    builder.graph.kept_wide |= dict.fromkeys(debug_handles(node), reason)
+                    builder.graph.float32_reasons |= dict.fromkeys(debug_handles(node), reason)
                 values[node] = lower_node(builder, node, values.__getitem__)
         except Refusal as refusal:
             raise PtekitError(f"cannot lower {describe(node)} to Vulkan: {refusal}") from None
@@ -147,7 +147,7 @@ def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> 
         value = operand(source)
         if not isinstance(value, QuantizedWeight):
             return value
-        is_weight = layer_reading(source, node) or (op is conv_with_clamp and source is node.args[1])
+        is_weight = layer_using(source, node) or (op is conv_with_clamp and source is node.args[1])
         return value if is_weight else dequantize_on_gpu(builder, value)
 
     args = [_as_lists(arg) for arg in map_arg(tuple(arguments(node).values()), argument)]

@@ -35,7 +35,7 @@ def identity(builder: Builder, x: Operand, *_: object, dtype: torch.dtype) -> Op
 
 def view(builder: Builder, x: Operand, shape: Shape) -> Operand:
     """Reshapes `x`, merging the view with one that produced `x`."""
-    if source := builder.source(x, VIEW):
+    if source := builder.producer_args(x, VIEW):
         x = source["x"]
     if x.shape == shape:
         return x
@@ -83,7 +83,7 @@ def permute(builder: Builder, x: Operand, axes: Sequence[int]) -> Operand:
     order = [axis % x.rank for axis in axes]
     if isinstance(x, Weight):
         return Weight.derive(lambda weight: weight.permute(order), x)
-    if source := builder.source(x, PERMUTE):
+    if source := builder.producer_args(x, PERMUTE):
         x = source["x"]
         order = [source["axes"][axis] for axis in order]
     moved = [axis for axis in order if x.shape[axis] != 1]

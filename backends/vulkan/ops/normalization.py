@@ -56,7 +56,7 @@ def rms_norm(
 ) -> Operand:
     _ONE_FIXED_AXIS.require(len(sizes) == 1 and isinstance(sizes[0], int))
     is_fused = isinstance(weight, Weight)
-    permuted = builder.source(x, PERMUTE)
+    permuted = builder.producer_args(x, PERMUTE)
     # A permute is moved after the norm. Between a split into heads and attention, it cancels with another.
     if is_fused and permuted and permuted["axes"][-1] == x.rank - 1:
         return permute(builder, rms_norm(builder, permuted["x"], sizes, weight, eps), permuted["axes"])

@@ -12,7 +12,7 @@ from ptekit.backends.vulkan.kernels.window import MAX_POOL
 from ptekit.backends.vulkan.ops.arithmetic import divide
 from ptekit.backends.vulkan.ops.builder import Builder, overridable
 from ptekit.backends.vulkan.ops.indexing import index_select
-from ptekit.backends.vulkan.ops.matrix import linear
+from ptekit.backends.vulkan.ops.matmul import linear
 from ptekit.backends.vulkan.ops.movement import transpose, view
 from ptekit.backends.vulkan.ops.reduction import MAX, MEAN, reduce
 from ptekit.backends.vulkan.ops.rule import lowers

@@ -5,20 +5,20 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Operand, Weight
-from ptekit.backends.vulkan.kernels.matrix import LINEAR
+from ptekit.backends.vulkan.kernels.matmul import LINEAR
 from ptekit.backends.vulkan.kernels.quantized import (
     CONVOLUTION_INT8,
     CONVOLUTION_OF_INT8,
     LINEAR_INT4,
     LINEAR_INT8,
 )
+from ptekit.backends.vulkan.ops.adreno import adreno_int8_linear, adreno_linear
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract, unary
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.encoded import Piece, QuantizedWeight
 from ptekit.backends.vulkan.ops.movement import pad, take, view
+from ptekit.backends.vulkan.ops.quantized_weight import Piece, QuantizedWeight
 from ptekit.backends.vulkan.ops.reduction import SUM, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.backends.vulkan.ops.steady import adreno_int8_linear, steady_linear
 from ptekit.backends.vulkan.target import Quirk
 from ptekit.exir_ext.encodings.operators import round_to_grid
 from ptekit.exir_ext.graph.operators import arguments, aten_op
@@ -81,7 +81,7 @@ def integer_linear(
     sums = reduce(builder, SUM, view(builder, rows, (rows.shape[0], weight.groups, group)), [-1])
     offsets = piece.of(Weight.derive(torch.mul, weight.zeros, scales))
     terms = (view(builder, sums, sums.shape[:2]), offsets, None)
-    correction = steady_linear(builder, *terms) if has_adreno_fault else builder.call(LINEAR, *terms)
+    correction = adreno_linear(builder, *terms) if has_adreno_fault else builder.call(LINEAR, *terms)
     return subtract(builder, result, correction)
 
 

@@ -11,7 +11,7 @@ from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.kernels.movement import GATHER
 from ptekit.backends.vulkan.ops.arithmetic import Term, add, multiply
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.creation import as_tensor, counting
+from ptekit.backends.vulkan.ops.creation import as_tensor, iota
 from ptekit.backends.vulkan.ops.formula import Formula
 from ptekit.backends.vulkan.ops.movement import broadcast, cat, take, transpose, view
 from ptekit.backends.vulkan.ops.reduction import MAX, reduce, reduction
@@ -60,7 +60,7 @@ def _match_indices(
     value_rows = _rows(builder, values, axis)
     FEW_INDICES.require(math.prod(index_rows.bounds) * rows.bounds[1] <= builder.target.buffer_elements)
     targets = Formula.of(builder, view(builder, index_rows, (*index_rows.shape, 1)))
-    positions = counting(builder, rows.shape[1], dtype=torch.float32)
+    positions = iota(builder, rows.shape[1], dtype=torch.float32)
     return rows, value_rows, abs(targets - positions) < 0.5
 
 
@@ -73,10 +73,10 @@ def scatter(
     row_count, length = rows.shape
     count = values.shape[1]
     value_positions = view(
-        builder, add(builder, counting(builder, count), as_tensor(builder, length)), (count, 1)
+        builder, add(builder, iota(builder, count), as_tensor(builder, length)), (count, 1)
     )
     candidates = is_target.choose(
-        Formula.of(builder, value_positions), counting(builder, length, dtype=torch.float32)
+        Formula.of(builder, value_positions), iota(builder, length, dtype=torch.float32)
     )
     sources = builder.cast(
         view(builder, reduce(builder, MAX, candidates.value, [1]), rows.shape), torch.int32

@@ -8,7 +8,7 @@ import torch
 from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.kernels.movement import GATHER
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.creation import counting
+from ptekit.backends.vulkan.ops.creation import iota
 from ptekit.backends.vulkan.ops.formula import Formula
 from ptekit.backends.vulkan.ops.movement import transpose, view
 from ptekit.backends.vulkan.ops.reduction import MAX, SUM, reduce
@@ -40,14 +40,14 @@ def top_k(builder: Builder, x: Operand, count: Size, axis: int, descends: bool, 
     # Each element, along the last axis, is compared with each other one, along the middle axis.
     element = Formula(builder, view(builder, rows, (row_count, 1, length)))
     other = Formula(builder, view(builder, rows, (row_count, length, 1)))
-    positions = counting(builder, length, dtype=torch.float32)
+    positions = iota(builder, length, dtype=torch.float32)
     is_earlier = Formula(builder, view(builder, positions, (length, 1))) < positions
     ahead, not_behind = _exceeds(other, element) if descends else _exceeds(element, other)
     comes_before = (ahead | (not_behind & is_earlier)).choose(1.0, 0.0)
     ranks = Formula(builder, reduce(builder, SUM, comes_before.value, [1]))
 
     # For each wanted rank, only the element that has it contributes its position. The others give 0.
-    wanted = view(builder, counting(builder, count, dtype=torch.float32), (count, 1))
+    wanted = view(builder, iota(builder, count, dtype=torch.float32), (count, 1))
     candidates = (1.0 - abs(ranks - wanted)).clamp(low=0.0) * positions
     chosen = view(builder, reduce(builder, MAX, candidates.value, [2]), (row_count, count))
     indices = builder.cast(chosen, torch.int32)

@@ -10,10 +10,10 @@ import torch
 
 from ptekit.backends.vulkan.ir import Call, Graph, Layout, Operand, Tensor, Weight
 from ptekit.backends.vulkan.ir.storage import stored_elements
-from ptekit.backends.vulkan.kernels import KERNELS, Option
+from ptekit.backends.vulkan.kernels import KERNELS, LayoutChoice
+from ptekit.backends.vulkan.kernels.kv_cache import READ_CACHE
 from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK, VIEW
 from ptekit.backends.vulkan.kernels.parameter import Parameter
-from ptekit.backends.vulkan.kernels.state import READ_CACHE
 from ptekit.backends.vulkan.needs import crossing_excesses
 from ptekit.backends.vulkan.passes.padding import PaddingTracker
 from ptekit.backends.vulkan.target import Target
@@ -74,13 +74,13 @@ class _Placer:
         self._copies: dict[Operand, dict[Layout, Tensor]] = defaultdict(dict)
         self._padding = PaddingTracker()
 
-    def cost_of_copies(self, call: Call, option: Option) -> float:
+    def cost_of_copies(self, call: Call, option: LayoutChoice) -> float:
         """Returns the cost of the new copies that the call's operands would need for this option."""
         operands = _computed_operands(call).items()
         missing = (x for x, parameter in operands if not self._find(x, parameter.layouts(option.read)))
         return sum(_copy_cost(x, self._target) for x in missing)
 
-    def place(self, call: Call, option: Option) -> None:
+    def place(self, call: Call, option: LayoutChoice) -> None:
         """Appends the call in these layouts, after the copies that its operands need."""
 
         def adapt(parameter: Parameter, arg: Any) -> Any:
@@ -92,7 +92,7 @@ class _Placer:
 
         parameters = KERNELS[call.name].parameters
         call.args = {name: adapt(parameters[name], arg) for name, arg in call.args.items()}
-        if name := self._padding.endangered(call):
+        if name := self._padding.parameter_at_risk(call):
             # A view to the same shape writes zeros into the padding.
             x = call.args[name]
             call.args[name] = self._copy(VIEW, [x, None], x.shape, x.layout, call.debug_handles)
@@ -136,7 +136,7 @@ class _Placer:
             self._copies.pop(state, None)
 
 
-def _options_by_call(graph: Graph, target: Target) -> dict[Call, list[Option]]:
+def _options_by_call(graph: Graph, target: Target) -> dict[Call, list[LayoutChoice]]:
     """Returns the layouts that each call may use, and puts all state in buffers."""
     options = {
         call: KERNELS[call.name].options(call.args, call.tensor_results, target) for call in graph.calls
@@ -147,12 +147,12 @@ def _options_by_call(graph: Graph, target: Target) -> dict[Call, list[Option]]:
         for state in call.written_state():
             # When the runtime replays its commands, a driver may discard the contents of a texture.
             state.layout = Layout.BUFFER
-            possible = KERNELS[call.name].takes(call.args, call.tensor_results, target)
+            possible = KERNELS[call.name].supported_layouts(call.args, call.tensor_results, target)
             options[call] = [option for option in possible if option.written is Layout.BUFFER]
     return options
 
 
-def _preferred(options: list[Option], target: Target) -> list[Option]:
+def _preferred(options: list[LayoutChoice], target: Target) -> list[LayoutChoice]:
     return [option for option in options if option.written in target.preferred_layouts] or options
 
 
@@ -165,7 +165,7 @@ def _upload_layout(x: Operand, future: _FutureCosts, target: Target) -> Layout:
     return min(preferred or fitting, key=lambda layout: _storage_cost(x, layout) + future[x][layout])
 
 
-def _future_costs(graph: Graph, options: dict[Call, list[Option]], target: Target) -> _FutureCosts:
+def _future_costs(graph: Graph, options: dict[Call, list[LayoutChoice]], target: Target) -> _FutureCosts:
     future: _FutureCosts = defaultdict(lambda: dict.fromkeys(Layout, 0.0))
     for call in reversed(graph.calls):
         option_costs = [
@@ -186,7 +186,7 @@ def _future_costs(graph: Graph, options: dict[Call, list[Option]], target: Targe
     return future
 
 
-def _result_cost(call: Call, option: Option, future: _FutureCosts) -> float:
+def _result_cost(call: Call, option: LayoutChoice, future: _FutureCosts) -> float:
     layout = option.written
     return sum(_storage_cost(result, layout) + future[result][layout] for result in call.tensor_results)
 

@@ -9,9 +9,9 @@ from ptekit.backends.vulkan.ir import Call, Graph, Layout, Operand, Tensor
 from ptekit.backends.vulkan.ir.graph import drop_unused_calls, substituted, substituted_args
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.pointwise import CONVERT
-from ptekit.backends.vulkan.kernels.sizes import MEASURE
+from ptekit.backends.vulkan.kernels.sizes import SYM_SIZE
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.logic import as_flags, as_numbers
+from ptekit.backends.vulkan.ops.logic import floats_to_mask, mask_to_floats
 from ptekit.backends.vulkan.ops.movement import broadcast, view, with_rank
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.target import Feature, Target
@@ -48,7 +48,7 @@ def _puts_mask_in_buffer(call: Call, target: Target) -> bool:
     if not has_mask or not call.tensor_results or call.written_state():
         return False
     kernel = KERNELS[call.name]
-    options = kernel.takes(call.args, call.tensor_results, target)
+    options = kernel.supported_layouts(call.args, call.tensor_results, target)
     if all(Layout.BUFFER in option for option in options):
         return True
     # A pointwise call can be split into textures, however long its masks are.
@@ -68,7 +68,7 @@ class _MaskBuilder(Builder):
     def replay(self, call: Call) -> None:
         self.debug_handles = call.debug_handles
         args = substituted_args(call, self.replacements)
-        if call.name == MEASURE:
+        if call.name == SYM_SIZE:
             args["x"] = self.float_masks.get(args["x"], args["x"])
         if not _puts_mask_in_buffer(call, self.target):
             self.adopt(replace(call, args=args))
@@ -89,7 +89,7 @@ class _MaskBuilder(Builder):
         self.float_masks[replacement] = new
 
     def _as_floats(self, mask: Operand) -> Operand:
-        return self.float_masks.get(mask) or as_numbers(self, mask)
+        return self.float_masks.get(mask) or mask_to_floats(self, mask)
 
     def _call_on_four_axes(self, name: str, args: dict[str, Any], shape: Shape) -> Operand:
         """Makes a pointwise call with its leading axes merged into one. It returns a mask as floats."""
@@ -102,9 +102,9 @@ class _MaskBuilder(Builder):
             if product(x.shape[:-3]) != 1:
                 x = broadcast(self, x, (*shape[:-3], *x.shape[-3:]))
             x = view(self, x, (product(x.shape[:-3]), *x.shape[-3:]))
-            return as_flags(self, x) if is_mask else x
+            return floats_to_mask(self, x) if is_mask else x
 
         result: Operand = self.call(name, *map(on_four_axes, args.values()))
         if result.dtype == torch.bool:
-            result = as_numbers(self, result)
+            result = mask_to_floats(self, result)
         return view(self, result, shape)

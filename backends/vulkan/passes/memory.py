@@ -6,9 +6,9 @@ from itertools import accumulate
 from ptekit.backends.vulkan.ir import Graph, Layout, State, Tensor
 from ptekit.backends.vulkan.ir.storage import footprint
 from ptekit.backends.vulkan.kernels import KERNELS
+from ptekit.backends.vulkan.kernels.kv_cache import UPDATE_AND_READ_CACHE
 from ptekit.backends.vulkan.kernels.movement import PREPACK
-from ptekit.backends.vulkan.kernels.sizes import MEASURE
-from ptekit.backends.vulkan.kernels.state import UPDATE_AND_READ_CACHE
+from ptekit.backends.vulkan.kernels.sizes import SYM_SIZE
 from ptekit.backends.vulkan.passes.allocation import Request, share_allocations
 from ptekit.backends.vulkan.target import Target
 
@@ -48,7 +48,7 @@ def lifetimes(graph: Graph) -> dict[Tensor, Lifetime]:
 
     for time, call in enumerate(graph.calls):
         # Measuring a tensor does not read its memory.
-        if call.name != MEASURE:
+        if call.name != SYM_SIZE:
             for operand in call.reads():
                 extend(operand, time)
         if call.name != PREPACK:

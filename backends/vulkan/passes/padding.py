@@ -15,7 +15,7 @@ class PaddingTracker:
     def __init__(self) -> None:
         self._non_finite: set[Tensor] = set()
 
-    def endangered(self, call: Call) -> str | None:
+    def parameter_at_risk(self, call: Call) -> str | None:
         """Returns the parameter whose padding the call multiplies, if that padding may not be finite."""
         name = KERNELS[call.name].reads_padding_of
         return name if name and call.args[name] in self._non_finite else None

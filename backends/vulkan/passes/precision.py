@@ -68,7 +68,7 @@ class _Converter:
 
 def _choose_dtypes(graph: Graph, target: Target) -> dict[Call, torch.dtype]:
     """Returns the dtype that each call is to compute in, and records the reasons for float32 in the graph."""
-    requested = dict(graph.kept_wide)
+    requested = dict(graph.float32_reasons)
     float32_results: set[Operand] = set()
     dtypes = {}
     for call in graph.calls:
@@ -81,7 +81,7 @@ def _choose_dtypes(graph: Graph, target: Target) -> dict[Call, torch.dtype]:
         float32_results.update(call.tensor_results)
         if _float_operands(call):
             for handle in call.debug_handles:
-                graph.kept_wide.setdefault(handle, reason)
+                graph.float32_reasons.setdefault(handle, reason)
     return dtypes
 
 
@@ -132,4 +132,4 @@ def _works_in_float16(call: Call, target: Target) -> bool:
     ]
     kernel = KERNELS[call.name]
     trial = kernel.call(substituted_args(call, operands), results)
-    return bool(kernel.takes(trial.args, results, target)) and can_split(trial, target)
+    return bool(kernel.supported_layouts(trial.args, results, target)) and can_split(trial, target)

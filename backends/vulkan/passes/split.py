@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ptekit.backends.vulkan.ir import Call, Graph, Joined, Operand, State, SymInt, Value, Weight
-from ptekit.backends.vulkan.ir.graph import drop_unused_calls, identity, substituted, substituted_args
+from ptekit.backends.vulkan.ir.graph import argument_key, drop_unused_calls, substituted, substituted_args
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.kernel import plain_sizes
-from ptekit.backends.vulkan.kernels.matrix import LINEAR
+from ptekit.backends.vulkan.kernels.kv_cache import ROTARY
+from ptekit.backends.vulkan.kernels.matmul import LINEAR
 from ptekit.backends.vulkan.kernels.movement import CAT, COPY, EMBEDDING, GATHER, SLICE, SPLIT
-from ptekit.backends.vulkan.kernels.state import ROTARY
 from ptekit.backends.vulkan.splitting.choice import CutChooser, Split
 from ptekit.backends.vulkan.splitting.cut import Cut
 from ptekit.backends.vulkan.splitting.decompositions import DECOMPOSITIONS, table_rows_per_piece
@@ -103,7 +103,7 @@ class _Splitter(Cutter):
         named_args = KERNELS[name].bind(*args)
         result_dtype = dtype or KERNELS[name].result_dtypes(named_args)[0]
         return self._once(
-            (name, result_dtype, identity([*args])),
+            (name, result_dtype, argument_key([*args])),
             lambda: self.cast(self._call_in_pieces(name, named_args, result_dtype), result_dtype),
         )
 

@@ -19,7 +19,7 @@ from flatbuffers.number_types import (
 )
 
 from ptekit.backends.vulkan.ir import Call, Graph, SymInt, Tensor, Weight
-from ptekit.backends.vulkan.ir.graph import identity
+from ptekit.backends.vulkan.ir.graph import argument_key
 from ptekit.backends.vulkan.payload import wire
 from ptekit.backends.vulkan.payload.wire import (
     BytesField,
@@ -97,7 +97,7 @@ class _Writer:
 
         A list's items are written before the list, as the runtime needs.
         """
-        key = identity(value)
+        key = argument_key(value)
         if key not in self._ids:
             kind, fields = self._describe(value)
             table = self._table(fields)

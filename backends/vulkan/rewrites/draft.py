@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ptekit.backends.vulkan.ir import Call, Operand, State, Tensor, Value, Weight
-from ptekit.backends.vulkan.ir.graph import identity, merged_debug_handles
+from ptekit.backends.vulkan.ir.graph import argument_key, merged_debug_handles
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.rewrites.matcher import Matcher
@@ -57,10 +57,10 @@ class Draft(Builder):
             return earlier.result
         return super().call(name, *args, dtype=dtype)
 
-    def source(self, x: Operand, name: str) -> dict[str, Any] | None:
+    def producer_args(self, x: Operand, name: str) -> dict[str, Any] | None:
         """Lets a new view or permute merge with one of the graph, unless the rule works in place."""
         producer = None if self._is_in_place else self._matcher.producer(x, name)
-        return producer.args if producer else super().source(x, name)
+        return producer.args if producer else super().producer_args(x, name)
 
     def calls_needed_for(self, values: Iterable[Operand]) -> list[Call]:
         """Returns the new calls that write to state or that the values depend on, in order."""
@@ -97,7 +97,7 @@ class Draft(Builder):
             is_candidate = editor.is_added(call) and call.name == name and len(call.writes()) == 1
             if (
                 is_candidate
-                and identity([*call.args.values()]) == identity(args)
+                and argument_key([*call.args.values()]) == argument_key(args)
                 and not self._is_stale(call)
             ):
                 return call

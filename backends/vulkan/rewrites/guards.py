@@ -51,7 +51,7 @@ def _layer_shapes_are_unchanged(change: Change, rule: Rule) -> None:
     """Keeps the shapes that lowering chose in order to avoid a target's faults in matmuls."""
 
     def layer_shapes(calls: list[Call]) -> set[Shape]:
-        return {call.result.shape for call in calls if KERNELS[call.name].rereads}
+        return {call.result.shape for call in calls if KERNELS[call.name].is_compute_bound}
 
     if Quirk.UNSTEADY_PRODUCTS in rule.target.quirks and Support.NEW_LAYER_SHAPES not in rule.supports:
         require(layer_shapes(change.added) <= layer_shapes(change.removed), "a layer would get a new shape")

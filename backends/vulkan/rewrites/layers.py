@@ -8,7 +8,7 @@ import torch
 
 from ptekit.backends.vulkan.ir import Call, Weight
 from ptekit.backends.vulkan.kernels import window
-from ptekit.backends.vulkan.kernels.matrix import LINEAR
+from ptekit.backends.vulkan.kernels.matmul import LINEAR
 from ptekit.backends.vulkan.kernels.window import CLAMPED_CONVOLUTION, CONVOLUTION
 
 LAYERS = (LINEAR, CONVOLUTION, CLAMPED_CONVOLUTION)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ptekit.backends.vulkan.ir import Operand
 from ptekit.backends.vulkan.kernels import KERNELS
-from ptekit.backends.vulkan.kernels.matrix import ATTENTION, LINEAR
+from ptekit.backends.vulkan.kernels.matmul import ATTENTION, LINEAR
 from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT4, LINEAR_INT8
 from ptekit.backends.vulkan.kernels.reduction import LAYER_NORM, RMS_NORM
 from ptekit.backends.vulkan.ops.arithmetic import add, divide, maximum, minimum, multiply

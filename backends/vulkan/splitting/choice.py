@@ -13,7 +13,7 @@ import torch
 from ptekit.backends.vulkan.ir import Joined, Operand, Tensor, Weight
 from ptekit.backends.vulkan.kernels import Kernel
 from ptekit.backends.vulkan.kernels.kernel import Arguments
-from ptekit.backends.vulkan.kernels.movement import to_join
+from ptekit.backends.vulkan.kernels.movement import needs_to_concatenate
 from ptekit.backends.vulkan.splitting import arithmetic, movement, windows  # noqa: F401
 from ptekit.backends.vulkan.splitting.cut import CUTS, Cut
 from ptekit.backends.vulkan.splitting.pieces import resized
@@ -70,9 +70,11 @@ class CutChooser:
         results = [Tensor(shape, dtype=self.dtype) for shape in self.kernel.infer(args)]
         in_pieces = [(parameter, x) for parameter, x in self.kernel.operands(args) if isinstance(x, Joined)]
         excesses = []
-        for option in self.kernel.takes(args, results, self.target):
+        for option in self.kernel.supported_layouts(args, results, self.target):
             needs = self.kernel.all_needs(args, results, option, self.target)
-            needs += [to_join(x, parameter.layouts(option.read)[0]) for parameter, x in in_pieces]
+            needs += [
+                needs_to_concatenate(x, parameter.layouts(option.read)[0]) for parameter, x in in_pieces
+            ]
             excesses.append(sum(map(self.target.excess, needs)))
         moved = sum(map(_elements, (*_operands(args.values()), *results)))
         return min(excesses, default=math.inf), moved + self.target.dispatch_cost

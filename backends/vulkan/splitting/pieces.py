@@ -12,7 +12,7 @@ from ptekit.backends.vulkan.kernels.movement import CAT, GATHER, SLICE, VIEW
 from ptekit.backends.vulkan.ops.arithmetic import minimum, multiply, subtract
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.creation import as_tensor
-from ptekit.backends.vulkan.ops.logic import as_flags, as_numbers, compare
+from ptekit.backends.vulkan.ops.logic import compare, floats_to_mask, mask_to_floats
 from ptekit.backends.vulkan.ops.movement import broadcast
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.target import Target
@@ -97,7 +97,7 @@ class Cutter(Builder):
 
     def at_run_time(self, arg: Any) -> Any:
         """Computes a size from its terms if need be, since no real tensor may have a `Joined` one's size."""
-        return super().at_run_time(self.worked_out(arg))
+        return super().at_run_time(self.materialize_size(arg))
 
     def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._cached:
@@ -113,7 +113,7 @@ class Cutter(Builder):
         if piece.dtype.is_floating_point:
             return self.call("aten.where.self", inside, piece, constant_like(piece, fill))
         require(fill == 0, "integers are filled with zeros only")
-        return multiply(self, piece, self.cast(as_numbers(self, inside), piece.dtype))
+        return multiply(self, piece, self.cast(mask_to_floats(self, inside), piece.dtype))
 
     def _cut_weight(self, x: Weight, axis: int, start: int, stop: int) -> Weight:
         # The whole weight may be costly to compute, so all its pieces are views of one result.
@@ -126,7 +126,7 @@ class Cutter(Builder):
         if x.dtype == torch.bool:
             one, zero = (self.cast(constant_like(x, value), torch.float32) for value in (1, 0))
             numbers = self.emit("aten.where.self", x, one, zero)
-            return as_flags(self, self.cut(numbers, axis, start, stop))
+            return floats_to_mask(self, self.cut(numbers, axis, start, stop))
         last = subtract(self, self._as_tensor(x.shape[axis]), 1)
         positions = minimum(self, _positions(x, axis, start, stop), last)
         indices = broadcast(self, positions, resized(x.shape, axis, stop - start))
@@ -137,7 +137,7 @@ class Cutter(Builder):
         axis = x.axis
         shape = resized(x.shape, axis, x.bounds[axis])
         if x.dtype == torch.bool:
-            numbers = [self.whole(as_numbers(self, part)) for part in parts]
+            numbers = [self.whole(mask_to_floats(self, part)) for part in parts]
             return self.emit("aten.ne.Scalar", self.whole(joined(numbers, axis, x.shape[axis])), 0)
         if len(parts) == 1:
             result = parts[0]

@@ -7,7 +7,7 @@ import transformers
 from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
 
 import ptekit
-from ptekit.backends.vulkan.kernels.state import UPDATE_AND_READ_CACHE, UPDATE_CACHE
+from ptekit.backends.vulkan.kernels.kv_cache import UPDATE_AND_READ_CACHE, UPDATE_CACHE
 from ptekit.exir_ext.decoder_operators import attend, write_rows
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.flows import through_each_flow

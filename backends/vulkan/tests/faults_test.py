@@ -14,8 +14,8 @@ from ptekit.backends.vulkan.reference import run_payload
 from ptekit.backends.vulkan.target import Target
 from ptekit.backends.vulkan.validate import InvalidGraph, validate
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.exir_ext.executorch_internals import named_blobs
 from ptekit.tests.support.compare import assert_close
+from ptekit.tests.support.executorch_reader import named_blobs
 from ptekit.tests.support.flows import through_each_flow
 from ptekit.tests.support.models import Function, export, randn, seeded
 

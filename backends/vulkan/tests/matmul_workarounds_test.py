@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ptekit
-from ptekit.backends.vulkan.kernels.matrix import LINEAR, has_wide_groups
+from ptekit.backends.vulkan.kernels.matmul import LINEAR, has_wide_groups
 from ptekit.backends.vulkan.kernels.quantized import CONVOLUTION_INT8, LINEAR_INT4, LINEAR_INT8
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.models import export, randn, seeded

@@ -11,7 +11,7 @@ from ptekit.backends.vulkan.backend import TRANSFORMS
 from ptekit.backends.vulkan.ir import Layout, Tensor, Weight
 from ptekit.backends.vulkan.ir.text import GraphText
 from ptekit.backends.vulkan.kernels import KERNELS
-from ptekit.backends.vulkan.kernels.matrix import LINEAR
+from ptekit.backends.vulkan.kernels.matmul import LINEAR
 from ptekit.backends.vulkan.needs import Assessment
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.lowering import lower_program
@@ -19,7 +19,7 @@ from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes import COST_GUIDED_PASSES, PASSES
 from ptekit.backends.vulkan.passes.split import require_splittable
 from ptekit.backends.vulkan.reference import Interpreter
-from ptekit.backends.vulkan.target import Feature, Target, to_store
+from ptekit.backends.vulkan.target import Feature, Target, needs_to_store
 from ptekit.backends.vulkan.validate import InvalidGraph, validate
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import Refusal
@@ -78,7 +78,7 @@ def test_the_validator_holds_a_graph_to_the_ranks_of_the_target():
 
 
 def test_a_shader_writes_what_a_row_of_work_groups_covers():
-    needs = [to_store(Tensor((size,)), Layout.BUFFER, is_written=True) for size in (128, 129)]
+    needs = [needs_to_store(Tensor((size,)), Layout.BUFFER, is_written=True) for size in (128, 129)]
     assert [bool(Target(work_groups=2).excess(each)) for each in needs] == [False, True]
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import ptekit
 from ptekit.backends.vulkan.payload import wire
-from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
+from ptekit.tests.support.executorch_reader import named_blobs, parse_pte
 from ptekit.tests.support.flows import by_lower, through_each_flow
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs

@@ -8,7 +8,7 @@ from torch import nn
 
 import ptekit
 from ptekit.backends.vulkan.ir import Tensor, Weight
-from ptekit.backends.vulkan.kernels.matrix import LINEAR
+from ptekit.backends.vulkan.kernels.matmul import LINEAR
 from ptekit.backends.vulkan.kernels.movement import CAT, SLICE
 from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT8
 from ptekit.backends.vulkan.ops.builder import Builder

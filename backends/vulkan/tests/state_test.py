@@ -10,16 +10,16 @@ import ptekit
 from ptekit.backends.vulkan import backend
 from ptekit.backends.vulkan.ir import State, Tensor, Weight
 from ptekit.backends.vulkan.ir.graph import drop_unused_calls
+from ptekit.backends.vulkan.kernels.kv_cache import UPDATE_CACHE
 from ptekit.backends.vulkan.kernels.movement import VIEW
-from ptekit.backends.vulkan.kernels.state import UPDATE_CACHE
 from ptekit.backends.vulkan.kernels.window import CONVOLUTION
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, unary
 from ptekit.backends.vulkan.ops.builder import Builder
-from ptekit.backends.vulkan.ops.matrix import linear
+from ptekit.backends.vulkan.ops.matmul import linear
 from ptekit.backends.vulkan.ops.movement import permute, view
 from ptekit.backends.vulkan.reference import run_payload
-from ptekit.exir_ext.executorch_internals import named_blobs, parse_pte
 from ptekit.tests.support.compare import assert_close
+from ptekit.tests.support.executorch_reader import named_blobs, parse_pte
 from ptekit.tests.support.models import Function, randn
 from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 from ptekit.tests.support.runners import on_each_runner

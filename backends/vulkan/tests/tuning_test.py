@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ptekit
-from ptekit.backends.vulkan.options import FORM_NAMES
+from ptekit.backends.vulkan.options import VARIANT_NAMES
 from ptekit.backends.vulkan.rewrites.tuning.variants import VARIANTS
 from ptekit.exir_ext.tuning import Table
 from ptekit.frontend.tuning.candidates import find_problems
@@ -39,7 +39,7 @@ def problems_of(program, **options):
 
 
 def test_the_names_are_those_of_the_variants():
-    assert set(FORM_NAMES) == {variant.name for variant in VARIANTS}
+    assert set(VARIANT_NAMES) == {variant.name for variant in VARIANTS}
 
 
 @on_each_runner
@@ -48,15 +48,15 @@ def test_each_variant(name, run):
     model, inputs, variants = CASES[name]
     program = export(seeded(model), *inputs)
     ((problem, count),) = problems_of(program)
-    assert (problem.forms, count) == (["rule", *variants], 1)
+    assert (problem.variants, count) == (["rule", *variants], 1)
     payloads = set()
-    for variant in problem.forms:
+    for variant in problem.variants:
         lowered = ptekit.lower(
             program, options=ANY_SIZE | {"tuning": Table("vulkan", ((problem.key, variant),))}
         )
         payloads.add(tuple(gpu_calls(vulkan_graphs(lowered.buffer)[0])))
         assert_matches_eager(run, lowered.buffer, model, inputs)
-    assert len(payloads) == len(problem.forms)
+    assert len(payloads) == len(problem.variants)
     own, own_inputs = problem.example()
     assert [each.key for each, _ in problems_of(export(own, *own_inputs))] == [problem.key]
 
@@ -109,8 +109,8 @@ GOOD = str(Table("vulkan", (("key", "im2col"),)))
         (GOOD[:-9], "damaged"),
         ("", "damaged"),
         ("[]", "no table"),
-        (GOOD.replace("im2col", "magic"), "'magic' is no form"),
-        (GOOD.replace("im2col", "by method"), "'by method' is no form"),
+        (GOOD.replace("im2col", "magic"), "'magic' is not a variant"),
+        (GOOD.replace("im2col", "by method"), "'by method' is not a variant"),
         (GOOD.replace("vulkan", "cuda"), "for the backend 'cuda'"),
         (None, "no such file"),
     ],

@@ -166,7 +166,7 @@ Finding compare_with_samples(const Trial& trial) {
   Finding finding;
   finding.device = program.device;
   // Only the simulated driver has this function.
-  finding.is_simulated = loaded<void()>("ptekit_configure") != nullptr;
+  finding.is_simulated = backend_hook<void()>("ptekit_configure") != nullptr;
   for (const auto& sample : program.samples) {
     Call call;
     for (const auto& input : sample.inputs) {

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.aliases import keep_values_from_before_assignments, written_placeholders
-from ptekit.exir_ext.graph.axes import Axis, InputAxes, own_source, with_domain
+from ptekit.exir_ext.graph.axes import Axis, InputAxes, model_source_line, with_domain
 from ptekit.exir_ext.graph.domain import Domain, Guard, Point, Span
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.evaluation import agree, stateful_function
@@ -127,7 +127,7 @@ class Fidelity:
         """Undoes what tracing did to the ranges for guards that were not needed. They bound memory."""
         constraints = self._program.range_constraints
         for symbol, (low, high) in domain.spans.items():
-            ranges = self._axes.homes[symbol].environment.var_to_range
+            ranges = self._axes.axis_by_symbol[symbol].environment.var_to_range
             ranges[symbol] = ValueRanges(ranges[symbol].lower, max(ranges[symbol].upper, high))
             if symbol in constraints:
                 constraints[symbol] = ValueRanges(min(constraints[symbol].lower, low), high)
@@ -136,7 +136,7 @@ class Fidelity:
         """Refuses a trace that fixed an axis with a range, unless the model takes no other size there."""
         for axis in self._axes.fixed:
             if other := self._other_valid_size(axis, dims):
-                source = own_source(line_that_fixed(axis.size))
+                source = model_source_line(line_that_fixed(axis.size))
                 where = f", at {source}" if source else ""
                 raise WrongInRange(
                     f"torch.export fixes {axis} at {axis.formula}{where}, and the "

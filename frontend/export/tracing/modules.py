@@ -33,10 +33,12 @@ from ptekit.frontend.patches import MODULE_FORWARD
 def trace_module(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
     if example_inputs is None:
         raise UsageError("a module needs example inputs, as in ptekit.lower(model, (x,))")
-    check_evaluating(module)
+    check_eval_mode(module)
     announce("tracing the model")
     given = split_arguments(example_inputs)
-    return _Tracer(module, _normalized_inputs(given, module), resolved(dynamic_shapes, module, given)).trace()
+    return _Tracer(
+        module, _normalized_inputs(given, module), resolve_dynamic_shapes(dynamic_shapes, module, given)
+    ).trace()
 
 
 class _Tracer:
@@ -70,7 +72,7 @@ class _Tracer:
         shapes = self._shapes
         auto_dims = as_auto_dims(self._inputs, dims) if "Constraints violated" in str(failure) else None
         if auto_dims:
-            shapes = resolved(auto_dims, self._module, self._inputs)
+            shapes = resolve_dynamic_shapes(auto_dims, self._module, self._inputs)
             outcome = _attempt(lambda: self._checked(self._export(shapes), shapes))
             if isinstance(outcome, ExportedProgram):
                 return outcome
@@ -116,11 +118,13 @@ def trace_call(module: torch.nn.Module, method: str, inputs: Inputs, dynamic_sha
     """Traces any method of a module, and does not compare the trace with the module."""
     with MODULE_FORWARD.applied(getattr(module, method), on=module):
         return _export(
-            module, _normalized_inputs(inputs, module), resolved(dynamic_shapes or None, module, inputs)
+            module,
+            _normalized_inputs(inputs, module),
+            resolve_dynamic_shapes(dynamic_shapes or None, module, inputs),
         )
 
 
-def resolved(dynamic_shapes: Any, module: torch.nn.Module, inputs: Inputs) -> Any:
+def resolve_dynamic_shapes(dynamic_shapes: Any, module: torch.nn.Module, inputs: Inputs) -> Any:
     """Returns the dynamic shapes as a pytree, which is independent of the example tensors' identity."""
     if not isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         return dynamic_shapes
@@ -130,7 +134,7 @@ def resolved(dynamic_shapes: Any, module: torch.nn.Module, inputs: Inputs) -> An
         raise UsageError(f"the model does not take these inputs: {first_line(error)}") from error
 
 
-def check_evaluating(module: torch.nn.Module) -> None:
+def check_eval_mode(module: torch.nn.Module) -> None:
     """Refuses a module that has dropout, or a norm with running statistics, in training mode."""
     for name, child in module.named_modules():
         is_random = isinstance(child, DropoutBase) and child.p > 0

@@ -52,7 +52,7 @@ def from_hub(
     hub: str, name: str, pretrained: bool, dtype: torch.dtype, image: ImageSize | None = None
 ) -> Loaded:
     """Loads a model. `image` is the size to prepare photos for, if it is not the model's own."""
-    with loading(hub, name, pretrained) as library:
+    with loading_from_hub(hub, name, pretrained) as library:
         module, examples, card = HUBS[hub].load(library, _HubRequest(name, pretrained, dtype, image))
     if not pretrained:
         # Labels mean nothing with random weights.
@@ -71,7 +71,7 @@ def library_of(hub: str) -> Any:
 
 
 @contextmanager
-def loading(hub: str, name: str, pretrained: bool) -> Iterator[Any]:
+def loading_from_hub(hub: str, name: str, pretrained: bool) -> Iterator[Any]:
     """Yields the hub's library, and turns its errors within the block into a UsageError."""
     library = library_of(hub)
     # Random weights are the same each time, like everything else in the file.
@@ -133,7 +133,7 @@ def _load_hugging_face(transformers: Any, request: _HubRequest) -> Loaded:
 
 def config_of(name: str) -> Any:
     """Reads the config of a transformers model. It refuses a model that only its own code can build."""
-    with loading("hf", name, pretrained=False) as transformers:
+    with loading_from_hub("hf", name, pretrained=False) as transformers:
         if not transformers.utils.is_peft_available() and Path(name, "adapter_config.json").is_file():
             raise UsageError(
                 f"hf:{name} holds a PEFT adapter, whose weights transformers would leave out: "

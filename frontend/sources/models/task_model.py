@@ -16,7 +16,7 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.records.task import CHAT_TEMPLATE, TOKENIZER
 from ptekit.frontend.sources.models.downloads import json_in, optional_file
-from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading
+from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading_from_hub
 from ptekit.frontend.sources.models.tokenizer import (
     SavedTokenizer,
     first_tokens,
@@ -93,7 +93,7 @@ class TaskModel:
         if self.pretrained:
             # transformers would go on without this file if it could not fetch or parse it.
             json_in(self.name, "generation_config.json")
-        with loading("hf", self.name, self.pretrained):
+        with loading_from_hub("hf", self.name, self.pretrained):
             return build_model(auto_class, self.name, self.config, self.pretrained, torch.float32).eval()
 
     @cached_property

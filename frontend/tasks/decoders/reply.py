@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ptekit.exir_ext.channels import stream
-from ptekit.exir_ext.wording import counted
+from ptekit.exir_ext.formatting import counted
 from ptekit.frontend.tasks.base.session import Session
 
 # A tokenizer decodes the first bytes of a character to this, until later tokens complete it.

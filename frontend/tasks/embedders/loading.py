@@ -15,7 +15,7 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend import patches
 from ptekit.frontend.sources.models.downloads import json_in, location_of, optional_file
-from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading
+from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading_from_hub
 from ptekit.frontend.sources.models.task_model import TaskModel, shallow_copy
 from ptekit.frontend.sources.models.tokenizer import NoTokenizer, load_tokenizer
 
@@ -43,7 +43,7 @@ def load_sentence_model(source: TaskModel, wants_tokenizer: bool) -> Any:
         if not name:
             name = stack.enter_context(tempfile.TemporaryDirectory())
             source.config.save_pretrained(name)
-        stack.enter_context(loading("hf", name, source.pretrained))
+        stack.enter_context(loading_from_hub("hf", name, source.pretrained))
         stack.enter_context(_loaders_replaced(source, wants_tokenizer))
         model = library.SentenceTransformer(name, device="cpu", local_files_only=os.path.isdir(name))
     return model.float().eval()

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from ptekit.backends.vulkan.ir import Operand, Weight
-from ptekit.backends.vulkan.kernels.matrix import LINEAR
+from ptekit.backends.vulkan.kernels.matmul import LINEAR
 from ptekit.backends.vulkan.kernels.movement import CAT
 from ptekit.backends.vulkan.kernels.window import CLAMPED_CONVOLUTION, CONVOLUTION
 from ptekit.backends.vulkan.ops.arithmetic import add

@@ -7,8 +7,8 @@ in float16, it has other shaders. So this rule can only run once each call has i
 import torch
 
 from ptekit.backends.vulkan.ir import Weight
-from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT4, decoded_int4
-from ptekit.backends.vulkan.ops.steady import steady_linear
+from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT4, dequantize_int4
+from ptekit.backends.vulkan.ops.adreno import adreno_linear
 from ptekit.backends.vulkan.rewrites.draft import Draft
 from ptekit.backends.vulkan.rewrites.editor import Replacements
 from ptekit.backends.vulkan.rewrites.registry import Stage, register
@@ -39,6 +39,6 @@ class DequantizeInt4Layer(Rule):
 
     def rewrite(self, draft: Draft) -> Replacements:
         args = self.root.args
-        weight = Weight.derive(decoded_int4, args["weight"], args["scales"])
+        weight = Weight.derive(dequantize_int4, args["weight"], args["scales"])
         self.graph.add_note(self.root.debug_handles, _NOTE)
-        return {self.root.result: steady_linear(draft, args["x"], weight, args["bias"])}
+        return {self.root.result: adreno_linear(draft, args["x"], weight, args["bias"])}

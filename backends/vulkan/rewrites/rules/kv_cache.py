@@ -1,7 +1,7 @@
 """Fuses the updates of a layer's KV cache with its attention, which saves two calls for each layer."""
 
 from ptekit.backends.vulkan.ir import Call, Operand, Tensor
-from ptekit.backends.vulkan.kernels.state import CAUSAL, READ_CACHE, UPDATE_AND_READ_CACHE, UPDATE_CACHE
+from ptekit.backends.vulkan.kernels.kv_cache import CAUSAL, READ_CACHE, UPDATE_AND_READ_CACHE, UPDATE_CACHE
 from ptekit.backends.vulkan.rewrites.draft import Draft
 from ptekit.backends.vulkan.rewrites.editor import Replacements
 from ptekit.backends.vulkan.rewrites.registry import Stage, register

@@ -3,7 +3,7 @@
 import math
 
 from ptekit.backends.vulkan.ir import Call, Operand, Tensor, Weight
-from ptekit.backends.vulkan.kernels.matrix import ATTENTION, LINEAR
+from ptekit.backends.vulkan.kernels.matmul import ATTENTION, LINEAR
 from ptekit.backends.vulkan.kernels.movement import CAT, PERMUTE, SPLIT, VIEW
 from ptekit.backends.vulkan.ops.movement import view, with_rank
 from ptekit.backends.vulkan.rewrites.draft import Draft

@@ -1,10 +1,10 @@
 """Fuses a decoder's projections. For one token each call does so little that the number of calls matters."""
 
 from ptekit.backends.vulkan.ir import Call, Operand, Tensor, Weight
-from ptekit.backends.vulkan.kernels.matrix import LINEAR
+from ptekit.backends.vulkan.kernels.kv_cache import UPDATE_CACHE
+from ptekit.backends.vulkan.kernels.matmul import LINEAR
 from ptekit.backends.vulkan.kernels.movement import SLICE, VIEW
 from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT4, LINEAR_INT8
-from ptekit.backends.vulkan.kernels.state import UPDATE_CACHE
 from ptekit.backends.vulkan.rewrites.draft import Draft
 from ptekit.backends.vulkan.rewrites.editor import Replacements
 from ptekit.backends.vulkan.rewrites.layers import concatenate_weights

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from ptekit.backends.vulkan.ir import Call, Operand, Weight
-from ptekit.backends.vulkan.kernels.matrix import LINEAR
+from ptekit.backends.vulkan.kernels.matmul import LINEAR
 from ptekit.backends.vulkan.kernels.movement import PERMUTE, VIEW
 from ptekit.backends.vulkan.kernels.window import CONVOLUTION
 from ptekit.backends.vulkan.rewrites.draft import Draft

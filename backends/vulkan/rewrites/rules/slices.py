@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ptekit.backends.vulkan.ir import Call, Operand, Weight
 from ptekit.backends.vulkan.kernels import KERNELS
-from ptekit.backends.vulkan.kernels.matrix import ATTENTION, LINEAR
+from ptekit.backends.vulkan.kernels.matmul import ATTENTION, LINEAR
 from ptekit.backends.vulkan.kernels.movement import CAT, PERMUTE, SLICE, VIEW
 from ptekit.backends.vulkan.kernels.reduction import LAYER_NORM, RMS_NORM
 from ptekit.backends.vulkan.ops.movement import permute, take, view

@@ -6,7 +6,7 @@ from math import prod
 
 from ptekit.backends.vulkan.ir import Call, Operand, Tensor
 from ptekit.backends.vulkan.kernels import KERNELS
-from ptekit.backends.vulkan.kernels.matrix import LINEAR
+from ptekit.backends.vulkan.kernels.matmul import LINEAR
 from ptekit.backends.vulkan.kernels.movement import PERMUTE, VIEW
 from ptekit.backends.vulkan.kernels.reduction import LAYER_NORM, RMS_NORM
 from ptekit.backends.vulkan.ops.movement import permute, view, with_rank

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from ptekit.backends.vulkan.ir import Call, Operand, Tensor, Weight
 from ptekit.backends.vulkan.kernels import KERNELS
-from ptekit.backends.vulkan.kernels.matrix import ATTENTION
+from ptekit.backends.vulkan.kernels.matmul import ATTENTION
 from ptekit.backends.vulkan.kernels.window import CLAMPED_CONVOLUTION, CONVOLUTION
 from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.graph.text import type_text

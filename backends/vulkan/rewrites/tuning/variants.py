@@ -6,17 +6,17 @@ from typing import ClassVar
 
 from ptekit.backends.vulkan.ir import Call, Layout, Operand
 from ptekit.backends.vulkan.kernels.kernel import buffer_for_sums
-from ptekit.backends.vulkan.kernels.matrix import ATTENTION, LINEAR
+from ptekit.backends.vulkan.kernels.matmul import ATTENTION, LINEAR
 from ptekit.backends.vulkan.kernels.movement import CAT, COPY, VIEW
 from ptekit.backends.vulkan.kernels.window import (
     CLAMPED_CONVOLUTION,
     CONVOLUTION,
     IM2COL_CONVOLUTION,
-    LEAST_FOR_IM2COL,
+    IM2COL_MIN_OUTPUTS,
     is_plain,
 )
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply
-from ptekit.backends.vulkan.ops.attention import batched_product
+from ptekit.backends.vulkan.ops.attention import batched_matmul
 from ptekit.backends.vulkan.ops.movement import transpose, view
 from ptekit.backends.vulkan.ops.reduction import softmax
 from ptekit.backends.vulkan.rewrites.draft import Draft
@@ -95,7 +95,7 @@ class DirectConvolution(Variant):
 
     def build(self, draft: Draft) -> Operand:
         outputs = self.root.args["weight"].shape[0]
-        part_count = math.ceil(outputs / (LEAST_FOR_IM2COL - _CHANNELS_PER_TEXEL))
+        part_count = math.ceil(outputs / (IM2COL_MIN_OUTPUTS - _CHANNELS_PER_TEXEL))
         part_size = _CHANNELS_PER_TEXEL * math.ceil(outputs / part_count / _CHANNELS_PER_TEXEL)
         edges = [*range(0, outputs, part_size), outputs]
         parts = [
@@ -178,7 +178,7 @@ class AttentionAsMatmuls(Variant):
 
     def build(self, draft: Draft) -> Operand:
         query, key, value, bias, scale = self.root.args.values()
-        scores = batched_product(draft, multiply(draft, query, scale), transpose(draft, key, -2, -1))
+        scores = batched_matmul(draft, multiply(draft, query, scale), transpose(draft, key, -2, -1))
         if bias:
             scores = add(draft, scores, bias)
         else:
@@ -217,7 +217,7 @@ VARIANTS: tuple[type[Variant], ...] = (
 
 
 def _runtime_uses_im2col(convolution: Call) -> bool:
-    return is_plain(**convolution.args) and convolution.args["weight"].shape[0] >= LEAST_FOR_IM2COL
+    return is_plain(**convolution.args) and convolution.args["weight"].shape[0] >= IM2COL_MIN_OUTPUTS
 
 
 def _require_float32_sums_in_buffers(variant: Variant) -> None:

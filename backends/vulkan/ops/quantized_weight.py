@@ -12,8 +12,8 @@ from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Weight
 from ptekit.backends.vulkan.target import Target
-from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_reading
-from ptekit.exir_ext.encodings.packed import bits_of, decode, integers_in
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_using
+from ptekit.exir_ext.encodings.packed import bits_of, decode, unpack_integers
 from ptekit.exir_ext.graph.operators import arguments, first_input
 from ptekit.exir_ext.graph.programs import is_static
 from ptekit.exir_ext.graph.sizes import upper_bound
@@ -24,7 +24,7 @@ _MOST_PIECES_FOR_TEXTURES = 64
 
 def encodings_for(layer: Layer) -> tuple[str, ...]:
     """Returns the encodings of this layer's weight that a kernel of the runtime takes."""
-    if layer.kind in (LayerKind.LINEAR, LayerKind.TABLE):
+    if layer.kind in (LayerKind.LINEAR, LayerKind.EMBEDDING):
         return "int4", "int8", "fp16"
     is_depthwise = layer.groups > 1 and layer.weight.meta["val"].shape[1] == 1
     has_kernel = (
@@ -56,7 +56,7 @@ class QuantizedWeight:
         *parts, shape, is_transposed, _ = arguments(node).values()
         # Every use of the weight has a `dequantize` of its own.
         uses = first_input(node).users
-        layers = [layer for use in uses for user in use.users if (layer := layer_reading(use, user))]
+        layers = [layer for use in uses for user in use.users if (layer := layer_using(use, user))]
         linear_layers = [layer for layer in layers if layer.kind is LayerKind.LINEAR]
         result_sizes = [upper_bound(layer.call.meta["val"].numel()) or 0 for layer in linear_layers]
         values, scales, zeros = (part and constant(part) for part in parts)
@@ -66,7 +66,7 @@ class QuantizedWeight:
             zeros=zeros,
             shape=tuple(shape),
             is_transposed=is_transposed,
-            is_tied=bool(linear_layers) and any(layer.kind is LayerKind.TABLE for layer in layers),
+            is_tied=bool(linear_layers) and any(layer.kind is LayerKind.EMBEDDING for layer in layers),
             largest_linear_result=max(result_sizes, default=0),
         )
 
@@ -101,7 +101,7 @@ class QuantizedWeight:
 
     def unscaled(self) -> Weight:
         """Returns the stored fp16 values or integers, in the weight's shape."""
-        return self.in_shape(integers_in, self.values)
+        return self.in_shape(unpack_integers, self.values)
 
     def dequantized(self) -> Weight:
         """Returns the weight in float32."""

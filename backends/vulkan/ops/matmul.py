@@ -1,16 +1,16 @@
 """Linear layers and matmuls."""
 
 from ptekit.backends.vulkan.ir import Operand, Weight
-from ptekit.backends.vulkan.kernels.matrix import LINEAR, linear_takes
+from ptekit.backends.vulkan.kernels.matmul import LINEAR, linear_takes
 from ptekit.backends.vulkan.kernels.movement import CAT, VIEW
+from ptekit.backends.vulkan.ops.adreno import adreno_linear
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.dequantize import dequantize_on_gpu
-from ptekit.backends.vulkan.ops.encoded import Piece, QuantizedWeight
 from ptekit.backends.vulkan.ops.movement import take, transpose, view
 from ptekit.backends.vulkan.ops.quantized import has_linear_kernel, integer_linear
+from ptekit.backends.vulkan.ops.quantized_weight import Piece, QuantizedWeight
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.backends.vulkan.ops.steady import steady_linear
 from ptekit.backends.vulkan.target import Quirk
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import product
@@ -32,14 +32,14 @@ def linear(
         result: Operand = builder.call("aten.mm.default", rows, transpose(builder, weight))
     else:
         # A view that only regroups rows is moved after the layer, where it often cancels with its inverse.
-        viewed = builder.source(x, VIEW)
+        viewed = builder.producer_args(x, VIEW)
         if viewed and viewed["x"].size(-1) == x.shape[-1] and linear_takes(viewed["x"]):
             x = viewed["x"]
         elif not linear_takes(x):
             x = view(builder, x, (product(x.shape[:-2]), x.size(-2), x.shape[-1]))
         fused_bias = bias if isinstance(bias, Weight) and bias.shape == weight.shape[:1] else None
         if Quirk.UNSTEADY_PRODUCTS in builder.target.quirks:
-            result = steady_linear(builder, x, weight, fused_bias)
+            result = adreno_linear(builder, x, weight, fused_bias)
         else:
             result = builder.call(LINEAR, x, weight, fused_bias)
         bias = None if fused_bias else bias

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ptekit.backends.vulkan.ir import Operand, Weight
-from ptekit.backends.vulkan.kernels.matrix import LINEAR, has_wide_groups
+from ptekit.backends.vulkan.kernels.matmul import LINEAR, has_wide_groups
 from ptekit.backends.vulkan.kernels.movement import CAT
 from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT8
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply
@@ -19,12 +19,12 @@ _MOST_ROWS = 20
 _FEWEST_OUTPUTS = 24
 
 
-def steady_linear(builder: Builder, x: Operand, weight: Weight, bias: Weight | None) -> Operand:
+def adreno_linear(builder: Builder, x: Operand, weight: Weight, bias: Weight | None) -> Operand:
     """Computes what `LINEAR` does, in shapes that get work groups of 16x4."""
     outputs = weight.shape[0]
     if outputs <= _MOST_ROWS:
         _note(builder, f"its outputs are padded to {_FEWEST_OUTPUTS}")
-        padded = steady_linear(builder, x, _with_more_outputs(weight), bias and _with_more_outputs(bias))
+        padded = adreno_linear(builder, x, _with_more_outputs(weight), bias and _with_more_outputs(bias))
         return take(builder, padded, -1, 0, outputs)
     if has_wide_groups(x.shape, outputs):
         return builder.call(LINEAR, x, weight, bias)
@@ -73,7 +73,7 @@ def _with_float_kernel(
     # The values are scaled below 1, so that their sums stay in fp16's range.
     fp16_weight = Weight.derive(lambda integers: (integers / 256).to(torch.float16), weight)
     factors = Weight.derive(lambda values: values * 256, scales)
-    result = multiply(builder, steady_linear(builder, x, fp16_weight, None), factors)
+    result = multiply(builder, adreno_linear(builder, x, fp16_weight, None), factors)
     return result if bias is None else add(builder, result, bias)
 
 

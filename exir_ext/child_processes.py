@@ -46,7 +46,7 @@ def workers(count: int) -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def check_still_wanted() -> None:
+def raise_if_cancelled() -> None:
     """Raises CancelledError if this thread's pool has stopped. A job calls it between long steps."""
     if _current_group().is_stopped:
         raise CancelledError
@@ -66,7 +66,7 @@ def _run(
     group = _current_group()
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
     with group.lock:
-        check_still_wanted()
+        raise_if_cancelled()
         # The child leads a process group, since g++ starts further processes that would outlive it.
         child = subprocess.Popen(command, cwd=cwd, env=environment, process_group=0, **pipes)
         group.running.add(child)

@@ -12,12 +12,12 @@ from ptekit.backends.vulkan.kernels.kernel import (
     Precision,
     buffer_for_sums,
     kernel,
+    needs_to_pack,
     require_no_fault,
-    to_pack,
-    words,
+    variant_labels,
 )
 from ptekit.backends.vulkan.kernels.parameter import NUMBER, TENSOR, WEIGHT, WEIGHT_OR_FP16, optional
-from ptekit.backends.vulkan.target import Needs, Quirk, to_store
+from ptekit.backends.vulkan.target import Needs, Quirk, needs_to_store
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, bound, product
 from ptekit.exir_ext.verdict import require
@@ -76,7 +76,7 @@ def _linear_needs(x: Operand, weight: Weight, result: Tensor, written: Layout, *
     if weight.dtype != x.dtype:
         extent = max(4 * ceil_div(weight.shape[0], 4), ceil_div(weight.shape[1], 4))
     stored = Needs(weight_texture_extent=extent, buffer_bytes=16 * blocks * weight.dtype.itemsize)
-    return [_matmul_needs(x, result, written), stored, to_pack(weight)]
+    return [_matmul_needs(x, result, written), stored, needs_to_pack(weight)]
 
 
 @kernel(
@@ -85,11 +85,11 @@ def _linear_needs(x: Operand, weight: Weight, result: Tensor, written: Layout, *
     layouts=lambda x, **_: (Layout.WIDTH, *buffer_for_sums(x)),
     padding=Padding.FINITE,
     reads_padding_of="x",
-    rereads=True,
+    is_compute_bound=True,
     precision=Precision.RESCALES,
     needs=_linear_needs,
     work=lambda x, **_: x.bounds[-1],
-    variant=lambda x, **_: words(batches_of_batches=x.size(-4) != 1),
+    variant=lambda x, **_: variant_labels(batches_of_batches=x.size(-4) != 1),
 )
 def linear(x: Operand, weight: Weight, bias: Weight | None) -> Shape:
     require_no_fault(linear_takes(x), f"linear gives wrong numbers on shape {x.bounds}")
@@ -158,11 +158,11 @@ def _attend(
     layouts=[Layout.WIDTH],
     padding=Padding.FINITE,
     precision=Precision.RESCALES,
-    needs=lambda query, key, **_: [to_store(_scores(query, key), Layout.WIDTH)],
+    needs=lambda query, key, **_: [needs_to_store(_scores(query, key), Layout.WIDTH)],
     scratch=_attention_scratch,
     dispatches=lambda **_: 3,
     work=lambda key, **_: 2 * bound(key.size(-2)),
-    variant=lambda query, **_: words(heads_that_split_texels=bound(query.size(-1)) % 4),
+    variant=lambda query, **_: variant_labels(heads_that_split_texels=bound(query.size(-1)) % 4),
 )
 def attention(query: Operand, key: Operand, value: Operand, bias: Operand | None, **_: float) -> Shape:
     require(

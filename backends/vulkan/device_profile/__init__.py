@@ -29,7 +29,7 @@ _INTEGRATED = 1
 _DISCRETE = 2
 
 
-def standing_in(runtime: Runtime, target: Target) -> Runtime:
+def with_device_profile(runtime: Runtime, target: Target) -> Runtime:
     """Returns the runtime with a Vulkan layer that reports and enforces the target's limits."""
     profile = {
         # The runtime recognises a Mali by its name.

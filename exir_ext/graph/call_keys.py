@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 
-def likeness_of(node: Node, constants: Container[Node]) -> tuple[Any, ...] | None:
+def call_key(node: Node, constants: Container[Node]) -> tuple[Any, ...] | None:
     """Returns a cache key made of a call's operator, its arguments and its tensors' types.
 
     Returns None if the result or an input is neither a tensor nor a size.

@@ -7,7 +7,7 @@ import torch
 
 from ptekit.backends.vulkan.ir import Layout, Operand, State
 from ptekit.backends.vulkan.ir.storage import ceil_div
-from ptekit.backends.vulkan.kernels.kernel import Padding, Precision, kernel, words
+from ptekit.backends.vulkan.kernels.kernel import Padding, Precision, kernel, variant_labels
 from ptekit.backends.vulkan.kernels.parameter import BOOL, INT, NULL, NUMBER, SIZE, STATE, TENSOR
 from ptekit.backends.vulkan.target import Needs
 from ptekit.exir_ext.decoder_operators import attend, rotate
@@ -86,7 +86,7 @@ _ATTENTION_FIELDS = {
     "needs": lambda **args: [Needs(buffer_bytes=score_bytes(**args) + 1)],
     "scratch": lambda **args: 2 * score_bytes(**args),
     "work": lambda keys, **_: 2 * keys.bounds[1],
-    "variant": lambda query, keys, **_: words(grouped=query.bounds[2] != keys.bounds[2]),
+    "variant": lambda query, keys, **_: variant_labels(grouped=query.bounds[2] != keys.bounds[2]),
 }
 
 
@@ -136,7 +136,7 @@ def _rotated(
     {**dict.fromkeys(("query", "key", "cos", "sin"), TENSOR), "position": SIZE},
     reference=_rotated,
     layouts=[Layout.WIDTH, Layout.BUFFER],
-    variant=lambda query, cos, **_: words(partial=cos.bounds[1] < query.bounds[3]),
+    variant=lambda query, cos, **_: variant_labels(partial=cos.bounds[1] < query.bounds[3]),
 )
 def rotary(query: Operand, key: Operand, cos: Operand, sin: Operand, **_: object) -> list[Shape]:
     """Describes the rotary embedding.

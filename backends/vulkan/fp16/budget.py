@@ -17,7 +17,7 @@ from ptekit.backends.vulkan.ops.lowering import keep_in_float32
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
 from ptekit.exir_ext.encodings.operators import packed_in
-from ptekit.exir_ext.encodings.packed import channel_peaks, fits_half
+from ptekit.exir_ext.encodings.packed import channel_peaks, fits_fp16
 from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.editor import Editor
@@ -149,12 +149,12 @@ def _with_tiny_outputs(program: ExportedProgram) -> list[Node]:
         packed = packed_in(layer.weight, editor.constants)
         if packed and packed.scales is not None:
             # A scale a little below fp16's normal range still has as much precision as the integers.
-            return not fits_half(channel_peaks(packed.scales, 0) * 2**3)
-        return not all(fits_half(channel_peaks(rows, 0)) for rows in weight_rows(editor, layer))
+            return not fits_fp16(channel_peaks(packed.scales, 0) * 2**3)
+        return not all(fits_fp16(channel_peaks(rows, 0)) for rows in weight_rows(editor, layer))
 
     def has_tiny_factors(node: Node) -> bool:
         constants = (editor.constants[read] for read in float_inputs(node) if read in editor.constants)
-        return family(node) == "mul" and not all(fits_half(values.abs()) for values in constants)
+        return family(node) == "mul" and not all(fits_fp16(values.abs()) for values in constants)
 
     return [
         *(layer.call for layer in filter(has_tiny_rows, last_layers)),
