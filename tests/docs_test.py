@@ -126,7 +126,7 @@ def test_the_readmes_first_command_prints_what_it_shows(tmp_path, monkeypatch):
     run_transcript(transcript, ptekit_in_this_process)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=str)
+@pytest.mark.parametrize("page", [*PAGES, Path("CONTRIBUTING.md")], ids=str)
 def test_links_lead_to_a_page_and_heading(page):
     for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         text = (page.parent / (target or page.name)).read_text(errors="replace")

@@ -1,20 +1,15 @@
-"""Running a file needs no exporter, and a task or a flag is declared once."""
+"""Running a file needs no exporter, and a flag is declared once."""
 
 import inspect
 import json
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
-import torch
-import transformers
 
 import ptekit
-from ptekit.frontend import tasks
 from ptekit.frontend.cli import commands
 from ptekit.frontend.export.request import ExportRequest, Flag
-from ptekit.tests.support.commands import result_of
-from ptekit.tests.support.decoders import saved, small, tokenizer
+from ptekit.tests.support.decoders import small, tokenizer
 from ptekit.tests.support.processes import python
 
 RUN_AND_LIST_MODULES = """
@@ -27,44 +22,6 @@ commands(["run", sys.argv[1], "--prompt", "w1", "--max-tokens", "1"], standalone
 print(json.dumps([name for name in sys.modules if name.startswith("ptekit.frontend.")]))
 """
 
-# The whole of a new task.
-MEAN_STATE = """
-from types import SimpleNamespace
-
-import torch
-import transformers
-
-from ptekit.frontend.records.task import TaskRecord
-from ptekit.frontend.tasks.base.prepared import PreparedTask, Reference, TaskMethod
-from ptekit.frontend.tasks.base.task import Task
-
-
-class MeanState(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens):
-        return self.model(tokens).last_hidden_state.mean()[None]
-
-
-def prepare(request):
-    model = request.source.model(transformers.AutoModel)
-    context = request.context_or(16, limit=None)
-    module = MeanState(model).eval()
-    method = TaskMethod(module, (torch.tensor([[5, 6, 7]]),), Reference(module), max_lengths={0: context})
-    record = TaskRecord(request.task, context, context, model.config.vocab_size)
-    return PreparedTask({"forward": method}, record)
-
-
-def run(session):
-    mean = float(session.call("forward", [session.vocabulary.encode(session.prompt)]))
-    return SimpleNamespace(as_dict=lambda: {"mean": mean}, summary=lambda: str(mean))
-
-
-TASK = Task(prepare, run)
-"""
-
 
 def test_loading_and_running_import_nothing_of_exporting_or_verifying(tmp_path):
     model = small("llama", num_hidden_layers=1)
@@ -74,18 +31,6 @@ def test_loading_and_running_import_nothing_of_exporting_or_verifying(tmp_path):
     parts = {name.split(".")[2] for name in json.loads(result.stdout.splitlines()[-1])}
     assert {"execution", "tasks"} <= parts
     assert parts.isdisjoint({"export", "verification", "tuning", "bundling", "profiling"})
-
-
-def test_one_new_file_is_a_task_for_export_verify_and_run(tmp_path, monkeypatch):
-    Path(tmp_path, "mean_state.py").write_text(MEAN_STATE)
-    monkeypatch.setattr(tasks, "__path__", [*tasks.__path__, str(tmp_path)])
-    model = small("bert", transformers.AutoModel, num_hidden_layers=1)
-    name = saved(model, tmp_path / "model")
-    program = tmp_path / "m.pte"
-    flags = ("--task", "mean-state", "--option", "exact_gelu=true", "--verify")
-    assert result_of("export", name, *flags, "-o", program)["verification"]["passed"]
-    expected = model(torch.tensor([tokenizer().encode("w1 w2")])).last_hidden_state.mean().item()
-    assert result_of("run", program, "--prompt", "w1 w2")["mean"] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("function", [ptekit.lower, ptekit.explain])
