@@ -5,7 +5,7 @@ record.
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ptekit.exir_ext.encodings.int8_costs import Int8Costs
 from ptekit.exir_ext.encodings.layers import Layer
 from ptekit.exir_ext.encodings.packed import BITS
 from ptekit.exir_ext.options import Options, boolean, option
@@ -28,6 +29,7 @@ __all__ = [
     "CachingVerdict",
     "Compiled",
     "DelegateEvent",
+    "Int8Costs",
     "Load",
     "LoadingRunner",
     "NativeParts",
@@ -142,6 +144,8 @@ class Backend:
     # The names of the options that describe the device and its precision, and not the model. `ptekit tune`
     # exports its candidates with these options of the user's.
     device_options: Container[str] = ()
+    # Says which calls have int8 kernels and what those save. `activations=int8` chooses among them by that.
+    int8_costs: Int8Costs = field(default_factory=Int8Costs)
 
     @property
     def options(self) -> type[Options]:

@@ -1,6 +1,19 @@
 """The two operators that represent quantization in a graph: `dequantize` and `round_to_grid`.
 
 No CPU kernel has them, so `on_cpu.py` rewrites those that stay on the CPU.
+
+A graph holds no int8 activation. `round_to_grid(x, scale, zero, low, high)` is a float32 tensor with the
+values that one would stand for. A call is meant to run in int8 if each activation that it reads is such a
+rounding, and its only user is another:
+
+    round_to_grid -> convolution or linear layer, with a `dequantize` of int8 as its weight -> round_to_grid
+    round_to_grid, round_to_grid -> add -> round_to_grid
+    round_to_grid -> max_pool2d -> round_to_grid, with the same grid
+
+One rounding serves all the users of a tensor, in int8 or not. A bias stays a float constant. ptekit's own
+grids run from -128 to 127, and a ReLU or ReLU6 after a call is gone, since the grid saturates where it would
+clamp. In a PT2E model a clamp may precede the rounding, until `fold_clamps_into_grids` narrows `low` and
+`high` in its place. A backend that computes all of this in floats is right too, only slower.
 """
 
 from collections.abc import Mapping

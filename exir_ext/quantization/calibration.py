@@ -1,7 +1,7 @@
 """Runs a program on the user's sample inputs, and collects statistics of each layer's input."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,11 +50,11 @@ def samples_by_method(calibration: Any, methods: Mapping[str, ExportedProgram]) 
 
 @dataclass
 class Observations:
-    """The statistics that calibration gathered, each keyed by the layer's call."""
+    """The statistics that calibration gathered."""
 
-    # The second moments of each layer's input.
+    # The second moments of each layer's input, by the layer's call.
     moments: dict[Node, InputMoments] = field(default_factory=dict)
-    # The least and the largest element of each layer's input, widened to include zero.
+    # The least and the largest element of each tensor that was asked for, widened to include zero.
     ranges: dict[Node, tuple[float, float]] = field(default_factory=dict)
 
     def update(self, other: "Observations") -> None:
@@ -64,9 +64,13 @@ class Observations:
 
 @torch.no_grad()
 def observe(
-    program: ExportedProgram, layers: Iterable[Layer], samples: Sequence[Sample], for_feedback: bool = True
+    program: ExportedProgram,
+    layers: Iterable[Layer],
+    samples: Sequence[Sample],
+    for_feedback: bool = True,
+    tensors: Container[Node] = (),
 ) -> Observations:
-    """Runs the samples, and returns the statistics of the inputs of linear layers and convolutions."""
+    """Runs the samples, and returns the moments of the layers' inputs and the ranges of `tensors`."""
     layers_by_input: dict[Node, list[Layer]] = {}
     for layer in layers:
         if layer.kind in (LayerKind.LINEAR, LayerKind.CONVOLUTION):
@@ -74,13 +78,14 @@ def observe(
     observed = Observations()
 
     def watch(node: Node, x: Any) -> Any:
+        if node in tensors:
+            ends = torch.tensor([*observed.ranges.get(node, (0.0,)), *(x.aminmax() if x.numel() else ())])
+            observed.ranges[node] = float(ends.min()), float(ends.max())
         updated: dict[LayerKind | Layer, InputMoments] = {}
         for layer in layers_by_input.get(node, ()):
             low, high = (float(end) for end in x.aminmax())
             if not math.isfinite(high - low):
                 raise UsageError(f"calibration gives {describe(layer.call)} an infinity or a NaN")
-            earlier_low, earlier_high = observed.ranges.get(layer.call, (0.0, 0.0))
-            observed.ranges[layer.call] = min(earlier_low, low), max(earlier_high, high)
             # Linear layers with the same input share their moments.
             key = LayerKind.LINEAR if layer.kind is LayerKind.LINEAR else layer
             if key not in updated and layer.groups == 1:

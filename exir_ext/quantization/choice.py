@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.fx import Node
 
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind
 from ptekit.exir_ext.encodings.packed import BITS, padded_width, survives_in_fp16
@@ -45,8 +46,23 @@ class Choice:
     note: str
 
 
-def choose(weights: Sequence[Sequence[Use]], recipe: Recipe, encodings: Encodings) -> list[Choice]:
-    """Returns a choice for each weight. Each item of `weights` lists the uses of one weight."""
+def may_run_in_int8(uses: Sequence[Use], recipe: Recipe, encodings: Encodings) -> bool:
+    """Says whether the recipe lets a weight be int8: it asks for that, or for int4 where no kernel has it."""
+    asked = _asked_encoding(uses, recipe)
+    return asked == "int8" or (asked == "int4" and any(asked not in encodings(use.layer) for use in uses))
+
+
+def choose(
+    weights: Sequence[Sequence[Use]],
+    recipe: Recipe,
+    encodings: Encodings,
+    in_int8: Container[Node] = (),
+    prefers_fp16: Callable[[Layer], bool] = lambda _: False,
+) -> list[Choice]:
+    """Returns a choice for each weight. Each item of `weights` lists the uses of one weight.
+
+    `in_int8` has the calls that run on int8 activations. Any other layer may prefer fp16 to int8.
+    """
     total = sum(uses[0].rows.numel() for uses in weights)
     in_tables = sum(uses[0].rows.numel() for uses in weights if _is_only_an_embedding(uses))
 
@@ -61,13 +77,25 @@ def choose(weights: Sequence[Sequence[Use]], recipe: Recipe, encodings: Encoding
 
     def choice(uses: Sequence[Use]) -> Choice:
         listed = [recipe.listed_for(use.layer.call) for use in uses]
-        asked = max(filter(None, listed), key=BITS.__getitem__, default=recipe.scheme)
+        asked = _asked_encoding(uses, recipe)
+        if any(use.layer.call in in_int8 for use in uses):
+            return Choice("int8", None, "" if asked == "int8" else "its layer runs on int8 activations")
+        if BITS[asked] < 16 and not any(listed) and all(prefers_fp16(use.layer) for use in uses):
+            return _smallest_suitable(
+                uses, "fp16", 0, encodings, "its layer stays in floats, where fp16 is faster"
+            )
         is_small = _is_only_an_embedding(uses) and uses[0].rows.numel() < _SMALL_TABLE_SHARE * total
         if asked == "int4" and is_small and not any(listed):
             return _smallest_suitable(uses, "int8", 0, encodings, "so small a table is not worth int4's loss")
         return _smallest_suitable(uses, asked, group_for(uses), encodings)
 
     return list(map(choice, weights))
+
+
+def _asked_encoding(uses: Sequence[Use], recipe: Recipe) -> str:
+    """Returns the widest encoding that is listed for any use of a weight, or else the recipe's scheme."""
+    listed = filter(None, (recipe.listed_for(use.layer.call) for use in uses))
+    return max(listed, key=BITS.__getitem__, default=recipe.scheme)
 
 
 def _is_only_an_embedding(uses: Sequence[Use]) -> bool:

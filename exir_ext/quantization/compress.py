@@ -1,4 +1,4 @@
-"""Quantizes the weights of a program's layers as a recipe asks."""
+"""Quantizes the weights of a program's layers, and the activations between them, as a recipe asks."""
 
 import hashlib
 import math
@@ -12,8 +12,9 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.encodings.int8_costs import Int8Call, Int8Costs
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of, layer_using, weight_name
-from ptekit.exir_ext.encodings.operators import add_quantized_weight, packed_in, round_to_grid
+from ptekit.exir_ext.encodings.operators import add_quantized_weight, packed_in
 from ptekit.exir_ext.encodings.packed import BITS, Packed, transposed_if
 from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.exir_ext.graph.editor import Editor
@@ -22,8 +23,10 @@ from ptekit.exir_ext.graph.provenance import module_path
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.partition.findings import StoredWeight
 from ptekit.exir_ext.partition.lists import listed_module
+from ptekit.exir_ext.quantization.activations import round_activations
 from ptekit.exir_ext.quantization.calibration import Observations, Sample, observe
-from ptekit.exir_ext.quantization.choice import Choice, Encodings, Use, choose
+from ptekit.exir_ext.quantization.choice import Choice, Encodings, Use, choose, may_run_in_int8
+from ptekit.exir_ext.quantization.int8_calls import choose_int8_calls
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.exir_ext.quantization.rounding import InputMoments, quantize, relative_error
 from ptekit.exir_ext.transforms import drop_dead_code
@@ -39,6 +42,8 @@ class QuantizationResult:
     weights: list[StoredWeight]
     # A hash of all the quantized values. It tells whether a second run has come to the same numbers.
     digest: str
+    # Whether any call runs on int8 activations.
+    has_int8_calls: bool
 
 
 def quantize_methods(
@@ -46,6 +51,7 @@ def quantize_methods(
     recipe: Recipe,
     encodings: Encodings,
     samples: Mapping[str, Sequence[Sample]],
+    int8_costs: Int8Costs,
 ) -> QuantizationResult:
     """Quantizes functional programs in place. A weight that is integers already stays as it is."""
     if recipe.activations == "int8" and not samples:
@@ -59,14 +65,27 @@ def quantize_methods(
     _check_modules(recipe, [use.layer for uses in weights for use in uses])
     for uses in weights:
         _check_finite(uses[0])
-    choices = dict(zip(uses_by_weight, choose(weights, recipe, encodings), strict=True))
+
+    int8_calls: dict[str, list[Int8Call]] = {name: [] for name in methods}
+    if recipe.activations == "int8":
+        eligible = {
+            use.layer.call for uses in weights if may_run_in_int8(uses, recipe, encodings) for use in uses
+        }
+        for name in filter(samples.get, methods):
+            int8_calls[name] = choose_int8_calls(editors[name], eligible, int8_costs)
+        in_int8 = {call.node for call in chain.from_iterable(int8_calls.values())}
+        chosen = choose(weights, recipe, encodings, in_int8, int8_costs.prefers_fp16)
+    else:
+        chosen = choose(weights, recipe, encodings)
+    choices = dict(zip(uses_by_weight, chosen, strict=True))
 
     observed = Observations()
     for name, calls in samples.items():
         layers = [use.layer for use in uses_by_method[name] if BITS[choices[use.identity].encoding] <= 8]
-        if layers:
+        tensors = {x for call in int8_calls[name] for x in (*call.inputs, call.result)}
+        if layers or tensors:
             # Only `observed` may keep the moments, so that each is freed once its weight is done.
-            observed.update(observe(methods[name], layers, calls, recipe.error_feedback))
+            observed.update(observe(methods[name], layers, calls, recipe.error_feedback, tensors))
 
     digest = hashlib.sha256()
     entries = []
@@ -81,13 +100,13 @@ def quantize_methods(
             digest.update(part.numpy().data)
         for use in uses:
             _replace_weight(use, packed)
-            if recipe.activations == "int8" and use.layer.kind is LayerKind.CONVOLUTION:
-                grid = _fake_quantize_input(use, observed)
-                digest.update(repr(grid).encode())
-    for editor in editors.values():
+    for name, editor in editors.items():
+        if int8_calls[name]:
+            grids = round_activations(editor, int8_calls[name], observed.ranges)
+            digest.update(repr(grids).encode())
         editor.commit()
         entries += _other_constants(drop_dead_code(editor.program))
-    return QuantizationResult(list(dict.fromkeys(entries)), digest.hexdigest())
+    return QuantizationResult(list(dict.fromkeys(entries)), digest.hexdigest(), any(int8_calls.values()))
 
 
 def _weight_uses(editor: Editor) -> list[Use]:
@@ -161,18 +180,6 @@ def _replace_weight(use: Use, packed: Packed) -> None:
 def _fits_fp16(bias: torch.Tensor) -> bool:
     """Says whether each element keeps at least 8 bits in fp16, since it may be its channel's whole output."""
     return torch.allclose(bias.half().float(), bias.float(), rtol=2**-8, atol=0)
-
-
-def _fake_quantize_input(use: Use, observed: Observations) -> tuple[float, int] | None:
-    """Rounds a layer's input to the int8 grid that covers its range, and returns its scale and zero point."""
-    low, high = observed.ranges.get(use.layer.call, (0, 0))
-    if low == high or use.layer.input.meta["val"].dtype != torch.float32:
-        return None
-    scale = float(torch.tensor((high - low) / 255))
-    zero = -128 - round(low / scale)
-    rounded = use.editor.call(use.layer.call, round_to_grid, use.layer.input, scale, zero, -128, 127)
-    set_arguments(use.layer.call, input=rounded)
-    return scale, zero
 
 
 def _other_constants(program: ExportedProgram) -> list[StoredWeight]:

@@ -55,7 +55,7 @@ class Recipe:
         (), _module_encodings, "other encodings for some modules, as in head:int8,stem:float32"
     )
     activations: str = option(
-        "float32", _activations, "int8 rounds the inputs of convolutions, by calibration"
+        "float32", _activations, "int8 keeps tensors in int8 between layers, by calibration"
     )
     error_feedback: bool = option(
         True, boolean, "with calibration, let later weights make up for the rounding of earlier ones"

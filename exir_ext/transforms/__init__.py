@@ -15,6 +15,7 @@ from ptekit.exir_ext.transforms.dead_code import drop_dead_code
 from ptekit.exir_ext.transforms.empty_parts import drop_empty_parts
 from ptekit.exir_ext.transforms.experts import compute_experts_densely
 from ptekit.exir_ext.transforms.gelu import fuse_tanh_gelu
+from ptekit.exir_ext.transforms.grid_clamps import fold_clamps_into_grids
 from ptekit.exir_ext.transforms.half_precision import compute_in_float32
 from ptekit.exir_ext.transforms.linear import addmm_to_linear
 from ptekit.exir_ext.transforms.llama_cache import adopt_llama_caches
@@ -40,6 +41,7 @@ __all__ = [
     "drop_dead_code",
     "drop_empty_parts",
     "fold_batch_norm",
+    "fold_clamps_into_grids",
     "fold_constants",
     "fuse_conv_with_clamp",
     "fuse_rms_norm",

@@ -23,6 +23,11 @@ from ptekit.frontend.records.quantization import QuantizationRecord
 # It is sent the quantized methods, and the digest of their weights.
 record_quantized: Channel[[Mapping[str, ExportedProgram], str]] = Channel()
 
+_NO_INT8_CALLS = (
+    "activations stay in floats: no run of layers has int8 kernels for its shapes, and saves more than "
+    "quantizing its input and dequantizing its result would cost"
+)
+
 Methods = Mapping[str, ExportedProgram]
 # The inputs of each calibration call, by method.
 Samples = Mapping[str, Any]
@@ -46,6 +51,8 @@ def quantize_and_calibrate(
     if recipe is not None:
         compression = quantize(methods, first, recipe, samples)
         _report_weights(compression, report)
+        if recipe.activations == "int8" and not compression.has_int8_calls:
+            report.warnings.append(_NO_INT8_CALLS)
         records = _record(first, recipe, bool(samples), compression).as_named_data()
         record_quantized(methods, compression.digest)
     elif calibration is not None or first.options.needs_calibration:
@@ -68,7 +75,9 @@ def quantize(
 ) -> QuantizationResult:
     """Quantizes in place. The backend's transforms come first, so that what they fold in is rounded too."""
     _transform(methods, stage)
-    compression = quantize_methods(methods, recipe, stage.backend.encodings, samples)
+    compression = quantize_methods(
+        methods, recipe, stage.backend.encodings, samples, stage.backend.int8_costs
+    )
     for name, program in methods.items():
         record_stage(f"{name}-quantized", program)
     return compression

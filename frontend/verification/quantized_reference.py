@@ -77,19 +77,21 @@ def quantized_references(
     if record.is_calibrated and calibration is not None:
         samples = samples_by_method(calibration, programs)
     settings = dict(record.recipe)
-    lacks_activation_ranges = False
     if not samples:
         # Without samples, only the weights can be quantized.
-        lacks_activation_ranges = settings.pop("activations", None) == "int8"
+        settings.pop("activations", None)
     scheme = settings.pop("scheme", None)
     recipe, _ = Recipe.take_from(scheme, settings)
     options = backend.options(**vars(Options.parse(record.lists)))
     compression = quantize(programs, ConfiguredBackend(backend, options), recipe, samples) if recipe else None
 
     matches_file = bool(compression and compression.digest == record.digest)
+    lacks_activation_ranges = record.recipe.get("activations") == "int8" and not matches_file
     if not matches_file:
         if record.is_calibrated and not samples:
             cause = "give the calibration that the file was made with"
+        elif lacks_activation_ranges:
+            cause = "the file was made with other weights or calibration, or by another processor or release"
         else:
             cause = "the weights, the calibration or the processor are not those that the file was made with"
         unchecked.append(f"the file against its own quantized weights, which are not at hand: {cause}")

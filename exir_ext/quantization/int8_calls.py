@@ -1,0 +1,106 @@
+"""Chooses the calls that read and write int8 activations, for the least cost on a backend."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
+
+import torch
+from torch.fx import Node
+
+from ptekit.exir_ext.encodings.int8_costs import Int8Call, Int8Costs
+from ptekit.exir_ext.encodings.layers import LayerKind, layer_of
+from ptekit.exir_ext.graph.editor import PINNED, Editor
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
+from ptekit.exir_ext.transforms.conv_clamp import CLAMPS, clamp_bounds
+from ptekit.exir_ext.transforms.sensitive_calls import sensitivity_of
+
+# The two ends of the flow network whose minimum cut separates the calls.
+_INT8 = "int8"
+_FLOATS = "floats"
+
+
+def choose_int8_calls(editor: Editor, int8_layers: Container[Node], costs: Int8Costs) -> list[Int8Call]:
+    """Returns the calls to run in int8, in graph order. `int8_layers` are those whose weights may be int8."""
+    savings = {call: costs.saving(call) for call in _candidates(editor, int8_layers)}
+    possible = {call: saving for call, saving in savings.items() if saving is not None}
+    return _cheapest(possible, costs.conversion) if possible else []
+
+
+def _candidates(editor: Editor, int8_layers: Container[Node]) -> Sequence[Int8Call]:
+    calls = []
+    # Only these are added in int8. A transformer's residual stream has outliers that no one grid can cover.
+    feature_maps: set[Node] = set()
+    for node in editor.graph.nodes:
+        layer = layer_of(node)
+        if layer and layer.kind is not LayerKind.EMBEDDING and node in int8_layers:
+            inputs: tuple[Node, ...] = (layer.input,)
+        elif _is_plain_add(node) and not feature_maps.isdisjoint(node.all_input_nodes):
+            inputs = tuple(node.all_input_nodes)
+        elif aten_op(node) is aten.max_pool2d.default:
+            inputs = (first_input(node),)
+        else:
+            continue
+        call = Int8Call(node, inputs, result=node)
+        if not call.keeps_grid:
+            call = Int8Call(node, inputs, result=_after_clamp(editor, node))
+        if not layer or layer.is_convolution:
+            feature_maps.add(call.result)
+        are_activations = all(
+            x.meta["val"].dtype == torch.float32 and x not in editor.constants for x in inputs
+        )
+        # An integer cannot hold a NaN.
+        if are_activations and PINNED not in node.meta and not sensitivity_of(node).keeps_nans:
+            calls.append(call)
+    return calls
+
+
+def _is_plain_add(node: Node) -> bool:
+    """Says whether a node adds two tensors of one shape, and scales neither."""
+    if aten_op(node) is not aten.add.Tensor:
+        return False
+    left, right, alpha = arguments(node).values()
+    if alpha != 1 or not all(isinstance(x, Node) and torch.is_tensor(x.meta["val"]) for x in (left, right)):
+        return False
+    # Comparing dynamic sizes themselves would add guards.
+    return str(left.meta["val"].shape) == str(right.meta["val"].shape)
+
+
+def _after_clamp(editor: Editor, node: Node) -> Node:
+    """Returns the clamp that is a node's only user, if a grid can take its place, and otherwise the node."""
+    users = list(node.users)
+    bounds = clamp_bounds(users[0]) if len(users) == 1 and editor.is_call(users[0], *CLAMPS) else None
+    # Every grid includes zero.
+    return users[0] if bounds and bounds[0] <= 0 <= bounds[1] else node
+
+
+def _cheapest(savings: dict[Int8Call, int], conversion: Callable[[Node], int]) -> list[Int8Call]:
+    """Returns the calls whose savings most exceed the conversions that they need, by a minimum cut.
+
+    A call on the side of floats forgoes its saving. A tensor is converted once if its producer and its users
+    are not all on one side. So they are all joined through one edge, which has the cost of that conversion.
+    """
+    # The import takes a while, and few exports need it.
+    import networkx  # type: ignore[import-untyped]
+
+    network = networkx.DiGraph()
+    network.add_nodes_from((_FLOATS, _INT8))
+    calls_by_node = {node: call for call in savings for node in (call.node, call.result)}
+    neighbours: dict[Node, list[Int8Call | str]] = defaultdict(list)
+    for call, saving in savings.items():
+        if saving > 0:
+            network.add_edge(call, _INT8, capacity=saving)
+        else:
+            network.add_edge(_FLOATS, call, capacity=-saving)
+        for tensor in (*call.inputs, call.result):
+            neighbours[tensor].append(call)
+    for tensor, calls in neighbours.items():
+        if any(node not in calls_by_node for node in (tensor, *tensor.users)):
+            calls.append(_FLOATS)
+        entry = (tensor, "entry")
+        exit_ = (tensor, "exit")
+        network.add_edge(entry, exit_, capacity=conversion(tensor))
+        # An edge without a capacity cannot be cut.
+        network.add_edges_from((call, entry) for call in calls)
+        network.add_edges_from((exit_, call) for call in calls)
+    # Of several minimum cuts, this is the one with the fewest calls in int8.
+    _, (_, in_int8) = networkx.minimum_cut(network, _FLOATS, _INT8)
+    return [call for call in savings if call in in_int8]
