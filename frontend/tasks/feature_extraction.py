@@ -8,9 +8,10 @@ import torch
 
 from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.verdict import Refusal, require
+from ptekit.frontend.execution.measures import COSINE, Outputs
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
-from ptekit.frontend.sources.models.task_model import position_limit
+from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
 from ptekit.frontend.sources.models.tokenizer import load_tokenizer
 from ptekit.frontend.tasks.base.prepared import PreparedTask, Reference, TaskMethod, TestCall
 from ptekit.frontend.tasks.base.request import TaskRequest
@@ -109,7 +110,19 @@ def run(session: Session) -> Embedding:
     return Embedding(session.runs_on, vector.tolist(), truncated)
 
 
-TASK = Task(prepare, run)
+class _Evaluator:
+    """Gives a text's vector from `SentenceTransformer.encode`, and from the file."""
+
+    def __init__(self, source: TaskModel) -> None:
+        self._model = load_sentence_model(source, wants_tokenizer=True)
+        _give_padding_tokens(self._model)
+
+    def __call__(self, session: Session) -> Outputs:
+        expected = self._model.encode(session.prompt, convert_to_tensor=True, show_progress_bar=False)
+        return Outputs(expected, torch.tensor(run(session).embedding))
+
+
+TASK = Task(prepare, run, measure=COSINE, evaluator=_Evaluator)
 
 
 def _checked_method(

@@ -3,14 +3,18 @@
 import torch
 
 from ptekit.exir_ext.verdict import require
+from ptekit.frontend.execution.measures import Outputs
 from ptekit.frontend.sources.models.hubs import library_of
-from ptekit.frontend.sources.models.task_model import position_limit
+from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
 from ptekit.frontend.sources.models.transformers_calls import token_ids
 from ptekit.frontend.tasks.base.prepared import PreparedTask
 from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.session import Session
 from ptekit.frontend.tasks.base.task import Task
 from ptekit.frontend.tasks.decoders import encoder_decoder
+from ptekit.frontend.tasks.decoders.attention import use_attention
+from ptekit.frontend.tasks.decoders.generation_config import GREEDY
+from ptekit.frontend.tasks.decoders.kl_divergence import KL_DIVERGENCE, MOST_POSITIONS, shared_tokens
 from ptekit.frontend.tasks.decoders.reply import Reply, ReplyWriter
 
 _EXAMPLE_LENGTH = 7
@@ -44,4 +48,25 @@ def run(session: Session) -> Reply:
     return writer.reply
 
 
-TASK = Task(prepare, run)
+class _Evaluator:
+    """Gives the logits at each step of the model's own greedy reply, which the file is made to follow."""
+
+    def __init__(self, source: TaskModel) -> None:
+        self._tokenizer = source.tokenizer
+        self._model = source.model(library_of("hf").AutoModelForSeq2SeqLM)
+        # The other implementations leave out soft-capping.
+        use_attention(self._model, "eager")
+
+    def __call__(self, session: Session) -> Outputs:
+        from ptekit.frontend.tasks.decoders.file_backed import FileBackedEncoderDecoder
+
+        tokens = shared_tokens(self._tokenizer, session)
+        steps = min(MOST_POSITIONS, session.record.context)
+        mask = torch.ones_like(tokens)
+        reply = self._model.generate(tokens, attention_mask=mask, max_new_tokens=steps, **GREEDY)[:, :-1]
+        expected = self._model(tokens, decoder_input_ids=reply, use_cache=False).logits
+        file = FileBackedEncoderDecoder(session.call, session.record)
+        return Outputs(expected, file(reply, input_ids=tokens).logits)
+
+
+TASK = Task(prepare, run, measure=KL_DIVERGENCE, evaluator=_Evaluator)

@@ -1,5 +1,6 @@
 """`text-generation`: one method for a prompt's chunks and for tokens, as ExecuTorch's LLM runner wants."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.verdict import require
+from ptekit.frontend.execution.measures import Outputs
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
@@ -16,8 +18,10 @@ from ptekit.frontend.tasks.base.prepared import PreparedTask
 from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.session import Session
 from ptekit.frontend.tasks.base.task import Task
+from ptekit.frontend.tasks.decoders.attention import use_attention
 from ptekit.frontend.tasks.decoders.causal import USUAL_CHUNK, causal_decoder, random_call
 from ptekit.frontend.tasks.decoders.generation_config import generation_settings, stop_tokens
+from ptekit.frontend.tasks.decoders.kl_divergence import KL_DIVERGENCE, MOST_POSITIONS, shared_tokens
 from ptekit.frontend.tasks.decoders.reply import Reply, ReplyWriter
 
 _USUAL_CONTEXT = 2048
@@ -86,7 +90,33 @@ def run(session: Session) -> Reply:
     return writer.reply
 
 
-TASK = Task(prepare, run, computes_in_16_bits=True)
+class _Evaluator:
+    """Gives the logits after each token of a text, or after tokens that are spread over a long one."""
+
+    def __init__(self, source: TaskModel) -> None:
+        _require_causal_model(source.config)
+        self._tokenizer = source.tokenizer
+        self._model = source.model(library_of("hf").AutoModelForCausalLM)
+        # The other implementations leave out soft-capping.
+        use_attention(self._model, "eager")
+
+    def __call__(self, session: Session) -> Outputs:
+        from ptekit.frontend.tasks.decoders.file_backed import FileBackedLanguageModel
+
+        tokens = shared_tokens(self._tokenizer, session)
+        length = tokens.shape[1]
+        positions = torch.linspace(length - 1, 0, min(length, MOST_POSITIONS)).round().long().flip(0)
+        if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
+            # The logits of a whole context could take a gigabyte.
+            expected = self._model(tokens, use_cache=False, logits_to_keep=positions).logits[0]
+        else:
+            expected = self._model(tokens, use_cache=False).logits[0, positions]
+        file = FileBackedLanguageModel(session.call, session.record)
+        actual = [file(tokens[:, : position + 1]).logits[0, -1] for position in positions.tolist()]
+        return Outputs(expected, torch.stack(actual))
+
+
+TASK = Task(prepare, run, computes_in_16_bits=True, measure=KL_DIVERGENCE, evaluator=_Evaluator)
 
 
 def _require_causal_model(config: Any) -> None:

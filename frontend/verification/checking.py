@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
+from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.program.runtime import RuntimeFailure
 from ptekit.exir_ext.program.trial_shapes import Shapes, trial_shapes
+from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.eager.running import copied
 from ptekit.frontend.execution import tolerances
 from ptekit.frontend.execution.comparison import require_tolerances
@@ -20,16 +21,20 @@ from ptekit.frontend.export.tracing.lock import one_at_a_time
 from ptekit.frontend.inspection import inspect
 from ptekit.frontend.records.contents import Method
 from ptekit.frontend.records.reader import Records
+from ptekit.frontend.sources.models.loading import LoadedModel
 from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.verification.calls import requested_shapes
 from ptekit.frontend.verification.comparing import Comparator
 from ptekit.frontend.verification.findings import Trial, Verification
+from ptekit.frontend.verification.gate import check_limit, measure_on
 from ptekit.frontend.verification.locating import locate_divergence
-from ptekit.frontend.verification.methods import MethodUnderTest, pair_methods
+from ptekit.frontend.verification.methods import MethodUnderTest
+from ptekit.frontend.verification.natural import NATURAL, natural_calls
 from ptekit.frontend.verification.planning import plan_calls, scripted_calls
 from ptekit.frontend.verification.quantized_reference import QuantizedReference, quantized_references
 from ptekit.frontend.verification.reference_model import ReferenceCall
-from ptekit.frontend.verification.tasks import affordable_calls, trace_task_again
+from ptekit.frontend.verification.subject import Subject
+from ptekit.frontend.verification.tasks import affordable_calls, affordable_together, trace_task_again
 
 
 @one_at_a_time
@@ -40,7 +45,8 @@ def verify(
     | Mapping[str, ExportedProgram]
     | str
     | os.PathLike[str]
-    | TaskModel,
+    | TaskModel
+    | LoadedModel,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
     *,
@@ -50,6 +56,8 @@ def verify(
     atol: float = 0.0,
     target: str | os.PathLike[str] | None = None,
     calibration: Any = None,
+    on: Any = None,
+    max_loss: float | None = None,
 ) -> Verification:
     """Runs a program and compares it with eager. A mismatch or a crash is in the result, and is not raised.
 
@@ -67,43 +75,62 @@ def verify(
         target: A device that the file must fit, as for `inspect`. The runtime is told its name and limits.
         calibration: The calibration data that `lower` quantized with, if any. Without it, a calibrated file
             is checked with a loose tolerance.
+        on: Your own data, on which to measure the file's loss against the model's own library. It is a
+            file or a folder, or a list of those, of texts, or of each call's tensors.
+        max_loss: The most loss on that data that passes. It takes the place of the comparison on ptekit's
+            own inputs, unless `rtol` or `atol` is given too.
     """
     require_tolerances(rtol or 0, atol)
+    check_limit(max_loss, has_data=on is not None)
     inspection = inspect(path, target=target)
-    task = trace_task_again(path, model, calibration)
-    if task:
-        model = task.programs
-        calibration = task.prepared.calibration
-        # The methods without inputs only return the task's constants.
-        inspection = replace(inspection, methods=[method for method in inspection.methods if method.inputs])
-    methods, unchecked = pair_methods(inspection, model, example_inputs, method, data)
-    if task:
-        methods = [
-            tested.with_task_reference(task.prepared.methods[tested.name].reference) for tested in methods
-        ]
+    source: Any = model
+    loaded = model if isinstance(model, LoadedModel) else LoadedModel(source, example_inputs, dynamic_shapes)
+    record = Records(PteFile.open(path)).task
+    if record is None and isinstance(model, str | os.PathLike):
+        raise UsageError(f"{path} was not exported for a task, so give the model itself, and not its name")
+    subject = Subject(inspection, record, loaded, data=data, method=method, calibration=calibration)
 
-    delegate_ids = [delegate.id for tested in methods for delegate in tested.method.delegates]
-    with Runner(delegate_ids, inspection.target) as runner:
+    with Runner(subject.delegate_ids, inspection.target) as runner:
         result = Verification(
-            runner=runner.description,
-            rtol=rtol or 0,
-            atol=atol,
-            basis="",
-            notes=inspection.delegate_problems,
-            unchecked=unchecked,
+            runner=runner.description, rtol=rtol or 0, atol=atol, basis="", notes=inspection.delegate_problems
         )
-        shapes = [_shapes_to_try(tested, dynamic_shapes, result) for tested in methods]
-        quantized = quantized_references(methods, shapes, model, calibration, result.unchecked)
-        for tested, method_shapes in zip(methods, shapes, strict=True):
-            calls = _reference_calls(tested, method_shapes, runner, result.unchecked)
-            if tested.name in quantized:
-                _check_quantized_method(tested, quantized[tested.name], calls, runner, result, rtol=rtol)
-            else:
-                _check_method(tested, calls, runner, result, rtol=rtol)
+        # The data comes first, so that a mistake in it shows early.
+        if on is not None:
+            measure_on(subject, on, max_loss, runner, result)
+        if max_loss is None or rtol is not None or atol:
+            _compare(subject, runner, result, rtol=rtol)
     if inspection.misfits:
         result.failure = f"it does not fit {inspection.target}: {inspection.misfits[0]}"
     result.unchecked = list(dict.fromkeys(result.unchecked))
     return result
+
+
+def _compare(subject: Subject, runner: Runner, result: Verification, *, rtol: float | None) -> None:
+    """Compares each method with eager on ptekit's own inputs, and adds the trials to `result`."""
+    task = trace_task_again(subject.path, subject.model.source, subject.calibration)
+    methods, left_out = subject.pair_methods(task)
+    result.unchecked += left_out
+    model: Any = subject.model.source
+    calibration = subject.calibration
+    natural = {}
+    if task and subject.record:
+        model = task.programs
+        calibration = task.prepared.calibration
+        natural = natural_calls(
+            subject.path, subject.record, task.prepared, result.unchecked, is_brief=runner.is_simulated
+        )
+
+    shapes = [_shapes_to_try(tested, subject.model.dynamic_shapes, result) for tested in methods]
+    quantized = quantized_references(methods, shapes, model, calibration, result.unchecked)
+    for tested, method_shapes in zip(methods, shapes, strict=True):
+        calls = _reference_calls(tested, method_shapes, runner, result.unchecked)
+        if tested.name in natural:
+            script = affordable_together(natural[tested.name], tested.model, runner, result.unchecked)
+            calls += scripted_calls(tested.model, script)
+        if tested.name in quantized:
+            _check_quantized_method(tested, quantized[tested.name], calls, runner, result, rtol=rtol)
+        else:
+            _check_method(tested, calls, runner, result, rtol=rtol)
 
 
 def _shapes_to_try(tested: MethodUnderTest, dynamic_shapes: Any, result: Verification) -> list[Shapes]:
@@ -188,7 +215,8 @@ def _check_method(
     first_failed = next((number for number, trial in enumerate(trials) if trial.mismatch), None)
     if first_failed is not None and result.passed:
         locate_divergence(tested, runner, comparator, first_failed, result)
-    result.trials += trials
+    result.trials += [trial for trial in trials if trial.values != NATURAL]
+    result.natural_trials += [trial for trial in trials if trial.values == NATURAL]
 
 
 def _approximations(method: Method) -> dict[str, float]:

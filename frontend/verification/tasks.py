@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.execution.runner import Runner
 from ptekit.frontend.export.tasks import TracedTask, trace_task
 from ptekit.frontend.records.reader import Records
+from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.tasks.base.prepared import Reference, TestCall
 from ptekit.frontend.tasks.base.request import TaskRequest
@@ -22,16 +22,15 @@ _SIMULATOR_SECONDS_FOR_A_CALL = 20
 def trace_task_again(path: str | os.PathLike[str], model: Any, calibration: Any) -> TracedTask | None:
     """Returns the model as the file's task prepares it, or None for a file with no task."""
     record = Records(PteFile.open(path)).task
-    if record is None:
-        if isinstance(model, str | os.PathLike):
-            raise UsageError(
-                f"{path} was not exported for a task, so give the model itself, and not its name"
-            )
-        return None
+    return trace_task(recorded_request(record, model, calibration)) if record else None
+
+
+def recorded_request(record: TaskRecord, model: Any, calibration: Any) -> TaskRequest:
+    """Returns the request that the file's task was given at export."""
     source = model if isinstance(model, TaskModel) else TaskModel(model)
     # A damaged record may name something that is not a dtype, which TaskModel then refuses.
     dtype: Any = getattr(torch, str(record.settings.get("dtype", "float32")), None)
-    request = TaskRequest(
+    return TaskRequest(
         record.task,
         replace(source, dtype=dtype),
         record.context,
@@ -39,7 +38,6 @@ def trace_task_again(path: str | os.PathLike[str], model: Any, calibration: Any)
         calibration=calibration,
         wants_tokenizer=False,
     )
-    return trace_task(request)
 
 
 def affordable_calls(
@@ -61,3 +59,17 @@ def affordable_calls(
                 f"the method when {call.purpose}, which would take the simulator about {seconds:.0f} s"
             )
     return kept
+
+
+def affordable_together(
+    calls: list[TestCall], model: ReferenceModel, runner: Runner, unchecked: list[str]
+) -> list[TestCall]:
+    """Returns calls that depend on each other, or none if a simulator would take too long over the first."""
+    if runner.is_simulated:
+        seconds = runner.seconds_for(model.work((calls[0].inputs, {})))
+        if seconds > _SIMULATOR_SECONDS_FOR_A_CALL:
+            unchecked.append(
+                f"{calls[0].purpose}, which would take the simulator about {seconds:.0f} s a call"
+            )
+            return []
+    return calls

@@ -58,7 +58,7 @@ def read_array(path: Path, name: str, declared: Value) -> torch.Tensor:
     """Reads a `.npy` file as the input `name` of a method."""
     with _errors_explained(path):
         array = open_array(path)
-    return _as_input(array, str(path), name, declared)
+    return as_input(array, str(path), name, declared)
 
 
 def read_arrays(path: Path, inputs: Mapping[str, Value]) -> list[torch.Tensor]:
@@ -68,9 +68,18 @@ def read_arrays(path: Path, inputs: Mapping[str, Value]) -> list[torch.Tensor]:
         keys = _keys_for(list(inputs), archive.names, path)
         arrays = [archive.read(key) for key in keys]
     return [
-        _as_input(array, f"{key} of {path}", name, declared)
+        as_input(array, f"{key} of {path}", name, declared)
         for key, array, (name, declared) in zip(keys, arrays, inputs.items(), strict=True)
     ]
+
+
+def open_arrays(path: Path, inputs: list[str]) -> list[np.ndarray]:
+    """Returns the one array of a `.npy` file, or those of a `.npz` file in the order of the inputs."""
+    with _errors_explained(path):
+        if path.suffix.lower() != ".npz":
+            return [open_array(path)]
+        archive = ArrayArchive(path)
+        return [archive.read(key) for key in _keys_for(inputs, archive.names, path)]
 
 
 def _keys_for(inputs: list[str], saved: list[str], path: Path) -> list[str]:
@@ -97,7 +106,7 @@ def _errors_explained(path: Path) -> Iterator[None]:
         raise UsageError(f"cannot read {path} as an array: {first_line(error)}") from error
 
 
-def _as_input(array: np.ndarray, source: str, name: str, declared: Value) -> torch.Tensor:
+def as_input(array: np.ndarray, source: str, name: str, declared: Value) -> torch.Tensor:
     """Converts an array to the input's dtype. Floats may be rounded, and no other value may change."""
     shape = declared.shape or []
     dtype: torch.dtype = getattr(torch, declared.type)

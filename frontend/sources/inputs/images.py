@@ -12,11 +12,16 @@ from ptekit.frontend.records.preprocessing import Preprocessing
 from ptekit.frontend.sources.inputs.photos import MOST_PIXELS, read_photo
 
 
+def is_image(declared: Value) -> bool:
+    """Says whether an input could take a photo."""
+    shape = declared.shape or []
+    return len(shape) in (3, 4) and shape[-3] in (1, 3) and not declared.type.startswith(("int", "bool"))
+
+
 def read_image(path: Path, preprocessing: Preprocessing, declared: Value) -> torch.Tensor:
     """Prepares a photo for an input. An input of bytes gets the pixels as they are, with no mean or std."""
     shape = declared.shape or []
-    is_image = len(shape) in (3, 4) and shape[-3] in (1, 3) and not declared.type.startswith(("int", "bool"))
-    if not is_image:
+    if not is_image(declared):
         raise UsageError(f"{path} is no .npy file, and its input, {declared.type}{shape}, is no image")
     if preprocessing.refusal:
         raise UsageError(

@@ -18,6 +18,8 @@ class Card:
 
     preprocessing: dict[str, Any] | None = None
     labels: list[str] | None = None
+    # torchvision's record of the weights. It has the library's own transform, which the module does not.
+    weights: Any = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def torchvision_card(weights: Any, requested: ImageSize | None = None) -> Card:
         preprocessing = Preprocessing(transforms.mean, transforms.std, steps=[resize])
     if requested:
         preprocessing = at_size(preprocessing, requested.size, is_dynamic=requested.is_dynamic)
-    return Card(preprocessing.as_json(), weights.meta.get("categories"))
+    return Card(preprocessing.as_json(), weights.meta.get("categories"), weights)
 
 
 def transformers_card(

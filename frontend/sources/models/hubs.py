@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ def from_hub(
         module, examples, card = HUBS[hub].load(library, _HubRequest(name, pretrained, dtype, image))
     if not pretrained:
         # Labels mean nothing with random weights.
-        card = Card(card.preprocessing)
+        card = replace(card, labels=None)
     examples = tuple(example.to(dtype) if example.is_floating_point() else example for example in examples)
     return module.eval(), examples, card
 

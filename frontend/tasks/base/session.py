@@ -1,8 +1,9 @@
 """A task's program while `ptekit run` uses it, with what the user asked of it."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -39,16 +40,21 @@ class Answer(Protocol):
 
 
 class Session:
-    """Calls the methods of one program, which keep their state until the session is closed."""
+    """Calls the methods of one program, which keep their state until the session is closed.
 
-    def __init__(self, program: Path, record: TaskRecord, query: Query) -> None:
+    If `loaded` is given, the calls go to it, and the session starts no runtime.
+    """
+
+    def __init__(self, program: Path, record: TaskRecord, query: Query, loaded: Loaded | None = None) -> None:
         # This fails early and clearly if the `models` extra is missing.
         library_of("hf")
         self.program = program
         self.record = record
         self.query = query
+        self.loaded = loaded
+        self._read_vocabulary = cache(partial(Vocabulary, program, record))
         contents = inspect(program)
-        self._data = data_file(contents, None)
+        self._data = None if loaded else data_file(contents, None)
         self._runner = Runner([delegate.id for method in contents.methods for delegate in method.delegates])
 
     def __enter__(self) -> Self:
@@ -57,14 +63,21 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._runner.close()
 
+    def asking(self, query: Query, loaded: Loaded | None = None) -> Self:
+        """Returns a session for another query. Its calls go to `loaded`, or else where this one's do."""
+        other = copy.copy(self)
+        other.query = query
+        other.loaded = loaded or self._load()
+        return other
+
     @property
     def runs_on(self) -> str:
         """The runtime, or the interpreter that takes its place."""
         return self._runner.description
 
-    @cached_property
+    @property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.program, self.record)
+        return self._read_vocabulary()
 
     @property
     def prompt(self) -> str:
@@ -90,9 +103,10 @@ class Session:
 
     def call(self, method: str, *inputs: Any) -> torch.Tensor:
         """Calls a method on tensors or nested lists, and returns its first output."""
-        return self._loaded(method, [torch.as_tensor(value) for value in inputs])[0]
+        return self._load()(method, [torch.as_tensor(value) for value in inputs])[0]
 
-    @cached_property
-    def _loaded(self) -> Loaded:
-        announce(f"running {self.program}")
-        return self._runner.keep(self.program, self._data)
+    def _load(self) -> Loaded:
+        if self.loaded is None:
+            announce(f"running {self.program}")
+            self.loaded = self._runner.keep(self.program, self._data)
+        return self.loaded

@@ -3,9 +3,24 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ptekit.exir_ext.errors import PtekitError
+from ptekit.frontend.execution.measures import COSINE, Measure, Outputs
+from ptekit.frontend.sources.inputs.datasets import Kind
+from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.tasks.base.prepared import PreparedTask
 from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.session import Answer, Session
+
+# A function that runs a session's query through the model's own library and through the file.
+Evaluator = Callable[[Session], Outputs]
+
+
+class Incomparable(PtekitError):
+    """The file has no outputs to compare for an input, which counts as the worst loss."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}: check it with `ptekit verify`")
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -18,8 +33,15 @@ class Task:
         run: turns the user's text or recording into inputs, calls the program's methods, and turns their
             outputs into an answer.
         computes_in_16_bits: whether `prepare` follows a dtype of float16 or bfloat16.
+        takes: the kind of data that `run` takes.
+        measure: the task's one definition of loss.
+        evaluator: loads the model with its own library, to get the outputs that `measure` compares. By
+            default, those are the outputs of each call that `run` makes, and of that method's reference.
     """
 
     prepare: Callable[[TaskRequest], PreparedTask]
     run: Callable[[Session], Answer]
     computes_in_16_bits: bool = False
+    takes: Kind = Kind.TEXT
+    measure: Measure = COSINE
+    evaluator: Callable[[TaskModel], Evaluator] | None = None

@@ -1,5 +1,6 @@
 """Converts between text and tokens, with the tokenizer and the chat template beside a program."""
 
+import copy
 import json
 from importlib import import_module
 from pathlib import Path
@@ -61,6 +62,17 @@ class Vocabulary:
             raise UsageError(
                 f"cannot read the chat template {self._template}: {first_line(error)}"
             ) from error
+
+    def as_given_at_export(self) -> Any:
+        """Returns a copy of the tokenizer with its special tokens, chat template and length limit."""
+        settings = self._record.settings
+        tokenizer = copy.deepcopy(self.tokenizer)
+        for role, token in settings.get("special_tokens", {}).items():
+            setattr(tokenizer, role, token)
+        if self._template.is_file():
+            tokenizer.chat_template = self.chat_template()
+        tokenizer.model_max_length = settings.get("max_tokens") or tokenizer.model_max_length
+        return tokenizer
 
     def _user_turn(self, prompt: str) -> str:
         template = self.chat_template()

@@ -14,8 +14,8 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput, Seq2SeqLMOutput
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
-from ptekit.exir_ext.errors import PtekitError
 from ptekit.frontend.records.task import TaskRecord
+from ptekit.frontend.tasks.base.task import Incomparable
 
 # A function from a method's name and its inputs to its first output.
 Call = Callable[..., torch.Tensor]
@@ -59,7 +59,7 @@ class FileBackedModel(PreTrainedModel, GenerationMixin):
         self.longest_sequence = max(self.longest_sequence, len(tokens))
         logits = torch.stack(rows[-count:], 1)
         if not logits.max().isfinite():
-            raise PtekitError("the program gives logits that are not finite: check it with `ptekit verify`")
+            raise Incomparable("the program gives logits that are not finite")
         return logits
 
 

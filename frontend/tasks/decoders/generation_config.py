@@ -4,6 +4,9 @@ import copy
 import json
 from typing import Any
 
+# These arguments make `generate` decode as `ptekit run` does by default, whatever the model's config says.
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+
 
 def stop_tokens(model: Any) -> list[int]:
     stops = getattr(model.generation_config, "eos_token_id", None)
