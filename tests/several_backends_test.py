@@ -44,6 +44,23 @@ def test_vulkan_and_xnnpack_run_in_one_program(vulkan_then_xnnpack):
     assert_matches_eager(real_runtime, vulkan_then_xnnpack.buffer, MODEL, [X])
 
 
+def test_xnnpack_reads_a_channels_last_input_in_the_right_order():
+    # With equal sizes, a mistaken order would give wrong numbers and no error.
+    x = randn(1, 3, 3, 3).contiguous(memory_format=torch.channels_last)
+    model = seeded(nn.Conv2d(3, 3, 3, padding=1))
+    assert_matches_eager(real_runtime, ptekit.lower(model, (x,), "xnnpack").buffer, model, [x])
+
+
+def test_xnnpack_takes_no_quantized_layer_that_vulkan_would():
+    layers = nn.Conv1d(4, 8, 4, padding="same"), nn.ConvTranspose1d(8, 8, 2), nn.Linear(33, 32)
+    model = seeded(Function(lambda m, x: m.net(x) @ m.w, net=nn.Sequential(*layers), w=randn(32, 16)))
+    alone, beside = (
+        ptekit.explain(model, (randn(1, 4, 32),), backends, quantize="int8")
+        for backends in (["vulkan"], ["vulkan", "xnnpack"])
+    )
+    assert (beside.partitions, beside.notes, beside.cpu_operators) == (alone.partitions, alone.notes, [])
+
+
 def test_a_partitioner_from_elsewhere_may_come_first():
     model = Function(lambda m, x: m.net(x) + m.steps.add_(1), net=MODEL[:1], steps=torch.full((1,), 5.0))
     lowered = ptekit.lower(model, (X,), backend=[XnnpackPartitioner(), "demo"])

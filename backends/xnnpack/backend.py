@@ -3,17 +3,29 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+import torch
 from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ptekit.exir_ext.backend import Backend, NativeParts, Options, Preprocessor, Runtime, Verdict, Wrapped
-from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import aten, is_getitem
-from ptekit.exir_ext.transforms import Transform, drop_dead_code
+from ptekit.backends.xnnpack.kernels import encodings_for, int8_saving
+from ptekit.backends.xnnpack.payload import describe
+from ptekit.backends.xnnpack.transforms import TRANSFORMS
+from ptekit.exir_ext.backend import (
+    Backend,
+    Int8Costs,
+    NativeParts,
+    Options,
+    Preprocessor,
+    Runtime,
+    Verdict,
+    Wrapped,
+)
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.operators import is_getitem
+from ptekit.exir_ext.torch_internals import computing_shapes, fake_mode_of, is_contiguous
 from ptekit.exir_ext.wheel import executorch_file
 
 _ACCEPTED = Verdict(True, "XNNPACK takes it")
@@ -21,31 +33,35 @@ _DEFAULT_REASON = "XNNPACK has no operator for it, in this dtype and shape"
 
 
 class XnnpackBackend(Preprocessor):
-    """Compiles a partition with ExecuTorch's own XNNPACK backend.
+    """Compiles a partition in ptekit's direct flow.
 
-    It does not derive from BackendDetails, so ExecuTorch finds only its own class of this name.
+    It does not derive from BackendDetails, so ExecuTorch's standard flow never finds it.
     """
 
     @staticmethod
     def build(program: ExportedProgram, options: Options) -> PreprocessResult:
-        from executorch.backends.xnnpack import xnnpack_preprocess
+        from ptekit.backends.xnnpack.compiler import compile_partition
 
-        program.graph_module.recompile()
+        _declare_contiguous(program)
         with _without_source_metadata(program):
-            return xnnpack_preprocess.XnnpackBackend.preprocess(program, [])
+            return compile_partition(program)
 
 
-@Transform
-def _fold_weight_permutes(editor: Editor) -> None:
-    """Replaces each permute of a constant by the permuted constant.
+def _declare_contiguous(program: ExportedProgram) -> None:
+    """Makes every tensor of a partition contiguous if one at its boundary was traced as channels-last.
 
-    By this stage a linear layer is a matmul with a transposed weight, and XNNPACK needs that to be a
-    constant.
+    ptekit passes a delegate only contiguous tensors, which XNNPACK would take to be in the traced order.
     """
-    for node in editor.calls(aten.permute.default):
-        weight = editor.viewed_constant(node)
-        if weight is not None and all(user.op != "output" for user in node.users):
-            editor.replace(node, editor.add_constant(weight.contiguous(), node.name))
+    boundary = [*programs.user_inputs(program), *programs.outputs(program.graph)]
+    if not any(x.dim() == 4 and not is_contiguous(x) for node in boundary for x in programs.tensors_of(node)):
+        return
+    for node in program.graph.nodes:
+        value = node.meta.get("val")
+        if torch.is_tensor(value) and not is_contiguous(value):
+            with computing_shapes(fake_mode_of([value])):
+                node.meta["val"] = torch.empty(value.shape, dtype=value.dtype)
+            if node.kwargs.get("dim_order"):
+                node.update_kwarg("dim_order", list(range(value.dim())))
 
 
 @contextmanager
@@ -66,9 +82,9 @@ def _without_source_metadata(program: ExportedProgram) -> Iterator[None]:
 
 
 def _partitioner() -> Partitioner:
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from ptekit.backends.xnnpack.partitioner import QuantizedXnnpackPartitioner
 
-    return XnnpackPartitioner()
+    return QuantizedXnnpackPartitioner()
 
 
 @contextmanager
@@ -97,7 +113,9 @@ def _logged_reasons() -> Iterator[dict[str, str]]:
 
 
 def _verdicts(program: ExportedProgram) -> dict[Node, Verdict]:
-    partitioner: Any = _partitioner()
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    partitioner = XnnpackPartitioner()
     with _without_source_metadata(program), _logged_reasons() as reasons:
         taken = {node for match in partitioner.get_matched_nodes_from_configs(program) for node in match}
     return {
@@ -111,10 +129,13 @@ BACKEND = Backend(
     name="xnnpack",
     summary="CPUs, through ExecuTorch's own XNNPACK backend. Give it last",
     details=XnnpackBackend,
-    transforms=(_fold_weight_permutes, drop_dead_code),
+    transforms=TRANSFORMS,
     verdict=lambda *_: Verdict(False, "XNNPACK decides only on whole programs"),
     passes_sizes=False,
     find_runtime=lambda: Runtime("ExecuTorch's XNNPACK runtime"),
+    describe=describe,
+    encodings=encodings_for,
+    int8_costs=Int8Costs(int8_saving),
     native_parts=lambda: NativeParts(
         [executorch_file("lib/libexecutorch_backend_xnnpack.so")], needs_cpu_libraries=True
     ),

@@ -1,6 +1,7 @@
-"""Lowers the quantization operators that no backend takes to ExecuTorch's quantized CPU kernels.
+"""Lowers the quantization operators that run on the CPU.
 
-The weights stay quantized in the file.
+A wrapped backend claims those that it has kernels for, and gets its other weights decoded at export. The
+rest go to ExecuTorch's quantized CPU kernels, whose weights stay quantized in the file.
 """
 
 import math
@@ -11,19 +12,73 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ptekit.exir_ext.encodings.layers import LayerKind, layer_using
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_using
 from ptekit.exir_ext.encodings.operators import dequantize, is_quantized_weight, packed_in, round_to_grid
 from ptekit.exir_ext.encodings.packed import Packed
 from ptekit.exir_ext.executorch_internals import quantized_operators
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op
+from ptekit.exir_ext.graph.programs import constants
+from ptekit.exir_ext.graph.provenance import add_note, mark, marked
+
+_CLAIMED = "ptekit_claimed"
+_REENCODED = "ptekit_reencoded"
+_QUANTIZING_LIBRARIES = ("torchao.", "quantized_decomposed.")
+
+
+def is_quantized(program: ExportedProgram) -> bool:
+    """Says whether a program has quantization operators, of ptekit, torchao or PT2E, or weights in bytes."""
+    if any(
+        weight.dtype in (torch.int8, torch.uint8) and weight.dim() > 1
+        for weight in constants(program).values()
+    ):
+        return True
+    ops = set(map(aten_op, program.graph.nodes))
+    return any(op in (dequantize, round_to_grid) or str(op).startswith(_QUANTIZING_LIBRARIES) for op in ops)
+
+
+def claim(node: Node) -> None:
+    """Promises that a wrapped backend will take a call which has no CPU kernel, so it must stay as it is."""
+    # A derived node inherits the mark, but not the operator.
+    mark(node, _CLAIMED, str(aten_op(node)))
+
+
+def is_claimed(node: Node) -> bool:
+    return marked(node, _CLAIMED) == str(aten_op(node))
+
+
+def decode_weights(program: ExportedProgram, is_on_cpu: Callable[[Node], object]) -> None:
+    """Replaces the unclaimed quantized weights of CPU calls by floats, so that no call has to decode them.
+
+    An embedding keeps its table, since it decodes only the rows that it looks up.
+    """
+    editor = Editor(program)
+    for node in list(program.graph.nodes):
+        packed = packed_in(node, editor.constants)
+        if packed is None or is_claimed(node) or _embedding_of(node, packed):
+            continue
+        if all(user.op == "output" or is_on_cpu(user) for user in node.users):
+            dtype = node.meta["val"].dtype
+            for user in node.users:
+                if not marked(user, _REENCODED):
+                    add_note(
+                        user,
+                        f"no CPU kernel takes its weight in {packed.encoding}, so that is stored as floats",
+                    )
+            editor.replace(node, editor.add_constant(packed.decode().to(dtype).contiguous(), node.name))
+    _drop_unused_constants(editor)
+
+
+def mark_reencoded(layer: Node) -> None:
+    """Promises that a wrapped backend, which needs a layer's weight as floats, will quantize that again."""
+    mark(layer, _REENCODED, "yes")
 
 
 def use_quantized_kernels(program: ExportedProgram, is_on_cpu: Callable[[Node], object]) -> None:
     """Rewrites each `dequantize` and `round_to_grid` that runs on the CPU, in place."""
 
     def needs_cpu_kernel(node: Node) -> bool:
-        if aten_op(node) not in (dequantize, round_to_grid):
+        if aten_op(node) not in (dequantize, round_to_grid) or is_claimed(node):
             return False
         return bool(is_on_cpu(node) or (is_quantized_weight(node) and is_on_cpu(*node.users)))
 
@@ -38,6 +93,16 @@ def use_quantized_kernels(program: ExportedProgram, is_on_cpu: Callable[[Node], 
             _lower_dequantize(editor, node, packed, swapped)
         else:
             _lower_round_to_grid(editor, node)
+    _drop_unused_constants(editor)
+
+
+def _embedding_of(node: Node, packed: Packed) -> Layer | None:
+    """Returns the embedding that looks up rows of a `dequantize`, if that is its only user."""
+    layer = layer_using(node, *node.users) if is_quantized_weight(node) else None
+    return layer if layer and layer.kind is LayerKind.EMBEDDING and not packed.is_transposed else None
+
+
+def _drop_unused_constants(editor: Editor) -> None:
     for node in [node for node in editor.constants if not node.users]:
         editor.erase(node)
     editor.commit()
@@ -58,8 +123,7 @@ def _lower_round_to_grid(editor: Editor, node: Node) -> None:
 
 def _lower_dequantize(editor: Editor, node: Node, packed: Packed, swapped: dict[int, torch.Tensor]) -> None:
     """Dequantizes with the embedding kernels: only the rows that an embedding looks up, or else all rows."""
-    layer = layer_using(node, *node.users) if is_quantized_weight(node) else None
-    embedding = layer if layer and layer.kind is LayerKind.EMBEDDING and not packed.is_transposed else None
+    embedding = _embedding_of(node, packed)
     replaced = embedding.call if embedding else node
     dtype = node.meta["val"].dtype
 

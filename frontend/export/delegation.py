@@ -13,13 +13,21 @@ from torch.fx import Node
 
 from ptekit.exir_ext.channels import announce, record_stage
 from ptekit.exir_ext.checks.finding import InputChecks
-from ptekit.exir_ext.encodings.on_cpu import use_quantized_kernels
+from ptekit.exir_ext.encodings.on_cpu import is_claimed, is_quantized, use_quantized_kernels
 from ptekit.exir_ext.executorch_internals import unchecked_edge_config
 from ptekit.exir_ext.graph.decompose import decompose_if_opaque, decompose_remaining
-from ptekit.exir_ext.graph.provenance import assign_debug_handles
+from ptekit.exir_ext.graph.operators import aten_op, display_name
+from ptekit.exir_ext.graph.provenance import (
+    approximations_of,
+    assign_debug_handles,
+    module_path,
+    notes_of,
+    source_line,
+)
 from ptekit.exir_ext.graph.state import name_state, state_names
 from ptekit.exir_ext.kernels import KernelLibrary
 from ptekit.exir_ext.partition import Report, SharedPartitioner
+from ptekit.exir_ext.partition.findings import Approximation
 from ptekit.exir_ext.partition.lists import pin_listed
 from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.program.cpu_kernels import replace_calls_without_kernels
@@ -29,7 +37,15 @@ from ptekit.exir_ext.safeguards.cpu_calls import fix_cpu_calls, refuse_remaining
 from ptekit.exir_ext.safeguards.dim_orders import store_densely
 from ptekit.exir_ext.safeguards.functional import functional_copy
 from ptekit.exir_ext.transforms import apply_transforms
+from ptekit.exir_ext.verdict import Verdict
+from ptekit.frontend.export.handover import (
+    hand_over_in_standard_flow,
+    hand_over_quantized_calls,
+    may_end_up_with,
+)
 from ptekit.frontend.export.stages import Stage
+
+_CLAIMED = Verdict(True, "the backend has a quantized kernel for it")
 
 
 @contextmanager
@@ -89,9 +105,14 @@ def delegate_directly(
                 checks.add_for_delegates(method, program, _may_be_delegated(native))
             if stage.narrows_int64:
                 checks.add_for_downcasting(method, program, stage.may_take)
+            if wrapped and stage is native[-1] and is_quantized(program):
+                # Once a refused linear layer is decomposed, no other backend would recognize it.
+                hand_over_quantized_calls(program, wrapped, may_end_up_with(stage, program), report)
             program = _delegate(method, program, stage, report)
         if not wrapped:
             report.add_cpu_operators(method, program.graph.nodes)
+        elif is_quantized(program):
+            hand_over_quantized_calls(program, wrapped, set(), report)
         use_quantized_kernels(program, lambda _: True)
         _fit_to_cpu_kernels(program, kernels)
         if wrapped:
@@ -123,10 +144,10 @@ def _delegate_to_wrapped(
 ) -> ExportedProgram:
     """Delegates to one of ExecuTorch's backends, which takes the edge program that the CPU would get."""
     announce(f"compiling {method} for {stage.backend.name}")
-    apply_transforms(program, stage.backend.transforms)
     store_densely(program)
-    edge = to_edge_dialect(program)
-    plan = stage.plan(edge, stage.verdicts(edge), may_edit=False)
+    edge = apply_transforms(to_edge_dialect(program), stage.backend.transforms)
+    claimed = dict.fromkeys(filter(is_claimed, edge.graph.nodes), _CLAIMED)
+    plan = stage.plan(edge, stage.verdicts(edge) | claimed, may_edit=False)
     report.add_plan(method, stage.backend.name, plan)
     edge = splice_delegates(edge, plan, stage, report, method)
     record_stage(f"{method}-delegated-to-{stage.backend.name}", edge)
@@ -166,9 +187,12 @@ def delegate_by_standard_flow(
         checks.add_for_delegates(method, program, _may_be_delegated(stages))
         if downcasting:
             checks.add_for_downcasting(method, program, _may_be_delegated(downcasting))
+    for program in methods.values():
+        hand_over_in_standard_flow(program, stages, report)
     if all(stage.backend.wraps for stage in configured):
         # A SharedPartitioner would fix these calls itself, but none takes part.
         for program in methods.values():
+            use_quantized_kernels(program, lambda _: True)
             fix_cpu_calls(program, lambda _: "no partitioner took it")
     manager = to_edge_transform_and_lower(
         dict(methods), partitioner=partitioners, compile_config=unchecked_edge_config()
@@ -188,12 +212,25 @@ def delegate_by_standard_flow(
             backend = backends.get(module.backend_id)
             if backend is None:
                 report.add_partition(method, module.backend_id, module.original_module.graph.nodes)
+                _report_marks(method, module.original_module, report)
             elif backend.holds_state and backend.shares_state:
                 module.meta[HELD_STATE] = state_names(module.original_module)
         report.add_cpu_operators(method, program.graph.nodes)
         if not shared:
             refuse_remaining_faults(program)
     return edge
+
+
+def _report_marks(method: str, partition: ExportedProgram, report: Report) -> None:
+    """Lists the approximations and notes on a partition's calls, unless an earlier partitioner has."""
+    for findings, descriptions_of in ((report.approximations, approximations_of), (report.notes, notes_of)):
+        marks = [
+            Approximation(method, display_name(aten_op(node)), text, module_path(node), source_line(node))
+            for node in partition.graph.nodes
+            if node.op == "call_function"
+            for text in descriptions_of(node)
+        ]
+        findings += [finding for finding in marks if finding not in findings]
 
 
 def _merge_report(source: Report, method: str, report: Report) -> None:

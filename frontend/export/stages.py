@@ -18,6 +18,8 @@ from ptekit.frontend.export.request import ExportRequest
 
 # One of ptekit's backends with its options, or a partitioner from elsewhere.
 Stage: TypeAlias = ConfiguredBackend | Partitioner
+# ExecuTorch's own int4 kernels take no smaller group, which the default could otherwise be.
+_LEAST_GROUP_ON_CPUS = 32
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Pipeline:
                 stage = ConfiguredBackend(stage.backend, replace(stage.options, keep_small_partitions=True))
             stages.append(stage)
         pipeline = cls(recipe, stages)
+        if recipe and recipe.scheme == "int4" and pipeline.backends and pipeline.backends[0].backend.wraps:
+            pipeline = cls(replace(recipe, group_size=recipe.group_size or _LEAST_GROUP_ON_CPUS), stages)
         pipeline.check_io(request.io)
         return pipeline
 
