@@ -10,6 +10,7 @@ from torch.fx import Node
 from ptekit.backends.vulkan.device_profile import with_device_profile
 from ptekit.backends.vulkan.families import target_named
 from ptekit.backends.vulkan.fp16.budget import keep_within_budget
+from ptekit.backends.vulkan.int8_costs import INT8_COSTS
 from ptekit.backends.vulkan.ir import Graph
 from ptekit.backends.vulkan.ir.text import GraphText
 from ptekit.backends.vulkan.needs import Assessment, crossing_cost, reason_not_to_cross
@@ -42,6 +43,7 @@ TRANSFORMS = (
     transforms.index_by_tensors,
     transforms.adopt_quantized_activations,
     transforms.adopt_quantized_weights,
+    transforms.fold_clamps_into_grids,
     transforms.widen_bytes_first,
     transforms.split_complex_numbers,
     transforms.drop_empty_parts,
@@ -147,6 +149,7 @@ BACKEND = Backend(
     reason_not_to_cross=reason_not_to_cross,
     targets=Targets(misfits, runtime_as),
     encodings=encodings_for,
+    int8_costs=INT8_COSTS,
     calibrate=keep_within_budget,
     holds_state=True,
     reason_not_to_hold=reason_not_to_hold,

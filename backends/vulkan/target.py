@@ -8,7 +8,13 @@ from enum import Enum
 import torch
 
 from ptekit.backends.vulkan.ir import Layout, Shaped, Tensor
-from ptekit.backends.vulkan.ir.storage import Extents, ceil_div, texture_extents
+from ptekit.backends.vulkan.ir.storage import (
+    Extents,
+    ceil_div,
+    is_packed_int8,
+    stored_elements,
+    texture_extents,
+)
 from ptekit.backends.vulkan.ir.values import ForeignTensor
 from ptekit.exir_ext.formatting import readable_size
 from ptekit.exir_ext.tuning import Table
@@ -159,7 +165,12 @@ def needs_to_store(tensor: Shaped, layout: Layout, *, is_written: bool = False) 
     features = _FP16_FEATURES if tensor.dtype == torch.float16 else frozenset()
     if layout is not Layout.BUFFER:
         return Needs(texture_extents(tensor, layout), features=features)
-    elements = math.prod(tensor.bounds)
+    elements = stored_elements(tensor, layout)
+    if is_packed_int8(tensor):
+        # A thread writes a block of 16 elements.
+        return Needs(
+            buffer_bytes=elements, work_groups=groups_for(ceil_div(elements, 16)) if is_written else 0
+        )
     if tensor.dtype == torch.uint8 and isinstance(tensor, Tensor) and not isinstance(tensor, ForeignTensor):
         # A uint8 input is packed four to a word: see `wire.BYTES_IN_WORDS`.
         words = math.prod(texture_extents(tensor, Layout.WIDTH))

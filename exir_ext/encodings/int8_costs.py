@@ -12,7 +12,7 @@ from ptekit.exir_ext.graph.sizes import upper_bound
 
 @dataclass(frozen=True)
 class Int8Call:
-    """A convolution, a linear layer, an add or a max pool that could run on int8 tensors."""
+    """A convolution, a linear layer, an add, a max pool or a concatenation that could run on int8 tensors."""
 
     node: Node
     inputs: tuple[Node, ...]
@@ -34,8 +34,10 @@ def element_count(tensor: Node) -> int:
     return upper_bound(tensor.meta["val"].numel()) or 1
 
 
-def _saving_on_a_cpu(call: Int8Call) -> int:
+def _saving_on_a_cpu(call: Int8Call) -> int | None:
     """Returns a saving by which every layer gains, as it does where arithmetic costs more than memory."""
+    if aten_op(call.node) is aten.cat.default:
+        return None
     elements = sum(map(element_count, (*call.inputs, call.result)))
     return elements * (100 if layer_of(call.node) else 3)
 

@@ -9,6 +9,7 @@ rounding, and its only user is another:
     round_to_grid -> convolution or linear layer, with a `dequantize` of int8 as its weight -> round_to_grid
     round_to_grid, round_to_grid -> add -> round_to_grid
     round_to_grid -> max_pool2d -> round_to_grid, with the same grid
+    round_to_grid, round_to_grid, ... -> cat -> round_to_grid, if the backend's `Int8Costs` asks for it
 
 One rounding serves all the users of a tensor, in int8 or not. A bias stays a float constant. ptekit's own
 grids run from -128 to 127, and a ReLU or ReLU6 after a call is gone, since the grid saturates where it would

@@ -88,7 +88,8 @@ def observe(
                 raise UsageError(f"calibration gives {describe(layer.call)} an infinity or a NaN")
             # Linear layers with the same input share their moments.
             key = LayerKind.LINEAR if layer.kind is LayerKind.LINEAR else layer
-            if key not in updated and layer.groups == 1:
+            # Only with int8 activations do a convolution's groups share their moments.
+            if key not in updated and (layer.groups == 1 or node in tensors):
                 earlier = observed.moments.get(layer.call)
                 updated[key] = _accumulated(earlier, _input_vectors(layer, x.float()), for_feedback)
             if key in updated:
@@ -163,4 +164,4 @@ def _input_vectors(layer: Layer, x: torch.Tensor) -> torch.Tensor:
     # The step is odd, so that it does not keep to the same columns of an image of even width.
     step = (positions.numel() // _MOST_WINDOWS) | 1
     chosen = torch.arange(0, positions.numel(), step)
-    return windows[torch.unravel_index(chosen, positions)].flatten(1)
+    return windows[torch.unravel_index(chosen, positions)].reshape(len(chosen) * layer.groups, -1)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
+from typing import cast
 
 import torch
 from torch.fx import Node
@@ -27,14 +28,16 @@ def choose_int8_calls(editor: Editor, int8_layers: Container[Node], costs: Int8C
 
 def _candidates(editor: Editor, int8_layers: Container[Node]) -> Sequence[Int8Call]:
     calls = []
-    # Only these are added in int8. A transformer's residual stream has outliers that no one grid can cover.
+    # Only these are added or joined in int8. A transformer's residual stream has too many outliers.
     feature_maps: set[Node] = set()
     for node in editor.graph.nodes:
         layer = layer_of(node)
         if layer and layer.kind is not LayerKind.EMBEDDING and node in int8_layers:
             inputs: tuple[Node, ...] = (layer.input,)
         elif _is_plain_add(node) and not feature_maps.isdisjoint(node.all_input_nodes):
-            inputs = tuple(node.all_input_nodes)
+            inputs = cast(tuple[Node, ...], node.args[:2])
+        elif aten_op(node) is aten.cat.default and not feature_maps.isdisjoint(node.all_input_nodes):
+            inputs = tuple(arguments(node)["tensors"])
         elif aten_op(node) is aten.max_pool2d.default:
             inputs = (first_input(node),)
         else:

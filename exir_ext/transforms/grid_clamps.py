@@ -17,9 +17,20 @@ def fold_clamps_into_grids(editor: Editor) -> None:
 
     Rounding is monotonic, so this is exact. An earlier rounding with the same scale is a clamp too.
     """
+    _merge_equal_roundings(editor)
     for rounding in editor.calls(round_to_grid):
         while _fold_input(editor, rounding):
             pass
+
+
+def _merge_equal_roundings(editor: Editor) -> None:
+    """Lets one rounding serve all users, where PT2E gives each its own."""
+    earliest: dict[tuple[object, ...], Node] = {}
+    for rounding in editor.calls(round_to_grid):
+        first = earliest.setdefault(tuple(arguments(rounding).values()), rounding)
+        if first is not rounding:
+            absorb(first, rounding)
+            editor.replace(rounding, first)
 
 
 def _fold_input(editor: Editor, rounding: Node) -> bool:

@@ -183,6 +183,9 @@ def test_verify_of_a_calibrated_file_is_tight_only_with_its_calibration(tmp_path
     assert tight.passed and tight.quantization and not tight.unchecked
     loose = ptekit.verify(path, model, (IMAGE,))
     assert loose.passed and "give the calibration" in loose.unchecked[0]
+    # Other ranges are also what `verify` finds for a file of an earlier release.
+    other_ranges = ptekit.verify(path, model, (IMAGE,), calibration=[4 * IMAGE])
+    assert other_ranges.passed and "release" in other_ranges.unchecked[0]
     assert not ptekit.verify(path, seeded(small_cnn(), 1), (IMAGE,)).passed
 
 

@@ -29,7 +29,7 @@ def by_torchao(model, config, kinds=torch.nn.Linear):
     return model
 
 
-def by_pt2e(model, inputs, **settings):
+def by_pt2e(model, inputs, *more_calls, **settings):
     """Returns an ExportedProgram quantized by ExecuTorch's XNNPACK quantizer, the usual one for PT2E."""
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -38,7 +38,8 @@ def by_pt2e(model, inputs, **settings):
     observed = prepare_pt2e(
         torch.export.export(model, inputs).module(), xnnpack.XNNPACKQuantizer().set_global(config)
     )
-    observed(*inputs)
+    for call in (inputs, *more_calls):
+        observed(*call)
     return torch.export.export(convert_pt2e(observed), inputs)
 
 

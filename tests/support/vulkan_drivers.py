@@ -1,6 +1,7 @@
 """Runs the real Vulkan runtime under other drivers and limits, since each hides different faults."""
 
 import atexit
+import math
 import os
 import re
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ptekit.backends.vulkan import BACKEND
+from ptekit.backends.vulkan.kernels import int8
 from ptekit.backends.vulkan.kernels.pointwise import GELU
 from ptekit.backends.vulkan.payload.deserialize import deserialize
 from ptekit.exir_ext.pte.files import PteFile
@@ -110,6 +112,10 @@ def assert_all_agree(program, calls, outputs):
 
 def _tolerance(variant_name, buffer):
     calls = _calls(buffer)
+    scales = (call.args["scale"] for call in calls if call.name in int8.LAYERS)
+    if any(math.log2(scale) % 1 for scale in scales):
+        # Shaders round their sums differently, so a value on the edge between two steps may take either.
+        return 2e-2
     has_fp16 = any(x.dtype == torch.float16 for call in calls for x in call.tensor_results)
     if variant_name == "mali" and has_fp16:
         # A Mali accumulates in float16, as the report says.

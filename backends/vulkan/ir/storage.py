@@ -1,11 +1,36 @@
 """How much memory a tensor takes in each layout."""
 
 import math
+from enum import Enum
 
-from ptekit.backends.vulkan.ir.values import Layout, Shaped, Tensor
+import torch
+
+from ptekit.backends.vulkan.ir.values import ForeignTensor, Layout, Shaped, Tensor
 
 Extents = tuple[int, int, int]
 TEXTURES = (Layout.WIDTH, Layout.CHANNELS)
+
+
+class Int8Packing(Enum):
+    """How a buffer holds an int8 tensor, four elements to a word. Each is the one that its kernels take."""
+
+    IMAGE = "blocks of 4 columns and 4 channels"
+    MATRIX = "blocks of 4 rows and 4 columns"
+    ROW = "words of 4 columns"
+
+
+_INT8_BLOCK_AXES = {Int8Packing.IMAGE: (-1, -3), Int8Packing.MATRIX: (-1, -2), Int8Packing.ROW: (-1,)}
+
+
+def int8_packing(tensor: Shaped) -> Int8Packing:
+    """Returns the packing of an int8 tensor. It follows from the shape, so none is ever repacked."""
+    if tensor.rank == 4:
+        return Int8Packing.IMAGE
+    return Int8Packing.ROW if tensor.bounds[-2:-1] in ((), (1,)) else Int8Packing.MATRIX
+
+
+def is_packed_int8(tensor: Shaped) -> bool:
+    return tensor.dtype == torch.int8 and isinstance(tensor, Tensor) and not isinstance(tensor, ForeignTensor)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -25,7 +50,12 @@ def packed_extents(tensor: Shaped, packed_axis: int) -> Extents:
 
 
 def stored_elements(tensor: Shaped, layout: Layout) -> int:
-    """Returns how many elements the tensor occupies, counting the padding of its texels."""
+    """Returns how many elements the tensor occupies, counting the padding of its texels or blocks."""
+    if is_packed_int8(tensor):
+        sizes = [1, *tensor.bounds]
+        for axis in _INT8_BLOCK_AXES[int8_packing(tensor)]:
+            sizes[axis] = 4 * ceil_div(sizes[axis], 4)
+        return math.prod(sizes)
     if layout is Layout.BUFFER:
         return math.prod(tensor.bounds)
     return 4 * math.prod(texture_extents(tensor, layout))

@@ -52,7 +52,7 @@ class Shaped:
 
 @dataclass(eq=False)
 class Tensor(Shaped):
-    """A tensor on the GPU: float32, float16, int32 or bool. One call writes it, unless it is State."""
+    """A tensor on the GPU: float32, float16, int32, int8 or bool. One call writes it, unless it is State."""
 
     shape: Shape
     layout: Layout | None = None

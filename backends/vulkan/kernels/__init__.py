@@ -5,6 +5,7 @@ commit cff6f4dd32e630945b7188512c1f2b4f102b05ad, and lists only the operators th
 """
 
 from ptekit.backends.vulkan.kernels import (  # noqa: F401
+    int8,
     kv_cache,
     matmul,
     movement,

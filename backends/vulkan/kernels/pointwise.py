@@ -22,9 +22,6 @@ from ptekit.exir_ext.verdict import require
 
 GELU = "aten.gelu.default"
 CONVERT = "dim_order_ops._to_dim_order_copy.default"
-UPCAST_BYTES = "quantized_decomposed.dequantize_per_tensor.default"
-# The settings that make `UPCAST_BYTES` a plain conversion. It ignores all but the first two.
-UNSCALED = {"scale": 1.0, "zero": 0, "low": -128, "high": 127, "dtype": None, "result_dtype": None}
 # The arguments that `CONVERT` ignores. It takes the dtype from its result.
 UNUSED_SETTINGS = dict.fromkeys(("dtype", "layout", "device", "pin_memory", "non_blocking", "dim_order"))
 
@@ -169,22 +166,4 @@ def where(condition: Operand, left: Operand, right: Operand) -> Shape:
     precision=Precision.FLOAT32,
 )
 def same_shape(x: Operand, **_: object) -> Shape:
-    return x.shape
-
-
-@any_kernel(
-    UPCAST_BYTES,
-    _UNARY | {name: NULL if value is None else NUMBER for name, value in UNSCALED.items()},
-    reference=lambda x, scale, zero, **_: (x.view(torch.int8).float() - zero) * scale,
-    layouts=[Layout.BUFFER],
-    dtypes=[torch.uint8],
-    first_result_dtypes=[torch.float32],
-    precision=Precision.FLOAT32,
-)
-def signed_bytes(x: Operand, **_: object) -> Shape:
-    """Describes reading a uint8 input as signed bytes.
-
-    The bytes are uploaded four to a word. Without 8-bit storage, a texture would get those above 127 wrong.
-    """
-    require(0 < x.rank <= 4, "a uint8 input must have one to four axes")
     return x.shape

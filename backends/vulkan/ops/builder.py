@@ -11,9 +11,10 @@ import torch
 from ptekit.backends.vulkan.ir import Call, Graph, Operand, State, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.ir.graph import argument_key
 from ptekit.backends.vulkan.kernels import KERNELS, Kernel
+from ptekit.backends.vulkan.kernels.int8 import DEQUANTIZE, DEQUANTIZE_SETTINGS
 from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK
 from ptekit.backends.vulkan.kernels.parameter import Parameter
-from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNSCALED, UNUSED_SETTINGS, UPCAST_BYTES
+from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNUSED_SETTINGS
 from ptekit.backends.vulkan.kernels.sizes import READ_SIZE, SYM_SIZE
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.target import Feature, Target
@@ -167,7 +168,7 @@ class Builder:
         if isinstance(term, Tensor):
             if term.dtype == torch.uint8:
                 # The kernel reads the bytes as signed, so 256 is added to the negative ones.
-                signed = self.call(UPCAST_BYTES, term, *UNSCALED.values())
+                signed = self.call(DEQUANTIZE, term, 1.0, 0, *DEQUANTIZE_SETTINGS.values())
                 wraps = self.call("aten.div.Tensor_mode", signed, self.cast(256.0, torch.float32), "floor")
                 return self.cast(self.call("aten.sub.Tensor", signed, wraps, 256), dtype)
             if dtype == torch.bool:

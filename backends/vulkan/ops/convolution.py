@@ -15,8 +15,9 @@ from ptekit.backends.vulkan.kernels.movement import CAT
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, unary
 from ptekit.backends.vulkan.ops.builder import MISPLACES_NANS, Builder
 from ptekit.backends.vulkan.ops.indexing import index_select
+from ptekit.backends.vulkan.ops.int8_tensors import Grid, grid_of
 from ptekit.backends.vulkan.ops.movement import pad, permute, take, view
-from ptekit.backends.vulkan.ops.quantized import Grid, convolve_with_integers, grid_of
+from ptekit.backends.vulkan.ops.quantized import convolve_with_integers
 from ptekit.backends.vulkan.ops.quantized_weight import QuantizedWeight
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.backends.vulkan.target import Quirk
@@ -35,7 +36,7 @@ _FEW_GROUPS = Condition("its groups are too many to merge for the shader")
 # Merging groups adds zeros to the weight, which may grow to this many elements.
 _LARGEST_MERGED_WEIGHT = 2**24
 # An Adreno 840's im2col has varied between runs with 168 to 192 output channels, and not with 160 or 200.
-_ADRENO_FAULTY_OUTPUTS = range(161, 200)
+ADRENO_FAULTY_OUTPUTS = range(161, 200)
 # Cutting the outputs here leaves both parts below that range.
 _ADRENO_CUT = 100
 
@@ -56,7 +57,7 @@ class Filter:
     bounds: tuple[float, ...] = ()
     # The scale of each output channel, if the weight is int8.
     scales: Weight | None = None
-    # The scale and zero point of the input, if that is int8 too.
+    # The grid of the input, if that is int8 too.
     grid: Grid | None = None
 
 
@@ -165,7 +166,7 @@ def _convolve_any(builder: Builder, x: Operand, conv: Filter) -> Operand:
         return _convolve_volume(builder, x, conv)
     if x.rank == 3:
         x = view(builder, x, (*x.shape[:2], 1, x.shape[2]))
-        conv = _as_2d(conv)
+        conv = as_2d(conv)
     if x.shape[0] == 1:
         return _convolve(builder, x, conv)
     return (
@@ -245,7 +246,7 @@ def _convolve_transposed_batch(builder: Builder, x: Operand, conv: Filter) -> Op
     return permute(builder, take(builder, images, 2, padding, full_height - padding), [1, 0, 2, 3])
 
 
-def _as_2d(conv: Filter) -> Filter:
+def as_2d(conv: Filter) -> Filter:
     """Turns a 1D convolution into a 2D one on an image of one row."""
     return replace(
         conv,
@@ -284,7 +285,7 @@ def _convolve_batch(builder: Builder, x: Operand, conv: Filter) -> Operand:
 def _convolve(builder: Builder, x: Operand, conv: Filter) -> Operand:
     """Lowers a 2D convolution of one image."""
     if conv.transposed:
-        dense = _undilated(_merge_groups(conv, conv.groups))
+        dense = undilated(merge_groups(conv, conv.groups))
         return _convolve_transposed(builder, x, _checked_for_nans(builder, conv, dense))
     if not window.is_depthwise(conv.weight, conv.groups):
         merged = _checked_for_nans(builder, conv, _with_supported_groups(conv))
@@ -294,7 +295,7 @@ def _convolve(builder: Builder, x: Operand, conv: Filter) -> Operand:
     if not window.depthwise_can_stride(conv.weight, conv.stride, conv.dilation):
         # Convolve with a stride of 1, and slice the result.
         slice_steps = conv.stride
-        conv = replace(_checked_for_nans(builder, conv, _undilated(conv)), stride=[1, 1])
+        conv = replace(_checked_for_nans(builder, conv, undilated(conv)), stride=[1, 1])
     if not window.depthwise_can_pad(x, conv.weight, conv.stride, conv.dilation):
         rows, columns = conv.padding
         x = pad(builder, x, [columns, columns, rows, rows])
@@ -364,7 +365,7 @@ def _call_avoiding_adreno_fault(builder: Builder, x: Operand, conv: Filter) -> O
         builder.approximate("on Mali its sums are float16 too: off by 2e-2 over 4,608 terms, against 1e-3")
     # The int8 kernel uses im2col for every convolution, whatever its window and dilation.
     uses_im2col = is_plain or (conv.scales and conv.groups == 1)
-    is_at_risk = uses_im2col and conv.weight.shape[0] in _ADRENO_FAULTY_OUTPUTS
+    is_at_risk = uses_im2col and conv.weight.shape[0] in ADRENO_FAULTY_OUTPUTS
     if not (is_at_risk and Quirk.UNSTEADY_PRODUCTS in builder.target.quirks):
         return _call(builder, x, conv)
     builder.notes.append("for Adreno 8xx it is two convolutions with fewer outputs; untested on the device")
@@ -408,13 +409,13 @@ def _with_supported_groups(conv: Filter) -> Filter:
     """Merges as few groups as give a convolution that the shader supports."""
     for count in (1, 2, 4):
         if conv.groups % count == 0:
-            merged = _merge_groups(conv, count)
+            merged = merge_groups(conv, count)
             if window.can_group(merged.weight, merged.groups):
                 return merged
-    return _merge_groups(conv, conv.groups)
+    return merge_groups(conv, conv.groups)
 
 
-def _merge_groups(conv: Filter, count: int) -> Filter:
+def merge_groups(conv: Filter, count: int) -> Filter:
     """Merges every `count` groups into one, with zero weights between the channels of different groups."""
     if count == 1:
         return conv
@@ -430,7 +431,7 @@ def _merge_groups(conv: Filter, count: int) -> Filter:
     return replace(conv, weight=Weight.derive(merge, conv.weight), groups=conv.groups // count)
 
 
-def _undilated(conv: Filter) -> Filter:
+def undilated(conv: Filter) -> Filter:
     """Writes the gaps of a dilation into the kernel, as zeros."""
     if conv.dilation == [1, 1]:
         return conv

@@ -14,6 +14,7 @@ from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.dequantize import dequantize_on_gpu
 from ptekit.backends.vulkan.ops.exact import EXACT_STEPS
+from ptekit.backends.vulkan.ops.int8.rules import lower_in_int8
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.nans import NAN_KEEPING_STEPS
 from ptekit.backends.vulkan.ops.quantized_weight import QuantizedWeight
@@ -154,7 +155,9 @@ def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> 
     first = expected[0] if is_list else expected
     shape = _shape(first)
     dtype = _dtype_on_gpu(builder, first.dtype, node)
-    lowered = apply(RULES[op], builder, *args, node=node, op=op, shape=shape, dtype=dtype)
+    lowered = lower_in_int8(builder, node, args, shape)
+    if lowered is None:
+        lowered = apply(RULES[op], builder, *args, node=node, op=op, shape=shape, dtype=dtype)
     results = lowered if isinstance(lowered, list) else [lowered]
     if dtype == torch.bool and op in _ARITHMETIC_ON_MASKS:
         results = [builder.cast(results[0], dtype)]

@@ -1,5 +1,7 @@
 """Layers with quantized weights, and the fake quantization of activations."""
 
+from contextlib import suppress
+
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
@@ -15,39 +17,33 @@ from ptekit.backends.vulkan.kernels.quantized import (
 from ptekit.backends.vulkan.ops.adreno import adreno_int8_linear, adreno_linear
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract, unary
 from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.int8_tensors import Grid, grid_of, round_in_int8
 from ptekit.backends.vulkan.ops.movement import pad, take, view
 from ptekit.backends.vulkan.ops.quantized_weight import Piece, QuantizedWeight
 from ptekit.backends.vulkan.ops.reduction import SUM, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.backends.vulkan.target import Quirk
 from ptekit.exir_ext.encodings.operators import round_to_grid
-from ptekit.exir_ext.graph.operators import arguments, aten_op
-from ptekit.exir_ext.verdict import Condition
+from ptekit.exir_ext.verdict import Condition, Refusal
 
 _FEW_LEVELS = Condition("its grid has more levels than a float can count")
 # Floats near this are integers, so adding it rounds. A tie goes to even, which GLSL's `round` need not do.
 _ROUNDER = 1.5 * 2**23
 
-# The scale and the zero point of an int8 activation.
-Grid = tuple[float, int]
-
 
 @lowers(round_to_grid, given=[_FEW_LEVELS])
-def fake_quantize(builder: Builder, x: Operand, scale: float, zero: int, low: int, high: int) -> Operand:
+def fake_quantize(
+    builder: Builder, x: Operand, scale: float, zero: int, low: int, high: int, *, node: Node
+) -> Operand:
+    """Rounds by way of an int8 tensor if one can hold the values and fits the target, and else in floats."""
     _FEW_LEVELS.require(max(high - zero, zero - low) <= 2**22)
     builder.approximate("a value on the edge between two steps of its grid may take the other one")
+    grid = grid_of(node)
+    if grid and not builder.sensitivity.keeps_nans:
+        with suppress(Refusal):
+            return round_in_int8(builder, x, grid)
     steps = unary(builder, "aten.clamp.default", multiply(builder, x, 1 / scale), low - zero, high - zero)
     return multiply(builder, subtract(builder, add(builder, steps, _ROUNDER), _ROUNDER), scale)
-
-
-def grid_of(node: Node) -> Grid | None:
-    """Returns a node's scale and zero point, if its values are known to be dequantized int8."""
-    if aten_op(node) is not round_to_grid:
-        return None
-    _, scale, zero, low, high = arguments(node).values()
-    if high - low < 256 and low <= zero <= high:
-        return scale, zero - low - 128
-    return None
 
 
 def has_linear_kernel(weight: QuantizedWeight) -> bool:
@@ -113,7 +109,7 @@ def convolve_with_integers(
     )
     if grid:
         row_sums = Weight.derive(lambda values: values.sum(1, dtype=torch.int32), rows)
-        result = builder.call(CONVOLUTION_OF_INT8, x, *grid, rows, row_sums, *common_args)
+        result = builder.call(CONVOLUTION_OF_INT8, x, grid.scale, grid.zero, rows, row_sums, *common_args)
     else:
         result = builder.call(CONVOLUTION_INT8, x, rows, *common_args)
     return take(builder, result, 1, 0, outputs)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ptekit.backends.vulkan.ir import Call, Graph, Layout, State, SymInt, Tensor, Weight
+from ptekit.backends.vulkan.ir.storage import int8_packing
 from ptekit.backends.vulkan.ir.values import ForeignTensor
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.movement import PREPACK
@@ -203,7 +204,11 @@ def _tensor(fields: Table, weights: list[Bytes] | None) -> Tensor | Weight:
     is_declared_bool = dtype == torch.bool
     if dtype == torch.uint8 and staged_as == torch.bool:
         dtype = torch.bool
-    if layout := _LAYOUTS.get((storage, packing)):
+    if dtype == torch.int8:
+        packed = Tensor(shape, Layout.BUFFER, memory, dtype)
+        if packing == wire.INT8_PACKINGS[int8_packing(packed)]:
+            return packed
+    elif layout := _LAYOUTS.get((storage, packing)):
         return Tensor(shape, layout, memory, dtype, is_declared_bool)
 
     packing_name = wire.PACKINGS.get(packing, f"layout-{packing}")

@@ -20,6 +20,7 @@ from flatbuffers.number_types import (
 
 from ptekit.backends.vulkan.ir import Call, Graph, SymInt, Tensor, Weight
 from ptekit.backends.vulkan.ir.graph import argument_key
+from ptekit.backends.vulkan.ir.storage import int8_packing
 from ptekit.backends.vulkan.payload import wire
 from ptekit.backends.vulkan.payload.wire import (
     BytesField,
@@ -149,6 +150,8 @@ class _Writer:
         if tensor.layout:
             storage, packing = wire.STORAGE[tensor.layout]
             fields |= {TensorField.STORAGE: (Uint8Flags, storage), TensorField.PACKING: (Uint8Flags, packing)}
+        if tensor.dtype == torch.int8:
+            fields[TensorField.PACKING] = (Uint8Flags, wire.INT8_PACKINGS[int8_packing(tensor)])
         if tensor.dtype == torch.uint8:
             fields[TensorField.STAGING] = fields[TensorField.DTYPE]
             fields[TensorField.DTYPE] = (Int8Flags, wire.DTYPES[torch.int8])

@@ -6,6 +6,7 @@ from enum import IntEnum
 import torch
 
 from ptekit.backends.vulkan.ir import Layout
+from ptekit.backends.vulkan.ir.storage import Int8Packing
 
 # Four zero bytes, the magic, the header's length, then offset and size of the graph and of inline data.
 HEADER = struct.Struct("<4x4sHIIIQ")
@@ -37,6 +38,8 @@ STORAGE = {Layout.BUFFER: (0, 0), Layout.WIDTH: (1, 0), Layout.CHANNELS: (1, 2)}
 # The VkMemoryLayout of a buffer whose words hold four bytes along the last axis. The runtime would stage one
 # byte for each word, so such an input is declared four times as long as it is, and its first run resizes it.
 BYTES_IN_WORDS = 5
+# The VkMemoryLayout of each packing of an int8 tensor.
+INT8_PACKINGS = {Int8Packing.IMAGE: 3, Int8Packing.MATRIX: 4, Int8Packing.ROW: BYTES_IN_WORDS}
 UNSPECIFIED = 255
 STORAGES = {0: "buffer", 1: "texture", 2: "2D texture", UNSPECIFIED: "default storage"}
 PACKINGS = {0: "width-packed", 1: "height-packed", 2: "channels-packed", UNSPECIFIED: "default-packed"}

@@ -6,6 +6,7 @@ from torch import nn
 
 import ptekit
 from ptekit.backends.vulkan.kernels import quantized
+from ptekit.backends.vulkan.tests.random_int8_programs import rounded
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.models import Function, export, randn, seeded
@@ -131,10 +132,11 @@ def test_a_convolution_of_dynamic_size_gets_float16(run):
 
 @on_each_runner
 @pytest.mark.parametrize(("batch", "channels", "groups"), [(1, 8, 1), (2, 3, 1), (1, 8, 2)])
-def test_static_activations(batch, channels, groups, run):
-    model, x = seeded(nn.Conv2d(channels, 8, 3, padding=1, groups=groups)), randn(batch, channels, 6, 6) + 1
-    keywords = {"quantize": "int8", "calibration": [(x,)], "options": {"activations": "int8"}}
-    assert quantized.CONVOLUTION_OF_INT8 in calls_of(check(run, model, (x,), (2 * x,), **keywords))
+def test_a_convolution_whose_input_alone_is_int8(batch, channels, groups, run):
+    conv = seeded(nn.Conv2d(channels, 8, 3, padding=1, groups=groups))
+    model = Function(lambda m, x: m.conv(rounded(x, 2**-5, -30)), conv=conv)
+    x = randn(batch, channels, 6, 6) + 1
+    assert quantized.CONVOLUTION_OF_INT8 in calls_of(check(run, model, (x,), (2 * x,), quantize="int8"))
 
 
 @on_each_runner

@@ -1,0 +1,1 @@
+"""The lowering of calls that read and write int8 activations."""
