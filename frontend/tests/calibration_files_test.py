@@ -123,3 +123,17 @@ def test_only_the_start_of_a_long_text_is_read_and_tokenized(tmp_path):
 
     assert first_tokens(counting, text, 100) == [9, 30] * 50
     assert sum(lengths) < 20_000
+
+
+def test_an_array_whose_bytes_end_as_a_zip_file_does_is_an_array(tmp_path):
+    calls = np.zeros((2, 40), np.uint8)
+    calls[1, 10:14] = list(b"PK\x05\x06")
+    np.save(tmp_path / "calls.npy", calls)
+    assert load_calibration(tmp_path / "calls.npy")[1][0].tolist() == calls[1].tolist()
+
+
+def test_an_archive_is_read_after_its_path_has_gone(tmp_path):
+    np.savez(tmp_path / "calls.npz", x=np.arange(6.0).reshape(2, 3))
+    calls = load_calibration(tmp_path / "calls.npz")
+    (tmp_path / "calls.npz").unlink()
+    assert calls[1]["x"].tolist() == [3, 4, 5]

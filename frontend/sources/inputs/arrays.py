@@ -1,10 +1,10 @@
 """Reads NumPy's files, whatever their dtype, byte order and layout. None of them can run code."""
 
 import math
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,31 +27,30 @@ def open_array(path: Path) -> np.ndarray:
     return np.lib.format.open_memmap(path, mode="r")
 
 
+def is_single_array(path: Path) -> bool:
+    """Says whether a file starts as a `.npy` does, whatever its name."""
+    with path.open("rb") as file:
+        return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+
+
 class ArrayArchive:
-    """A `.npz` file, whose arrays are read one at a time."""
+    """A `.npz` file, whose arrays are read one at a time. It stays open for as long as this object lives."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        with self._opened() as archive:
-            self.names: list[str] = archive.files
+        self._archive: Any = np.lib.npyio.NpzFile(path.open("rb"), own_fid=True)
+        self.names: list[str] = self._archive.files
 
     def read(self, name: str) -> np.ndarray:
-        with self._opened() as archive:
-            return np.asarray(archive[name])
+        return np.asarray(self._archive[name])
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         """Returns the shape of an array from its header alone."""
-        with zipfile.ZipFile(self._path) as archive, archive.open(f"{name}.npy") as file:
+        with self._archive.zip.open(f"{name}.npy") as file:
             if np.lib.format.read_magic(file) == (1, 0):
                 shape, _, _ = np.lib.format.read_array_header_1_0(file)
             else:
                 shape, _, _ = np.lib.format.read_array_header_2_0(file)
         return shape
-
-    @contextmanager
-    def _opened(self) -> Iterator[np.lib.npyio.NpzFile]:
-        with self._path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            yield archive
 
 
 def read_array(path: Path, name: str, declared: Value) -> torch.Tensor:

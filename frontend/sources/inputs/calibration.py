@@ -12,7 +12,7 @@ import torch
 
 from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.frontend.records.samples import read_samples
-from ptekit.frontend.sources.inputs.arrays import ArrayArchive, open_array, tensor_of
+from ptekit.frontend.sources.inputs.arrays import ArrayArchive, is_single_array, open_array, tensor_of
 from ptekit.frontend.sources.inputs.text import read_text
 
 # A task uses the first 8,192 tokens or the first 256 lines of a text.
@@ -90,7 +90,7 @@ def _read_torch_file(path: Path) -> Any:
 
 def _read_numpy_file(path: Path) -> _LazyCalls:
     """Reads an array for each input, whose first axis counts the calls."""
-    if not zipfile.is_zipfile(path):
+    if is_single_array(path):
         array = open_array(path)
         _check_array(array, len(array))
         return _LazyCalls(len(array), lambda number: (_row(array, number),))
