@@ -7,9 +7,8 @@ import sympy
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.graph.axes import InputAxes, domain_of
+from ptekit.exir_ext.pte.records import TRIAL_SHAPES
 
-# The key of the named data, which is JSON with a list of `Shapes` for each dynamic method.
-KEY = "ptekit_trial_shapes_v1"
 # Holds a shape for each input, or None for an input that is not a tensor.
 Shapes = list[list[int] | None]
 # At most this many sizes are each tested alone at their lower bound.
@@ -44,4 +43,4 @@ def trial_shapes(program: ExportedProgram) -> list[Shapes]:
 
 def as_named_data(methods: Mapping[str, ExportedProgram]) -> dict[str, bytes]:
     dynamic = {name: trials for name, program in methods.items() if (trials := trial_shapes(program))}
-    return {KEY: json.dumps(dynamic).encode()} if dynamic else {}
+    return {TRIAL_SHAPES: json.dumps(dynamic).encode()} if dynamic else {}

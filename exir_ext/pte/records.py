@@ -10,6 +10,8 @@ from ptekit.exir_ext.pte.flatbuffer import Damaged
 T = TypeVar("T")
 # The key of the record that holds each call's module and source line.
 ORIGINS = "ptekit_origins_v1"
+# The key of the record that lists, for each dynamic method, the input shapes at which to try it.
+TRIAL_SHAPES = "ptekit_trial_shapes_v1"
 _MAX_RECORD_BYTES = 1 << 24
 
 

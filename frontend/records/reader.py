@@ -3,17 +3,19 @@
 from functools import cached_property
 from typing import Any
 
-from ptekit.exir_ext.program import trial_shapes
 from ptekit.exir_ext.pte.checks import PlacedCheck, checks_in
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.exir_ext.pte.flatbuffer import Damaged
-from ptekit.exir_ext.pte.records import ORIGINS, read_record
+from ptekit.exir_ext.pte.records import ORIGINS, TRIAL_SHAPES, read_record
 from ptekit.frontend.records import origins, preprocessing, quantization, signature, task
 from ptekit.frontend.records.contents import Method
 from ptekit.frontend.records.preprocessing import Preprocessing
 from ptekit.frontend.records.quantization import QuantizationRecord
 from ptekit.frontend.records.signature import Signature
 from ptekit.frontend.records.task import TaskRecord
+
+# A shape for each input, or None for one that is no tensor.
+_Shapes = list[list[int] | None]
 
 
 class Records:
@@ -60,16 +62,16 @@ class Records:
             raise Damaged(f"its record of signatures does not match {method.name}")
         return recorded
 
-    def trial_shapes(self, method: Method) -> list[trial_shapes.Shapes]:
+    def trial_shapes(self, method: Method) -> list[_Shapes]:
         """Returns the input shapes at which to try a dynamic method."""
 
-        def parse(data: Any) -> list[trial_shapes.Shapes]:
+        def parse(data: Any) -> list[_Shapes]:
             trials = data.get(method.name, [])
             if any(len(shapes) != len(method.inputs) for shapes in trials):
                 raise ValueError("a trial needs a shape for each input")
             return [[None if shape is None else [*map(int, shape)] for shape in shapes] for shapes in trials]
 
-        return read_record(self._file, trial_shapes.KEY, "dynamic shapes", parse) or []
+        return read_record(self._file, TRIAL_SHAPES, "dynamic shapes", parse) or []
 
     def checks(self, method_name: str) -> list[PlacedCheck]:
         """Returns the checks by which a method refuses invalid inputs."""
