@@ -142,6 +142,11 @@ class ExportRequest:
     preprocessing: Mapping[str, Any] | None = None
     labels: Sequence[str] | None = None
 
+    def __post_init__(self) -> None:
+        # An iterator, such as the result of `Path.glob`, could be read only once.
+        if not isinstance(self.kernel_yaml, str | os.PathLike):
+            object.__setattr__(self, "kernel_yaml", tuple(self.kernel_yaml or ()))
+
     @property
     def backends(self) -> list[Any]:
         """The backends as a list, however many were given."""
