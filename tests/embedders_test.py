@@ -62,7 +62,11 @@ def elaborate(tmp_path_factory):
     SentenceTransformer(modules=steps, truncate_dim=16, **prompts).save(
         str(folder / "model"), create_model_card=False
     )
-    return folder / "model", SentenceTransformer(str(folder / "model")), exported(folder / "model", folder)
+    return (
+        folder / "model",
+        SentenceTransformer(str(folder / "model")).eval(),
+        exported(folder / "model", folder),
+    )
 
 
 def test_run_gives_what_encode_gives(elaborate):

@@ -14,7 +14,8 @@ from ptekit.backends.cuda.tests.programs import check, libraries, lower
 from ptekit.backends.cuda.tuning.signatures import ProblemKind, Signature
 from ptekit.exir_ext.decoder_operators import attend
 from ptekit.exir_ext.tuning import Table
-from ptekit.frontend.tuning.candidates import find_problems, read_manifest
+from ptekit.frontend.records.candidates import read_manifest
+from ptekit.frontend.tuning.candidates import find_problems
 from ptekit.tests.support.commands import assert_refused, result_of
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.cuda_simulator import cuda_simulator, simulated_check
