@@ -17,8 +17,8 @@ from ptekit.exir_ext.graph.sizes import upper_bound
 
 # The size of each group of int4 weights that share a scale must be a multiple of this.
 _GROUP_MULTIPLE = 32
-# With more input rows than this, the exact and the grouped int4 kernels are slower than float32 on AVX2.
-_FEW_ROWS = 8
+# With more input rows than this, the exact and the grouped int4 kernels are no faster than float32 on AVX2.
+_FEW_ROWS = 4
 _ASSIGNMENT = "ptekit_xnnpack_kernel"
 
 

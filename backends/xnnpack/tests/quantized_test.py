@@ -65,7 +65,7 @@ def tensors_in(tmp_path):
         ("int4", {"group_size": 64}, (2, 96), "int4 in groups", INT8),
         ("int4", {"group_size": 128}, (2, 64), "int4 per channel", EXACT),
         ("int4", {"group_size": 16}, (2, 64), "int8 per channel", INT8),
-        ("int4", {}, (9, 64), "int8 per channel", INT8),
+        ("int4", {}, (5, 64), "int8 per channel", INT8),
     ],
 )
 def test_linear_layers_keep_their_weights_quantized(tensors_in, scheme, options, shape, stored, tolerance):
