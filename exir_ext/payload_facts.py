@@ -10,6 +10,8 @@ from ptekit.exir_ext.formatting import readable_size
 FLOAT16 = "float16"
 TF32 = "TF32"
 TANH_GELU = "the tanh form of GELU"
+INT8_INPUTS = "inputs rounded to int8"
+INT8_ARITHMETIC = "int8 arithmetic"
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ class PayloadFacts:
     # A sentence for each way in which the payload goes beyond what is known to work.
     cautions: Sequence[str] = ()
     # Maps each approximation that the delegate makes to the error that it can cause, relative to the largest
-    # output value. The error is ignored for FLOAT16, TF32 and TANH_GELU, whose effect is measured instead.
+    # output value. `verify` ignores the error of those named in this module, and measures their effect.
     approximations: Mapping[str, float] = field(default_factory=dict)
     # What the delegate needs of a GPU. It is None if the backend does not report that.
     needs: DeviceNeeds | None = None

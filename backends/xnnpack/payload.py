@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from ptekit.exir_ext.formatting import counted
-from ptekit.exir_ext.payload_facts import PayloadFacts
+from ptekit.exir_ext.payload_facts import INT8_ARITHMETIC, INT8_INPUTS, PayloadFacts
 from ptekit.exir_ext.pte.flatbuffer import Flatbuffer, Table
 
 # A payload may start with a header, which has this mark and the position of the flatbuffer.
@@ -29,8 +29,8 @@ _DTYPES = {
 }
 # The approximation that comes with each dtype, and the error that it is allowed.
 _APPROXIMATIONS = {
-    "dynamic int8": ("inputs rounded to int8", 5e-2),
-    "static int8": ("int8 arithmetic", 5e-2),
+    "dynamic int8": (INT8_INPUTS, 5e-2),
+    "static int8": (INT8_ARITHMETIC, 5e-2),
 }
 
 

@@ -1,7 +1,7 @@
 """Runs eager PyTorch with a program's approximations, to measure their effect on a model."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ptekit.exir_ext.graph.aliases import storage_of
 from ptekit.exir_ext.graph.text import dtype_name
-from ptekit.exir_ext.payload_facts import FLOAT16, TANH_GELU, TF32
+from ptekit.exir_ext.payload_facts import FLOAT16, INT8_ARITHMETIC, INT8_INPUTS, TANH_GELU, TF32
 from ptekit.frontend.eager.running import is_plain_tensor
 from ptekit.frontend.execution.comparison import is_ordinary
 
@@ -26,7 +26,11 @@ _SMALLEST_FP16 = 2.0**-24
 _HASH_MULTIPLIER = 506_952_113
 
 # The approximations that `Approximating` can emulate.
-EMULATED = (*_BITS_BY_APPROXIMATION, TANH_GELU)
+EMULATED = (*_BITS_BY_APPROXIMATION, TANH_GELU, INT8_INPUTS, INT8_ARITHMETIC)
+# For each matmul, by its name, the position of the input that comes before its weight.
+_INPUT_POSITIONS = {"linear": 0, "quantized_linear": 0, "matmul": 0, "mm": 0, "addmm": 1}
+# Integer kernels round their bias and their multipliers. That moves a result by less than this share.
+_INT8_ARITHMETIC_ERROR = 2.0**-8
 _GELUS = (torch.nn.functional.gelu, torch.ops.aten.gelu.default, torch.ops.aten.gelu_.default)
 _QUANTIZING_FUNCTION = re.compile(r"(quantize_per_|quantize_affine|round_to_grid)")
 # A sum of quantized values often falls exactly between two steps. So the runs with these seeds scale what
@@ -80,6 +84,7 @@ class Approximating(TorchFunctionMode):
             kwargs = {"approximate": "tanh"}
         if _QUANTIZING_FUNCTION.match(getattr(func, "__name__", "")) and args and self._seed in _TIE_BREAKERS:
             args = (args[0] * _TIE_BREAKERS[self._seed], *args[1:])
+        args = self._as_int8_kernels_see(getattr(func, "__name__", "").partition(".")[0], args)
         given = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         args, kwargs = tree_map_only(torch.nn.Parameter, self._rounded_parameter, (args, kwargs))
         result = func(*args, **kwargs)
@@ -105,6 +110,23 @@ class Approximating(TorchFunctionMode):
             rounded = rounded.where(rounded.abs() >= 1, on_subnormal_grid)
         rounded = rounded.to(x.dtype)
         return rounded.where(is_ordinary(x) & rounded.isfinite(), x)
+
+    def _as_int8_kernels_see(self, name: str, args: Sequence[Any]) -> Sequence[Any]:
+        """Returns a call's arguments, with the errors that int8 kernels would cause in its input."""
+        position = _INPUT_POSITIONS.get(name, 0)
+        x = args[position] if len(args) > position + 1 else None
+        if not (torch.is_tensor(x) and x.dtype == torch.float32 and x.dim() and x.numel()):
+            return args
+        if INT8_INPUTS in self._approximations and name in _INPUT_POSITIONS and args[position + 1].dim() == 2:
+            # Each row has a grid of its own, which includes zero.
+            low, high = x.aminmax(dim=-1, keepdim=True)
+            largest_error = (high.clamp(min=0) - low.clamp(max=0)) / 255 / 2
+        elif _QUANTIZING_FUNCTION.match(name) and {INT8_INPUTS, INT8_ARITHMETIC} & {*self._approximations}:
+            largest_error = x.abs().amax() * _INT8_ARITHMETIC_ERROR
+        else:
+            return args
+        noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(self._seed)) * 2 - 1
+        return (*args[:position], x + noise * largest_error, *args[position + 1 :])
 
     def _rounded_parameter(self, parameter: torch.Tensor) -> torch.Tensor:
         if self._max_bits == _FLOAT32_BITS or not is_plain_tensor(parameter):

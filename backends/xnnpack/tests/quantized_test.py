@@ -157,3 +157,17 @@ def test_methods_share_a_weight_that_they_use_with_different_kernels():
     assert lowered.report.size_bytes < 1.5 * model.weight.numel()
     outputs = real_runtime.methods(lowered.buffer, [(name, [x]) for name, x in inputs.items()])
     assert_close(outputs, [model(x) for x in inputs.values()], INT8)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+def test_verify_measures_what_int8_kernels_do_to_single_logits_and_sees_a_wrong_bias(tmp_path, kind):
+    if kind == "dynamic":
+        model, x, settings = seeded(nn.Linear(64, 300)), randn(1, 64), {"quantize": "int4"}
+    else:
+        model, x, settings = seeded(nn.Conv2d(3, 300, 16)), IMAGE, STATIC
+    (path,) = ptekit.lower(model, (x,), "xnnpack", **settings).save(tmp_path / "model.pte")
+    calibration = settings.get("calibration")
+    assert ptekit.verify(path, model, (x,), calibration=calibration).passed
+    with torch.no_grad():
+        model.bias[0] += model(x).abs().max() / 4
+    assert not ptekit.verify(path, model, (x,), calibration=calibration).passed
