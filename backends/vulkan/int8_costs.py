@@ -34,6 +34,9 @@ _ANY_GRID = Grid(scale=1.0, lowest=-128, highest=127)
 
 
 def _saving(call: Int8Call) -> int | None:
+    if call.result.meta["val"].dim() > 4:
+        # The layer could flatten such tensors, but they would be rounded in floats.
+        return None
     try:
         kernel_calls = _int8_kernel_calls(call)
     except Refusal:
