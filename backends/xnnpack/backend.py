@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from ptekit.backends.xnnpack.kernels import encodings_for, int8_saving
 from ptekit.backends.xnnpack.payload import describe
+from ptekit.backends.xnnpack.refusals import reason_to_refuse
 from ptekit.backends.xnnpack.transforms import TRANSFORMS
 from ptekit.exir_ext.backend import (
     Backend,
@@ -118,6 +119,11 @@ def _verdicts(program: ExportedProgram) -> dict[Node, Verdict]:
     partitioner = XnnpackPartitioner()
     with _without_source_metadata(program), _logged_reasons() as reasons:
         taken = {node for match in partitioner.get_matched_nodes_from_configs(program) for node in match}
+    constants = programs.constants(program)
+    for node in list(taken):
+        if reason := reason_to_refuse(node, constants.__contains__):
+            reasons[node.name] = reason
+            taken.remove(node)
     return {
         node: _ACCEPTED if node in taken else Verdict(False, reasons.get(node.name) or _DEFAULT_REASON)
         for node in program.graph.nodes

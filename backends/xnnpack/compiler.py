@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from ptekit.backends.xnnpack.kernels import Assignment
 from ptekit.backends.xnnpack.quantized_nodes import QuantizedNodes
+from ptekit.backends.xnnpack.separate_values import separate_values
 from ptekit.backends.xnnpack.subgraph import Subgraph
 from ptekit.backends.xnnpack.transforms import grid_of, quantized_linear
 from ptekit.exir_ext.encodings.operators import packed_in
@@ -21,6 +22,7 @@ def is_quantized(program: ExportedProgram) -> bool:
 
 
 def compile_partition(program: ExportedProgram) -> PreprocessResult:
+    separate_values(program)
     for node in program.graph.nodes:
         if aten_op(node) is quantized_linear:
             node.target = to_edge(aten.linear.default)

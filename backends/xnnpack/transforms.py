@@ -93,7 +93,8 @@ def assign_quantized_kernels(editor: Editor) -> None:
         if _fits(rounding, first_input(rounding)) and grid_of(rounding):
             claim(rounding)
     for pool in editor.calls(aten.max_pool2d.default):
-        if _fits(pool, first_input(pool)) and _has_pooling_kernel(pool):
+        x = first_input(pool)
+        if _fits(pool, x) and x not in editor.constants and _has_pooling_kernel(pool):
             mark(pool, _POOL, "yes")
     for add in editor.calls(aten.add.Tensor):
         _assign_int8_add(add)
