@@ -74,7 +74,6 @@ def quality() -> None:
         print(row, flush=True)
     calibrated = {"quantize": "int8", "calibration": pictures(4, 8)}
     recipes = {"int8": {"quantize": "int8"}, "int8, calibrated": calibrated}
-    recipes["int8 activations too"] = {**calibrated, "options": {"activations": "int8"}}
     for row in rows("resnet18", vision.classifier("resnet18"), pictures(0, 4), recipes):
         print(row, flush=True)
 
