@@ -66,7 +66,8 @@ def test_the_result_is_eagers(case):
 def test_so_it_is_in_the_standard_flow(case):
     x, function, _ = CASES[case]
     model = model_of(function)
-    lowered = ptekit.lower(model, (x,), ["xnnpack", "vulkan"])
+    # A backend after XNNPACK brings the standard flow, and this one takes none of what is left.
+    lowered = ptekit.lower(model, (x,), ["xnnpack", "demo"])
     assert_matches_eager(real_runtime, lowered.buffer, model, [x])
 
 
