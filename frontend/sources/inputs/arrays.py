@@ -62,23 +62,26 @@ def read_array(path: Path, name: str, declared: Value) -> torch.Tensor:
 
 def read_arrays(path: Path, inputs: Mapping[str, Value]) -> list[torch.Tensor]:
     """Reads a `.npz` file as a method's inputs. Its arrays have their names, or were saved by position."""
-    with _errors_explained(path):
-        archive = ArrayArchive(path)
-        keys = _keys_for(list(inputs), archive.names, path)
-        arrays = [archive.read(key) for key in keys]
+    arrays = _arrays_for(list(inputs), path)
     return [
         as_input(array, f"{key} of {path}", name, declared)
-        for key, array, (name, declared) in zip(keys, arrays, inputs.items(), strict=True)
+        for (key, array), (name, declared) in zip(arrays.items(), inputs.items(), strict=True)
     ]
 
 
 def open_arrays(path: Path, inputs: list[str]) -> list[np.ndarray]:
     """Returns the one array of a `.npy` file, or those of a `.npz` file in the order of the inputs."""
+    if path.suffix.lower() == ".npz":
+        return list(_arrays_for(inputs, path).values())
     with _errors_explained(path):
-        if path.suffix.lower() != ".npz":
-            return [open_array(path)]
+        return [open_array(path)]
+
+
+def _arrays_for(inputs: list[str], path: Path) -> dict[str, np.ndarray]:
+    """Reads each input's array from a `.npz` file, and returns them by their names there."""
+    with _errors_explained(path):
         archive = ArrayArchive(path)
-        return [archive.read(key) for key in _keys_for(inputs, archive.names, path)]
+        return {key: archive.read(key) for key in _keys_for(inputs, archive.names, path)}
 
 
 def _keys_for(inputs: list[str], saved: list[str], path: Path) -> list[str]:
