@@ -47,10 +47,11 @@ class Program:
         self.data = self.snapshot.original_data and self.snapshot.original_data.absolute()
         self.inspection = self.snapshot.inspection
         self._file: PteFile | None = PteFile.open(self.snapshot.program)
-        self._labels = self.records.labels
+        records = self.records
+        self._labels = records.labels
 
         methods = self.inspection.methods
-        self._positions = {method.name: Positions(self.records, method) for method in methods}
+        self._positions = {method.name: Positions(records, method) for method in methods}
         self._stateful_methods = _stateful_methods(self.file, methods)
         delegates = [delegate.id for method in methods for delegate in method.delegates]
         self.runner = resources.enter_context(Runner(delegates, descriptors=self.snapshot.descriptors))
