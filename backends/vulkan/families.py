@@ -15,8 +15,8 @@ _NO_QUIRKS = frozenset[Quirk]()
 FAMILIES = {
     target.name: target
     for target in (
-        Target("adreno6", features=_FP16_ONLY, quirks=_NO_QUIRKS),
-        Target("adreno7", features=frozenset(Feature), quirks=_NO_QUIRKS),
+        Target("adreno6", features=_FP16_ONLY, quirks=_NO_QUIRKS, prefers_im2col=True),
+        Target("adreno7", features=frozenset(Feature), quirks=_NO_QUIRKS, prefers_im2col=True),
         Target("adreno8", features=frozenset(Feature), quirks=frozenset([Quirk.UNSTEADY_PRODUCTS])),
         Target("mali", features=_FP16_ONLY, quirks=frozenset([Quirk.ALWAYS_IM2COL])),
         Target("powervr", weight_texture_extent=4096, quirks=_NO_QUIRKS),
@@ -63,6 +63,7 @@ def find_target(name: str) -> Target:
         work_groups=work_groups,
         features=frozenset(feature for feature in Feature if feature.name in flags.split("+")),
         quirks=frozenset(quirk for quirk in Quirk if quirk.name in flags.split("+")),
+        prefers_im2col=bool(re.search(r"(?i)adreno\D*[67]\d\d", device)),
     )
 
 

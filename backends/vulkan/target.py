@@ -91,6 +91,8 @@ class Target:
     # The layouts to use wherever a kernel allows one of them.
     preferred_layouts: frozenset[Layout] = frozenset(Layout)
     prefers_float16: bool = False
+    # Whether im2col is faster than the direct shader for convolutions that the runtime would not give it.
+    prefers_im2col: bool = False
     # The tuning table, which has the variants that were fastest on the device.
     tuning: Table | None = None
 
@@ -153,6 +155,7 @@ class Target:
             dispatch_cost=max(self.dispatch_cost, other.dispatch_cost),
             operations_per_byte=min(self.operations_per_byte, other.operations_per_byte),
             preferred_layouts=self.preferred_layouts & other.preferred_layouts or frozenset(Layout),
+            prefers_im2col=self.prefers_im2col and other.prefers_im2col,
         )
 
 

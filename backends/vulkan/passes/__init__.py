@@ -61,6 +61,7 @@ PASSES = (
     _rewrites(Stage.MERGE_HEAD_SPLITS),
     _rewrites(Stage.FUSE_PROJECTIONS),
     _rewrites(Stage.TUNED_VARIANTS, lambda options: options.tuning is not None),
+    _rewrites(Stage.TARGET_VARIANTS, lambda options: options.target.prefers_im2col),
     Pass("masks", keep_masks_in_textures),
     Pass("precision", use_half_precision, lambda options: options.force_fp16),
     _rewrites(Stage.MATMUL_WORKAROUNDS, lambda options: Quirk.UNSTEADY_PRODUCTS in options.target.quirks),

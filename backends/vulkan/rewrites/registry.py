@@ -25,6 +25,7 @@ class Stage(Enum):
     MERGE_HEAD_SPLITS = "merge-head-splits"
     FUSE_PROJECTIONS = "fuse-projections"
     TUNED_VARIANTS = "tuned-variants"
+    TARGET_VARIANTS = "target-variants"
     MATMUL_WORKAROUNDS = "matmul-workarounds"
     FUSE_KV_CACHE = "fuse-kv-cache"
 

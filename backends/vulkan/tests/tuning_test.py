@@ -32,6 +32,7 @@ CASES = {
     "masked attention": (Function(F.scaled_dot_product_attention), [*HEADS, randn(5, 5) > 0.5], BOTH),
 }
 ANY_SIZE = {"keep_small_partitions": True}
+IM2COL = "et_vk.conv2d_gemm.default"
 
 
 def problems_of(program, **options):
@@ -73,10 +74,67 @@ def test_im2col_in_float16(settings, run):
 
     ((problem, _),) = find_problems("vulkan", lower)
     buffer = lower({"tuning": Table("vulkan", ((problem.key, "im2col"),))}).buffer
-    assert "16" in problem.key.replace("[1,6,9,7]", "") and "et_vk.conv2d_gemm.default" in gpu_calls(
-        vulkan_graphs(buffer)[0]
-    )
+    assert "16" in problem.key.replace("[1,6,9,7]", "")
+    assert IM2COL in gpu_calls(vulkan_graphs(buffer)[0])
     assert_matches_eager(run, buffer, model, [IMAGE], tolerance=5e-3)
+
+
+FEATURES = randn(1, 32, 20, 24)
+
+
+def calls_for(model, x=FEATURES, **options):
+    return gpu_calls(vulkan_graphs(ptekit.lower(seeded(model), (x,), options=ANY_SIZE | options).buffer)[0])
+
+
+@on_each_runner
+@pytest.mark.parametrize(("force_fp16", "tolerance"), [(False, 1e-4), (True, 5e-3)])
+def test_an_adreno_gets_im2col_by_default(force_fp16, tolerance, run):
+    model = seeded(nn.Sequential(nn.Conv2d(32, 42, 3, padding=1), nn.ReLU6(), nn.Conv2d(42, 64, 3)))
+    options = {"targets": "adreno6,adreno7", "force_fp16": force_fp16}
+    buffer = ptekit.lower(model, (FEATURES,), options=options).buffer
+    assert gpu_calls(vulkan_graphs(buffer)[0]).count(IM2COL) == 2
+    assert_matches_eager(run, buffer, model, [FEATURES], tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("targets", "uses_im2col"),
+    [
+        ("Adreno TM 750@2048/16384/134217728/65535", True),
+        ("Adreno TM 840@2048/16384/134217728/65535", False),
+        ("adreno7,adreno8", False),
+        ("adreno7,desktop", False),
+        ("mali", False),
+        (None, False),
+    ],
+)
+def test_im2col_is_the_default_only_where_every_target_gains(targets, uses_im2col):
+    assert (IM2COL in calls_for(nn.Conv2d(32, 32, 3), targets=targets)) == uses_im2col
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        nn.Conv2d(32, 32, 3, stride=2),
+        nn.Conv2d(32, 32, 3, dilation=2),
+        nn.Conv2d(32, 32, 1),
+        nn.Conv2d(32, 8, 3),
+        nn.ConvTranspose2d(32, 32, 3),
+    ],
+    ids=repr,
+)
+def test_an_adreno_keeps_the_convolutions_that_were_not_timed(model):
+    assert IM2COL not in calls_for(model, targets="adreno7")
+
+
+def test_an_adreno_keeps_a_convolution_too_small_to_repay_a_dispatch():
+    model = nn.Sequential(nn.Conv2d(32, 32, 3), nn.ReLU())
+    assert IM2COL not in calls_for(model, randn(1, 32, 4, 4), targets="adreno7")
+
+
+def test_a_table_overrules_the_default_of_a_target():
+    model = nn.Conv2d(32, 32, 3)
+    ((problem, _),) = problems_of(export(model, FEATURES), targets="adreno7")
+    assert IM2COL not in calls_for(model, targets="adreno7", tuning=Table("vulkan", ((problem.key, "rule"),)))
 
 
 @through_each_flow
@@ -90,7 +148,7 @@ def test_a_table_gives_the_same_bytes_from_any_file(flow, tmp_path):
         )
         buffers.add(flow(program, tuning=str(tmp_path / name), **ANY_SIZE)[0])
     (buffer,) = buffers
-    assert gpu_calls(vulkan_graphs(buffer)[0]) == ["et_vk.conv2d_gemm.default"]
+    assert gpu_calls(vulkan_graphs(buffer)[0]) == [IM2COL]
 
 
 def test_other_shapes_fall_back_with_a_note():
