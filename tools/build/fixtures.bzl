@@ -60,6 +60,8 @@ def _pte_export_impl(ctx):
     arguments = ["export", "%s:%s" % (ctx.file.src.path, ctx.attr.function), "-o", ctx.outputs.out.path]
     arguments += ["--backend=" + name for name in ctx.attr.backend] + ["--io", ctx.attr.io]
     arguments += ["--option=%s=%s" % option for option in ctx.attr.options.items()]
+    if ctx.attr.weights_file:
+        arguments.append("--weights-file")
     if ctx.outputs.samples:
         arguments += ["--samples", ctx.outputs.samples.path]
     arguments += ["--yaml=" + file.path for file in ctx.files.kernel_yaml]
@@ -81,11 +83,12 @@ _pte_export = rule(
         "samples": attr.output(),
         "src": attr.label(allow_single_file = [".py"], mandatory = True),
         "weights": attr.output(),
+        "weights_file": attr.bool(),
         "_ptekit": attr.label(default = "//:ptekit", executable = True, cfg = "target"),
     },
 )
 
-def pte_export(name, model, backend, out = None, has_weights_file = False, **kwargs):
+def pte_export(name, model, backend, out = None, has_weights_file = False, weights_file = False, **kwargs):
     """Runs `ptekit export`.
 
     Args:
@@ -93,7 +96,8 @@ def pte_export(name, model, backend, out = None, has_weights_file = False, **kwa
       model: `FILE.py:FUNCTION`, where FILE.py is a label.
       backend: a backend's name, or a list of names, which apply in order.
       out: the program's file; NAME.pte by default.
-      has_weights_file: whether the backend keeps this model's weights in a .ptd of the program's name.
+      has_weights_file: whether the backend writes a .ptd for this model unasked, as CUDA does.
+      weights_file: whether to put all weights, of any backend, in a .ptd of the program's name.
       **kwargs: `options`, a dict; `io`; `samples`, a .ptd for the example inputs and eager's outputs;
         `data`, the files that the model's file imports or reads; `kernel_yaml`, your own CPU kernels;
         `flags`, any other flags of the command, in which `$(location ...)` names a file of `data`;
@@ -103,6 +107,15 @@ def pte_export(name, model, backend, out = None, has_weights_file = False, **kwa
     if not src.endswith(".py"):
         fail("model must be FILE.py:FUNCTION, not %r" % model)
     out = out or name + ".pte"
-    weights = out.removesuffix(".pte") + ".ptd" if has_weights_file else None
+    weights = out.removesuffix(".pte") + ".ptd" if weights_file or has_weights_file else None
     backends = backend if type(backend) == "list" else [backend]
-    _pte_export(name = name, src = src, function = function, backend = backends, out = out, weights = weights, **kwargs)
+    _pte_export(
+        name = name,
+        src = src,
+        function = function,
+        backend = backends,
+        out = out,
+        weights = weights,
+        weights_file = weights_file,
+        **kwargs
+    )
