@@ -19,7 +19,7 @@ from ptekit.exir_ext.pte.files import PteFile
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.real_runtime import RealRuntime
 
-_SWIFTSHADER = Path(os.environ.get("PTEKIT_SWIFTSHADER", "/usr/lib/chromium/vk_swiftshader_icd.json"))
+SWIFTSHADER = Path(os.environ.get("PTEKIT_SWIFTSHADER", "/usr/lib/chromium/vk_swiftshader_icd.json"))
 _LAYER_FOLDERS = [
     *os.environ.get("VK_LAYER_PATH", "").split(os.pathsep),
     "/usr/share/vulkan/explicit_layer.d",
@@ -42,7 +42,7 @@ class DriverVariant(RealRuntime):
 
 class SwiftShader(DriverVariant):
     def __init__(self):
-        driver = {"VK_DRIVER_FILES": str(_SWIFTSHADER)}
+        driver = {"VK_DRIVER_FILES": str(SWIFTSHADER)}
         limits = "SwiftShader@2048/16384/1073741824/65535"
         super().__init__(limits, lambda: replace(BACKEND.find_runtime(), environment=driver))
 
@@ -91,7 +91,7 @@ def installed_variants():
         name: DriverVariant(name, lambda name=name: BACKEND.targets.runtime_as(name))
         for name in ("adreno6", "mali")
     }
-    if _SWIFTSHADER.exists():
+    if SWIFTSHADER.exists():
         variants["SwiftShader"] = SwiftShader()
     if any(Path(folder, "VkLayer_khronos_validation.json").exists() for folder in _LAYER_FOLDERS):
         variants["validation"] = Validating()
