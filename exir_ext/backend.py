@@ -146,6 +146,9 @@ class Backend:
     device_options: Container[str] = ()
     # Says which calls have int8 kernels and what those save. `activations=int8` chooses among them by that.
     int8_costs: Int8Costs = field(default_factory=Int8Costs)
+    # Takes a key of the backend's named data, and says whether that is compiled code, which stays in the
+    # program when the weights go into a file of their own.
+    is_code: Callable[[str], bool] = lambda _: False
 
     @property
     def options(self) -> type[Options]:

@@ -5,7 +5,8 @@ Each name is imported inside its function, so that `patches/lazy_imports.py` can
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 KEEP_INITIAL_VALUE = "et_init_buffer"
 # This key in a placeholder's meta has a constant loaded into planned device memory.
 DEVICE_RESIDENT = "device_resident_constant"
+# ExecuTorch tells data files apart by name. This one is saved under the program's name.
+_WEIGHTS_FILE = "weights"
 
 
 def unwrap_edge_operator(target: Any) -> Any:
@@ -194,6 +197,49 @@ def serialize_again(program: Any, config: Any, blobs: Mapping[str, bytes]) -> No
     program._pte_data, program._tensor_data = serialize_for_executorch(
         program._emitter_output, config, program._data_serializer, program._named_data
     )
+
+
+def named_data_digests(program: Any, keys: Iterable[str]) -> dict[str, str]:
+    """Returns the SHA-256 of an ExecutorchProgramManager's named data under each key."""
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+
+    stored = program._named_data
+    entries = ChainMap(stored.pte_data, *stored.external_data.values())
+    blobs = {key: stored.buffers[entries[key].buffer_index] for key in keys}
+    return {key: NamedDataStore._sha256(blob).hex() for key, blob in blobs.items()}
+
+
+def take_initial_values(program: Any) -> list[Any]:
+    """Removes the buffers with the initial values of a program's planned tensors, and returns them."""
+    buffers = program._emitter_output.mutable_data
+    program._emitter_output.mutable_data = None
+    return buffers or []
+
+
+def store_in_data_file(program: Any, keys: Container[str], tensors: Mapping[str, tuple[bytes, Any]]) -> None:
+    """Assigns the named data under `keys`, and these tensors, to one `.ptd`. `serialize_again` must follow.
+
+    A tensor is given as its bytes, and a tensor of the program's schema that has its layout.
+    """
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+    from executorch.exir.tensor_layout import TensorLayout
+
+    stored = program._named_data
+    store = NamedDataStore()
+    for file, entries in ((None, stored.pte_data), *stored.external_data.items()):
+        for key, entry in entries.items():
+            blob = stored.buffers[entry.buffer_index]
+            destination = _WEIGHTS_FILE if file or key in keys else None
+            store.add_named_data(key, blob, entry.alignment, destination, entry.tensor_layout)
+    for key, (blob, tensor) in tensors.items():
+        layout = TensorLayout(tensor.scalar_type, tensor.sizes, tensor.dim_order)
+        store.add_named_data(key, blob, external_tag=_WEIGHTS_FILE, tensor_layout=layout)
+    program._named_data = store.get_named_data_store_output()
+
+
+def data_file_keys(program: Any, name: str) -> list[str]:
+    """Returns the keys of the named data in one of `data_files`."""
+    return list(program._named_data.external_data.get(name, ()))
 
 
 def program_size(program: Any) -> int:
