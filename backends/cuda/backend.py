@@ -13,7 +13,7 @@ from ptekit.backends.cuda.compiling.symbols import native_parts
 from ptekit.backends.cuda.computation import Computation
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.payload.describe import describe
-from ptekit.backends.cuda.payload.packaging import package
+from ptekit.backends.cuda.payload.packaging import is_library, package
 from ptekit.backends.cuda.simulator import find_runtime
 from ptekit.backends.cuda.verdict import verdict
 from ptekit.exir_ext import transforms
@@ -63,6 +63,7 @@ BACKEND = Backend(
     passes_sizes=False,
     native_parts=native_parts,
     device_options=("targets",),
+    is_code=is_library,
 )
 
 

@@ -113,6 +113,11 @@ def external_key(value: Any) -> str | None:
     return info.fully_qualified_name if info and info.location == schema.TensorDataLocation.EXTERNAL else None
 
 
+def has_stored_value(tensor: schema.Tensor) -> bool:
+    """Says whether a tensor is a constant or has an initial value, in the program or in a data file."""
+    return bool(tensor.data_buffer_idx or external_key(tensor))
+
+
 def read_data_file(path: Path) -> dict[str, memoryview]:
     """Returns the blobs of a `.ptd` file, by key."""
     with _mapped(path, b"FT", "an ExecuTorch data file") as data:

@@ -2,7 +2,7 @@
 
 from executorch.exir import schema
 
-from ptekit.exir_ext.pte.files import steps
+from ptekit.exir_ext.pte.files import has_stored_value, steps
 
 
 def host_state(plan: schema.ExecutionPlan) -> list[schema.Tensor]:
@@ -19,6 +19,6 @@ def host_state(plan: schema.ExecutionPlan) -> list[schema.Tensor]:
             continue
         # A constant that is loaded into a device's planned memory has an initial value too.
         is_on_host = not (tensor.extra_tensor_info and tensor.extra_tensor_info.device_type)
-        if is_on_host and (tensor.data_buffer_idx or index in written):
+        if is_on_host and (has_stored_value(tensor) or index in written):
             state.append(tensor)
     return state

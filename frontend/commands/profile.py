@@ -23,6 +23,9 @@ from ptekit.frontend.files import check_outputs, write_together
 )
 @click.option("--method", metavar="NAME", help="The method to profile. By default, forward.")
 @click.option(
+    "--data", type=Path, metavar="FILE.ptd", help="The weights, if they are not beside the program."
+)
+@click.option(
     "--runs",
     type=click.IntRange(1, 20),
     default=5,
@@ -46,6 +49,7 @@ def profile(
     other: Path | None,
     inputs: Sequence[Path],
     method: str | None,
+    data: Path | None,
     runs: int,
     etdump: Path | None,
     estimate: bool,
@@ -54,9 +58,9 @@ def profile(
     save_etdump: Path | None,
 ) -> Result:
     """Times FILE.pte by call, module and source line, or compares two files' size, time and outputs."""
-    check_outputs([html, save_etdump], [program, *inputs, *filter(None, [other, etdump])])
-    if other and (etdump or html or save_etdump):
-        raise UsageError("--etdump, --html and --save-etdump are for one program")
+    check_outputs([html, save_etdump], [program, *inputs, *filter(None, [other, etdump, data])])
+    if other and (data or etdump or html or save_etdump):
+        raise UsageError("--data, --etdump, --html and --save-etdump are for one program")
     runs_nothing = etdump or estimate
     if (etdump and estimate) or (runs_nothing and (save_etdump or inputs)):
         raise UsageError(
@@ -83,7 +87,7 @@ def profile(
         if other:
             comparison = compare([program, other], settings)
             return Result(comparison.as_dict(), comparison.text())
-        with load(program) as loaded:
+        with load(program, data=data) as loaded:
             result, dump = measure(loaded, settings)
     if save_etdump and not dump:
         raise UsageError(f"there is no ETDump to save, since {result.notes[0]}")

@@ -60,12 +60,13 @@ def run(
     has_tensors = method or any(path.suffix.lower() in _TENSOR_FILES for path in inputs)
     record = Records(PteFile.open(program)).task
     if query != Query() or (record and not has_tensors):
-        if has_tensors or data or output or inputs[1:]:
-            raise UsageError("a task takes a --prompt or a recording, and no --method, --data or --output")
+        if has_tensors or output or inputs[1:]:
+            raise UsageError("a task takes a --prompt or a recording, and no --method or --output")
         if record is None:
             raise UsageError(f"{program} was not exported with --task, so ptekit cannot tell what to give it")
         task = load_task(record.task)
-        with Session(program, record, replace(query, recording=inputs[0] if inputs else None)) as session:
+        query = replace(query, recording=inputs[0] if inputs else None)
+        with Session(program, record, query, data=data) as session:
             answer = task.run(session)
         return Result(answer.as_dict(), answer.summary())
     with load(program, data=data) as loaded:

@@ -16,7 +16,8 @@ def data_file(contents: Contents, given: str | os.PathLike[str] | None) -> Path 
         given = data_path(Path(contents.file))
         if not given.exists():
             raise UsageError(
-                f"{contents.file} needs its weights, and there is no {given}: name their file with --data"
+                f"{contents.file} needs its weights, and there is no {given}: "
+                "put that file there, or name it with --data"
             )
     if given is None:
         if len(needed.files) > 1:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,11 +10,10 @@ from typing import Any
 from executorch.exir import ExecutorchProgramManager
 
 from ptekit.exir_ext.device import list_transfers
-from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.executorch_internals import data_files, program_size
+from ptekit.exir_ext.executorch_internals import data_file_keys, data_files, program_size
 from ptekit.exir_ext.partition import Report
+from ptekit.frontend.export.overwriting import check_holds_weights, check_no_other_program_needs
 from ptekit.frontend.files import Contents, check_outputs, data_path, write_together
-from ptekit.frontend.inspection import inspect
 
 
 class Lowered:
@@ -64,7 +62,9 @@ class Lowered:
         for name, contents in data.items():
             suffix = ".ptd" if len(data) == 1 else f".{name.removesuffix('.ptd')}.ptd"
             data_file = data_path(program, suffix)
-            _check_data_file_is_free(program, data_file)
+            keys = data_file_keys(self._program, name)
+            check_holds_weights(program, data_file, keys)
+            check_no_other_program_needs(program, data_file, keys)
             files.append((data_file, contents.write_to_file))
         files += ((data_path(program, suffix), contents) for suffix, contents in self._companions.items())
         files += (beside or {}).items()
@@ -72,14 +72,3 @@ class Lowered:
         check_outputs(paths, inputs=())
         write_together(dict(files))
         return paths
-
-
-def _check_data_file_is_free(program: Path, data: Path) -> None:
-    """Refuses to overwrite another program's weights. Programs named `m` and `m.pte` both use `m.ptd`."""
-    stem = program.name.removesuffix(".pte")
-    other = program.parent / (f"{stem}.pte" if program.name == stem else stem)
-    needed: list[str] = []
-    with suppress(UsageError):
-        needed += inspect(other).external_data.files
-    if str(data) in needed:
-        raise UsageError(f"cannot write {program}: its weights would replace {data}, which {other} needs")

@@ -10,13 +10,14 @@ from executorch.exir import schema
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.payload_facts import PayloadFacts
-from ptekit.exir_ext.pte.files import PteFile, external_key, read_data_file
+from ptekit.exir_ext.pte.files import PteFile, external_key
 from ptekit.exir_ext.pte.flatbuffer import Damaged
+from ptekit.exir_ext.pte.weights import recorded_weight_keys
 from ptekit.frontend.discovery import backend_for
-from ptekit.frontend.files import data_path
+from ptekit.frontend.inspection.data_files import find_external_data
 from ptekit.frontend.inspection.result import Inspection
 from ptekit.frontend.inspection.steps import describe_value, device_name, list_steps
-from ptekit.frontend.records.contents import Delegate, ExternalData, Method, NamedWeight
+from ptekit.frontend.records.contents import Delegate, Method, NamedWeight
 from ptekit.frontend.records.reader import Records
 
 # Only this much of the value of each compile spec is read.
@@ -33,11 +34,13 @@ def inspect(path: str | os.PathLike[str], *, target: str | os.PathLike[str] | No
     try:
         reader = _MethodReader(file)
         methods = Records(file).with_origins([reader.method(plan) for plan in file.program.execution_plan])
+        recorded_keys = recorded_weight_keys(file)
     except UsageError as error:
         raise Damaged(f"{path} is damaged: {error}") from None
     delegates = [delegate for method in methods for delegate in method.delegates]
-    external_keys = [key for key in _data_keys(file, delegates) if key not in file.named_data]
-    external_data, external_sizes = _find_external_data(Path(path), external_keys)
+    used_keys = dict.fromkeys([*_data_keys(file, delegates), *recorded_keys])
+    external_keys = [key for key in used_keys if key not in file.named_data]
+    external_data, external_sizes = find_external_data(Path(path), external_keys)
     blob_sizes = {key: len(blob) for key, blob in file.named_data.items()} | external_sizes
     inspection = Inspection(
         file=os.fspath(path),
@@ -60,7 +63,7 @@ def _data_keys(file: PteFile, delegates: list[Delegate]) -> list[str]:
             keys += delegate.facts.data_keys
     for plan in file.program.execution_plan:
         keys += filter(None, (external_key(value.val) for value in plan.values))
-    return list(dict.fromkeys(keys))
+    return keys
 
 
 def _misfits(file: PteFile, target: str) -> list[str]:
@@ -177,26 +180,3 @@ def _weights(delegates: list[Delegate], blob_sizes: dict[str, int]) -> list[Name
         for name, by_dtype in bytes_by_name_and_dtype.items()
     ]
     return sorted(weights, key=lambda weight: -weight.bytes)
-
-
-def _find_external_data(program: Path, keys: list[str]) -> tuple[ExternalData, dict[str, int]]:
-    """Finds the `.ptd` files that hold these keys. Also returns the size of each blob, by its key.
-
-    The file that is named after the program is searched first, and then every other one beside it.
-    """
-    sizes: dict[str, int] = {}
-    bytes_by_file = {}
-    paths = [data_path(program), *sorted(program.parent.glob("*.ptd"))] if keys else []
-    for path in paths:
-        if len(sizes) == len(keys):
-            break
-        try:
-            blobs = read_data_file(path)
-            new_sizes = {key: len(blobs[key]) for key in keys if key in blobs and key not in sizes}
-        except UsageError:
-            continue
-        if new_sizes:
-            bytes_by_file[str(path)] = sum(new_sizes.values())
-            sizes |= new_sizes
-    missing = [key for key in keys if key not in sizes]
-    return ExternalData(keys, bytes_by_file, missing), sizes

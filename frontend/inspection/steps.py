@@ -10,7 +10,7 @@ from executorch.exir.tensor import get_scalar_type
 
 from ptekit.exir_ext.payload_facts import Load, PayloadCall
 from ptekit.exir_ext.pte.checks import PlacedCheck, check_at
-from ptekit.exir_ext.pte.files import external_key, steps
+from ptekit.exir_ext.pte.files import has_stored_value, steps
 from ptekit.exir_ext.pte.flatbuffer import MAX_ITEMS, Damaged
 from ptekit.frontend.records.contents import Delegate, Step, Value
 
@@ -57,7 +57,7 @@ def list_steps(
         results = [
             index
             for index in tensors
-            if index not in producers and not plan.values[index].val.data_buffer_idx
+            if index not in producers and not has_stored_value(plan.values[index].val)
         ]
         result_text = ", ".join(
             str(describe_value(plan.values[index].val)) for index in results[:_RESULTS_SHOWN]
@@ -104,8 +104,7 @@ def _kernel_load(plan: schema.ExecutionPlan, tensors: list[int], *, is_copy: boo
     weight_bytes = 0
     for index in tensors:
         tensor = plan.values[index].val
-        has_stored_data = tensor.data_buffer_idx or external_key(tensor)
-        if has_stored_data and not tensor.allocation_info:
+        if has_stored_value(tensor) and not tensor.allocation_info:
             weight_bytes += _size_in_bytes(tensor)
         else:
             moved_bytes += _size_in_bytes(tensor)

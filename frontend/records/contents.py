@@ -95,6 +95,15 @@ class ExternalData:
     # Each file beside the program that holds some of these weights, with the bytes that they take there.
     files: dict[str, int]
     missing: list[str]
+    # Why the file of the program's name cannot be read, if weights are missing and there is such a file.
+    damage: str | None = None
+
+    @property
+    def problem(self) -> str | None:
+        if not self.missing:
+            return None
+        cause = self.damage or "that file is missing, or from another export"
+        return f"no .ptd beside the program has {len(self.missing)} of its {len(self.keys)} weights: {cause}"
 
 
 @dataclass(frozen=True)
@@ -140,14 +149,7 @@ class Contents:
 
     @property
     def problems(self) -> list[str]:
-        data = self.external_data
-        problems = self.delegate_problems
-        if data.missing:
-            problems.append(
-                f"no .ptd beside the program has {len(data.missing)} of its {len(data.keys)} weights: "
-                "that file is missing, or from another export"
-            )
-        return problems
+        return [*self.delegate_problems, *filter(None, [self.external_data.problem])]
 
     @property
     def delegate_problems(self) -> list[str]:

@@ -63,6 +63,10 @@ def read_samples(path: Path) -> dict[str, list[tuple[list[torch.Tensor], list[to
     return {method: list(pairs.values()) for method, pairs in calls.items()}
 
 
+def is_sample_key(key: str) -> bool:
+    return bool(_KEY.fullmatch(key))
+
+
 def origin_of(path: Path) -> SamplesOrigin:
     stored = _tensors(path).get(_QUANTIZATION)
     quantization = "" if stored is None else bytes(stored.flatten().byte().tolist()).hex()

@@ -21,6 +21,13 @@ from ptekit.exir_ext.graph import debug_handles, programs
 from ptekit.exir_ext.graph.state import STATE_NAME
 from ptekit.exir_ext.preprocessor import Compiled
 
+_LIBRARY_SUFFIX = "_so_blob"
+
+
+def is_library(key: str) -> bool:
+    """Says whether a key of the named data is that of a compiled library."""
+    return key.endswith(_LIBRARY_SUFFIX)
+
 
 def package(
     program: ExportedProgram,
@@ -48,7 +55,9 @@ def package(
         warnings += record_problems(manifests[oldest].problems, oldest, options.tuning)
 
     weights, weight_blobs = _weights(program, computation, used_weights)
-    keys = {target: f"{hashlib.sha256(library).hexdigest()}_so_blob" for target, library in libraries.items()}
+    keys = {
+        target: hashlib.sha256(library).hexdigest() + _LIBRARY_SUFFIX for target, library in libraries.items()
+    }
     library_blobs = {keys[target]: library for target, library in libraries.items()}
     handles = sorted({handle for call in computation.calls for handle in debug_handles(call)})
     return Compiled(

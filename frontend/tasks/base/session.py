@@ -42,10 +42,19 @@ class Answer(Protocol):
 class Session:
     """Calls the methods of one program, which keep their state until the session is closed.
 
-    If `loaded` is given, the calls go to it, and the session starts no runtime.
+    If `loaded` is given, the calls go to it, and the session starts no runtime. `data` is the program's
+    `.ptd` file, if that is not beside it.
     """
 
-    def __init__(self, program: Path, record: TaskRecord, query: Query, loaded: Loaded | None = None) -> None:
+    def __init__(
+        self,
+        program: Path,
+        record: TaskRecord,
+        query: Query,
+        loaded: Loaded | None = None,
+        *,
+        data: Path | None = None,
+    ) -> None:
         # This fails early and clearly if the `models` extra is missing.
         library_of("hf")
         self.program = program
@@ -54,7 +63,7 @@ class Session:
         self.loaded = loaded
         self._read_vocabulary = cache(partial(Vocabulary, program, record))
         contents = inspect(program)
-        self._data = None if loaded else data_file(contents, None)
+        self._data = None if loaded else data_file(contents, data)
         self._runner = Runner([delegate.id for method in contents.methods for delegate in method.delegates])
 
     def __enter__(self) -> Self:

@@ -1,0 +1,70 @@
+"""Decides whether a program's weights may replace the `.ptd` of its name, which the user did not name."""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.pte.files import read_data_file
+from ptekit.exir_ext.pte.flatbuffer import Damaged
+from ptekit.frontend.files import data_path
+from ptekit.frontend.inspection import inspect
+from ptekit.frontend.records.contents import ExternalData
+from ptekit.frontend.records.samples import is_sample_key
+
+# The seal of a weights file, and each weight that is keyed by its contents, has a key that ends like this.
+_DIGEST = re.compile(r":[0-9a-f]{64}$")
+
+
+def check_holds_weights(program: Path, data: Path, keys: Collection[str] = ()) -> None:
+    """Refuses to replace a file that does not hold weights, such as samples. `keys` are the new file's."""
+    if data.is_file() and data.stat().st_size and not _holds_weights(program, data, keys):
+        raise UsageError(
+            f"cannot write {program}: its weights would replace {data}, which is not a program's weights "
+            "file. Move that away, or write to another name"
+        )
+
+
+def check_no_other_program_needs(program: Path, data: Path, keys: Collection[str]) -> None:
+    """Refuses to replace weights that another program in the folder needs. `keys` are the new file's."""
+    if not data.is_file():
+        return
+    for other in _programs_that_may_use(data, besides=program):
+        needed = _needed_by(other)
+        # A copy of this program under another name is served as well by the new file.
+        is_a_copy = data_path(other) != data and set(needed.keys) <= set(keys)
+        if str(data) in needed.files and not is_a_copy:
+            raise UsageError(
+                f"cannot write {program}: its weights would replace {data}, which {other} needs. "
+                "Give that program a .ptd of its own name, or write to another name"
+            )
+
+
+def _holds_weights(program: Path, data: Path, new_keys: Collection[str]) -> bool:
+    try:
+        keys = read_data_file(data).keys()
+    except Damaged:
+        # Exporting again is the way to repair a file that was cut short.
+        return True
+    except UsageError:
+        return bool(_needed_by(program).keys)
+    if any(map(is_sample_key, keys)):
+        return False
+    is_ours = any(map(_DIGEST.search, keys))
+    return is_ours or keys == set(new_keys) or str(data) in _needed_by(program).files
+
+
+def _programs_that_may_use(data: Path, besides: Path) -> Iterator[Path]:
+    """Yields the programs beside `data` that have its name, as `m` and `m.pte` do, or no `.ptd` of theirs."""
+    for other in (data.with_suffix(""), *sorted(data.parent.glob("*.pte"))):
+        if other.resolve() != besides.resolve() and (
+            data_path(other) == data or not data_path(other).exists()
+        ):
+            yield other
+
+
+def _needed_by(program: Path) -> ExternalData:
+    try:
+        return inspect(program).external_data
+    except UsageError:
+        return ExternalData(keys=[], files={}, missing=[])
