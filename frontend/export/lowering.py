@@ -24,6 +24,7 @@ from ptekit.exir_ext.partition.lists import unmatched_modules
 from ptekit.exir_ext.program import origins, trial_shapes
 from ptekit.exir_ext.program.emit import emit
 from ptekit.exir_ext.program.shared_state import require_state_to_stay_shared
+from ptekit.exir_ext.program.weights_file import move_weights_out
 from ptekit.frontend.export import signatures
 from ptekit.frontend.export.delegation import delegate_by_standard_flow, delegate_directly, make_functional
 from ptekit.frontend.export.dumps import dumping_stages
@@ -47,6 +48,9 @@ def lower_request(request: ExportRequest) -> Lowered:
     with dumping_stages(request.dump):
         traced = trace_request(request, pipeline.recipe, report.warnings)
         program = _lower(traced, pipeline, request.io, kernels, report)
+    if request.weights_file:
+        with _failures_explained():
+            report.warnings += move_weights_out(program, [stage.backend for stage in pipeline.backends])
     return Lowered(program, report, traced.companions)
 
 

@@ -83,6 +83,7 @@ class ExportRequest:
         dtype: with "text-generation", what the program computes in, such as `torch.bfloat16`.
         preprocessing: how `ptekit run` prepares a photo: `mean`, `std`, `crop` and `interpolation`.
         labels: the names of the classes, for `ptekit run`.
+        weights_file: whether all weights go into a `.ptd`, which `save` writes beside the program.
     """
 
     model: Model
@@ -141,6 +142,9 @@ class ExportRequest:
     dtype: torch.dtype | None = None
     preprocessing: Mapping[str, Any] | None = None
     labels: Sequence[str] | None = None
+    weights_file: bool = flag(
+        False, "--weights-file", is_flag=True, help="Put the weights in NAME.ptd, beside NAME.pte."
+    )
 
     def __post_init__(self) -> None:
         # An iterator, such as the result of `Path.glob`, could be read only once.
