@@ -42,12 +42,16 @@ def export(
     start = time.perf_counter()
     request = parse_request(source, flags)
     inputs = [*source.paths, *map(Path, request.kernel_files)]
-    check_outputs([output, samples], inputs)
+    weights = data_path(output) if request.weights_file else None
+    check_outputs([output, weights, samples], inputs)
     check_options(request)
 
     from ptekit.frontend.export.lowering import lower_request
+    from ptekit.frontend.export.overwriting import check_holds_weights
     from ptekit.frontend.export.sample_calls import SampleCollector
 
+    if weights:
+        check_holds_weights(output, weights)
     request = with_model(request, source)
     collector = SampleCollector(request)
     with collector.watching() if samples else nullcontext():

@@ -44,7 +44,7 @@ def bundle(tmp_path_factory):
     programs = (
         save(folder, ODD_FILE, DEMO, (A, B), (B, A), backend="demo"),
         save(folder, "demo.pte", DEMO, (A, B), backend="demo"),
-        save(folder, "cpu.pte", layer, rows[0], backend="xnnpack"),
+        save(folder, "cpu.pte", layer, rows[0], backend="xnnpack", weights_file=True),
         save(folder, "cuda.pte", layer, *rows, dynamic=[{0: 8}], backend="cuda"),
     )
     assert len(result_of("bundle", *programs, "-o", folder / "made")["checks"]) == 4
