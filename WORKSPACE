@@ -1,13 +1,8 @@
-# The name is the import root: backends/vulkan is ptekit.backends.vulkan.
+# For --noenable_bzlmod. It says the same as MODULE.bazel.
 workspace(name = "ptekit")
 
-load("//tools/build:environments.bzl", "python_env", "toolchain")
-load("//tools/build:stubs.bzl", "builtin_rule_stubs")
+load("//tools/build:environments.bzl", "ptekit_environments")
 
-builtin_rule_stubs()
-
-toolchain(name = "toolchain")
-
-python_env(name = "python_env")
+ptekit_environments()
 
 register_toolchains("@python_env//:toolchain")

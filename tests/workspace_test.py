@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import pytest
 # This test's runfiles hold these files beside the sources.
 GENERATED = ("__pycache__", "workspace", "*.pte", "*.ptd", "*.transfers.txt")
 A_QUICK_TEST = "//backends/demo:unit_tests"
+# The folders of the toolchain and of the Python packages.
+ENVIRONMENTS = (Path(sys.base_prefix), Path(sys.prefix))
 
 
 @contextmanager
@@ -22,8 +25,8 @@ def checkout(home, *flags):
     shutil.copytree(".", root, ignore=shutil.ignore_patterns(*GENERATED))
     cache.mkdir()
     # Installing takes minutes, so the environments are this run's, under the other user's paths.
-    for variable in ("PTEKIT_TOOLCHAIN", "PTEKIT_PYTHON_ENV"):
-        (cache / Path(os.environ[variable]).name).symlink_to(os.environ[variable])
+    for folder in ENVIRONMENTS:
+        (cache / folder.name).symlink_to(folder)
     environment = {"HOME": str(home), "PATH": os.environ["PATH"], "PTEKIT_CACHE": str(cache)}
 
     def bazel(command, *arguments, cwd=root, status=0):

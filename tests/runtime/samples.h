@@ -4,6 +4,7 @@
 #include <executorch/extension/flat_tensor/flat_tensor_data_map.h>
 #include <executorch/extension/tensor/tensor.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -13,11 +14,11 @@
 
 namespace ptekit::testing {
 
-// Returns the path of a file in the test's `data`, given from the repository's root.
+// Returns the path of a file in the test's `data`, given from the root of the test's repository.
 inline std::string runfile(const std::string& path) {
   using bazel::tools::cpp::runfiles::Runfiles;
   static const std::unique_ptr<Runfiles> runfiles(Runfiles::CreateForTest());
-  return runfiles->Rlocation("ptekit/" + path);
+  return runfiles->Rlocation(std::getenv("TEST_WORKSPACE") + ("/" + path));
 }
 
 // Returns the inputs or the outputs (`role`) of one call, from a file of `ptekit.save_samples`.

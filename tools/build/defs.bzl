@@ -1,5 +1,7 @@
 """The project's macros."""
 
+load(":python.bzl", "ptekit_test")
+
 def source_files(name = "files", srcs = None):
     """Gathers the files of this package and of those below it, for the linters.
 
@@ -26,14 +28,14 @@ def pytest_test(name, srcs, data = [], deps = [], **kwargs):
       srcs: the test files, named *_test.py, and their helpers.
       data: files that the tests read.
       deps: libraries that the tests import.
-      **kwargs: passed to py_test.
+      **kwargs: passed to ptekit_test.
     """
-    native.py_test(
+    ptekit_test(
         name = name,
-        srcs = srcs + ["//tools/build:pytest_main.py"],
-        main = "//tools/build:pytest_main.py",
-        args = ["$(rootpath %s)" % src for src in srcs if src.endswith("_test.py")],
-        data = data + ["//:pyproject.toml"],
-        deps = deps + ["//:package_root"],
+        srcs = srcs,
+        main = Label("//tools/build:pytest_main.py"),
+        args = ["$(rootpath %s)" % src for src in srcs if str(src).endswith("_test.py")],
+        data = data + [Label("//:pyproject.toml")],
+        deps = deps,
         **kwargs
     )

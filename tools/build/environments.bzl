@@ -1,45 +1,67 @@
-"""Offers Bazel the two environments that tools/bazel installs."""
+"""Offers Bazel the two environments of tools/install, as `@toolchain` and `@python_env`."""
 
-def _folder(ctx, variable):
-    folder = ctx.getenv(variable)
-    if not folder:
-        fail("%s is not set: run Bazel through tools/bazel, or through Bazelisk" % variable)
-    return folder
+# Everything that tools/install reads, by its path in the repository.
+_INSTALLER = {
+    "requirements.lock": Label("//:requirements.lock"),
+    "tools/conda_packages.py": Label("//tools:conda_packages.py"),
+    "tools/install": Label("//tools:install"),
+    "tools/toolchain.lock": Label("//tools:toolchain.lock"),
+}
+
+def _install(ctx):
+    """Installs the environments unless they are there, and returns their folders."""
+
+    # A change to any of these makes Bazel ask again.
+    for variable in ("HOME", "PTEKIT_CACHE", "XDG_CACHE_HOME"):
+        ctx.getenv(variable)
+    for file in _INSTALLER.values():
+        ctx.watch(file)
+
+    ctx.report_progress("Installing ptekit's environments (about 6 GB, once)")
+    result = ctx.execute(["bash", ctx.path(_INSTALLER["tools/install"])], timeout = 3 * 3600)
+    if result.return_code:
+        fail(result.stderr)
+    toolchain, python_env = [ctx.path(folder) for folder in result.stdout.splitlines()]
+    for folder in (toolchain, python_env):
+        ctx.watch(folder.get_child(".complete"))
+    return struct(toolchain = toolchain, python_env = python_env)
 
 def _toolchain_impl(ctx):
-    prefix = _folder(ctx, "PTEKIT_TOOLCHAIN")
-    ctx.symlink(prefix + "/bin/buildifier", "buildifier")
-    ctx.symlink(prefix + "/include/gtest", "include/gtest")
+    prefix = _install(ctx).toolchain
+    ctx.symlink(prefix.get_child("bin", "buildifier"), "buildifier")
+    ctx.symlink(prefix.get_child("include", "gtest"), "include/gtest")
 
     # conda-forge's GoogleTest needs a newer libstdc++ than some distributions have.
-    for library in ctx.path(prefix + "/lib").readdir():
+    for library in prefix.get_child("lib").readdir():
         if library.basename == "libstdc++.so.6" or (library.basename.startswith("libgtest") and ".so." in library.basename):
             ctx.symlink(library, "lib/" + library.basename)
-    ctx.symlink(ctx.attr._build, "BUILD")
+    ctx.symlink(Label(":toolchain.BUILD"), "BUILD")
 
-toolchain = repository_rule(
-    _toolchain_impl,
-    attrs = {"_build": attr.label(default = "//tools/build:toolchain.BUILD")},
-    doc = "The programs and libraries of tools/toolchain.lock.",
-)
-
-# The environment's files are not action inputs, which keeps runfiles small. This script is an input. It names
-# the locks' digest but no path, so a new lock reruns every action, while another user's cache folder reruns none.
-_INTERPRETER = """#!/bin/bash
-# {name}
-exec "$(readlink -f "$(dirname "$(readlink -f "$0")")/environment")/bin/python" "$@"
-"""
+_toolchain = repository_rule(_toolchain_impl, doc = "The programs and libraries of tools/toolchain.lock.")
 
 def _python_env_impl(ctx):
-    folder = ctx.path(_folder(ctx, "PTEKIT_PYTHON_ENV"))
+    folder = _install(ctx).python_env
     ctx.symlink(folder, "environment")
-    ctx.file("python", _INTERPRETER.format(name = folder.basename), executable = True)
     for part in ("include", "lib"):
         ctx.symlink(folder.get_child("lib", "python3.11", "site-packages", "executorch", part), part)
-    ctx.symlink(ctx.attr._build, "BUILD")
+    for path, file in _INSTALLER.items():
+        ctx.symlink(file, "installer/" + path)
 
-python_env = repository_rule(
-    _python_env_impl,
-    attrs = {"_build": attr.label(default = "//tools/build:python_env.BUILD")},
-    doc = "The packages of requirements.lock, as the Python toolchain.",
-)
+    # This is a copy, since it looks for `environment` beside its real path.
+    ctx.template("python", Label(":interpreter.sh"), executable = True)
+    ctx.symlink(Label(":python_launcher.sh"), "python_launcher.sh")
+    ctx.symlink(Label(":python_env.BUILD"), "BUILD")
+
+_python_env = repository_rule(_python_env_impl, doc = "The packages of requirements.lock, and their interpreter.")
+
+# buildifier: disable=unnamed-macro
+def ptekit_environments():
+    """Declares the two repositories. Call this in a WORKSPACE file."""
+    _toolchain(name = "toolchain")
+    _python_env(name = "python_env")
+
+def _environments_impl(ctx):
+    ptekit_environments()
+    return ctx.extension_metadata(reproducible = True)
+
+environments = module_extension(_environments_impl, doc = "Declares the two repositories, for Bzlmod.")

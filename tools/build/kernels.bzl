@@ -43,7 +43,7 @@ def selective_kernels(name, programs, yaml, srcs = [], deps = [], **kwargs):
     native.cc_library(
         name = name + "_definitions",
         srcs = srcs,
-        deps = deps + ["@python_env//:executorch"],
+        deps = deps + [Label("@python_env//:executorch")],
         linkstatic = True,
         **kwargs
     )

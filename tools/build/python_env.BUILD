@@ -2,9 +2,18 @@ load("@bazel_tools//tools/python:toolchain.bzl", "py_runtime_pair")
 
 package(default_visibility = ["//visibility:public"])
 
+exports_files(["python"])
+
+# With these, `python` finds or installs the environment on a remote worker.
+filegroup(
+    name = "installer",
+    srcs = glob(["installer/**"]),
+)
+
 py_runtime(
     name = "runtime",
-    bootstrap_template = "@ptekit//tools/build:python_launcher.sh",
+    bootstrap_template = "python_launcher.sh",
+    files = [":installer"],
     interpreter = "python",
     python_version = "PY3",
 )

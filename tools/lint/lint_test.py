@@ -10,7 +10,7 @@ from ptekit.tools.lint.circles import find_circle
 from ptekit.tools.lint.frontend_layers import backend_mentions, layer_violations
 from ptekit.tools.lint.imports import violations
 
-# Bazel starts a test in a folder named `ptekit` that holds the repository's files.
+# Bazel starts a test in the folder of the repository's files, which `../ptekit` leads to as well.
 ROOT = Path()
 PRODUCT = ("__init__.py", "__main__.py", "backends", "exir_ext", "frontend")
 
@@ -42,7 +42,7 @@ def test_mypy(tmp_path):
     scaffolded = tmp_path / "scaffolded.py"
     template = Template(Path("frontend/templates/backend.tmpl").read_text())
     scaffolded.write_text(template.substitute(name="npu", Name="Npu"))
-    modules = [scaffolded, *(ROOT.absolute().name / path for path in source_files())]
+    modules = [scaffolded, *(Path("ptekit", path) for path in source_files())]
     config = ROOT.absolute() / "pyproject.toml"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     command = (sys.executable, "-m", "mypy", f"--config-file={config}", f"--cache-dir={os.devnull}", *modules)
@@ -51,9 +51,10 @@ def test_mypy(tmp_path):
 
 def test_buildifier():
     # Bazel 7 has these rules built in; the warnings ask for repositories that this workspace does without.
-    warnings = "--warnings=-native-py,-native-cc-library,-native-cc-test,-native-cc-binary"
-    starlark = files("BUILD.bazel", "*.BUILD", "*.bzl", "WORKSPACE")
-    check("../toolchain/buildifier", "--mode=check", "--lint=warn", warnings, *starlark)
+    built_in = ("py", "cc-library", "cc-test", "cc-binary", "cc-toolchain")
+    warnings = "--warnings=" + ",".join(f"-native-{rule}" for rule in built_in)
+    starlark = files("*.bazel", "*.BUILD", "*.bzl", "WORKSPACE")
+    check(os.environ["BUILDIFIER"], "--mode=check", "--lint=warn", warnings, *starlark)
 
 
 def product():

@@ -1,0 +1,65 @@
+"""Writes stubs for the modules that Bazel 7 would download, and a bazelrc whose `--config=offline` uses them.
+
+Bazel resolves every module that `@bazel_tools` depends on, but loads only a few names from them. Those
+forward to rules that Bazel 7 has built in.
+"""
+
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+
+def forwards(*rules: str) -> str:
+    return "".join(f"def {rule}(**kwargs):\n    native.{rule}(**kwargs)\n" for rule in rules)
+
+
+STARLARK_FILES = {
+    "bazel_skylib/bzl_library.bzl": "def bzl_library(**kwargs):\n    pass\n",
+    "rules_cc/cc/defs.bzl": forwards("cc_library", "cc_toolchain", "cc_toolchain_suite"),
+    "rules_python/python/defs.bzl": forwards("py_binary", "py_test"),
+}
+# Bazel ships the real `platforms`, without its module file.
+HOST_PLATFORM = 'use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform")\n'
+
+
+def write_modules(install_base: Path, folder: Path) -> None:
+    needed = (install_base / "embedded_tools/MODULE.bazel").read_text()
+    for name in re.findall(r'bazel_dep\(name = "(\w+)"', needed):
+        (folder / name).mkdir(parents=True)
+        extensions = HOST_PLATFORM if name == "platforms" else ""
+        (folder / name / "MODULE.bazel").write_text(f'module(name = "{name}")\n{extensions}')
+    shutil.copytree(install_base / "platforms", folder / "platforms", dirs_exist_ok=True)
+
+    for name, text in STARLARK_FILES.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        path.with_name("BUILD").touch()
+
+
+def write_bazelrc(folder: Path) -> None:
+    flags = ["--experimental_repository_disable_download"]
+    for stub in sorted(folder.iterdir()):
+        if (stub / "MODULE.bazel").exists():
+            flags.append(f"--override_module={stub.name}={stub}")
+        # These are for --noenable_bzlmod.
+        if any(name.startswith(f"{stub.name}/") for name in STARLARK_FILES):
+            (stub / "WORKSPACE").touch()
+            flags.append(f"--override_repository={stub.name}={stub}")
+    draft = folder / "draft"
+    draft.write_text("".join(f"common:offline {shlex.quote(flag)}\n" for flag in flags))
+    draft.rename(folder / "bazelrc")
+
+
+def main(install_base: Path, folder: Path) -> None:
+    # The bazelrc appears last. With it, a parallel run has finished; without it, an earlier one was cut off.
+    if not (folder / "bazelrc").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        write_modules(install_base, folder)
+        write_bazelrc(folder)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]).absolute())
