@@ -8,12 +8,11 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
 import ptekit.backends
+from ptekit.exir_ext.built_runtime import ENTRY_POINT_GROUP
 from ptekit.exir_ext.errors import PtekitError, first_line, unknown_name
 
 if TYPE_CHECKING:
     from ptekit.exir_ext.backend import Backend
-
-_GROUP = "ptekit.backends"
 
 
 def backend_names() -> list[str]:
@@ -51,5 +50,5 @@ def backend_for(delegate_id: str) -> Backend | None:
 def _entries() -> dict[str, EntryPoint]:
     """Returns each backend's entry point by its name. A built-in backend hides a plug-in of that name."""
     folders = (module.name for module in pkgutil.iter_modules(ptekit.backends.__path__) if module.ispkg)
-    built_in = (EntryPoint(name, f"{_GROUP}.{name}", _GROUP) for name in folders)
-    return {entry.name: entry for entry in (*entry_points(group=_GROUP), *built_in)}
+    built_in = (EntryPoint(name, f"ptekit.backends.{name}", ENTRY_POINT_GROUP) for name in folders)
+    return {entry.name: entry for entry in (*entry_points(group=ENTRY_POINT_GROUP), *built_in)}
