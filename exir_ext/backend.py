@@ -14,6 +14,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ptekit.exir_ext.built_runtime import find_built_runtime
 from ptekit.exir_ext.encodings.int8_costs import Int8Costs
 from ptekit.exir_ext.encodings.layers import Layer
 from ptekit.exir_ext.encodings.packed import BITS
@@ -42,6 +43,7 @@ __all__ = [
     "Verdict",
     "Wrapped",
     "boolean",
+    "find_built_runtime",
     "option",
 ]
 
