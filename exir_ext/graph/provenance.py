@@ -119,12 +119,12 @@ def is_in_pytorch(file: str) -> bool:
 
 @cache
 def is_in_ptekit(file: str) -> bool:
-    """Says whether a file is product code, such as a task's wrapper. The models of tests are not."""
+    """Says whether a file is product code, such as a task's wrapper. Models that test it are not."""
     path = Path(file)
     if not path.is_relative_to(_PTEKIT_FOLDER):
         return False
     folders = path.relative_to(_PTEKIT_FOLDER).parts
-    return folders[0] in ("exir_ext", "frontend") and "tests" not in folders
+    return folders[0] in ("exir_ext", "frontend") and {"tests", "conformance"}.isdisjoint(folders)
 
 
 def source_frame(node: Node) -> re.Match[str] | None:

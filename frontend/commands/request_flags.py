@@ -1,6 +1,6 @@
 """Makes an `ExportRequest` from the flags that its fields declare."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import Field, fields, replace
 from functools import wraps
 from typing import Any
@@ -14,26 +14,38 @@ from ptekit.frontend.export.request import ExportRequest, Flag
 # What click has parsed for each field of the request that has a flag.
 RequestFlags = Mapping[str, Any]
 
-_FLAGGED_FIELDS = [field for field in fields(ExportRequest) if Flag in field.metadata]
+_FLAGGED_FIELDS = {field.name: field for field in fields(ExportRequest) if Flag in field.metadata}
 
 
 def takes_request_flags(command: Command) -> Command:
     """Gives a command MODEL and the flags of an export, which reach it as `source` and `flags`."""
+    return takes_model_flags(takes_flags_of(*_FLAGGED_FIELDS)(command))
 
-    @wraps(command)
-    def run(**arguments: Any) -> Any:
-        flags = {field.name: arguments.pop(field.name) for field in _FLAGGED_FIELDS}
-        return command(flags=flags, **arguments)
 
-    for field in reversed(_FLAGGED_FIELDS):
-        run = _option(field)(run)
-    return takes_model_flags(run)
+def takes_flags_of(*names: str) -> Callable[[Command], Command]:
+    """Gives a command the flags of these fields of the request, which reach it as `flags`."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(**arguments: Any) -> Any:
+            flags = {name: arguments.pop(name) for name in names}
+            return command(flags=flags, **arguments)
+
+        for name in reversed(names):
+            run = _option(_FLAGGED_FIELDS[name])(run)
+        return run
+
+    return decorate
+
+
+def parse_flags(flags: RequestFlags) -> dict[str, Any]:
+    """Returns the value that each flag gives its field of the request."""
+    return {name: _FLAGGED_FIELDS[name].metadata[Flag].parse(value) for name, value in flags.items()}
 
 
 def parse_request(source: ModelFlags, flags: RequestFlags) -> ExportRequest:
     """Returns the request with only the name of its model. `with_model` loads that."""
-    values = {field.name: field.metadata[Flag].parse(flags[field.name]) for field in _FLAGGED_FIELDS}
-    return ExportRequest(source.model, **values)
+    return ExportRequest(source.model, **parse_flags(flags))
 
 
 def check_options(request: ExportRequest) -> None:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import ptekit
 from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.exir_ext.pte.files import PteFile
-from ptekit.tests.support.program_extras import MAX_WIDTH, TABLE_ROWS
+from ptekit.frontend.conformance.suites.method_extras import MAX_WIDTH, TABLE_ROWS
 from ptekit.tests.support.random_methods import random_case
 from ptekit.tests.support.runners import loaded_on
 
@@ -55,15 +55,7 @@ def outcome(seed, run):
 
 
 def _try_valid_calls(run, buffer, plan, method, model, rng):
-    """Compares calls at and near the corners of the two dynamic ranges, and at a point between them."""
-    sizes = [
-        (method.max_rows, MAX_WIDTH),
-        (method.min_rows, method.min_width),
-        (5, 3),
-        (method.min_rows + 1, MAX_WIDTH),
-        (method.max_rows, method.min_width),
-    ]
-    calls = [method.inputs(rng, *size) for size in sizes]
+    calls = method.calls(rng)
     outputs = run(buffer, [_leaves(inputs) for inputs in calls], plan.name)
     for inputs, returned in zip(calls, outputs, strict=True):
         _compare(model, inputs, returned, plan)

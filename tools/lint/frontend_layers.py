@@ -17,12 +17,15 @@ LAYERS = (
     ("tasks", "profiling", "bundling"),
     ("export",),
     ("verification", "tuning"),
+    ("conformance",),
     ("commands",),
     ("cli",),
 )
 _ROWS = {part: row for row, parts in enumerate(LAYERS) for part in parts}
 # These are tools of their own, which only a command may import.
-_TOOLS = ("profiling", "bundling", "verification", "tuning")
+_TOOLS = ("profiling", "bundling", "verification", "tuning", "conformance")
+# The one exception: conformance compares results in the way that `verify` does.
+_TOOL_ON_TOOL = ("conformance", "verification")
 
 
 def layer_violations(path: Path, source: str) -> Iterator[str]:
@@ -40,7 +43,7 @@ def layer_violations(path: Path, source: str) -> Iterator[str]:
             yield f"{path}:{line}: {name}: a task is found by its name, and nothing imports it"
         elif imported == part:
             continue
-        elif imported in _TOOLS and part != "commands":
+        elif imported in _TOOLS and part != "commands" and (part, imported) != _TOOL_ON_TOOL:
             yield f"{path}:{line}: {name}: only a command imports {imported}"
         elif _ROWS.get(imported, len(LAYERS)) >= _ROWS[part]:
             yield f"{path}:{line}: {name}: {part} imports only the layers below it"

@@ -1,11 +1,13 @@
-"""The part of a random program that is about sizes, hidden state, large integers and indices.
+"""The part of a random method that is about sizes, hidden state, large integers and indices.
 
 It reads three more inputs. `grid` has as many rows as `rows`, and a second dynamic axis. `ids` indexes a
 table, and `wide` holds token ids or times in milliseconds.
 """
 
-import random
 from collections import deque
+from collections.abc import Sequence
+from random import Random
+from typing import Any
 
 import torch
 from torch import nn
@@ -61,11 +63,11 @@ class Extras:
     Only a module that ptekit traces may have hidden state, or a branch on its sizes.
     """
 
-    def __init__(self, seed, floats, *, is_traced_by_us):
+    def __init__(self, seed: str, floats: Sequence[str], *, is_traced_by_us: bool) -> None:
         """Draws the extras. `floats` names the 3x4 tensors that the rest of the method defines."""
-        rng = random.Random(seed)
+        rng = Random(seed)
 
-        def filled(template):
+        def filled(template: str) -> str:
             return template.format(k=rng.randint(2, 5), f=rng.choice(floats))
 
         self._has_times = rng.random() < 0.4
@@ -83,7 +85,7 @@ class Extras:
             self.lines.append(statement)
             self.results.append(result)
 
-    def inputs(self, rng, count, width):
+    def inputs(self, rng: Random, count: int, width: int) -> tuple[torch.Tensor, ...]:
         """Returns `grid`, of shape (count, width), `ids` and `wide`."""
         generator = torch.Generator().manual_seed(rng.getrandbits(32))
         start = 1_767_000_000_000 if self._has_times else 0
@@ -94,7 +96,7 @@ class Extras:
         )
 
 
-def add_attributes(model):
+def add_attributes(model: Any) -> None:
     """Gives a model the table and the hidden state that the templates refer to."""
     model.table = nn.Embedding.from_pretrained(torch.arange(2.0 * TABLE_ROWS).view(-1, 2).sin())
     model.hidden = torch.ones(3, 4)

@@ -1,0 +1,1 @@
+"""`ptekit conformance`, which checks a backend against its contract and against eager PyTorch."""

@@ -1,0 +1,1 @@
+"""The cases of a conformance run, one suite to a file."""
