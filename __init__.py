@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ptekit.exir_ext.errors import PtekitError
+    from ptekit.frontend.conformance.checker import assert_conforms
     from ptekit.frontend.execution.program import Program, load
     from ptekit.frontend.export.entry_points import explain, lower
     from ptekit.frontend.export.lowered import Lowered
@@ -16,6 +17,7 @@ __all__ = [
     "Lowered",
     "Program",
     "PtekitError",
+    "assert_conforms",
     "explain",
     "inspect",
     "load",
@@ -30,6 +32,7 @@ _HOMES = {
     "Lowered": "ptekit.frontend.export.lowered",
     "Program": "ptekit.frontend.execution.program",
     "PtekitError": "ptekit.exir_ext.errors",
+    "assert_conforms": "ptekit.frontend.conformance.checker",
     "explain": "ptekit.frontend.export.entry_points",
     "inspect": "ptekit.frontend.inspection",
     "load": "ptekit.frontend.execution.program",

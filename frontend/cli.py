@@ -23,6 +23,7 @@ _WANTS_JSON = "ptekit.wants_json"
 _COMMANDS = {
     "backends": "backends:backends",
     "bundle": "bundle:bundle",
+    "conformance": "conformance:conformance",
     "explain": "export:explain",
     "export": "export:export",
     "inspect": "inspect:inspect",
