@@ -13,11 +13,12 @@ from ptekit.backends.vulkan.kernels.kernel import ANY_DTYPE, KnownFault, require
 from ptekit.backends.vulkan.kernels.movement import PREPACK
 from ptekit.backends.vulkan.kernels.registered import REGISTERED
 from ptekit.backends.vulkan.kernels.sizes import READ_SIZE
-from ptekit.backends.vulkan.passes.memory import Lifetime, lifetimes
+from ptekit.backends.vulkan.passes.memory import lifetimes
 from ptekit.backends.vulkan.passes.padding import PaddingTracker
 from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph.sizes import bound
+from ptekit.exir_ext.memory import Lifetime
 from ptekit.exir_ext.verdict import Refusal, require
 
 

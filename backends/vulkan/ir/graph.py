@@ -1,4 +1,4 @@
-"""The calls of a typed graph, what each reads and writes, and the dependencies that follow from that."""
+"""The calls of a typed graph, and what each reads and writes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -80,25 +80,6 @@ def drop_unused_calls(graph: Graph) -> None:
         if all(call in kept or needed.isdisjoint(call.written_state()) for call in graph.calls):
             break
     graph.calls = [call for call in graph.calls if call in kept]
-
-
-def prerequisites(graph: Graph) -> dict[Call, list[Call]]:
-    """Returns the calls that must run before each call.
-
-    A call follows the last writers of the values that it accesses, and the readers of what it overwrites.
-    """
-    last_writers: dict[Value, Call] = {}
-    readers: dict[Value, list[Call]] = defaultdict(list)
-    earlier = {}
-    for call in graph.calls:
-        accessed = (*call.reads(), *call.writes())
-        earlier[call] = [last_writers[value] for value in accessed if value in last_writers]
-        for value in call.writes():
-            earlier[call] += readers.pop(value, ())
-            last_writers[value] = call
-        for read in call.reads():
-            readers[read].append(call)
-    return earlier
 
 
 def tied_weights(graph: Graph) -> set[object]:

@@ -1,10 +1,14 @@
-"""Shares allocations among requests that never overlap in time. Each is as large as its largest request."""
+"""Shares allocations among values that never overlap in time, for a device that has no offsets.
+
+Each lifetime is a request for memory, and an allocation is as large as its largest request.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from functools import partial
 from heapq import heappop, heappush, nsmallest
-from typing import NamedTuple
+
+from ptekit.exir_ext.memory.liveness import Lifetime
 
 # The number of partial plans that the search keeps at each step.
 _BEAM_WIDTH = 24
@@ -19,15 +23,7 @@ _Allocations = tuple[tuple[int, int], ...]
 _Choices = tuple[int, "_Choices"] | None
 
 
-class Request(NamedTuple):
-    """Memory that is needed from the time `first` to the time `last`, inclusive."""
-
-    first: int
-    last: int
-    size: int
-
-
-def share_allocations(requests: Sequence[Request]) -> list[int]:
+def share_allocations(requests: Sequence[Lifetime]) -> list[int]:
     """Returns the number of each request's allocation. The requests must be in order of their start."""
     bounds = lower_bounds(requests)
     greedy = _largest_first(requests)
@@ -36,14 +32,14 @@ def share_allocations(requests: Sequence[Request]) -> list[int]:
     return min(greedy, _beam_search(requests, bounds), key=partial(total_size, requests))
 
 
-def total_size(requests: Sequence[Request], plan: Sequence[int]) -> int:
+def total_size(requests: Sequence[Lifetime], plan: Sequence[int]) -> int:
     sizes: dict[int, int] = {}
     for request, allocation in zip(requests, plan, strict=True):
         sizes[allocation] = max(sizes.get(allocation, 0), request.size)
     return sum(sizes.values())
 
 
-def lower_bounds(requests: Sequence[Request]) -> list[int]:
+def lower_bounds(requests: Sequence[Lifetime]) -> list[int]:
     """Returns the least size of each allocation in any plan, largest first.
 
     The k-th largest allocation must hold the k-th largest of the requests that are alive at any one time.
@@ -65,10 +61,10 @@ def lower_bounds(requests: Sequence[Request]) -> list[int]:
     return bounds
 
 
-def _largest_first(requests: Sequence[Request]) -> list[int]:
+def _largest_first(requests: Sequence[Lifetime]) -> list[int]:
     """Places the largest requests first, and fills the gaps that they leave with the smaller ones."""
     plan = [0] * len(requests)
-    allocations: list[list[Request]] = []
+    allocations: list[list[Lifetime]] = []
     for index in sorted(range(len(requests)), key=lambda index: -requests[index].size):
         request = requests[index]
         for number, placed in enumerate(allocations):
@@ -84,7 +80,7 @@ def _largest_first(requests: Sequence[Request]) -> list[int]:
     return plan
 
 
-def _beam_search(requests: Sequence[Request], bounds: list[int]) -> list[int]:
+def _beam_search(requests: Sequence[Lifetime], bounds: list[int]) -> list[int]:
     """Searches in order of time for the plan that grows the allocations least beyond their lower bounds."""
     beam: dict[_Allocations, _Choices] = {tuple((size, _IDLE) for size in bounds): None}
     for request in requests:
