@@ -30,16 +30,16 @@ from ptekit.backends.vulkan.payload.wire import (
     ValueField,
     ValueType,
 )
-from ptekit.exir_ext.blobs import blob_of
 from ptekit.exir_ext.graph.sizes import bound
 from ptekit.exir_ext.graph.text import dtype_name
+from ptekit.exir_ext.named_data import NamedData
 
 # A table's field: a number with its flatbuffers type, or the offset of something written earlier.
 Field = tuple[Any, Any] | int
 
 
-def serialize(graph: Graph) -> tuple[bytes, dict[str, Any]]:
-    """Returns the payload, and its weights by content hash, so that equal ones are stored once per file."""
+def serialize(graph: Graph) -> tuple[bytes, NamedData]:
+    """Returns the payload and its weights."""
     writer = _Writer()
     flatbuffer = writer.graph(graph)
     start = _aligned(wire.HEADER.size)
@@ -54,7 +54,7 @@ def _aligned(offset: int) -> int:
 
 class _Writer:
     def __init__(self) -> None:
-        self.weights: dict[str, Any] = {}
+        self.weights = NamedData(wire.ALIGNMENT)
         self._out = flatbuffers.Builder()
         self._ids: dict[Any, int] = {}
         self._values: list[int] = []
@@ -160,11 +160,10 @@ class _Writer:
         return fields
 
     def _constant(self, constant: Weight) -> int:
-        key, data = blob_of(constant.read())
-        self.weights.setdefault(key, data)
+        key = self.weights.add(constant.read())
         fields: dict[BytesField, Field] = {
             BytesField.OFFSET: (Uint64Flags, wire.NAMED_DATA),
-            BytesField.LENGTH: (Uint64Flags, len(data)),
+            BytesField.LENGTH: (Uint64Flags, len(self.weights[key])),
             BytesField.KEY: self._out.CreateSharedString(key),
         }
         self._labels.append((constant.name, dtype_name(constant.dtype)))
