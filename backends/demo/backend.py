@@ -12,15 +12,15 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ptekit.backends.demo.blob import OPERATORS, Instruction, run_blob, write_blob
+from ptekit.backends.demo.blob import Instruction, run_blob, write_blob
 from ptekit.exir_ext import transforms
 from ptekit.exir_ext.backend import Backend, NativeParts, Preprocessor, Verdict
 from ptekit.exir_ext.device import DeviceOptions
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import arguments, aten_op, debug_handles, describe, programs
-from ptekit.exir_ext.graph.sizes import bound, size_of
+from ptekit.exir_ext.graph.sizes import Shape, bound, size_of
 from ptekit.exir_ext.partition import SharedPartitioner
-from ptekit.exir_ext.verdict import Refusal, require
+from ptekit.exir_ext.rules import Condition, Refusal, RuleTable, require
 
 
 @dataclass(frozen=True)
@@ -39,27 +39,44 @@ class DemoOptions(DeviceOptions):
         return super().from_compile_specs(spec for spec in specs if spec.key != "max_value")
 
 
+RULES = RuleTable(no_rule="the demo backend has only add, mm and sin")
+_FLOATS = Condition("the demo backend takes only float32 tensors")
+_NO_ALPHA = Condition("the demo backend's add has no alpha")
+_ONE_SHAPE = Condition("the demo backend's add cannot broadcast")
+
+
+@RULES.lowers(torch.ops.aten.mm.default, torch.ops.aten.sin.default, given=[_FLOATS])
+def float_operands(*operands: Any) -> list[Node]:
+    """Returns the tensors that a call reads, as each rule does."""
+    values = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in operands]
+    _FLOATS.require(all(isinstance(value, torch.Tensor) and value.dtype == torch.float32 for value in values))
+    # A size that memory cannot be planned for is refused here.
+    for operand in operands:
+        _shape(operand)
+    return list(operands)
+
+
+@RULES.lowers(torch.ops.aten.add.Tensor, given=[_NO_ALPHA, _FLOATS, _ONE_SHAPE])
+def add(left: Node, right: Any, alpha: float) -> list[Node]:
+    _NO_ALPHA.require(alpha == 1)
+    operands = float_operands(left, right)
+    _ONE_SHAPE.require(_shape(left) == _shape(right))
+    return operands
+
+
+def _shape(node: Node) -> Shape:
+    return tuple(map(size_of, node.meta["val"].shape))
+
+
 def operands(node: Node) -> list[Node]:
-    """Returns the tensors that a call reads. Raises a Refusal if the delegate cannot run the call."""
-    require(str(aten_op(node)) in OPERATORS, "the demo backend has only add, mm and sin")
-    args = arguments(node)
-    require(args.pop("alpha", 1) == 1, "the demo backend's add has no alpha")
-    values = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in args.values()]
-    is_float = all(isinstance(value, torch.Tensor) and value.dtype == torch.float32 for value in values)
-    require(is_float, "the demo backend takes only float32 tensors")
-    shapes = {tuple(map(size_of, value.shape)) for value in values}
-    require(
-        len(shapes) == 1 or aten_op(node) is torch.ops.aten.mm.default,
-        "the demo backend's add cannot broadcast",
-    )
-    return list(args.values())
+    """Runs a call's rule. Raises a Refusal if the delegate cannot run the call."""
+    require(aten_op(node) in RULES, RULES.no_rule)
+    return RULES.lower(node, *arguments(node).values())
 
 
+@RULES.verdict_by_trial
 def verdict(node: Node, constants: Mapping[Node, torch.Tensor], options: DemoOptions) -> Verdict:
-    try:
-        operands(node)
-    except Refusal as refusal:
-        return Verdict(False, str(refusal))
+    operands(node)
     return Verdict(True, "the demo backend has this operator")
 
 
@@ -86,7 +103,7 @@ class BackendWithCompilerDemo(Preprocessor, BackendDetails):
                 reads = [slots[read] for read in operands(node)]
             except Refusal as refusal:
                 raise PtekitError(f"cannot lower {describe(node)}: {refusal}") from None
-            numel = math.prod(bound(size_of(size)) for size in node.meta["val"].shape)
+            numel = math.prod(map(bound, _shape(node)))
             return Instruction(
                 operator=str(aten_op(node)),
                 numel=numel,

@@ -10,7 +10,7 @@ from ptekit.backends.vulkan.ir import Graph, State, Weight
 from ptekit.backends.vulkan.ops import RULES
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.kv_cache import is_cache
-from ptekit.backends.vulkan.ops.lowering import NO_RULE, add_input, lower_node
+from ptekit.backends.vulkan.ops.lowering import add_input, lower_node
 from ptekit.backends.vulkan.ops.quantized_weight import QuantizedWeight
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.backends.vulkan.passes.masks import keep_masks_in_textures
@@ -21,7 +21,7 @@ from ptekit.exir_ext.encodings.operators import dequantize, is_quantized_weight
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.call_keys import call_key
 from ptekit.exir_ext.graph.operators import CASTS, aten_op
-from ptekit.exir_ext.verdict import Refusal, Verdict
+from ptekit.exir_ext.verdict import Verdict
 
 
 class Verdicts:
@@ -35,7 +35,7 @@ class Verdicts:
 
     def __call__(self, node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
         if aten_op(node) not in RULES and aten_op(node) is not dequantize:
-            return Verdict(False, NO_RULE)
+            return Verdict(False, RULES.no_rule)
         if reason := _unsupported_dtypes(node):
             return Verdict(False, reason)
         if aten_op(node) is dequantize:
@@ -86,6 +86,7 @@ def _require_fits(graph: Graph, results: Any, target: Target) -> None:
     require_splittable(graph, target)
 
 
+@RULES.verdict_by_trial
 def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: VulkanOptions) -> Verdict:
     builder = Builder(options)
 
@@ -97,11 +98,8 @@ def _try_lowering(node: Node, constants: Mapping[Node, torch.Tensor], options: V
             return State(tuple(value.shape), dtype=builder.gpu_dtype(value.dtype))
         return Weight(tuple(value.shape), value.dtype) if source in constants else add_input(builder, source)
 
-    try:
-        results = lower_node(builder, node, operand)
-        _require_fits(builder.graph, results, options.target)
-    except Refusal as refusal:
-        return Verdict(False, str(refusal))
+    results = lower_node(builder, node, operand)
+    _require_fits(builder.graph, results, options.target)
     if options.force_fp16 and any(tensor.dtype == torch.float32 for tensor in programs.tensors_of(node)):
         builder.approximate("it may be computed in float16, as force_fp16 asks")
     return Verdict(

@@ -1,32 +1,19 @@
-"""The table of rules, and how one is called."""
+"""The table of rules.
+
+A rule takes the builder, then the operator's arguments in order, defaults filled in. By keyword it may ask
+for the `node`, its `op`, and PyTorch's `dtype` and `shape` for its first result, or else its `size`.
+"""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
-from ptekit.exir_ext.verdict import Condition
+from ptekit.exir_ext.rules import RuleTable
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
-
-RULES: dict[Any, Callable[..., Any]] = {}
-# The conditions of each operator's rule, for the documentation.
-CONDITIONS: dict[Any, Sequence[Condition]] = {}
-
-
-def lowers(*ops: Any, given: Sequence[Condition] = ()) -> Callable[[Rule], Rule]:
-    """Registers a rule, with the conditions that it and its helpers have.
-
-    A rule takes the builder, then the operator's arguments in order, defaults filled in. By keyword it may
-    ask for the `node`, its `op`, and PyTorch's `dtype` and `shape` for its first result, or else its `size`.
-    """
-
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, rule))
-        CONDITIONS.update(dict.fromkeys(ops, given))
-        return rule
-
-    return register
+RULES = RuleTable(no_rule="the Vulkan backend has no lowering for it")
+CONDITIONS = RULES.conditions
+lowers = RULES.lowers
 
 
 def apply(rule: Callable[..., Any], *args: Any, **about_node: Any) -> Any:
