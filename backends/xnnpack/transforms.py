@@ -14,7 +14,6 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from ptekit.backends.xnnpack.kernels import (
     Assignment,
-    Grid,
     Kernel,
     channel_scales,
     linear_kernel,
@@ -22,6 +21,7 @@ from ptekit.backends.xnnpack.kernels import (
     needs_int8_weight,
 )
 from ptekit.exir_ext import transforms
+from ptekit.exir_ext.encodings.grid import Grid, grid_of
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
 from ptekit.exir_ext.encodings.on_cpu import claim, mark_reencoded
 from ptekit.exir_ext.encodings.operators import add_quantized_weight, packed_in, round_to_grid
@@ -115,18 +115,6 @@ def restore_max_pools(editor: Editor) -> None:
             claim(restored)
             for result in list(pool.users):
                 editor.replace(result, restored)
-
-
-def grid_of(node: Any) -> Grid | None:
-    """Returns the grid to which a node rounds, if it is a `round_to_grid` to at most 256 integers."""
-    if not isinstance(node, Node) or aten_op(node) is not round_to_grid:
-        return None
-    _, scale, zero, low, high = arguments(node).values()
-    # Unsigned bytes stand for the same values as signed ones with a lower zero point.
-    shift = 128 if high > 127 else 0
-    grid = Grid(scale, zero - shift, low - shift, high - shift)
-    is_int8 = -128 <= grid.low <= grid.zero <= grid.high <= 127
-    return grid if is_int8 and torch.finfo(torch.float32).tiny < scale else None
 
 
 def _fits(node: Node, operand: Node) -> bool:

@@ -3,7 +3,8 @@
 import torch
 from torch.fx import Node
 
-from ptekit.exir_ext.encodings.operators import round_to_grid, rounded_to_grid
+from ptekit.exir_ext.encodings.grid import Grid
+from ptekit.exir_ext.encodings.operators import round_to_grid
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten_op, first_input, set_arguments
 from ptekit.exir_ext.graph.provenance import absorb
@@ -39,8 +40,7 @@ def _fold_input(editor: Editor, rounding: Node) -> bool:
     bounds = _bounds(editor, clamp, scale)
     if bounds is None or len(clamp.users) > 1 or first_input(clamp).meta["val"].dtype != torch.float32:
         return False
-    steps = rounded_to_grid(torch.tensor(bounds), scale, zero, low, high) / scale
-    low, high = (zero + round(step) for step in steps.tolist())
+    _, _, low, high = Grid(scale, zero, low, high).clamped(*bounds)
     if not (low <= zero <= high and low < high):
         return False
     set_arguments(rounding, x=first_input(clamp), low=low, high=high)
@@ -55,5 +55,6 @@ def _bounds(editor: Editor, node: Node, scale: float) -> tuple[float, float] | N
         return None
     if aten_op(node) is not round_to_grid:
         return clamp_bounds(node)
-    _, own_scale, zero, low, high = arguments(node).values()
-    return ((low - zero) * scale, (high - zero) * scale) if own_scale == scale else None
+    _, *parameters = arguments(node).values()
+    grid = Grid(*parameters)
+    return grid.bounds if grid.scale == scale else None

@@ -15,8 +15,7 @@ from ptekit.backends.vulkan.kernels.movement import VIEW
 from ptekit.backends.vulkan.ops.arithmetic import unary
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.movement import view
-from ptekit.exir_ext.encodings.operators import round_to_grid
-from ptekit.exir_ext.graph.operators import arguments, aten_op
+from ptekit.exir_ext.encodings.grid import grid_of as parameters_of
 from ptekit.exir_ext.graph.sizes import Shape
 from ptekit.exir_ext.verdict import require
 
@@ -46,10 +45,8 @@ class Grid:
 
 def grid_of(node: Node) -> Grid | None:
     """Returns the grid to which a node rounds, if it is a rounding and int8 can hold its values."""
-    if aten_op(node) is not round_to_grid:
-        return None
-    _, scale, zero, low, high = arguments(node).values()
-    return Grid(scale, low - zero, high - zero) if high - low < 256 and low <= zero <= high else None
+    grid = parameters_of(node)
+    return Grid(grid.scale, grid.low - grid.zero, grid.high - grid.zero) if grid else None
 
 
 def call_whole(builder: Builder, name: str, *args: Any) -> Tensor:
