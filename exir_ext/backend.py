@@ -18,6 +18,7 @@ from ptekit.exir_ext.built_runtime import find_built_runtime
 from ptekit.exir_ext.encodings.int8_costs import Int8Costs
 from ptekit.exir_ext.encodings.layers import Layer
 from ptekit.exir_ext.encodings.packed import BITS
+from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.exir_ext.options import Options, boolean, option
 from ptekit.exir_ext.payload_facts import DelegateEvent, Load, PayloadCall, PayloadFacts
 from ptekit.exir_ext.preprocessor import Compiled, Preprocessor
@@ -38,8 +39,10 @@ __all__ = [
     "PayloadCall",
     "PayloadFacts",
     "Preprocessor",
+    "PtekitError",
     "Runtime",
     "Targets",
+    "UsageError",
     "Verdict",
     "Wrapped",
     "boolean",

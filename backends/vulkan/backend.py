@@ -22,7 +22,6 @@ from ptekit.backends.vulkan.passes import PASSES
 from ptekit.backends.vulkan.payload.describe import describe, misfits
 from ptekit.backends.vulkan.payload.events import read_event
 from ptekit.backends.vulkan.payload.serialize import serialize
-from ptekit.backends.vulkan.payload.wire import ALIGNMENT
 from ptekit.backends.vulkan.reference import run_payload
 from ptekit.backends.vulkan.sensitive_verdicts import SensitiveVerdicts
 from ptekit.backends.vulkan.target import Target
@@ -31,7 +30,6 @@ from ptekit.exir_ext import transforms
 from ptekit.exir_ext.backend import Backend, CachingVerdict, Compiled, Runtime, Targets
 from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.executorch_internals import named_data_store
 from ptekit.exir_ext.graph import debug_handles
 from ptekit.exir_ext.partition import SharedPartitioner
 from ptekit.exir_ext.preprocessor import Preprocessor
@@ -81,7 +79,7 @@ class VulkanBackend(Preprocessor, BackendDetails):
             processed_bytes=payload,
             # The runtime's profiler reports each call's index as its `delegate_node_id`.
             debug_handle_map={index: call.debug_handles for index, call in enumerate(graph.calls)},
-            data_store_output=named_data_store(weights, ALIGNMENT),
+            data_store_output=weights.output(),
             warnings=_misfit_warnings(options.target, assessment.misfits(options.target)),
             needs=assessment.summary(),
             notes=_notes(program, graph, options),

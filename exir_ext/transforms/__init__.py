@@ -3,6 +3,7 @@
 They accept the ATen and the edge dialect, keep source lines and debug handles, and never write to a weight.
 """
 
+from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.transforms.auto_functionalized import remove_auto_functionalized
 from ptekit.exir_ext.transforms.batch_norm import fold_batch_norm
 from ptekit.exir_ext.transforms.buckets import tabulate_buckets
@@ -30,6 +31,7 @@ from ptekit.exir_ext.transforms.transform import Transform, apply_transforms
 from ptekit.exir_ext.transforms.views import fuse_views
 
 __all__ = [
+    "Editor",
     "Transform",
     "addmm_to_linear",
     "adopt_llama_caches",

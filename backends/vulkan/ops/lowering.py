@@ -18,7 +18,6 @@ from ptekit.backends.vulkan.ops.int8.rules import lower_in_int8
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.backends.vulkan.ops.nans import NAN_KEEPING_STEPS
 from ptekit.backends.vulkan.ops.quantized_weight import QuantizedWeight
-from ptekit.backends.vulkan.ops.rule import apply
 from ptekit.backends.vulkan.ops.state import add_state, reason_not_to_hold, store_all
 from ptekit.backends.vulkan.options import VulkanOptions
 from ptekit.exir_ext.encodings.layers import layer_using, weight_name
@@ -34,7 +33,6 @@ from ptekit.exir_ext.transforms.conv_clamp import conv_with_clamp
 from ptekit.exir_ext.transforms.sensitive_calls import sensitivity_of
 from ptekit.exir_ext.verdict import Refusal, require
 
-NO_RULE = "the Vulkan backend has no lowering for it"
 # On bools these operators compute with ones and zeros, so their results are cast back to bool.
 _ARITHMETIC_ON_MASKS = (aten.add.Tensor, aten.mul.Tensor, aten.maximum.default, aten.minimum.default)
 _FLOAT32_MARK = "ptekit_kept_in_float32"
@@ -78,7 +76,7 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
             elif aten_op(node) is dequantize:
                 values[node] = QuantizedWeight.of(node, values.__getitem__)
             else:
-                require(aten_op(node) in RULES, NO_RULE)
+                require(aten_op(node) in RULES, RULES.no_rule)
                 if reason := _reason_for_float32(node, options):
                     builder.graph.float32_reasons |= dict.fromkeys(debug_handles(node), reason)
                 values[node] = lower_node(builder, node, values.__getitem__)
@@ -141,7 +139,7 @@ def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> 
     _choose_overrides(builder, node)
     if not is_list and not isinstance(expected, torch.Tensor):
         size = _dynamic_size(expected)
-        return apply(RULES[op], builder, *map_arg(node.args, operand), node=node, op=op, size=size)
+        return RULES.lower(node, builder, *map_arg(node.args, operand), size=size)
 
     def argument(source: Node) -> Any:
         """Returns an input's value. Only the rule of its own layer gets a weight still quantized."""
@@ -157,7 +155,7 @@ def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> 
     dtype = _dtype_on_gpu(builder, first.dtype, node)
     lowered = lower_in_int8(builder, node, args, shape)
     if lowered is None:
-        lowered = apply(RULES[op], builder, *args, node=node, op=op, shape=shape, dtype=dtype)
+        lowered = RULES.lower(node, builder, *args, shape=shape, dtype=dtype)
     results = lowered if isinstance(lowered, list) else [lowered]
     if dtype == torch.bool and op in _ARITHMETIC_ON_MASKS:
         results = [builder.cast(results[0], dtype)]
