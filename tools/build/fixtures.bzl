@@ -1,5 +1,7 @@
 """Rules that make `.pte` and `.ptd` files during the build, with no network and no GPU."""
 
+load(":python.bzl", "ptekit_binary")
+
 def run_hermetically(ctx, tool, arguments, inputs, outputs):
     """Runs a Python tool where its result can depend on nothing but its inputs."""
     ctx.actions.run(
@@ -33,7 +35,7 @@ pte_fixtures = rule(
     attrs = {
         "arguments": attr.string_list(doc = "Further arguments for the generator."),
         "generator": attr.label(
-            doc = "A py_binary that takes `--outdir DIR`.",
+            doc = "A ptekit_binary that takes `--outdir DIR`.",
             executable = True,
             # It is pure Python, so a second configuration would only repeat work.
             cfg = "target",
@@ -66,7 +68,7 @@ def _pte_export_impl(ctx):
         arguments += ["--samples", ctx.outputs.samples.path]
     arguments += ["--yaml=" + file.path for file in ctx.files.kernel_yaml]
     arguments += [ctx.expand_location(flag, ctx.attr.data) for flag in ctx.attr.flags]
-    run_hermetically(ctx, ctx.executable._ptekit, arguments, [ctx.file.src] + ctx.files.data + ctx.files.kernel_yaml, outs)
+    run_hermetically(ctx, ctx.executable.exporter, arguments, [ctx.file.src] + ctx.files.data + ctx.files.kernel_yaml, outs)
     return DefaultInfo(files = depset(outs), runfiles = ctx.runfiles(outs))
 
 _pte_export = rule(
@@ -74,6 +76,7 @@ _pte_export = rule(
     attrs = {
         "backend": attr.string_list(mandatory = True, allow_empty = False),
         "data": attr.label_list(allow_files = True),
+        "exporter": attr.label(default = "//:ptekit", executable = True, cfg = "target"),
         "flags": attr.string_list(),
         "function": attr.string(mandatory = True),
         "io": attr.string(default = "host", values = ["host", "device"]),
@@ -84,11 +87,10 @@ _pte_export = rule(
         "src": attr.label(allow_single_file = [".py"], mandatory = True),
         "weights": attr.output(),
         "weights_file": attr.bool(),
-        "_ptekit": attr.label(default = "//:ptekit", executable = True, cfg = "target"),
     },
 )
 
-def pte_export(name, model, backend, out = None, has_weights_file = False, weights_file = False, **kwargs):
+def pte_export(name, model, backend, out = None, has_weights_file = False, weights_file = False, deps = [], **kwargs):
     """Runs `ptekit export`.
 
     Args:
@@ -98,6 +100,7 @@ def pte_export(name, model, backend, out = None, has_weights_file = False, weigh
       out: the program's file; NAME.pte by default.
       has_weights_file: whether the backend writes a .ptd for this model unasked, as CUDA does.
       weights_file: whether to put all weights, of any backend, in a .ptd of the program's name.
+      deps: the `backend_plugin` targets that it needs, and libraries that the model's file imports.
       **kwargs: `options`, a dict; `io`; `samples`, a .ptd for the example inputs and eager's outputs;
         `data`, the files that the model's file imports or reads; `kernel_yaml`, your own CPU kernels;
         `flags`, any other flags of the command, in which `$(location ...)` names a file of `data`;
@@ -109,6 +112,16 @@ def pte_export(name, model, backend, out = None, has_weights_file = False, weigh
     out = out or name + ".pte"
     weights = out.removesuffix(".pte") + ".ptd" if weights_file or has_weights_file else None
     backends = backend if type(backend) == "list" else [backend]
+    if deps:
+        kwargs["exporter"] = name + "_exporter"
+        ptekit_binary(
+            name = kwargs["exporter"],
+            main = Label("//tools/build:run_in_caller_directory.py"),
+            tags = ["manual"],
+            testonly = kwargs.get("testonly"),
+            visibility = ["//visibility:private"],
+            deps = deps + [Label("//:library")],
+        )
     _pte_export(
         name = name,
         src = src,
