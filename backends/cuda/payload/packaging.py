@@ -1,8 +1,6 @@
 """Packages libraries and weights as the payload and the named data that the runtime loads."""
 
-import hashlib
 from collections.abc import Container, Mapping
-from typing import Any
 
 import torch
 from executorch.exir.tensor import scalar_type_enum
@@ -14,11 +12,10 @@ from ptekit.backends.cuda.payload.format import Payload, Variant, Weight
 from ptekit.backends.cuda.payload.manifest import Manifest
 from ptekit.backends.cuda.targets import Target
 from ptekit.backends.cuda.tuning.problems import record_problems
-from ptekit.exir_ext.blobs import blob_of
 from ptekit.exir_ext.channels import record_stage
-from ptekit.exir_ext.executorch_internals import named_data_store
 from ptekit.exir_ext.graph import debug_handles, programs
 from ptekit.exir_ext.graph.state import STATE_NAME
+from ptekit.exir_ext.named_data import NamedData
 from ptekit.exir_ext.preprocessor import Compiled
 
 _LIBRARY_SUFFIX = "_so_blob"
@@ -54,50 +51,44 @@ def package(
         oldest = min(libraries)
         warnings += record_problems(manifests[oldest].problems, oldest, options.tuning)
 
-    weights, weight_blobs = _weights(program, computation, used_weights)
-    keys = {
-        target: hashlib.sha256(library).hexdigest() + _LIBRARY_SUFFIX for target, library in libraries.items()
-    }
-    library_blobs = {keys[target]: library for target, library in libraries.items()}
+    data = NamedData()
+    keys = {target: data.add(library, suffix=_LIBRARY_SUFFIX) for target, library in libraries.items()}
+    weights = _weights(program, computation, used_weights, data, options.data_name)
     handles = sorted({handle for call in computation.calls for handle in debug_handles(call)})
     return Compiled(
         processed_bytes=Payload(_variants(keys), weights).to_bytes(),
         # The runtime times the library as a whole.
         debug_handle_map={0: tuple(handles)},
-        data_store_output=named_data_store(
-            library_blobs, alignment=16, external={options.data_name: weight_blobs}
-        ),
+        data_store_output=data.output(),
         warnings=warnings,
     )
 
 
 def _weights(
-    program: ExportedProgram, computation: Computation, used_names: Container[str]
-) -> tuple[list[Weight], dict[str, Any]]:
-    """Returns the payload's entry for each weight that a library uses, and the weights' blobs by key."""
+    program: ExportedProgram, computation: Computation, used_names: Container[str], data: NamedData, file: str
+) -> list[Weight]:
+    """Stores each weight that a library uses in a `.ptd` file, and returns the payload's entries for them."""
     values = programs.weights(program)
     weights = []
-    blobs = {}
     for node, name in computation.weights.items():
         if name not in used_names:
             continue
         tensor = values[node]
         layout = torch.empty(tensor.shape, device="meta", memory_format=computation.memory_format(node))
-        digest, blob = blob_of(tensor.permute(layout.dim_order()))
         # The runtime gives one allocation to all weights with the same key, across methods.
-        key = f"cuda_fqn_weight:cuda:{node.meta.get(STATE_NAME, name)}:{digest}"
-        blobs[key] = blob
+        prefix = f"cuda_fqn_weight:cuda:{node.meta.get(STATE_NAME, name)}:"
+        key = data.add(tensor.permute(layout.dim_order()), prefix=prefix, file=file)
         weights.append(
             Weight(
                 name=name,
                 key=key,
-                bytes=len(blob),
+                bytes=tensor.nbytes,
                 scalar_type=int(scalar_type_enum(tensor.dtype)),
                 sizes=tuple(tensor.shape),
                 strides=layout.stride(),
             )
         )
-    return weights, blobs
+    return weights
 
 
 def _variants(keys: Mapping[Target, str]) -> list[Variant]:
