@@ -10,6 +10,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from executorch.exir import ExecutorchProgramManager, schema
 from executorch.exir.lowered_backend_module import LoweredBackendModule
@@ -72,7 +73,7 @@ def _take_stored_values(program: ExecutorchProgramManager, plans: Sequence[schem
     constants = program.executorch_program.constant_buffer
     initial_values = take_initial_values(program)
     tensors: _Tensors = {}
-    for tensor in _stored_tensors(plans):
+    for tensor in chain.from_iterable(map(_movable_tensors, plans)):
         buffers = initial_values if tensor.allocation_info else constants
         data = buffers[tensor.data_buffer_idx].storage
         key = _key_of(data, tensor)
@@ -82,9 +83,21 @@ def _take_stored_values(program: ExecutorchProgramManager, plans: Sequence[schem
     return tensors
 
 
-def _stored_tensors(plans: Sequence[schema.ExecutionPlan]) -> list[schema.Tensor]:
-    values = (value.val for plan in plans for value in plan.values)
-    return [value for value in values if isinstance(value, schema.Tensor) and value.data_buffer_idx]
+def _stored_tensors(plan: schema.ExecutionPlan) -> Iterator[tuple[int, schema.Tensor]]:
+    """Yields each tensor whose value the program holds, with its index among the method's values."""
+    for index, value in enumerate(plan.values):
+        if isinstance(value.val, schema.Tensor) and value.val.data_buffer_idx:
+            yield index, value.val
+
+
+def _movable_tensors(plan: schema.ExecutionPlan) -> Iterator[schema.Tensor]:
+    """Leaves out a constant that the method returns.
+
+    The runtime would report it as an output with no memory, and a caller would then replace its elements.
+    """
+    for index, tensor in _stored_tensors(plan):
+        if tensor.allocation_info or index not in plan.outputs:
+            yield tensor
 
 
 def _key_of(data: bytes, tensor: schema.Tensor) -> str:
@@ -103,8 +116,9 @@ def _external(key: str, info: schema.ExtraTensorInfo | None = None) -> schema.Ex
 def _drop_unused_constants(program: schema.Program) -> None:
     # Index 0 stands for no stored value, and has a placeholder.
     new_indices = {0: 0}
-    for tensor in _stored_tensors(program.execution_plan):
-        tensor.data_buffer_idx = new_indices.setdefault(tensor.data_buffer_idx, len(new_indices))
+    for plan in program.execution_plan:
+        for _, tensor in _stored_tensors(plan):
+            tensor.data_buffer_idx = new_indices.setdefault(tensor.data_buffer_idx, len(new_indices))
     program.constant_buffer = [program.constant_buffer[index] for index in new_indices]
 
 

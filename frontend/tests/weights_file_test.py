@@ -115,6 +115,22 @@ def test_methods_share_quantized_weights_and_constant_methods_need_none(tmp_path
     assert runtime.run(program, [("table", [])])[0][0].tolist() == [0, 1, 2]
 
 
+class Returning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.randn(32))
+        self.register_buffer("anchors", torch.randn(3, 2))
+
+    def forward(self, x):
+        return x * self.scale, self.anchors, self.anchors.view(6), self.scale.view(4, 8)
+
+
+def test_constants_that_are_returned_keep_their_values(tmp_path, runtime):
+    model = Returning()
+    program, data = save(tmp_path / "m.pte", model)
+    torch.testing.assert_close(runtime.run(program, [("forward", [X])], data), [list(model(X))])
+
+
 def test_a_task_answers_as_it_does_with_its_weights_inside(tmp_path):
     settings = {"task": "text-generation", "context": 16, "tokenizer": tokenizer()}
     model = small("llama", num_hidden_layers=1)
