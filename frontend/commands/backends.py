@@ -9,7 +9,7 @@ import click
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.frontend.commands.result import Result, prints_result
 from ptekit.frontend.discovery import backend_names, load_backend
-from ptekit.frontend.scaffold import scaffold
+from ptekit.frontend.scaffold import scaffold, scaffold_plugin
 
 
 @click.command()
@@ -55,9 +55,20 @@ def backends() -> Result:
 
 @click.command("new-backend")
 @click.argument("name")
+@click.option(
+    "--plugin", is_flag=True, help="Write NAME/, a package to install with pip. It needs no checkout."
+)
 @prints_result
-def new_backend(name: str) -> Result:
-    """Writes backends/NAME/: a working backend to start from. Run it at the root of a checkout."""
-    files = [str(path) for path in scaffold(name, Path("backends"))]
-    lines = [*(f"wrote {file}" for file in files), f"try it: tools/bazel test //backends/{name}:all"]
-    return Result({"files": files}, "\n".join(lines))
+def new_backend(name: str, plugin: bool) -> Result:
+    """Writes a working backend to start from, with its C++ delegate and its tests.
+
+    At the root of a checkout, it writes backends/NAME/.
+    """
+    if plugin:
+        paths = scaffold_plugin(name, Path())
+        advice = f"install it: pip install -e ./{name}\nthen follow {name}/README.md"
+    else:
+        paths = scaffold(name, Path("backends"))
+        advice = f"try it: tools/bazel test //backends/{name}:all"
+    lines = [*(f"wrote {path}" for path in paths), advice]
+    return Result({"files": list(map(str, paths))}, "\n".join(lines))
