@@ -52,6 +52,26 @@ def _streaming_rnn() -> Case:
     return Case(_StreamingRnn().eval(), [(torch.randn(1, 16),) for _ in range(3)])
 
 
+class _LinearAttention(nn.Module):
+    """Attention over a stream, which adds the outer product of each key and value to its memory."""
+
+    memory: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.qkv = nn.Linear(_WIDTH, 3 * _WIDTH)
+        self.register_buffer("memory", torch.zeros(_WIDTH, _WIDTH))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        queries, keys, values = self.qkv(frames).chunk(3, dim=-1)
+        self.memory += keys.relu().T @ values
+        return queries.relu() @ self.memory
+
+
+def _linear_attention() -> Case:
+    return Case(_LinearAttention().eval(), [(torch.randn(length, _WIDTH),) for length in (6, 3, 4)])
+
+
 def _normalized(conv: nn.Conv2d) -> nn.Module:
     return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels))
 
@@ -181,6 +201,7 @@ def _on_images(model: nn.Module, *shape: int) -> Case:
 # The quickest come first, since a count takes the first.
 MODELS: dict[str, Callable[[], Case]] = {
     "lenet": _lenet,
+    "linear_attention": _linear_attention,
     "streaming_rnn": _streaming_rnn,
     "cached_decoder": _cached_decoder,
     "resnet8": _resnet8,
