@@ -5,4 +5,4 @@ load("//tools/build:environments.bzl", "ptekit_environments")
 
 ptekit_environments()
 
-register_toolchains("@python_env//:toolchain")
+register_toolchains("//tools/build/toolchains:python")

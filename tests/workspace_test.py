@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ import pytest
 # This test's runfiles hold these files beside the sources.
 GENERATED = ("__pycache__", "workspace", "*.pte", "*.ptd", "*.transfers.txt")
 A_QUICK_TEST = "//backends/demo:unit_tests"
+BZLMOD = "--enable_bzlmod"
+WORKSPACE = "--noenable_bzlmod"
 # The folders of the toolchain and of the Python packages.
 ENVIRONMENTS = (Path(sys.base_prefix), Path(sys.prefix))
 
@@ -152,6 +155,44 @@ def test_a_scaffolded_backend_works_with_no_other_edit(workspace, request):
     shutil.rmtree(folder)
     # The linter's own run of mypy covers the template. The other test left out starts Python again.
     bazel("test", "//backends/my_npu:all", "//tools/lint", "--test_filter=not mypy and not another_process")
+
+
+@pytest.fixture(scope="module")
+def in_dependent_repository(workspace):
+    """Yields a function that runs Bazel in the example of a repository that depends on ptekit."""
+    root, bazel = workspace
+    run = partial(bazel, cwd=root / "examples/dependent_repository")
+    yield run
+    run("clean", "--expunge")
+
+
+@pytest.mark.parametrize(
+    ("way", "tests"),
+    # Each test takes seconds to start Python or the compiler, so the two ways share them out.
+    [(BZLMOD, ["//:delegate_test", "//:conformance"]), (WORKSPACE, ["//:backend_test"])],
+)
+def test_another_repository_holds_its_own_backend(in_dependent_repository, way, tests):
+    flags = (way, "--config=offline")
+    in_dependent_repository("build", *flags, "--nobuild", "//...", "@ptekit//tests/fixtures")
+    in_dependent_repository("test", *flags, "--test_output=errors", *tests)
+
+
+@pytest.mark.parametrize("way", [BZLMOD, WORKSPACE])
+def test_no_remote_action_names_a_path_of_the_client(workspace, way):
+    root, bazel = workspace
+    actions = bazel("aquery", way, "--config=remote", "//...").stdout
+    assert set(re.findall(r"Mnemonic: (\w+)", actions)) >= {"CppCompile", "ExportPte", "TestRunner"}
+    # The last is the repository that describes the client's compiler.
+    for of_the_client in (root.parent, *ENVIRONMENTS, "local_config_cc"):
+        assert str(of_the_client) not in actions
+
+
+def test_a_remote_test_inherits_no_path_of_the_client():
+    """The actions that `aquery` prints leave out what a test inherits."""
+    settings = Path(".bazelrc").read_text()
+    inherited = set(re.findall(r"--test_env=(\w+)\s", settings))
+    emptied = set(re.findall(r"--test_env=(\w+)=\s", settings))
+    assert {name for name in inherited - emptied if not name.startswith("HF_")} == set()
 
 
 @pytest.mark.parametrize(

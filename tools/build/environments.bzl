@@ -49,7 +49,6 @@ def _python_env_impl(ctx):
 
     # This is a copy, since it looks for `environment` beside its real path.
     ctx.template("python", Label(":interpreter.sh"), executable = True)
-    ctx.symlink(Label(":python_launcher.sh"), "python_launcher.sh")
     ctx.symlink(Label(":python_env.BUILD"), "BUILD")
 
 _python_env = repository_rule(_python_env_impl, doc = "The packages of requirements.lock, and their interpreter.")

@@ -1,5 +1,3 @@
-load("@bazel_tools//tools/python:toolchain.bzl", "py_runtime_pair")
-
 package(default_visibility = ["//visibility:public"])
 
 exports_files(["python"])
@@ -8,25 +6,6 @@ exports_files(["python"])
 filegroup(
     name = "installer",
     srcs = glob(["installer/**"]),
-)
-
-py_runtime(
-    name = "runtime",
-    bootstrap_template = "python_launcher.sh",
-    files = [":installer"],
-    interpreter = "python",
-    python_version = "PY3",
-)
-
-py_runtime_pair(
-    name = "runtimes",
-    py3_runtime = ":runtime",
-)
-
-toolchain(
-    name = "toolchain",
-    toolchain = ":runtimes",
-    toolchain_type = "@bazel_tools//tools/python:toolchain_type",
 )
 
 # ExecuTorch's core runtime, with its Module, tensor and data-loader extensions.
