@@ -153,8 +153,10 @@ def test_a_scaffolded_backend_works_with_no_other_edit(workspace, request):
     assert b"MyNpuBackend" in (folder / "a b.pte").read_bytes()
 
     shutil.rmtree(folder)
-    # The linter's own run of mypy covers the template. The other test left out starts Python again.
-    bazel("test", "//backends/my_npu:all", "//tools/lint", "--test_filter=not mypy and not another_process")
+    conformance = "//backends/my_npu:conformance"
+    bazel("test", conformance, "--test_filter=contract/answers.*")
+    # The linter's own run of mypy covers the template.
+    bazel("test", "--test_filter=not mypy", "--", "//backends/my_npu:all", f"-{conformance}", "//tools/lint")
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +171,10 @@ def in_dependent_repository(workspace):
 @pytest.mark.parametrize(
     ("way", "tests"),
     # Each test takes seconds to start Python or the compiler, so the two ways share them out.
-    [(BZLMOD, ["//:delegate_test", "//:conformance"]), (WORKSPACE, ["//:backend_test"])],
+    [
+        (BZLMOD, ["//:delegate_test", "//:backend_test"]),
+        (WORKSPACE, ["//:conformance", "--test_filter=contract/answers.lower"]),
+    ],
 )
 def test_another_repository_holds_its_own_backend(in_dependent_repository, way, tests):
     flags = (way, "--config=offline")

@@ -40,7 +40,7 @@ def write_modules(install_base: Path, folder: Path) -> None:
 
 
 def write_bazelrc(folder: Path) -> None:
-    flags = ["--experimental_repository_disable_download"]
+    flags = ["--experimental_repository_disable_download", "--lockfile_mode=off"]
     for stub in sorted(folder.iterdir()):
         if (stub / "MODULE.bazel").exists():
             flags.append(f"--override_module={stub.name}={stub}")

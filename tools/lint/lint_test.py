@@ -39,14 +39,16 @@ def test_ruff_format():
 
 
 def test_mypy(tmp_path):
-    scaffolded = tmp_path / "scaffolded.py"
-    template = Template(Path("frontend/templates/backend.tmpl").read_text())
-    scaffolded.write_text(template.substitute(name="npu", Name="Npu"))
+    (scaffolded := tmp_path / "npu_backend").mkdir()
+    for module in ("backend", "payload", "rules"):
+        template = Template(Path(f"frontend/templates/{module}.tmpl").read_text())
+        text = template.substitute(name="npu", Name="Npu", package=scaffolded.name)
+        (scaffolded / f"{module}.py").write_text(text)
     modules = [scaffolded, *(Path("ptekit", path) for path in source_files())]
     config = ROOT.absolute() / "pyproject.toml"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     command = (sys.executable, "-m", "mypy", f"--config-file={config}", f"--cache-dir={os.devnull}", *modules)
-    check(*command, cwd="..", env=environment)
+    check(*command, cwd="..", env=environment | {"MYPYPATH": str(tmp_path)})
 
 
 def test_buildifier():
