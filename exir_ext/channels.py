@@ -30,6 +30,8 @@ class Channel(Generic[Message]):
 
 # Carries a description of the current step, for a progress display.
 announce: Channel[[str]] = Channel()
+# Carries the share of a long job that is done, for a progress bar, and None once it has ended.
+advance: Channel[[float | None]] = Channel()
 # Carries a warning that the user should see before a long wait.
 warn_early: Channel[[str]] = Channel()
 # Carries a stage's name and its result, which is a program or anything that prints as text.

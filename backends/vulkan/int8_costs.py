@@ -1,9 +1,7 @@
-"""What int8 activations save on a GPU, measured by a trial run of each call's int8 rule.
-
-The trial is for the default target, so that `verify` can repeat the choice without knowing the options.
-"""
+"""What int8 activations save on a GPU, measured by a trial run of each call's int8 rule."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +18,6 @@ from ptekit.backends.vulkan.ops.int8_tensors import Grid
 from ptekit.backends.vulkan.ops.lowering import add_input
 from ptekit.backends.vulkan.ops.quantized_weight import QuantizedWeight
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.backends.vulkan.target import Target
 from ptekit.backends.vulkan.traffic import bytes_moved
 from ptekit.exir_ext.encodings.int8_costs import Int8Call, Int8Costs, element_count
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
@@ -33,35 +30,35 @@ from ptekit.exir_ext.verdict import Refusal
 _ANY_GRID = Grid(scale=1.0, lowest=-128, highest=127)
 
 
-def _saving(call: Int8Call) -> int | None:
+def _saving(options: VulkanOptions, call: Int8Call) -> int | None:
     if call.result.meta["val"].dim() > 4:
         # The layer could flatten such tensors, but they would be rounded in floats.
         return None
     try:
-        kernel_calls = _int8_kernel_calls(call)
+        kernel_calls = _int8_kernel_calls(call, options)
     except Refusal:
         return None
     in_int8 = sum(bytes_moved(each)[0] for each in kernel_calls)
-    in_floats = sum(map(_float_bytes, (*call.inputs, call.result)))
+    in_floats = sum(map(float_bytes, (*call.inputs, call.result)))
     layer = layer_of(call.node)
     if not layer:
         # A layer gains by integer arithmetic, but a pool or a concatenation would have needed none.
         operations = sum(
             KERNELS[each.name].operations(each.args, each.tensor_results) for each in kernel_calls
         )
-        in_int8 += operations // (PRODUCTS_PER_WORD * Target().operations_per_byte)
+        in_int8 += operations // (PRODUCTS_PER_WORD * options.target.operations_per_byte)
     if call.is_clamped and not (layer and layer.is_convolution):
         # In floats, only a convolution has its clamp fused.
-        in_floats += 2 * _float_bytes(call.result)
+        in_floats += 2 * float_bytes(call.result)
     if call.keeps_grid:
         # The max pool of floats writes indices too.
-        in_floats += _float_bytes(call.result)
+        in_floats += float_bytes(call.result)
     return in_floats - in_int8
 
 
-def _int8_kernel_calls(call: Int8Call) -> list[Call]:
+def _int8_kernel_calls(call: Int8Call, options: VulkanOptions) -> list[Call]:
     """Lowers a call on shapes alone, and returns its calls without the conversions. May raise a Refusal."""
-    builder = Builder(VulkanOptions())
+    builder = Builder(options)
     layer = layer_of(call.node)
 
     def operand(source: Node) -> Any:
@@ -93,27 +90,35 @@ def _int8_weight(layer: Layer) -> QuantizedWeight:
     )
 
 
-def _float_bytes(tensor: Node) -> int:
+def float_bytes(tensor: Node) -> int:
     bounds = _bounds(tensor)
     return footprint(Tensor(bounds, Layout.CHANNELS if len(bounds) == 4 else Layout.BUFFER))
 
 
 def _conversion(tensor: Node) -> int:
-    return _float_bytes(tensor) + footprint(Tensor(_bounds(tensor), dtype=torch.int8))
+    return float_bytes(tensor) + footprint(Tensor(_bounds(tensor), dtype=torch.int8))
 
 
 def _bounds(tensor: Node) -> tuple[int, ...]:
     return tuple(upper_bound(size) or 1 for size in tensor.meta["val"].shape)
 
 
-def _prefers_fp16(layer: Layer) -> bool:
-    """Says whether a clamp after a convolution moves more bytes than int8 saves on its weight.
+def clamp_cost(layer: Layer) -> int:
+    """Returns the bytes that the clamp after a convolution moves if the weight is int8.
 
     The kernel for float inputs and an int8 weight has no fused clamp, and the one for an fp16 weight has.
     """
     is_clamped = [aten_op(user) in CLAMPS for user in layer.call.users] == [True]
-    is_costly = 2 * _float_bytes(layer.call) > element_count(layer.weight)
-    return layer.kind is LayerKind.CONVOLUTION and is_clamped and is_costly
+    return 2 * float_bytes(layer.call) if layer.kind is LayerKind.CONVOLUTION and is_clamped else 0
 
 
-INT8_COSTS = Int8Costs(saving=_saving, conversion=_conversion, prefers_fp16=_prefers_fp16)
+def _prefers_fp16(layer: Layer) -> bool:
+    return clamp_cost(layer) > element_count(layer.weight)
+
+
+def int8_costs_for(options: VulkanOptions) -> Int8Costs:
+    return Int8Costs(saving=partial(_saving, options), conversion=_conversion, prefers_fp16=_prefers_fp16)
+
+
+# These are for the default target, so that `verify` can repeat a choice without knowing the options.
+INT8_COSTS = int8_costs_for(VulkanOptions())

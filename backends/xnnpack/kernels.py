@@ -4,11 +4,12 @@ import json
 import math
 from dataclasses import asdict, dataclass
 from enum import StrEnum
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch.fx import Node
 
+from ptekit.exir_ext.encodings.grid import Grid
 from ptekit.exir_ext.encodings.int8_costs import Int8Call, Int8Costs
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
 from ptekit.exir_ext.encodings.packed import BITS, Packed
@@ -33,20 +34,6 @@ class Kernel(StrEnum):
     DYNAMIC_INT8 = "dynamic int8"
     # The inputs and the result are int8 on fixed grids, and the bias is rounded to int32.
     STATIC_INT8 = "static int8"
-
-
-class Grid(NamedTuple):
-    """The arguments of a `round_to_grid` whose integers fit in an int8."""
-
-    scale: float
-    zero: int
-    low: int = -128
-    high: int = 127
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        """The least and the largest value on the grid."""
-        return (self.low - self.zero) * self.scale, (self.high - self.zero) * self.scale
 
 
 @dataclass(frozen=True)
@@ -101,6 +88,11 @@ def linear_kernel(layer: Layer, weight: Packed) -> Kernel | None:
         return Kernel.DYNAMIC_INT8 if weight.bits == 4 and group % _GROUP_MULTIPLE == 0 else None
     is_as_fast = _most_rows(layer) <= (1 if weight.bits == 8 else _FEW_ROWS)
     return Kernel.INTEGER_WEIGHT if is_as_fast else Kernel.DYNAMIC_INT8
+
+
+def rounds_input(layer: Layer, weight: Packed) -> bool:
+    """Says whether a layer on float activations will round them to int8 on each call."""
+    return layer.kind is LayerKind.LINEAR and linear_kernel(layer, weight) is Kernel.DYNAMIC_INT8
 
 
 def needs_int8_weight(layer: Layer, weight: Packed) -> bool:

@@ -68,6 +68,37 @@ class StoredWeight:
     note: str = ""
 
 
+@dataclass(frozen=True)
+class LayerPrecision:
+    """What `quantize="auto"` chose for the layers that use one weight, or for some calls that have none."""
+
+    name: str
+    weight: str | None
+    activations: str
+    saved_weight_bytes: int
+    # The bytes that its calls no longer read and write, at the sizes' upper bounds. Conversions do not count.
+    saved_activation_bytes: int
+    # Its estimated share of the held-out loss.
+    loss: float
+
+
+@dataclass(frozen=True)
+class ChosenPrecisions:
+    """The outcome of `quantize="auto"`."""
+
+    # The name of the loss, such as "1 - cosine".
+    measure: str
+    max_loss: float
+    held_out_loss: float
+    # The held-out loss with its margin for further data, which is what `max_loss` limits.
+    loss_bound: float
+    # For a classifier, the share of the held-out inputs whose class changes, if only between tied ones.
+    top_1_disagreement: float | None
+    calibration_calls: int
+    held_out_calls: int
+    layers: list[LayerPrecision]
+
+
 @dataclass
 class Findings:
     """Everything that an export found out about a program."""
@@ -93,3 +124,5 @@ class Findings:
     weights: list[StoredWeight] = field(default_factory=list)
     # The file's input checks. They do not count as CPU operators of the model.
     checks: list[InputCheck] = field(default_factory=list)
+    # What `quantize="auto"` chose.
+    precision: ChosenPrecisions | None = None

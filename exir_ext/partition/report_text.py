@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from ptekit.exir_ext.formatting import counted, readable_size
 from ptekit.exir_ext.partition.findings import (
     Approximation,
+    ChosenPrecisions,
     CpuOperator,
     Findings,
     InputCheck,
+    LayerPrecision,
     Partition,
     StoredWeight,
 )
@@ -33,6 +35,8 @@ def report_text(report: Findings, detailed: bool) -> str:
         lines.append(f"notes           {len(report.notes)}")
         lines += _grouped(_by_description(report.notes), detailed)
     lines += _weights(report.weights, detailed)
+    if report.precision:
+        lines += _precision(report.precision, detailed)
     if report.transfers:
         lines.append(f"transfers       {len(report.transfers)} per call")
         for item in report.transfers:
@@ -100,6 +104,32 @@ def _weights(weights: list[StoredWeight], detailed: bool) -> Iterator[str]:
         if worst.note:
             text += f" ({worst.note})"
         yield text
+
+
+def _precision(chosen: ChosenPrecisions, detailed: bool) -> Iterator[str]:
+    """Yields the held-out loss, and a line for each layer or, if there are many, for each kind of choice."""
+    seen = counted(chosen.calibration_calls, "call")
+    yield f"precision       chosen on {seen}, for max_loss={chosen.max_loss:g}"
+    lists_each = detailed or len(chosen.layers) <= _WEIGHTS_LISTED
+    groups: dict[object, list[LayerPrecision]] = defaultdict(list)
+    for position, layer in enumerate(chosen.layers):
+        groups[position if lists_each else (layer.weight, layer.activations)].append(layer)
+    for first, *others in groups.values():
+        group = [first, *others]
+        label = f"{len(group)} x " if others else f"{first.name}: "
+        weight = f"{first.weight} weight, " if first.weight else ""
+        sizes = {
+            "weights": sum(layer.saved_weight_bytes for layer in group),
+            "activations": sum(layer.saved_activation_bytes for layer in group),
+        }
+        saved = " and ".join(f"{readable_size(size)} of {kind}" for kind, size in sizes.items() if size)
+        effects = f"; saves {saved}, loses {sum(layer.loss for layer in group):.1e}" if saved else ""
+        yield f"  {label}{weight}{first.activations} activations{effects}"
+    text = f"{chosen.held_out_loss:.2g} ({chosen.measure}) on {counted(chosen.held_out_calls, 'call')}"
+    text += f", or {chosen.loss_bound:.2g} with its margin"
+    if chosen.top_1_disagreement is not None:
+        text += f"; top-1 agreement {1 - chosen.top_1_disagreement:.1%}"
+    yield f"held-out loss   {text}"
 
 
 def _by_description(approximations: list[Approximation]) -> list[Finding]:

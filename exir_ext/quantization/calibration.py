@@ -48,6 +48,20 @@ def samples_by_method(calibration: Any, methods: Mapping[str, ExportedProgram]) 
     return samples
 
 
+def require_variety(method: str, samples: Sequence[Sample]) -> None:
+    """Refuses samples in which each input has only one value, since they show no activation's range."""
+    for values in zip(*samples, strict=True):
+        tensors = [torch.as_tensor(x) for x in values if isinstance(x, torch.Tensor | int | float)]
+        filled = [x for x in tensors if x.numel()]
+        if any((x != filled[0].flatten()[0]).any() for x in filled):
+            return
+    if samples and samples[0]:
+        raise UsageError(
+            f"the calibration data of {method} is constant, such as all zeros, so it says nothing of the "
+            "ranges of activations: give typical inputs"
+        )
+
+
 @dataclass
 class Observations:
     """The statistics that calibration gathered."""
@@ -59,7 +73,9 @@ class Observations:
 
     def update(self, other: "Observations") -> None:
         self.moments |= other.moments
-        self.ranges |= other.ranges
+        for tensor, (low, high) in other.ranges.items():
+            known_low, known_high = self.ranges.get(tensor, (0.0, 0.0))
+            self.ranges[tensor] = min(low, known_low), max(high, known_high)
 
 
 @torch.no_grad()
@@ -67,7 +83,7 @@ def observe(
     program: ExportedProgram,
     layers: Iterable[Layer],
     samples: Sequence[Sample],
-    for_feedback: bool = True,
+    for_feedback: Callable[[Layer], bool] = lambda _: True,
     tensors: Container[Node] = (),
 ) -> Observations:
     """Runs the samples, and returns the moments of the layers' inputs and the ranges of `tensors`."""
@@ -91,7 +107,7 @@ def observe(
             # Only with int8 activations do a convolution's groups share their moments.
             if key not in updated and (layer.groups == 1 or node in tensors):
                 earlier = observed.moments.get(layer.call)
-                updated[key] = _accumulated(earlier, _input_vectors(layer, x.float()), for_feedback)
+                updated[key] = _accumulated(earlier, _input_vectors(layer, x.float()), for_feedback(layer))
             if key in updated:
                 observed.moments[layer.call] = updated[key]
         return x

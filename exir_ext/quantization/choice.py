@@ -43,7 +43,7 @@ class Choice:
     encoding: str
     group: int | None
     # Why the encoding is not the one that was asked for.
-    note: str
+    note: str = ""
 
 
 def may_run_in_int8(uses: Sequence[Use], recipe: Recipe, encodings: Encodings) -> bool:

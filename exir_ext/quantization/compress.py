@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -24,15 +24,19 @@ from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.partition.findings import StoredWeight
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.quantization.activations import round_activations
-from ptekit.exir_ext.quantization.calibration import Observations, Sample, observe
+from ptekit.exir_ext.quantization.calibration import Observations, Sample, observe, require_variety
 from ptekit.exir_ext.quantization.choice import Choice, Encodings, Use, choose, may_run_in_int8
-from ptekit.exir_ext.quantization.int8_calls import choose_int8_calls
+from ptekit.exir_ext.quantization.int8_calls import choose_int8_calls, int8_candidates
+from ptekit.exir_ext.quantization.plan import Division, PrecisionPlan, divide
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.exir_ext.quantization.rounding import InputMoments, quantize, relative_error
+from ptekit.exir_ext.threads import single_threaded_operators
 from ptekit.exir_ext.transforms import drop_dead_code
 
 # A constant of at least this many bytes is listed in the report even if it is no layer's weight.
 _WORTH_LISTING = 2**16
+# In a plan, a longer row in int8 gets no error feedback, which takes cubic time and gains it little.
+_LONGEST_FOR_INT8_FEEDBACK = 1152
 
 
 @dataclass(frozen=True)
@@ -54,59 +58,148 @@ def quantize_methods(
     int8_costs: Int8Costs,
 ) -> QuantizationResult:
     """Quantizes functional programs in place. A weight that is integers already stays as it is."""
-    if recipe.activations == "int8" and not samples:
-        raise UsageError("activations=int8 takes their ranges from sample inputs: give calibration too")
-    editors = {name: Editor(program) for name, program in methods.items()}
-    uses_by_method = {name: _weight_uses(editor) for name, editor in editors.items()}
-    uses_by_weight = defaultdict(list)
-    for use in chain.from_iterable(uses_by_method.values()):
-        uses_by_weight[use.identity].append(use)
-    weights = list(uses_by_weight.values())
-    _check_modules(recipe, [use.layer for uses in weights for use in uses])
-    for uses in weights:
-        _check_finite(uses[0])
-
-    int8_calls: dict[str, list[Int8Call]] = {name: [] for name in methods}
+    quantizer = Quantizer(methods, int8_costs)
+    quantizer.check(recipe)
+    if recipe.plan:
+        return _follow_plan(quantizer, recipe, recipe.plan, samples)
+    weights = quantizer.weights
+    int8_calls: dict[str, list[Int8Call]] = {}
     if recipe.activations == "int8":
+        if not samples:
+            raise UsageError("activations=int8 takes their ranges from sample inputs: give calibration too")
         eligible = {
             use.layer.call for uses in weights if may_run_in_int8(uses, recipe, encodings) for use in uses
         }
         for name in filter(samples.get, methods):
-            int8_calls[name] = choose_int8_calls(editors[name], eligible, int8_costs)
+            require_variety(name, samples[name])
+            int8_calls[name] = choose_int8_calls(quantizer.editors[name], eligible, int8_costs)
         in_int8 = {call.node for call in chain.from_iterable(int8_calls.values())}
-        chosen = choose(weights, recipe, encodings, in_int8, int8_costs.prefers_fp16)
+        choices = choose(weights, recipe, encodings, in_int8, int8_costs.prefers_fp16)
     else:
-        chosen = choose(weights, recipe, encodings)
-    choices = dict(zip(uses_by_weight, chosen, strict=True))
+        choices = choose(weights, recipe, encodings)
+    in_integers = [uses for uses, choice in zip(weights, choices, strict=True) if BITS[choice.encoding] <= 8]
+    quantizer.calibrate(samples, in_integers, int8_calls, lambda _: recipe.error_feedback)
+    return quantizer.apply(quantizer.packed_as(choices, _pack), int8_calls)
 
-    observed = Observations()
-    for name, calls in samples.items():
-        layers = [use.layer for use in uses_by_method[name] if BITS[choices[use.identity].encoding] <= 8]
-        tensors = {x for call in int8_calls[name] for x in (*call.inputs, call.result)}
-        if layers or tensors:
-            # Only `observed` may keep the moments, so that each is freed once its weight is done.
-            observed.update(observe(methods[name], layers, calls, recipe.error_feedback, tensors))
 
-    digest = hashlib.sha256()
-    entries = []
-    for number, uses in enumerate(weights, start=1):
-        announce(f"quantizing weight {number} of {len(weights)}")
-        choice = choices[uses[0].identity]
-        packed = _quantized(uses, choice, observed)
-        entries.append(_report_entry(uses, packed, choice.note))
-        if packed is None:
-            continue
-        for part in filter(torch.is_tensor, packed.parts):
-            digest.update(part.numpy().data)
-        for use in uses:
-            _replace_weight(use, packed)
-    for name, editor in editors.items():
-        if int8_calls[name]:
-            grids = round_activations(editor, int8_calls[name], observed.ranges)
+def _follow_plan(
+    quantizer: "Quantizer", recipe: Recipe, plan: PrecisionPlan, samples: Mapping[str, Sequence[Sample]]
+) -> QuantizationResult:
+    """Repeats what `auto` chose, as far as the plan fits the methods and there are samples for it."""
+    choices = [Choice(*encoding) for encoding in plan.encodings]
+    if len(choices) != len(quantizer.weights):
+        choices = [Choice("float32", None)] * len(quantizer.weights)
+    divisions = {name: divide(calls) for name, calls in samples.items() if calls}
+    int8_calls = {name: calls for name, calls in quantizer.int8_calls_in(plan).items() if name in divisions}
+    with single_threaded_operators():
+        quantizer.calibrate_for_any_plan(divisions, recipe)
+        return quantizer.apply(quantizer.packed_as(choices, pack_for_a_plan), int8_calls)
+
+
+class Quantizer:
+    """Functional programs with their float weights, and the steps that quantize them in place.
+
+    Attributes:
+        weights: the uses of each weight, in the order of their first.
+        observed: what calibration has gathered.
+    """
+
+    def __init__(self, methods: Mapping[str, ExportedProgram], int8_costs: Int8Costs) -> None:
+        self.methods = methods
+        self.editors = {name: Editor(program) for name, program in methods.items()}
+        uses_by_weight = defaultdict(list)
+        for use in chain.from_iterable(map(_weight_uses, self.editors.values())):
+            uses_by_weight[use.identity].append(use)
+        self.weights: list[list[Use]] = list(uses_by_weight.values())
+        self.observed = Observations()
+        # These are found before any edit, since a plan knows them by position.
+        layers = {use.layer.call for uses in self.weights for use in uses}
+        self.int8_candidates = {
+            name: int8_candidates(each, layers, int8_costs.is_integer_only)
+            for name, each in self.editors.items()
+        }
+
+    def check(self, recipe: Recipe) -> None:
+        _check_modules(recipe, [use.layer for uses in self.weights for use in uses])
+        for uses in self.weights:
+            _check_finite(uses[0])
+
+    def int8_calls_in(self, plan: PrecisionPlan) -> dict[str, list[Int8Call]]:
+        chosen = set(plan.int8_calls)
+        return {
+            name: [call for position, call in enumerate(calls) if (name, position) in chosen]
+            for name, calls in self.int8_candidates.items()
+        }
+
+    def calibrate(
+        self,
+        samples: Mapping[str, Sequence[Sample]],
+        weights: Iterable[Sequence[Use]],
+        int8_calls: Mapping[str, Sequence[Int8Call]],
+        for_feedback: Callable[[Layer], bool],
+    ) -> None:
+        """Observes the inputs of the layers with these weights, and the ranges of these calls' tensors."""
+        uses = list(chain.from_iterable(weights))
+        for name, calls in samples.items():
+            layers = [use.layer for use in uses if use.editor is self.editors[name]]
+            tensors = {tensor for call in int8_calls.get(name, ()) for tensor in call.tensors}
+            if layers or tensors:
+                # Only `observed` may keep the moments, so that each is freed once its weight is done.
+                self.observed.update(observe(self.methods[name], layers, calls, for_feedback, tensors))
+
+    def calibrate_for_any_plan(self, divisions: Mapping[str, Division], recipe: Recipe) -> None:
+        def for_feedback(layer: Layer) -> bool:
+            # Few backends have a convolution in int4.
+            is_long = layer.weight.meta["val"].shape[1:].numel() > _LONGEST_FOR_INT8_FEEDBACK
+            return recipe.error_feedback and not (layer.is_convolution and is_long)
+
+        fitting = {name: division.fitting for name, division in divisions.items()}
+        steering = {name: division.steering for name, division in divisions.items()}
+        self.calibrate(fitting, self.weights, self.int8_candidates, for_feedback)
+        self.calibrate(steering, [], self.int8_candidates, for_feedback)
+
+    def take_moments(self, uses: Sequence[Use]) -> InputMoments | None:
+        """Returns the moments of all the inputs that a weight is applied to, and forgets them."""
+        per_use = [self.observed.moments.pop(use.layer.call, None) for use in uses]
+        # An embedding's elements are used as they are, so none may make up for the error of another.
+        is_embedding = any(use.layer.kind is LayerKind.EMBEDDING for use in uses)
+        products = [moments.squares if is_embedding else moments.products for moments in per_use if moments]
+        return InputMoments(sum(products[1:], products[0])) if products else None
+
+    def packed_as(
+        self, choices: Sequence[Choice], pack: Callable[..., Packed | None]
+    ) -> Iterator[tuple[Packed | None, str]]:
+        """Yields each weight in its chosen encoding, with the choice's note."""
+        for number, (uses, choice) in enumerate(zip(self.weights, choices, strict=True), start=1):
+            announce(f"quantizing weight {number} of {len(self.weights)}")
+            yield pack(uses[0].rows, choice, self.take_moments(uses)), choice.note
+
+    def apply(
+        self, stored: Iterable[tuple[Packed | None, str]], int8_calls: Mapping[str, Sequence[Int8Call]]
+    ) -> QuantizationResult:
+        """Edits the programs, and describes the result. `stored` is as `packed_as` gives it."""
+        digest = hashlib.sha256()
+        entries = []
+        for uses, (packed, note) in zip(self.weights, stored, strict=True):
+            entries.append(_report_entry(uses, packed, note))
+            for part in filter(torch.is_tensor, packed.parts if packed else ()):
+                digest.update(part.numpy().data)
+            replace_weight(uses, packed)
+        for grids in self.finish(int8_calls):
             digest.update(repr(grids).encode())
-        editor.commit()
-        entries += _other_constants(drop_dead_code(editor.program))
-    return QuantizationResult(list(dict.fromkeys(entries)), digest.hexdigest(), any(int8_calls.values()))
+        for program in self.methods.values():
+            entries += _other_constants(program)
+        return QuantizationResult(list(dict.fromkeys(entries)), digest.hexdigest(), any(int8_calls.values()))
+
+    def finish(self, int8_calls: Mapping[str, Sequence[Int8Call]]) -> list[list[tuple[float, int] | None]]:
+        """Rounds the tensors of these calls, and commits all edits. Returns the grids of each method."""
+        grids = []
+        for name, editor in self.editors.items():
+            if int8_calls.get(name):
+                grids.append(round_activations(editor, int8_calls[name], self.observed.ranges))
+            editor.commit()
+            drop_dead_code(editor.program)
+        return grids
 
 
 def _weight_uses(editor: Editor) -> list[Use]:
@@ -138,20 +231,20 @@ def _check_finite(use: Use) -> None:
         raise PtekitError(f"cannot quantize the weight {use.name}: it holds {kind}")
 
 
-def _quantized(uses: Sequence[Use], choice: Choice, observed: Observations) -> Packed | None:
+def pack_for_a_plan(rows: torch.Tensor, choice: Choice, moments: InputMoments | None) -> Packed | None:
+    if moments and choice.encoding == "int8" and rows[0].numel() > _LONGEST_FOR_INT8_FEEDBACK:
+        moments = InputMoments(moments.squares)
+    return _pack(rows, choice, moments)
+
+
+def _pack(rows: torch.Tensor, choice: Choice, moments: InputMoments | None) -> Packed | None:
     """Returns a weight in its chosen encoding, or None if it stays in float32."""
-    rows = uses[0].rows
     bits = BITS[choice.encoding]
     if bits == 32:
         return None
     if bits == 16:
         return Packed.of_fp16(rows)
-    per_use = [observed.moments.pop(use.layer.call, None) for use in uses]
-    # An embedding's elements are used as they are, so none may make up for the error of another.
-    is_embedding = any(use.layer.kind is LayerKind.EMBEDDING for use in uses)
-    products = [moments.squares if is_embedding else moments.products for moments in per_use if moments]
-    total = InputMoments(sum(products[1:], products[0])) if products else None
-    values, scales = quantize(rows, bits, choice.group, total)
+    values, scales = quantize(rows, bits, choice.group, moments)
     return Packed(values, scales, zeros=None, shape=tuple(rows.shape))
 
 
@@ -164,7 +257,13 @@ def _report_entry(uses: Sequence[Use], packed: Packed | None, note: str) -> Stor
     return StoredWeight(use.name, modules, packed.encoding, packed.bytes, error, note)
 
 
-def _replace_weight(use: Use, packed: Packed) -> None:
+def replace_weight(uses: Sequence[Use], packed: Packed | None) -> None:
+    if packed:
+        for use in uses:
+            _replace_use(use, packed)
+
+
+def _replace_use(use: Use, packed: Packed) -> None:
     editor = use.editor
     layer = use.layer
     oriented = replace(packed, is_transposed=layer.is_transposed)

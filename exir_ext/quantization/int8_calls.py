@@ -1,13 +1,13 @@
 """Chooses the calls that read and write int8 activations, for the least cost on a backend."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import cast
 
 import torch
 from torch.fx import Node
 
-from ptekit.exir_ext.encodings.int8_costs import Int8Call, Int8Costs
+from ptekit.exir_ext.encodings.int8_costs import Int8Call, Int8Costs, activations_of
 from ptekit.exir_ext.encodings.layers import LayerKind, layer_of
 from ptekit.exir_ext.graph.editor import PINNED, Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
@@ -21,15 +21,18 @@ _FLOATS = "floats"
 
 def choose_int8_calls(editor: Editor, int8_layers: Container[Node], costs: Int8Costs) -> list[Int8Call]:
     """Returns the calls to run in int8, in graph order. `int8_layers` are those whose weights may be int8."""
-    savings = {call: costs.saving(call) for call in _candidates(editor, int8_layers)}
+    candidates = int8_candidates(editor, int8_layers, costs.is_integer_only)
+    savings = {call: costs.saving(call) for call in candidates}
     possible = {call: saving for call, saving in savings.items() if saving is not None}
-    return _cheapest(possible, costs.conversion) if possible else []
+    return cheapest_calls(possible, costs.conversion)
 
 
-def _candidates(editor: Editor, int8_layers: Container[Node]) -> Sequence[Int8Call]:
+def int8_candidates(editor: Editor, int8_layers: Container[Node], any_call: bool) -> Sequence[Int8Call]:
+    """Returns the calls of the kinds that usually have int8 kernels, or of any kind, in graph order."""
     calls = []
     # Only these are added or joined in int8. A transformer's residual stream has too many outliers.
     feature_maps: set[Node] = set()
+    results: set[Node] = set()
     for node in editor.graph.nodes:
         layer = layer_of(node)
         if layer and layer.kind is not LayerKind.EMBEDDING and node in int8_layers:
@@ -40,11 +43,14 @@ def _candidates(editor: Editor, int8_layers: Container[Node]) -> Sequence[Int8Ca
             inputs = tuple(arguments(node)["tensors"])
         elif aten_op(node) is aten.max_pool2d.default:
             inputs = (first_input(node),)
+        elif any_call and not layer and node not in results and _is_float_call(node):
+            inputs = activations_of(node)
         else:
             continue
         call = Int8Call(node, inputs, result=node)
         if not call.keeps_grid:
             call = Int8Call(node, inputs, result=_after_clamp(editor, node))
+        results.add(call.result)
         if not layer or layer.is_convolution:
             feature_maps.add(call.result)
         are_activations = all(
@@ -54,6 +60,13 @@ def _candidates(editor: Editor, int8_layers: Container[Node]) -> Sequence[Int8Ca
         if are_activations and PINNED not in node.meta and not sensitivity_of(node).keeps_nans:
             calls.append(call)
     return calls
+
+
+def _is_float_call(node: Node) -> bool:
+    """Says whether a node calls an ATen operator on float tensors, and gives one float32 tensor."""
+    is_aten = getattr(aten_op(node), "namespace", None) == "aten"
+    gives_floats = getattr(node.meta.get("val"), "dtype", None) == torch.float32
+    return is_aten and gives_floats and bool(activations_of(node))
 
 
 def _is_plain_add(node: Node) -> bool:
@@ -75,28 +88,45 @@ def _after_clamp(editor: Editor, node: Node) -> Node:
     return users[0] if bounds and bounds[0] <= 0 <= bounds[1] else node
 
 
-def _cheapest(savings: dict[Int8Call, int], conversion: Callable[[Node], int]) -> list[Int8Call]:
+def converted_tensors(calls: Sequence[Int8Call]) -> list[Node]:
+    """Returns the tensors of these calls that another call writes or reads in floats."""
+    inside = {node for call in calls for node in (call.node, call.result)}
+    tensors = dict.fromkeys(tensor for call in calls for tensor in call.tensors)
+    return [tensor for tensor in tensors if not inside.issuperset((tensor, *tensor.users))]
+
+
+def cheapest_calls(
+    savings: Mapping[Int8Call, int],
+    conversion: Callable[[Node], int],
+    rounding: Callable[[Node], int] = lambda _: 0,
+) -> list[Int8Call]:
     """Returns the calls whose savings most exceed the conversions that they need, by a minimum cut.
 
     A call on the side of floats forgoes its saving. A tensor is converted once if its producer and its users
     are not all on one side. So they are all joined through one edge, which has the cost of that conversion.
+    Its `rounding` is paid if any of them is in int8.
     """
+    if not savings:
+        return []
     # The import takes a while, and few exports need it.
     import networkx  # type: ignore[import-untyped]
 
     network = networkx.DiGraph()
     network.add_nodes_from((_FLOATS, _INT8))
-    calls_by_node = {node: call for call in savings for node in (call.node, call.result)}
+    always_converted = set(converted_tensors(list(savings)))
     neighbours: dict[Node, list[Int8Call | str]] = defaultdict(list)
     for call, saving in savings.items():
         if saving > 0:
             network.add_edge(call, _INT8, capacity=saving)
         else:
             network.add_edge(_FLOATS, call, capacity=-saving)
-        for tensor in (*call.inputs, call.result):
+        for tensor in call.tensors:
             neighbours[tensor].append(call)
     for tensor, calls in neighbours.items():
-        if any(node not in calls_by_node for node in (tensor, *tensor.users)):
+        if price := rounding(tensor):
+            network.add_edge(_FLOATS, (tensor, "rounded"), capacity=price)
+            network.add_edges_from(((tensor, "rounded"), call) for call in calls)
+        if tensor in always_converted:
             calls.append(_FLOATS)
         entry = (tensor, "entry")
         exit_ = (tensor, "exit")

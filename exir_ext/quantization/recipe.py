@@ -1,7 +1,9 @@
 """The user's request for quantization, and the parsers of its options."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 from torch.fx import Node
@@ -10,6 +12,7 @@ from ptekit.exir_ext.encodings.packed import BITS
 from ptekit.exir_ext.errors import UsageError, unknown_name
 from ptekit.exir_ext.options import boolean, items, module_name, option, parse_fields
 from ptekit.exir_ext.partition.lists import listed_module
+from ptekit.exir_ext.quantization.plan import PrecisionPlan
 
 SCHEMES = ("int8", "int4", "fp16")
 _LARGEST_GROUP = 4096
@@ -38,9 +41,16 @@ def _module_encodings(value: Any) -> tuple[str, ...]:
 
 def _activations(value: Any) -> str:
     text = str(value).strip()
-    if text not in ("float32", "int8"):
-        raise ValueError("expected float32 or int8")
+    if text not in ("float32", "int8", "auto"):
+        raise ValueError("expected float32, int8 or auto")
     return text
+
+
+def _max_loss(value: Any) -> float:
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and 0 < float(value) < math.inf:
+            return float(value)
+    raise ValueError("expected a number above 0, such as 0.005")
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,9 @@ class Recipe:
     error_feedback: bool = option(
         True, boolean, "with calibration, let later weights make up for the rounding of earlier ones"
     )
+    max_loss: float = option(0.005, _max_loss, "with auto, the most loss on held-out data; usually 0.005")
+    # What `auto` has chosen.
+    plan: PrecisionPlan | None = None
 
     @classmethod
     def take_from(cls, scheme: Any, options: Any) -> tuple[Self | None, Any]:
@@ -78,7 +91,25 @@ class Recipe:
             raise unknown_name("quantization scheme", scheme, SCHEMES)
         if recipe_options:
             options = {name: value for name, value in options.items() if name not in recipe_options}
-        return cls(scheme, **parse_fields(cls, recipe_options)), options
+        settings = parse_fields(cls, recipe_options)
+        if scheme == "auto":
+            settings.setdefault("activations", "auto")
+        elif "max_loss" in settings or settings.get("activations") == "auto":
+            given = "max_loss" if "max_loss" in settings else "activations=auto"
+            raise UsageError(f"{given} is for quantize=auto, and {scheme} has nothing to choose")
+        return cls(scheme, **settings), options
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self | None:
+        """Reads back what `as_json` wrote."""
+        recipe, _ = cls.take_from(data.get("scheme"), data)
+        if recipe and recipe.scheme == "auto":
+            return replace(recipe, plan=PrecisionPlan.from_json(data["plan"]))
+        return recipe
+
+    def as_json(self) -> dict[str, Any]:
+        unused = () if self.scheme == "auto" else ("max_loss", "plan")
+        return {name: value for name, value in asdict(self).items() if name not in unused}
 
     @property
     def modules(self) -> dict[str, str]:

@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 
 from rich.console import Console
+from rich.progress_bar import ProgressBar
+from rich.status import Status
+from rich.table import Table
 from rich.text import Text
 
-from ptekit.exir_ext.channels import announce, stream, warn_early
+from ptekit.exir_ext.channels import advance, announce, stream, warn_early
 
 
 @contextmanager
@@ -56,14 +59,38 @@ def working(*, debug: bool, streams: bool = True) -> Iterator[None]:
         stack.enter_context(warn_early.listening(console.print))
         stack.enter_context(stream.listening(show if streams else None))
         if sys.stderr.isatty():
-            spinner = status = stack.enter_context(console.status("importing PyTorch"))
-            stack.enter_context(announce.listening(lambda text: status.update(Text(printable(text)))))
+            spinner = stack.enter_context(console.status("importing PyTorch"))
+            line = _StatusLine(spinner)
+            stack.enter_context(announce.listening(line.show_step))
+            stack.enter_context(advance.listening(line.show_progress))
         # Standard output is for the result alone, whatever the model's own code prints.
         stack.enter_context(redirect_stdout(sys.stderr))
         if not debug:
             # Libraries use warnings, logs, progress bars and plain prints. All of them end up here.
             stack.enter_context(redirect_stderr(io.StringIO()))
         yield
+
+
+class _StatusLine:
+    """What is shown beside the spinner: the current step, after a bar if the job knows its progress."""
+
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        self._step = Text()
+        self._done: float | None = None
+
+    def show_step(self, text: str) -> None:
+        self._step = Text(printable(text))
+        self.show_progress(self._done)
+
+    def show_progress(self, done: float | None) -> None:
+        self._done = done
+        if done is None:
+            self._status.update(self._step)
+            return
+        row = Table.grid(padding=(0, 1))
+        row.add_row(ProgressBar(total=1, completed=done, width=20), Text(f"{done:4.0%}"), self._step)
+        self._status.update(row)
 
 
 def printable(text: str) -> str:

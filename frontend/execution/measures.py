@@ -45,6 +45,10 @@ class Measure:
     weight: Callable[[Any], int] = lambda _: 1
     is_agreement: bool = False
 
+    @property
+    def loss_name(self) -> str:
+        return f"1 - {self.name}" if self.is_agreement else self.name
+
     def score(self, expected: Any, actual: Any) -> Score:
         """Scores any outputs of one input. A NaN or a wrong shape is the worst loss."""
         if fault := _first_fault(expected, actual):

@@ -9,7 +9,7 @@ FLOAT32 = 1e-4
 TRACED_TASK = 5e-4
 # A program against its samples, by the coarsest dtype or weight encoding in it. `verify` has the model at
 # hand, so it measures what these do to that model instead.
-BY_PRECISION = {"float16": 1e-2, "bfloat16": 5e-2, "fp16": 1e-2, "int8": 5e-2, "int4": 0.3}
+BY_PRECISION = {"float16": 1e-2, "bfloat16": 5e-2, "fp16": 1e-2, "int8": 5e-2, "int4": 0.3, "auto": 0.3}
 
 # When `verify` cannot reproduce a file's quantized weights, it allows this many times what its own lose...
 UNKNOWN_WEIGHTS_FACTOR = 3

@@ -1,16 +1,19 @@
 """`text2text-generation`: an encoder of text, and a decoder that answers it, as in translation."""
 
+from typing import Any
+
 import torch
 
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.execution.measures import Outputs
+from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
 from ptekit.frontend.sources.models.transformers_calls import token_ids
 from ptekit.frontend.tasks.base.prepared import PreparedTask
 from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.session import Session
-from ptekit.frontend.tasks.base.task import Task
+from ptekit.frontend.tasks.base.task import MethodCall, Task
 from ptekit.frontend.tasks.decoders import encoder_decoder
 from ptekit.frontend.tasks.decoders.attention import use_attention
 from ptekit.frontend.tasks.decoders.generation_config import GREEDY
@@ -18,6 +21,8 @@ from ptekit.frontend.tasks.decoders.kl_divergence import KL_DIVERGENCE, MOST_POS
 from ptekit.frontend.tasks.decoders.reply import Reply, ReplyWriter
 
 _EXAMPLE_LENGTH = 7
+# The most tokens of each reply on which `auto` measures the loss.
+_MEASURED_STEPS = 8
 
 
 def prepare(request: TaskRequest) -> PreparedTask:
@@ -69,4 +74,21 @@ class _Evaluator:
         return Outputs(expected, file(reply, input_ids=tokens).logits)
 
 
-TASK = Task(prepare, run, measure=KL_DIVERGENCE, evaluator=_Evaluator)
+def _reply_logits(
+    record: TaskRecord, call: MethodCall, inputs: list[Any], expected: torch.Tensor | None
+) -> torch.Tensor:
+    """Returns the logits at each step of a greedy reply, which is that of `expected` if it is given."""
+    (encoded,) = call("encoder", inputs)
+    settings = record.settings["generation"]
+    token = torch.tensor([[settings.get("decoder_start_token_id", settings.get("bos_token_id", 0))]])
+    steps = []
+    for position in range(min(_MEASURED_STEPS, record.context)):
+        start = encoded.shape[1] - 1 if position else 0
+        steps += call("decoder", [token, torch.tensor([position]), encoded[:, start:], torch.tensor([start])])
+        token = (steps[-1] if expected is None else expected[position]).argmax().view(1, 1)
+        if int(token) in record.stops:
+            break
+    return torch.cat(steps)
+
+
+TASK = Task(prepare, run, measure=KL_DIVERGENCE, evaluator=_Evaluator, reply_logits=_reply_logits)

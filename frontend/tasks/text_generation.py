@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -27,6 +28,9 @@ from ptekit.frontend.tasks.decoders.reply import Reply, ReplyWriter
 _USUAL_CONTEXT = 2048
 _CALIBRATION_ROW_LENGTH = 512
 _MOST_CALIBRATION_TOKENS = 8192
+# `auto` holds out whole rows, so it needs more of them.
+_AUTO_ROW_LENGTH = 64
+_MOST_AUTO_ROWS = 192
 
 
 def prepare(request: TaskRequest) -> PreparedTask:
@@ -41,7 +45,11 @@ def prepare(request: TaskRequest) -> PreparedTask:
 
     calibration = request.calibration
     if request.calibration_texts:
-        calibration = _calibration_calls(request.calibration_texts, source, context)
+        cut = _rows_of_each_line if request.quantize == "auto" else _long_rows
+        rows = cut(request.calibration_texts, source.tokenizer, context)
+        if sum(map(len, rows)) < 2:
+            raise UsageError("the calibration text is empty")
+        calibration = [(torch.tensor([row]), torch.tensor([0])) for row in rows]
     is_self_calibrated = calibration is None and request.quantize == "int4"
     if is_self_calibrated:
         # Which inputs of a layer are large hardly depends on the text: random tokens show it as well as any.
@@ -128,16 +136,22 @@ def _require_causal_model(config: Any) -> None:
     require(not may_be_encoder or getattr(config, "is_decoder", False), "it is an encoder")
 
 
-def _calibration_calls(
-    texts: Sequence[str], source: TaskModel, context: int
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _long_rows(texts: Sequence[str], tokenizer: Any, context: int) -> list[list[int]]:
     """Cuts the start of the texts into rows of tokens, each of which is a call at position 0."""
-    tokens = first_tokens(source.tokenizer, "\n\n".join(texts), _MOST_CALIBRATION_TOKENS)
-    if len(tokens) < 2:
-        raise UsageError("the calibration text is empty")
-    length = min(_CALIBRATION_ROW_LENGTH, context)
-    rows = [tokens[start : start + length] for start in range(0, len(tokens), length)]
-    return [(torch.tensor([row]), torch.tensor([0])) for row in rows]
+    tokens = first_tokens(tokenizer, "\n\n".join(texts), _MOST_CALIBRATION_TOKENS)
+    return _cut(tokens, min(_CALIBRATION_ROW_LENGTH, context))
+
+
+def _rows_of_each_line(texts: Sequence[str], tokenizer: Any, context: int) -> list[list[int]]:
+    """Cuts the first lines into short rows. Each line starts one, since `verify --on` takes it as a text."""
+    lines = (line.strip() for text in texts for line in text.splitlines() if line.strip())
+    tokenized = (first_tokens(tokenizer, line, _MOST_CALIBRATION_TOKENS) for line in lines)
+    rows = (row for tokens in tokenized for row in _cut(tokens, min(_AUTO_ROW_LENGTH, context)))
+    return list(islice(rows, _MOST_AUTO_ROWS))
+
+
+def _cut(tokens: list[int], length: int) -> list[list[int]]:
+    return [tokens[start : start + length] for start in range(0, len(tokens), length)]
 
 
 def _runner_metadata(record: TaskRecord) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import io
 import sys
 
-from ptekit.exir_ext.channels import announce, warn_early
+from ptekit.exir_ext.channels import advance, announce, warn_early
 from ptekit.frontend.commands.terminal import working
 
 
@@ -18,3 +18,12 @@ def test_a_path_is_not_taken_for_markup(monkeypatch):
         announce("loading [/old]/model.py")
         warn_early("skipping float32[bold]")
     assert "skipping float32[bold]" in terminal.getvalue()
+
+
+def test_a_long_job_shows_a_bar_beside_its_step(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    with working(debug=False):
+        advance(0.5)
+        announce("quantizing")
+    assert "━" in terminal.getvalue() and "50% quantizing" in terminal.getvalue()

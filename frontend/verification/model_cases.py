@@ -19,7 +19,7 @@ from ptekit.frontend.records.reader import Records
 from ptekit.frontend.sources.inputs.datasets import Item, Kind, read_dataset
 from ptekit.frontend.sources.inputs.images import is_image, read_image
 from ptekit.frontend.sources.inputs.stacks import array_calls, as_tensors
-from ptekit.frontend.sources.models.conventions import Conventions, Preprocessor
+from ptekit.frontend.sources.models.conventions import Conventions, Preprocessor, are_logits
 from ptekit.frontend.verification.accuracy import Case, Evaluation, blaming
 from ptekit.frontend.verification.methods import MethodUnderTest
 
@@ -40,7 +40,7 @@ def model_evaluation(
     labels = Records(tested.file).labels
     with state_restored(tested.model.module):
         example_outputs = tested.model.call(tested.example).outputs
-    is_classifier = _are_logits(example_outputs, conventions, labels)
+    is_classifier = are_logits(example_outputs, conventions, labels)
     if not is_classifier and any(
         torch.is_tensor(output) and output.numel() == 1 for output in example_outputs
     ):
@@ -65,16 +65,6 @@ def model_evaluation(
                     reader.checked(read().for_file)
             cases.append(Case(name, partial(run, read), text=item.value if item.kind is Kind.TEXT else None))
     return Evaluation(TOP_1_AGREEMENT if is_classifier else COSINE, cases, dataset, labels)
-
-
-def _are_logits(outputs: list[Any], conventions: Conventions, labels: list[str]) -> bool:
-    """Says whether the outputs are one tensor of scores, with a class at each index of its last axis."""
-    if len(outputs) != 1 or not torch.is_tensor(outputs[0]):
-        return False
-    (scores,) = outputs
-    if not scores.is_floating_point() or scores.dim() not in (1, 2, 3) or scores.shape[-1] < 2:
-        return False
-    return conventions.is_classifier or scores.shape[-1] == len(labels)
 
 
 class _Reader:

@@ -80,8 +80,7 @@ def quantized_references(
     if not samples:
         # Without samples, only the weights can be quantized.
         settings.pop("activations", None)
-    scheme = settings.pop("scheme", None)
-    recipe, _ = Recipe.take_from(scheme, settings)
+    recipe = Recipe.from_json(settings)
     options = backend.options(**vars(Options.parse(record.lists)))
     compression = quantize(programs, ConfiguredBackend(backend, options), recipe, samples) if recipe else None
 

@@ -21,8 +21,14 @@ _SIMULATOR_SECONDS_FOR_A_CALL = 20
 
 def trace_task_again(path: str | os.PathLike[str], model: Any, calibration: Any) -> TracedTask | None:
     """Returns the model as the file's task prepares it, or None for a file with no task."""
-    record = Records(PteFile.open(path)).task
-    return trace_task(recorded_request(record, model, calibration)) if record else None
+    records = Records(PteFile.open(path))
+    if records.task is None:
+        return None
+    request = recorded_request(records.task, model, calibration)
+    if records.quantization and records.quantization.recipe.get("scheme") == "auto":
+        # A task may cut its calibration text otherwise for this scheme.
+        request = replace(request, quantize="auto")
+    return trace_task(request)
 
 
 def recorded_request(record: TaskRecord, model: Any, calibration: Any) -> TaskRequest:

@@ -1,6 +1,6 @@
 """What a model's own library says of a model with no task: how inputs are prepared, and if it classifies."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,16 @@ def conventions_of(module: Any, card: Card) -> Conventions:
             is_classifier="Classification" in type(model).__name__,
         )
     return Conventions()
+
+
+def are_logits(outputs: list[Any], conventions: Conventions, labels: Sequence[str]) -> bool:
+    """Says whether the outputs are one tensor of scores, with a class at each index of its last axis."""
+    if len(outputs) != 1 or not torch.is_tensor(outputs[0]):
+        return False
+    (scores,) = outputs
+    if not scores.is_floating_point() or scores.dim() not in (1, 2, 3) or scores.shape[-1] < 2:
+        return False
+    return conventions.is_classifier or scores.shape[-1] == len(labels)
 
 
 def _timm_transform(model: Any) -> Any:

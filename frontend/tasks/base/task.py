@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.frontend.execution.measures import COSINE, Measure, Outputs
+from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.inputs.datasets import Kind
 from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.tasks.base.prepared import PreparedTask
@@ -13,6 +17,8 @@ from ptekit.frontend.tasks.base.session import Answer, Session
 
 # A function that runs a session's query through the model's own library and through the file.
 Evaluator = Callable[[Session], Outputs]
+# A function that calls a method by its name on a list of inputs, and returns its outputs.
+MethodCall = Callable[[str, list[Any]], list[Any]]
 
 
 class Incomparable(PtekitError):
@@ -37,6 +43,8 @@ class Task:
         measure: the task's one definition of loss.
         evaluator: loads the model with its own library, to get the outputs that `measure` compares. By
             default, those are the outputs of each call that `run` makes, and of that method's reference.
+        reply_logits: for `quantize="auto"`, if one call does not give the outputs that `measure` compares.
+            It takes a calibration call's inputs, and the float model's logits if it is to follow that reply.
     """
 
     prepare: Callable[[TaskRequest], PreparedTask]
@@ -45,3 +53,4 @@ class Task:
     takes: Kind = Kind.TEXT
     measure: Measure = COSINE
     evaluator: Callable[[TaskModel], Evaluator] | None = None
+    reply_logits: Callable[[TaskRecord, MethodCall, list[Any], Any], torch.Tensor] | None = None

@@ -1,0 +1,29 @@
+"""The record in which a backend tells `quantize="auto"` what each precision costs, and how it rounds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from ptekit.exir_ext.encodings.int8_costs import Int8Costs
+from ptekit.exir_ext.encodings.layers import Layer
+from ptekit.exir_ext.encodings.packed import Packed
+
+
+@dataclass(frozen=True)
+class Precisions:
+    """What a backend offers with one set of options. By default, a weight costs only its bytes."""
+
+    # Returns the further bytes that a layer on float activations moves if its weight has this encoding.
+    overhead: Callable[[Layer, str], int] = lambda *_: 0
+    # Says whether a layer with this weight rounds each row of its float input to int8, on each call.
+    rounds_input: Callable[[Layer, Packed], bool] = lambda *_: False
+    # The costs of int8 activations with these options, if they are not `Backend.int8_costs`.
+    int8_costs: Int8Costs | None = None
+    # Says whether a float32 call is computed in fp16, once `Backend.calibrate` has marked its program.
+    is_in_fp16: Callable[[Node], bool] = lambda _: False
+    # The bytes that a cast between fp16 and float32 moves for each element.
+    cast_bytes: int = 6
+    # Other options, with which the backend computes in fp16. Each leaves more in float32 than the one before.
+    fp16_options: Sequence[Any] = ()

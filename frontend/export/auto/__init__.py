@@ -1,0 +1,1 @@
+"""`quantize="auto"`: the search for the cheapest precisions that keep a model within a loss."""

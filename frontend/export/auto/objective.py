@@ -1,0 +1,86 @@
+"""The loss that the search keeps within `max_loss`, for a task and for a model with none."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.quantization.matching import Sample
+from ptekit.frontend.execution.comparison import is_ordinary
+from ptekit.frontend.execution.measures import COSINE, TOP_1_AGREEMENT, Measure
+from ptekit.frontend.records.task import TaskRecord
+from ptekit.frontend.sources.models.conventions import are_logits, conventions_of
+from ptekit.frontend.sources.models.hub_cards import Card
+from ptekit.frontend.tasks import load_task
+from ptekit.frontend.tasks.base.task import MethodCall
+from ptekit.frontend.tasks.decoders.kl_divergence import KL_DIVERGENCE, MOST_POSITIONS
+
+# Takes a way to call methods, a method with one of its samples, and the float model's outputs if they are
+# known. Returns the outputs that the measure compares.
+Script = Callable[[MethodCall, str, Sample, Any], Any]
+
+
+def _call_once(call: MethodCall, method: str, sample: Sample, _expected: Any) -> Any:
+    outputs = call(method, sample)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _cosine_probe(output: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    counted = is_ordinary(output)
+    return noise * counted / (float(output[counted].norm()) or 1)
+
+
+def _kl_probe(logits: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    probabilities = logits.softmax(-1)
+    scaled = probabilities.sqrt() * noise
+    return (scaled - probabilities * scaled.sum(-1, keepdim=True)) / math.sqrt(logits[..., 0].numel())
+
+
+# The measures that are smooth enough to steer by. See `Objective.probe`.
+_PROBES = {COSINE: _cosine_probe, KL_DIVERGENCE: _kl_probe}
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The loss of one sample, as `verify --on` defines it.
+
+    Attributes:
+        measure: the smooth loss that steers the search, and that is held with a margin.
+        script: runs one sample.
+        positions: for a decoder that gives only its last position's logits, at how many to measure.
+        is_classifier: says whether outputs are a classifier's, whose top-1 agreement is held too.
+    """
+
+    measure: Measure = COSINE
+    script: Script = _call_once
+    positions: int = 1
+    is_classifier: Callable[[Any], bool] = lambda _: False
+
+    def probe(self, output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        """Returns a random direction whose covariance is the Hessian of the loss at this output."""
+        noise = torch.randn(output.shape, generator=generator)
+        return _PROBES[self.measure](output.detach().float(), noise).to(output.dtype)
+
+
+def model_objective(model: Any, labels: Sequence[str] | None) -> Objective:
+    conventions = conventions_of(model, Card())
+    return Objective(is_classifier=lambda outputs: are_logits([outputs], conventions, labels or ()))
+
+
+def task_objective(record: TaskRecord) -> Objective:
+    task = load_task(record.task)
+    if task.measure is TOP_1_AGREEMENT:
+        return Objective(is_classifier=torch.is_tensor)
+    if task.measure not in _PROBES:
+        raise UsageError(
+            f"quantize=auto cannot steer by the {task.measure.name}, which is the loss of {record.task}: "
+            "choose int8, int4 or fp16, and measure the file with `ptekit verify --on`"
+        )
+    if reply := task.reply_logits:
+        bound = partial(reply, record)
+        return Objective(task.measure, lambda call, _, sample, expected: bound(call, sample, expected))
+    return Objective(task.measure, positions=MOST_POSITIONS if task.measure is KL_DIVERGENCE else 1)

@@ -1,0 +1,149 @@
+"""Runs a program's methods in PyTorch, with the rounding that a backend will add."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Interpreter, Node
+
+from ptekit.exir_ext.decoder_operators import DEFINITIONS, write_rows
+from ptekit.exir_ext.encodings.layers import layer_of
+from ptekit.exir_ext.encodings.operators import packed_in
+from ptekit.exir_ext.encodings.precisions import Precisions
+from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
+from ptekit.exir_ext.quantization.matching import Sample
+from ptekit.frontend.execution.comparison import is_ordinary
+from ptekit.frontend.tasks.base.task import MethodCall
+
+# Takes a node and its value. What it returns takes the place of that value.
+Watch = Callable[[Node, Any], Any]
+
+
+class Simulation:
+    """The methods of a program, whose constants are computed once for all the runs."""
+
+    def __init__(
+        self,
+        methods: Mapping[str, ExportedProgram],
+        precisions: Precisions,
+        positions: int,
+        watch: Watch = lambda _, value: value,
+    ) -> None:
+        self._methods = {name: _Method(each, precisions, positions, watch) for name, each in methods.items()}
+        # The names of the methods that have run.
+        self.called: set[str] = set()
+
+    def start(self) -> MethodCall:
+        """Returns a way to call the methods, which starts from their initial state and keeps it."""
+        state: dict[str, torch.Tensor] = {}
+
+        def call(method: str, inputs: Sample) -> list[Any]:
+            self.called.add(method)
+            return self._methods[method](inputs, state)
+
+        return call
+
+
+class _Method(Interpreter):
+    def __init__(
+        self, program: ExportedProgram, precisions: Precisions, positions: int, watch: Watch
+    ) -> None:
+        super().__init__(program.graph_module)
+        self.extra_traceback = False
+        self._program = program
+        self._watch = watch
+        self._weights = programs.weights(program)
+        specs = programs.input_specs(program)
+        self._state_names = {node: str(specs[node].target) for node in programs.mutated_weights(program)}
+        self._inputs = programs.user_inputs(program)
+        self._varying = programs.varying_nodes(program)
+        self._in_fp16 = {node for node in program.graph.nodes if self._is_stored_in_fp16(node, precisions)}
+        self._rounded_inputs = {
+            layer.call: layer.input
+            for layer in filter(None, map(layer_of, program.graph.nodes))
+            if (packed := packed_in(layer.weight, self._weights)) and precisions.rounds_input(layer, packed)
+        }
+        self._positions = positions
+        self._last_position = self._find_last_position() if positions > 1 else None
+        for node in program.graph.nodes:
+            if node not in self._varying and node.op != "output":
+                self.env[node] = self.run_node(node)
+        self._constants = self.env
+
+    def __call__(self, inputs: Sample, state: dict[str, torch.Tensor]) -> list[Any]:
+        known = dict(self._constants)
+        known |= {node: state.get(name, self._weights[node]) for node, name in self._state_names.items()}
+        known |= {node: self._stored(node, x) for node, x in zip(self._inputs, inputs, strict=True)}
+        results = self.run(initial_env=known, enable_io_processing=False)
+        outputs = list(zip(self._program.graph_signature.output_specs, results, strict=True))
+        state |= {str(spec.target): x for spec, x in outputs if spec.target in self._state_names.values()}
+        return [x for spec, x in outputs if spec.kind == OutputKind.USER_OUTPUT]
+
+    def run_node(self, n: Node) -> Any:
+        if n in self._weights:
+            value = self._weights[n].detach()
+        elif n is self._last_position:
+            value = self._many_positions(n)
+        elif source := self._rounded_inputs.get(n):
+            exact = self.env[source]
+            self.env[source] = _with_rows_in_int8(exact)
+            value = super().run_node(n)
+            self.env[source] = exact
+        else:
+            value = super().run_node(n)
+        return self._stored(n, value)
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled():
+            # These operators have gradients only by way of their definitions.
+            target = DEFINITIONS.get(target, target)
+        return super().call_function(target, args, kwargs)
+
+    def _stored(self, node: Node, value: Any) -> Any:
+        if node in self._in_fp16:
+            value = _in_fp16(value, toward_zero=node in self._varying and node.op != "placeholder")
+        return self._watch(node, value)
+
+    def _is_stored_in_fp16(self, node: Node, precisions: Precisions) -> bool:
+        only_copies = getattr(aten_op(node), "is_view", False) or aten_op(node) is write_rows
+        if getattr(node.meta.get("val"), "dtype", None) != torch.float32 or only_copies:
+            return False
+        is_computed = node in self._varying and node.op != "placeholder"
+        return all(map(precisions.is_in_fp16, [node] if is_computed else node.users))
+
+    def _find_last_position(self) -> Node | None:
+        """Returns the call that drops all but a decoder's last position, if there is one."""
+        node = programs.outputs(self._program.graph)[-1]
+        while programs.is_static(node):
+            sources = [source for source in node.all_input_nodes if source in self._varying]
+            if len(sources) != 1:
+                return None
+            node = sources[0]
+        takes_positions = (
+            aten_op(node) in (aten.slice.Tensor, aten.select.int) and arguments(node)["dim"] == 1
+        )
+        return node if takes_positions else None
+
+    def _many_positions(self, node: Node) -> torch.Tensor:
+        """Returns a batch of positions that are spread over the sequence, in place of its last one."""
+        rows = self.env[first_input(node)][0]
+        chosen = rows[torch.linspace(len(rows) - 1, 0, min(len(rows), self._positions)).round().long()]
+        return chosen if aten_op(node) is aten.select.int else chosen[:, None]
+
+
+def _in_fp16(x: torch.Tensor, *, toward_zero: bool) -> torch.Tensor:
+    """Rounds to fp16. A GPU may truncate its results, which loses most. A mask's fill value is kept."""
+    # The mantissa of an fp16 is 13 bits shorter than that of a float32.
+    shortened = (x.view(torch.int32) & -(1 << 13)).view(torch.float32) if toward_zero else x
+    rounded = shortened.half().float()
+    return rounded if rounded.sum().isfinite() else rounded.where(is_ordinary(x), x)
+
+
+def _with_rows_in_int8(x: torch.Tensor) -> torch.Tensor:
+    """Rounds each row to 256 steps over its own range, which includes zero."""
+    low, high = x.aminmax(dim=-1, keepdim=True)
+    step = ((high.clamp(min=0) - low.clamp(max=0)) / 255).clamp(min=torch.finfo(x.dtype).tiny)
+    return (x / step).round() * step
