@@ -18,6 +18,7 @@ from ptekit.exir_ext.built_runtime import find_built_runtime
 from ptekit.exir_ext.encodings.int8_costs import Int8Costs
 from ptekit.exir_ext.encodings.layers import Layer
 from ptekit.exir_ext.encodings.packed import BITS
+from ptekit.exir_ext.encodings.precisions import Precisions
 from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.exir_ext.options import Options, boolean, option
 from ptekit.exir_ext.payload_facts import DelegateEvent, Load, PayloadCall, PayloadFacts
@@ -38,6 +39,7 @@ __all__ = [
     "Options",
     "PayloadCall",
     "PayloadFacts",
+    "Precisions",
     "Preprocessor",
     "PtekitError",
     "Runtime",
@@ -151,6 +153,8 @@ class Backend:
     device_options: Container[str] = ()
     # Says which calls have int8 kernels and what those save. `activations=int8` chooses among them by that.
     int8_costs: Int8Costs = field(default_factory=Int8Costs)
+    # Takes the options, and says what else `quantize="auto"` must know of the costs and the rounding.
+    precisions: Callable[[Any], Precisions] = lambda _: Precisions()
     # Takes a key of the backend's named data, and says whether that is compiled code, which stays in the
     # program when the weights go into a file of their own.
     is_code: Callable[[str], bool] = lambda _: False

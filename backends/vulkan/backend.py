@@ -22,6 +22,7 @@ from ptekit.backends.vulkan.passes import PASSES
 from ptekit.backends.vulkan.payload.describe import describe, misfits
 from ptekit.backends.vulkan.payload.events import read_event
 from ptekit.backends.vulkan.payload.serialize import serialize
+from ptekit.backends.vulkan.precisions import precisions_for
 from ptekit.backends.vulkan.reference import run_payload
 from ptekit.backends.vulkan.sensitive_verdicts import SensitiveVerdicts
 from ptekit.backends.vulkan.target import Target
@@ -148,6 +149,7 @@ BACKEND = Backend(
     targets=Targets(misfits, runtime_as),
     encodings=encodings_for,
     int8_costs=INT8_COSTS,
+    precisions=precisions_for,
     calibrate=keep_within_budget,
     holds_state=True,
     reason_not_to_hold=reason_not_to_hold,

@@ -29,7 +29,7 @@ from ptekit.frontend.export import signatures
 from ptekit.frontend.export.delegation import delegate_by_standard_flow, delegate_directly, make_functional
 from ptekit.frontend.export.dumps import dumping_stages
 from ptekit.frontend.export.lowered import Lowered
-from ptekit.frontend.export.quantizing import quantize_and_calibrate
+from ptekit.frontend.export.quantizing import set_precisions
 from ptekit.frontend.export.request import ExportRequest
 from ptekit.frontend.export.stages import Pipeline
 from ptekit.frontend.export.traced import TracedModel, trace_request
@@ -83,7 +83,6 @@ def _lower(
     traced: TracedModel, pipeline: Pipeline, io: str, kernels: Callable[[], KernelLibrary], report: Report
 ) -> ExecutorchProgramManager:
     methods = traced.methods
-    backends = pipeline.backends
     with _failures_explained(), sizes_protected(*methods.values()):
         records = {**traced.records, **trial_shapes.as_named_data(methods)}
         functional = make_functional(methods)
@@ -91,10 +90,13 @@ def _lower(
         name_state(functional.items())
         shared = shared_state(functional)
         report.warnings += _unknown_modules(functional, pipeline)
-        checks = InputChecks(functional, wanted=all(stage.options.check_inputs for stage in backends))
-        records |= quantize_and_calibrate(functional, backends, traced.recipe, traced.calibration, report)
+        checks = InputChecks(
+            functional, wanted=all(stage.options.check_inputs for stage in pipeline.backends)
+        )
+        pipeline, quantization = set_precisions(functional, traced, pipeline, report)
+        records |= quantization
         if pipeline.is_direct:
-            edge = delegate_directly(functional, backends, kernels, checks, report)
+            edge = delegate_directly(functional, pipeline.backends, kernels, checks, report)
         else:
             edge = delegate_by_standard_flow(functional, pipeline.stages, checks, report)
         require_state_to_stay_shared(shared, edge)

@@ -75,6 +75,7 @@ class ExportRequest:
         require_full: whether an operator that stays on the CPU is an error. No partition is then too small.
         dump: a folder in which to write the graph after each stage, as text.
         quantize: "int8", "int4" or "fp16", for the weights of linear layers, convolutions and embeddings.
+            "auto" chooses each layer's precision, within the option `max_loss` on the calibration.
         calibration: typical inputs, each like `example_inputs`, for `quantize` and for `force_fp16`.
             With a task, it may be text.
         task: what a transformers model is to do, such as "text-generation".
@@ -125,7 +126,10 @@ class ExportRequest:
         None, "--dump", type=Path, metavar="DIR", help="Also write the graph after each stage, as text."
     )
     quantize: str | None = flag(
-        None, "--quantize", metavar="int8|int4|fp16", help="Store the weights of layers in fewer bits."
+        None,
+        "--quantize",
+        metavar="int8|int4|fp16|auto",
+        help="Store the weights of layers in fewer bits. auto chooses for each, within --option max_loss.",
     )
     calibration: Any = None
     task: str | None = flag(

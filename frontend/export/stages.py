@@ -54,7 +54,8 @@ class Pipeline:
                 stage = ConfiguredBackend(stage.backend, replace(stage.options, keep_small_partitions=True))
             stages.append(stage)
         pipeline = cls(recipe, stages)
-        if recipe and recipe.scheme == "int4" and pipeline.backends and pipeline.backends[0].backend.wraps:
+        is_for_a_cpu = pipeline.backends and pipeline.backends[0].backend.wraps
+        if recipe and recipe.scheme in ("int4", "auto") and is_for_a_cpu:
             pipeline = cls(replace(recipe, group_size=recipe.group_size or _LEAST_GROUP_ON_CPUS), stages)
         pipeline.check_io(request.io)
         return pipeline
@@ -72,6 +73,9 @@ class Pipeline:
         """
         are_all_ours = len(self.backends) == len(self.stages)
         return are_all_ours and not any(stage.backend.wraps for stage in self.backends[:-1])
+
+    def replacing(self, old: Stage, new: Stage) -> Self:
+        return replace(self, stages=[new if stage is old else stage for stage in self.stages])
 
     def without_compilers(self) -> Self:
         """Returns a pipeline that partitions alike, and gives each delegate an empty payload."""

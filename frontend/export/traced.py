@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.quantization.recipe import Recipe
+from ptekit.frontend.export.auto.objective import Objective, model_objective, task_objective
 from ptekit.frontend.export.request import ExportRequest
 from ptekit.frontend.export.tasks import trace_task
 from ptekit.frontend.export.tracing.methods import exported_methods
@@ -29,6 +30,8 @@ class TracedModel:
     records: Mapping[str, bytes]
     # The files to save beside the program, by the suffix of their names.
     companions: Mapping[str, bytes] = field(default_factory=dict)
+    # The loss that `quantize="auto"` limits.
+    objective: Objective = field(default_factory=Objective)
 
 
 def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[str]) -> TracedModel:
@@ -44,6 +47,8 @@ def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[
             )
         methods = exported_methods(request.model, request.example_inputs, request.dynamic_shapes, warnings)
         traced = TracedModel(methods, request.constant_methods, recipe, request.calibration, records)
+        if request.quantize == "auto":
+            traced = replace(traced, objective=model_objective(request.model, request.labels))
     if repeated := sorted(traced.methods.keys() & (traced.constant_methods or {}).keys()):
         raise UsageError(f"{repeated[0]!r} names both a method and a constant method")
     return traced
@@ -76,4 +81,5 @@ def _trace_for_task(
         calibration=prepared.calibration,
         records={**records, **prepared.record.as_named_data()},
         companions=source.tokenizer_files(),
+        objective=task_objective(prepared.record) if request.quantize == "auto" else Objective(),
     )

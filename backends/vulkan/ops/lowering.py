@@ -77,7 +77,7 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
                 values[node] = QuantizedWeight.of(node, values.__getitem__)
             else:
                 require(aten_op(node) in RULES, RULES.no_rule)
-                if reason := _reason_for_float32(node, options):
+                if reason := reason_for_float32(node, options):
                     builder.graph.float32_reasons |= dict.fromkeys(debug_handles(node), reason)
                 values[node] = lower_node(builder, node, values.__getitem__)
         except Refusal as refusal:
@@ -92,7 +92,7 @@ def keep_in_float32(node: Node, reason: str) -> None:
     mark(node, _FLOAT32_MARK, reason)
 
 
-def _reason_for_float32(node: Node, options: VulkanOptions) -> str | None:
+def reason_for_float32(node: Node, options: VulkanOptions) -> str | None:
     if listed := listed_module(node, options.float32_modules):
         return f"float32_modules has {listed}"
     return marked(node, _FLOAT32_MARK)
