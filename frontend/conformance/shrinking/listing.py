@@ -49,7 +49,7 @@ class Listing:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.calls and self.lines and self.outputs)
+        return not (self.calls and self.calls[0] and self.lines and self.outputs)
 
     def without_calls(self, positions: Collection[int]) -> Self:
         return replace(self, calls=[call for index, call in enumerate(self.calls) if index not in positions])

@@ -64,7 +64,7 @@ class _LinearAttention(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         queries, keys, values = self.qkv(frames).chunk(3, dim=-1)
-        self.memory += keys.relu().T @ values
+        self.memory.add_(keys.relu().T @ values)
         return queries.relu() @ self.memory
 
 
