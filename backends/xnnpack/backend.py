@@ -10,7 +10,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ptekit.backends.xnnpack.kernels import encodings_for, int8_saving
+from ptekit.backends.xnnpack.kernels import encodings_for, int8_saving, rounds_input
 from ptekit.backends.xnnpack.payload import describe
 from ptekit.backends.xnnpack.refusals import reason_to_refuse
 from ptekit.backends.xnnpack.transforms import TRANSFORMS
@@ -19,6 +19,7 @@ from ptekit.exir_ext.backend import (
     Int8Costs,
     NativeParts,
     Options,
+    Precisions,
     Preprocessor,
     Runtime,
     Verdict,
@@ -142,6 +143,7 @@ BACKEND = Backend(
     describe=describe,
     encodings=encodings_for,
     int8_costs=Int8Costs(int8_saving),
+    precisions=lambda _: Precisions(rounds_input=rounds_input),
     native_parts=lambda: NativeParts(
         [executorch_file("lib/libexecutorch_backend_xnnpack.so")], needs_cpu_libraries=True
     ),

@@ -14,7 +14,7 @@ from ptekit.exir_ext.options import boolean, items, module_name, option, parse_f
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.quantization.plan import PrecisionPlan
 
-SCHEMES = ("int8", "int4", "fp16")
+SCHEMES = ("int8", "int4", "fp16", "auto")
 _LARGEST_GROUP = 4096
 
 
