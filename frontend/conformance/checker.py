@@ -32,7 +32,7 @@ from ptekit.frontend.execution.data_files import data_file
 from ptekit.frontend.execution.runner import Runner
 from ptekit.frontend.export.stages import Pipeline
 from ptekit.frontend.inspection import Inspection, inspect
-from ptekit.frontend.verification.comparing import Comparator
+from ptekit.frontend.verification.comparing import Comparator, declared_approximations
 from ptekit.frontend.verification.reference_model import ReferenceCall, ReferenceModel
 
 # A case is skipped if a simulator would take longer than this over its calls.
@@ -95,10 +95,17 @@ class Checker:
             outputs = self._run(inspection, reference, calls)
         approximations = _approximations(inspection, exported.quantized)
         comparator = Comparator(reference, calls, plan, approximations, rtol=self.settings.rtol, atol=0)
-        for number, returned in enumerate(outputs):
-            trial = comparator.compare(number, returned)
+        trials = [comparator.compare(number, returned) for number, returned in enumerate(outputs)]
+        for number, trial in enumerate(trials, start=1):
             if trial.mismatch:
-                raise wrong(Fault.MISMATCH, f"{trial.mismatch}, in call {number + 1} on {trial.inputs}")
+                raise wrong(Fault.MISMATCH, f"{trial.mismatch}, in call {number} on {trial.inputs}")
+        allowed = min(trial.allowed for trial in trials)
+        if (
+            self.settings.rtol is None
+            and inspection.method().delegates
+            and allowed > tolerances.UNINFORMATIVE
+        ):
+            raise skipped(f"it matches, but rounding alone would allow an error of {allowed:.0%}")
 
     def _choose_runner(self) -> Runner | None:
         choice = self.settings.runner
@@ -191,9 +198,7 @@ def _reference_calls(reference: ReferenceModel, calls: Sequence[Arguments]) -> l
 
 def _approximations(inspection: Inspection, quantized: ExportedProgram | None) -> dict[str, float]:
     """Returns the approximations that the delegates declare, and that of integer kernels if they may run."""
-    approximations: dict[str, float] = {}
-    for delegate in inspection.method().delegates:
-        approximations |= delegate.facts.approximations if delegate.facts else {}
+    approximations = declared_approximations(inspection.method())
     if quantized and any(aten_op(node) is round_to_grid for node in quantized.graph.nodes):
         approximations.setdefault(INT8_ARITHMETIC, tolerances.BY_PRECISION["int8"])
     return approximations

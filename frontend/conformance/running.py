@@ -33,11 +33,12 @@ def run_conformance(
         for name, (outcome, seconds) in zip(names, ended, strict=True):
             cases.append(CaseResult(name, outcome, seconds, is_listed=name in known_failures))
             stream(f"{cases[-1]}\n")
-        stream("\n")
         for position, case in enumerate(cases):
             if case.is_new_failure and most_shrunk and case.suite != catalog.CONTRACT:
+                stream(f"shrinking {case.name}\n")
                 cases[position] = replace(case, reproducer=shrink(case.name, case.outcome, settings, workers))
                 most_shrunk -= 1
+    stream("\n")
     return Results(settings.backend, runs_on, cases, _stale(known_failures, cases))
 
 

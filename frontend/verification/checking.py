@@ -19,12 +19,11 @@ from ptekit.frontend.execution.comparison import require_tolerances
 from ptekit.frontend.execution.runner import Runner
 from ptekit.frontend.export.tracing.lock import one_at_a_time
 from ptekit.frontend.inspection import inspect
-from ptekit.frontend.records.contents import Method
 from ptekit.frontend.records.reader import Records
 from ptekit.frontend.sources.models.loading import LoadedModel
 from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.verification.calls import requested_shapes
-from ptekit.frontend.verification.comparing import Comparator
+from ptekit.frontend.verification.comparing import Comparator, declared_approximations
 from ptekit.frontend.verification.findings import Trial, Verification
 from ptekit.frontend.verification.gate import check_limit, measure_on
 from ptekit.frontend.verification.locating import locate_divergence
@@ -194,7 +193,7 @@ def _check_method(
     basis: str | None = None,
 ) -> None:
     """Makes the calls on the file, and adds what they show to `result`. `basis` is the reason for `rtol`."""
-    approximations = _approximations(tested.method)
+    approximations = declared_approximations(tested.method)
     comparator = Comparator(tested.model, calls, tested.plan, approximations, rtol=rtol, atol=result.atol)
     inputs = [tree_leaves(copied(call.inputs)) for call in calls]
     try:
@@ -217,15 +216,6 @@ def _check_method(
         locate_divergence(tested, runner, comparator, first_failed, result)
     result.trials += [trial for trial in trials if trial.values != NATURAL]
     result.natural_trials += [trial for trial in trials if trial.values == NATURAL]
-
-
-def _approximations(method: Method) -> dict[str, float]:
-    """Returns the approximations that a method's delegates declare, each with its error."""
-    approximations: dict[str, float] = {}
-    for delegate in method.delegates:
-        if delegate.facts:
-            approximations.update(delegate.facts.approximations)
-    return approximations
 
 
 def _note_uninformative_trials(method: str, trials: list[Trial], unchecked: list[str]) -> None:

@@ -12,9 +12,19 @@ from ptekit.exir_ext.channels import announce
 from ptekit.frontend.eager.running import describe_inputs
 from ptekit.frontend.execution import tolerances
 from ptekit.frontend.execution.comparison import Difference, Tolerance
+from ptekit.frontend.records.contents import Method
 from ptekit.frontend.verification.emulation import EMULATED, coarsest
 from ptekit.frontend.verification.findings import Trial
 from ptekit.frontend.verification.reference_model import ReferenceCall, ReferenceModel
+
+
+def declared_approximations(method: Method) -> dict[str, float]:
+    """Returns the approximations that a method's delegates declare, each with its error."""
+    approximations: dict[str, float] = {}
+    for delegate in method.delegates:
+        if delegate.facts:
+            approximations.update(delegate.facts.approximations)
+    return approximations
 
 
 class Comparator:

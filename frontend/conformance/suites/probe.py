@@ -67,7 +67,11 @@ class Probe:
         if flow != "lower":
             program = self._to_edge(flow).to_executorch(executorch_config())
             return Export(Lowered(program, Report()), self._quantized)
-        exported = export(self.program, self.case.calls, self._settings)
+        try:
+            exported = export(self.program, self.case.calls, self._settings)
+        except NotRight as ending:
+            # A backend that refused this model would pass the contract with nothing checked.
+            raise wrong(ending.outcome.fault or Fault.EXPORT, ending.outcome.detail) from ending
         if not exported.lowered.report.partitions:
             hint = "" if self._pipeline.recipe else ". If it computes in integers only, give --quantize"
             raise wrong(Fault.CONTRACT, _TAKES_NOTHING + hint)
@@ -110,7 +114,7 @@ def digests(settings: Settings) -> dict[str, str]:
         try:
             found[flow] = Probe(settings).export(flow).lowered.sha256()
         except NotRight as ending:
-            if flow == "lower" or ending.outcome.status is Status.WRONG:
+            if ending.outcome.status is Status.WRONG:
                 raise
     return found
 
