@@ -1,7 +1,7 @@
 """Writes stubs for the modules that Bazel 7 would download, and a bazelrc whose `--config=offline` uses them.
 
-Bazel resolves every module that `@bazel_tools` depends on, but loads only a few names from them. Those
-forward to rules that Bazel 7 has built in.
+Bazel resolves every module that `@bazel_tools` depends on, but it and ptekit load only a few names from
+them. Those forward to rules that Bazel 7 has built in.
 """
 
 import re
@@ -15,10 +15,14 @@ def forwards(*rules: str) -> str:
     return "".join(f"def {rule}(**kwargs):\n    native.{rule}(**kwargs)\n" for rule in rules)
 
 
+CC_RULES = forwards("cc_binary", "cc_library", "cc_test", "cc_toolchain", "cc_toolchain_suite")
+PYTHON_RULES = forwards("py_binary", "py_library", "py_runtime", "py_test")
 STARLARK_FILES = {
     "bazel_skylib/bzl_library.bzl": "def bzl_library(**kwargs):\n    pass\n",
-    "rules_cc/cc/defs.bzl": forwards("cc_library", "cc_toolchain", "cc_toolchain_suite"),
-    "rules_python/python/defs.bzl": forwards("py_binary", "py_test"),
+    "rules_cc/cc/defs.bzl": CC_RULES,
+    # A file that defines PyInfo cannot see the built-in one, so another file renames that.
+    "rules_python/python/built_in.bzl": "BuiltIn = PyInfo\n",
+    "rules_python/python/defs.bzl": f'load(":built_in.bzl", "BuiltIn")\nPyInfo = BuiltIn\n{PYTHON_RULES}',
 }
 # Bazel ships the real `platforms`, without its module file.
 HOST_PLATFORM = 'use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform")\n'

@@ -1,5 +1,6 @@
 """A library of only the CPU kernels that some programs need."""
 
+load("@rules_cc//cc:defs.bzl", "cc_library")
 load(":fixtures.bzl", "run_hermetically")
 
 def _kernel_registration_impl(ctx):
@@ -40,14 +41,14 @@ def selective_kernels(name, programs, yaml, srcs = [], deps = [], **kwargs):
     )
 
     # The definitions are a separate library, so that the linker can drop the kernels that nothing registers.
-    native.cc_library(
+    cc_library(
         name = name + "_definitions",
         srcs = srcs,
         deps = deps + [Label("@python_env//:executorch")],
         linkstatic = True,
         **kwargs
     )
-    native.cc_library(
+    cc_library(
         name = name,
         srcs = [name + "_registration"],
         deps = [name + "_definitions"],

@@ -1,5 +1,7 @@
 """The library of a backend that lives in another repository."""
 
+load("@rules_python//python:defs.bzl", "py_library")
+
 def _entry_point_impl(ctx):
     distribution = "ptekit_backend_" + ctx.attr.backend
     contents = {
@@ -36,7 +38,7 @@ def backend_plugin(name, module, srcs, imports = ["."], data = [], deps = [], **
     """
     entry_point = name + "_entry_point"
     _entry_point(name = entry_point, backend = name, module = module, visibility = ["//visibility:private"])
-    native.py_library(
+    py_library(
         name = name,
         srcs = srcs,
         imports = imports + [entry_point],

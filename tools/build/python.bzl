@@ -3,49 +3,50 @@
 They ask for no toolchain, so they work the same in a repository that has a Python of its own.
 """
 
-def _repository_folder(ctx):
-    """Returns the name of the folder that the target's repository has in runfiles."""
-    return ctx.label.workspace_name or ctx.workspace_name
+load("@rules_python//python:defs.bzl", "PyInfo")
+
+_OUR_REPOSITORY = Label("//:package_root").workspace_name
+
+def _runfiles_folder(ctx, repository):
+    """Returns the name of a repository's folder in runfiles. The main repository's own name is empty."""
+    return repository or ctx.workspace_name
 
 def _runfiles_path(ctx, file):
     return "%s/%s" % (ctx.workspace_name, file.short_path)
 
-def _import_root_impl(ctx):
-    folder = _repository_folder(ctx)
-    if folder == "ptekit":
-        return DefaultInfo()
-    link = ctx.actions.declare_symlink(ctx.label.name)
-    ctx.actions.symlink(output = link, target_path = folder)
-    return DefaultInfo(runfiles = ctx.runfiles(root_symlinks = {"ptekit": link}))
+def _link_to_ptekit_impl(ctx):
+    link = ctx.actions.declare_symlink(ctx.label.name + "/ptekit")
+    ctx.actions.symlink(output = link, target_path = "../../" + _runfiles_folder(ctx, _OUR_REPOSITORY))
+    return DefaultInfo(files = depset([link]))
 
-import_root = rule(
-    _import_root_impl,
-    doc = "Links `ptekit` to this repository's folder in runfiles, so that it imports whatever Bazel names it.",
+link_to_ptekit = rule(
+    _link_to_ptekit_impl,
+    doc = "In a repository's top package, makes `NAME/ptekit` lead to ptekit's folder in runfiles.",
 )
 
-def _import_folders(ctx):
+def _import_folders(ctx, libraries):
     """Returns the folders in runfiles that Python searches, besides their root."""
-    folders = depset(transitive = [library[PyInfo].imports for library in ctx.attr.deps]).to_list()
+    folders = depset(transitive = [library[PyInfo].imports for library in libraries]).to_list()
 
     # From ptekit's own root, `backends` would import as a second copy of `ptekit.backends`.
-    if ctx.label.workspace_name != ctx.attr._package_root.label.workspace_name:
-        folders.append(_repository_folder(ctx))
+    if ctx.label.workspace_name != _OUR_REPOSITORY:
+        folders.append(_runfiles_folder(ctx, ctx.label.workspace_name))
     return folders
 
 def _program_impl(ctx):
+    libraries = ctx.attr.deps + [ctx.attr._package_root]
     launcher = ctx.actions.declare_file(ctx.label.name)
     ctx.actions.expand_template(
         template = ctx.file._launcher,
         output = launcher,
         substitutions = {
-            "%imports%": ":".join(_import_folders(ctx)),
+            "%imports%": ":".join(_import_folders(ctx, libraries)),
             "%main%": _runfiles_path(ctx, ctx.file.main),
             "%python_binary%": _runfiles_path(ctx, ctx.file._interpreter),
         },
         is_executable = True,
     )
 
-    libraries = ctx.attr.deps + [ctx.attr._package_root]
     runfiles = ctx.runfiles(
         files = [ctx.file.main, ctx.file._interpreter] + ctx.files._installer + ctx.files.srcs + ctx.files.data,
         transitive_files = depset(transitive = [library[PyInfo].transitive_sources for library in libraries]),

@@ -1,3 +1,7 @@
+load("@ptekit//tools/build:python.bzl", "link_to_ptekit")
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_python//python:defs.bzl", "py_library")
+
 package(default_visibility = ["//visibility:public"])
 
 exports_files(["python"])
@@ -7,6 +11,16 @@ filegroup(
     name = "installer",
     srcs = glob(["installer/**"]),
 )
+
+# Bzlmod names ptekit's folder in runfiles `_main` or `ptekit~`, so Python imports it through a link.
+# Inside that folder, the link would make a loop.
+py_library(
+    name = "import_root",
+    data = [":links"],
+    imports = ["links"],
+)
+
+link_to_ptekit(name = "links")
 
 # ExecuTorch's core runtime, with its Module, tensor and data-loader extensions.
 cc_library(

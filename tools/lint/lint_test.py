@@ -6,11 +6,12 @@ from string import Template
 
 import pytest
 
+import ptekit
 from ptekit.tools.lint.circles import find_circle
 from ptekit.tools.lint.frontend_layers import backend_mentions, layer_violations
 from ptekit.tools.lint.imports import violations
 
-# Bazel starts a test in the folder of the repository's files, which `../ptekit` leads to as well.
+# Bazel starts a test in the folder of the repository's files.
 ROOT = Path()
 PRODUCT = ("__init__.py", "__main__.py", "backends", "exir_ext", "frontend")
 
@@ -48,15 +49,12 @@ def test_mypy(tmp_path):
     config = ROOT.absolute() / "pyproject.toml"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     command = (sys.executable, "-m", "mypy", f"--config-file={config}", f"--cache-dir={os.devnull}", *modules)
-    check(*command, cwd="..", env=environment | {"MYPYPATH": str(tmp_path)})
+    check(*command, cwd=Path(ptekit.__file__).parents[1], env=environment | {"MYPYPATH": str(tmp_path)})
 
 
 def test_buildifier():
-    # Bazel 7 has these rules built in; the warnings ask for repositories that this workspace does without.
-    built_in = ("py", "cc-library", "cc-test", "cc-binary", "cc-toolchain")
-    warnings = "--warnings=" + ",".join(f"-native-{rule}" for rule in built_in)
     starlark = files("*.bazel", "*.BUILD", "*.bzl", "WORKSPACE")
-    check(os.environ["BUILDIFIER"], "--mode=check", "--lint=warn", warnings, *starlark)
+    check(os.environ["BUILDIFIER"], "--mode=check", "--lint=warn", *starlark)
 
 
 def product():
