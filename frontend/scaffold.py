@@ -33,6 +33,8 @@ _PLUGIN = {
     "pyproject.toml": "pyproject",
     "CMakeLists.txt": "cmake",
     ".gitignore": "gitignore",
+    "tests/conformance_test.py": "conformance_test",
+    "tests/known_failures.txt": "known_failures",
 }
 _LONGEST_NAME = 20
 # Every backend has targets, folders or classes with these names.
