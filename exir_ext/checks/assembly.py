@@ -7,6 +7,7 @@ a table with no columns. So no check takes any planned memory, or copies anythin
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -47,19 +48,54 @@ def insert_checks(
     for position, step in enumerate(original):
         if not copies.isdisjoint(getattr(step, "args", ())):
             start = position + 1
-    early = [check for check in checks if all(isinstance(source, Input) for source in check.sources)]
-    late = [check for check in checks if check not in early]
+    checks_before: dict[int, list[Check]] = defaultdict(list)
+    for check in checks:
+        if all(isinstance(source, Input) for source in check.sources):
+            checks_before[start].append(check)
+        elif isinstance(check, Holds) and not check.update:
+            # A delegate must not get a data-dependent size before that has been checked.
+            ready = (_ready_at(original, tensors[source]) for source in check.sources)
+            checks_before[_outside_control_flow(original, max(start, *ready))].append(check)
+        else:
+            checks_before[len(original)].append(check)
 
-    assembler = _Assembler(plan, tensors, original[:start])
-    placed = assembler.add_checks(early)
-    shift = len(assembler.steps) - start
+    assembler = _Assembler(plan, tensors)
+    placed = []
+    # The new position of each instruction, and that of the checks before it, which a jump must not skip.
+    moved = {}
+    destinations = {}
+    for position, step in enumerate([*original, None]):
+        destinations[position] = len(assembler.steps)
+        placed += assembler.add_checks(checks_before[position])
+        if step is not None:
+            moved[position] = len(assembler.steps)
+            assembler.steps.append(step)
     for step in original:
         if isinstance(step, schema.JumpFalseCall):
-            step.destination_instruction += shift
-    assembler.steps += original[start:]
-    placed += assembler.add_checks(late)
+            step.destination_instruction = destinations[step.destination_instruction]
     chain.instructions = [schema.Instruction(step) for step in assembler.steps]
-    return placed, {old: old + shift if old >= start else old for old in range(len(original))}
+    return placed, moved
+
+
+def _ready_at(original: Sequence[Any], tensor: int) -> int:
+    """Returns the position after the first instruction that writes or reads a tensor, or else the end."""
+    for position, step in enumerate(original):
+        if tensor in getattr(step, "args", ()):
+            return position + 1
+    return len(original)
+
+
+def _outside_control_flow(original: Sequence[Any], position: int) -> int:
+    """Returns the first position from this one on that is in no branch and in no loop."""
+    spans = [
+        (min(origin, step.destination_instruction), max(origin + 1, step.destination_instruction))
+        for origin, step in enumerate(original)
+        if isinstance(step, schema.JumpFalseCall)
+    ]
+    for first, end in sorted(spans):
+        if first < position < end:
+            position = end
+    return position
 
 
 class _Assembler:
@@ -68,8 +104,8 @@ class _Assembler:
     A tensor or a number is given by its index among the method's values.
     """
 
-    def __init__(self, plan: schema.ExecutionPlan, tensors: Mapping[Source, int], steps: list[Any]) -> None:
-        self.steps = steps
+    def __init__(self, plan: schema.ExecutionPlan, tensors: Mapping[Source, int]) -> None:
+        self.steps: list[Any] = []
         self._plan = plan
         self._tensors = tensors
         # The index of each term's value. The key is the term's text, since 1, 1.0 and True compare as equal.

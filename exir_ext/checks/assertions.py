@@ -10,6 +10,7 @@ from ptekit.exir_ext.checks.checklist import Checklist
 from ptekit.exir_ext.checks.kinds import Holds
 from ptekit.exir_ext.checks.terms import Inexpressible, Size, Term, apply
 from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.graph.data_sizes import is_source
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import describe, file_and_line, source_line
@@ -69,6 +70,8 @@ def _term(editor: Editor, checklist: Checklist, number: Any) -> Any:
 
 def _size(editor: Editor, checklist: Checklist, tensor: Node, axis: int) -> Term:
     size = tensor.meta["val"].shape[axis]
-    if isinstance(size, torch.SymInt) and size.node.expr.free_symbols and checklist.knows(size.node.expr):
+    # Where a size first arises, its formula may be just what the model asserts of it.
+    is_symbolic = isinstance(size, torch.SymInt) and size.node.expr.free_symbols and not is_source(tensor)
+    if is_symbolic and checklist.knows(size.node.expr):
         return checklist.term(size.node.expr)
     return Size(checklist.source(editor, tensor), axis % tensor.meta["val"].dim())

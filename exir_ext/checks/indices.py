@@ -17,6 +17,7 @@ from ptekit.exir_ext.checks.extents import Extent, extent_of, formula_of
 from ptekit.exir_ext.checks.kinds import Holds, Indexes
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.aliases import written_placeholders
+from ptekit.exir_ext.graph.branches import is_in_branch
 from ptekit.exir_ext.graph.decompose import decomposition_of, inline
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, display_name, set_arguments
@@ -24,6 +25,7 @@ from ptekit.exir_ext.graph.provenance import file_and_line, source_line
 from ptekit.exir_ext.graph.sizes import upper_bound
 from ptekit.exir_ext.intervals.analysis import Intervals
 from ptekit.exir_ext.intervals.interval import Interval, is_integer
+from ptekit.exir_ext.safeguards.cpu_calls import keep_on_cpu
 
 # These operators take `index` along `dim`.
 _ALONG_AN_AXIS = {
@@ -67,7 +69,7 @@ def check_indices(editor: Editor, checklist: Checklist, may_be_delegated: Callab
     _expose_indexing(editor, may_be_delegated)
     has_state = bool(written_placeholders(editor.program))
     uses = [use for node in editor.graph.nodes for use in _uses(node) if has_state or may_be_delegated(node)]
-    unchecked = [use for use in uses if not _check_as_input(editor, checklist, use)]
+    unchecked = [use for use in uses if is_in_branch(use.call) or not _check_as_input(editor, checklist, use)]
     computed = [use for use in unchecked if may_be_delegated(use.call)]
     if not computed:
         return
@@ -162,8 +164,10 @@ def _check_ends(editor: Editor, checklist: Checklist, use: _IndexUse, extent: Ex
 
 def _check_as_computed(editor: Editor, checklist: Checklist, use: _IndexUse) -> None:
     """Clamps an index where it is used, and checks it after the delegates."""
-    if not checklist.knows(formula_of(use.length)):
-        # A length that depends on data keeps the call on the CPU.
+    if is_in_branch(use.call) or not checklist.knows(formula_of(use.length)):
+        keep_on_cpu(
+            use.call, "only its CPU kernel can check indices in a branch, or into a data-dependent size"
+        )
         return
     origin = origin_of_elements(use.index)
     checked = origin if origin.meta["val"].dtype in _CHECKABLE else use.index

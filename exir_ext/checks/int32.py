@@ -24,6 +24,7 @@ from ptekit.exir_ext.checks.kinds import Holds, Indexes
 from ptekit.exir_ext.checks.terms import between
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.axes import domain_of
+from ptekit.exir_ext.graph.branches import is_in_branch
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.evaluation import evaluate
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, family, first_input, is_getitem
@@ -139,6 +140,9 @@ class _Analysis:
             # The standard flow hides the values of weights. The backend refuses a weight that does not fit.
             return node not in self._constants or is_fake(self._constants[node])
         if not (is_cast(node) and first_input(node).meta["val"].is_floating_point()):
+            return False
+        if is_in_branch(node):
+            # An assumption would be checked even where the branch does not run.
             return False
         return math.isinf(self._intervals(first_input(node)).magnitude)
 

@@ -1,5 +1,6 @@
 """Replaces single nodes by the simpler operators that define them."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,18 +9,19 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.decoder_operators import DEFINITIONS
 from ptekit.exir_ext.executorch_internals import core_decompositions, unwrap_edge_operator
 from ptekit.exir_ext.graph.assumptions import AssumedSize, agree_at, assumptions_tested, retrace_for_all_sizes
+from ptekit.exir_ext.graph.data_sizes import data_ranges_kept
 from ptekit.exir_ext.graph.domain import Point
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import aten_op, display_name, result_index, used_results
+from ptekit.exir_ext.graph.operators import aten, aten_op, display_name, result_index, used_results
 from ptekit.exir_ext.graph.programs import depends_on_data, graphs
 from ptekit.exir_ext.graph.provenance import inherit, mark
+from ptekit.exir_ext.suppression import nms
 from ptekit.exir_ext.torch_internals import (
     computing_shapes,
     fake_mode_of,
@@ -31,7 +33,8 @@ from ptekit.exir_ext.torch_internals import (
 
 # The key of a mark that says why a call was not decomposed, although it has a decomposition.
 WHY_NOT_DECOMPOSED = "ptekit_why_not_decomposed"
-_SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+# Other operators are defined by these, which would take a further retrace to decompose.
+_INNER_SOURCES = (aten.item.default, aten.nonzero_numpy.default)
 
 
 def is_decomposable(op: Any) -> bool:
@@ -46,22 +49,16 @@ def is_decomposable(op: Any) -> bool:
 
 
 def decompose_if_opaque(program: ExportedProgram) -> None:
-    """Decomposes, in one retrace, the nodes that cannot be traced one by one.
-
-    A trace of a single node would not reach into control flow, and would give data-dependent sizes new
-    symbols.
-    """
+    """Decomposes a program with control flow whole, since a trace of one node would not reach into that."""
     if len(list(graphs(program))) > 1:
         retrace_for_all_sizes(program, core_decompositions())
-    else:
-        decompose_data_dependent(program)
 
 
 def decompose_remaining(program: ExportedProgram) -> None:
     """Decomposes the calls that a backend accepted whole but that stayed on the CPU, as at a boundary."""
     editor = None
     for node in list(program.graph.nodes):
-        if is_erased(node) or depends_on_data(node):
+        if is_erased(node):
             continue
         if traced := decomposition_of(node, fully=True):
             editor = editor or Editor(program)
@@ -71,27 +68,43 @@ def decompose_remaining(program: ExportedProgram) -> None:
 
 
 def decompose_data_dependent(program: ExportedProgram) -> None:
-    """Decomposes, in one retrace, the calls that produce or use a data-dependent size or number."""
-    producers = {node.target for node in program.graph.nodes if node.meta.get("unbacked_bindings")}
-    if not producers:
-        return
-    decompositions = {
-        op: decomposition if op in producers else _if_data_dependent(decomposition)
-        for op, decomposition in core_decompositions().items()
-    }
-    retrace_for_all_sizes(program, decompositions)
+    """Decomposes the calls that give a data-dependent size or number.
+
+    That takes a retrace of the program, since a trace of one such call would give its size a new symbol.
+    """
+    tried: set[Any] = set()
+    while True:
+        sources = {node.target for node in program.graph.nodes if depends_on_data(node)} - tried
+        table = {op: core_decompositions()[op] for op in sources if op in core_decompositions()}
+        table |= {
+            node.target: nms for node in program.graph.nodes if _is_nms(node) and node.target in sources
+        }
+        if not table:
+            return
+        tried |= sources
+        for node in program.graph.find_nodes(op="call_function", target=aten._assert_async.default):
+            # A retrace drops this overload as dead code, and keeps the one with a message.
+            node.target = aten._assert_async.msg
+            node.args = (*node.args, "")
+        for node in filter(_is_nms, list(program.graph.nodes)):
+            _forget_least_count(program, node)
+        retrace_for_all_sizes(program, table | {op: core_decompositions()[op] for op in _INNER_SOURCES})
 
 
-def _if_data_dependent(decomposition: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a decomposition so that it declines any call without a data-dependent argument."""
+def _is_nms(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.name() == "torchvision::nms"
 
-    def decompose(*args: Any, **kwargs: Any) -> Any:
-        values = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _SYMBOLIC))
-        if any(map(has_free_unbacked_symbols, values)):
-            return decomposition(*args, **kwargs)
-        return NotImplemented
 
-    return decompose
+def _forget_least_count(program: ExportedProgram, call: Node) -> None:
+    """Drops the assertion that torchvision adds of a call to `nms`: that it keeps at least two boxes."""
+    editor = Editor(program)
+    for size in [user for user in call.users if user.target is aten.sym_size.int]:
+        for condition in [user for user in size.users if user.target is operator.ge and user.args[1] == 2]:
+            for assertion in [user for user in condition.users if user.target is aten._assert_scalar.default]:
+                editor.erase(assertion)
+    # The retrace then gives the count a new symbol, with a new range.
+    del call.meta["unbacked_bindings"]
+    editor.commit()
 
 
 def decomposition_of(node: Node, *, fully: bool = False) -> GraphModule | None:
@@ -100,7 +113,7 @@ def decomposition_of(node: Node, *, fully: bool = False) -> GraphModule | None:
     The node is decomposed by one level or, with `fully`, down to core ATen operators.
     """
     op = aten_op(node)
-    if not is_decomposable(op) or op is not unwrap_edge_operator(node.target):
+    if not is_decomposable(op) or op is not unwrap_edge_operator(node.target) or depends_on_data(node):
         return None
     results = node.meta.get("val")
     if isinstance(results, list | tuple) and any(isinstance(result, list | tuple) for result in results):
@@ -112,6 +125,9 @@ def decomposition_of(node: Node, *, fully: bool = False) -> GraphModule | None:
         traced = trace(node, DEFINITIONS.get(op, op), decompositions=table, functional=True)
     except AssumedSize as error:
         mark(node, WHY_NOT_DECOMPOSED, str(error))
+        return None
+    except GuardOnDataDependentSymNode as error:
+        mark(node, WHY_NOT_DECOMPOSED, f"PyTorch must know whether {error.cond}, which depends on data")
         return None
     except AssertionError as error:
         # The decomposition has a side effect, such as an error check of `torch.linalg`, which a purely
@@ -161,6 +177,7 @@ def trace(
 
     with (
         assumptions_tested(values, f"decomposition of {display_name(aten_op(node))}", is_right_at),
+        data_ranges_kept(fake_mode.shape_env),
         computing_shapes(fake_mode),
         portable_decompositions(),
     ):
@@ -176,7 +193,7 @@ def inline(editor: Editor, node: Node, traced: GraphModule) -> list[Node]:
     added = []
     for traced_node in traced.graph.nodes:
         if traced_node.op == "get_attr":
-            copies[traced_node] = editor.add_constant(getattr(traced, traced_node.target), node.name)
+            copies[traced_node] = _attribute(editor, node, getattr(traced, traced_node.target))
         elif traced_node.op == "call_function":
             with editor.graph.inserting_before(node):
                 copies[traced_node] = editor.graph.node_copy(traced_node, copies.__getitem__)
@@ -199,3 +216,18 @@ def inline(editor: Editor, node: Node, traced: GraphModule) -> list[Node]:
         if not is_erased(old):
             editor.erase(old)
     return [new for new in added if not is_erased(new)]
+
+
+def _attribute(editor: Editor, node: Node, value: torch.Tensor | GraphModule) -> Node:
+    """Adds to the program a constant of a node's decomposition, or a body of its control flow."""
+    if not isinstance(value, GraphModule):
+        return editor.add_constant(value, node.name)
+    module = editor.program.graph_module
+    name = f"{node.name}_body_{len(list(module.children()))}"
+    module.add_module(name, value)
+    for inner in (
+        inner for body in value.modules() if isinstance(body, GraphModule) for inner in body.graph.nodes
+    ):
+        inherit(inner, node)
+    with editor.graph.inserting_before(node):
+        return editor.graph.get_attr(name)

@@ -8,7 +8,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.executorch_internals import KEEP_INITIAL_VALUE
@@ -92,9 +91,8 @@ def tensors_around(node: Node) -> list[torch.Tensor]:
 
 
 def depends_on_data(node: Node) -> bool:
-    """Says whether any of a node's inputs or results has a data-dependent size."""
-    tensors = tensors_around(node)
-    return has_free_unbacked_symbols(tensors)
+    """Says whether a call gives a size or a number that its operands' shapes do not determine."""
+    return bool(node.meta.get("unbacked_bindings"))
 
 
 def is_static(node: Node) -> bool:

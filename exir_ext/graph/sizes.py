@@ -10,7 +10,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ptekit.exir_ext.torch_internals import FloorDiv, bound_sympy
 from ptekit.exir_ext.verdict import require
@@ -74,7 +73,6 @@ def size_of(size: int | torch.SymInt) -> Size:
     ranges = _ranges(size)
     if formula.is_number:
         return int(formula)
-    require(not free_unbacked_symbols(formula), "a size depends on the values in a tensor")
     require(is_bounded(size), f"the size {formula} has no upper bound")
     at_bounds, largest = _extremes(formula, ranges)
     require(at_bounds == largest, f"the size {formula} may not be largest when the inputs are")

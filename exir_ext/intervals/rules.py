@@ -8,10 +8,12 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from ptekit.exir_ext.graph.branches import cond
 from ptekit.exir_ext.graph.operators import CASTS, arguments, aten, aten_op, family, first_input
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.graph.sizes import upper_bound
 from ptekit.exir_ext.intervals.interval import ANYTHING, Interval, is_integer
+from ptekit.exir_ext.suppression import suppress
 
 # A function that returns the interval of a node or of a number.
 IntervalOf = Callable[[Any], Interval]
@@ -36,6 +38,8 @@ def interval_of_result(call: Node, result_index: int, interval_of: IntervalOf) -
     sizes = positions_among(call, result_index)
     if sizes is not None:
         return Interval(0, _max_product(sizes) - 1)
+    if op is cond:
+        return _hull(interval_of, [args["if_true"][result_index], args["if_false"][result_index]])
     if name in _RULES:
         return _RULES[name](interval_of, args)
     if name in ("max", "min") and "other" in args:
@@ -64,6 +68,10 @@ def rearranges(call: Node) -> bool:
 def positions_among(call: Node, result_index: int) -> list[Any] | None:
     """Returns the sizes of the axes that a result indexes, if it holds positions as that of argmax does."""
     name = family(call)
+    if aten_op(call) is aten.repeat_interleave.Tensor:
+        return list(first_input(call).meta["val"].shape)
+    if aten_op(call) is suppress:
+        return list(arguments(call)["scores"].meta["val"].shape)
     if name not in _POSITIONS and not (result_index == 1 and name in _VALUES_AND_POSITIONS):
         return None
     shape = first_input(call).meta["val"].shape
@@ -194,11 +202,6 @@ def _differences(interval_of: IntervalOf, args: Arguments) -> Interval:
     return joined + -joined if args["n"] == 1 else ANYTHING
 
 
-def _repeated(interval_of: IntervalOf, args: Arguments) -> Interval:
-    """Returns the interval of `repeat_interleave`, which repeats positions if it is given no tensor."""
-    return interval_of(args["self"]) if "self" in args else _element_count(args["repeats"])
-
-
 def _fixed(low: float, high: float) -> Rule:
     return lambda *_: Interval(low, high)
 
@@ -227,7 +230,7 @@ _REARRANGING = {
     *("flip", "fliplr", "flipud", "roll", "rot90", "repeat", "tile", "pixel_shuffle", "pixel_unshuffle"),
     *("embedding", "gather", "index", "_unsafe_index", "index_select", "masked_select"),
     *("take", "take_along_dim", "amax", "amin", "aminmax", "msort", "max_pool1d", "max_pool2d"),
-    *("atleast_1d", "atleast_2d", "atleast_3d"),
+    *("atleast_1d", "atleast_2d", "atleast_3d", "repeat_interleave"),
     *("reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d", "positive"),
 }
 # Each element of these operators' results is an element of an operand named in _MERGED_OPERANDS.
@@ -262,7 +265,6 @@ _RULES: dict[str, Rule] = {
     "bitwise_not": lambda interval_of, args: -interval_of(args["self"]) + Interval(-1, -1),
     "arange": _arange,
     "copy": lambda interval_of, args: _rounded(interval_of, {"self": args["src"]}),
-    "repeat_interleave": _repeated,
     "count_nonzero": lambda interval_of, args: _element_count(args["self"]),
     "bucketize": lambda interval_of, args: _element_count(args["boundaries"]),
     "searchsorted": lambda interval_of, args: _element_count(args["sorted_sequence"], -1),

@@ -1,9 +1,11 @@
 """Groups accepted nodes into the fewest partitions that leave no cycle."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 from torch.fx import Graph, Node
+
+from ptekit.exir_ext.graph.branches import Region
 
 # A node that stays in the outer program, or the nodes of one partition.
 Step = Node | list[Node]
@@ -41,3 +43,23 @@ def schedule(graph: Graph, accepted: Container[Node], followers: Container[Node]
         if inside[number]:
             steps.append(inside[number])
     return [*steps, graph.output_node()]
+
+
+def split_by_branch(
+    steps: list[Step], regions: Mapping[Node, Region], followers: Container[Node]
+) -> list[Step]:
+    """Gives each branch of `torch.cond` partitions of its own.
+
+    A value leaves a branch only through the `cond`, which no partition has. So outer regions can run first.
+    """
+    split: list[Step] = []
+    for step in steps:
+        if isinstance(step, Node):
+            split.append(step)
+            continue
+        by_region: dict[Region, list[Node]] = defaultdict(list)
+        for node in step:
+            leader = next(iter(node.users)) if node in followers else node
+            by_region[regions.get(leader, ())].append(node)
+        split += [by_region[region] for region in sorted(by_region, key=len)]
+    return split

@@ -18,7 +18,9 @@ from ptekit.exir_ext.encodings.operators import is_quantized_weight
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.forms import FORMS
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.branches import cond, regions
 from ptekit.exir_ext.graph.call_keys import call_key
+from ptekit.exir_ext.graph.data_sizes import data_symbols
 from ptekit.exir_ext.graph.decompose import decomposition_of, inline
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.fallbacks import calls_in, fallback_decomposition
@@ -26,11 +28,13 @@ from ptekit.exir_ext.graph.operators import aten_op, first_input, is_getitem
 from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition.cost import not_worth_crossing
-from ptekit.exir_ext.partition.grouping import Step, schedule
+from ptekit.exir_ext.partition.empty_tensors import reason_to_refuse, split_by_emptiness
+from ptekit.exir_ext.partition.grouping import Step, schedule, split_by_branch
 from ptekit.exir_ext.partition.lists import blocked_by_lists, pin_listed
 from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries
 from ptekit.exir_ext.partition.state import divide_state
 from ptekit.exir_ext.safeguards.cpu_calls import reason_kept_on_cpu
+from ptekit.exir_ext.suppression import suppress
 from ptekit.exir_ext.torch_internals import is_erased
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import CachingVerdict, Verdict, VerdictFunction
@@ -38,6 +42,13 @@ from ptekit.exir_ext.verdict import CachingVerdict, Verdict, VerdictFunction
 _SIZE_CROSSES = Verdict(
     False, "it would take a size across the boundary of a delegate that passes only tensors"
 )
+
+# These operators never go to a backend, for these reasons.
+_CPU_OPERATORS = {
+    anchor: "it is a check",
+    cond: "the CPU runs one branch of torch.cond, with its partitions, and copies the results",
+    suppress: "non-maximum suppression is a loop on the CPU, with a step for each box that it keeps",
+}
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,8 @@ class ConfiguredBackend:
 
     backend: Backend
     options: Options
+    # Whether the flow keeps a size that is out of bounds, or 0, from reaching a delegate.
+    guards_sizes: bool = False
 
     @property
     def device(self) -> Device:
@@ -113,8 +126,8 @@ class ConfiguredBackend:
             return Verdict(False, reason)
         if self.narrows_int64 and (reason := needs_64_bits(node)):
             return Verdict(False, reason)
-        if aten_op(node) is anchor:
-            return Verdict(False, "it is a check")
+        if reason := _CPU_OPERATORS.get(aten_op(node)) or self._reason_in_data_sizes(node):
+            return Verdict(False, reason)
         if isinstance(aten_op(node), HigherOrderOperator):
             reason = "control flow stays on the CPU, with all that is inside it"
             if not self.device.is_host:
@@ -128,6 +141,13 @@ class ConfiguredBackend:
             raise PtekitError(
                 f"backend {self.backend.name} gave no verdict on {describe(node)}: {first_line(error)}"
             ) from error
+
+    def _reason_in_data_sizes(self, node: Node) -> str | None:
+        if not data_symbols(node, *node.all_input_nodes):
+            return None
+        if self.guards_sizes and self.backend.passes_sizes:
+            return reason_to_refuse(node)
+        return "a size depends on the values in a tensor"
 
     def verdicts(self, program: ExportedProgram) -> dict[Node, Verdict]:
         """Returns the verdict on each call of a program as it stands."""
@@ -273,10 +293,12 @@ def plan_partitions(graph: Graph, verdicts: dict[Node, Verdict]) -> PartitionPla
     accepted = {node for node, verdict in verdicts.items() if verdict.accepted}
     accepted |= {user for node in accepted for user in node.users if is_getitem(user)}
     steps: list[Step] = []
-    for step in schedule(graph, accepted, followers):
+    for step in split_by_branch(schedule(graph, accepted, followers), regions(graph), followers):
         if isinstance(step, list) and not any(map(programs.tensors_of, step)):
             verdicts |= dict.fromkeys(step, Verdict(False, "sizes alone are not worth a partition"))
             steps += step
+        elif isinstance(step, list):
+            steps += split_by_emptiness(step, followers)
         else:
             steps.append(step)
     return PartitionPlan(verdicts, steps)

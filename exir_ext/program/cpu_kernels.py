@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import unwrap_edge_operator
+from ptekit.exir_ext.graph.branches import cond
 from ptekit.exir_ext.graph.decompose import WHY_NOT_DECOMPOSED, inline
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.fallbacks import calls_in, fallback_decomposition
@@ -52,8 +53,8 @@ def _lacks_kernel(node: Node, library: Callable[[], KernelLibrary]) -> bool:
 def _kernel_name(target: Any) -> str | None:
     """Returns the name under which the runtime looks up a call's kernel, or None if it needs none."""
     op = unwrap_edge_operator(target)
-    # The edge dialect has a copy in the place of each view.
-    if not isinstance(op, OpOverload) or op.is_view:
+    # The edge dialect has a copy in the place of each view, and a `cond` becomes jumps.
+    if not isinstance(op, OpOverload) or op.is_view or op is cond:
         return None
     if op.namespace == "quantized_decomposed":
         # This import registers the operators' out variants with PyTorch.

@@ -10,6 +10,7 @@ from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, Executo
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.sym_util import eval_shape_upper_bound
+from torch._ops import HigherOrderOperator
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils._pytree import TreeSpec, tree_structure, treespec_dumps
@@ -29,8 +30,10 @@ from ptekit.exir_ext.executorch_internals import (
 )
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
+from ptekit.exir_ext.graph.operators import aten, aten_op, first_input, is_getitem
 from ptekit.exir_ext.kernels import KernelLibrary, Needs
+from ptekit.exir_ext.patches.data_sizes import data_sizes_kept
+from ptekit.exir_ext.program.branches import copy_results_of_branches, outline_branches
 from ptekit.exir_ext.program.cpu_kernels import check_cpu_operators
 from ptekit.exir_ext.pte.checks import checks_record
 from ptekit.exir_ext.safeguards.dim_orders import mixes_orders
@@ -43,6 +46,7 @@ _SAVED_HANDLE = "ptekit_saved_handle"
 
 # Otherwise the emitter refuses tensors that would record gradients.
 @torch.no_grad()
+@data_sizes_kept()
 def emit(
     methods: Mapping[str, ExportedProgram],
     constant_methods: Mapping[str, Any] | None,
@@ -62,10 +66,12 @@ def emit(
         returned[method] = return_anchored(edge, on_device, copies=io == "device")
         _flatten_unnamed_containers(edge)
         _make_inputs_contiguous(edge)
+        outline_branches(edge)
+        copy_results_of_branches(edge)
         check_cpu_operators(edge, kernels)
         check_tensors(edge)
         programs.keep_initial_values(edge)
-    config = executorch_config(io, remove_view_copy=all(map(_views_fit_their_bases, methods.values())))
+    config = executorch_config(io, remove_view_copy=all(map(_views_can_share_memory, methods.values())))
     constant_methods = dict(constant_methods) if constant_methods else None
     with warnings.catch_warnings():
         # This warning says that initial values are dropped, even when they are kept.
@@ -123,15 +129,26 @@ def _is_serializable(spec: TreeSpec) -> bool:
     return True
 
 
-def _views_fit_their_bases(edge: ExportedProgram) -> bool:
+def _views_can_share_memory(edge: ExportedProgram) -> bool:
     """Says whether every view can share its base's planned memory.
 
-    With sizes such as n and 20 // n, the upper bound of a view can be larger than that of its base.
+    With sizes such as n and 20 // n, the upper bound of a view can be larger than that of its base. And a
+    tensor that enters or leaves control flow need not lie in the memory that is planned for it.
     """
     views = [
         node for graph in programs.graphs(edge) for node in graph.nodes if aten_op(node) is aten.view.default
     ]
+    if any(_crosses_control_flow(edge, first_input(view)) for view in views):
+        return False
     return all(_largest_size(view) <= _largest_size(first_input(view)) for view in views)
+
+
+def _crosses_control_flow(edge: ExportedProgram, node: Node) -> bool:
+    """Says whether a node is an operand of a branch or a loop, as seen from inside, or a result of one."""
+    if node.op == "placeholder":
+        return node.graph is not edge.graph
+    call = first_input(node).target if is_getitem(node) else None
+    return isinstance(call, HigherOrderOperator) and call is not executorch_call_delegate
 
 
 def _largest_size(node: Node) -> int:
@@ -139,6 +156,7 @@ def _largest_size(node: Node) -> int:
 
 
 @torch.no_grad()
+@data_sizes_kept()
 def to_edge_dialect(program: ExportedProgram) -> ExportedProgram:
     """Converts a functional ATen program without decomposing it again. `program` is consumed."""
     check_strided_reads(program)

@@ -74,6 +74,11 @@ class SimulatedMethod:
         if operator.name == "executorch_prim::et_view":
             self._values[indices[2]] = values[0].view(values[1])
             return
+        if operator.name == "executorch_prim::et_copy_index":
+            # A loop stacks its results, one row in each step.
+            stacked, row, position = values
+            self._store(indices[0], torch.cat([stacked[:position], row[None]]))
+            return
         if operator.name == "executorch_prim::mod":
             # The runtime's remainder has the sign of the dividend.
             self._store(indices[2], int(math.fmod(values[0], values[1])))

@@ -21,11 +21,15 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_structure
 
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.branches import is_in_branch, put_in_branch
+from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.provenance import descent_from
 from ptekit.exir_ext.graph.state import STATE_NAME, state_names
+from ptekit.exir_ext.partition.empty_tensors import empty_cases
 from ptekit.exir_ext.partition.plan import ConfiguredBackend, PartitionPlan
 from ptekit.exir_ext.partition.report import Report
 from ptekit.exir_ext.preprocessor import Compiled
+from ptekit.exir_ext.program.empty_operands import avoid_empty_operands
 from ptekit.exir_ext.torch_internals import with_graph
 from ptekit.exir_ext.transforms import drop_dead_code
 
@@ -45,6 +49,8 @@ def splice_delegates(
     empty = _empty_program(program)
     graph = Graph()
     copies: dict[Node, Node] = {}
+    # For each delegate's call, the cases in which its partition would meet an empty tensor.
+    cases_by_call = {}
     for step in plan.steps:
         if isinstance(step, Node):
             if step not in plan.state:
@@ -64,13 +70,23 @@ def splice_delegates(
         call = graph.create_node("call_function", executorch_call_delegate, arguments, name=f"call_{name}")
         call.meta = {"val": [result.meta["val"] for result in results], "debug_handle": last_handle}
         call.meta["from_node"] = module.meta["from_node"] = descent_from(step[0])
+        if any(map(is_in_branch, step)) and not updates:
+            put_in_branch(call)
+        if configured.guards_sizes and (cases := empty_cases(step)):
+            cases_by_call[call] = cases
         for index, result in enumerate(results):
             copies[result] = graph.create_node(
                 "call_function", operator.getitem, (call, index), name=result.name
             )
             copies[result].name = result.name
             copies[result].meta = call.meta | {"val": result.meta["val"]}
-    return drop_dead_code(with_graph(program, graph, signature))
+    spliced = with_graph(program, graph, signature)
+    if cases_by_call:
+        editor = Editor(spliced)
+        for call, cases in cases_by_call.items():
+            avoid_empty_operands(editor, call, cases)
+        editor.commit()
+    return drop_dead_code(spliced)
 
 
 def _without_state(program: ExportedProgram, state: Mapping[Node, Node]) -> ExportGraphSignature:

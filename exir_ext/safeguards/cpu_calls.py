@@ -36,11 +36,7 @@ def fix_cpu_calls(program: ExportedProgram, reason_for_cpu: Callable[[Node], str
 
     `reason_for_cpu` returns None for a call that a delegate takes.
     """
-    calls_with_data_dependent_sizes = (
-        node for node in program.graph.nodes if node.meta.get("unbacked_bindings")
-    )
-    if any(is_decomposable(aten_op(node)) for node in calls_with_data_dependent_sizes):
-        decompose_data_dependent(program)
+    decompose_data_dependent(program)
     _fix_control_flow(program)
     get_editor = cache(lambda: Editor(program))
     if _fix_graph(program.graph, get_editor, reason_for_cpu):

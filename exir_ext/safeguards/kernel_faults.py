@@ -224,7 +224,7 @@ _FAULTS = (
     KernelFault(
         [aten.masked_select.default],
         lambda _, args: (
-            upper_bound(torch.broadcast_shapes(args["self"].shape, args["mask"].shape).numel())
+            upper_bound(math.prod(torch.broadcast_shapes(args["self"].shape, args["mask"].shape)))
             != upper_bound(args["self"].numel())
         ),
         "its result is planned for the size of its input: expand that to the mask's shape first",

@@ -15,7 +15,10 @@ from ptekit.exir_ext.channels import announce, record_stage
 from ptekit.exir_ext.checks.finding import InputChecks
 from ptekit.exir_ext.encodings.on_cpu import is_claimed, is_quantized, use_quantized_kernels
 from ptekit.exir_ext.executorch_internals import unchecked_edge_config
-from ptekit.exir_ext.graph.decompose import decompose_if_opaque, decompose_remaining
+from ptekit.exir_ext.graph.branches import inline_branches
+from ptekit.exir_ext.graph.data_sizes import read_sizes_at_their_sources
+from ptekit.exir_ext.graph.decompose import decompose_data_dependent, decompose_if_opaque, decompose_remaining
+from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten_op, display_name
 from ptekit.exir_ext.graph.provenance import (
     approximations_of,
@@ -30,12 +33,18 @@ from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.exir_ext.partition.findings import Approximation
 from ptekit.exir_ext.partition.lists import pin_listed
 from ptekit.exir_ext.partition.plan import ConfiguredBackend
+from ptekit.exir_ext.patches.data_sizes import data_sizes_kept
+from ptekit.exir_ext.program.branches import gather_branches
 from ptekit.exir_ext.program.cpu_kernels import replace_calls_without_kernels
 from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
+from ptekit.exir_ext.program.suppression_loop import expand_suppression
 from ptekit.exir_ext.safeguards.cpu_calls import fix_cpu_calls, refuse_remaining_faults
 from ptekit.exir_ext.safeguards.dim_orders import store_densely
 from ptekit.exir_ext.safeguards.functional import functional_copy
+from ptekit.exir_ext.safeguards.sizes import keep_empty_tensors_on_cpu
+from ptekit.exir_ext.safeguards.slices import clip_slices_explicitly
+from ptekit.exir_ext.safeguards.tensors import require_bounded_sizes
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.exir_ext.verdict import Verdict
 from ptekit.frontend.export.handover import (
@@ -64,14 +73,32 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def make_functional(methods: Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
-    """Returns functionalized copies of the programs, which share the originals' weights."""
+def make_functional(
+    methods: Mapping[str, ExportedProgram], *, inlines_branches: bool = False
+) -> dict[str, ExportedProgram]:
+    """Returns functionalized copies of the programs, which share the originals' weights.
+
+    Without `inlines_branches`, all that is inside `torch.cond` stays on the CPU.
+    """
     copies = {}
     for method, original in methods.items():
         announce(f"preparing {method}")
         record_stage(f"{method}-exported", original)
         copies[method] = functional_copy(original)
+        _expose_data_dependence(copies[method], inlines_branches=inlines_branches)
     return copies
+
+
+def _expose_data_dependence(program: ExportedProgram, *, inlines_branches: bool) -> None:
+    """Rewrites what depends on values, so that as little as possible must stay on the CPU."""
+    decompose_data_dependent(program)
+    if inlines_branches and inline_branches(program):
+        # The branches' calls have not had these safeguards yet.
+        clip_slices_explicitly(program)
+        keep_empty_tensors_on_cpu(program)
+    editor = Editor(program)
+    read_sizes_at_their_sources(editor)
+    editor.commit()
 
 
 @_collector_paused()
@@ -94,13 +121,19 @@ def delegate_directly(
     name_state(functional.items())
     edge = {}
     for method, program in functional.items():
-        native = [ConfiguredBackend(stage.backend, stage.options.for_method(method)) for stage in stages]
+        native = [
+            ConfiguredBackend(
+                stage.backend, stage.options.for_method(method), guards_sizes=not stage.backend.wraps
+            )
+            for stage in stages
+        ]
         # Only the last stage may wrap one of ExecuTorch's own backends.
         wrapped = native.pop() if native[-1].backend.wraps else None
         for stage in native:
             announce(f"partitioning {method} for {stage.backend.name}")
             pin_listed(program.graph, stage.options)
             apply_transforms(program, stage.backend.transforms)
+            require_bounded_sizes(program.graph)
             if stage is native[0]:
                 checks.add_for_delegates(method, program, _may_be_delegated(native))
             if stage.narrows_int64:
@@ -121,6 +154,7 @@ def delegate_directly(
             refuse_remaining_faults(program)
             store_densely(program)
             edge[method] = to_edge_dialect(program)
+        gather_branches(edge[method])
     return edge
 
 
@@ -135,6 +169,7 @@ def _fit_to_cpu_kernels(program: ExportedProgram, kernels: Callable[[], KernelLi
     """Rewrites the calls that stay on the CPU into ones that have a kernel, and that it gets right."""
     fix_cpu_calls(program, lambda _: "no backend takes it")
     decompose_remaining(program)
+    expand_suppression(program)
     if replace_calls_without_kernels(program, kernels):
         fix_cpu_calls(program, lambda _: "no backend takes it")
 
@@ -169,6 +204,7 @@ def _delegate(
     return program
 
 
+@data_sizes_kept()
 def delegate_by_standard_flow(
     methods: Mapping[str, ExportedProgram],
     stages: Sequence[Stage],
@@ -188,6 +224,7 @@ def delegate_by_standard_flow(
         if downcasting:
             checks.add_for_downcasting(method, program, _may_be_delegated(downcasting))
     for program in methods.values():
+        expand_suppression(program)
         hand_over_in_standard_flow(program, stages, report)
     if all(stage.backend.wraps for stage in configured):
         # A SharedPartitioner would fix these calls itself, but none takes part.
