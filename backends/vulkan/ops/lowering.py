@@ -36,6 +36,7 @@ from ptekit.exir_ext.verdict import Refusal, require
 # On bools these operators compute with ones and zeros, so their results are cast back to bool.
 _ARITHMETIC_ON_MASKS = (aten.add.Tensor, aten.mul.Tensor, aten.maximum.default, aten.minimum.default)
 _FLOAT32_MARK = "ptekit_kept_in_float32"
+_DIGITS_MARK = "ptekit_kept_for_digits"
 
 
 def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
@@ -79,6 +80,8 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
                 require(aten_op(node) in RULES, RULES.no_rule)
                 if reason := reason_for_float32(node, options):
                     builder.graph.float32_reasons |= dict.fromkeys(debug_handles(node), reason)
+                    if reason == marked(node, _DIGITS_MARK):
+                        builder.graph.kept_for_digits.update(debug_handles(node))
                 values[node] = lower_node(builder, node, values.__getitem__)
         except Refusal as refusal:
             raise PtekitError(f"cannot lower {describe(node)} to Vulkan: {refusal}") from None
@@ -87,9 +90,11 @@ def lower_program(program: ExportedProgram, options: VulkanOptions) -> Graph:
     return builder.graph
 
 
-def keep_in_float32(node: Node, reason: str) -> None:
-    """Marks a node, so that `force_fp16` leaves its calls in float32."""
+def keep_in_float32(node: Node, reason: str, *, is_for_digits: bool = False) -> None:
+    """Marks a node, so that `force_fp16` leaves its calls in float32, for its digits or its range."""
     mark(node, _FLOAT32_MARK, reason)
+    if is_for_digits:
+        mark(node, _DIGITS_MARK, reason)
 
 
 def reason_for_float32(node: Node, options: VulkanOptions) -> str | None:
