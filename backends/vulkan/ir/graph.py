@@ -61,6 +61,10 @@ class Graph:
     float32_reasons: dict[int, str] = field(default_factory=dict)
     # The debug handles of the calls that must round as eager does, so that their steps keep their order.
     exact: set[int] = field(default_factory=set)
+    # The debug handles among those reasons whose calls need float32 for its digits, and not for its range.
+    kept_for_digits: set[int] = field(default_factory=set)
+    # The debug handles of lookups in quantized tables. Their steps need float32, and their results do not.
+    lookups: set[int] = field(default_factory=set)
     # The notes for the export's report, by debug handle.
     notes: dict[int, str] = field(default_factory=dict)
 
