@@ -1,5 +1,6 @@
 """Macros for a backend's BUILD file."""
 
+load("@rules_python//python:defs.bzl", "py_library")
 load(":python.bzl", "ptekit_test")
 
 def backend_library(name, data = []):
@@ -9,7 +10,7 @@ def backend_library(name, data = []):
       name: the directory's name.
       data: files that it reads at run time.
     """
-    native.py_library(
+    py_library(
         name = name,
         srcs = native.glob(["**/*.py"], exclude = ["tests/**"]),
         data = data,
