@@ -85,7 +85,7 @@ def _lower(
     methods = traced.methods
     with _failures_explained(), sizes_protected(*methods.values()):
         records = {**traced.records, **trial_shapes.as_named_data(methods)}
-        functional = make_functional(methods)
+        functional = make_functional(methods, inlines_branches=pipeline.delegates_branches)
         records |= signatures.as_named_data(methods, functional)
         name_state(functional.items())
         shared = shared_state(functional)

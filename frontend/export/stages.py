@@ -77,6 +77,11 @@ class Pipeline:
     def replacing(self, old: Stage, new: Stage) -> Self:
         return replace(self, stages=[new if stage is old else stage for stage in self.stages])
 
+    @property
+    def delegates_branches(self) -> bool:
+        """Whether a branch of `torch.cond` may hold delegates. ExecuTorch plans branches in host memory."""
+        return self.is_direct and all(stage.device.is_host for stage in self.backends)
+
     def without_compilers(self) -> Self:
         """Returns a pipeline that partitions alike, and gives each delegate an empty payload."""
         for stage in self.stages[:-1]:

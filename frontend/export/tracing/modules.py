@@ -24,6 +24,7 @@ from ptekit.frontend.eager.running import (
     split_arguments,
 )
 from ptekit.frontend.export.tracing.assignments import assignments_copied, inner_assignments_stored
+from ptekit.frontend.export.tracing.data_dependence import tracing_data_dependence
 from ptekit.frontend.export.tracing.fidelity import Fidelity, written_weights
 from ptekit.frontend.export.tracing.hidden_state import HiddenState
 from ptekit.frontend.export.tracing.named_dims import as_auto_dims
@@ -182,8 +183,10 @@ def _normalized_inputs(inputs: Inputs, module: torch.nn.Module) -> Inputs:
 
 def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     try:
-        with inner_assignments_stored(module):
+        with inner_assignments_stored(module), tracing_data_dependence():
             return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
+    except PtekitError:
+        raise
     except Exception as error:
         # This is how `torch.export` fails when an input or a buffer is assigned to a buffer.
         if "copy__default" in str(error):
