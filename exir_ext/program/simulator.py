@@ -86,6 +86,10 @@ class SimulatedMethod:
         if operator.name == "aten::index" and not values[0].numel() and len(values[1]) == 1:
             # The runtime checks these indices, and PyTorch would not.
             torch.empty(1).expand(len(values[0]))[values[1][0]]
+        if operator.name == "dim_order_ops::_empty_dim_order":
+            # The runtime only resizes the result. ExecuTorch's Python version of this operator always fails.
+            self._store(indices[2], self._planned_tensor(self._plan.values[indices[2]].val, values[0]))
+            return
         if operator.name.startswith("et_copy::"):
             self._store(indices[1], values[0])
             return
