@@ -75,6 +75,9 @@ def test_program(name, flow, run):
     model = make()
     eager = copy.deepcopy(model)
     buffer, report = flow(export(model, x))
+    if name == "control flow" and flow is by_lower:
+        # Only this flow delegates the two branches.
+        partitions += 2
     assert len(report.partitions) == partitions
     assert_matches_eager(run, buffer, eager, [x], [-x], [x])
 
