@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import ptekit
-from ptekit.exir_ext import blobs
+from ptekit.exir_ext.named_data import blobs
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.models import Function, randn, seeded
 from ptekit.tests.support.processes import open_files_in

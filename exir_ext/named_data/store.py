@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ptekit.exir_ext.blobs import blob_of
 from ptekit.exir_ext.executorch_internals import named_data_store
+from ptekit.exir_ext.named_data.blobs import blob_of
 
 
 class NamedData(Mapping[str, Any]):
