@@ -7,9 +7,11 @@ import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 
 from ptekit.backends.xnnpack import weights
-from ptekit.backends.xnnpack.kernels import Assignment, Grid, Kernel, channel_scales
+from ptekit.backends.xnnpack.kernels import Assignment, Kernel, channel_scales
 from ptekit.backends.xnnpack.subgraph import NO_VALUE, Constant, Subgraph
+from ptekit.exir_ext.encodings.grid import Grid
 from ptekit.exir_ext.encodings.packed import Packed
+from ptekit.exir_ext.int8.layers import accumulator_scales
 
 _LAYERS = (schema.XNNFullyConnected, schema.XNNConv2d, schema.XNNDepthwiseConv2d, schema.XNNConvTranspose2d)
 # These nodes only move or select elements, so their results stay on their input's grid.
@@ -89,12 +91,12 @@ class QuantizedNodes:
         bias = None if layer.bias_id == NO_VALUE else subgraph.floats(layer.bias_id)
         weight = weights.int8_weight(
             packed.decode() if packed else subgraph.floats(layer.filter_id),
-            weights.static_scales(scales, bias, source, result),
+            accumulator_scales(scales, bias, source, result),
             channel_axis=3 if isinstance(layer, schema.XNNDepthwiseConv2d) else 0,
         )
         operands = {"filter_id": subgraph.add_constant(weight, assignment.grids)}
         if bias is not None:
-            operands["bias_id"] = subgraph.add_constant(weights.int32_bias(bias, weight, source))
+            operands["bias_id"] = subgraph.add_constant(weights.bias_for(bias, weight, source))
         x = self._as_int8(layer.input1_id, source, node.debug_handle)
         self._add_in_int8(node, result, input1_id=x, **operands)
 

@@ -5,16 +5,14 @@ from dataclasses import dataclass
 import torch
 from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import XNNDatatype
 
-from ptekit.backends.xnnpack.kernels import Grid, group_size
+from ptekit.backends.xnnpack.kernels import group_size
 from ptekit.backends.xnnpack.subgraph import FLOAT32, Constant
+from ptekit.exir_ext.encodings.grid import Grid
 from ptekit.exir_ext.encodings.packed import Packed, fits_fp16, pack_integers, unpack_integers
+from ptekit.exir_ext.int8.layers import int32_bias
 
 # XNNPACK refuses a scale that is not a normal number. Integers with a scale below this count as zeros.
 _LEAST_SCALE = 2.0**-100
-# A bias in int32 stays below this, which leaves the accumulator room for the products.
-_LARGEST_BIAS = 2**30
-# The least ratio of a layer's input scale times its weight's to its result's, for every kind of CPU.
-_LEAST_REQUANTIZATION = 2**-31
 
 
 @dataclass(frozen=True)
@@ -87,20 +85,8 @@ def int8_weight(weight: torch.Tensor, scales: torch.Tensor, channel_axis: int) -
     return Constant(XNNDatatype.xnn_datatype_qcint8, weight.shape, integers, scales, channel_axis)
 
 
-def static_scales(
-    scales: torch.Tensor, bias: torch.Tensor | None, source: Grid, result: Grid
-) -> torch.Tensor:
-    """Raises the scales that are too small for static int8, such as those of dead channels.
-
-    The weights of such a channel are negligible beside its bias, or beside one step of its result.
-    """
-    scales = scales.clamp(min=_LEAST_REQUANTIZATION * result.scale / source.scale)
-    return scales if bias is None else scales.maximum(bias.abs() / (source.scale * _LARGEST_BIAS))
-
-
-def int32_bias(bias: torch.Tensor, weight: Constant, source: Grid) -> Constant:
-    """Rounds a bias to the steps of the sums of products, which are the input's scale times the weight's."""
+def bias_for(bias: torch.Tensor, weight: Constant, source: Grid) -> Constant:
+    """Returns the bias of a layer in static int8."""
     assert weight.scales is not None
-    steps = weight.scales * source.scale
-    integers = (bias.double() / steps).round().to(torch.int32)
-    return Constant(XNNDatatype.xnn_datatype_qcint32, bias.shape, integers, steps)
+    integers = int32_bias(bias, weight.scales, source)
+    return Constant(XNNDatatype.xnn_datatype_qcint32, bias.shape, integers, weight.scales * source.scale)
