@@ -158,6 +158,11 @@ class Backend:
     # Takes a key of the backend's named data, and says whether that is compiled code, which stays in the
     # program when the weights go into a file of their own.
     is_code: Callable[[str], bool] = lambda _: False
+    # Takes a partition's nodes, the constants and the options. If the whole partition cannot be built, as
+    # when it needs too much memory, returns the calls to leave on the CPU, each with its reason.
+    refuse_in_partition: (
+        Callable[[Sequence[Node], Mapping[Node, torch.Tensor], Any], Mapping[Node, str]] | None
+    ) = None
 
     @property
     def options(self) -> type[Options]:
