@@ -114,7 +114,8 @@ def module_path(node: Node) -> str:
 
 @cache
 def is_in_pytorch(file: str) -> bool:
-    return Path(file).is_relative_to(_TORCH_FOLDER)
+    """Says whether a file is PyTorch's, or is code that it generated, as it does around `torch.cond`."""
+    return Path(file).is_relative_to(_TORCH_FOLDER) or file.startswith("<eval_with_key>")
 
 
 @cache
