@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 
 import ptekit.backends
 from ptekit.exir_ext.device import executorch_config
+from ptekit.exir_ext.encodings.on_cpu import use_quantized_kernels
 from ptekit.exir_ext.options import items
 from ptekit.exir_ext.partition import Report, SharedPartitioner
 from ptekit.frontend.conformance.cases import Case
@@ -94,6 +95,8 @@ class Probe:
         program = self.program_for(flow)
         if flow == "to_backend":
             edge = to_edge(program).to_backend(partitioner)
+            # This flow has no hook that gives CPU kernels to the quantized calls that the backend leaves.
+            use_quantized_kernels(edge.exported_program(), lambda _: True)
         else:
             edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
         if _delegates(edge):
