@@ -14,6 +14,7 @@ from ptekit.exir_ext.encodings.operators import dequantize
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.graph.provenance import module_path
+from ptekit.exir_ext.graph.roles import Role, has_role
 
 
 class LayerKind(Enum):
@@ -76,8 +77,11 @@ class Layer:
 
 
 def layer_of(node: Node) -> Layer | None:
-    """Returns a call as a layer, if it has a float weight of a static shape. That need not be a constant."""
-    if aten_op(node) not in _LAYERS:
+    """Returns a call as a layer, if it has a float weight of a static shape. That need not be a constant.
+
+    The matmuls of a Fourier transform are no layers, since rounding their basis would add noise to every bin.
+    """
+    if aten_op(node) not in _LAYERS or has_role(node, Role.FOURIER_TRANSFORM):
         return None
     kind, input_argument, weight_argument = _LAYERS[aten_op(node)]
     if arguments(node).get("transposed"):

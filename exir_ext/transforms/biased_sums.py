@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Graph, Node
 
-from ptekit.exir_ext.graph.operators import aten_op, family, is_getitem
+from ptekit.exir_ext.graph.operators import aten_op, family, first_input, is_getitem
 from ptekit.exir_ext.torch_internals import is_fake
 from ptekit.exir_ext.transforms.float_flow import MATMULS_AND_CONVOLUTIONS, float_inputs
 
@@ -41,9 +41,13 @@ def _is_sizable_bias(constant: torch.Tensor) -> bool:
     return bool(constant.abs().max() >= _SIZABLE and constant.abs().min() >= _TINY)
 
 
+def _is_gate(node: Node) -> bool:
+    return family(node) == "sigmoid" or (family(node) == "slice" and _is_gate(first_input(node)))
+
+
 def _keeps_scale(node: Node) -> bool:
     if family(node) == "mul":
         # A product with a sigmoid is a gate, as in a recurrent cell that is written out.
-        return any(family(operand) == "sigmoid" for operand in float_inputs(node))
+        return any(map(_is_gate, float_inputs(node)))
     is_view = is_getitem(node) or getattr(aten_op(node), "is_view", False)
     return is_view or family(node) in ("add", "sub", "tanh", "elu", "erf")

@@ -1,131 +1,156 @@
-"""Rewrites complex arithmetic as real arithmetic on the real and imaginary parts."""
+"""Rewrites complex arithmetic and Fourier transforms as real arithmetic on the real and imaginary parts.
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
+A complex tensor is then whole only where the method takes or returns one, or where an operator has no rule.
+"""
+
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.operators import CASTS, arguments, aten, aten_op, first_input
+from ptekit.exir_ext.graph.decompose import decomposition_of, inline
+from ptekit.exir_ext.graph.editor import PINNED, Editor
+from ptekit.exir_ext.graph.expressions import Site
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, is_getitem
+from ptekit.exir_ext.graph.programs import depends_on_data, tensors_around, tensors_of
+from ptekit.exir_ext.graph.roles import Role, assign_role, has_role
+from ptekit.exir_ext.spectra import RULES
+from ptekit.exir_ext.spectra.parts import Complex
+from ptekit.exir_ext.torch_internals import is_erased
+from ptekit.exir_ext.transforms.dead_code import drop_dead_code
 from ptekit.exir_ext.transforms.transform import Transform
-from ptekit.exir_ext.transforms.views import RESHAPES
-from ptekit.exir_ext.verdict import Refusal, require
+from ptekit.exir_ext.verdict import Refusal
 
-_MOVES = (
-    *RESHAPES,
-    aten.slice.Tensor,
-    aten.select.int,
-    aten.transpose.int,
-    aten.permute.default,
-    aten.index.Tensor,
+# These have a rule even if all of their tensors are real.
+_SPECTRAL = (
+    *(aten.stft.default, aten.stft.center, aten.fft_fftshift.default, aten.fft_ifftshift.default),
+    *(aten.fft_irfft.default, aten.fft_irfft2.default, aten.fft_irfftn.default),
+    *(aten.fft_hfft.default, aten.fft_hfft2.default, aten.fft_hfftn.default, aten._neg_view.default),
 )
-
-_FOURIER = (aten.fft_fft.default, aten.fft_fft2.default, aten.fft_fftn.default)
-# Each axis of a Fourier transform becomes matmuls with two square matrices of that axis's length.
-_LONGEST_FOURIER = 1024
-
-# The real and the imaginary part of each complex node that has been split.
-_Splits = dict[Node, tuple[Node, Node]]
+_ARCTANGENTS = (aten.atan2.default, aten.arctan2.default)
 
 
 @Transform
 def split_complex_numbers(editor: Editor) -> None:
-    """Computes complex products and short Fourier transforms in real numbers, if they are used as such."""
-    if editor.program.dialect == "EDGE":
-        return
-    splits: _Splits = {}
-    for node in editor.calls(aten.view_as_real.default, aten.real.default, aten.imag.default):
+    """Computes complex arithmetic, Fourier transforms and `stft` in real numbers."""
+    if editor.program.dialect != "EDGE" and any(map(is_spectral, editor.graph.nodes)):
+        _Splitter(editor).run()
+        drop_dead_code.rewrite(editor)
+
+
+def is_spectral(node: Node) -> bool:
+    """Says whether a node is a call on complex tensors, or a Fourier transform."""
+    if node.op != "call_function" or has_role(node, Role.COMPLEX_BOUNDARY):
+        return False
+    return aten_op(node) in _SPECTRAL or any(tensor.is_complex() for tensor in tensors_around(node))
+
+
+def _is_complex(node: Node) -> bool:
+    return any(tensor.is_complex() for tensor in tensors_of(node))
+
+
+class _Splitter:
+    """Goes through a graph in order, and computes the parts of each complex result from those before it."""
+
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._tables: dict[Hashable, Node] = {}
+        self._parts: dict[Node, tuple[Node, Node]] = {}
+        # Maps each complex call that a rule has replaced to the call that joins its parts, if there is one.
+        self._joined: dict[Node, Node | None] = {}
+
+    def run(self) -> None:
+        phases = self._phases()
+        pending = list(reversed(self._editor.graph.nodes))
+        while pending:
+            node = pending.pop()
+            if is_erased(node) or aten_op(node) is aten._assert_tensor_metadata.default:
+                continue
+            if node.op == "output":
+                self._keep_whole(node)
+            elif is_spectral(node) or node in phases:
+                pending += reversed(self._split(node))
+
+    def _phases(self) -> set[Node]:
+        """Returns the calls of `atan2` on what comes from a spectrum, which are `angle` written out."""
+        downstream: set[Node] = set()
+        for node in self._editor.graph.nodes:
+            if is_spectral(node) or not downstream.isdisjoint(node.all_input_nodes):
+                downstream.add(node)
+        return {node for node in downstream if aten_op(node) in _ARCTANGENTS}
+
+    def _split(self, node: Node) -> list[Node]:
+        """Applies a call's rule, or else decomposes it and returns the new calls, which are still complex."""
+        if PINNED not in node.meta:
+            if self._apply_rule(node):
+                return []
+            if not depends_on_data(node) and (traced := decomposition_of(node)):
+                return inline(self._editor, node, traced)
+        self._keep_whole(node)
+        return []
+
+    def _apply_rule(self, node: Node) -> bool:
+        is_part_of_whole = is_getitem(node) and node.args[0] not in self._joined
+        if aten_op(node) not in RULES or is_part_of_whole:
+            return False
+        site = Site(self._editor, node, self._tables)
+        given: Any = node.args if is_getitem(node) else tuple(arguments(node).values())
         try:
-            real, imaginary = _parts(editor, first_input(node), splits)
+            result = RULES[aten_op(node)](site, *map_arg(given, lambda operand: self._read(site, operand)))
         except Refusal:
-            continue
-        if aten_op(node) is aten.real.default:
-            node.replace_all_uses_with(real)
-        elif aten_op(node) is aten.imag.default:
-            node.replace_all_uses_with(imaginary)
+            return False
+        if _is_complex(node):
+            result = _like(node.meta["val"], Complex.of(result))
+            self._parts[node] = result.real.node, result.imag.node
+            self._joined[node] = None
         else:
-            columns = [editor.call(node, aten.unsqueeze.default, part, -1) for part in (real, imaginary)]
-            node.replace_all_uses_with(editor.call(node, aten.cat.default, columns, -1))
+            site.substitute(result)
+        return True
+
+    def _read(self, site: Site, node: Node) -> Any:
+        """Returns an operand as a rule takes it: a `Complex` if it is complex, and else an `Expression`."""
+        if not _is_complex(node):
+            return site.read(node)
+        if node not in self._parts:
+            if node in self._editor.constants:
+                value = self._editor.constants[node].resolve_conj()
+                parts = [site.constant(part) for part in (value.real, value.imag)]
+            else:
+                pairs = site.read(node).apply(aten.view_as_real.default)
+                assign_role(pairs.node, Role.COMPLEX_BOUNDARY)
+                parts = [pairs.apply(aten.select.int, -1, index) for index in range(2)]
+            self._parts[node] = parts[0].node, parts[1].node
+        return Complex(*map(site.read, self._parts[node]))
+
+    def _keep_whole(self, user: Node) -> None:
+        """Gives a node whole tensors in place of its complex operands that have been replaced by parts."""
+        for operand in user.all_input_nodes:
+            if operand in self._joined:
+                self._joined[operand] = whole = self._joined[operand] or self._join(operand)
+                user.replace_input_with(operand, whole)
+
+    def _join(self, node: Node) -> Node:
+        """Computes `real * 1 + imag * 1j`.
+
+        The runtime has no kernel for `torch.complex`, and its complex product fails on a single number.
+        """
+        site = Site(self._editor, node)
+        pairs = Complex(*map(site.read, self._parts[node])).as_pairs()
+        assign_role(node, Role.COMPLEX_BOUNDARY)
+        dtype = node.meta["val"].dtype
+        widened = pairs.apply(aten._to_copy.default, dtype=dtype, memory_format=torch.contiguous_format)
+        terms = widened * site.constant(torch.tensor([1, 1j], dtype=dtype))
+        return (terms.apply(aten.select.int, -1, 0) + terms.apply(aten.select.int, -1, 1)).node
 
 
-def _parts(editor: Editor, node: Node, splits: _Splits) -> tuple[Node, Node]:
-    """Returns a complex node's real and imaginary parts, or raises Refusal if it cannot be split."""
-    if node not in splits:
-        require(node.meta["val"].dtype == torch.complex64, "it is not in float32")
-        real, imaginary = _new_parts(editor, node, splits)
-        splits[node] = real, imaginary
-    return splits[node]
-
-
-def _new_parts(editor: Editor, node: Node, splits: _Splits) -> Sequence[Node]:
-    call = partial(editor.call, node)
-    if node in editor.constants:
-        value = editor.constants[node]
-        return [
-            editor.add_constant(part.detach().contiguous(), node.name) for part in (value.real, value.imag)
-        ]
-    if editor.is_call(node, aten.view_as_complex.default):
-        return [call(aten.select.int, first_input(node), -1, index) for index in range(2)]
-    if editor.is_call(node, aten.polar.default):
-        length, angle = node.args
-        return [call(aten.mul.Tensor, length, call(op, angle)) for op in (aten.cos.default, aten.sin.default)]
-    if editor.is_call(node, *_FOURIER):
-        return _fourier_parts(editor, node, splits)
-    require(editor.is_call(node, *_MOVES, *CASTS, aten.mul.Tensor), "it has no real decomposition")
-    args: Any = node.args
-    if aten_op(node) is aten.mul.Tensor:
-        # The complex operand goes first.
-        args = sorted(args, key=_is_complex, reverse=True)
-    first, *others = args
-    has_complex_number = any(isinstance(arg, complex) for arg in others)
-    require(isinstance(first, Node) and not has_complex_number, "it has a complex number")
-    parts = _parts(editor, first, splits)
-    if aten_op(node) in CASTS:
-        return parts
-    if aten_op(node) in _MOVES or not _is_complex(others[0]):
-        return [call(node.target, part, *others) for part in parts]
-    return _complex_product(call, aten.mul.Tensor, parts, _parts(editor, others[0], splits))
-
-
-def _is_complex(arg: Any) -> bool:
-    return arg.meta["val"].is_complex() if isinstance(arg, Node) else isinstance(arg, complex)
-
-
-def _complex_product(
-    call: Callable[..., Node], multiply: Any, left: Sequence[Node], right: Sequence[Node]
-) -> list[Node]:
-    """Computes (a + bi)(c + di) = (ac - bd) + (ad + bc)i, with `multiply` for each real product."""
-    a, b = left
-    c, d = right
-    ac, bd, ad, bc = (call(multiply, *pair) for pair in ((a, c), (b, d), (a, d), (b, c)))
-    return [call(aten.sub.Tensor, ac, bd), call(aten.add.Tensor, ad, bc)]
-
-
-def _fourier_parts(editor: Editor, node: Node, splits: _Splits) -> Sequence[Node]:
-    """Multiplies by the DFT matrix along each transformed axis."""
-    call = partial(editor.call, node)
-    x = first_input(node)
-    args = arguments(node)
-    shape = x.meta["val"].shape
-    axes = range(len(shape)) if args["dim"] is None else args["dim"]
-    if isinstance(axes, int):
-        axes = [axes]
-    require(not (args.get("n") or args.get("s") or args["norm"]), "it is resized or scaled")
-    is_short = all(isinstance(shape[axis], int) and shape[axis] <= _LONGEST_FOURIER for axis in axes)
-    require(is_short, "it is long")
-    parts: Sequence[Node]
-    if x.meta["val"].dtype == torch.float32:
-        parts = x, call(aten.mul.Tensor, x, 0.0)
-    else:
-        parts = _parts(editor, x, splits)
-    for axis in axes:
-        steps = torch.arange(shape[axis], dtype=torch.float64)
-        angles = -2 * math.pi / shape[axis] * steps.outer(steps)
-        matrix = [editor.add_constant(part.float(), node.name) for part in (angles.cos(), angles.sin())]
-        parts = [call(aten.transpose.int, part, axis, -1) for part in parts]
-        parts = _complex_product(call, aten.linear.default, parts, matrix)
-        parts = [call(aten.transpose.int, part, axis, -1) for part in parts]
-    return parts
+def _like(expected: Any, z: Complex) -> Complex:
+    """Gives both parts the precision and the shape of a call's result, if a real operand was broadcast."""
+    if not torch.is_tensor(expected):
+        return z
+    z = z.map(lambda part: part.to(expected.dtype.to_real()))
+    # Shapes are compared as text, since comparing SymInts would add guards.
+    if str(z.real.value.shape) == str(z.imag.value.shape):
+        return z
+    return Complex(z.real, z.imag.apply(aten.expand.default, z.real.sizes()))

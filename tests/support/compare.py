@@ -13,7 +13,9 @@ def assert_close(actual, expected, tolerance=1e-5):
     expected = tree_leaves(expected)
     assert len(actual) == len(expected)
     for got, wanted in zip(actual, expected, strict=True):
-        if isinstance(wanted, torch.Tensor) and wanted.is_floating_point() and wanted.numel():
+        if isinstance(wanted, torch.Tensor) and wanted.is_complex():
+            assert_close(torch.view_as_real(got), torch.view_as_real(wanted.resolve_conj()), tolerance)
+        elif isinstance(wanted, torch.Tensor) and wanted.is_floating_point() and wanted.numel():
             largest = wanted.detach().nan_to_num(0, 0, 0).abs().max().item()
             torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance * largest, equal_nan=True)
         else:

@@ -1,5 +1,7 @@
 """Linear layers and matmuls."""
 
+from torch.fx import Node
+
 from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.matmul import LINEAR, linear_takes
 from ptekit.backends.vulkan.kernels.movement import CAT, VIEW
@@ -7,12 +9,14 @@ from ptekit.backends.vulkan.ops.adreno import adreno_linear
 from ptekit.backends.vulkan.ops.arithmetic import add, multiply
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.dequantize import dequantize_on_gpu
-from ptekit.backends.vulkan.ops.movement import take, transpose, view
+from ptekit.backends.vulkan.ops.movement import take, transpose, view, with_rank
 from ptekit.backends.vulkan.ops.quantized import has_linear_kernel, integer_linear
 from ptekit.backends.vulkan.ops.quantized_weight import Piece, QuantizedWeight
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.backends.vulkan.target import Quirk
-from ptekit.exir_ext.graph.operators import aten
+from ptekit.exir_ext.encodings.operators import is_quantized_weight
+from ptekit.exir_ext.graph.operators import arguments, aten, first_input
+from ptekit.exir_ext.graph.roles import Role, has_role
 from ptekit.exir_ext.graph.sizes import product
 from ptekit.exir_ext.verdict import Condition
 
@@ -20,6 +24,32 @@ _MATRIX_WEIGHT = Condition("its weight must be a matrix")
 
 
 @lowers(aten.linear.default, given=[_MATRIX_WEIGHT])
+def linear_layer(
+    builder: Builder, x: Operand, weight: Operand | QuantizedWeight, bias: Operand | None, *, node: Node
+) -> Operand:
+    if not _is_one_of_many_steps(node) or x.rank not in (2, 3) or x.size(-3) != 1:
+        return linear(builder, x, weight, bias)
+    # The runtime packs a copy of the weight for each call of `linear`, while matmuls share one tensor.
+    stored = weight.values if isinstance(weight, QuantizedWeight) else weight
+    matrix = builder.shared(
+        (linear_layer, stored, x.rank), lambda: _as_right_operand(builder, weight, x.rank)
+    )
+    result = builder.call("aten.mm.default" if x.rank == 2 else "aten.bmm.default", x, matrix)
+    return result if bias is None else add(builder, result, bias)
+
+
+def _is_one_of_many_steps(node: Node) -> bool:
+    """Says whether a linear layer is a step of a recurrent layer, whose other steps have the same weight."""
+    weight = arguments(node)["weight"]
+    stored = first_input(weight) if is_quantized_weight(weight) else weight
+    return has_role(node, Role.RECURRENT_LAYER) and len(stored.users) > 1
+
+
+def _as_right_operand(builder: Builder, weight: Operand | QuantizedWeight, rank: int) -> Operand:
+    floats = dequantize_on_gpu(builder, weight) if isinstance(weight, QuantizedWeight) else weight
+    return with_rank(builder, transpose(builder, floats), rank)
+
+
 def linear(
     builder: Builder, x: Operand, weight: Operand | QuantizedWeight, bias: Operand | None = None
 ) -> Operand:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ptekit.backends.vulkan.ir import Operand, Weight
-from ptekit.backends.vulkan.kernels.movement import EMBEDDING, PAD
+from ptekit.backends.vulkan.ir import Joined, Operand, Weight
+from ptekit.backends.vulkan.kernels.movement import CAT, EMBEDDING, PAD
 from ptekit.backends.vulkan.kernels.reduction import RMS_NORM
 from ptekit.backends.vulkan.ops.arithmetic import add, floor, minimum, multiply, unary
 from ptekit.backends.vulkan.ops.indexing import index_select
@@ -15,6 +15,7 @@ from ptekit.backends.vulkan.ops.reduction import MEAN, reduce
 from ptekit.backends.vulkan.splitting.cut import TEXEL, add_all
 from ptekit.backends.vulkan.splitting.pieces import Cutter, constant_like, joined, resized
 from ptekit.backends.vulkan.target import Target
+from ptekit.exir_ext.graph.sizes import Dynamic, bound, product
 from ptekit.exir_ext.verdict import require
 
 # Every integer up to this is exact in float32.
@@ -74,9 +75,16 @@ def _pad_by_concatenating(graph: Cutter, x: Operand, amounts: list[int], value: 
             continue
         left = [broadcast(graph, filler, resized(x.shape, axis, before))] if before > 0 else []
         right = [broadcast(graph, filler, resized(x.shape, axis, after))] if after > 0 else []
+        padded = resized(x.shape, axis, x.shape[axis] + before + after)
+        is_dynamic_whole = isinstance(x.shape[axis], Dynamic) and not isinstance(x, Joined)
+        fits_a_buffer = x.rank <= 4 and bound(product(padded)) <= graph.target.buffer_elements
+        if is_dynamic_whole and fits_a_buffer and min(before, after) >= 0:
+            # Cutting a dynamic axis would take a table of positions as long as the axis.
+            x = graph.call(CAT, [*left, x, *right], axis)
+            continue
         # A negative amount crops.
         middle = graph.cut(x, axis, max(-before, 0), x.bounds[axis] + min(after, 0), fill=value)
-        x = joined([*left, middle, *right], axis, x.shape[axis] + before + after)
+        x = joined([*left, middle, *right], axis, padded[axis])
     return x
 
 
