@@ -224,3 +224,10 @@ def test_a_missing_prerequisite_gets_one_line(tmp_path, missing, message):
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert message in line
+
+
+def test_a_relative_cache_folder_is_refused():
+    environment = {"PATH": os.environ["PATH"], "PTEKIT_CACHE": "cache"}
+    result = subprocess.run(["tools/install", "--dry-run"], env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "set PTEKIT_CACHE to an absolute path" in result.stderr

@@ -105,7 +105,7 @@ def _paths(path, value):
 def bazel_rules():
     """Each macro with its parameters, and each rule with its attributes."""
     found = []
-    for name in ("backend", "fixtures", "kernels"):
+    for name in ("backend", "defs", "fixtures", "kernels", "plugin"):
         text = Path(f"tools/build/{name}.bzl").read_text()
         for macro, parameters in re.findall(r"^def ([a-z]\w*)\((.*?)\):", text, re.MULTILINE | re.DOTALL):
             found += [f"{name}.bzl {macro} {word}" for word in re.findall(r"(?:^|, )\**(\w+)", parameters)]
