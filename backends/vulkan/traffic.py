@@ -6,6 +6,7 @@ from collections.abc import Container
 from ptekit.backends.vulkan.ir import Call, Operand, Tensor, Weight
 from ptekit.backends.vulkan.ir.storage import footprint
 from ptekit.backends.vulkan.kernels import KERNELS
+from ptekit.backends.vulkan.kernels.kv_cache import UPDATE_CACHE
 from ptekit.backends.vulkan.kernels.sizes import SYM_SIZE
 from ptekit.backends.vulkan.target import Target
 
@@ -24,6 +25,9 @@ def bytes_moved(call: Call, uploaded: Container[Tensor] = ()) -> tuple[int, int]
     kernel = KERNELS.get(call.name)
     written = sum(map(footprint, call.tensor_results))
     read = {x: _size_in_bytes(x) for x in call.reads() if isinstance(x, Operand)}
+    if call.name == UPDATE_CACHE and read:
+        # It reads the new rows and writes them. The rest of the cache is not touched.
+        return 2 * min(read.values()), 0
     if kernel and kernel.selects:
         read = {x: min(size, written) for x, size in read.items()}
     weights = sum(size for x, size in read.items() if isinstance(x, Weight) or x in uploaded)

@@ -29,6 +29,9 @@ ATTENTION = "et_vk.sdpa.default"
 _FEWEST_THREADS = 4096
 # The runtime uses cooperative matrices if the rows, columns and inner size are multiples of these.
 _COOPERATIVE_TILE = (64, 64, 32)
+# Attention on buffers sums its values in their own dtype. In fp16 that is off by about 1e-2 over this many
+# keys, which are a window of 4,096 and a chunk. Longer sums round more and more of their terms away.
+_MOST_KEYS_IN_FP16 = 4096 + 128
 
 
 def linear_takes(x: Operand) -> bool:
@@ -140,25 +143,54 @@ def _attention_scratch(query: Operand, key: Operand, **_: object) -> int:
     return stored_elements(_scores(query, key), Layout.WIDTH) * (4 + query.dtype.itemsize)
 
 
+def precision_over_keys(count: int) -> Precision:
+    """Returns the precision class of attention on buffers over this many keys."""
+    return Precision.RESCALES if count <= _MOST_KEYS_IN_FP16 else Precision.FLOAT32
+
+
+def attention_takes_buffers(key: Operand, bias: Operand | None) -> bool:
+    """Says whether attention may run on buffers, where each row of the bias and the scores is whole texels.
+
+    That holds at every size for a bias whose width is rounded up, as that of a KV cache's mask is.
+    """
+    if not isinstance(bias, Tensor) or key.bounds[-2] % 4:
+        return False
+    width = bias.shape[-1]
+    is_rounded_up = width != key.shape[-2] and width // 4 * 4 == width
+    # A graph that is read from a file has its layouts, and only the bounds of its sizes.
+    return is_rounded_up or bias.layout is Layout.BUFFER
+
+
+def _attention_layouts(key: Operand, bias: Operand | None, **_: object) -> list[Layout]:
+    return [Layout.WIDTH, Layout.BUFFER] if attention_takes_buffers(key, bias) else [Layout.WIDTH]
+
+
+def _attention_precision(key: Operand, bias: Operand | None, **_: object) -> Precision:
+    return precision_over_keys(key.bounds[-2]) if attention_takes_buffers(key, bias) else Precision.RESCALES
+
+
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor | None, scale: float
 ) -> torch.Tensor:
-    return (query @ key.mT * scale + (0 if bias is None else bias)).softmax(-1) @ value
+    scores = query @ key.mT * scale
+    if bias is not None:
+        scores = scores + bias[..., : scores.shape[-2], : scores.shape[-1]]
+    return scores.softmax(-1) @ value
 
 
 @kernel(
     ATTENTION,
     {
         **dict.fromkeys(("query", "key", "value"), TENSOR),
-        # The bias is added to the scores after they are scaled.
+        # The bias is added to the scores after they are scaled. Spare rows and columns are not read.
         "bias": replace(optional(TENSOR), keeps_its_scale=True),
         "scale": NUMBER,
     },
     reference=_attend,
-    layouts=[Layout.WIDTH],
+    layouts=_attention_layouts,
     padding=Padding.FINITE,
-    precision=Precision.RESCALES,
-    needs=lambda query, key, **_: [needs_to_store(_scores(query, key), Layout.WIDTH)],
+    precision=_attention_precision,
+    needs=lambda query, key, written, **_: [needs_to_store(_scores(query, key), written)],
     scratch=_attention_scratch,
     dispatches=lambda **_: 3,
     work=lambda key, **_: 2 * bound(key.size(-2)),

@@ -3,21 +3,20 @@
 import math
 from typing import Any
 
-import torch
 from torch.fx import Node
 
-from ptekit.backends.vulkan.ir import Operand, State, Tensor
+from ptekit.backends.vulkan.ir import Operand, State, Tensor, Weight
 from ptekit.backends.vulkan.kernels import KERNELS
 from ptekit.backends.vulkan.kernels.kv_cache import CAUSAL, READ_CACHE, ROTARY, UPDATE_CACHE, score_bytes
-from ptekit.backends.vulkan.kernels.matmul import ATTENTION
+from ptekit.backends.vulkan.kernels.matmul import ATTENTION, attention_takes
 from ptekit.backends.vulkan.kernels.movement import SLICE
-from ptekit.backends.vulkan.ops.arithmetic import add, multiply, subtract, unary
+from ptekit.backends.vulkan.ops.arithmetic import add, multiply, unary
 from ptekit.backends.vulkan.ops.assignment import index_copy
 from ptekit.backends.vulkan.ops.attention import batched_matmul, has_kernel
 from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.causal_mask import CausalMask
 from ptekit.backends.vulkan.ops.creation import iota
-from ptekit.backends.vulkan.ops.indexing import index_select
-from ptekit.backends.vulkan.ops.movement import broadcast, take, transpose, view
+from ptekit.backends.vulkan.ops.movement import take, transpose, view
 from ptekit.backends.vulkan.ops.reduction import softmax
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.decoder_operators import attend, rotate, rows_at, write_rows
@@ -27,9 +26,8 @@ from ptekit.exir_ext.verdict import Condition, Refusal
 
 _GIVEN_POSITION = Condition("its position must be an input")
 _ONLY_ATTENDED = Condition("its cache must be a buffer that only attention reads")
+_CONSTANT_BIAS = Condition("its bias must be a constant")
 _FITS = Condition("it is too large for the target")
-# The score of a masked position. Every real score vanishes beside it, and times any distance it is finite.
-_MASKED_SCORE = -1e30
 
 
 def _start_position(builder: Builder, node: Node, position: Operand, count: Size, length: int) -> Size:
@@ -89,7 +87,7 @@ def write_to_cache(
     return cache
 
 
-@lowers(attend, given=[_GIVEN_POSITION, _FITS])
+@lowers(attend, given=[_GIVEN_POSITION, _CONSTANT_BIAS, _FITS])
 def attend_to_cache(
     builder: Builder,
     query: Operand,
@@ -116,64 +114,64 @@ def attend_to_cache(
         last = start if is_causal else builder.materialize_size(start + count - 1)
         return builder.call(READ_CACHE, query, keys, values, last, *CAUSAL.values())
 
+    if not isinstance(bias, Weight | None):
+        raise Refusal(_CONSTANT_BIAS.reason)
+    context, kv_heads = keys.bounds[1:3]
+    mask = CausalMask(bound(rows), bound(heads), kv_heads, min(window or context, context), bias)
     # Rows that were never written may hold NaN, so they are cut off, and not merely masked.
-    first = builder.materialize_size(_at_least_zero(start - (window - 1), keys.bounds[1])) if window else 0
+    first: Size = 0
+    if window:
+        first = builder.materialize_size(_at_least_zero(start - mask.earlier_keys, limit=context + 4))
     end = builder.materialize_size(start + count)
-    kv_heads = keys.shape[2]
     keys, values = (transpose(builder, take(builder, x, 1, first, end), 1, 2) for x in (keys, values))
+
     # The queries that share a head of keys become more rows of that head.
-    query = view(builder, transpose(builder, query, 1, 2), (1, kv_heads, heads // kv_heads * rows, head_size))
-    mask = None
-    if is_causal:
-        mask_arguments = (start - first, rows, end - first, bound(heads), bound(kv_heads), window, bias)
-        mask = builder.shared(mask_arguments, lambda: _causal_mask(builder, *mask_arguments))
-    if not cap and has_kernel(builder, query, keys, values):
-        attended: Operand = builder.call(ATTENTION, query, keys, values, mask, scale)
-    else:
-        scaled_query = multiply(builder, query, scale / (cap or 1))
-        scores = batched_matmul(builder, scaled_query, transpose(builder, keys, 2, 3))
-        if cap:
-            scores = multiply(builder, unary(builder, "aten.tanh.default", scores), cap)
-        if mask:
-            scores = add(builder, scores, mask)
-        weights = softmax(builder, scores, -1, None)
-        attended = batched_matmul(builder, weights, values)
-    return transpose(builder, view(builder, attended, (1, heads, rows, values.shape[3])), 1, 2)
+    group = heads // kv_heads
+    query = transpose(builder, view(builder, query, (1, rows, kv_heads, group * head_size)), 1, 2)
+    query = view(builder, query, (1, kv_heads, rows * group, head_size))
+    attended = _attend_with_mask(
+        builder, query, keys, values, mask if is_causal else None, start - first, scale, cap
+    )
+    attended = transpose(builder, view(builder, attended, (1, kv_heads, rows, group * values.shape[3])), 1, 2)
+    return view(builder, attended, (1, rows, heads, values.shape[3]))
+
+
+def _attend_with_mask(
+    builder: Builder,
+    query: Operand,
+    keys: Operand,
+    values: Operand,
+    mask: CausalMask | None,
+    earlier_keys: Size,
+    scale: float,
+    cap: float,
+) -> Operand:
+    """Computes general attention. `earlier_keys` of the keys come before the first query's own."""
+    # Layers share their mask, but a float32 one would keep all of them in float32.
+    is_float32 = not builder.graph.float32_reasons.keys().isdisjoint(builder.debug_handles)
+
+    def mask_of_width(width: Size) -> Operand | None:
+        if mask is None:
+            return None
+        key = (mask, earlier_keys, width, is_float32)
+        return builder.shared(key, lambda: mask.columns(builder, earlier_keys, width))
+
+    length = keys.shape[2]
+    if not cap and attention_takes(query, keys, values):
+        # With rows of whole texels, the kernel can work on buffers, which is what the cache is.
+        if mask and bound(length) % 4 == 0:
+            return builder.call(ATTENTION, query, keys, values, mask_of_width((length + 3) // 4 * 4), scale)
+        if has_kernel(builder, query, keys, values):
+            return builder.call(ATTENTION, query, keys, values, mask_of_width(length), scale)
+    scaled_query = multiply(builder, query, scale / (cap or 1))
+    scores = batched_matmul(builder, scaled_query, transpose(builder, keys, 2, 3))
+    if cap:
+        scores = multiply(builder, unary(builder, "aten.tanh.default", scores), cap)
+    if added := mask_of_width(length):
+        scores = add(builder, scores, take(builder, added, 2, 0, builder.materialize_size(query.shape[2])))
+    return batched_matmul(builder, softmax(builder, scores, -1, None), values)
 
 
 def _at_least_zero(size: Size, limit: int) -> Size:
     """Returns max(size, 0) for a size within ±limit. The runtime has no maximum of sizes."""
     return size * (size // limit + 1)
-
-
-def _causal_mask(
-    builder: Builder,
-    start: Size,
-    rows: Size,
-    columns: Size,
-    heads: int,
-    kv_heads: int,
-    window: int,
-    bias: Operand | None,
-) -> Operand:
-    """Returns what is added to the scores. The first query is at the position of column `start`."""
-    builder.keep_in_float32("it computes indices in floats")
-    positions = iota(builder, bound(columns), dtype=torch.float32)
-    query_positions = take(
-        builder, positions, 0, builder.materialize_size(start), builder.materialize_size(start + rows)
-    )
-    distances = subtract(
-        builder, view(builder, query_positions, (rows, 1)), take(builder, positions, 0, 0, columns)
-    )
-    visible_distances = unary(builder, "aten.clamp.default", distances, 0, (window or bound(columns)) - 1)
-    mask = multiply(
-        builder,
-        unary(builder, "aten.abs.default", subtract(builder, distances, visible_distances)),
-        _MASKED_SCORE,
-    )
-    group = heads // kv_heads
-    if bias is None:
-        return view(builder, broadcast(builder, mask, (group, rows, columns)), (1, 1, group * rows, columns))
-    by_distance = index_select(builder, bias, 1, builder.cast(visible_distances, torch.int32))
-    by_distance = view(builder, by_distance, (heads, rows, columns))
-    return view(builder, add(builder, by_distance, mask), (1, kv_heads, group * rows, columns))
