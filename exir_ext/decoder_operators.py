@@ -101,6 +101,8 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tenso
 _library = torch.library.Library("ptekit", "FRAGMENT")
 # Maps each of these operators to its decomposition into ATen operators.
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
+# Maps each to the function that computes it in eager mode. Unlike the operator, the function has a gradient.
+EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def _define(
@@ -119,6 +121,7 @@ def _define(
     torch.library.register_fake(f"ptekit::{name}", fake, lib=_library)
     op = getattr(torch.ops.ptekit, name).default
     DEFINITIONS[op] = definition
+    EAGER_FUNCTIONS[op] = eager or definition
     return op
 
 

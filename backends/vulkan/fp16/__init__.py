@@ -1,1 +1,1 @@
-"""The analyses that decide, before partitioning, which calls `force_fp16` must leave in float32."""
+"""The analyses that decide which calls `force_fp16` leaves in float32."""

@@ -13,6 +13,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ptekit.backends.vulkan.fp16.attention import has_fp16_scores, query_factor
+from ptekit.exir_ext.decoder_operators import rotate, write_rows
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.graph.editor import Editor
@@ -42,7 +44,10 @@ _ROW_PRESERVING = (
     "_to_copy",
     "to",
 )
-_DATA_MOVEMENT = ("cat", "repeat", "split", "split_with_sizes", "chunk", "index_select", "write_rows")
+_SPLITS = ("split", "split_with_sizes", "chunk")
+_DATA_MOVEMENT = ("cat", "repeat", *_SPLITS, "index_select", "write_rows")
+# A rotation mixes two elements, and some models scale it a little.
+_GROWTH_BY_ROTATION = 2
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,9 @@ def may_overflow(program: ExportedProgram) -> list[Node]:
         if node.op == "call_function" and is_float(node) and (bound := analysis.bound_of(node)):
             analysis.bounds[node] = bound
     largest = torch.finfo(torch.float16).max
-    return [node for node, bound in analysis.bounds.items() if bound.peaks.max() > largest]
+    large_results = [node for node, bound in analysis.bounds.items() if bound.peaks.max() > largest]
+    attention_calls = filter(has_fp16_scores, program.graph.nodes)
+    return large_results + [node for node in attention_calls if analysis.largest_product(node) > largest]
 
 
 class _BoundAnalysis:
@@ -82,6 +89,9 @@ class _BoundAnalysis:
 
     def bound_of(self, node: Node) -> _Bound | None:
         name = family(node)
+        if unrotated := _before_rotation(node):
+            bound = self._scalar_bound_of(unrotated)
+            return bound and replace(bound, peaks=bound.peaks * _GROWTH_BY_ROTATION)
         if is_getitem(node):
             is_statistic = family(first_input(node)) in _NORMS and result_index(node) > 0
             return None if is_statistic else self.bounds.get(first_input(node))
@@ -100,6 +110,49 @@ class _BoundAnalysis:
             left = self.bounds.get(first_input(node))
             return self._scalar_bound_of(node.args[1]) if left and left.is_softmax else None
         return self._of_pass_through(node)
+
+    def largest_product(self, attention: Node) -> float:
+        """Returns a bound on the products of queries and keys, or 0 if there is none."""
+        args = arguments(attention)
+        head_size = tensors_of(args["query"])[0].shape[-1]
+        lengths = (self._longest_head(args[name], head_size) for name in ("query", "keys"))
+        return math.prod(lengths) * query_factor(attention)
+
+    def _longest_head(self, node: Node, head_size: int) -> float:
+        """Returns a bound on the Euclidean length of each head in a tensor, or 0 if there is none.
+
+        A bound on each element would be far looser, since no input makes all elements large at once.
+        """
+        name = family(node)
+        bound = self.bounds.get(node)
+        if name in _NORMS and bound and bound.gains is not None:
+            return float(bound.gains.max() + (bound.peaks - bound.gains).norm())
+        if (layer := layer_of(node)) and layer.kind is LayerKind.LINEAR:
+            return self._longest_projection(layer, head_size)
+        if aten_op(node) is write_rows:
+            return self._longest_head(arguments(node)["rows"], head_size)
+        if name == "mul" and node.args[1] not in self.bounds and (factor := self._of_term(node.args[1])):
+            return self._longest_head(first_input(node), head_size) * float(factor.peaks.max())
+        is_rearranged = name in (*_ROW_PRESERVING, *_SPLITS) or getattr(aten_op(node), "is_view", False)
+        if is_getitem(node) or is_rearranged:
+            return self._longest_head(_before_rotation(node) or first_input(node), head_size)
+        return 0
+
+    def _longest_projection(self, layer: Layer, head_size: int) -> float:
+        """Returns the longest head that a layer can make of a norm's result, or 0 after any other call."""
+        x = self.bounds.get(layer.input)
+        parts = list(weight_rows(self._editor, layer))
+        if x is None or x.gains is None or not parts:
+            return 0
+        weight = torch.cat(parts)
+        if len(weight) % head_size:
+            return 0
+        heads = (weight * x.gains).unflatten(0, (-1, head_size))
+        # The largest singular value is how far a matrix can stretch a vector.
+        stretches = torch.linalg.eigvalsh((heads @ heads.mT).nan_to_num()).amax(-1).sqrt()
+        bias = self._of_term(arguments(layer.call).get("bias") or 0.0)
+        shifts = (weight.abs() * (x.peaks - x.gains)).sum(1) + (bias.peaks if bias else 0)
+        return float((stretches + shifts.view(-1, head_size).norm(dim=1)).max())
 
     def _scalar_bound_of(self, node: Any) -> _Bound | None:
         return self.bounds[node].as_scalar() if node in self.bounds else None
@@ -181,6 +234,13 @@ class _BoundAnalysis:
 
     def _magnitudes(self, layer: Layer) -> Iterator[torch.Tensor]:
         return (rows.abs() for rows in weight_rows(self._editor, layer))
+
+
+def _before_rotation(node: Node) -> Node | None:
+    """Returns the queries or the keys of which a node is the rotation, if it is one."""
+    if is_getitem(node) and aten_op(first_input(node)) is rotate:
+        return arguments(first_input(node))[("query", "key")[result_index(node)]]
+    return None
 
 
 def weight_rows(editor: Editor, layer: Layer) -> Iterator[torch.Tensor]:

@@ -2,9 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,17 +10,18 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from ptekit.backends.vulkan.fp16.attention import AttentionSample, OperandRecorder, has_fp16_scores
 from ptekit.backends.vulkan.fp16.bounds import MASK_MAGNITUDE, may_overflow, weight_rows
+from ptekit.backends.vulkan.fp16.simulation import Fp16Simulation, is_float32
 from ptekit.backends.vulkan.ops.lowering import keep_in_float32
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
+from ptekit.exir_ext.encodings.layers import Layer, layer_of
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.encodings.packed import channel_peaks, fits_fp16
 from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.editor import Editor
-from ptekit.exir_ext.graph.evaluation import evaluate
-from ptekit.exir_ext.graph.operators import family
+from ptekit.exir_ext.graph.operators import family, first_input, is_getitem
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.quantization.calibration import Sample, watch_each
 from ptekit.exir_ext.transforms.float_flow import float_inputs, floats_before
@@ -34,7 +33,6 @@ _EXAMPLE_MARGIN = 16
 _SAMPLES_FOR_THE_SEARCH = 4
 # With the example alone, the search keeps calls in this many steps, since each trial runs the whole model.
 _STEPS_FOR_THE_EXAMPLE = 32
-_FP16_EPSILON = 2.0**-11
 _FP16 = torch.finfo(torch.float16)
 _UNCHECKED = "so force_fp16 may overflow: give calibration inputs"
 
@@ -66,10 +64,12 @@ def keep_within_budget(
             return [f"the example inputs do not run ({first_line(error.__cause__ or error)}), {_UNCHECKED}"]
 
 
-def _keep_all(nodes: Iterable[Node], reason: str) -> set[Node]:
-    kept = set(nodes)
+def _keep_all(nodes: Iterable[Node], reason: str, *, is_for_digits: bool = False) -> set[Node]:
+    # A call with several results has one dtype for all of them.
+    calls = {first_input(node) if is_getitem(node) else node for node in nodes}
+    kept = calls | {user for call in calls for user in call.users if is_getitem(user)}
     for node in kept:
-        keep_in_float32(node, reason)
+        keep_in_float32(node, reason, is_for_digits=is_for_digits)
     return kept
 
 
@@ -85,13 +85,13 @@ def _choose_from_samples(
     where = "on the example" if is_example else "in calibration"
     varying = programs.varying_nodes(program)
     calls = [
-        node for node in program.graph.nodes if node in varying and node.op != "output" and _is_float32(node)
+        node for node in program.graph.nodes if node in varying and node.op != "output" and is_float32(node)
     ]
     overflowing = _overflowing(program, samples, _EXAMPLE_MARGIN if is_example else _CALIBRATED_MARGIN)
     kept = kept | _keep_all(overflowing, f"{where} it has values near float16's largest, or beyond")
     kept |= {node for node in calls if listed_module(node, options.float32_modules)}
     interval = math.ceil(len(samples) / _SAMPLES_FOR_THE_SEARCH)
-    simulation = _Fp16Simulation(program, samples[::interval], calls)
+    simulation = Fp16Simulation(program, samples[::interval], calls)
     if simulation.error(kept) <= options.fp16_error_budget:
         return []
     sensitivities = simulation.sensitivities()
@@ -103,14 +103,11 @@ def _choose_from_samples(
 
     step = max(len(ranked) // _STEPS_FOR_THE_EXAMPLE, 1) if is_example else 1
     count = step * bisect_left(range(0, len(ranked), step), True, key=is_enough)
-    _keep_all(ranked[:count], f"{where} it loses too much for an error of {options.fp16_error_budget:g}")
+    reason = f"{where} it loses too much for an error of {options.fp16_error_budget:g}"
+    _keep_all(ranked[:count], reason, is_for_digits=True)
     if count < len(ranked):
         return []
     return ["force_fp16 is within fp16_error_budget only with every call in float32"]
-
-
-def _is_float32(node: Node) -> bool:
-    return getattr(node.meta.get("val"), "dtype", None) == torch.float32
 
 
 def _overflowing(program: ExportedProgram, samples: Sequence[Sample], margin: float) -> set[Node]:
@@ -119,9 +116,17 @@ def _overflowing(program: ExportedProgram, samples: Sequence[Sample], margin: fl
     constants = programs.constants(program)
     inputs = {node for node in program.graph.nodes if node.op == "placeholder" and node not in constants}
 
+    operands = OperandRecorder()
+
     def watch(node: Node, value: Any) -> Any:
-        if not _is_float32(node):
+        operands.record(node, value)
+        if not is_float32(node):
             return value
+        if (
+            has_fp16_scores(node)
+            and AttentionSample.of(node, operands).largest_product() > _FP16.max / margin
+        ):
+            overflowing.add(node)
         # A constant will never be larger. An input may be a mask, of which the backend knows nothing.
         lowest = _FP16.max if node in constants else _FP16.max / margin
         highest = torch.inf if node in inputs else MASK_MAGNITUDE
@@ -160,97 +165,3 @@ def _with_tiny_outputs(program: ExportedProgram) -> list[Node]:
         *(layer.call for layer in filter(has_tiny_rows, last_layers)),
         *filter(has_tiny_factors, last_calls),
     ]
-
-
-class _Fp16Simulation:
-    """Runs the program with fp16's rounding. It keeps less in float32 than the backend will."""
-
-    def __init__(self, program: ExportedProgram, samples: Sequence[Sample], calls: Collection[Node]) -> None:
-        self._program = program
-        self._samples = samples
-        self._calls = set(calls)
-        self._exact = [evaluate(program, sample) for sample in samples]
-        constants = programs.constants(program)
-        # The int4 kernel accumulates in fp16, with an error that grows as the root of the number of terms.
-        self._accumulation_errors: dict[Node, float] = {}
-        for layer in filter(None, map(layer_of, calls)):
-            packed = packed_in(layer.weight, constants)
-            if layer.kind is LayerKind.LINEAR and packed and packed.bits == 4:
-                self._accumulation_errors[layer.call] = _FP16_EPSILON * packed.shape[1] ** 0.5 / 2
-
-    def error(self, kept: Collection[Node]) -> float:
-        """Returns the largest error in any output, relative to that output's largest magnitude."""
-        generator = torch.Generator().manual_seed(0)
-
-        def rounded(node: Node, value: Any) -> Any:
-            if node in self._calls and node.op != "placeholder":
-                stays_float32 = node in kept
-            else:
-                stays_float32 = any(user in kept for user in node.users)
-            if stays_float32 or not _is_float32(node):
-                return value
-            if loss := self._accumulation_errors.get(node):
-                value = value + torch.randn(value.shape, generator=generator) * value.abs().mean() * loss
-            in_fp16 = _round_toward_zero(value) if node in self._calls else value.half().float()
-            return in_fp16.where(value.abs() < MASK_MAGNITUDE, value)
-
-        errors = []
-        for sample, exact_outputs in zip(self._samples, self._exact, strict=True):
-            outputs = evaluate(self._program, sample, rounded)
-            for exact, output in zip(exact_outputs, outputs, strict=True):
-                if _has_floats(exact) and output.shape == exact.shape:
-                    difference = (output - exact).where(exact.abs() < MASK_MAGNITUDE, 0).nan_to_num(torch.inf)
-                    errors.append(float(difference.abs().max()) / _largest_magnitude(exact))
-        return max(errors, default=0.0)
-
-    def sensitivities(self) -> dict[Node, float]:
-        """Returns, for each call, the squared effect on the outputs of a relative error in its result.
-
-        The effect is estimated from the gradient of a random projection of the outputs.
-        """
-        sensitivities: dict[Node, float] = defaultdict(float)
-        # Multiplying each result by this 1 puts it into the autograd graph.
-        handle = torch.ones((), requires_grad=True)
-        generator = torch.Generator().manual_seed(0)
-
-        def tracked(node: Node, value: Any) -> Any:
-            if node not in self._calls:
-                return value
-
-            def accumulate(gradient: torch.Tensor) -> None:
-                # Below its normal range, float16 loses as much as it does at the start of that range.
-                sizes = value.detach().sign() * value.detach().abs().clamp(min=_FP16.tiny)
-                effects = (gradient * sizes).nan_to_num(0, 0, 0).double()
-                accumulation = self._accumulation_errors.get(node, 0) / _FP16_EPSILON
-                noise = float(effects.square().sum()) * (1 + accumulation**2)
-                # Rounding toward zero also errs in the same direction in every element.
-                sensitivities[node] += noise + float(effects.sum()) ** 2
-
-            result = value * handle
-            result.register_hook(accumulate)
-            return result
-
-        for sample in self._samples:
-            results = evaluate(self._program, sample, tracked, with_gradients=True)
-            outputs = [x for x in results if _has_floats(x) and x.requires_grad]
-            directions = [
-                torch.randn(x.shape, generator=generator).to(x.dtype) / _largest_magnitude(x) for x in outputs
-            ]
-            # An operator may have no gradient. The calls before it are then ranked in their order.
-            with suppress(RuntimeError):
-                torch.autograd.grad(outputs, [handle], directions, allow_unused=True)
-        return sensitivities
-
-
-def _round_toward_zero(x: torch.Tensor) -> torch.Tensor:
-    """Rounds to fp16 toward zero, as Vulkan allows a driver to do when it stores one."""
-    # The mantissa of an fp16 is 13 bits shorter than that of a float32.
-    return (x.view(torch.int32) & -(1 << 13)).view(torch.float32).half().float()
-
-
-def _has_floats(x: Any) -> bool:
-    return torch.is_tensor(x) and x.is_floating_point() and x.numel() > 0
-
-
-def _largest_magnitude(x: torch.Tensor) -> float:
-    return float(x.detach().where(x.abs() < MASK_MAGNITUDE, 0).abs().max()) or 1.0

@@ -81,7 +81,7 @@ class Kernel:
     # The dtypes that the kernel can compute in. All of its data arguments must have the same one.
     dtypes: Sequence[torch.dtype] = FLOATS
     # The dtypes that the first result may have, if it does not have the dtype of the data.
-    first_result_dtypes: Sequence[torch.dtype] = ()
+    first_result_dtypes: Sequence[torch.dtype] | Callable[..., Sequence[torch.dtype]] = ()
     # The dtypes of the later results, if they differ from that of the first.
     other_result_dtypes: Sequence[torch.dtype] = ()
     layouts: Layouts | Callable[..., Layouts] = tuple(Layout)
@@ -164,6 +164,8 @@ class Kernel:
 
     def result_dtypes(self, args: Arguments) -> Sequence[torch.dtype]:
         """Returns the dtypes that the first result may have, with the default first."""
+        if callable(self.first_result_dtypes):
+            return self.first_result_dtypes(**args)
         return self.first_result_dtypes or [value.dtype for value in self.data(args)][:1]
 
     def precision_for(self, args: Arguments) -> Precision:

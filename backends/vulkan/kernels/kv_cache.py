@@ -8,6 +8,7 @@ import torch
 from ptekit.backends.vulkan.ir import Layout, Operand, State
 from ptekit.backends.vulkan.ir.storage import ceil_div
 from ptekit.backends.vulkan.kernels.kernel import Padding, Precision, kernel, variant_labels
+from ptekit.backends.vulkan.kernels.matmul import precision_over_keys
 from ptekit.backends.vulkan.kernels.parameter import BOOL, INT, NULL, NUMBER, SIZE, STATE, TENSOR
 from ptekit.backends.vulkan.target import Needs
 from ptekit.exir_ext.decoder_operators import attend, rotate
@@ -40,6 +41,7 @@ def _with_rows(rows: torch.Tensor, cache: torch.Tensor, position: int) -> torch.
     reference=_with_rows,
     layouts=[Layout.WIDTH, Layout.BUFFER],
     padding=Padding.FINITE,
+    precision=Precision.RESCALES,
 )
 def update_cache(rows: Operand, cache: State, **_: object) -> list[Shape]:
     """Describes a write to the KV cache. The rows and the cache are (1, positions, heads, head size)."""
@@ -51,9 +53,9 @@ def update_cache(rows: Operand, cache: State, **_: object) -> list[Shape]:
 
 
 def score_bytes(query: Operand, keys: Operand, **_: object) -> int:
-    """Returns the size of the float32 attention scores, which are stored in tiles of 4x4."""
+    """Returns the size of the attention scores, which are stored in tiles of 4x4."""
     _batch, count, heads, _size = query.bounds
-    return 64 * heads * ceil_div(count, 4) * ceil_div(keys.bounds[1], 4)
+    return 16 * query.dtype.itemsize * heads * ceil_div(count, 4) * ceil_div(keys.bounds[1], 4)
 
 
 def _read(
@@ -80,8 +82,7 @@ def _update_and_read(
 
 _ATTENTION_FIELDS = {
     "layouts": [Layout.BUFFER],
-    "dtypes": [torch.float32],
-    "precision": Precision.FLOAT32,
+    "precision": lambda keys, **_: precision_over_keys(keys.bounds[1]),
     # If the scores would fill the device's largest buffer, the runtime silently gives them a smaller one.
     "needs": lambda **args: [Needs(buffer_bytes=score_bytes(**args) + 1)],
     "scratch": lambda **args: 2 * score_bytes(**args),

@@ -65,6 +65,16 @@ def prepack(weight: Weight) -> Shape:
     return weight.shape
 
 
+def _copy_dtypes(x: Operand, **_: None) -> list[torch.dtype]:
+    """Returns the dtypes of a copy. It also casts between an fp16 texture and a float32 buffer."""
+    layout = x.layout if isinstance(x, Tensor) else None
+    if x.dtype == torch.float16 and layout in TEXTURES:
+        return [x.dtype, torch.float32]
+    if x.dtype == torch.float32 and layout is Layout.BUFFER:
+        return [x.dtype, torch.float16]
+    return [x.dtype]
+
+
 @kernel(
     aten.clone.default,
     {"x": TENSOR, "memory_format": NULL},
@@ -72,6 +82,7 @@ def prepack(weight: Weight) -> Shape:
     is_pointwise=True,
     padding=Padding.FINITE,
     dtypes=ANY_DTYPE,
+    first_result_dtypes=_copy_dtypes,
 )
 def copy(x: Operand, **_: None) -> Shape:
     """Describes a copy into another layout, or into state."""

@@ -19,6 +19,7 @@ def embedding(
     builder: Builder, table: Operand | QuantizedWeight, indices: Operand, *_: object, shape: Shape
 ) -> Operand:
     if isinstance(table, QuantizedWeight):
+        builder.graph.lookups.update(builder.debug_handles)
         return view(builder, look_up(builder, table, indices), shape)
     if isinstance(table, Weight) and table.dtype == torch.float32:
         return builder.call(EMBEDDING, table, indices, -1, False, False)

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from ptekit.backends.vulkan.ir import Call, Graph, Layout, Operand, Tensor, Weight
-from ptekit.backends.vulkan.ir.storage import stored_elements
+from ptekit.backends.vulkan.ir.storage import TEXTURES, stored_elements
 from ptekit.backends.vulkan.kernels import KERNELS, LayoutChoice
-from ptekit.backends.vulkan.kernels.kv_cache import READ_CACHE
-from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK, VIEW
+from ptekit.backends.vulkan.kernels.kv_cache import READ_CACHE, UPDATE_CACHE
+from ptekit.backends.vulkan.kernels.matmul import ATTENTION
+from ptekit.backends.vulkan.kernels.movement import COPY, PREPACK, SLICE, VIEW
 from ptekit.backends.vulkan.kernels.parameter import Parameter
+from ptekit.backends.vulkan.kernels.pointwise import CONVERT
 from ptekit.backends.vulkan.needs import crossing_excesses
 from ptekit.backends.vulkan.passes.padding import PaddingTracker
 from ptekit.backends.vulkan.target import Target
@@ -32,11 +34,9 @@ def choose_layouts(graph: Graph, target: Target) -> None:
     A backward sweep estimates the cost of each layout from the copies that it causes later. A forward sweep
     then gives each call its cheapest layouts.
     """
-    has_kv_cache = any(call.name == READ_CACHE for call in graph.calls)
-    if has_kv_cache and target.preferred_layouts == frozenset(Layout):
-        # A KV cache is a buffer. The copies around each attention would cost more than textures would save.
-        target = replace(target, preferred_layouts=frozenset([Layout.BUFFER]))
     options = _options_by_call(graph, target)
+    if target.preferred_layouts == frozenset(Layout) and _is_better_in_buffers(options):
+        target = replace(target, preferred_layouts=frozenset([Layout.BUFFER]))
     future = _future_costs(graph, options, target)
 
     for value in graph.inputs:
@@ -90,6 +90,10 @@ class _Placer:
                 return [adapt(parameter, item) for item in arg]
             return self.in_layout(arg, parameter.layouts(option.read), call.debug_handles)
 
+        if call.name == CONVERT and option.read is not option.written:
+            call = KERNELS[COPY].call(
+                KERNELS[COPY].bind(call.args["x"], None), call.results, call.debug_handles
+            )
         parameters = KERNELS[call.name].parameters
         call.args = {name: adapt(parameters[name], arg) for name, arg in call.args.items()}
         if name := self._padding.parameter_at_risk(call):
@@ -141,7 +145,13 @@ def _options_by_call(graph: Graph, target: Target) -> dict[Call, list[LayoutChoi
     options = {
         call: KERNELS[call.name].options(call.args, call.tensor_results, target) for call in graph.calls
     }
+    kv_caches = {call.args["cache"] for call in graph.calls if call.name == UPDATE_CACHE}
     for call in graph.calls:
+        if call.name == SLICE and call.args["x"] in kv_caches:
+            # A copy into a texture would take the whole cache, however few of its rows are filled.
+            options[call] = [LayoutChoice(Layout.BUFFER, Layout.BUFFER)]
+        if call.name == CONVERT:
+            options[call] += _casts_by_copying(call, target)
         if pinned := [option for option in options[call] if option.written is call.layout]:
             options[call] = pinned
         for state in call.written_state():
@@ -150,6 +160,39 @@ def _options_by_call(graph: Graph, target: Target) -> dict[Call, list[LayoutChoi
             possible = KERNELS[call.name].supported_layouts(call.args, call.tensor_results, target)
             options[call] = [option for option in possible if option.written is Layout.BUFFER]
     return options
+
+
+def _casts_by_copying(cast: Call, target: Target) -> list[LayoutChoice]:
+    """Returns the layouts in which a copy can do a cast: an fp16 texture to a float32 buffer, or back."""
+    choices = {
+        (torch.float16, torch.float32): [LayoutChoice(texture, Layout.BUFFER) for texture in TEXTURES],
+        (torch.float32, torch.float16): [LayoutChoice(Layout.BUFFER, texture) for texture in TEXTURES],
+    }.get((cast.args["x"].dtype, cast.result.dtype), [])
+    kernel = KERNELS[COPY]
+    args = kernel.bind(cast.args["x"], None)
+    supported = kernel.supported_layouts(args, [cast.result], target)
+    return [
+        choice
+        for choice in choices
+        if choice in supported
+        and not any(map(target.excess, kernel.all_needs(args, [cast.result], choice, target)))
+    ]
+
+
+def _is_better_in_buffers(options: dict[Call, list[LayoutChoice]]) -> bool:
+    """Says whether the graph is a decoder in which textures would cost more copies than buffers would.
+
+    A KV cache is a buffer, so attention among textures takes four copies. A call that needs textures to sum
+    fp16 values takes two among buffers.
+    """
+    attention_calls = 0
+    texture_calls = 0
+    for call, choices in options.items():
+        if any(choice.written is Layout.BUFFER for choice in choices):
+            attention_calls += call.name in (READ_CACHE, ATTENTION)
+        else:
+            texture_calls += any(result.dtype == torch.float16 for result in call.tensor_results)
+    return 4 * attention_calls > 2 * texture_calls
 
 
 def _preferred(options: list[LayoutChoice], target: Target) -> list[LayoutChoice]:

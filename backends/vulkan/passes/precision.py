@@ -1,28 +1,36 @@
 """Converts a float32 graph to float16, apart from the calls that could overflow or lose too much there."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
-from ptekit.backends.vulkan.ir import Call, Graph, Operand, Tensor, Weight
+from ptekit.backends.vulkan.fp16.casts import cheaper_in_float32
+from ptekit.backends.vulkan.ir import Call, Graph, Operand, State, Tensor, Weight
 from ptekit.backends.vulkan.ir.graph import substituted_args
 from ptekit.backends.vulkan.kernels import KERNELS, Precision
+from ptekit.backends.vulkan.kernels.kv_cache import READ_CACHE, UPDATE_CACHE
 from ptekit.backends.vulkan.kernels.pointwise import CONVERT, UNUSED_SETTINGS
 from ptekit.backends.vulkan.passes.split import can_split
 from ptekit.backends.vulkan.target import Feature, Target
 
 _FLOAT16 = torch.finfo(torch.float16)
+_INHERITED = "it reads a result that does"
 
 
 def use_half_precision(graph: Graph, target: Target) -> None:
     """Moves calls to float16, and inserts the casts between the two precisions.
 
-    Sums, squares, exponentials, state and large constants stay float32, and so do the calls that inherit
-    their magnitude.
+    Sums, squares, exponentials and large constants stay float32, and so do the calls that inherit their
+    magnitude. So does all state but KV caches, whose rows are rounded only once.
     """
     if Feature.FLOAT16 not in target.features:
         return
-    dtypes = _choose_dtypes(graph, target)
+    float32_state = _float32_state(graph, target)
+    dtypes = _choose_dtypes(graph, float32_state, target)
+    for call in graph.calls:
+        if call.name == UPDATE_CACHE and call.args["cache"] not in float32_state:
+            call.args["cache"].dtype = torch.float16
     # An input is converted as it is uploaded, unless a call needs it in float32.
     float32_calls = (call for call in graph.calls if dtypes[call] == torch.float32)
     read_in_float32 = {x for call in float32_calls for x in _float_operands(call)}
@@ -66,23 +74,83 @@ class _Converter:
         return self._casts[x]
 
 
-def _choose_dtypes(graph: Graph, target: Target) -> dict[Call, torch.dtype]:
-    """Returns the dtype that each call is to compute in, and records the reasons for float32 in the graph."""
-    requested = dict(graph.float32_reasons)
-    float32_results: set[Operand] = set()
-    dtypes = {}
+def _float32_state(graph: Graph, target: Target) -> dict[State, str]:
+    """Returns the state that stays float32, with the reasons.
+
+    A KV cache does so if a call that accesses it does, since a cast would copy all of it on each run.
+    """
+    reasons: dict[State, str] = {}
     for call in graph.calls:
-        reason = next((requested[handle] for handle in call.debug_handles if handle in requested), None)
-        reason = reason or _reason_for_float32(call, float32_results, target)
-        if not reason:
-            dtypes[call] = torch.float16
-            continue
-        dtypes[call] = torch.float32
-        float32_results.update(call.tensor_results)
+        if states := _accessed_state(call):
+            reason = _requested_reason(call, graph.float32_reasons) or _reason_for_float32(
+                call, set(), target
+            )
+            if reason:
+                reasons |= {state: reason for state in states if state not in reasons}
+    # Attention takes its keys and its values in one dtype.
+    for call in graph.calls:
+        if reason := _reason_from_cache(call, reasons):
+            reasons |= dict.fromkeys(_accessed_state(call), reason)
+    return reasons
+
+
+def _accessed_state(call: Call) -> list[State]:
+    return [value for value in (*call.reads(), *call.results) if isinstance(value, State)]
+
+
+def _requested_reason(call: Call, requested: Mapping[int, str]) -> str | None:
+    return next((requested[handle] for handle in call.debug_handles if handle in requested), None)
+
+
+def _choose_dtypes(
+    graph: Graph, float32_state: Mapping[State, str], target: Target
+) -> dict[Call, torch.dtype]:
+    """Returns the dtype that each call is to compute in, and records the reasons for float32 in the graph."""
+    reasons = _calls_that_need_float32(graph, float32_state, target)
+    reasons |= dict.fromkeys(
+        cheaper_in_float32(graph, reasons, target), "casts would cost more than float16 saves in it"
+    )
+    for call, reason in reasons.items():
         if _float_operands(call):
             for handle in call.debug_handles:
                 graph.float32_reasons.setdefault(handle, reason)
-    return dtypes
+    return {call: torch.float32 if call in reasons else torch.float16 for call in graph.calls}
+
+
+def _calls_that_need_float32(
+    graph: Graph, float32_state: Mapping[State, str], target: Target
+) -> dict[Call, str]:
+    """Returns those calls, each with its reason."""
+    reasons = {}
+    # These results may be beyond float16's range, and so may those of their users.
+    large = set[Operand](float32_state)
+    # These have digits that their direct users need.
+    precise = set[Operand]()
+    # A lookup's steps inherit from these, which include the results of its earlier steps.
+    large_for_lookups = set(large)
+    for call in graph.calls:
+        handles = {handle for handle in call.debug_handles if handle in graph.float32_reasons}
+        needs_range = not graph.kept_for_digits.issuperset(handles)
+        is_lookup = bool(call.debug_handles) and graph.lookups.issuperset(call.debug_handles)
+        own_reason = _reason_for_float32(call, large_for_lookups if is_lookup else large, target)
+        reason = _requested_reason(call, graph.float32_reasons) or _reason_from_cache(call, float32_state)
+        if own_reason or needs_range:
+            large_for_lookups.update(call.tensor_results)
+        if needs_range or (own_reason and not is_lookup):
+            large.update(call.tensor_results)
+        if reason:
+            precise.update(call.tensor_results)
+        elif not own_reason and not precise.isdisjoint(_operands_that_set_magnitude(call)):
+            reason = _INHERITED
+        if reason := reason or own_reason:
+            reasons[call] = reason
+    return reasons
+
+
+def _reason_from_cache(call: Call, float32_state: Mapping[State, str]) -> str | None:
+    """Returns why a KV cache that the call works on is float32, if one is."""
+    caches = _accessed_state(call) if call.name in (UPDATE_CACHE, READ_CACHE) else []
+    return next(filter(None, map(float32_state.get, caches)), None)
 
 
 def _float_operands(call: Call) -> list[Operand]:
@@ -100,7 +168,7 @@ def _operands_that_set_magnitude(call: Call) -> list[Operand]:
 def _reason_for_float32(call: Call, float32_results: set[Operand], target: Target) -> str | None:
     kernel = KERNELS[call.name]
     operands = _float_operands(call)
-    if call.written_state():
+    if call.written_state() and call.name != UPDATE_CACHE:
         return "rounding errors in state would add up from run to run"
     if not operands or kernel.precision_for(call.args) is Precision.FLOAT32:
         return "float16 could overflow in it, or has too few digits for it"
@@ -109,7 +177,7 @@ def _reason_for_float32(call: Call, float32_results: set[Operand], target: Targe
     if any(isinstance(x, Weight) and _is_beyond_float16(x) for x in operands):
         return "it has a constant beyond float16's range"
     if not float32_results.isdisjoint(_operands_that_set_magnitude(call)):
-        return "it reads a result that does"
+        return _INHERITED
     if not _works_in_float16(call, target):
         return "in float16 it fits no texture, and a buffer's sums lose more"
     return None

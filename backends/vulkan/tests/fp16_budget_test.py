@@ -103,3 +103,14 @@ def test_a_program_with_no_example_is_warned_of():
     program.example_inputs = None
     (warning,) = by_lower(program, force_fp16=True)[1].warnings
     assert "give calibration" in warning
+
+
+@on_each_runner
+def test_a_call_between_two_in_float32_stays_so_if_casts_cost_more(run):
+    model = seeded(nn.Sequential(*(nn.Conv2d(8, 8, 1) for _ in range(6))))
+    x = randn(1, 8, 32, 32)
+    lowered = ptekit.lower(model, (x,), options={"force_fp16": True, "float32_modules": "0,2"})
+    convolutions = [call for call in vulkan_graphs(lowered.buffer)[0].calls if "conv" in call.name]
+    assert [call.result.dtype == torch.float32 for call in convolutions][:3] == [True] * 3
+    assert "casts would cost more" in str(lowered.report.notes)
+    assert_matches_eager(run, lowered.buffer, model, (x,), tolerance=1e-2)
