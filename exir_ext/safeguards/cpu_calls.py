@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable, Container
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.traceback import annotate
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import core_decompositions
@@ -84,6 +86,11 @@ def _fix_graph(
 def keep_on_cpu(node: Node, reason: str) -> None:
     """Marks a call so that no backend takes it, or any part of its decomposition."""
     mark(node, _CPU_REASON, reason)
+
+
+def traced_for_cpu(reason: str) -> AbstractContextManager[Any]:
+    """Returns a context that does as `keep_on_cpu` with each call that is traced within it."""
+    return annotate({_CPU_REASON: reason})
 
 
 def reason_kept_on_cpu(node: Node) -> str | None:

@@ -15,6 +15,7 @@ from ptekit.exir_ext.graph.provenance import is_in_ptekit, is_in_pytorch
 from ptekit.exir_ext.graph.text import type_text
 from ptekit.exir_ext.intervals.interval import is_integer
 from ptekit.exir_ext.torch_internals import is_traceable_wrapper_subclass
+from ptekit.frontend.eager.detectors import with_fixed_results
 from ptekit.frontend.eager.snapshots import Snapshot, is_same
 
 # Positional and keyword arguments.
@@ -42,7 +43,7 @@ def as_module(model: Any, example_inputs: Any) -> tuple[torch.nn.Module, Inputs]
         inputs = split_arguments(example_inputs)
     if inputs is None:
         raise UsageError("the model comes with no example inputs, and none were given")
-    module = model.module() if isinstance(model, ExportedProgram) else model
+    module = model.module() if isinstance(model, ExportedProgram) else with_fixed_results(model)
     return module, inputs
 
 

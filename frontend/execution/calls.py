@@ -1,7 +1,8 @@
 """Reads the INPUT files of `ptekit run` and `ptekit profile`. None of their formats can run code."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from ptekit.frontend.records.contents import Method, Value
 from ptekit.frontend.records.preprocessing import Preprocessing
 from ptekit.frontend.records.samples import origin_of, read_samples
 from ptekit.frontend.sources.inputs.arrays import read_array, read_arrays
-from ptekit.frontend.sources.inputs.images import read_image
+from ptekit.frontend.sources.inputs.images import photo_scale, read_image
 
 _NO_PREPROCESSING = "the file has no preprocessing, so images are stretched to fit, with pixels from 0 to 1"
 
@@ -42,6 +43,8 @@ class GivenCall:
     leaves: list[Any]
     expected: Expected | None = None
     warning: str | None = None
+    # If the input is one photo, the factors from the input's columns and rows to the photo's.
+    photo_scale: Callable[[], tuple[float, float] | None] = lambda: None
 
 
 def read_calls(paths: Sequence[Path], program: Program, method: Method) -> list[GivenCall]:
@@ -88,15 +91,18 @@ class _Reader:
         preprocessing = self._program.records.preprocessing
         tensors = []
         warning = None
+        scales = []
         for path, (name, value) in zip(paths, self._tensors.items(), strict=True):
             if path.suffix.lower() == ".npy":
                 tensors.append(read_array(path, name, value))
                 continue
             tensors.append(read_image(path, preprocessing or Preprocessing(), value))
+            scales.append(partial(photo_scale, path, preprocessing or Preprocessing(), value))
             if not preprocessing and value.type != "uint8":
                 warning = _NO_PREPROCESSING
         title = ", ".join(map(str, paths)) or self._method.name
-        return GivenCall(title, self._with_constants(tensors), warning=warning)
+        call = GivenCall(title, self._with_constants(tensors), warning=warning)
+        return replace(call, photo_scale=scales[0]) if len(scales) == 1 else call
 
     def from_archive(self, path: Path) -> GivenCall:
         return GivenCall(str(path), self._with_constants(read_arrays(path, self._tensors)))

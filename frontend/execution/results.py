@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.graph.text import type_text
 from ptekit.frontend.execution.arguments import checked_inputs
 from ptekit.frontend.execution.calls import Expected, GivenCall, read_calls
 from ptekit.frontend.execution.comparison import EXACT, Tolerance
+from ptekit.frontend.execution.detections import KEYS, Detection, are_detections, list_detections
 from ptekit.frontend.execution.program import Program
 
 _CLASSES_LISTED = 5
 _VALUES_LISTED = 8
+_DETECTIONS_LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -53,19 +56,29 @@ class Results:
     # The title and the outputs of each call.
     calls: list[tuple[str, list[Output]]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # For each call of a detector, by its number, what it found in its first image.
+    detections: dict[int, list[Detection]] = field(default_factory=dict)
     # The outputs in full, by their names in an `.npz` file.
     arrays: dict[str, Any] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
-        calls = [{"inputs": title, "outputs": list(map(asdict, outputs))} for title, outputs in self.calls]
+        calls: list[dict[str, Any]] = [
+            {"inputs": title, "outputs": list(map(asdict, outputs))} for title, outputs in self.calls
+        ]
+        for number, found in self.detections.items():
+            calls[number]["detections"] = list(map(asdict, found))
         return {"runs_on": self.runs_on, "calls": calls, "warnings": self.warnings}
 
     def summary(self) -> str:
         lines = []
-        for title, outputs in self.calls:
+        for number, (title, outputs) in enumerate(self.calls):
             lines.append(title)
             for output in outputs:
                 lines += output.lines()
+            if number in self.detections:
+                found = self.detections[number]
+                lines.append(f"  {counted(len(found), 'detection')}")
+                lines += [f"    {detection}" for detection in found[:_DETECTIONS_LISTED]]
         lines += [f"warning: {warning}" for warning in self.warnings]
         lines.append(f"ran on {self.runs_on}")
         return "\n".join(lines)
@@ -96,6 +109,8 @@ def run_on_files(program: Program, name: str | None, paths: Sequence[Path]) -> R
             for position, value in enumerate(values)
         ]
         results.calls.append((call.title, outputs))
+        if output_names == [f"output[{key!r}]" for key in KEYS] and are_detections(values):
+            results.detections[number] = list_detections(values, labels, call.photo_scale() or (1, 1))
         if call.expected and _differs_from_sample(values, call.expected):
             warnings.append(
                 f"the outputs are not those in {call.expected.samples}: either that is from another export, "

@@ -32,6 +32,7 @@ _INPUT_POSITIONS = {"linear": 0, "quantized_linear": 0, "matmul": 0, "mm": 0, "a
 # Integer kernels round their bias and their multipliers. That moves a result by less than this share.
 _INT8_ARITHMETIC_ERROR = 2.0**-8
 _GELUS = (torch.nn.functional.gelu, torch.ops.aten.gelu.default, torch.ops.aten.gelu_.default)
+_TOP_K = (torch.topk, torch.Tensor.topk, torch.ops.aten.topk.default)
 _QUANTIZING_FUNCTION = re.compile(r"(quantize_per_|quantize_affine|round_to_grid)")
 # A sum of quantized values often falls exactly between two steps. So the runs with these seeds scale what
 # is about to be quantized, and each lands on one side.
@@ -87,13 +88,23 @@ class Approximating(TorchFunctionMode):
         args = self._as_int8_kernels_see(getattr(func, "__name__", "").partition(".")[0], args)
         given = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         args, kwargs = tree_map_only(torch.nn.Parameter, self._rounded_parameter, (args, kwargs))
-        result = func(*args, **kwargs)
+        result = self._top_k(*args, **kwargs) if args and func in _TOP_K else func(*args, **kwargs)
         # A result that aliases an argument is left alone.
         argument_storages = {storage_of(leaf) for leaf in (*given, *tree_leaves((args, kwargs)))}
         for leaf in filter(torch.is_tensor, tree_leaves(result)):
             if storage_of(leaf) not in argument_storages and leaf.dtype in _BITS_BY_DTYPE:
                 leaf.copy_(_truncated(leaf) if self._toward_zero else self.rounded(leaf))
         return result
+
+    def _top_k(
+        self, x: torch.Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any
+    ) -> torch.return_types.topk:
+        """Computes `topk` with equal elements in a seeded order, since PyTorch promises none."""
+        if not x.dim():
+            return x.topk(k, dim, *args, **kwargs)
+        order = torch.randperm(x.shape[dim], generator=torch.Generator().manual_seed(self._seed))
+        values, indices = x.index_select(dim, order).topk(k, dim, *args, **kwargs)
+        return torch.return_types.topk((values, order[indices]))
 
     def rounded(self, x: torch.Tensor) -> torch.Tensor:
         """Rounds each element up or down. Equal numbers stay equal, and small integers stay exact."""

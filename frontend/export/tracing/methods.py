@@ -10,6 +10,7 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.aliases import check_inputs_are_distinct
 from ptekit.exir_ext.safeguards.ranges import with_settled_domain
 from ptekit.exir_ext.safeguards.signature import check_signature
+from ptekit.frontend.eager.detectors import with_fixed_results
 from ptekit.frontend.export.tracing.modules import check_inputs, trace_module
 from ptekit.frontend.sources.models.checkpoints import STATE_DICT_ADVICE
 
@@ -19,7 +20,7 @@ def exported_methods(
 ) -> dict[str, ExportedProgram]:
     """Returns the program of each method, and adds to `warnings` how they will differ from the model."""
     if isinstance(model, torch.nn.Module):
-        methods = {"forward": trace_module(model, example_inputs, dynamic_shapes)}
+        methods = {"forward": trace_module(with_fixed_results(model), example_inputs, dynamic_shapes)}
     else:
         methods = dict(model) if isinstance(model, Mapping) else {"forward": model}
         _check_exported(methods)

@@ -7,7 +7,7 @@ import torch
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.records.contents import Value
-from ptekit.frontend.records.image_steps import Resize, Size, Step, apply_steps, sizes_through
+from ptekit.frontend.records.image_steps import Crop, Resize, Size, Step, apply_steps, sizes_through
 from ptekit.frontend.records.preprocessing import Preprocessing
 from ptekit.frontend.sources.inputs.photos import MOST_PIXELS, read_photo
 
@@ -33,7 +33,7 @@ def read_image(path: Path, preprocessing: Preprocessing, declared: Value) -> tor
         raise UsageError(f"the file's preprocessing is not for images of {channels} channels")
 
     steps = preprocessing.steps_to((height, width))
-    if steps and isinstance(steps[0], Resize):
+    if steps and isinstance(steps[0], Resize) and steps[0].antialias:
         # With twice the pixels that the resize gives, its filter hides that the photo was reduced.
         photo = read_photo(path, channels, enough=2 * max(height, width, steps[0].height, steps[0].width))
     else:
@@ -44,6 +44,17 @@ def read_image(path: Path, preprocessing: Preprocessing, declared: Value) -> tor
         pixels = preprocessing.normalized(pixels)
     batch = [1 if declared.is_dynamic else size for size in shape[:-3]]
     return pixels.to(getattr(torch, declared.type)).expand(*batch, *pixels.shape)
+
+
+def photo_scale(path: Path, preprocessing: Preprocessing, declared: Value) -> tuple[float, float] | None:
+    """Returns the factors from an input's columns and rows to its photo's, or None if that is cropped."""
+    *_, channels, height, width = declared.shape or []
+    steps = preprocessing.steps_to((height, width))
+    if any(isinstance(step, Crop) for step in steps):
+        return None
+    size = read_photo(path, channels, enough=1).size
+    resized = sizes_through([step for step in steps if isinstance(step, Resize)], size)[-1]
+    return size[1] / resized[1], size[0] / resized[0]
 
 
 def _check_fit(path: Path, steps: Sequence[Step], size: Size, declared: Value) -> None:

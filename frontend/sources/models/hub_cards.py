@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ptekit.exir_ext.errors import first_line
-from ptekit.frontend.records.image_steps import Crop, Resize, Size
+from ptekit.frontend.records.image_steps import Crop, Pad, Resize, Size, Step
 from ptekit.frontend.records.preprocessing import Preprocessing
 from ptekit.frontend.sources.models.image_processors import ProcessorMatch, at_size, match_processor
 
@@ -66,9 +66,6 @@ def torchvision_card(weights: Any, requested: ImageSize | None = None) -> Card:
     transforms = weights.transforms()
     if type(transforms).__name__ == "OpticalFlow":
         preprocessing = Preprocessing(mean=[0.5], std=[0.5], steps=[])
-    elif not hasattr(transforms, "mean"):
-        # A detector resizes and normalizes its images itself.
-        preprocessing = Preprocessing(steps=[])
     elif hasattr(transforms, "crop_size"):
         crop = transforms.crop_size[0] / transforms.resize_size[0]
         preprocessing = Preprocessing(transforms.mean, transforms.std, crop, transforms.interpolation.value)
@@ -79,6 +76,24 @@ def torchvision_card(weights: Any, requested: ImageSize | None = None) -> Card:
     if requested:
         preprocessing = at_size(preprocessing, requested.size, is_dynamic=requested.is_dynamic)
     return Card(preprocessing.as_json(), weights.meta.get("categories"), weights)
+
+
+def detector_size(transform: Any) -> Size:
+    """Returns the size at which a torchvision detector, which has this transform, sees a square photo."""
+    width, height = transform.fixed_size or (transform.min_size[-1],) * 2
+    return height, width
+
+
+def detector_card(weights: Any, transform: Any, requested: ImageSize | None = None) -> Card:
+    """Returns the card of a torchvision detector. It normalizes photos itself, so they are only fitted."""
+    height, width = requested.size if requested else detector_size(transform)
+    resize = Resize(height, width, resizer="torch-float", antialias=False)
+    steps: list[Step] = [resize]
+    if not transform.fixed_size:
+        # The model keeps proportions, and pads with what it normalizes to 0.
+        fill = [255 * channel_mean for channel_mean in transform.image_mean]
+        steps = [replace(resize, fit="within", rounding="half-even"), Pad(height, width, fill)]
+    return Card(Preprocessing(steps=steps).as_json(), weights.meta.get("categories"), weights)
 
 
 def transformers_card(

@@ -16,6 +16,8 @@ from ptekit.frontend.sources.models.checkpoints import checking_timm, load_trans
 from ptekit.frontend.sources.models.hub_cards import (
     Card,
     ImageSize,
+    detector_card,
+    detector_size,
     timm_card,
     torchvision_card,
     transformers_card,
@@ -106,6 +108,10 @@ def _load_torchvision(torchvision: Any, request: _HubRequest) -> Loaded:
     # Even with no weights of its own, a segmentation model would download those of its backbone.
     backbone = {"weights_backbone": None} if "weights_backbone" in inspect.signature(build).parameters else {}
     module = build(weights=weights if request.pretrained else None, **backbone)
+    if request.name.lower() in models.list_models(models.detection):
+        card = detector_card(weights, module.transform, request.image)
+        example = torch.rand(1, 3, *detector_size(module.transform))
+        return module.to(request.dtype), (example,), card
     example = torch.randn(1, 3, *frames, size, size)
     return module.to(request.dtype), (example,), torchvision_card(weights, request.image)
 
