@@ -14,6 +14,7 @@ from ptekit.exir_ext.backend import Backend
 from ptekit.exir_ext.checks.anchors import anchor
 from ptekit.exir_ext.checks.int32 import needs_64_bits
 from ptekit.exir_ext.device import Device, Transfer, target_device
+from ptekit.exir_ext.encodings.call_grids import record_grids
 from ptekit.exir_ext.encodings.operators import is_quantized_weight
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.forms import FORMS
@@ -177,13 +178,17 @@ class ConfiguredBackend:
 
         `may_edit` is False in the standard flow, where a partitioner must not change the graph.
         """
+        if self.backend.int8_costs.is_integer_only:
+            record_grids(program.graph)
         plan = plan_partitions(program.graph, verdicts)
         if not self.backend.passes_sizes:
             if may_edit:
                 plan = PartitionPlan(plan.verdicts, recompute_sizes(program.graph, plan.steps, plan.verdicts))
             while crossing := sizes_at_boundaries(plan.partitions):
                 plan = plan_partitions(program.graph, plan.verdicts | dict.fromkeys(crossing, _SIZE_CROSSES))
-        while refused := self._refuse_at_boundaries(program, plan):
+        while refused := self._refuse_at_boundaries(program, plan) or self._refuse_in_partitions(
+            program, plan
+        ):
             plan = plan_partitions(program.graph, plan.verdicts | refused)
         if may_edit and self.backend.crossing_cost and not self.options.keep_small_partitions:
             plan = self._without_small_partitions(program, plan, self.backend.crossing_cost)
@@ -222,6 +227,18 @@ class ConfiguredBackend:
                     producer = first_input(node) if is_getitem(node) else node
                     calls = [producer] if node in leaving else set(node.users).intersection(partition)
                     refused |= dict.fromkeys(calls, Verdict(False, reason))
+        return refused
+
+    def _refuse_in_partitions(self, program: ExportedProgram, plan: PartitionPlan) -> dict[Node, Verdict]:
+        """Refuses the calls for which the backend could not build a partition as a whole."""
+        if not self.backend.refuse_in_partition:
+            return {}
+        constants = programs.constants(program)
+        refused: dict[Node, Verdict] = {}
+        for partition in plan.partitions:
+            reasons = self.backend.refuse_in_partition(partition, constants, self.options)
+            # Only a member's refusal changes the partition, and so brings the planning to an end.
+            refused |= {node: Verdict(False, reasons[node]) for node in partition if node in reasons}
         return refused
 
     def _decompose_refused(self, program: ExportedProgram) -> tuple[dict[Node, Verdict], bool]:
