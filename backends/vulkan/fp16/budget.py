@@ -22,6 +22,7 @@ from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import family, first_input, is_getitem
+from ptekit.exir_ext.graph.roles import Role, has_role
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.quantization.calibration import Sample, watch_each
 from ptekit.exir_ext.transforms.float_flow import float_inputs, floats_before
@@ -48,6 +49,8 @@ def keep_within_budget(
     if not options.force_fp16:
         return None
     kept = _keep_all(_with_tiny_outputs(program), "some of its weights are too small for float16")
+    spectral = (node for node in program.graph.nodes if has_role(node, Role.FOURIER_TRANSFORM))
+    kept |= _keep_all(spectral, "in float16, a Fourier transform's loud bins would drown its quiet ones")
     large = may_overflow(program)
     users = [user for node in large for user in node.users]
     kept |= _keep_all([*large, *users], "by its weights, some input could take it beyond float16's range")

@@ -14,7 +14,7 @@ from ptekit.backends.vulkan.ir import Weight
 from ptekit.backends.vulkan.target import Target
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_using
 from ptekit.exir_ext.encodings.packed import bits_of, decode, unpack_integers
-from ptekit.exir_ext.graph.operators import arguments, first_input
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.programs import is_static
 from ptekit.exir_ext.graph.sizes import upper_bound
 
@@ -47,7 +47,7 @@ class QuantizedWeight:
     is_transposed: bool
     # Whether it is both an embedding's table and a linear layer's weight.
     is_tied: bool
-    # The most elements in the result of any linear layer that uses this weight.
+    # The most elements in the result of any linear layer that uses this weight, if it is tied.
     largest_linear_result: int
 
     @classmethod
@@ -56,7 +56,10 @@ class QuantizedWeight:
         *parts, shape, is_transposed, _ = arguments(node).values()
         # Every use of the weight has a `dequantize` of its own.
         uses = first_input(node).users
-        layers = [layer for use in uses for user in use.users if (layer := layer_using(use, user))]
+        # Only a table can be tied. Any other weight may have a thousand uses, as an unrolled layer's does.
+        is_table = any(aten_op(user) is aten.embedding.default for use in uses for user in use.users)
+        users = ((use, user) for use in uses for user in use.users) if is_table else ()
+        layers = [layer for use, user in users if (layer := layer_using(use, user))]
         linear_layers = [layer for layer in layers if layer.kind is LayerKind.LINEAR]
         result_sizes = [upper_bound(layer.call.meta["val"].numel()) or 0 for layer in linear_layers]
         values, scales, zeros = (part and constant(part) for part in parts)
