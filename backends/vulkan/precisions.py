@@ -30,7 +30,7 @@ def precisions_for(options: VulkanOptions) -> Precisions:
         overhead=partial(_overhead, options),
         int8_costs=int8_costs_for(options),
         is_in_fp16=lambda node: options.force_fp16 and not reason_for_float32(node, options),
-        cast_bytes=_CAST_BYTES,
+        cast_cost=_cast_cost,
         fp16_options=fp16_options,
     )
 
@@ -41,17 +41,17 @@ def _overhead(options: VulkanOptions, layer: Layer, encoding: str) -> int:
         return 0 if layer.kind is LayerKind.EMBEDDING else 2 * element_count(layer.weight)
     if encoding != "int8" or layer.kind is not LayerKind.CONVOLUTION:
         return 0
-    # This kernel has no fp16 shader, and the calls after it stay in float32 too.
-    in_float32 = [layer.input, *_before_the_next_layers(layer.call)] if options.force_fp16 else []
-    return _CAST_BYTES * sum(map(element_count, in_float32)) + clamp_cost(layer)
+    # This kernel has no fp16 shader.
+    casts = _CAST_BYTES * element_count(layer.input) + _cast_cost(layer.call) if options.force_fp16 else 0
+    return casts + clamp_cost(layer)
 
 
-def _before_the_next_layers(start: Node) -> set[Node]:
-    """Returns a tensor, and those that are computed from it with no layer in between."""
+def _cast_cost(start: Node) -> int:
+    """Counts every tensor up to the next layers, since the calls that read float32 stay in float32 too."""
     reached = {start}
     pending = [start]
     while pending:
         users = [user for user in pending.pop().users if user not in reached and not layer_of(user)]
         pending += [user for user in users if torch.is_tensor(user.meta.get("val"))]
         reached.update(pending)
-    return reached
+    return _CAST_BYTES * sum(map(element_count, reached))

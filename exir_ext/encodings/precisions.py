@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ptekit.exir_ext.encodings.int8_costs import Int8Costs
+from ptekit.exir_ext.encodings.int8_costs import Int8Costs, element_count
 from ptekit.exir_ext.encodings.layers import Layer
 from ptekit.exir_ext.encodings.packed import Packed
 
@@ -18,12 +18,12 @@ class Precisions:
     # Returns the further bytes that a layer on float activations moves if its weight has this encoding.
     overhead: Callable[[Layer, str], int] = lambda *_: 0
     # Says whether a layer with this weight rounds each row of its float input to int8, on each call.
-    rounds_input: Callable[[Layer, Packed], bool] = lambda *_: False
+    rounds_input: Callable[[Layer, Packed], bool] | None = None
     # The costs of int8 activations with these options, if they are not `Backend.int8_costs`.
     int8_costs: Int8Costs | None = None
     # Says whether a float32 call is computed in fp16, once `Backend.calibrate` has marked its program.
     is_in_fp16: Callable[[Node], bool] = lambda _: False
-    # The bytes that a cast between fp16 and float32 moves for each element.
-    cast_bytes: int = 6
+    # Returns the bytes that are moved because a tensor is needed both in fp16 and in float32.
+    cast_cost: Callable[[Node], int] = lambda tensor: 6 * element_count(tensor)
     # Other options, with which the backend computes in fp16. Each leaves more in float32 than the one before.
     fp16_options: Sequence[Any] = ()

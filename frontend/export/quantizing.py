@@ -62,7 +62,7 @@ def set_precisions(
             first = outcome.stage
             recipe = outcome.recipe
             compression = outcome.result
-            samples = {**samples, **outcome.seen}
+            samples = {**samples, **outcome.samples}
             _report_precision(outcome.findings, report)
             _record_stages(methods)
         else:

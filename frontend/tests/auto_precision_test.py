@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import ptekit
@@ -12,6 +13,7 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.quantization.plan import divide
 from ptekit.frontend.execution.measures import Score
 from ptekit.frontend.export.auto.held_out import upper_bound
+from ptekit.tests.support.decoders import saved, small
 from ptekit.tests.support.models import Function, randn
 from ptekit.tests.support.payloads import vulkan_graphs
 
@@ -146,6 +148,46 @@ def test_on_xnnpack(make, samples, tmp_path):
     lowered = auto(make(), samples, "xnnpack", max_loss=1e-3)
     assert "int8" in {weight for weight, _ in choices(lowered).values()}
     assert_holds(lowered, make(), samples, 1e-3, tmp_path)
+
+
+def test_the_inputs_that_xnnpack_rounds_on_each_call_count():
+    torch.manual_seed(0)
+    outliers = torch.tensor([1e3, *[1] * 63])
+    layers = {"hurt": nn.Linear(64, 256), "plain": nn.Linear(64, 256)}
+    layers["hurt"].weight.data[:, 0] = 0
+    chosen = choices(
+        auto(Function(lambda m, x: m.hurt(x * outliers) + m.plain(x), **layers), ROWS, "xnnpack")
+    )
+    assert (chosen["hurt"][0], chosen["plain"][0]) == ("fp16", "int8")
+
+
+@pytest.mark.parametrize(
+    ("task", "family", "kind", "measure"),
+    [
+        ("feature-extraction", "bert", "AutoModel", "1 - cosine"),
+        ("text-generation", "llama", "AutoModelForCausalLM", "KL divergence"),
+        ("text2text-generation", "bart", "AutoModelForSeq2SeqLM", "KL divergence"),
+    ],
+)
+def test_a_task_is_held_to_its_own_measure(task, family, kind, measure, tmp_path, monkeypatch):
+    monkeypatch.delenv("PTEKIT_VULKAN_RUNTIME", raising=False)
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+    saved(
+        small(family, getattr(transformers, kind), num_hidden_layers=1, **sizes), folder := tmp_path / "model"
+    )
+    words = torch.randint(88, (30, 6), generator=torch.Generator().manual_seed(0)).tolist()
+    lines = [" ".join(f"w{number}" for number in line) for line in words]
+    text = "\n".join(lines[:24])
+    lowered = ptekit.lower(folder, task=task, context=12, quantize="auto", calibration=text)
+    chosen = lowered.report.precision
+    assert (chosen.measure, chosen.held_out_calls) == (measure, 8)
+    assert "int8" in {layer.weight for layer in chosen.layers}
+    lowered.save(path := tmp_path / "auto.pte")
+    gate = ptekit.verify(path, folder, on=lines[24:], max_loss=0.005)
+    assert gate.passed and 1 / 3 < gate.accuracy.loss / chosen.held_out_loss < 3, (gate, chosen)
+    if task == "text-generation":
+        exact = ptekit.verify(path, folder, calibration=text)
+        assert exact.passed and exact.quantization, exact
 
 
 def test_a_backend_without_int8_kernels_keeps_float_activations():

@@ -49,6 +49,10 @@ class Yardstick:
             if fault := objective.measure.score(expected, expected).fault:
                 raise UsageError(f"the loss cannot be measured on the calibration data: {fault}")
 
+    @property
+    def has_classes(self) -> bool:
+        return any(map(self._objective.is_classifier, self._expected))
+
     def measure(self, simulation: Simulation, purpose: str) -> Measurement:
         actual = self._outputs(simulation, self._expected, purpose)
         scores: dict[str, list[Score]] = {method: [] for method, _ in self.cases}

@@ -8,8 +8,9 @@ from torch.fx import Node
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.encodings.int8_costs import Int8Call, Int8Costs, element_count
 from ptekit.exir_ext.encodings.packed import BITS, Packed
+from ptekit.exir_ext.encodings.precisions import Precisions
 from ptekit.exir_ext.partition.plan import ConfiguredBackend
-from ptekit.exir_ext.quantization.choice import Choice, choose, may_run_in_int8
+from ptekit.exir_ext.quantization.choice import Choice, Use, choose, may_run_in_int8
 from ptekit.exir_ext.quantization.compress import Quantizer, pack_for_a_plan
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.frontend.export.auto.sensitivity import Sensitivities
@@ -55,7 +56,8 @@ class Menu:
     ) -> None:
         """Takes a calibrated quantizer. `measured` are the calls that the samples reach."""
         backend = stage.backend
-        self.int8_costs = backend.precisions(stage.options).int8_costs or backend.int8_costs
+        precisions = backend.precisions(stage.options)
+        self.int8_costs = precisions.int8_costs or backend.int8_costs
         self.int8_savings: dict[Int8Call, int] = {}
         # The default costs are those of a backend that has no int8 kernels of its own.
         if recipe.activations != "float32" and self.int8_costs != Int8Costs():
@@ -80,7 +82,9 @@ class Menu:
                 loss = sensitivities.of_weight(number, packed) if packed else 0.0
                 size = packed.bytes if packed else uses[0].rows.nbytes
                 options[choice] = WeightOption(choice, packed, size, loss)
-            self.on_floats.append([options[choice] for choice in choices])
+            self.on_floats.append(
+                [_with_input_losses(options[choice], uses, precisions, sensitivities) for choice in choices]
+            )
             if may_be_in_int8:
                 self.on_int8[number] = options[_INT8]
 
@@ -102,6 +106,16 @@ class Menu:
             # Such a backend's savings only rank the calls. One in floats would fall back to the CPU.
             for call in self.int8_savings:
                 self.int8_savings[call] *= _FALLBACK_BYTES * sum(map(element_count, call.tensors))
+
+
+def _with_input_losses(
+    option: WeightOption, uses: Sequence[Use], precisions: Precisions, sensitivities: Sensitivities
+) -> WeightOption:
+    """Adds what the weight's layers lose if the backend rounds their float inputs for this encoding."""
+    if not (option.packed and precisions.rounds_input):
+        return option
+    layers = [use.layer for use in uses if precisions.rounds_input(use.layer, option.packed)]
+    return replace(option, loss=option.loss + sum(map(sensitivities.of_input, layers)))
 
 
 def _choices(quantizer: Quantizer, recipe: Recipe, stage: ConfiguredBackend) -> list[Sequence[Choice]]:

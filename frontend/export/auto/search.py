@@ -35,6 +35,8 @@ Samples = Mapping[str, Sequence[Sample]]
 _MOST_ATTEMPTS = 8
 # A choice that would use up all of `max_loss` must save at least this share of the cheapest plan's cost.
 _LEAST_SAVING = 0.1
+# A classifier asks for more, since any loss changes some classes.
+_LEAST_SAVING_FOR_CLASSES = 0.4
 # More careful options for fp16 are tried for as long as it loses more than this share of `max_loss`.
 _MOST_FOR_FP16 = 0.5
 
@@ -47,8 +49,8 @@ class Outcome:
     recipe: Recipe
     result: QuantizationResult
     findings: ChosenPrecisions
-    # The samples that were not held out.
-    seen: Samples
+    # The samples on which the backend is to calibrate the quantized methods.
+    samples: Samples
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,8 @@ class _Search:
         advance(0.2)
         ranges = self._quantizer.observed.ranges.items()
         grids = {tensor: grid for tensor, ends in ranges if (grid := Grid.covering(*ends))}
-        sensitivities = Sensitivities(self._quantizer, grids, objective, steering)
+        may_round_inputs = bool(stage.backend.precisions(stage.options).rounds_input)
+        sensitivities = Sensitivities(self._quantizer, grids, objective, steering, may_round_inputs)
         advance(0.35)
         measured = {node for name in exact.called for node in methods[name].graph.nodes}
         self._menu = Menu(self._quantizer, recipe, stage, sensitivities, measured)
@@ -164,7 +167,8 @@ class _Search:
     def _cheapest_within(self, budget: float) -> tuple[_Variant, Candidate]:
         boldest = self._variants[0].tradeoffs.at_price(0)
         least_cost = max(boldest.cost, sum(option.cost for option in boldest.weights), 1)
-        price = _LEAST_SAVING * least_cost / self._recipe.max_loss
+        least_saving = _LEAST_SAVING_FOR_CLASSES if self._held_out.has_classes else _LEAST_SAVING
+        price = least_saving * least_cost / self._recipe.max_loss
         found = [(variant, variant.tradeoffs.within(budget, price)) for variant in self._variants]
         fitting = [(variant, candidate) for variant, candidate in found if candidate.loss <= budget]
         return min(fitting or found[:1], key=lambda pair: pair[1].cost + price * pair[1].loss)
@@ -215,7 +219,11 @@ class _Search:
         stored = ((option.packed, "") for option in candidate.weights)
         result = quantizer.apply(stored, quantizer.int8_calls_in(plan))
         recipe = replace(self._recipe, plan=plan, activations="int8" if plan.int8_calls else "float32")
-        return Outcome(variant.stage, recipe, result, findings, self._seen)
+        samples = self._seen
+        if variant is not self._variants[0]:
+            # It has marked the float methods on all of them already.
+            samples = {method: calls[:1] for method, calls in samples.items()}
+        return Outcome(variant.stage, recipe, result, findings, samples)
 
 
 def _divided(samples: Samples) -> dict[str, Division]:

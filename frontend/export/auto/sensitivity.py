@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.encodings.grid import Grid
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind
 from ptekit.exir_ext.encodings.operators import rounded_to_grid
 from ptekit.exir_ext.encodings.packed import Packed, transposed_if
 from ptekit.exir_ext.encodings.precisions import Precisions
@@ -25,7 +26,7 @@ from ptekit.exir_ext.quantization.chunks import chunks
 from ptekit.exir_ext.quantization.compress import Quantizer
 from ptekit.exir_ext.quantization.matching import Sample
 from ptekit.frontend.export.auto.objective import Objective
-from ptekit.frontend.export.auto.simulation import Simulation
+from ptekit.frontend.export.auto.simulation import Simulation, with_rows_in_int8
 
 # No rounding is taken to lose less than this share of its squared relative error. That still ranks those
 # which have no gradient, as before an argmax.
@@ -42,6 +43,7 @@ class Sensitivities:
         grids: Mapping[Node, Grid],
         objective: Objective,
         cases: Sequence[tuple[str, Sample]],
+        may_round_inputs: bool,
     ) -> None:
         self._grids = grids
         # The tensors whose loss is known.
@@ -53,6 +55,14 @@ class Sensitivities:
             for uses, rows in zip(quantizer.weights, self._rows, strict=True)
             for use in uses
         }
+        # The linear layers whose input may be rounded row by row, and the latest value of each such input.
+        self._linear_layers = {
+            layer.call: layer
+            for layer, _ in self._layers.values()
+            if may_round_inputs and layer.kind is LayerKind.LINEAR
+        }
+        self._inputs: dict[Node, Any] = {layer.input: None for layer in self._linear_layers.values()}
+        self._input_losses: dict[Node, float] = defaultdict(float)
         generator = torch.Generator().manual_seed(0)
         with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
             simulation = Simulation(quantizer.methods, Precisions(), objective.positions, self._track)
@@ -72,6 +82,10 @@ class Sensitivities:
         """Returns the loss of rounding a tensor to its grid."""
         return self._activation_losses[tensor] + _LEAST_SENSITIVITY * _INT8_SQUARED_ERROR
 
+    def of_input(self, layer: Layer) -> float:
+        """Returns the loss of rounding each row of a linear layer's input to int8."""
+        return self._input_losses[layer.call]
+
     @torch.no_grad()
     def of_weight(self, number: int, packed: Packed) -> float:
         """Returns the loss of storing one of the quantizer's weights like this."""
@@ -89,6 +103,10 @@ class Sensitivities:
         if node in self._layers:
             layer, rows = self._layers[node]
             return transposed_if(layer.is_transposed, rows).to(value.dtype)
+        if node in self._inputs:
+            self._inputs[node] = value.detach()
+        if node in self._linear_layers:
+            self._track_input(self._linear_layers[node], value)
         if node not in self._grids:
             return value
         exact = value.detach()
@@ -101,6 +119,17 @@ class Sensitivities:
         tracked = value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
         tracked.register_hook(add_loss)
         return tracked
+
+    def _track_input(self, layer: Layer, result: torch.Tensor) -> None:
+        """Uses the gradient of the layer's result, since that of its input has other users' shares too."""
+        exact = self._inputs[layer.input].float()
+        _, rows = self._layers[layer.weight]
+
+        def add_loss(gradient: torch.Tensor) -> None:
+            error = (with_rows_in_int8(exact) - exact) @ rows.detach().T
+            self._input_losses[layer.call] += _energy(gradient * error)
+
+        result.register_hook(add_loss)
 
 
 def _energy(x: torch.Tensor) -> float:

@@ -61,10 +61,11 @@ class _Method(Interpreter):
         self._inputs = programs.user_inputs(program)
         self._varying = programs.varying_nodes(program)
         self._in_fp16 = {node for node in program.graph.nodes if self._is_stored_in_fp16(node, precisions)}
+        rounds_input = precisions.rounds_input or (lambda *_: False)
         self._rounded_inputs = {
             layer.call: layer.input
             for layer in filter(None, map(layer_of, program.graph.nodes))
-            if (packed := packed_in(layer.weight, self._weights)) and precisions.rounds_input(layer, packed)
+            if (packed := packed_in(layer.weight, self._weights)) and rounds_input(layer, packed)
         }
         self._positions = positions
         self._last_position = self._find_last_position() if positions > 1 else None
@@ -89,7 +90,7 @@ class _Method(Interpreter):
             value = self._many_positions(n)
         elif source := self._rounded_inputs.get(n):
             exact = self.env[source]
-            self.env[source] = _with_rows_in_int8(exact)
+            self.env[source] = with_rows_in_int8(exact)
             value = super().run_node(n)
             self.env[source] = exact
         else:
@@ -142,7 +143,7 @@ def _in_fp16(x: torch.Tensor, *, toward_zero: bool) -> torch.Tensor:
     return rounded if rounded.sum().isfinite() else rounded.where(is_ordinary(x), x)
 
 
-def _with_rows_in_int8(x: torch.Tensor) -> torch.Tensor:
+def with_rows_in_int8(x: torch.Tensor) -> torch.Tensor:
     """Rounds each row to 256 steps over its own range, which includes zero."""
     low, high = x.aminmax(dim=-1, keepdim=True)
     step = ((high.clamp(min=0) - low.clamp(max=0)) / 255).clamp(min=torch.finfo(x.dtype).tiny)

@@ -53,7 +53,7 @@ class Tradeoffs:
         self._menu = menu
         self._in_fp16 = in_fp16
         self._base_loss = base_loss
-        self._cast_bytes = precisions.cast_bytes
+        self._cast_cost = precisions.cast_cost
         self._uses = quantizer.weights
         self._weight_numbers = {use.layer.call: n for n, uses in enumerate(self._uses) for use in uses}
 
@@ -72,7 +72,7 @@ class Tradeoffs:
             x for x in moved if any((x in in_fp16) != (user in in_fp16) for user in x.users if user in moved)
         ]
         self._float_cost = sum(moved.values()) - sum(halved.values())
-        self._float_cost += precisions.cast_bytes * sum(map(_float32_elements, cast))
+        self._float_cost += sum(map(precisions.cast_cost, filter(_float32_elements, cast)))
         self._savings = {
             call: saving - sum(halved.get(node, 0) for node in {call.node, call.result})
             for call, saving in menu.int8_savings.items()
@@ -93,9 +93,7 @@ class Tradeoffs:
 
     def _conversion(self, tensor: Node) -> int:
         needs_cast = tensor.op != "placeholder" and tensor in self._in_fp16
-        return self._menu.int8_costs.conversion(tensor) + needs_cast * self._cast_bytes * element_count(
-            tensor
-        )
+        return self._menu.int8_costs.conversion(tensor) + (self._cast_cost(tensor) if needs_cast else 0)
 
     def _solve(self, price: float) -> Candidate:
         weights = [min(each, key=lambda option: option.value(price)) for each in self._on_floats]
