@@ -39,6 +39,7 @@ from ptekit.exir_ext.partition.findings import (
 )
 from ptekit.exir_ext.partition.plan import PartitionPlan
 from ptekit.exir_ext.partition.report_text import report_text
+from ptekit.exir_ext.safeguards.cpu_calls import reason_kept_on_cpu
 from ptekit.exir_ext.transforms.constant_folding import WIDENED
 
 # The meta key of a node's refusals: the reason that each backend gave, by the backend's name.
@@ -114,8 +115,7 @@ class Report(Findings):
         by_entry: dict[str | None, list[Node]] = defaultdict(list)
         for graph in graphs(emitted):
             for node in filter(_calls_a_cpu_kernel, graph.nodes):
-                position = marked(node, _LISTED_AS) if graph is emitted.graph else None
-                by_entry[position].append(node)
+                by_entry[marked(node, _LISTED_AS)].append(node)
         for position, nodes in by_entry.items():
             if position:
                 entry = self.cpu_operators[int(position)]
@@ -164,7 +164,7 @@ def _finding(method: str, node: Node, description: str) -> Approximation:
 def _reason(node: Node) -> str:
     refusals = node.meta.get(_REFUSALS, {})
     if not refusals:
-        return "no partitioner took it"
+        return reason_kept_on_cpu(node) or "no partitioner took it"
     if len(refusals) == 1:
         return next(iter(refusals.values()))
     return "; ".join(f"{backend}: {reason}" for backend, reason in refusals.items())

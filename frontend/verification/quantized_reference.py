@@ -70,7 +70,7 @@ def quantized_references(
         tested.name: _traced(tested, method_shapes)
         for tested, method_shapes in zip(methods, shapes, strict=True)
     }
-    programs = make_functional(dict(model) if isinstance(model, Mapping) else traced)
+    programs = make_functional(dict(model) if isinstance(model, Mapping) else traced, inlines_branches=True)
     backend = load_backend(record.backend)
 
     samples = {}
