@@ -1,4 +1,4 @@
-"""Measures a whole model on Vulkan, as one row of a table: its calls, bytes moved, error and lowering time."""
+"""Measures a whole model on Vulkan, as a row of a table: its calls, bytes moved, error and lowering time."""
 
 import sys
 import tempfile
@@ -79,7 +79,7 @@ def _bytes_moved_by_call(buffer: bytes) -> list[int]:
 
 @torch.no_grad()
 def _error(workload: Workload, buffer: bytes) -> float:
-    """Returns the largest difference from eager in any output, over that output's largest value in any call."""
+    """Returns the largest difference from eager in any output, over that output's largest value."""
     actual = real_runtime(buffer, workload.calls)
     expected = [tree_leaves(workload.model(*inputs)) for inputs in workload.calls]
 
