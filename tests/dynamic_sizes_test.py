@@ -107,10 +107,8 @@ def test_a_decomposition_that_holds_for_the_example_alone_is_not_used(run):
 
 
 def test_an_axis_that_tracing_fixes_is_refused():
-    with pytest.raises(ptekit.PtekitError, match="fixes axis 1 of input at 10, and the model takes 9 too"):
-        ptekit.lower(
-            nn.LSTM(3, 4, batch_first=True), (randn(1, 10, 3),), dynamic_shapes=({1: Dim.AUTO(max=16)},)
-        )
+    with pytest.raises(ptekit.PtekitError, match=r"fixes axis 1 of inputs_0 at 11.* the model takes 10 too"):
+        lowered(lambda x: sum(x.unbind(1)), Dim.AUTO(max=16))
     with pytest.raises(ptekit.PtekitError, match=r"fixes axis 1 of inputs_0 at 11, at .*\.py:\d+"):
         lowered(lambda x: x / math.sqrt(int(x.shape[1])), Dim("n", max=16))
 

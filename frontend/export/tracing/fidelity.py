@@ -30,6 +30,7 @@ from ptekit.frontend.eager.running import (
 )
 from ptekit.frontend.export.tracing.hidden_state import HiddenState
 from ptekit.frontend.export.tracing.named_dims import ties_among
+from ptekit.frontend.export.tracing.sequences import sequences_kept_whole
 
 # For each input, what the user asked for each of its axes.
 Dims = Sequence[dict[int, Any]]
@@ -140,7 +141,7 @@ class Fidelity:
                 where = f", at {source}" if source else ""
                 raise WrongInRange(
                     f"torch.export fixes {axis} at {axis.formula}{where}, and the "
-                    f"model takes {other} too. A loop over an axis does that, as in a recurrent layer, and "
+                    f"model takes {other} too. A Python loop over an axis does that, and "
                     "so does int() of a size. Export with a fixed size, or a method for each size"
                 )
 
@@ -176,7 +177,7 @@ class Fidelity:
             args, kwargs = tree_unflatten(symbolic_leaves, structure)
             self._module(*args, **kwargs)
 
-        with state_restored(self._module, self._state):
+        with state_restored(self._module, self._state), sequences_kept_whole():
             return path_at(run, leaves, self._axes, spans, point)
 
     def _trial(self, point: Point) -> Trial:
