@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.eager.running import state_restored
 from ptekit.frontend.execution.arguments import checked_inputs
+from ptekit.frontend.execution.detections import DETECTION_AGREEMENT, are_detections
 from ptekit.frontend.execution.measures import COSINE, TOP_1_AGREEMENT, Outputs
 from ptekit.frontend.execution.runner import Runner
 from ptekit.frontend.records.contents import Value
@@ -64,7 +65,10 @@ def model_evaluation(
                 with blaming(name):
                     reader.checked(read().for_file)
             cases.append(Case(name, partial(run, read), text=item.value if item.kind is Kind.TEXT else None))
-    return Evaluation(TOP_1_AGREEMENT if is_classifier else COSINE, cases, dataset, labels)
+    measure = TOP_1_AGREEMENT if is_classifier else COSINE
+    if are_detections(example_outputs):
+        measure = DETECTION_AGREEMENT
+    return Evaluation(measure, cases, dataset, labels)
 
 
 class _Reader:
