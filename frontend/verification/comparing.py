@@ -12,6 +12,7 @@ from ptekit.exir_ext.channels import announce
 from ptekit.frontend.eager.running import describe_inputs
 from ptekit.frontend.execution import tolerances
 from ptekit.frontend.execution.comparison import Difference, Tolerance
+from ptekit.frontend.execution.detections import in_order_of
 from ptekit.frontend.records.contents import Method
 from ptekit.frontend.verification.emulation import EMULATED, coarsest
 from ptekit.frontend.verification.findings import Trial
@@ -103,9 +104,11 @@ class Comparator:
         # A program returns the inputs that it mutates, ahead of its results.
         mutated_count = len(returned) - len(call.outputs)
         comparable = [other for other in approximated_calls if len(other.outputs) == len(call.outputs)]
+        results = in_order_of(call.outputs, returned[mutated_count:])
+        approximated_results = [in_order_of(call.outputs, other.outputs) for other in comparable]
         for position, expected in enumerate(call.outputs):
-            approximated = [other.outputs[position] for other in comparable]
-            difference = self.tolerance.compare(returned[mutated_count + position], expected, approximated)
+            approximated = [other[position] for other in approximated_results]
+            difference = self.tolerance.compare(results[position], expected, approximated)
             yield f"output {position}", difference
 
         mutated = dict(zip(self._plan.outputs[:mutated_count], returned, strict=False))
