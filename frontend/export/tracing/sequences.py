@@ -1,36 +1,26 @@
 """Keeps a length dynamic while a recurrent layer or `istft` is traced."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ptekit.exir_ext import sequence_operators
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.exir_ext.torch_internals import SEQUENCE_PACKING
+from ptekit.exir_ext.patches.sequences import ISTFT, PACKING_FUNCTIONS, RECURRENT_FUNCTIONS
 from ptekit.frontend.eager.running import model_line
-
-_TWINS: dict[Callable[..., Any], Any] = {
-    torch.lstm: sequence_operators.lstm,
-    torch.gru: sequence_operators.gru,
-    torch.rnn_tanh: sequence_operators.rnn_tanh,
-    torch.rnn_relu: sequence_operators.rnn_relu,
-    torch.istft: sequence_operators.istft,
-    torch.Tensor.istft: sequence_operators.istft,
-}
-
-
-class _PackedSequenceError(Exception):
-    """The model packs or unpacks a sequence."""
 
 
 @contextmanager
 def sequences_kept_whole() -> Iterator[None]:
-    """Makes those functions call their twins in `sequence_operators`, and refuses a packed sequence."""
+    """Makes the model call the twins in `sequence_operators`, and refuses a packed sequence."""
     try:
-        with _CallingTwins():
+        with (
+            RECURRENT_FUNCTIONS.applied(_RecurrentFunctions()),
+            PACKING_FUNCTIONS.applied(_PackingFunctions()),
+            ISTFT.applied(_istft, on=torch),
+        ):
             yield
     except _PackedSequenceError as error:
         raise PtekitError(
@@ -39,14 +29,22 @@ def sequences_kept_whole() -> Iterator[None]:
         ) from error
 
 
-class _CallingTwins(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if func in SEQUENCE_PACKING:
-            raise _PackedSequenceError
-        kwargs = dict(kwargs or {})
-        if func is torch.istft and "input" in kwargs:
-            # The operator's schema has another name for it.
-            args = (kwargs.pop("input"),)
-        return _TWINS.get(func, func)(*args, **kwargs)
+class _RecurrentFunctions:
+    """Has a twin for each layer's function, and PyTorch's own for the cells."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sequence_operators, name, None) or getattr(torch, name)
+
+
+class _PackedSequenceError(Exception):
+    """The model packs or unpacks a sequence."""
+
+
+class _PackingFunctions:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _PackedSequenceError
+
+
+def _istft(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Takes the spectrum under the name that `torch.istft` has for it, which is not the operator's."""
+    return sequence_operators.istft(input, *args, **kwargs)
