@@ -63,8 +63,6 @@ __all__ = [
     "is_traceable_wrapper_subclass",
 ]
 
-# The functions behind `pack_padded_sequence` and `pad_packed_sequence`.
-SEQUENCE_PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 # Maps each `auto_functionalized` wrapper around an in-place call to a definition of it that clones nothing.
 UNWRAPPED: Mapping[Any, Callable[..., Any]] = {
     torch.ops.higher_order.auto_functionalized: partial(

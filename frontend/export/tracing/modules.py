@@ -18,6 +18,7 @@ from ptekit.exir_ext.graph.provenance import describe, modules
 from ptekit.exir_ext.graph.sizes import is_bounded
 from ptekit.exir_ext.safeguards.signature import training_calls
 from ptekit.exir_ext.torch_internals import DropoutBase, NormBase, assuming_nothing_of_sizes, dims_of_inputs
+from ptekit.exir_ext.transforms.recurrent_layers import refuse_long_recurrences
 from ptekit.frontend.eager.running import (
     Inputs,
     model_line,
@@ -28,6 +29,7 @@ from ptekit.frontend.export.tracing.data_dependence import tracing_data_dependen
 from ptekit.frontend.export.tracing.fidelity import Fidelity, written_weights
 from ptekit.frontend.export.tracing.hidden_state import HiddenState
 from ptekit.frontend.export.tracing.named_dims import as_auto_dims
+from ptekit.frontend.export.tracing.sequences import sequences_kept_whole
 from ptekit.frontend.patches import MODULE_FORWARD
 
 
@@ -71,7 +73,11 @@ class _Tracer:
         """Traces with looser assumptions about dynamic sizes. If that fails, it raises the clearest error."""
         dims = dims_of_inputs(self._module, *self._inputs, self._shapes)
         shapes = self._shapes
-        auto_dims = as_auto_dims(self._inputs, dims) if "Constraints violated" in str(failure) else None
+        # The second is how PyTorch's solver fails on a guard with a fraction, such as `2 * n > 7`.
+        blames_named_dims = any(
+            text in str(failure) for text in ("Constraints violated", "Expected op to be")
+        )
+        auto_dims = as_auto_dims(self._inputs, dims) if blames_named_dims else None
         if auto_dims:
             shapes = resolve_dynamic_shapes(auto_dims, self._module, self._inputs)
             outcome = _attempt(lambda: self._checked(self._export(shapes), shapes))
@@ -146,6 +152,7 @@ def check_eval_mode(module: torch.nn.Module) -> None:
 
 def check_inputs(program: ExportedProgram) -> None:
     """Refuses a program with an input that is not on the CPU, or that has an unbounded size."""
+    refuse_long_recurrences(program.graph)
     for node in input_specs(program):
         for tensor in tensors_of(node):
             if tensor.device.type != "cpu":
@@ -183,14 +190,19 @@ def _normalized_inputs(inputs: Inputs, module: torch.nn.Module) -> Inputs:
 
 def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     try:
-        with inner_assignments_stored(module), tracing_data_dependence():
+        with inner_assignments_stored(module), tracing_data_dependence(), sequences_kept_whole():
             return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
     except PtekitError:
         raise
     except Exception as error:
         # This is how `torch.export` fails when an input or a buffer is assigned to a buffer.
         if "copy__default" in str(error):
-            with suppress(Exception), assignments_copied(module), inner_assignments_stored(module):
+            with (
+                suppress(Exception),
+                assignments_copied(module),
+                inner_assignments_stored(module),
+                sequences_kept_whole(),
+            ):
                 return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
         raise PtekitError(
             f"torch.export cannot trace the model: {first_line(error)}{model_line(error)}"
