@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from ptekit.backends.micronpu import kernels
 from ptekit.backends.vulkan.operator_table import operator_table
 from ptekit.tests.support.commands import invoke
 from ptekit.tests.support.processes import python
@@ -142,5 +143,6 @@ def test_the_bazel_targets_that_a_page_runs_exist(page):
         assert f'name = "{name}"' in Path(package, "BUILD.bazel").read_text()
 
 
-def test_the_table_of_operators_is_current():
+def test_the_tables_of_operators_are_current():
     assert Path("docs/vulkan-operators.md").read_text() == operator_table()
+    assert kernels.RULES.markdown() in BACKEND_GUIDE.read_text()
