@@ -47,7 +47,7 @@ class Fp16Simulation:
             if not packed or packed.scales is None or layer.is_convolution:
                 continue
             if layer.kind is LayerKind.LINEAR and packed.bits == 4:
-                self._accumulation_errors[layer.call] = _error_of_sum(packed.shape[1])
+                self._accumulation_errors[layer.call] = error_of_sum(packed.shape[1])
             fp16_scales = packed.scales.half().float()
             if not fp16_scales.equal(packed.scales):
                 self._rounded_weights[layer.weight] = replace(packed, scales=fp16_scales)
@@ -59,7 +59,7 @@ class Fp16Simulation:
         def watch(node: Node, value: Any) -> Any:
             if aten_op(node) is attend:
                 attention = AttentionSample.of(node, operands)
-                error = _error_of_sum(attention.keys.shape[1])
+                error = error_of_sum(attention.keys.shape[1])
                 if has_fp16_scores(node):
                     error += attention.error_from_scores()
                 self._accumulation_errors[node] = max(error, self._accumulation_errors.get(node, 0))
@@ -82,7 +82,7 @@ class Fp16Simulation:
                 value = weight.decode()
             if loss := self._accumulation_errors.get(node):
                 value = value + torch.randn(value.shape, generator=generator) * value.abs().mean() * loss
-            in_fp16 = _round_toward_zero(value) if node in self._calls else value.half().float()
+            in_fp16 = round_toward_zero(value) if node in self._calls else value.half().float()
             return in_fp16.where(value.abs() < MASK_MAGNITUDE, value)
 
         errors = []
@@ -140,12 +140,12 @@ class Fp16Simulation:
         return sensitivities
 
 
-def _error_of_sum(terms: int) -> float:
+def error_of_sum(terms: int) -> float:
     """Returns the relative error of a sum in fp16, which grows as the root of the number of terms."""
     return _FP16_EPSILON * terms**0.5 / 2
 
 
-def _round_toward_zero(x: torch.Tensor) -> torch.Tensor:
+def round_toward_zero(x: torch.Tensor) -> torch.Tensor:
     """Rounds to fp16 toward zero, as Vulkan allows a driver to do when it stores one."""
     # The mantissa of an fp16 is 13 bits shorter than that of a float32.
     return (x.view(torch.int32) & -(1 << 13)).view(torch.float32).half().float()
