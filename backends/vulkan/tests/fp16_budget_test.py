@@ -106,6 +106,20 @@ def test_a_program_with_no_example_is_warned_of():
 
 
 @on_each_runner
+def test_scales_that_underflow_in_fp16_keep_their_layer_in_float32(run):
+    model = layers(lambda m, x: m.c(m.b(m.a(x)).tanh()))
+    # The second layer makes up for the first one's huge outputs, and int8's scales are far below its weights.
+    model.a.weight.data *= 500
+    model.b.weight.data /= 5e4
+    model.b.weight.data[0] *= 1e4
+    model.b.bias.data.zero_()
+    model.c.weight.data[:, 0] = 0
+    model.c.bias.data.zero_()
+    lowered = ptekit.lower(model, (X,), quantize="int8", options={"force_fp16": True})
+    assert_matches_eager(run, lowered.buffer, model, (X,), tolerance=2e-2)
+
+
+@on_each_runner
 def test_a_call_between_two_in_float32_stays_so_if_casts_cost_more(run):
     model = seeded(nn.Sequential(*(nn.Conv2d(8, 8, 1) for _ in range(6))))
     x = randn(1, 8, 32, 32)

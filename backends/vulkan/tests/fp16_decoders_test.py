@@ -73,6 +73,7 @@ FAMILIES = {
     "llama": {},
     "qwen3": {"head_dim": 16},
     "gpt2": {},
+    "phi3": {"hidden_size": 64, "partial_rotary_factor": 0.5},
     "mistral": {"sliding_window": 5},
     "gemma3_text": {
         "head_dim": 8,
@@ -85,14 +86,24 @@ FAMILIES = {
 
 
 @on_each_runner
-@pytest.mark.parametrize(("family", "storage"), [*((name, None) for name in FAMILIES), ("mistral", "buffer")])
-def test_the_cache_is_fp16(family, storage, run):
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in FAMILIES),
+        ("mistral", {"storage_type_override": "buffer"}),
+        # This option keeps the writes to the cache apart from attention, as an encoder's output does.
+        ("llama", {"skip_memory_planning": True}),
+        ("gpt2", {"skip_memory_planning": True}),
+    ],
+    ids=str,
+)
+def test_the_cache_is_fp16(family, options, run):
     model = as_initialized(family, **FAMILIES[family])
     # The initial weights make attention nearly uniform, which would hide a wrong key.
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:
             weight.data *= 10
-    buffer = lower(model, options={"targets": "mali", "storage_type_override": storage, **FP16})
+    buffer = lower(model, options={"targets": "mali", **options, **FP16})
     assert cache_dtypes(buffer) == [torch.float16] * 2
     assert_follows(model, buffer, run, 1e-2)
 
