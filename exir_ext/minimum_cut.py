@@ -19,6 +19,8 @@ class Conversion(Generic[CallType]):
     calls: Sequence[CallType]
     # Whether a call that must stay wide writes or reads it too.
     is_needed_wide: bool
+    # What it costs to round the tensor, which is paid if any of its calls is narrow.
+    rounding_cost: int = 0
 
 
 def calls_to_narrow(
@@ -40,6 +42,10 @@ def calls_to_narrow(
         else:
             network.add_edge(_WIDE, call, capacity=-saving)
     for number, conversion in enumerate(conversions):
+        if conversion.rounding_cost:
+            rounded = (number, "rounded")
+            network.add_edge(_WIDE, rounded, capacity=conversion.rounding_cost)
+            network.add_edges_from((rounded, call) for call in conversion.calls)
         ends = [*conversion.calls, _WIDE] if conversion.is_needed_wide else conversion.calls
         entry = (number, "entry")
         exit_ = (number, "exit")
