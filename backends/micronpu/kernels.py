@@ -11,13 +11,14 @@ from torch.fx import Node
 from ptekit.backends.micronpu.instructions import ALIGNMENT, Opcode
 from ptekit.exir_ext.graph import arguments, aten_op
 from ptekit.exir_ext.int8 import CLAMPS, activations_of, clamp_bounds, round_to_grid
-from ptekit.exir_ext.rules import Condition, Refusal, RuleTable, require
+from ptekit.exir_ext.rules import Condition, RuleTable, require
 
 aten = torch.ops.aten
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
 
 RULES = RuleTable(no_rule="the micronpu backend has no kernel for it")
+_ONLY_FLOAT32 = "the micronpu backend takes only quantized float32 tensors"
 
 _PLAIN_2D = Condition("it is transposed, or not in two dimensions")
 _FEW_TERMS = Condition("its sums could overflow the 32-bit accumulator")
@@ -52,6 +53,7 @@ def kernel_for(node: Node, scratch_bytes: int) -> Kernel:
     """Returns the kernel that computes a call, or raises a Refusal."""
     require(aten_op(node) in RULES, RULES.no_rule)
     inputs = activations_of(node)
+    require(inputs, _ONLY_FLOAT32)
     kernel = RULES.lower(node, *map(_shape, inputs), result=_shape(node), **arguments(node))
     # A RESCALE usually leaves its input as it is, and then needs no second tensor.
     tensors = {node} if kernel.opcode is Opcode.RESCALE else {node, *inputs}
@@ -195,8 +197,7 @@ def _pair(values: Sequence[int]) -> Pair:
 
 def _shape(node: Node) -> Shape:
     value = node.meta["val"]
-    if value.dtype != torch.float32:
-        raise Refusal("the micronpu backend takes only quantized float32 tensors")
-    if not all(isinstance(size, int) and size > 0 for size in value.shape):
-        raise Refusal("the micronpu backend takes no dynamic or empty axis")
+    require(value.dtype == torch.float32, _ONLY_FLOAT32)
+    is_static = all(isinstance(size, int) and size > 0 for size in value.shape)
+    require(is_static, "the micronpu backend takes no dynamic or empty axis")
     return tuple(value.shape)

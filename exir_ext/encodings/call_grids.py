@@ -14,8 +14,8 @@ from ptekit.exir_ext.verdict import Refusal
 
 _GRIDS = "ptekit_grids"
 _NOT_CALIBRATED = (
-    "the model is not calibrated for int8: export it with --quantize int8 --option activations=int8 "
-    "and --calibrate"
+    "the model has no calibrated int8 activations: export it with --quantize int8 "
+    "--option activations=int8 --calibrate FILE"
 )
 _LEFT_IN_FLOATS = "one of its tensors has no int8 range, since quantization left it in floats"
 

@@ -205,7 +205,7 @@ def test_equal_weights_are_stored_once():
 @pytest.mark.parametrize("settings", [{}, {"quantize": "int8"}])
 def test_a_model_that_is_not_calibrated_is_refused(cnn, settings):
     model, calls, _ = cnn
-    with pytest.raises(ptekit.PtekitError, match="not calibrated for int8: export it with --quantize int8"):
+    with pytest.raises(ptekit.PtekitError, match="no calibrated int8 activations: export it with"):
         ptekit.lower(model, calls[0], "micronpu", require_full=True, **settings)
 
 
@@ -241,6 +241,7 @@ def test_a_partition_that_does_not_fit_is_cut_at_its_peak(runtime):
         (Function(lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)), "the same divisor"),
         (Function(lambda x: x.mean(1)), "the last two axes"),
         (Function(lambda x: x + 1), "broadcasts"),
+        (Function(lambda x: x.long().mean((2, 3), dtype=torch.float32)), "only quantized float32"),
     ],
 )
 def test_a_rule_gives_its_reason(model, reason):
