@@ -1,8 +1,8 @@
 """Exports a Hugging Face Llama in int4 with ExecuTorch's Vulkan recipe, which needs the weights renamed."""
 
+import argparse
 import json
 import os
-import sys
 from pathlib import Path
 
 import torch
@@ -44,7 +44,7 @@ def _save_renamed(name: str) -> None:
     Path("params.json").write_text(json.dumps(sizes))
 
 
-def main(name: str, output: str) -> None:
+def export(name: str, output: str, group_size: int, fp16: bool) -> None:
     # ExecuTorch searches a checkpoint's whole path for words such as "int8", so the path must be relative.
     os.chdir(Path(output).parent)
     _save_renamed(name)
@@ -60,11 +60,21 @@ def main(name: str, output: str) -> None:
     config.export.max_context_length = 2048
     config.export.output_name = output
     config.quantization.qmode = "4w"
-    config.quantization.group_size = 32
-    config.quantization.embedding_quantize = "4,32"
+    config.quantization.group_size = group_size
+    config.quantization.embedding_quantize = f"4,{group_size}"
     config.backend.vulkan.enabled = True
+    config.backend.vulkan.force_fp16 = fp16
     export_llama(config)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", help="a model on the hub, or the absolute path of its folder")
+    parser.add_argument("output")
+    parser.add_argument("--group-size", type=int, default=32)
+    parser.add_argument("--fp16", action="store_true", help="compute in float16")
+    export(**vars(parser.parse_args()))
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
