@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch.fx import Node
 
+from ptekit.backends.vulkan.fp16_rounding import Fp16Rounding
 from ptekit.backends.vulkan.int8_costs import clamp_cost, int8_costs_for
 from ptekit.backends.vulkan.ops.lowering import reason_for_float32
 from ptekit.backends.vulkan.options import VulkanOptions
@@ -26,10 +27,15 @@ def precisions_for(options: VulkanOptions) -> Precisions:
         fp16_options = [
             replace(options, force_fp16=True, fp16_error_budget=budget) for budget in _FP16_ERROR_BUDGETS
         ]
+
+    def is_in_fp16(node: Node) -> bool:
+        return options.force_fp16 and not reason_for_float32(node, options)
+
     return Precisions(
         overhead=partial(_overhead, options),
         int8_costs=int8_costs_for(options),
-        is_in_fp16=lambda node: options.force_fp16 and not reason_for_float32(node, options),
+        is_in_fp16=is_in_fp16,
+        rounding=partial(Fp16Rounding, is_in_fp16),
         cast_cost=_cast_cost,
         fp16_options=fp16_options,
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.encodings.int8_costs import Int8Costs, element_count
@@ -23,6 +24,9 @@ class Precisions:
     int8_costs: Int8Costs | None = None
     # Says whether a float32 call is computed in fp16, once `Backend.calibrate` has marked its program.
     is_in_fp16: Callable[[Node], bool] = lambda _: False
+    # Takes such a program. Returns a function that takes each node of a run with its value, and rounds that
+    # as the backend would. It is given a constant only once.
+    rounding: Callable[[ExportedProgram], Callable[[Node, Any], Any]] = lambda _: lambda _, value: value
     # Returns the bytes that are moved because a tensor is needed both in fp16 and in float32.
     cast_cost: Callable[[Node], int] = lambda tensor: 6 * element_count(tensor)
     # Other options, with which the backend computes in fp16. Each leaves more in float32 than the one before.

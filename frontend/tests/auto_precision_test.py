@@ -190,6 +190,24 @@ def test_a_task_is_held_to_its_own_measure(task, family, kind, measure, tmp_path
         assert exact.passed and exact.quantization, exact
 
 
+def test_attention_whose_scores_need_float32_keeps_them(tmp_path):
+    model = small("qwen2", num_hidden_layers=1, rope_parameters={"rope_type": "default", "rope_theta": 1e12})
+    attention = model.model.layers[0].self_attn
+    # These channels hardly rotate, so they add nearly the same large number to every score.
+    attention.q_proj.bias.data[3::4] = attention.k_proj.bias.data[3::4] = 60
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.weight.data[3::4] = 0
+    saved(model, folder := tmp_path / "model")
+    rows = torch.randint(8, 96, (12, 1, 8), generator=torch.Generator().manual_seed(0))
+    calls = [(row, torch.tensor([0])) for row in rows]
+    report = ptekit.lower(
+        folder, task="text-generation", context=8, quantize="auto", calibration=calls
+    ).report
+    in_fp16 = {each.operator for each in report.approximations if "float16" in each.description}
+    in_float32 = {note.operator for note in report.notes if "stays float32" in note.description}
+    assert "ptekit.attend.default" in in_float32 or not in_fp16
+
+
 def test_a_backend_without_int8_kernels_keeps_float_activations():
     report = ptekit.explain(resnet(), (IMAGES[0],), "demo", quantize="auto", calibration=IMAGES[:4])
     assert {layer.activations for layer in report.precision.layers} == {"float32"}
@@ -199,6 +217,27 @@ def test_an_output_with_no_gradient_is_held_too():
     torch.manual_seed(0)
     model = Function(lambda m, x: m.layer(x).argmax(-1), layer=nn.Linear(64, 256))
     assert choices(auto(model, ROWS))["layer"][0] != "int4"
+
+
+def test_inference_mode_changes_nothing():
+    with torch.inference_mode():
+        buffer = auto(resnet(), [x.clone() for x in IMAGES[:6]]).buffer
+    assert buffer == auto(resnet(), IMAGES[:6]).buffer
+
+
+def test_a_method_that_no_call_fits_stays_in_floats():
+    methods = {
+        "seen": torch.export.export(branches(), (ROWS[0],)),
+        "unseen": torch.export.export(
+            Function(lambda m, x: m.other(x), other=nn.Linear(32, 64)), (randn(32),)
+        ),
+    }
+    chosen = choices(ptekit.lower(methods, quantize="auto", calibration=ROWS))
+    assert chosen["other"] == ("float32", "float32") and chosen["quiet"][0] == "int4"
+
+
+def test_a_model_with_no_weight_is_only_warned_of():
+    assert "nothing was quantized" in str(auto(nn.Sigmoid(), ROWS).report)
 
 
 def test_the_bytes_do_not_depend_on_the_threads():

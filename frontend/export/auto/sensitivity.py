@@ -26,7 +26,7 @@ from ptekit.exir_ext.quantization.chunks import chunks
 from ptekit.exir_ext.quantization.compress import Quantizer
 from ptekit.exir_ext.quantization.matching import Sample
 from ptekit.frontend.export.auto.objective import Objective
-from ptekit.frontend.export.auto.simulation import Simulation, with_rows_in_int8
+from ptekit.frontend.export.auto.simulation import Simulation, trackable, with_rows_in_int8
 
 # No rounding is taken to lose less than this share of its squared relative error. That still ranks those
 # which have no gradient, as before an argmax.
@@ -37,6 +37,7 @@ _INT8_SQUARED_ERROR = 1e-4
 class Sensitivities:
     """The gradients of a float model on some samples. `grids` has the tensors that may be rounded."""
 
+    @torch.enable_grad()
     def __init__(
         self,
         quantizer: Quantizer,
@@ -49,7 +50,7 @@ class Sensitivities:
         # The tensors whose loss is known.
         self.rounded = grids.keys()
         self._activation_losses: dict[Node, float] = defaultdict(float)
-        self._rows = [uses[0].rows.detach().float().requires_grad_() for uses in quantizer.weights]
+        self._rows = [trackable(uses[0].rows).detach().float().requires_grad_() for uses in quantizer.weights]
         self._layers = {
             use.layer.weight: (use.layer, rows)
             for uses, rows in zip(quantizer.weights, self._rows, strict=True)
@@ -64,18 +65,16 @@ class Sensitivities:
         self._inputs: dict[Node, Any] = {layer.input: None for layer in self._linear_layers.values()}
         self._input_losses: dict[Node, float] = defaultdict(float)
         generator = torch.Generator().manual_seed(0)
-        with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"):
             simulation = Simulation(quantizer.methods, Precisions(), objective.positions, self._track)
             for number, (method, sample) in enumerate(cases, start=1):
                 announce(f"finding the sensitive layers, on call {number} of {len(cases)}")
-                results = tree_leaves(objective.script(simulation.start(), method, sample, None))
-                outputs = [
-                    x for x in results if torch.is_tensor(x) and x.requires_grad and x.is_floating_point()
-                ]
-                # The directions are independent, so the weights' gradients may be added up before squaring.
-                directions = [objective.probe(x, generator) / math.sqrt(2 * len(cases)) for x in outputs]
                 # An operator may have no gradient.
                 with suppress(RuntimeError):
+                    results = tree_leaves(objective.script(simulation.start(), method, sample, None))
+                    outputs = [x for x in results if torch.is_tensor(x) and x.requires_grad]
+                    # The directions are independent, so a weight's gradients may be summed before squaring.
+                    directions = [objective.probe(x, generator) / math.sqrt(2 * len(cases)) for x in outputs]
                     torch.autograd.backward(outputs, directions)
 
     def of_activation(self, tensor: Node) -> float:

@@ -8,14 +8,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Interpreter, Node
 
-from ptekit.exir_ext.decoder_operators import DEFINITIONS, write_rows
+from ptekit.exir_ext.decoder_operators import EAGER_FUNCTIONS
 from ptekit.exir_ext.encodings.layers import layer_of
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.encodings.precisions import Precisions
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.quantization.matching import Sample
-from ptekit.frontend.execution.comparison import is_ordinary
 from ptekit.frontend.tasks.base.task import MethodCall
 
 # Takes a node and its value. What it returns takes the place of that value.
@@ -55,12 +54,12 @@ class _Method(Interpreter):
         self.extra_traceback = False
         self._program = program
         self._watch = watch
-        self._weights = programs.weights(program)
+        self._weights = {node: trackable(weight) for node, weight in programs.weights(program).items()}
         specs = programs.input_specs(program)
         self._state_names = {node: str(specs[node].target) for node in programs.mutated_weights(program)}
         self._inputs = programs.user_inputs(program)
         self._varying = programs.varying_nodes(program)
-        self._in_fp16 = {node for node in program.graph.nodes if self._is_stored_in_fp16(node, precisions)}
+        self._round = precisions.rounding(program)
         rounds_input = precisions.rounds_input or (lambda *_: False)
         self._rounded_inputs = {
             layer.call: layer.input
@@ -77,7 +76,9 @@ class _Method(Interpreter):
     def __call__(self, inputs: Sample, state: dict[str, torch.Tensor]) -> list[Any]:
         known = dict(self._constants)
         known |= {node: state.get(name, self._weights[node]) for node, name in self._state_names.items()}
-        known |= {node: self._stored(node, x) for node, x in zip(self._inputs, inputs, strict=True)}
+        known |= {
+            node: self._stored(node, trackable(x)) for node, x in zip(self._inputs, inputs, strict=True)
+        }
         results = self.run(initial_env=known, enable_io_processing=False)
         outputs = list(zip(self._program.graph_signature.output_specs, results, strict=True))
         state |= {str(spec.target): x for spec, x in outputs if spec.target in self._state_names.values()}
@@ -99,21 +100,12 @@ class _Method(Interpreter):
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
-            # These operators have gradients only by way of their definitions.
-            target = DEFINITIONS.get(target, target)
+            # These operators have gradients only by way of their functions.
+            target = EAGER_FUNCTIONS.get(target, target)
         return super().call_function(target, args, kwargs)
 
     def _stored(self, node: Node, value: Any) -> Any:
-        if node in self._in_fp16:
-            value = _in_fp16(value, toward_zero=node in self._varying and node.op != "placeholder")
-        return self._watch(node, value)
-
-    def _is_stored_in_fp16(self, node: Node, precisions: Precisions) -> bool:
-        only_copies = getattr(aten_op(node), "is_view", False) or aten_op(node) is write_rows
-        if getattr(node.meta.get("val"), "dtype", None) != torch.float32 or only_copies:
-            return False
-        is_computed = node in self._varying and node.op != "placeholder"
-        return all(map(precisions.is_in_fp16, [node] if is_computed else node.users))
+        return self._watch(node, self._round(node, value))
 
     def _find_last_position(self) -> Node | None:
         """Returns the call that drops all but a decoder's last position, if there is one."""
@@ -135,12 +127,9 @@ class _Method(Interpreter):
         return chosen if aten_op(node) is aten.select.int else chosen[:, None]
 
 
-def _in_fp16(x: torch.Tensor, *, toward_zero: bool) -> torch.Tensor:
-    """Rounds to fp16. A GPU may truncate its results, which loses most. A mask's fill value is kept."""
-    # The mantissa of an fp16 is 13 bits shorter than that of a float32.
-    shortened = (x.view(torch.int32) & -(1 << 13)).view(torch.float32) if toward_zero else x
-    rounded = shortened.half().float()
-    return rounded if rounded.sum().isfinite() else rounded.where(is_ordinary(x), x)
+def trackable(x: Any) -> Any:
+    """Returns a value in a form that autograd takes, which a tensor from inference mode is not."""
+    return x.clone() if torch.is_grad_enabled() and torch.is_tensor(x) and x.is_inference() else x
 
 
 def with_rows_in_int8(x: torch.Tensor) -> torch.Tensor:
