@@ -11,12 +11,9 @@ from ptekit.exir_ext.encodings.int8_costs import Int8Call, Int8Costs, activation
 from ptekit.exir_ext.encodings.layers import LayerKind, layer_of
 from ptekit.exir_ext.graph.editor import PINNED, Editor
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
+from ptekit.exir_ext.minimum_cut import Conversion, calls_to_narrow
 from ptekit.exir_ext.transforms.conv_clamp import CLAMPS, clamp_bounds
 from ptekit.exir_ext.transforms.sensitive_calls import sensitivity_of
-
-# The two ends of the flow network whose minimum cut separates the calls.
-_INT8 = "int8"
-_FLOATS = "floats"
 
 
 def choose_int8_calls(editor: Editor, int8_layers: Container[Node], costs: Int8Costs) -> list[Int8Call]:
@@ -100,40 +97,16 @@ def cheapest_calls(
     conversion: Callable[[Node], int],
     rounding: Callable[[Node], int] = lambda _: 0,
 ) -> list[Int8Call]:
-    """Returns the calls whose savings most exceed the conversions that they need, by a minimum cut.
-
-    A call on the side of floats forgoes its saving. A tensor is converted once if its producer and its users
-    are not all on one side. So they are all joined through one edge, which has the cost of that conversion.
-    Its `rounding` is paid if any of them is in int8.
-    """
+    """Returns the calls whose savings most exceed the conversions and the roundings that they need."""
     if not savings:
         return []
-    # The import takes a while, and few exports need it.
-    import networkx  # type: ignore[import-untyped]
-
-    network = networkx.DiGraph()
-    network.add_nodes_from((_FLOATS, _INT8))
     always_converted = set(converted_tensors(list(savings)))
-    neighbours: dict[Node, list[Int8Call | str]] = defaultdict(list)
-    for call, saving in savings.items():
-        if saving > 0:
-            network.add_edge(call, _INT8, capacity=saving)
-        else:
-            network.add_edge(_FLOATS, call, capacity=-saving)
+    neighbours: dict[Node, list[Int8Call]] = defaultdict(list)
+    for call in savings:
         for tensor in call.tensors:
             neighbours[tensor].append(call)
-    for tensor, calls in neighbours.items():
-        if price := rounding(tensor):
-            network.add_edge(_FLOATS, (tensor, "rounded"), capacity=price)
-            network.add_edges_from(((tensor, "rounded"), call) for call in calls)
-        if tensor in always_converted:
-            calls.append(_FLOATS)
-        entry = (tensor, "entry")
-        exit_ = (tensor, "exit")
-        network.add_edge(entry, exit_, capacity=conversion(tensor))
-        # An edge without a capacity cannot be cut.
-        network.add_edges_from((call, entry) for call in calls)
-        network.add_edges_from((exit_, call) for call in calls)
-    # Of several minimum cuts, this is the one with the fewest calls in int8.
-    _, (_, in_int8) = networkx.minimum_cut(network, _FLOATS, _INT8)
-    return [call for call in savings if call in in_int8]
+    conversions = (
+        Conversion(conversion(tensor), calls, tensor in always_converted, rounding(tensor))
+        for tensor, calls in neighbours.items()
+    )
+    return calls_to_narrow(savings, conversions)
