@@ -8,7 +8,7 @@ from ptekit.exir_ext.patches.patch import Patch
 RECURRENT_FUNCTIONS = Patch(
     "torch.nn.modules.rnn:_VF",
     reason="PyTorch finds a recurrent layer's shapes by running its steps, which fixes their number.",
-    reviewed="c6b89d42ec45",
+    reviewed="a60ad005ddfe",
 )
 PACKING_FUNCTIONS = Patch(
     "torch.nn.utils.rnn:_VF",
