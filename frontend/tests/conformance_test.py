@@ -13,6 +13,7 @@ import torch
 
 import ptekit
 import ptekit.backends
+from ptekit.backends import micronpu
 from ptekit.exir_ext.graph import aten_op
 from ptekit.exir_ext.transforms import Transform
 from ptekit.frontend.conformance.catalog import Selection
@@ -165,6 +166,23 @@ def test_a_wrong_transform_is_caught_though_a_quantized_reference_shares_it(quan
     monkeypatch.setattr(faulty, "BACKEND", replace(faulty.BACKEND, transforms=[tanh_to_sin]))
     with pytest.raises(AssertionError, match="mismatch"):
         ptekit.assert_conforms(model, calls, backend="faulty", quantize=quantize)
+
+
+def test_an_integer_only_backend_is_held_to_its_quantized_program(monkeypatch):
+    command = ["conformance", "micronpu", "--quantize=int8", "--option=activations=int8", "--runner=payload"]
+    command += ["--case=models/lenet", "--shrink=0"]
+    assert result_of(*command)["counts"]["right"] == 1
+
+    def too_large(*arguments, run=micronpu.BACKEND.run_payload):
+        return [1.1 * result for result in run(*arguments)]
+
+    monkeypatch.setattr(micronpu, "BACKEND", replace(micronpu.BACKEND, run_payload=too_large))
+    assert "WRONG    models/lenet  mismatch" in invoke(*command).stdout
+
+
+def test_an_empty_tensor_on_the_cpu_is_no_fault():
+    (case,) = result_of(*arguments("none", "operators/conv1d_padding_modes.4"))["cases"]
+    assert case["status"] == "refused" and "aten.empty" in case["detail"]
 
 
 def test_with_nothing_to_run_on_no_case_is_right(faulty, monkeypatch):
