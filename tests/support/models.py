@@ -2,6 +2,10 @@
 
 import torch
 
+from ptekit.frontend.conformance.seeding import randn, seeded
+
+__all__ = ["Function", "export", "randn", "seeded"]
+
 
 class Function(torch.nn.Module):
     """A module that calls a function. If state is given by keyword, the function takes the module first."""
@@ -18,21 +22,6 @@ class Function(torch.nn.Module):
 
     def forward(self, *inputs):
         return self.function(self, *inputs) if self.has_state else self.function(*inputs)
-
-
-def randn(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(hash((seed, *shape)) % 2**31))
-
-
-def seeded(model, seed=0):
-    """Fills every weight and statistic with seeded random values, since ones and zeros hide faults."""
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if tensor.is_floating_point():
-                values = torch.randn(tensor.shape, generator=generator) / 2
-                tensor.copy_(values.abs() + 0.5 if name.endswith("running_var") else values)
-    return model.eval()
 
 
 def export(model, *inputs, dynamic=None):
