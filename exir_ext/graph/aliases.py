@@ -29,7 +29,9 @@ def written_placeholders(program: ExportedProgram) -> list[Node]:
     The program need not be functional.
     """
     nodes = (node for graph in programs.graphs(program) for node in graph.nodes)
-    written = (tensor for node in nodes for tensor in written_inputs(node))
+    # Tracing adds a `detach_` to each `torch.tensor(...)`, and that changes no element.
+    writers = (node for node in nodes if aten_op(node) is not aten.detach_.default)
+    written = (tensor for node in writers for tensor in written_inputs(node))
     written_storages = {storage_of(tensor.meta.get("val")) for tensor in written} - {None}
     declared_targets = {spec.target for spec in program.graph_signature.output_specs} - {None}
     return [

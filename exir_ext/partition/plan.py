@@ -133,6 +133,8 @@ class ConfiguredBackend:
             reason = "control flow stays on the CPU, with all that is inside it"
             if not self.device.is_host:
                 reason += ": ExecuTorch plans branches in CPU memory, so none holds a device delegate"
+            elif self.guards_sizes and aten_op(node) is torch.ops.higher_order.cond:
+                reason += ": a branch has an assertion, a loop or a size that depends on data"
             return Verdict(False, reason)
         try:
             return self._backend_verdict(node, constants, self.options)

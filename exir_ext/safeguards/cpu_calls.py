@@ -1,15 +1,15 @@
 """Rewrites the calls that ExecuTorch's CPU kernels get wrong, and refuses those that cannot be rewritten."""
 
 import copy
-from collections.abc import Callable, Container
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.traceback import annotate
+from torch.fx.traceback import annotate, preserve_node_meta
 
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.executorch_internals import core_decompositions
@@ -88,9 +88,11 @@ def keep_on_cpu(node: Node, reason: str) -> None:
     mark(node, _CPU_REASON, reason)
 
 
-def traced_for_cpu(reason: str) -> AbstractContextManager[Any]:
-    """Returns a context that does as `keep_on_cpu` with each call that is traced within it."""
-    return annotate({_CPU_REASON: reason})
+@contextmanager
+def traced_for_cpu(reason: str) -> Iterator[None]:
+    """Does as `keep_on_cpu` with each call that is traced within the block."""
+    with preserve_node_meta(), annotate({_CPU_REASON: reason}):
+        yield
 
 
 def reason_kept_on_cpu(node: Node) -> str | None:

@@ -43,6 +43,13 @@ def with_fixed_results(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
+def is_unmodified_detector(model: torch.nn.Module) -> bool:
+    """Says whether a wrapped detector has only PyTorch's and torchvision's modules, which hide no state."""
+    return isinstance(model, _Detector) and all(
+        type(module).__module__.startswith(("torch.", "torchvision.")) for module in model.model.modules()
+    )
+
+
 class _Detector(torch.nn.Module):
     """Returns `boxes`, `scores` and `labels`, each with `detections_per_img` rows for each image, best first.
 

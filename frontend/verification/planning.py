@@ -4,11 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from executorch.exir import schema
+
 from ptekit.exir_ext.channels import announce, warn_early
 from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.program.trial_shapes import Shapes
+from ptekit.exir_ext.pte.files import steps
 from ptekit.frontend.eager.running import describe_inputs, state_restored
 from ptekit.frontend.execution.runner import Runner
+from ptekit.frontend.verification.branches import calls_for_other_branches
 from ptekit.frontend.verification.calls import Proposal, propose_calls, propose_extra_calls
 from ptekit.frontend.verification.methods import MethodUnderTest
 from ptekit.frontend.verification.reference_model import ReferenceCall, ReferenceModel
@@ -28,6 +32,8 @@ def plan_calls(
     announce(f"running {tested.name} in eager PyTorch")
     model = tested.model
     proposals = propose_calls(tested.example, tested.method, shapes)
+    if any(isinstance(step, schema.JumpFalseCall) for step in steps(tested.plan)):
+        proposals += calls_for_other_branches(model, proposals, unchecked)
     # The example alone may happen to leave the state unchanged, so the first random call is tried too.
     state = max((model.changed_state(proposal.safest) for proposal in proposals[:2]), key=len)
     if state:

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.aliases import check_inputs_are_distinct
 from ptekit.exir_ext.safeguards.ranges import with_settled_domain
 from ptekit.exir_ext.safeguards.signature import check_signature
-from ptekit.frontend.eager.detectors import with_fixed_results
-from ptekit.frontend.export.tracing.modules import check_inputs, trace_module
+from ptekit.frontend.eager.detectors import is_unmodified_detector, with_fixed_results
+from ptekit.frontend.eager.running import split_arguments
+from ptekit.frontend.export.tracing.modules import check_eval_mode, check_inputs, trace_call, trace_module
 from ptekit.frontend.sources.models.checkpoints import STATE_DICT_ADVICE
 
 
@@ -20,7 +22,7 @@ def exported_methods(
 ) -> dict[str, ExportedProgram]:
     """Returns the program of each method, and adds to `warnings` how they will differ from the model."""
     if isinstance(model, torch.nn.Module):
-        methods = {"forward": trace_module(with_fixed_results(model), example_inputs, dynamic_shapes)}
+        methods = {"forward": _trace(with_fixed_results(model), example_inputs, dynamic_shapes)}
     else:
         methods = dict(model) if isinstance(model, Mapping) else {"forward": model}
         _check_exported(methods)
@@ -32,6 +34,15 @@ def exported_methods(
         differences = check_signature(program)
         warnings += [f"in {name}, {text}" if len(methods) > 1 else text for text in differences]
     return {name: with_settled_domain(program) for name, program in methods.items()}
+
+
+def _trace(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if example_inputs is None or not is_unmodified_detector(module):
+        return trace_module(module, example_inputs, dynamic_shapes)
+    # The search for hidden state would run the detector three times, which takes longer than lowering it.
+    check_eval_mode(module)
+    announce("tracing the model")
+    return trace_call(module, "forward", split_arguments(example_inputs), dynamic_shapes)
 
 
 def _check_exported(methods: Mapping[Any, Any]) -> None:
