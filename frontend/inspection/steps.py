@@ -48,16 +48,22 @@ def list_steps(
     live_by_call = _live_bytes(plan, tensors_by_call)
     # The position of the step that produced each value. It is None for the method's inputs.
     producers: dict[int, int | None] = dict.fromkeys(plan.inputs)
+    # Each of the two branches of a `cond` moves a value of its own into the same result.
+    moved: dict[int, list[int]] = {}
+    for move in steps(plan):
+        if isinstance(move, schema.MoveCall):
+            moved[move.move_to] = [*moved.get(move.move_to, ())[-1:], move.move_from]
     listed: list[Step] = []
     for (instruction, call), tensors, live_bytes in zip(
         calls.items(), tensors_by_call, live_by_call, strict=True
     ):
-        reads = sorted({producer for index in tensors if (producer := producers.get(index)) is not None})
+        sources = (source for index in tensors for source in moved.get(index, [index]))
+        reads = sorted({producer for index in sources if (producer := producers.get(index)) is not None})
         # A call's results are those of its arguments that are not constants and have no producer yet.
         results = [
             index
             for index in tensors
-            if index not in producers and not has_stored_value(plan.values[index].val)
+            if index not in producers and index not in moved and not has_stored_value(plan.values[index].val)
         ]
         result_text = ", ".join(
             str(describe_value(plan.values[index].val)) for index in results[:_RESULTS_SHOWN]
