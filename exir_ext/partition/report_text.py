@@ -19,6 +19,7 @@ from ptekit.exir_ext.partition.findings import (
 Finding = tuple[str, Approximation | CpuOperator]
 
 # How many of each a report lists before it abbreviates.
+_OPERATORS_NAMED = 8
 _MODULES_NAMED = 3
 _WEIGHTS_LISTED = 12
 _CHECKS_LISTED = 6
@@ -27,7 +28,7 @@ _CHECKS_LISTED = 6
 def report_text(report: Findings, detailed: bool) -> str:
     lines = list(_partitions(report.partitions, detailed))
     lines.append(f"CPU operators   {len(report.cpu_operators) or 'none'}")
-    lines += _grouped([(f"{item.operator}: {item.reason}", item) for item in report.cpu_operators], detailed)
+    lines += _grouped(_by_reason(report.cpu_operators, detailed), detailed)
     lines += _checks(report.checks, detailed)
     lines.append(f"approximations  {len(report.approximations) or 'none'}")
     lines += _grouped(_by_description(report.approximations), detailed)
@@ -130,6 +131,18 @@ def _precision(chosen: ChosenPrecisions, detailed: bool) -> Iterator[str]:
     if chosen.top_1_disagreement is not None:
         text += f"; top-1 agreement {1 - chosen.top_1_disagreement:.1%}"
     yield f"held-out loss   {text}"
+
+
+def _by_reason(calls: list[CpuOperator], detailed: bool) -> list[Finding]:
+    """Gives each CPU call a heading. Unless `detailed`, a reason for many operators has a single one."""
+    operators = defaultdict(set)
+    for call in calls:
+        operators[call.reason].add(call.operator)
+    findings: list[Finding] = []
+    for call in calls:
+        is_named = detailed or len(operators[call.reason]) <= _OPERATORS_NAMED
+        findings.append((f"{call.operator if is_named else 'operators'}: {call.reason}", call))
+    return findings
 
 
 def _by_description(approximations: list[Approximation]) -> list[Finding]:
