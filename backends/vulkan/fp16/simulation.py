@@ -18,7 +18,7 @@ from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.encodings.packed import Packed
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.evaluation import evaluate
-from ptekit.exir_ext.graph.operators import aten_op
+from ptekit.exir_ext.graph.operators import aten, aten_op
 from ptekit.exir_ext.quantization.calibration import Sample
 
 _FP16_EPSILON = 2.0**-11
@@ -118,6 +118,9 @@ class Fp16Simulation:
             def accumulate(gradient: torch.Tensor) -> None:
                 # Below its normal range, float16 loses as much as it does at the start of that range.
                 sizes = value.detach().sign() * value.detach().abs().clamp(min=_FP16.tiny)
+                if aten_op(node) is aten.embedding.default:
+                    # A lookup loses only what its table does, which is nothing for most 16-bit checkpoints.
+                    sizes = (value.half().float() - value).detach() / _FP16_EPSILON
                 effects = (gradient * sizes).nan_to_num(0, 0, 0).double()
                 accumulation = self._accumulation_errors.get(node, 0) / _FP16_EPSILON
                 noise = float(effects.square().sum()) * (1 + accumulation**2)
