@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import ptekit
+from ptekit.frontend.execution.detections import in_order_of
 from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
 
 _COLUMNS = (
@@ -82,6 +83,7 @@ def _error(workload: Workload, buffer: bytes) -> float:
     """Returns the largest difference from eager in any output, over that output's largest value."""
     actual = real_runtime(buffer, workload.calls)
     expected = [tree_leaves(workload.model(*inputs)) for inputs in workload.calls]
+    actual = list(map(in_order_of, expected, actual))
 
     def over_all_calls(results: Sequence[Sequence[torch.Tensor]], output: int) -> torch.Tensor:
         return torch.cat([outputs[output].flatten().double() for outputs in results])
