@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 from ptekit.exir_ext.graph.text import dtype_name
-from ptekit.exir_ext.payload_facts import FLOAT16
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.execution import tolerances
 from ptekit.frontend.inspection import Inspection
@@ -46,21 +45,16 @@ def usual_tolerance(
     records = Records(file)
     if task := records.task:
         precisions.append(str(task.settings.get("dtype")))
-    quantization = records.quantization
-    recipe = quantization.recipe if quantization else {}
-    # The weights' encoding matters only if the samples come from other weights than the file's.
-    if quantization and quantization.digest != origin.quantization:
-        precisions.append(str(recipe.get("scheme")))
+    if quantization := records.quantization:
+        # A quantized activation can fall on either side of a step.
+        precisions.append(str(quantization.recipe.get("activations")))
+        # The weights' encoding matters only if the samples come from other weights than the file's.
+        if quantization.digest != origin.quantization:
+            precisions.append(str(quantization.recipe.get("scheme")))
 
     limits = [tolerances.BY_PRECISION.get(name, 0) for name in precisions]
-    approximations: set[str] = set()
     for method in inspection.methods:
         for delegate in method.delegates:
             if delegate.facts:
                 limits += delegate.facts.approximations.values()
-                approximations.update(delegate.facts.approximations)
-    if recipe.get("activations") == "int8":
-        limits.append(tolerances.INT8_ACTIVATIONS)
-    if recipe.get("scheme") == "auto" and FLOAT16 in approximations:
-        limits.append(tolerances.FLOAT16_BY_AUTO)
     return max([tolerances.FLOAT32, *limits])

@@ -10,10 +10,6 @@ TRACED_TASK = 5e-4
 # A program against its samples, by the coarsest dtype or weight encoding in it. `verify` has the model at
 # hand, so it measures what these do to that model instead.
 BY_PRECISION = {"float16": 1e-2, "bfloat16": 5e-2, "fp16": 1e-2, "int8": 5e-2, "int4": 0.3, "auto": 0.3}
-# One activation that takes the next step moves many later ones. MobileNet v2 strays by 5e-2 that way.
-INT8_ACTIVATIONS = 0.1
-# `auto` keeps fp16 within the user's loss, and not within the usual budget of `force_fp16`.
-FLOAT16_BY_AUTO = 0.1
 
 # When `verify` cannot reproduce a file's quantized weights, it allows this many times what its own lose...
 UNKNOWN_WEIGHTS_FACTOR = 3
