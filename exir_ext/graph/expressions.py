@@ -46,7 +46,9 @@ class Site:
         return Expression(self, self.editor.call(self.origin, op, *args, **kwargs))
 
     def constant(self, value: torch.Tensor) -> Expression:
-        return Expression(self, self.editor.add_constant(value.detach().contiguous(), self.origin.name))
+        # `contiguous` would leave a single element with any stride, which a file cannot hold.
+        dense = value.detach().clone(memory_format=torch.contiguous_format)
+        return Expression(self, self.editor.add_constant(dense, self.origin.name))
 
     def table(self, make: Callable[..., torch.Tensor], *settings: Hashable) -> Expression:
         """Returns the constant that `make` computes from the settings, which is added only once."""

@@ -34,7 +34,7 @@ def fft_family(x):
         yield from (fft.irfft(z, 5, 1, norm), fft.hfft(z, 20, norm=norm), fft.ihfft(x, norm=norm))
     yield from (fft.fft2(x), fft.ifft2(z, (3, 8)), fft.rfft2(x), fft.irfft2(z), fft.hfft2(z), fft.ihfft2(x))
     yield from (fft.fftn(x), fft.rfftn(x, dim=(2, 0)), fft.irfftn(z, (-1, 9)), fft.hfftn(z, dim=(0, 1)))
-    yield from (fft.fftshift(z), fft.ifftshift(x, 1), fft.irfft(x), fft.fft((x * 9).long()))
+    yield from (fft.fftshift(z), fft.ifftshift(x, 1), fft.irfft(x), fft.fft((x * 9).long()), fft.rfft(x, 1))
 
 
 @in_pairs
