@@ -16,6 +16,8 @@ from ptekit.exir_ext.torch_internals import is_fake
 # The label of a row that holds no detection. Its box and its score are 0.
 NO_LABEL = -1
 _SELECTING = "a detector selects its few candidates on the CPU, where it suppresses them"
+# A phone's GPU cannot return a tensor of many more elements than this, so larger scores leave it in parts.
+_MOST_LEAVING = 4_000_000
 
 Detections = dict[str, Tensor]
 Size = tuple[int, int]
@@ -26,11 +28,7 @@ def with_fixed_results(model: torch.nn.Module) -> torch.nn.Module:
     detection = sys.modules.get("torchvision.models.detection")
     if detection is None:
         return model
-    if isinstance(model, detection.generalized_rcnn.GeneralizedRCNN):
-        raise UsageError(
-            f"{type(model).__name__} is a two-stage detector, which ptekit does not export. "
-            "It takes torchvision's one-stage detectors: SSD, SSDLite, RetinaNet and FCOS"
-        )
+    refuse_two_stages(model)
     for family, wrapper in (
         (detection.ssd.SSD, _Ssd),
         (detection.RetinaNet, _RetinaNet),
@@ -41,6 +39,16 @@ def with_fixed_results(model: torch.nn.Module) -> torch.nn.Module:
         if all(getattr(type(model), step, None) is getattr(family, step) for step in steps):
             return wrapper(model)
     return model
+
+
+def refuse_two_stages(model: torch.nn.Module) -> None:
+    from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
+
+    if isinstance(model, GeneralizedRCNN):
+        raise UsageError(
+            f"{type(model).__name__} is a two-stage detector, which ptekit does not export. "
+            "It takes torchvision's one-stage detectors: SSD, SSDLite, RetinaNet and FCOS"
+        )
 
 
 def is_unmodified_detector(model: torch.nn.Module) -> bool:
@@ -167,7 +175,9 @@ class _RetinaNet(_Detector):
         box_count, class_count = scores.shape
         count = min(self.model.topk_candidates, box_count * class_count)
         best_of_boxes = scores.amax(1)
+        parts = scores.split(_MOST_LEAVING // class_count) if scores.numel() > _MOST_LEAVING else None
         with traced_for_cpu(_SELECTING):
+            scores = torch.cat(parts) if parts else scores
             if box_count > count:
                 # The best pairs belong to the boxes whose own best pairs are best, so those are searched.
                 chosen = best_of_boxes.topk(count).indices

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.frontend.eager.detectors import refuse_two_stages
 from ptekit.frontend.sources.models.architectures import declared_class, load_with_head
 from ptekit.frontend.sources.models.checkpoints import checking_timm, load_transformers
+from ptekit.frontend.sources.models.detector_weights import scale_like_trained
 from ptekit.frontend.sources.models.hub_cards import (
     Card,
     ImageSize,
@@ -109,6 +111,9 @@ def _load_torchvision(torchvision: Any, request: _HubRequest) -> Loaded:
     backbone = {"weights_backbone": None} if "weights_backbone" in inspect.signature(build).parameters else {}
     module = build(weights=weights if request.pretrained else None, **backbone)
     if request.name.lower() in models.list_models(models.detection):
+        refuse_two_stages(module)
+        if not request.pretrained:
+            scale_like_trained(module)
         card = detector_card(weights, module.transform, request.image)
         example = torch.rand(1, 3, *detector_size(module.transform))
         return module.to(request.dtype), (example,), card
