@@ -46,7 +46,7 @@ PROGRAMS = {
     "diamond round the CPU": (lambda: Function(lambda x: (y := x.sin()).atan() + y.cos()), X, 2),
     "parallel branches": (lambda: Function(lambda x: (x.sin().atan().cos(), x.exp().atan().tanh())), X, 2),
     "weight on both sides": (
-        lambda: Function(lambda m, x: torch.atan2(x * m.w, m.w) + m.w, w=randn(6)),
+        lambda: Function(lambda m, x: torch.atan2((x * m.w).double(), m.w).float() + m.w, w=randn(6)),
         X,
         2,
     ),

@@ -113,7 +113,7 @@ def _uses(node: Node) -> Iterator[_IndexUse]:
 
 def _indices_and_lengths(name: str, node: Node) -> Iterator[tuple[Any, Any]]:
     """Yields each index argument of a call, with the length of the axis that it indexes."""
-    if name == "embedding":
+    if name in ("embedding", "embedding_bag"):
         yield arguments(node)["indices"], arguments(node)["weight"].meta["val"].shape[0]
     elif name == "one_hot":
         yield arguments(node)["self"], node.meta["val"].shape[-1]

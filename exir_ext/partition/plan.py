@@ -32,7 +32,7 @@ from ptekit.exir_ext.partition.cost import not_worth_crossing
 from ptekit.exir_ext.partition.empty_tensors import reason_to_refuse, split_by_emptiness
 from ptekit.exir_ext.partition.grouping import Step, schedule, split_by_branch
 from ptekit.exir_ext.partition.lists import blocked_by_lists, pin_listed
-from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries
+from ptekit.exir_ext.partition.sizes import recompute_sizes, sizes_at_boundaries, sizes_to_compute_first
 from ptekit.exir_ext.partition.state import divide_state
 from ptekit.exir_ext.safeguards.cpu_calls import reason_kept_on_cpu
 from ptekit.exir_ext.suppression import suppress
@@ -182,6 +182,8 @@ class ConfiguredBackend:
         """
         if self.backend.int8_costs.is_integer_only:
             record_grids(program.graph)
+        if self.backend.passes_sizes:
+            verdicts = verdicts | sizes_to_compute_first(verdicts)
         plan = plan_partitions(program.graph, verdicts)
         if not self.backend.passes_sizes:
             if may_edit:

@@ -10,6 +10,7 @@ from ptekit.exir_ext.verdict import Verdict
 # The verdicts on the copies of a size that are inside a partition, and outside any.
 _INSIDE = Verdict(True, "a size is computed where it is read")
 _OUTSIDE = Verdict(False, "a size is computed where it is read")
+_BEFORE = Verdict(False, "the CPU computes this number before the partition that needs it")
 
 
 def recompute_sizes(graph: Graph, steps: list[Step], verdicts: dict[Node, Verdict]) -> list[Step]:
@@ -72,6 +73,28 @@ def sizes_at_boundaries(partitions: list[list[Node]]) -> list[Node]:
         if any(partition_of.get(other) != number for other in linked_by_size):
             crossing.append(node)
     return crossing
+
+
+def sizes_to_compute_first(verdicts: dict[Node, Verdict]) -> dict[Node, Verdict]:
+    """Refuses the arithmetic on inputs' sizes that a refused step, such as a `ceil`, needs for a partition.
+
+    The CPU then computes the whole number before the partition, which would otherwise be cut in two.
+    """
+    from_inputs: dict[Node, None] = {}
+    for node in filter(_is_derived_size, verdicts):
+        if all(operand in from_inputs or operand.op == "placeholder" for operand in node.all_input_nodes):
+            from_inputs[node] = None
+    for_partitions: set[Node] = set()
+    outside: set[Node] = set()
+    for node in reversed(from_inputs):
+        users = [user for user in node.users if user in verdicts]
+        if any(
+            user in for_partitions or (verdicts[user].accepted and not _is_number(user)) for user in users
+        ):
+            for_partitions.add(node)
+            if not verdicts[node].accepted or not outside.isdisjoint(users):
+                outside.add(node)
+    return {node: _BEFORE for node in from_inputs if node in outside and verdicts[node].accepted}
 
 
 def touches_sizes(node: Node) -> bool:
