@@ -13,6 +13,7 @@ from ptekit.exir_ext.backend import Backend
 from ptekit.exir_ext.checks.int32 import mark_wide_integers
 from ptekit.exir_ext.checks.sizes import unusual_requirements
 from ptekit.exir_ext.encodings.on_cpu import use_quantized_kernels
+from ptekit.exir_ext.encodings.operators import is_quantized_weight
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.aliases import check_inputs_are_distinct
 from ptekit.exir_ext.graph.assumptions import sizes_protected
@@ -24,7 +25,7 @@ from ptekit.exir_ext.partition.plan import ConfiguredBackend, PartitionPlan
 from ptekit.exir_ext.partition.report import Report
 from ptekit.exir_ext.partition.sizes import touches_sizes
 from ptekit.exir_ext.preprocessor import TAG_PREFIX
-from ptekit.exir_ext.safeguards.cpu_calls import fix_cpu_calls, refuse_remaining_faults
+from ptekit.exir_ext.safeguards.cpu_calls import fix_cpu_calls, keep_on_cpu, refuse_remaining_faults
 from ptekit.exir_ext.safeguards.dim_orders import require_one_order, store_densely
 from ptekit.exir_ext.safeguards.functional import functional_copy
 from ptekit.exir_ext.safeguards.ranges import with_settled_domain
@@ -74,7 +75,10 @@ class SharedPartitioner(Partitioner):
     def _prepare(self, original: ExportedProgram) -> ExportedProgram:
         program = functional_copy(original)
         pin_listed(program.graph, self.options)
-        constants = programs.constants(apply_transforms(program, self.backend.transforms))
+        apply_transforms(program, self.backend.transforms)
+        if self.backend.int8_costs.is_integer_only:
+            self._settle_refusals(program)
+        constants = programs.constants(program)
         self._unchecked_warnings = self._unchecked_requirements(program)
         if self.options.needs_calibration:
             self._unchecked_warnings += self.backend.calibrate(program, self.options, []) or []
@@ -88,6 +92,19 @@ class SharedPartitioner(Partitioner):
         fix_cpu_calls(program, reason_for_cpu)
         store_densely(program)
         return program
+
+    def _settle_refusals(self, program: ExportedProgram) -> None:
+        """Finds the calls that will stay on the CPU, and decomposes them, while the graph may still change.
+
+        Later, a refused layer could get no CPU kernel for its quantized weight. ExecuTorch would also
+        decompose every other call of its operator, into forms that need a float kernel.
+        """
+        verdicts = self._configured.verdicts_after_decomposing(program)
+        plan = self._configured.plan(program, verdicts, may_edit=False)
+        for node, verdict in plan.verdicts.items():
+            if verdicts[node].accepted and not verdict.accepted and not is_quantized_weight(node):
+                keep_on_cpu(node, verdict.reason)
+        self._configured.verdicts_after_decomposing(program)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
         """Returns the operators whose calls will all be delegated. The CPU has no kernels for them."""
