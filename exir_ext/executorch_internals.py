@@ -70,6 +70,8 @@ def copy_operator(*, to_host: bool) -> OpOverload:
 def quantized_operators() -> Any:
     """Registers the operators of ExecuTorch's quantized kernels, and returns their namespace."""
     import_module("executorch.exir.passes._quant_patterns_and_replacements")
+    # This adds the out variants, without which a program that calls them cannot be emitted.
+    import_module("executorch.kernels.quantized")
     return torch.ops.quantized_decomposed
 
 

@@ -22,7 +22,7 @@ _ONLY_FLOAT32 = "the micronpu backend takes only quantized float32 tensors"
 
 _PLAIN_2D = Condition("it is transposed, or not in two dimensions")
 _FEW_TERMS = Condition("its sums could overflow the 32-bit accumulator")
-_ONE_ACTIVATION = Condition("its second operand is not a matrix of weights")
+_ONE_ACTIVATION = Condition("its second operand is not a layer's weight")
 _ONE_DIVISOR = Condition("its windows do not all have the same divisor")
 _LAST_TWO_AXES = Condition("it is not over the last two axes")
 _PLAIN_ADD = Condition("it broadcasts or scales an operand")
@@ -70,11 +70,14 @@ def elementwise(opcode: Opcode, shape: Shape, **settings: Any) -> Kernel:
 
 
 @RULES.lowers(
-    aten.conv2d.default, aten.conv2d.padding, aten.convolution.default, given=[_PLAIN_2D, _FEW_TERMS]
+    aten.conv2d.default,
+    aten.conv2d.padding,
+    aten.convolution.default,
+    given=[_ONE_ACTIVATION, _PLAIN_2D, _FEW_TERMS],
 )
 def convolution(
     x: Shape,
-    *,
+    *others: Shape,
     result: Shape,
     weight: Node,
     stride: list[int],
@@ -83,6 +86,7 @@ def convolution(
     groups: int,
     transposed: bool = False,
 ) -> Kernel:
+    _ONE_ACTIVATION.require(not others)
     _, channels, *size = _shape(weight)
     _PLAIN_2D.require(len(size) == 2 and not transposed)
     _FEW_TERMS.require(channels * math.prod(size) <= _MOST_PRODUCTS)

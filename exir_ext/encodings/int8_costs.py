@@ -88,7 +88,7 @@ class Int8Costs:
         def saving(call: Int8Call) -> int | None:
             if not has_kernel(call):
                 return None
-            # A view is worth rounding only between other int8 calls. Any other call always is.
+            # A view is worth rounding only beside other int8 calls. Any other call always is.
             return 0 if call.is_view else len(call.inputs) + 2
 
         return cls(saving, conversion=lambda _: 1, is_integer_only=True)

@@ -109,4 +109,20 @@ def cheapest_calls(
         Conversion(conversion(tensor), calls, tensor in always_converted, rounding(tensor))
         for tensor, calls in neighbours.items()
     )
-    return calls_to_narrow(savings, conversions)
+    return _with_adjoining_views(calls_to_narrow(savings, conversions), list(savings))
+
+
+def _with_adjoining_views(chosen: Sequence[Int8Call], candidates: Sequence[Int8Call]) -> list[Int8Call]:
+    """Adds the views at either end of a run of int8 calls, which only move its conversion.
+
+    The minimum cut leaves such a tie in floats, and an integer-only backend could then not take the view.
+    """
+    inside = {node for call in chosen for node in (call.node, call.result)}
+    views = [call for call in candidates if call.is_view]
+    for view in views:
+        if view.inputs[0] in inside and len(view.inputs[0].users) == 1:
+            inside.add(view.node)
+    for view in reversed(views):
+        if inside.issuperset(view.node.users):
+            inside.add(view.node)
+    return [call for call in candidates if call.node in inside]

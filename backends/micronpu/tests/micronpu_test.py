@@ -194,6 +194,39 @@ def test_a_quantized_program_goes_through_the_standard_flow(runtime, cnn):
     )
 
 
+@pytest.mark.parametrize(
+    ("layers", "scratch_bytes", "reason"),
+    [
+        ([nn.Linear(16, 16), nn.Linear(16, 200), nn.Linear(200, 16)], 128, "it needs 224 bytes"),
+        ([nn.Linear(16, 32), nn.Linear(32, 32), nn.Linear(32, 16)], 64, "alive across it"),
+    ],
+    ids=["by its verdict", "by its partition"],
+)
+def test_a_layer_that_the_standard_flow_refuses_takes_no_other_with_it(
+    runtime, layers, scratch_bytes, reason
+):
+    model = seeded(Function(lambda m, x: x + m.layers(x), layers=nn.Sequential(*layers)))
+    calls = samples((1, 16))
+    quantized = calibrated(model, calls)[1]
+    partitioner = MicroNpuPartitioner(scratch_bytes=scratch_bytes)
+    edge = to_edge_transform_and_lower(export(quantized, *calls[0]), partitioner=[partitioner])
+    assert reason in reasons(partitioner)
+    assert any("aten.linear.default" in each.operators for each in partitioner.report.partitions)
+    actual = [outputs[0] for outputs in runtime(edge.to_executorch().buffer, calls)]
+    assert_near(actual, [quantized(*inputs) for inputs in calls], steps=2.5)
+
+
+def test_views_at_the_ends_of_a_model_are_taken_and_cost_no_instruction(runtime):
+    model = seeded(nn.Sequential(nn.Flatten(2), nn.Flatten(), nn.Linear(12, 6), nn.ReLU(), nn.Flatten(0)))
+    calls = samples((2, 3, 2, 2))
+    lowered, _ = calibrated(model, calls)
+    assert lowered.report.cpu_operators == []
+    _, instructions = read_payload(*payloads(lowered))
+    assert [each.opcode for each in instructions] == [Opcode.LOAD, Opcode.CONVOLVE, Opcode.STORE]
+    actual = [outputs[0] for outputs in run_both(runtime, lowered, calls)]
+    assert_near(actual, [model(*inputs) for inputs in calls], steps=5)
+
+
 def test_equal_weights_are_stored_once():
     conv = seeded(nn.Conv2d(4, 4, 3, padding=1))
     lowered, _ = calibrated(nn.Sequential(conv, conv), samples(IMAGE))
@@ -239,6 +272,7 @@ def test_a_partition_that_does_not_fit_is_cut_at_its_peak(runtime):
     [
         (nn.ConvTranspose2d(4, 2, 2), "it is transposed"),
         (Function(lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)), "the same divisor"),
+        (Function(lambda x: F.conv2d(x, x)), "not a layer's weight"),
         (Function(lambda x: x.mean(1)), "the last two axes"),
         (Function(lambda x: x + 1), "broadcasts"),
         (Function(lambda x: x.long().mean((2, 3), dtype=torch.float32)), "only quantized float32"),
