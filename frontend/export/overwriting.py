@@ -33,7 +33,7 @@ def check_no_other_program_needs(program: Path, data: Path, keys: Collection[str
         needed = _needed_by(other)
         # A copy of this program under another name is served as well by the new file.
         is_a_copy = data_path(other) != data and set(needed.keys) <= set(keys)
-        if str(data) in needed.files and not is_a_copy:
+        if data.resolve() in {Path(file).resolve() for file in needed.files} and not is_a_copy:
             raise UsageError(
                 f"cannot write {program}: its weights would replace {data}, which {other} needs. "
                 "Give that program a .ptd of its own name, or write to another name"
@@ -55,12 +55,15 @@ def _holds_weights(program: Path, data: Path, new_keys: Collection[str]) -> bool
 
 
 def _programs_that_may_use(data: Path, besides: Path) -> Iterator[Path]:
-    """Yields the programs beside `data` that have its name, as `m` and `m.pte` do, or no `.ptd` of theirs."""
-    for other in (data.with_suffix(""), *sorted(data.parent.glob("*.pte"))):
-        if other.resolve() != besides.resolve() and (
-            data_path(other) == data or not data_path(other).exists()
-        ):
-            yield other
+    """Yields the programs whose `.ptd` is `data`, by name or through a link, or that have none of their own.
+
+    Saving writes through a link, so the folder that it leads to is searched too.
+    """
+    for path in dict.fromkeys((data, data.resolve())):
+        for other in (path.with_suffix(""), *sorted(path.parent.glob("*.pte"))):
+            own = data_path(other)
+            if other.resolve() != besides.resolve() and (own.resolve() == data.resolve() or not own.exists()):
+                yield other
 
 
 def _needed_by(program: Path) -> ExternalData:

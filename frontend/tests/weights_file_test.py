@@ -238,3 +238,14 @@ def test_saving_replaces_only_the_programs_own_weights(folder):
     for name in ("m.pte", "other.pte"):
         lowered.save(folder / name)
         assert not ptekit.inspect(folder / name).problems
+
+
+@pytest.mark.parametrize(("twin", "saved"), [("twin", "twin"), ("twin", "m"), ("inner/twin", "inner/twin")])
+def test_saving_keeps_weights_that_two_programs_share_through_a_link(folder, twin, saved):
+    (folder / "inner").mkdir()
+    shutil.copyfile(folder / "m.pte", folder / f"{twin}.pte")
+    (folder / f"{twin}.ptd").symlink_to(folder / "m.ptd")
+    before = (folder / "m.ptd").read_bytes()
+    with pytest.raises(ptekit.PtekitError, match=r"\.pte needs"):
+        save(folder / f"{saved}.pte", nn.Linear(32, 2))
+    assert (folder / "m.ptd").read_bytes() == before
