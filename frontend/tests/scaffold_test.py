@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,8 +10,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 from hatchling.builders.wheel import WheelBuilder
 
+import ptekit
 from ptekit.frontend.discovery import load_backend
 from ptekit.tests.support.commands import assert_refused, result_of
 from ptekit.tests.support.processes import python
@@ -58,6 +61,8 @@ def run(*command):
 def test_a_plug_in_verifies_as_soon_as_it_is_installed(project, monkeypatch):
     assert "interpreter" in export("--verify", "-o", "m.pte")["verification"]["runner"]
     assert all(source.is_file() for source in load_backend("my_npu").native_parts().sources)
+    with pytest.raises(ValueError, match="payload is cut short"):
+        load_backend("my_npu").run_payload(b"1 0\n", {}, [])
     monkeypatch.setenv("PTEKIT_MY_NPU_RUNTIME", "absent.so")
     assert_refused("PTEKIT_MY_NPU_RUNTIME is set to absent.so", "verify", "m.pte", "tests/model.py:model")
 
@@ -69,6 +74,11 @@ def test_a_plug_ins_delegate_builds_and_passes_its_tests(project):
     assert load_backend("my_npu").find_runtime().libraries == (str(project / "build/libmy_npu_delegate.so"),)
     export("--weights-file", "--samples", "samples.ptd", "-o", "m.pte")
     run("build/delegate_test", "m.pte", "m.ptd", "samples.ptd")
+    # The last call gives way to blanks, which leaves a payload of whole lines.
+    program = Path("m.pte").read_bytes()
+    Path("cut.pte").write_bytes(re.sub(rb"\nsin .*\nend", lambda end: b" " * len(end[0]), program))
+    with pytest.raises(ptekit.PtekitError, match="payload is cut short"), ptekit.load("cut.pte") as cut:
+        cut(torch.ones(2, 3, 8))
     tested = python("-m", "pytest", "-k", "not no_reuse and not default and not conformance")
     assert tested.returncode == 0, tested.stdout + tested.stderr
 
