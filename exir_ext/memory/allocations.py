@@ -4,7 +4,7 @@ Each lifetime is a request for memory, and an allocation is as large as its larg
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from heapq import heappop, heappush, nsmallest
 
@@ -23,8 +23,16 @@ _Allocations = tuple[tuple[int, int], ...]
 _Choices = tuple[int, "_Choices"] | None
 
 
-def share_allocations(requests: Sequence[Lifetime]) -> list[int]:
-    """Returns the number of each request's allocation. The requests must be in order of their start."""
+def share_allocations(spans: Iterable[Lifetime]) -> list[int]:
+    """Returns the number of each lifetime's allocation."""
+    by_start = sorted(enumerate(spans), key=lambda entry: entry[1].first)
+    plan = _plan([span for _, span in by_start])
+    numbers = {position: number for (position, _), number in zip(by_start, plan, strict=True)}
+    return [numbers[position] for position in range(len(numbers))]
+
+
+def _plan(requests: Sequence[Lifetime]) -> list[int]:
+    """Takes the requests in order of their start, as the functions below do."""
     bounds = lower_bounds(requests)
     greedy = _largest_first(requests)
     if total_size(requests, greedy) == sum(bounds) or len(bounds) > _MOST_SEARCHED:

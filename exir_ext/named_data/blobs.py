@@ -111,4 +111,6 @@ def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
         return
     rows_per_chunk = max(1, _CHUNK_BYTES * len(rows) // rows.nbytes)
     for part in rows.split(rows_per_chunk):
-        yield part.contiguous().view(-1).view(torch.uint8).numpy().data
+        # A single element counts as contiguous with any stride, which a view as bytes refuses.
+        flat = part.contiguous().as_strided([part.numel()], [1])
+        yield flat.view(torch.uint8).numpy().data

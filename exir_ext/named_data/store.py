@@ -18,13 +18,20 @@ class NamedData(Mapping[str, Any]):
     """
 
     def __init__(self, alignment: int = 16) -> None:
+        if alignment < 1:
+            raise ValueError(f"an alignment is at least 1, and not {alignment}")
         self._alignment = alignment
         self._blobs: dict[str, Any] = {}
         # The name of the `.ptd` file of each blob that does not go into the program.
         self._files: dict[str, str] = {}
 
     def add(
-        self, data: torch.Tensor | bytes, *, prefix: str = "", suffix: str = "", file: str | None = None
+        self,
+        data: torch.Tensor | bytes | bytearray | memoryview,
+        *,
+        prefix: str = "",
+        suffix: str = "",
+        file: str | None = None,
     ) -> str:
         """Stores a copy of the data, and returns the key to write into the payload.
 
@@ -32,7 +39,11 @@ class NamedData(Mapping[str, Any]):
         key is the 64 hexadecimal digits of the bytes' SHA-256, between `prefix` and `suffix`. With `file`,
         the blob always goes into the `.ptd` file of that name.
         """
-        digest, blob = (hashlib.sha256(data).hexdigest(), data) if isinstance(data, bytes) else blob_of(data)
+        if isinstance(data, torch.Tensor):
+            digest, blob = blob_of(data)
+        else:
+            blob = data if isinstance(data, bytes) else memoryview(data).tobytes()
+            digest = hashlib.sha256(blob).hexdigest()
         key = f"{prefix}{digest}{suffix}"
         self._blobs.setdefault(key, blob)
         if file is not None:

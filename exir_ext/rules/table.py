@@ -7,6 +7,7 @@ from functools import cache, wraps
 from typing import Any, TypeVar
 
 import torch
+from torch._ops import OpOverloadPacket
 from torch.fx import Node
 
 from ptekit.exir_ext.graph.operators import aten_op
@@ -30,6 +31,10 @@ class RuleTable(dict[Any, Callable[..., Any]]):
 
     def lowers(self, *ops: Any, given: Sequence[Condition] = ()) -> Callable[[Rule], Rule]:
         """Returns a decorator that registers a rule, with the conditions that it and its helpers have."""
+        for op in ops:
+            # No node calls a packet, so its rule would never run.
+            if isinstance(op, OpOverloadPacket):
+                raise TypeError(f"a rule needs an overload of {op}, such as {op}.{op.overloads()[0]}")
 
         def register(rule: Rule) -> Rule:
             self.update(dict.fromkeys(ops, rule))

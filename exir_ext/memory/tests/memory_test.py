@@ -20,12 +20,12 @@ def requests(most, longest):
 
 def is_sound(requests, plan):
     pairs = combinations(zip(requests, plan, strict=True), 2)
-    return all(one != other or early.last < late.first for (early, one), (late, other) in pairs)
+    return all(one != other or not first.overlaps(second) for (first, one), (second, other) in pairs)
 
 
 @settings(max_examples=100, derandomize=True, database=None, deadline=None)
-@given(requests(most=60, longest=30))
-def test_requests_that_overlap_never_share(requests):
+@given(st.one_of(requests(most=60, longest=30), requests(most=8, longest=2)).flatmap(st.permutations))
+def test_requests_that_overlap_never_share_in_any_order(requests):
     assert is_sound(requests, share_allocations(requests))
 
 

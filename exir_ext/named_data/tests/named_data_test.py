@@ -2,6 +2,7 @@
 
 import hashlib
 
+import pytest
 import torch
 
 from ptekit.exir_ext.named_data import NamedData
@@ -26,3 +27,17 @@ def test_a_blob_goes_into_its_own_file_under_its_own_key():
     assert outside == f"w:{hashlib.sha256(b'weight').hexdigest()}"
     output = data.output()
     assert (list(output.pte_data), list(output.external_data["weights"])) == ([inside], [outside])
+
+
+def test_the_same_bytes_have_one_key_whatever_holds_them():
+    data = NamedData()
+    column = torch.tensor([[7, 8, 9]], dtype=torch.int16)[:, 0]
+    buffer = bytearray([7, 0])
+    (key,) = {data.add(holder) for holder in (buffer, memoryview(buffer), column, column.numpy())}
+    buffer[0] = 0
+    assert data[key] == bytes([7, 0])
+
+
+def test_a_bad_alignment_is_refused():
+    with pytest.raises(ValueError, match="alignment"):
+        NamedData(0)

@@ -39,3 +39,8 @@ def test_the_verdict_is_a_trial_of_the_rule():
 
 def test_operators_with_the_same_conditions_share_a_row():
     assert RULES.markdown().splitlines()[2:] == ["| table_test | `add`, `mul` | it scales an operand |"]
+
+
+def test_a_rule_for_no_particular_overload_is_an_error():
+    with pytest.raises(TypeError, match=r"such as aten\.sigmoid\.default"):
+        RULES.lowers(aten.sigmoid)
