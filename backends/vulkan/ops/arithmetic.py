@@ -51,11 +51,8 @@ def binary(
 
 
 def as_term(builder: Builder, term: Any) -> Term:
-    """Turns the dynamic size of an input's axis into a tensor, and returns any other term unchanged.
-
-    A computed size may be negative, so it is left for `Builder.cast` to refuse.
-    """
-    return size_as_number(builder, term) if isinstance(term, Dynamic) and term.formula.is_Symbol else term
+    """Turns a dynamic size into a tensor, and returns any other term unchanged."""
+    return size_as_number(builder, term) if isinstance(term, Dynamic) else term
 
 
 @lowers(aten.add.Tensor, aten.add.Scalar)

@@ -6,6 +6,7 @@ from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.ops.arithmetic import add, maximum, multiply, subtract, unary
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.creation import as_tensor, iota
+from ptekit.backends.vulkan.ops.formula import Formula
 from ptekit.backends.vulkan.ops.indexing import INDEX_CONDITIONS, flatten_indexing, index_select
 from ptekit.backends.vulkan.ops.logic import where
 from ptekit.backends.vulkan.ops.movement import broadcast, cat, take, view
@@ -17,7 +18,7 @@ from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
 from ptekit.exir_ext.verdict import Condition
 
 _ONE_VALUE = Condition("with a mask, it must write one value")
-_FIXED_START = Condition("its start and step must be fixed, and count from the front of a dynamic axis")
+_FIXED_START = Condition("its step must be fixed, and 1 unless it starts at a fixed distance from the front")
 _HAS_AXIS = Condition("its input has no axis")
 
 
@@ -104,15 +105,30 @@ def slice_scatter(
     count = values.shape[axis]
     if count == length:
         return builder.cast(values, dtype)
-    _FIXED_START.require(
-        isinstance(start, int) and isinstance(step, int) and (start >= 0 or isinstance(length, int))
-    )
+    has_fixed_start = isinstance(start, int) and (start >= 0 or isinstance(length, int))
+    _FIXED_START.require(isinstance(step, int) and (has_fixed_start or step == 1))
+    if not has_fixed_start:
+        return _write_at_dynamic_start(builder, x, values, axis, start)
     first = slice(bound(start), None).indices(bound(length))[0]
     if not (isinstance(length, int) and isinstance(count, int) and step == 1):
         return index_copy(builder, x, axis, iota(builder, count, first, bound(step)), values)
     before = [take(builder, x, axis, 0, first)] if first else []
     after = [take(builder, x, axis, first + count, length)] if first + count < length else []
     return cat(builder, [*before, values, *after], axis, dtype=dtype, shape=x.shape)
+
+
+def _write_at_dynamic_start(builder: Builder, x: Operand, values: Operand, axis: int, start: Size) -> Operand:
+    """Gathers from `x` and the values, concatenated. Slices of `x` around the values could be empty."""
+    length = x.shape[axis]
+    count = values.shape[axis]
+    given = Formula.of(builder, start, torch.int32)
+    first = Formula(builder, maximum(builder, ((given < 0).to(torch.int32) * length + given).value, 0))
+    positions = Formula(builder, iota(builder, length))
+    offsets = positions - first
+    sources = ((offsets >= 0) & (offsets < count)).choose(offsets + length, positions)
+    joined_shape = _resized(x, axis, length + count)
+    joined = cat(builder, [x, values], axis, dtype=builder.gpu_dtype(x.dtype), shape=joined_shape)
+    return index_select(builder, joined, axis, sources.value)
 
 
 @lowers(aten.select_scatter.default, given=[_FIXED_START, FEW_INDICES])

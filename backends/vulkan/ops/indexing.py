@@ -9,7 +9,7 @@ from ptekit.backends.vulkan.kernels.pointwise import broadcast_shape
 from ptekit.backends.vulkan.ops.arithmetic import add, binary, multiply
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.creation import SHORT_RANGE, as_tensor
-from ptekit.backends.vulkan.ops.movement import broadcast, permute, take, view
+from ptekit.backends.vulkan.ops.movement import broadcast, permute, take, view, with_rank
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, bound, product
@@ -21,9 +21,11 @@ _NEIGHBOURS = Condition("its indexed axes must be neighbours")
 _NO_MASK = Condition("a mask is no index")
 
 
-@lowers(aten.gather.default, given=[_HAS_AXIS])
+@lowers(aten.gather.default)
 def gather(builder: Builder, x: Operand, axis: int, indices: Operand, *_: object) -> Operand:
-    _HAS_AXIS.require(x.rank > 0)
+    if not (x.rank and indices.rank):
+        picked = gather(builder, with_rank(builder, x, 1), 0, with_rank(builder, indices, 1))
+        return view(builder, picked, indices.shape)
     return builder.call("aten.gather.default", x, axis % x.rank, indices, False)
 
 

@@ -1,6 +1,7 @@
 """Pooling and upsampling. An operator that has no shader is computed one axis at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ptekit.backends.vulkan.ops.arithmetic import divide
 from ptekit.backends.vulkan.ops.builder import Builder, overridable
 from ptekit.backends.vulkan.ops.indexing import index_select
 from ptekit.backends.vulkan.ops.matmul import linear
-from ptekit.backends.vulkan.ops.movement import transpose, view
+from ptekit.backends.vulkan.ops.movement import cat, take, transpose, view
 from ptekit.backends.vulkan.ops.reduction import MAX, MEAN, reduce
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
@@ -26,6 +27,8 @@ _WINDOWS_ON_IMAGE = Condition("a window lies wholly in the padding")
 # A PyTorch function that is linear, and that acts on the last of three axes.
 LinearMap = Callable[[torch.Tensor], torch.Tensor]
 
+# One matmul of `map_along` reads about this many positions of a long axis.
+_BLOCK_WIDTH = 256
 _PLANE = range(-2, 0)
 _VOLUME = range(-3, 0)
 _ADAPTIVE_IN_3D = (
@@ -201,13 +204,52 @@ def upsample(
     return x
 
 
+@lowers(aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default, given=[_FIXED_IMAGE])
+def antialiased_resize(
+    builder: Builder,
+    x: Operand,
+    _: list[Size],
+    align_corners: bool,
+    *scales: float | None,
+    op: OpOverload,
+    shape: Shape,
+) -> Operand:
+    for axis in reversed(_PLANE):
+        old, new = _lengths(x, shape, axis)
+        if old != new:
+            resize = partial(_resize_rows, op, new, align_corners, scales[axis])
+            x = map_along(builder, x, axis, resize)
+    return x
+
+
+def _resize_rows(
+    op: OpOverload, size: int, align_corners: bool, scale: float | None, rows: torch.Tensor
+) -> torch.Tensor:
+    return op(rows[None], [1, size], align_corners, None, scale)[0]
+
+
 @overridable
 def map_along(builder: Builder, x: Operand, axis: int, linear_map: LinearMap) -> Operand:
-    """Applies a linear map to one axis of fixed size, as a matmul."""
-    responses = impulse_responses(linear_map, bound(x.shape[axis]), 1.0)
-    return transpose(
-        builder, linear(builder, transpose(builder, x, axis, -1), Weight.of(responses.T)), axis, -1
-    )
+    """Applies a linear map to one axis of fixed size, as a matmul.
+
+    The matrix of a resize or a pool is zero outside a band. On a long axis, each block of results is
+    therefore computed from just the positions that it reads, and the cost grows linearly.
+    """
+    matrix = impulse_responses(linear_map, bound(x.shape[axis]), 1.0).T
+    rows = transpose(builder, x, axis, -1)
+    new, old = matrix.shape
+    if old <= 2 * _BLOCK_WIDTH:
+        return transpose(builder, linear(builder, rows, Weight.of(matrix)), axis, -1)
+    parts = []
+    for block in matrix.split(ceil_div(new * _BLOCK_WIDTH, old)):
+        read = block.any(0).nonzero().flatten().tolist() or [0]
+        start = read[0]
+        end = read[-1] + 1
+        parts.append(
+            linear(builder, take(builder, rows, -1, start, end), Weight.of(block[:, start:end].clone()))
+        )
+    joined = cat(builder, parts, -1, dtype=torch.float32, shape=(*rows.shape[:-1], new))
+    return transpose(builder, joined, axis, -1)
 
 
 def impulse_responses(linear_map: LinearMap, length: int, impulse: float) -> torch.Tensor:

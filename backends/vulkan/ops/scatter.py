@@ -17,11 +17,11 @@ from ptekit.backends.vulkan.ops.movement import broadcast, cat, take, transpose,
 from ptekit.backends.vulkan.ops.reduction import MAX, reduce, reduction
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.graph.operators import aten
-from ptekit.exir_ext.graph.sizes import Shape, product
+from ptekit.exir_ext.graph.sizes import Shape, Size, product
 from ptekit.exir_ext.verdict import Condition
 
 FEW_INDICES = Condition("it has too many indices to compare with every position")
-_SAME_ROWS = Condition("its indices must cover all of the other axes")
+_SAME_ROWS = Condition("along each other axis, its indices must cover the input or have a fixed size")
 
 
 def _rows(builder: Builder, x: Operand, axis: int) -> Operand:
@@ -38,6 +38,16 @@ def _from_rows(builder: Builder, rows: Operand, like: Operand, axis: int) -> Ope
     return transpose(builder, view(builder, rows, tuple(shape)), axis, -1)
 
 
+def _extended(builder: Builder, x: Operand, axis: int, size: Size, filler: int) -> Operand:
+    """Lengthens an axis to this size."""
+    _SAME_ROWS.require(isinstance(size, int) and isinstance(x.shape[axis], int))
+    dtype = builder.gpu_dtype(x.dtype)
+    before = x.shape[:axis]
+    after = x.shape[axis + 1 :]
+    rest = broadcast(builder, builder.cast(filler, dtype), (*before, size - x.shape[axis], *after))
+    return cat(builder, [x, rest], axis, dtype=dtype, shape=(*before, size, *after))
+
+
 def _match_indices(
     builder: Builder, x: Operand, axis: int, indices: Operand, source: Term
 ) -> tuple[Operand, Operand, Formula]:
@@ -46,15 +56,17 @@ def _match_indices(
     The mask's axes are the row, the index and the position.
     """
     builder.keep_in_float32("it computes indices in floats")
-    _SAME_ROWS.require(
-        indices.rank == x.rank
-        and all(size == x.shape[other] for other, size in enumerate(indices.shape) if other != axis % x.rank)
-    )
+    _SAME_ROWS.require(indices.rank == x.rank)
     values = builder.cast(source, builder.gpu_dtype(x.dtype))
     if values.rank:
         for other, size in enumerate(indices.shape):
             values = take(builder, values, other, 0, size)
     values = broadcast(builder, values, indices.shape)
+    for other, size in enumerate(x.shape):
+        if other != axis % x.rank and indices.shape[other] != size:
+            # An index of -1 points to no position.
+            indices = _extended(builder, indices, other, size, -1)
+            values = _extended(builder, values, other, size, 0)
     rows = _rows(builder, x, axis)
     index_rows = _rows(builder, indices, axis)
     value_rows = _rows(builder, values, axis)

@@ -20,3 +20,14 @@ def measure(builder: Builder, *_: object, size: Dynamic) -> Dynamic:
 def arithmetic(builder: Builder, left: Size, right: Size, *, op: Any, size: Dynamic) -> Dynamic:
     builder.compute_size(op.__name__, left, right, size)
     return size
+
+
+@lowers(operator.neg)
+def negative(builder: Builder, number: Size, *, size: Dynamic) -> Dynamic:
+    return arithmetic(builder, 0, number, op=operator.sub, size=size)
+
+
+@lowers(operator.mod)
+def remainder(builder: Builder, dividend: Size, divisor: Size, *, size: Dynamic) -> Dynamic:
+    multiple = builder.materialize_size(dividend // divisor * divisor)
+    return arithmetic(builder, dividend, multiple, op=operator.sub, size=size)
