@@ -58,6 +58,37 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scatter_reduce(x, dim, index, src, "sum")
 
 
+@decomposes(aten.scatter.reduce, aten.scatter.value_reduce)
+def _scatter_with_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor | float, *, reduce: str) -> Tensor:
+    values = src if isinstance(src, Tensor) else torch.full(index.shape, src, dtype=x.dtype)
+    return _scatter_reduce(x, dim, index, values, {"add": "sum", "multiply": "prod"}[reduce])
+
+
+@decomposes(aten.take.default)
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    return x.reshape(-1)[index.reshape(-1)].reshape(index.shape)
+
+
+@decomposes(aten.narrow_copy.default)
+def _narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return x.narrow(dim, start, length).contiguous()
+
+
+@decomposes(aten.unbind_copy.int)
+def _unbind_copy(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [part.contiguous() for part in x.unbind(dim)]
+
+
+@decomposes(aten.resize.default)
+def _shrink(x: Tensor, sizes: list[int], *, memory_format: Any = None) -> Tensor:
+    assert (
+        x.is_contiguous()
+        and memory_format in (None, torch.contiguous_format)
+        and math.prod(sizes) <= x.numel()
+    )
+    return x.reshape(-1)[: math.prod(sizes)].reshape(sizes)
+
+
 @decomposes(aten.put.default)
 def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).reshape(x.shape)

@@ -70,7 +70,7 @@ def test_the_simulator_and_the_wheels_runtime_agree_on_the_cpu(function, run):
 
 @pytest.mark.parametrize(
     ("function", "operator"),
-    [(torch.lgamma, "aten.lgamma.default"), (mystery, "ptekit_test.mystery")],
+    [(torch.special.airy_ai, "aten.special_airy_ai.default"), (mystery, "ptekit_test.mystery")],
 )
 def test_an_operator_without_a_kernel_fails_at_export(function, operator):
     with pytest.raises(ptekit.PtekitError, match=rf"no CPU kernel for them:\n  {operator}.*\.py:\d+"):
@@ -141,7 +141,8 @@ def test_a_recurrent_layer_decomposes_without_mkldnn(run):
 def test_a_cpu_operator_may_mix_a_channels_last_input_with_a_delegates_result(run):
     model = Function(lambda x: torch.atan2(x * 2, x))
     x = randn(1, 4, 3, 5).contiguous(memory_format=torch.channels_last)
-    assert_matches_eager(run, ptekit.lower(model, (x,)).buffer, model, [x])
+    lowered = ptekit.lower(model, (x,), options={"operator_blocklist": "aten.atan2.default"})
+    assert_matches_eager(run, lowered.buffer, model, [x])
 
 
 def test_the_copy_of_a_channels_last_input_counts_as_a_cpu_operator():
