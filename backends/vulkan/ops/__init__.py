@@ -20,6 +20,7 @@ from ptekit.backends.vulkan.ops import (  # noqa: F401
     matmul,
     movement,
     normalization,
+    padding,
     pooling,
     powers,
     quantized,
@@ -28,6 +29,7 @@ from ptekit.backends.vulkan.ops import (  # noqa: F401
     sizes,
     sorting,
     statistics,
+    strides,
 )
 from ptekit.backends.vulkan.ops.rule import CONDITIONS, RULES
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -24,9 +25,10 @@ from ptekit.exir_ext.encodings.layers import layer_using, weight_name
 from ptekit.exir_ext.encodings.operators import dequantize
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.graph import programs
+from ptekit.exir_ext.graph.fallbacks import NEEDS_FLOAT32
 from ptekit.exir_ext.graph.operators import CASTS, arguments, aten, aten_op, is_getitem, used_results
 from ptekit.exir_ext.graph.provenance import debug_handles, describe, mark, marked
-from ptekit.exir_ext.graph.sizes import Dynamic, Shape, bound, size_of
+from ptekit.exir_ext.graph.sizes import Dynamic, Shape, Size, bound, number_of, size_of
 from ptekit.exir_ext.graph.state import updates
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.transforms.conv_clamp import conv_with_clamp
@@ -100,7 +102,7 @@ def keep_in_float32(node: Node, reason: str, *, is_for_digits: bool = False) -> 
 def reason_for_float32(node: Node, options: VulkanOptions) -> str | None:
     if listed := listed_module(node, options.float32_modules):
         return f"float32_modules has {listed}"
-    return marked(node, _FLOAT32_MARK)
+    return marked(node, _FLOAT32_MARK) or marked(node, NEEDS_FLOAT32)
 
 
 def _dtype_on_gpu(builder: Builder, dtype: torch.dtype, node: Node | None) -> torch.dtype:
@@ -112,7 +114,7 @@ def _dtype_on_gpu(builder: Builder, dtype: torch.dtype, node: Node | None) -> to
     return torch.float32 if dtype == torch.float16 and is_cast else builder.gpu_dtype(dtype)
 
 
-def add_input(builder: Builder, node: Node) -> Tensor | Dynamic:
+def add_input(builder: Builder, node: Node) -> Tensor | Size:
     """Adds a node's value to the graph's inputs, as a tensor or a dynamic size."""
     value = node.meta["val"]
     if isinstance(value, torch.Tensor):
@@ -121,7 +123,7 @@ def add_input(builder: Builder, node: Node) -> Tensor | Dynamic:
         tensor = Tensor(shape, dtype=dtype)
         builder.add_input(tensor)
         return tensor
-    size = _dynamic_size(value)
+    size = _number(value)
     builder.add_input(SymInt(size))
     return size
 
@@ -131,6 +133,11 @@ def _output(builder: Builder, value: Any) -> Any:
         return dequantize_on_gpu(builder, value)
     if isinstance(value, Weight):
         return builder.cast(value, builder.gpu_dtype(value.dtype))
+    if isinstance(value, int):
+        # A formula such as `8 * n // n` is a constant, but only what a call computes can be an output.
+        constant = value
+        value = Dynamic(sympy.Integer(constant), constant)
+        builder.compute_size("add", constant, 0, value)
     return builder.at_run_time(value)
 
 
@@ -143,7 +150,9 @@ def lower_node(builder: Builder, node: Node, operand: Callable[[Node], Any]) -> 
     builder.debug_handles = debug_handles(node)
     _choose_overrides(builder, node)
     if not is_list and not isinstance(expected, torch.Tensor):
-        size = _dynamic_size(expected)
+        size = _number(expected)
+        if isinstance(size, int):
+            return size
         return RULES.lower(node, builder, *map_arg(node.args, operand), size=size)
 
     def argument(source: Node) -> Any:
@@ -199,11 +208,9 @@ def _shape(tensor: torch.Tensor) -> Shape:
     return shape
 
 
-def _dynamic_size(value: Any) -> Dynamic:
-    size = size_of(value) if isinstance(value, torch.SymInt) else None
-    if not isinstance(size, Dynamic):
-        raise Refusal("it has a value that is neither a tensor nor a dynamic size")
-    return size
+def _number(value: Any) -> Size:
+    require(isinstance(value, torch.SymInt), "it has a value that is neither a tensor nor a dynamic size")
+    return number_of(value)
 
 
 def _as_lists(arg: Any) -> Any:
