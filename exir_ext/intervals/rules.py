@@ -220,7 +220,7 @@ def _for_each_name(names: str, rule: Rule) -> dict[str, Rule]:
 _POSITIONS = {"argmax", "argmin", "argsort", "nonzero", "nonzero_static"}
 # These return elements of the first operand and, as a second result, their positions.
 _VALUES_AND_POSITIONS = {
-    *("max", "min", "sort", "topk", "kthvalue", "median", "mode", "cummax", "cummin"),
+    *("max", "min", "sort", "topk", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"),
     *("max_pool1d_with_indices", "max_pool2d_with_indices", "max_pool3d_with_indices"),
     *("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d"),
 }

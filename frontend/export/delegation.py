@@ -39,13 +39,14 @@ from ptekit.exir_ext.program.cpu_kernels import replace_calls_without_kernels
 from ptekit.exir_ext.program.emit import to_edge_dialect
 from ptekit.exir_ext.program.splice import HELD_STATE, splice_delegates
 from ptekit.exir_ext.program.suppression_loop import expand_suppression
-from ptekit.exir_ext.safeguards.cpu_calls import fix_cpu_calls, refuse_remaining_faults
+from ptekit.exir_ext.safeguards.cpu_calls import fix_cpu_calls, reason_kept_on_cpu, refuse_remaining_faults
 from ptekit.exir_ext.safeguards.dim_orders import store_densely
 from ptekit.exir_ext.safeguards.functional import functional_copy
 from ptekit.exir_ext.safeguards.sizes import keep_empty_tensors_on_cpu
 from ptekit.exir_ext.safeguards.slices import clip_slices_explicitly
 from ptekit.exir_ext.safeguards.tensors import require_bounded_sizes
 from ptekit.exir_ext.transforms import apply_transforms
+from ptekit.exir_ext.transforms.masked_assignment import assign_through_masks
 from ptekit.exir_ext.verdict import Verdict
 from ptekit.frontend.export.handover import (
     hand_over_in_standard_flow,
@@ -91,6 +92,7 @@ def make_functional(
 
 def _expose_data_dependence(program: ExportedProgram, *, inlines_branches: bool) -> None:
     """Rewrites what depends on values, so that as little as possible must stay on the CPU."""
+    assign_through_masks(program, stays_on_cpu=reason_kept_on_cpu)
     decompose_data_dependent(program)
     if inlines_branches and inline_branches(program):
         # The branches' calls have not had these safeguards yet.
