@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ptekit.exir_ext.graph.sizes import upper_bound
-from ptekit.exir_ext.verdict import Refusal
+from ptekit.exir_ext.torch_internals import bound_sympy, environment_of
+from ptekit.exir_ext.verdict import require
 
 Decomposition = TypeVar("Decomposition", bound=Callable[..., Any])
 
@@ -35,10 +35,11 @@ def decomposes(*ops: Any, needs_float32: bool = False) -> Callable[[Decompositio
 
 def largest(size: int | torch.SymInt) -> int:
     """Returns an upper bound on a size. Unlike a comparison of the size itself, it assumes nothing."""
-    bound = upper_bound(size)
-    if bound is None:
-        raise Refusal(f"the size {size} has no upper bound")
-    return bound
+    if isinstance(size, int):
+        return size
+    bound = bound_sympy(size.node.expr, environment_of(size).var_to_range).upper
+    require(bound.is_Integer, f"the size {size} has no upper bound")
+    return int(bound)
 
 
 def size_as_float(size: int | torch.SymInt, dtype: torch.dtype) -> torch.Tensor:
