@@ -4,19 +4,16 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
-from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Operand, Weight
 from ptekit.backends.vulkan.kernels.movement import PERMUTE, SLICE, VIEW
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.exir_ext.graph.operators import aten, first_input
+from ptekit.exir_ext.graph.operators import aten
 from ptekit.exir_ext.graph.sizes import Shape, Size, bound, product
-from ptekit.exir_ext.torch_internals import is_contiguous
 from ptekit.exir_ext.transforms.views import RESHAPES
 from ptekit.exir_ext.verdict import Condition
 
-_ONLY_A_VIEW = Condition("only strides that amount to a view are lowered")
 _FIXED_STEP = Condition("its step must be a fixed number")
 _WITHIN_AXIS = Condition("it may reach past a dynamic size")
 _FIXED_INDEX = Condition("its index must be a fixed number")
@@ -55,26 +52,6 @@ def view(builder: Builder, x: Operand, shape: Shape) -> Operand:
 
 @lowers(*RESHAPES)
 def reshape(builder: Builder, x: Operand, *_: object, shape: Shape) -> Operand:
-    return view(builder, x, shape)
-
-
-@lowers(aten.as_strided.default, given=[_ONLY_A_VIEW])
-def as_strided(
-    builder: Builder,
-    x: Operand,
-    _: object,
-    strides: list[Size],
-    offset: int | None,
-    *,
-    node: Node,
-    shape: Shape,
-) -> Operand:
-    source = first_input(node).meta["val"]
-    has_contiguous_strides = all(
-        stride == product(shape[axis + 1 :]) or shape[axis] == 1 for axis, stride in enumerate(strides)
-    )
-    in_order = is_contiguous(source) and has_contiguous_strides and product(x.shape) == product(shape)
-    _ONLY_A_VIEW.require(in_order and not offset and source.storage_offset() == 0)
     return view(builder, x, shape)
 
 
@@ -194,6 +171,5 @@ def repeat(builder: Builder, x: Operand, counts: list[Size]) -> Operand:
     return x
 
 
-@lowers(aten.constant_pad_nd.default)
 def pad(builder: Builder, x: Operand, amounts: list[int], value: float = 0) -> Operand:
     return builder.call("aten.constant_pad_nd.default", x, amounts, value) if any(amounts) else x
