@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -101,6 +102,9 @@ def upper_bound(size: int | torch.SymInt) -> int | None:
     if isinstance(size, int):
         return size
     largest = bound_sympy(size.node.expr, dict(_ranges(size))).upper
+    if not largest.is_Integer and is_bounded(size):
+        # The interval of a divisor holds 0, as in the size that a view gives a padded axis.
+        largest = _with_limits(size)[1].upper
     return int(largest) if largest.is_Integer else None
 
 
@@ -158,14 +162,23 @@ def _tight_bounds(formula: sympy.Expr, ranges: dict[sympy.Symbol, Any]) -> Value
         if len(term.free_symbols) == 1 and term.is_integer:
             (symbol,) = term.free_symbols
             values = range(int(ranges[symbol].lower), int(ranges[symbol].upper) + 1)
-            if len(values) <= _MOST_VALUES_TRIED:
-                results = list(map(as_function(term, [symbol]), values))
+            if len(values) <= _MOST_VALUES_TRIED and (results := _results(term, symbol, values)):
                 name = sympy.Dummy(integer=True)
                 ranges[name] = ValueRanges(int(min(results)), int(max(results)))
                 return name
         return term.func(*map(with_parts_named, term.args))
 
     return bound_sympy(with_parts_named(formula), ranges)
+
+
+def _results(formula: sympy.Expr, symbol: sympy.Symbol, values: range) -> list[int]:
+    """Evaluates a formula at each value where it is defined. At the others, the model itself would fail."""
+    function = as_function(formula, [symbol])
+    results = []
+    for value in values:
+        with suppress(ArithmeticError, ValueError):
+            results.append(function(value))
+    return results
 
 
 def _combine(operation: Callable[[Any, Any], Any], left: Size, right: Size) -> Size:
