@@ -140,6 +140,32 @@ CASES = {
     "Fourier transforms": (lambda x: (torch.fft.fftn(x, dim=(1, 2)).real, torch.fft.fft(x).imag), IMAGES),
     "fold": (lambda x: F.fold(x, (6, 7), (3, 2), (1, 2), 1, 2), randn(2, 12, 12)),
     "an empty part": (lambda x: torch.cat([x * 2, x[:, 7:]], 1), X),
+    "bicubic samples, reflection": sampled("bicubic", "reflection", False),
+    "samples of a volume": (
+        lambda x, grid: F.grid_sample(x, grid, align_corners=True),
+        VOLUMES,
+        randn(2, 2, 3, 2, 3),
+    ),
+    "statistics that skip NaN": (
+        lambda x: (*x.nanmedian(1), x.nanquantile(0.3, 0, True), x.quantile(0.8, 1)),
+        X.where(X < 0.8, math.nan).index_copy(0, torch.tensor([1]), X[:1]),
+    ),
+    "mode and histogram": (lambda x: (*x.round().mode(1), *x.histogram(3, density=True)), X),
+    "bags of embeddings": (
+        lambda x, i, starts: [
+            F.embedding_bag(i, x, starts, mode=how, padding_idx=3) for how in ("mean", "max")
+        ],
+        X.T.contiguous(),
+        INDICES.flatten(),
+        torch.tensor([0, 4, 4]),
+    ),
+    "segments": (lambda x, n: torch.segment_reduce(x.T, "max", lengths=n), X, torch.tensor([2, 0, 5])),
+    "strides": (
+        lambda x: (x.as_strided((2, 3), (1, 4), 2), x.as_strided_scatter(x[0, :3], (3,), (5,), 1)),
+        X,
+    ),
+    "scatter to some rows": (lambda x, i: x.scatter(1, i[:2], x.cos()), X, INDICES),
+    "bilinear layer": (nn.Bilinear(7, 3, 2), X, randn(3, 3)),
     "exclusive or": (lambda x: (x > 0) ^ (x.abs() > 1), X),
 }
 # Each of these cases must equal eager, bit for bit.
@@ -184,6 +210,24 @@ def test_logarithms_and_powers_near_zero_keep_their_precision(run):
     x = torch.cat([torch.logspace(-12, 1.5, 60), -torch.logspace(-12, -0.01, 60)])
     model = Function(lambda x: (x.log1p(), x.expm1()))
     torch.testing.assert_close(run(lower_fully(model, x), [[x]])[0], list(model(x)), rtol=3e-6, atol=0)
+
+
+@on_each_runner
+def test_special_functions_keep_their_precision(run):
+    special = [0, 1e-6, -1e-6, -3, 40, -70.25, math.inf]
+    x = torch.cat([torch.linspace(-9, 9, 100), torch.tensor(special)])
+    functions = (torch.lgamma, torch.digamma, torch.erfc, lambda x: x.clamp(max=80).i0())
+    model = Function(
+        lambda x: [
+            *(function(x) for function in functions),
+            (x * 0.125).erfinv(),
+            x.clamp(max=80).polygamma(3),
+            torch.atan2(x, x.flip(0)),
+        ]
+    )
+    expected = [result.float() for result in model(x.double())]
+    actual = run(lower_fully(model, x), [[x]])[0]
+    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=3e-6, equal_nan=True)
 
 
 DYNAMIC = {
