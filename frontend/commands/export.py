@@ -47,11 +47,13 @@ def export(
     check_options(request)
 
     from ptekit.frontend.export.lowering import lower_request
-    from ptekit.frontend.export.overwriting import check_holds_weights
+    from ptekit.frontend.export.overwriting import check_holds_weights, check_samples_spare_weights
     from ptekit.frontend.export.sample_calls import SampleCollector
 
     if weights:
         check_holds_weights(output, weights)
+    if samples:
+        check_samples_spare_weights(output, samples)
     request = with_model(request, source)
     collector = SampleCollector(request)
     with collector.watching() if samples else nullcontext():

@@ -1,4 +1,4 @@
-"""Decides whether a program's weights may replace the `.ptd` of its name, which the user did not name."""
+"""Keeps an export from replacing a `.ptd` that holds something else, or that another program needs."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -33,11 +33,24 @@ def check_no_other_program_needs(program: Path, data: Path, keys: Collection[str
         needed = _needed_by(other)
         # A copy of this program under another name is served as well by the new file.
         is_a_copy = data_path(other) != data and set(needed.keys) <= set(keys)
-        if data.resolve() in {Path(file).resolve() for file in needed.files} and not is_a_copy:
+        if _is_among(data, needed) and not is_a_copy:
             raise UsageError(
                 f"cannot write {program}: its weights would replace {data}, which {other} needs. "
                 "Give that program a .ptd of its own name, or write to another name"
             )
+
+
+def check_samples_spare_weights(program: Path, samples: Path) -> None:
+    """Refuses to write the samples of `program` over weights that another program needs."""
+    if not samples.is_file():
+        return
+    for other in _programs_that_may_use(samples, besides=program):
+        if _is_among(samples, _needed_by(other)):
+            raise UsageError(f"cannot write samples to {samples}: it holds the weights of {other}")
+
+
+def _is_among(data: Path, needed: ExternalData) -> bool:
+    return data.resolve() in {Path(file).resolve() for file in needed.files}
 
 
 def _holds_weights(program: Path, data: Path, new_keys: Collection[str]) -> bool:

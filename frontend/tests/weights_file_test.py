@@ -215,6 +215,7 @@ def test_the_command_writes_the_same_pair_again_and_repairs_a_damaged_one(tmp_pa
     result_of(*command)
     assert [file.read_bytes() for file in files] == first
     assert_refused("another output too", *command, "--samples", files[1])
+    assert_refused("holds the weights of", *command[:-1], tmp_path / "other.pte", "--samples", files[1])
 
 
 def test_saving_replaces_only_the_programs_own_weights(folder):
