@@ -82,18 +82,17 @@ def _dequantized_rows(
     count = words.shape[0]
     half_words = _half_words(builder, words)
 
-    def per_group(values: Weight) -> Operand:
+    def per_group(values: Weight, rank: int) -> Operand:
         picked = select_rows([piece.by_group(values) for piece in pieces], 1)
-        return view(builder, transpose(builder, picked), (count, weight.groups, 1))
+        return view(builder, transpose(builder, picked), (count, weight.groups, 1, 1)[:rank])
 
     if weight.scales is None:
         numbers = _unpack_fp16(builder, half_words)
     else:
-        integers = _unpack_integers(builder, half_words, weight.bits)
-        numbers = view(builder, integers, (count, weight.groups, weight.padded_width // weight.groups))
+        numbers = _integers_by_group(builder, half_words, weight)
         if weight.zeros:
-            numbers = subtract(builder, numbers, per_group(weight.zeros))
-        numbers = multiply(builder, numbers, per_group(weight.scales))
+            numbers = subtract(builder, numbers, per_group(weight.zeros, numbers.rank))
+        numbers = multiply(builder, numbers, per_group(weight.scales, numbers.rank))
     return take(builder, view(builder, numbers, (count, product(numbers.shape[1:]))), 1, 0, weight.width)
 
 
@@ -125,15 +124,28 @@ def _half_words(builder: Builder, words: Operand) -> Operand:
     return view(builder, pairs, (count, 2 * width))
 
 
+def _integers_by_group(builder: Builder, half_words: Operand, weight: QuantizedWeight) -> Operand:
+    """Returns the integers, with an axis for the rows, one for the groups, and one or two within a group."""
+    groups = (half_words.shape[0], weight.groups)
+    group_size = weight.padded_width // weight.groups
+    group_half_words, spare_bits = divmod(group_size * weight.bits, 16)
+    if spare_bits:
+        return view(builder, _unpack_integers(builder, half_words, weight.bits), (*groups, group_size))
+    # A view is a copy, which is smaller before the integers are unpacked.
+    return _unpack_integers(builder, view(builder, half_words, (*groups, group_half_words)), weight.bits)
+
+
 def _unpack_integers(builder: Builder, half_words: Operand, bits: int) -> Operand:
     """Returns the signed integers that each half word holds, along a new last axis."""
     base = 2.0**bits
-    place_values = Weight.of(base ** torch.arange(16 // bits))
-    shifted = _floor_divide(builder, view(builder, half_words, (*half_words.shape, 1)), place_values)
+    place_values = base ** torch.arange(16 // bits)
+    columns = view(builder, half_words, (*half_words.shape, 1))
+    shifted = _floor_divide(builder, columns, Weight.of(place_values))
     # Each integer is its shifted value modulo the base. An int8 is signed, and an int4 is stored plus 8.
     if bits == 8:
         return add(builder, shifted, _floor_divide(builder, add(builder, shifted, 128), base), alpha=-base)
-    return add(builder, subtract(builder, shifted, 8), _floor_divide(builder, shifted, base), alpha=-base)
+    higher = _floor_divide(builder, columns, Weight.of(base * place_values))
+    return add(builder, subtract(builder, shifted, 8), higher, alpha=-base)
 
 
 def _unpack_fp16(builder: Builder, half_words: Operand) -> Operand:
