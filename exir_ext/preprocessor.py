@@ -36,6 +36,8 @@ class Compiled(PreprocessResult):
     needs: DeviceNeeds | None = None
     # Notes on single calls of the partition, for facts that only compiling reveals.
     notes: list[tuple[Node, str]] = field(default_factory=list)
+    # The layers whose quantized weights have their scales stored in fp16.
+    with_fp16_scales: list[Node] = field(default_factory=list)
 
 
 class Preprocessor:

@@ -84,6 +84,11 @@ class Packed:
         return sum(part.nbytes for part in self.parts if part is not None)
 
     @property
+    def bytes_with_fp16_scales(self) -> int:
+        """Returns the size in a layer that computes in fp16, and so stores its scales in fp16."""
+        return self.bytes - (0 if self.scales is None else self.scales.nbytes // 2)
+
+    @property
     def encoding(self) -> str:
         """Describes the encoding for a report, as in "int4 in groups of 32"."""
         if self.scales is None:
