@@ -14,6 +14,7 @@ from ptekit.backends.vulkan.kernels import KERNELS, int8
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.int8.combining import PRODUCTS_PER_WORD
 from ptekit.backends.vulkan.ops.int8.rules import lower_with_grids
+from ptekit.backends.vulkan.ops.int8_batches import is_small_batch
 from ptekit.backends.vulkan.ops.int8_tensors import Grid
 from ptekit.backends.vulkan.ops.lowering import add_input
 from ptekit.backends.vulkan.ops.quantized_weight import QuantizedWeight
@@ -96,7 +97,8 @@ def float_bytes(tensor: Node) -> int:
 
 
 def _conversion(tensor: Node) -> int:
-    return float_bytes(tensor) + footprint(Tensor(_bounds(tensor), dtype=torch.int8))
+    cut_or_join = 2 * float_bytes(tensor) if is_small_batch(_bounds(tensor)) else 0
+    return float_bytes(tensor) + footprint(Tensor(_bounds(tensor), dtype=torch.int8)) + cut_or_join
 
 
 def _bounds(tensor: Node) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from ptekit.backends.vulkan.kernels import KERNELS, int8
 from ptekit.backends.vulkan.kernels.movement import VIEW
 from ptekit.backends.vulkan.ops.arithmetic import unary
 from ptekit.backends.vulkan.ops.builder import Builder
+from ptekit.backends.vulkan.ops.int8_batches import images_behind, join_images
 from ptekit.backends.vulkan.ops.movement import view
 from ptekit.exir_ext.encodings.grid import grid_of as parameters_of
 from ptekit.exir_ext.graph.sizes import Shape
@@ -83,6 +84,8 @@ def int8_behind(builder: Builder, x: Operand, grid: Grid) -> Tensor | None:
 
 def round_in_int8(builder: Builder, x: Operand, grid: Grid) -> Operand:
     """Rounds floats to a grid, by way of an int8 tensor."""
+    if images := images_behind(builder, x):
+        return join_images(builder, [round_in_int8(builder, image, grid) for image in images])
     held = int8_behind(builder, x, grid)
     if held and (grid.is_full or (grid.needs_relu and _is_rectified(builder, held))):
         return x

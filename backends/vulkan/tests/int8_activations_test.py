@@ -111,7 +111,7 @@ def test_a_perceptron_stays_in_int8(run):
     assert_matches_eager(run, lowered.buffer, reference, (x,), tolerance=TWO_STEPS)
 
 
-@pytest.mark.parametrize(("make", "batch"), [(gated, 1), (mobilenet, 2)])
+@pytest.mark.parametrize(("make", "batch"), [(gated, 1), (mobilenet, 5)])
 def test_what_would_lose_by_int8_stays_in_floats(make, batch):
     model, x = built(make), randn(batch, 3, 16, 16)
     lowered, _ = in_int8(model, [x])
@@ -138,6 +138,29 @@ def test_int8_beside_calls_that_are_kept_out_of_it(options, run):
     lowered, reference = in_int8(model, **options)
     assert set(calls_of(lowered)) & set(int8.LAYERS)
     assert_matches_eager(run, lowered.buffer, reference, (IMAGES[0],), tolerance=TWO_STEPS)
+
+
+@on_each_runner
+@pytest.mark.parametrize("make", [resnet, mobilenet, unet])
+def test_a_small_batch_stays_in_int8_image_by_image(make, run):
+    model, x = built(make), torch.cat(IMAGES[:3])
+    lowered, reference = in_int8(model, [x])
+    calls = calls_of(lowered)
+    assert calls.count(int8.QUANTIZE) == calls.count(int8.DEQUANTIZE) == 3
+    assert share_of_float32_bytes(lowered, model, x) <= 0.25
+    assert_matches_eager(run, lowered.buffer, reference, (x,), tolerance=TWO_STEPS)
+
+
+@on_each_runner
+def test_a_batch_that_floats_read_between_int8_layers(run):
+    def forward(m, x):
+        features = m.first(x)
+        return m.second(features + features.sigmoid()), features
+
+    model = built(lambda: Function(forward, first=mobilenet(), second=mobilenet()[2:]))
+    lowered, reference = in_int8(model, [x := torch.cat(IMAGES[:2])])
+    assert calls_of(lowered).count(int8.DEPTHWISE_CONVOLUTION) == 8
+    assert_matches_eager(run, lowered.buffer, reference, (x,), tolerance=TWO_STEPS)
 
 
 @on_each_runner

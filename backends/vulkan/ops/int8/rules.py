@@ -6,13 +6,16 @@ int8 tensor with the result's elements.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ptekit.backends.vulkan.ir import Operand
+from ptekit.backends.vulkan.ir import Operand, Tensor
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.int8 import combining, layers
+from ptekit.backends.vulkan.ops.int8_batches import image_of, images_behind, is_small_batch, join_images
 from ptekit.backends.vulkan.ops.int8_tensors import (
     Grid,
     dequantize,
@@ -57,8 +60,23 @@ def lower_with_grids(
     """Lowers a call with int8 kernels, or raises a Refusal. The result is rounded to `grid`."""
     require(aten_op(node) in _RULES, _RULES.no_rule)
     require(grid.is_full or grid.needs_relu, "no shader saturates where its result's grid ends")
+    if _goes_image_by_image(builder, node, args, shape):
+        images = []
+        for index in range(bound(shape[0])):
+            image_args = tree_map_only(Tensor, partial(image_of, builder, index), args)
+            images.append(lower_with_grids(builder, node, image_args, (1, *shape[1:]), inputs, grid))
+        return join_images(builder, images)
     result = _RULES.lower(node, builder, *args, inputs=inputs, grid=grid)
     if result.bounds == tuple(map(bound, shape)):
         # Later calls know a dynamic size by PyTorch's formula.
         result.shape = shape
     return view(builder, dequantize(builder, result, grid), shape)
+
+
+def _goes_image_by_image(builder: Builder, node: Node, args: Sequence[Any], shape: Shape) -> bool:
+    tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    are_batches = is_small_batch(shape) and all(x.rank == 4 and x.shape[0] == shape[0] for x in tensors)
+    if aten_op(node) is aten.add.Tensor:
+        # Its kernel takes a batch too.
+        return are_batches and any(images_behind(builder, x) for x in tensors)
+    return are_batches and aten_op(node) is not aten.linear.default
