@@ -3,6 +3,7 @@
 import os
 from typing import final
 
+import torch
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -13,6 +14,8 @@ from ptekit.backends.vulkan.fp16.budget import keep_within_budget
 from ptekit.backends.vulkan.int8_costs import INT8_COSTS
 from ptekit.backends.vulkan.ir import Graph
 from ptekit.backends.vulkan.ir.text import GraphText
+from ptekit.backends.vulkan.kernels.movement import GATHER
+from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT4, LINEAR_INT8
 from ptekit.backends.vulkan.needs import Assessment, crossing_cost, reason_not_to_cross
 from ptekit.backends.vulkan.ops.lowering import lower_program
 from ptekit.backends.vulkan.ops.quantized_weight import encodings_for
@@ -84,6 +87,7 @@ class VulkanBackend(Preprocessor, BackendDetails):
             warnings=_misfit_warnings(options.target, assessment.misfits(options.target)),
             needs=assessment.summary(),
             notes=_notes(program, graph, options),
+            with_fp16_scales=_with_fp16_scales(program, graph),
         )
 
 
@@ -107,6 +111,17 @@ def _notes(program: ExportedProgram, graph: Graph, options: VulkanOptions) -> li
     reasons = graph.float32_reasons if options.force_fp16 else {}
     float32_notes = {handle: f"it stays float32: {reason}" for handle, reason in reasons.items()}
     return by_node(float32_notes) + by_node(graph.notes)
+
+
+def _with_fp16_scales(program: ExportedProgram, graph: Graph) -> list[Node]:
+    """Returns the nodes that became quantized matmuls in fp16, or lookups that gather fp16 scales."""
+    handles = {
+        handle
+        for call in graph.calls
+        if call.name in (LINEAR_INT4, LINEAR_INT8, GATHER) and call.result.dtype == torch.float16
+        for handle in call.debug_handles
+    }
+    return [node for node in program.graph.nodes if not handles.isdisjoint(debug_handles(node))]
 
 
 def _misfit_warnings(target: Target, excesses: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ptekit.exir_ext.checks.anchors import is_copy_for_a_check
 from ptekit.exir_ext.checks.kinds import Check
-from ptekit.exir_ext.encodings.layers import weight_name
+from ptekit.exir_ext.encodings.layers import layer_of, weight_name
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.formatting import counted
@@ -86,6 +86,18 @@ class Report(Findings):
             if packed and not listed_modules.issuperset(modules):
                 name = weight_name(nodes[0], specs)
                 self.weights.append(StoredWeight(name, modules, packed.encoding, packed.bytes, error=None))
+
+    def count_fp16_scales(self, program: ExportedProgram, calls: Sequence[Node]) -> None:
+        """Corrects the sizes of these layers' weights, which were listed with float32 scales."""
+        constants = programs.constants(program) if calls else {}
+        sizes = {
+            (module_path(layer.call), packed.bytes): packed.bytes_with_fp16_scales
+            for layer in filter(None, map(layer_of, calls))
+            if (packed := packed_in(layer.weight, constants))
+        }
+        for position, weight in enumerate(self.weights):
+            size = min(sizes.get((module, weight.bytes), weight.bytes) for module in weight.modules or [""])
+            self.weights[position] = replace(weight, bytes=size)
 
     def _add_rewritten(self, method: str, node: Node) -> None:
         """Lists what transforms have done to a call, wherever it runs."""

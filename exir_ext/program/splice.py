@@ -178,6 +178,7 @@ def _compile(
     if isinstance(compiled, Compiled):
         report.warnings += compiled.warnings
         report.add_notes(method, compiled.notes)
+        report.count_fp16_scales(partition, compiled.with_fp16_scales)
         if compiled.needs:
             report.needs = compiled.needs | (report.needs or compiled.needs)
     module = LoweredBackendModule(

@@ -121,6 +121,39 @@ def test_held_out_data_overrules_the_estimates():
     assert lowered.report.precision.loss_bound <= 0.005
 
 
+def test_a_layer_that_reads_state_is_judged_as_the_calls_go_on(tmp_path):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.mix = nn.Linear(64, 64, bias=False)
+            self.register_buffer("hidden", torch.zeros(8, 64))
+
+        def forward(self, x):
+            self.hidden.copy_((x + 2 * self.mix(self.hidden)).tanh())
+            return self.hidden * 2
+
+    lowered = auto(Recurrent().eval(), ROWS, max_loss=2e-4)
+    assert choices(lowered)["mix"][0] == "int8"
+    assert_holds(lowered, Recurrent().eval(), ROWS, 2e-4, tmp_path)
+
+
+def test_state_that_fills_up_starts_again():
+    class Log(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(64, 64)
+            self.register_buffer("rows", torch.zeros(3, 8, 64))
+            self.register_buffer("count", torch.zeros(1, dtype=torch.int64))
+
+        def forward(self, x):
+            self.rows.index_copy_(0, self.count, self.layer(x)[None])
+            self.count.add_(1)
+            return self.rows.sum(0)
+
+    assert auto(Log().eval(), ROWS).report.precision.held_out_calls == 8
+
+
 def test_a_classifier_keeps_its_clear_classes():
     torch.manual_seed(0)
     model = nn.Linear(64, 256)
@@ -261,6 +294,16 @@ def test_the_report_has_each_choice_with_its_saving_and_its_loss():
     assert loud["loss"] + quiet["loss"] == pytest.approx(chosen["held_out_loss"], rel=0.01)
     assert "loud: int8 weight, float32 activations; saves 48128 bytes of weights, loses" in str(report)
     assert "held-out loss" in str(report)
+
+
+def test_the_report_counts_fp16_scales_as_such():
+    report = auto(branches(), ROWS, max_loss=0.02, force_fp16=True, fp16_error_budget=1).report
+    assert {weight.bytes for weight in report.weights} == {256 * (32 + 2 * 2)}
+    assert report.precision.layers[0].saved_weight_bytes == 256 * (64 * 4 - 32 - 2 * 2)
+
+
+def test_a_tiny_limit_leaves_all_in_float32():
+    assert set(choices(auto(resnet(), IMAGES[:4], max_loss=1e-300)).values()) == {("float32", "float32")}
 
 
 def test_the_margin_grows_with_the_spread_and_shrinks_with_the_count():

@@ -10,7 +10,7 @@ from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.partition.findings import LayerPrecision
 from ptekit.exir_ext.quantization.compress import Quantizer
 from ptekit.frontend.export.auto.menu import Menu
-from ptekit.frontend.export.auto.tradeoffs import Candidate, bytes_moved
+from ptekit.frontend.export.auto.tradeoffs import Candidate, bytes_moved, stored_bytes
 
 
 def layer_precisions(
@@ -59,7 +59,7 @@ def layer_precisions(
         if any(call in int8_calls for call in calls):
             activations = "int8"
         weight = option.choice.encoding if option.packed else dtype_name(rows.dtype)
-        saved = rows.nbytes - option.packed.bytes if option.packed else 0
+        saved = rows.nbytes - stored_bytes(option, uses, () if activations == "int8" else in_fp16)
         if activations == "fp16" and weight == "float32":
             # The backend rounds it.
             weight = "fp16"

@@ -72,10 +72,11 @@ class Yardstick:
 
     def _outputs(self, simulation: Simulation, expected: Sequence[Any], purpose: str) -> list[Any]:
         outputs = []
+        sessions = simulation.sessions(self._objective.keeps_state)
         for number, (method, sample) in enumerate(self.cases):
             announce(f"{purpose}, on call {number + 1} of {len(self.cases)}")
             try:
-                outputs.append(self._objective.script(simulation.start(), method, sample, expected[number]))
+                outputs.append(self._objective.script(next(sessions), method, sample, expected[number]))
             except PtekitError:
                 raise
             except Exception as error:

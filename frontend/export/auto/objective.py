@@ -53,12 +53,14 @@ class Objective:
         script: runs one sample.
         positions: for a decoder that gives only its last position's logits, at how many to measure.
         is_classifier: says whether outputs are a classifier's, whose top-1 agreement is held too.
+        keeps_state: whether each sample finds the state that the one before has left.
     """
 
     measure: Measure = COSINE
     script: Script = _call_once
     positions: int = 1
     is_classifier: Callable[[Any], bool] = lambda _: False
+    keeps_state: bool = False
 
     def probe(self, output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         """Returns a random direction whose covariance is the Hessian of the loss at this output."""
@@ -68,7 +70,9 @@ class Objective:
 
 def model_objective(model: Any, labels: Sequence[str] | None) -> Objective:
     conventions = conventions_of(model, Card())
-    return Objective(is_classifier=lambda outputs: are_logits([outputs], conventions, labels or ()))
+    return Objective(
+        is_classifier=lambda outputs: are_logits([outputs], conventions, labels or ()), keeps_state=True
+    )
 
 
 def task_objective(record: TaskRecord) -> Objective:

@@ -39,6 +39,8 @@ _LEAST_SAVING = 0.1
 _LEAST_SAVING_FOR_CLASSES = 0.4
 # More careful options for fp16 are tried for as long as it loses more than this share of `max_loss`.
 _MOST_FOR_FP16 = 0.5
+# A smaller `max_loss` asks for exact results all the same, and its price in bytes could overflow.
+_LEAST_PRICED_LOSS = 1e-20
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,7 @@ class _Search:
         boldest = self._variants[0].tradeoffs.at_price(0)
         least_cost = max(boldest.cost, sum(option.cost for option in boldest.weights), 1)
         least_saving = _LEAST_SAVING_FOR_CLASSES if self._held_out.has_classes else _LEAST_SAVING
-        price = least_saving * least_cost / self._recipe.max_loss
+        price = least_saving * least_cost / max(self._recipe.max_loss, _LEAST_PRICED_LOSS)
         found = [(variant, variant.tradeoffs.within(budget, price)) for variant in self._variants]
         fitting = [(variant, candidate) for variant, candidate in found if candidate.loss <= budget]
         return min(fitting or found[:1], key=lambda pair: pair[1].cost + price * pair[1].loss)

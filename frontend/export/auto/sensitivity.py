@@ -67,11 +67,12 @@ class Sensitivities:
         generator = torch.Generator().manual_seed(0)
         with warnings.catch_warnings(action="ignore"):
             simulation = Simulation(quantizer.methods, Precisions(), objective.positions, self._track)
+            sessions = simulation.sessions(objective.keeps_state)
             for number, (method, sample) in enumerate(cases, start=1):
                 announce(f"finding the sensitive layers, on call {number} of {len(cases)}")
                 # An operator may have no gradient.
                 with suppress(RuntimeError):
-                    results = tree_leaves(objective.script(simulation.start(), method, sample, None))
+                    results = tree_leaves(objective.script(next(sessions), method, sample, None))
                     outputs = [x for x in results if torch.is_tensor(x) and x.requires_grad]
                     # The directions are independent, so a weight's gradients may be summed before squaring.
                     directions = [objective.probe(x, generator) / math.sqrt(2 * len(cases)) for x in outputs]

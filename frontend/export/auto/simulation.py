@@ -1,6 +1,8 @@
 """Runs a program's methods in PyTorch, with the rounding that a backend will add."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,15 +37,26 @@ class Simulation:
         # The names of the methods that have run.
         self.called: set[str] = set()
 
-    def start(self) -> MethodCall:
-        """Returns a way to call the methods, which starts from their initial state and keeps it."""
+    def sessions(self, keeps_state: bool) -> Iterator[MethodCall]:
+        """Yields a way to call the methods for each sample in turn.
+
+        Each starts from the initial state or, with `keeps_state`, from what the one before has left.
+        """
         state: dict[str, torch.Tensor] = {}
+        while True:
+            state = {name: x.detach() for name, x in state.items() if keeps_state}
+            yield partial(self._call, state, is_resumed=bool(state))
 
-        def call(method: str, inputs: Sample) -> list[Any]:
-            self.called.add(method)
-            return self._methods[method](inputs, state)
-
-        return call
+    def _call(
+        self, state: dict[str, torch.Tensor], method: str, inputs: Sample, *, is_resumed: bool
+    ) -> list[Any]:
+        self.called.add(method)
+        if is_resumed:
+            with suppress(RuntimeError, IndexError):
+                return self._methods[method](inputs, state)
+            # The model takes no more calls, as when a cache is full, so it starts again.
+            state.clear()
+        return self._methods[method](inputs, state)
 
 
 class _Method(Interpreter):

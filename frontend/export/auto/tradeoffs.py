@@ -5,7 +5,7 @@ the best set of int8 calls is a minimum cut. The least price that meets the budg
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -19,6 +19,7 @@ from ptekit.exir_ext.encodings.layers import layer_of
 from ptekit.exir_ext.encodings.precisions import Precisions
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import aten_op, first_input
+from ptekit.exir_ext.quantization.choice import Use
 from ptekit.exir_ext.quantization.compress import Quantizer
 from ptekit.exir_ext.quantization.int8_calls import cheapest_calls, converted_tensors
 from ptekit.exir_ext.transforms.conv_clamp import CLAMPS
@@ -59,7 +60,8 @@ class Tradeoffs:
 
         def with_overhead(number: int, option: WeightOption) -> WeightOption:
             overheads = (precisions.overhead(use.layer, option.choice.encoding) for use in self._uses[number])
-            return replace(option, cost=option.cost + sum(overheads))
+            size = stored_bytes(option, self._uses[number], in_fp16)
+            return replace(option, cost=size + sum(overheads))
 
         self._on_floats = [
             [with_overhead(number, option) for option in each] for number, each in enumerate(menu.on_floats)
@@ -137,6 +139,14 @@ class Tradeoffs:
                 weights[number] = option
                 spare -= added
         return self._candidate(weights, candidate.int8_calls)
+
+
+def stored_bytes(option: WeightOption, uses: Sequence[Use], in_fp16: Container[Node]) -> int:
+    """Returns the size of a weight whose layers run on float activations."""
+    if not option.packed:
+        return uses[0].rows.nbytes
+    has_fp16_scales = all(use.layer.call in in_fp16 and not use.layer.is_convolution for use in uses)
+    return option.packed.bytes_with_fp16_scales if has_fp16_scales else option.packed.bytes
 
 
 def _float32_elements(node: Node) -> int:
