@@ -13,6 +13,7 @@ from ptekit.exir_ext.graph.provenance import mark, marked
 from ptekit.exir_ext.verdict import Refusal
 
 _GRIDS = "ptekit_grids"
+_CALIBRATED = "ptekit_calibrated"
 _NOT_CALIBRATED = (
     "the model has no calibrated int8 activations: export it with --quantize int8 "
     "--option activations=int8 --calibrate FILE"
@@ -38,8 +39,8 @@ def grids_of(call: Node) -> CallGrids:
     if grids := _grids_around(call) or _recorded_grids(call):
         return grids
     targets = (round_to_grid, to_edge(round_to_grid))
-    is_calibrated = any(call.graph.find_nodes(op="call_function", target=target) for target in targets)
-    raise Refusal(_LEFT_IN_FLOATS if is_calibrated else _NOT_CALIBRATED)
+    has_roundings = any(call.graph.find_nodes(op="call_function", target=target) for target in targets)
+    raise Refusal(_LEFT_IN_FLOATS if has_roundings or marked(call, _CALIBRATED) else _NOT_CALIBRATED)
 
 
 def record_grids(graph: Graph) -> None:
@@ -47,6 +48,13 @@ def record_grids(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and (grids := _grids_around(node)):
             mark(node, _GRIDS, json.dumps([str(aten_op(node)), *grids]))
+
+
+def mark_calibrated(graph: Graph) -> None:
+    """Marks the calls of a graph that was calibrated and yet has no rounding, for `grids_of` to say so."""
+    for node in graph.nodes:
+        if node.op == "call_function":
+            mark(node, _CALIBRATED, "true")
 
 
 def _grids_around(call: Node) -> CallGrids | None:

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.encodings.call_grids import mark_calibrated
 from ptekit.exir_ext.encodings.int8_costs import Int8Call, Int8Costs
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of, layer_using, weight_name
 from ptekit.exir_ext.encodings.operators import add_quantized_weight, packed_in
@@ -112,6 +113,7 @@ class Quantizer:
             uses_by_weight[use.identity].append(use)
         self.weights: list[list[Use]] = list(uses_by_weight.values())
         self.observed = Observations()
+        self._is_integer_only = int8_costs.is_integer_only
         # These are found before any edit, since a plan knows them by position.
         layers = {use.layer.call for uses in self.weights for use in uses}
         self.int8_candidates = {
@@ -197,6 +199,8 @@ class Quantizer:
         for name, editor in self.editors.items():
             if int8_calls.get(name):
                 grids.append(round_activations(editor, int8_calls[name], self.observed.ranges))
+            elif name in int8_calls and self._is_integer_only:
+                mark_calibrated(editor.graph)
             editor.commit()
             drop_dead_code(editor.program)
         return grids

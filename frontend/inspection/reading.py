@@ -32,8 +32,7 @@ def inspect(path: str | os.PathLike[str], *, target: str | os.PathLike[str] | No
     """
     file = PteFile.open(path)
     try:
-        reader = _MethodReader(file)
-        methods = Records(file).with_origins([reader.method(plan) for plan in file.program.execution_plan])
+        methods = read_methods(file)
         recorded_keys = recorded_weight_keys(file)
     except UsageError as error:
         raise Damaged(f"{path} is damaged: {error}") from None
@@ -53,6 +52,11 @@ def inspect(path: str | os.PathLike[str], *, target: str | os.PathLike[str] | No
     if target is None:
         return inspection
     return replace(inspection, target=os.fspath(target), misfits=_misfits(file, os.fspath(target)))
+
+
+def read_methods(file: PteFile) -> list[Method]:
+    reader = _MethodReader(file)
+    return Records(file).with_origins([reader.method(plan) for plan in file.program.execution_plan])
 
 
 def _data_keys(file: PteFile, delegates: list[Delegate]) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from ptekit.frontend.files import write_atomically
 
 # Samples from quantized weights store the digest of those weights under this key.
 _QUANTIZATION = "quantization"
+# The key of a method's measured limit is the method's name and this.
+_LIMIT = "/limit"
 # The program's digest ends the file, after this mark. A key for it would break readers that visit every key.
 _PROGRAM_MARK = b"\0ptekit_program_sha256\0"
 _DIGEST_BYTES = 32
@@ -25,12 +27,14 @@ _KEY = re.compile(r"(?P<method>.*)/(?P<call>\d+)/(?P<role>input|output)/(?P<posi
 
 @dataclass(frozen=True)
 class SamplesOrigin:
-    """What a samples file records of its export. Each is a SHA-256 in hexadecimal, or empty."""
+    """What a samples file records of its export. Each digest is a SHA-256 in hexadecimal, or empty."""
 
     # The digest of the `.pte`, which names the weights of its `.ptd` by their contents.
     program: str = ""
     # The digest of the quantized weights that gave the outputs.
     quantization: str = ""
+    # By method, the error that rounding may cause, relative to the largest output, where it was measured.
+    limits: Mapping[str, float] = field(default_factory=dict)
 
 
 def save_samples(
@@ -68,11 +72,17 @@ def is_sample_key(key: str) -> bool:
 
 
 def origin_of(path: Path) -> SamplesOrigin:
-    stored = _tensors(path).get(_QUANTIZATION)
+    tensors = _tensors(path)
+    stored = tensors.get(_QUANTIZATION)
     quantization = "" if stored is None else bytes(stored.flatten().byte().tolist()).hex()
     contents = path.read_bytes()
     has_program = contents.endswith(_PROGRAM_MARK, 0, -_DIGEST_BYTES)
-    return SamplesOrigin(contents[-_DIGEST_BYTES:].hex() if has_program else "", quantization)
+    limits = {
+        key.removesuffix(_LIMIT): float(limit)
+        for key, limit in tensors.items()
+        if key.endswith(_LIMIT) and limit.numel() == 1 and limit.isfinite()
+    }
+    return SamplesOrigin(contents[-_DIGEST_BYTES:].hex() if has_program else "", quantization, limits)
 
 
 def _tensors(path: Path) -> dict[str, torch.Tensor]:
@@ -86,6 +96,7 @@ def samples_file(calls: Mapping[str, Sequence[tuple[Any, Any]]], origin: Samples
     """Returns the bytes of the file that `save_samples` writes."""
     digest = torch.tensor([*bytes.fromhex(origin.quantization)], dtype=torch.uint8)
     tensors = {_QUANTIZATION: digest} if origin.quantization else {}
+    tensors |= {method + _LIMIT: torch.tensor(limit) for method, limit in origin.limits.items()}
     for method, pairs in calls.items():
         for number, pair in enumerate(pairs):
             for role, values in zip(("input", "output"), pair, strict=True):

@@ -51,6 +51,12 @@ def coarsest(dtypes: Iterable[torch.dtype], approximations: Collection[str]) -> 
     return min(bits, key=bits.__getitem__)
 
 
+def rounds_activations(module: torch.nn.Module) -> bool:
+    """Says whether a module is a graph that quantizes tensors to integer grids."""
+    nodes = module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+    return any(_QUANTIZING_FUNCTION.match(getattr(node.target, "__name__", "")) for node in nodes)
+
+
 def _truncated(x: torch.Tensor) -> torch.Tensor:
     """Rounds toward zero, by clearing the low bits of the mantissa."""
     step = 1 << (_FLOAT32_BITS - _BITS_WHEN_TRUNCATING)

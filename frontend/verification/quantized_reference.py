@@ -21,6 +21,8 @@ from ptekit.frontend.export.delegation import make_functional
 from ptekit.frontend.export.quantizing import quantize
 from ptekit.frontend.export.tracing.modules import trace_call
 from ptekit.frontend.records.reader import Records
+from ptekit.frontend.verification.calls import RANDOM
+from ptekit.frontend.verification.emulation import rounds_activations
 from ptekit.frontend.verification.findings import Loss
 from ptekit.frontend.verification.methods import MethodUnderTest
 from ptekit.frontend.verification.reference_model import ReferenceCall, ReferenceModel
@@ -42,8 +44,12 @@ class QuantizedReference:
         model = self.tested.model
         with state_restored(model.module):
             quantized_calls = [model.call(call.inputs, call.origin) for call in float_calls]
+        # Random inputs may be far beyond the calibrated ranges, where the loss says nothing of typical ones.
+        ignored_origin = RANDOM if rounds_activations(model.module) else None
         differences = []
         for quantized_call, float_call in zip(quantized_calls, float_calls, strict=True):
+            if float_call.origin == ignored_origin:
+                continue
             for actual, expected in zip(quantized_call.outputs, float_call.outputs, strict=True):
                 differences.append(EXACT.compare(actual, expected))
         error = max((difference.error or 0 for difference in differences), default=0)

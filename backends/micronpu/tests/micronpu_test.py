@@ -242,6 +242,13 @@ def test_a_model_that_is_not_calibrated_is_refused(cnn, settings):
         ptekit.lower(model, calls[0], "micronpu", require_full=True, **settings)
 
 
+def test_a_calibrated_model_with_no_int8_call_is_not_told_to_calibrate():
+    lowered, _ = calibrated(
+        seeded(nn.Sequential(nn.Linear(4, 8))), samples((2, 4)), module_encodings="0:fp16"
+    )
+    assert "quantization left it in floats" in reasons(lowered) and "--calibrate" not in reasons(lowered)
+
+
 def test_a_call_that_does_not_fit_stays_on_the_cpu(runtime, cnn):
     model, calls, _ = cnn
     lowered, _ = calibrated(model, calls, scratch_bytes=2800)
