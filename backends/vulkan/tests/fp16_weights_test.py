@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import ptekit
+from ptekit.tests.support.compare import assert_matches_eager
 from ptekit.tests.support.models import Function, randn, seeded
 from ptekit.tests.support.runners import on_each_runner
 
@@ -71,3 +72,17 @@ def test_force_fp16_keeps_every_output_with_any_weights(name, scheme, tolerance,
     model = make().eval()
     lowered = ptekit.lower(model, (x,), options={"force_fp16": True}, quantize=scheme)
     assert_each_channel_is_close(run(lowered.buffer, [(x,)])[0][0], model(x), tolerance)
+
+
+@on_each_runner
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("activation", [nn.ReLU6, nn.SiLU])
+def test_the_convolutions_of_mobile_networks_in_fp16(activation, has_bias, run):
+    layers = [nn.Conv2d(8, 16, 1, bias=has_bias)]
+    for size, stride in ((3, 1), (3, 2), (5, 1), (5, 2)):
+        layers += [activation(), nn.Conv2d(16, 16, size, stride, size // 2, groups=16, bias=has_bias)]
+    model = seeded(nn.Sequential(*layers, activation(), nn.Conv2d(16, 8, 1, bias=has_bias)))
+    x = randn(1, 8, 14, 14)
+    lowered = ptekit.lower(model, (x,), options={"force_fp16": True, "fp16_error_budget": 1})
+    assert not lowered.report.notes
+    assert_matches_eager(run, lowered.buffer, model, (x,), tolerance=1e-2)
