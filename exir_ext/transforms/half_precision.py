@@ -105,7 +105,9 @@ class _Upcaster:
         _round_compared_number(node)
         args, kwargs = map_aggregate((node.args, node.kwargs), upcast_argument)
         in_float32 = editor.call(node, op, *args, **kwargs)
-        approximate(in_float32, _UNROUNDED)
+        # A float32 model's weight may be stored in fp16, and decoding that is exact.
+        if op is not dequantize or _is_16_bit(node):
+            approximate(in_float32, _UNROUNDED)
         if not isinstance(node.meta["val"], list | tuple):
             self._replace_result(node, in_float32)
             return

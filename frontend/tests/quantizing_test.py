@@ -181,6 +181,7 @@ def test_verify_of_a_calibrated_file_is_tight_only_with_its_calibration(tmp_path
     (path,) = ptekit.lower(model, (IMAGE,), **keywords).save(tmp_path / "m.pte")
     tight = ptekit.verify(path, model, (IMAGE,), calibration=calibration)
     assert tight.passed and tight.quantization and not tight.unchecked
+    assert tight.quantization.error < 0.02
     loose = ptekit.verify(path, model, (IMAGE,))
     assert loose.passed and "give the calibration" in loose.unchecked[0]
     # Other ranges are also what `verify` finds for a file of an earlier release.
@@ -198,6 +199,19 @@ def test_inspect_gives_bytes_by_weight_and_module(tmp_path):
     ]
     assert found.module_bytes["2"] == 32 * (64 + 8) + 8 * (32 + 8)
     assert "2.1.bias" in found.text(weights=True) and "2.1.bias" not in found.text()
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8"])
+@pytest.mark.parametrize("options", [{}, {"force_fp16": True, "fp16_error_budget": 1}], ids=str)
+def test_the_report_has_the_bytes_that_the_file_stores(scheme, options, tmp_path):
+    model = seeded(nn.Sequential(nn.Embedding(48, 64), nn.Linear(64, 64, bias=False)))
+    lowered = ptekit.lower(model, (torch.arange(8),), quantize=scheme, options=options)
+    stored = {each.name: each.bytes for each in ptekit.inspect(*lowered.save(tmp_path / "m.pte")).weights}
+    assert {each.name: each.bytes for each in lowered.report.weights} == stored
+
+
+def test_fp16_weights_of_a_float32_model_are_no_approximate_calls():
+    assert not ptekit.lower(perceptron(), (X,), quantize="fp16").report.approximations
 
 
 def test_a_sample_needs_neither_its_batch_axis_nor_its_dtype():
