@@ -25,6 +25,7 @@ from ptekit.frontend.files import check_outputs, data_path
 
 if TYPE_CHECKING:
     from ptekit.exir_ext.partition import Report
+    from ptekit.frontend.verification.sample_calls import SampleCollector
 
 
 @click.command(epilog=MODEL_HELP)
@@ -48,15 +49,14 @@ def export(
 
     from ptekit.frontend.export.lowering import lower_request
     from ptekit.frontend.export.overwriting import check_holds_weights, check_samples_spare_weights
-    from ptekit.frontend.export.sample_calls import SampleCollector
 
     if weights:
         check_holds_weights(output, weights)
     if samples:
         check_samples_spare_weights(output, samples)
     request = with_model(request, source)
-    collector = SampleCollector(request)
-    with collector.watching() if samples else nullcontext():
+    collector = _sample_collector(request) if samples else None
+    with collector.watching() if collector else nullcontext():
         lowered = lower_request(request)
     report = lowered.report
     if source.random_weights:
@@ -66,7 +66,7 @@ def export(
     if report.data_bytes:
         check_outputs([data_path(output), samples], inputs)
     announce(f"writing {output}")
-    beside = {samples: collector.samples_file(lowered)} if samples else {}
+    beside = {samples: collector.samples_file(lowered)} if samples and collector else {}
     files = [str(path) for path in lowered.save(output, beside=beside)]
 
     seconds = time.perf_counter() - start
@@ -102,6 +102,12 @@ def _failure_to_delegate(request: ExportRequest, report: Report) -> PtekitError 
     except PtekitError as error:
         return error
     return None
+
+
+def _sample_collector(request: ExportRequest) -> SampleCollector:
+    from ptekit.frontend.verification.sample_calls import SampleCollector
+
+    return SampleCollector(request)
 
 
 def _with_verification(exported: Result, program: Path, request: ExportRequest) -> Result:

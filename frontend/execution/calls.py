@@ -128,7 +128,7 @@ class _Reader:
             tolerance = None
             warning = f"{another_export_text(path, inspection.file)}, so its outputs need not be this one's"
         else:
-            tolerance = usual_tolerance(inspection, file, pairs, origin)
+            tolerance = usual_tolerance(inspection, file, self._method.name, pairs, origin)
             warning = None
         return [
             GivenCall(f"call {number} of {path}", leaves[number], Expected(path, outputs, tolerance), warning)

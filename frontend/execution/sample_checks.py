@@ -30,12 +30,13 @@ def another_export_text(samples: Path, program: str | Path) -> str:
 def usual_tolerance(
     inspection: Inspection,
     file: PteFile,
+    method_name: str,
     samples: Iterable[tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]],
     origin: SamplesOrigin,
 ) -> float:
     """Returns the error that a correct program may have, relative to its largest output.
 
-    `samples` holds the inputs and the outputs of each call.
+    `samples` holds the inputs and the outputs of each call of the method.
     """
     precisions = []
     for inputs, outputs in samples:
@@ -53,6 +54,7 @@ def usual_tolerance(
             precisions.append(str(quantization.recipe.get("scheme")))
 
     limits = [tolerances.BY_PRECISION.get(name, 0) for name in precisions]
+    limits.append(origin.limits.get(method_name, 0))
     for method in inspection.methods:
         for delegate in method.delegates:
             if delegate.facts:
