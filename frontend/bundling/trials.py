@@ -61,6 +61,7 @@ def _of_program(path: Path, tolerance: float | None) -> Iterator[Trial]:
         for inputs, outputs in calls:
             if len(inputs) != len(inspection.method(method).inputs) or not outputs:
                 raise UsageError(f"{samples} does not match the inputs and outputs of {method} in {path}")
+        usual = usual_tolerance(inspection, file, method, calls, origin)
         yield Trial(
             name=path.name if method == "forward" else f"{path.name}#{method}",
             program=path,
@@ -68,7 +69,7 @@ def _of_program(path: Path, tolerance: float | None) -> Iterator[Trial]:
             method=method,
             samples=samples,
             sampled_method=method,
-            tolerance=usual_tolerance(inspection, file, calls, origin) if tolerance is None else tolerance,
+            tolerance=usual if tolerance is None else tolerance,
             delegate_ids=_delegate_ids(file),
             has_cpu_calls=_has_cpu_calls(file),
             warning=warning,

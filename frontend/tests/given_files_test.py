@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ import torch
 from torch import nn
 
 import ptekit
-from ptekit.exir_ext.pte.files import read_data_file
+from ptekit.exir_ext.pte.files import PteFile, read_data_file
 from ptekit.frontend.bundling.trials import trials_of
 from ptekit.frontend.records.contents import Value
+from ptekit.frontend.records.reader import Records
 from ptekit.frontend.records.samples import SamplesOrigin, origin_of, read_samples, samples_file
 from ptekit.frontend.sources.inputs.arrays import read_array
 from ptekit.tests.support.commands import assert_refused, invoke, result_of
@@ -26,6 +28,22 @@ def linear(seed, width=4):
     torch.manual_seed(seed)
     return torch.nn.Linear(width, 3).eval(), (torch.ones(2, width),)
 
+def deep(is_wrong=False):
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(32, 32, 3, padding=1) for _ in range(12)]
+    for layer in layers:
+        torch.nn.init.normal_(layer.weight, std=0.1)
+    layers[5].weight.data[:2] *= -1 if is_wrong else 1
+    layers = [each for layer in layers for each in (layer, torch.nn.ReLU6())]
+    return torch.nn.Sequential(*layers[:-1]).eval(), (torch.randn(1, 32, 16, 16),)
+
+def prequantized():
+    from ptekit.tests.support.quantized import by_pt2e
+
+    model, inputs = deep()
+    return by_pt2e(model[:9], inputs, is_per_channel=True).module(), inputs
+
+wrong = lambda: deep(True)
 first, second, wide = lambda: linear(0), lambda: linear(1), lambda: linear(0, 5)
 """
 
@@ -163,6 +181,35 @@ def test_samples_of_other_quantized_weights_are_noticed(exports, tmp_path):
     (samples := tmp_path / "s.ptd").write_bytes(samples_file(read_samples(exports / "a.samples.ptd"), origin))
     assert origin_of(samples) == origin
     assert "is from another export than" in invoke("run", exports / "a.pte", samples).stdout
+
+
+def test_samples_of_int8_activations_have_a_measured_limit(exports, tmp_path):
+    np.save(tmp_path / "x.npy", randn(2, 1, 32, 16, 16))
+    flags = ("--quantize", "int8", "--option", "activations=int8", "--calibrate", tmp_path / "x.npy")
+    program, wrong, samples = (tmp_path / name for name in ("m.pte", "wrong.pte", "m.samples.ptd"))
+    result_of("export", f"{exports}/models.py:deep", *flags, "-o", program, "--samples", samples)
+    result_of("export", f"{exports}/models.py:wrong", *flags, "-o", wrong)
+    origin = origin_of(samples)
+    assert 5e-2 < origin.limits["forward"] == trials_of(program, None)[0].tolerance <= 0.2
+    assert result_of("run", program, samples)["warnings"] == []
+
+    # These samples claim to be the wrong program's, so only its outputs can tell.
+    calls = read_samples(samples)
+    claimed = SamplesOrigin(
+        quantization=Records(PteFile.open(wrong)).quantization.digest, limits=origin.limits
+    )
+    samples.write_bytes(samples_file(calls, claimed))
+    assert "the outputs are not those in" in result_of("run", wrong, samples)["warnings"][0]
+    # Samples of an earlier release have no limit.
+    samples.write_bytes(samples_file(calls, replace(origin, limits={})))
+    assert trials_of(program, None)[0].tolerance == 5e-2
+
+
+def test_samples_of_a_prequantized_model_have_a_limit_too(exports, tmp_path):
+    program, samples = tmp_path / "m.pte", tmp_path / "m.samples.ptd"
+    result_of("export", f"{exports}/models.py:prequantized", "-o", program, "--samples", samples)
+    assert 1e-3 < origin_of(samples).limits["forward"] < 0.2
+    assert result_of("run", program, samples)["warnings"] == []
 
 
 def test_an_empty_tensor_in_samples(tmp_path):
