@@ -58,9 +58,7 @@ def check_options(request: ExportRequest) -> None:
 
 def with_model(request: ExportRequest, source: ModelFlags) -> ExportRequest:
     """Returns the request with its model loaded, and its calibration read."""
-    for_task = request.task is not None
-    calibration = source.read_calibration(for_task=for_task)
-    loaded = source.load_model(for_task=for_task)
+    loaded, calibration = source.load_with_calibration(for_task=request.task is not None)
     return replace(
         request,
         model=loaded.source,
