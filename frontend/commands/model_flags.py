@@ -45,8 +45,8 @@ _PARAMETERS = (
         "--calibrate",
         type=Path,
         metavar="FILE",
-        help="Typical inputs, for --quantize and force_fp16: .pt, .npy, .npz, or a samples file. "
-        "With a task, text too.",
+        help="Typical inputs, for --quantize and force_fp16: .pt, .npy, .npz, a samples file, "
+        "or a folder of photos. With a task, text too.",
     ),
     click.option(
         "--tokenizer", metavar="NAME", help="With a task: a hub name or a folder, if the model has none."
@@ -69,10 +69,25 @@ class ModelFlags:
         python_file, _, _function = self.model.rpartition(":")
         return [Path(self.model), Path(python_file), *filter(None, [self.calibrate])]
 
-    def read_calibration(self, *, for_task: bool) -> Sequence[Any] | None:
+    def load_with_calibration(self, *, for_task: bool) -> tuple[LoadedModel, Sequence[Any] | None]:
+        """Returns the model and its calibration calls. A bad file or folder shows before any download."""
+        from torch.utils._pytree import tree_leaves
+
+        from ptekit.frontend.eager.running import as_module
         from ptekit.frontend.sources.inputs.calibration import load_calibration
 
-        return load_calibration(self.calibrate, may_be_text=for_task) if self.calibrate else None
+        if for_task or not (self.calibrate and self.calibrate.is_dir()):
+            calls = load_calibration(self.calibrate, may_be_text=for_task) if self.calibrate else None
+            return self.load_model(for_task=for_task), calls
+        from ptekit.frontend.sources.inputs.calibration_photos import calls_on_photos, list_photos
+
+        photos = list_photos(self.calibrate)
+        loaded = self.load_model(for_task=False)
+        _, example = as_module(loaded.source, loaded.example_inputs)
+        is_dynamic = bool(loaded.dynamic_shapes)
+        return loaded, calls_on_photos(
+            photos, tree_leaves(example), loaded.card.preprocessing, is_dynamic=is_dynamic
+        )
 
     def load_model(self, *, for_task: bool) -> LoadedModel:
         """Loads the model. For a task it is only named, since the task knows which class to load."""

@@ -67,8 +67,7 @@ def verify(
     for path in on:
         require_exists(path)
     for_task = Records(PteFile.open(program)).task is not None
-    calibration = source.read_calibration(for_task=for_task)
-    loaded = source.load_model(for_task=for_task)
+    loaded, calibration = source.load_with_calibration(for_task=for_task)
     result = verification.verify(
         program,
         loaded,

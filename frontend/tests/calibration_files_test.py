@@ -5,9 +5,11 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.quantization.calibration import samples_by_method
+from ptekit.frontend.commands.model_flags import ModelFlags
 from ptekit.frontend.sources.inputs.calibration import load_calibration
 from ptekit.frontend.sources.inputs.text import read_text
 from ptekit.frontend.sources.models.tokenizer import first_tokens
@@ -137,3 +139,40 @@ def test_an_archive_is_read_after_its_path_has_gone(tmp_path):
     calls = load_calibration(tmp_path / "calls.npz")
     (tmp_path / "calls.npz").unlink()
     assert calls[1]["x"].tolist() == [3, 4, 5]
+
+
+def calls_from(folder, model, *inputs):
+    flags = ModelFlags(model, inputs, model.startswith("timm:"), dtype=None, calibrate=folder, tokenizer=None)
+    return flags.load_with_calibration(for_task=False)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    for name, level in (("a.png", 0), ("b.png", 255)):
+        Image.new("RGB", (50, 40), (level,) * 3).save(folder / name)
+    (folder / "notes.txt").touch()
+    return folder
+
+
+@pytest.mark.parametrize(("spec", "batch"), [("1x3x32x32:float32", 1), ("2x3x32x32:float32", 2)])
+def test_a_folder_of_photos_is_prepared_as_the_model_asks(spec, batch, photos):
+    loaded, (black, white) = calls_from(photos, "timm:test_resnet", spec)
+    mean, std = (torch.tensor(loaded.source.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    torch.testing.assert_close(black, (-mean / std).expand(batch, 3, 32, 32))
+    torch.testing.assert_close(white, ((1 - mean) / std).expand(batch, 3, 32, 32))
+
+
+def test_photos_that_cannot_calibrate_say_why(photos, tmp_path):
+    (tmp_path / "m.py").write_text(
+        "import torch\nmodel = lambda: (torch.nn.ReLU(), (torch.ones(1, 3, 8, 8),))"
+    )
+    model = f"{tmp_path}/m.py:model"
+    with pytest.raises(UsageError, match="does not say how its photos are prepared"):
+        calls_from(photos, model)
+    with pytest.raises(UsageError, match="whose one input is an image"):
+        calls_from(photos, model, "1x8:float32")
+    assert calls_from(photos, model, "1x3x8x8:uint8")[1][1].unique().tolist() == [255]
+    (empty := tmp_path / "empty").mkdir()
+    with pytest.raises(UsageError, match="holds no photos"):
+        calls_from(empty, "timm:no_such_model")

@@ -26,7 +26,8 @@ def load_calibration(path: Path, *, may_be_text: bool = False) -> Sequence[Any]:
         read = _read_text
     if read is None:
         raise UsageError(
-            f"cannot tell what the calibration file {path} holds: expected {', '.join(_READERS)}"
+            f"cannot tell what the calibration file {path} holds: "
+            f"expected {', '.join(_READERS)}, or a folder of photos"
         )
     if not path.is_file():
         raise UsageError(f"there is no calibration file {path}")
