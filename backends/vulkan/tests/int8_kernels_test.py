@@ -100,7 +100,7 @@ def test_a_convolution_goes_without_im2col_where_that_is_at_risk_or_too_large(ru
 
 
 IN_FLOATS = {
-    "a batch": (layer(F.conv2d, (2, 8, 5, 5), 8, 8, 3, 3), {}),
+    "a large batch": (layer(F.conv2d, (5, 8, 5, 5), 8, 8, 3, 3), {}),
     "rows of odd length": (layer(F.linear, (3, 7), 8, 7), {}),
     "a volume": (layer(F.conv3d, (1, 4, 3, 4, 4), 4, 4, 2, 2, 2), {}),
     "a weight beyond a texture": (layer(F.linear, (2, 272), 8, 272), {"targets": TINY}),

@@ -151,7 +151,7 @@ _ROW_STEPS = ("linear", "linear", "linear_residual", "relu", "in_floats")
 
 
 def random_network(seed):
-    """Returns a network of one image, one signal or some rows. A few have a batch, which stays in floats."""
+    """Returns a network of one image, one signal or some rows. A few have a batch of two."""
     choose = random.Random(seed)
     sizes = [choose.randint(3, 11) for _ in range(2)]
     if seed % 4 == 3:
