@@ -17,6 +17,8 @@ def worker(tmp_path):
     """Returns the worker's folder, with an action's inputs and no environment."""
     if not shutil.which("unshare") or subprocess.run([*IN_A_NAMESPACE, "true"]).returncode:
         pytest.skip("this user cannot make a mount namespace")
+    if not Path("/opt").is_dir():
+        pytest.skip("there is no /opt to mount the worker's on")
     for folder in ("opt", "tmp", "inputs/installer/tools"):
         (tmp_path / folder).mkdir(parents=True)
     for file in INSTALLER:
