@@ -38,10 +38,14 @@ class Guard:
 
     def holds_at(self, point: Point) -> bool:
         function, symbols = _compiled(self.formula)
-        try:
-            return bool(function(*(point[symbol] for symbol in symbols)))
-        except (ArithmeticError, ValueError):
-            return False
+        return _holds(function, [point[symbol] for symbol in symbols])
+
+
+def _holds(condition: Callable[..., Any], sizes: list[int]) -> bool:
+    try:
+        return bool(condition(*sizes))
+    except (ArithmeticError, ValueError):
+        return False
 
 
 @dataclass(frozen=True)
@@ -88,10 +92,15 @@ class Domain:
         if self._is_always_true(guard.formula):
             return []
         symbols = self._related_symbols(guard)
+        # The guard is evaluated on plain tuples, since a point is slow to build.
+        function, parameters = _compiled(guard.formula)
+        positions = list(map(symbols.index, parameters))
         points = (
-            {**self.example, **dict(zip(symbols, sizes, strict=True))} for sizes in self._grid(symbols, guard)
+            {**self.example, **dict(zip(symbols, sizes, strict=True))}
+            for sizes in self._grid(symbols, guard)
+            if not _holds(function, [sizes[position] for position in positions])
         )
-        failing: list[Point] = [point for point in points if not guard.holds_at(point) and point in self]
+        failing: list[Point] = [point for point in points if point in self]
         return sorted(failing, key=lambda point: math.prod(point.values()))
 
     def nearest(self, point: Point) -> Point:
