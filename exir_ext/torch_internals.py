@@ -47,6 +47,7 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.patches.guards import guards_diverted
 
 __all__ = [
@@ -250,12 +251,19 @@ def dims_of_inputs(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
         else:
             dims_by_input.append({})
 
-    if dynamic_shapes:
+    if not dynamic_shapes:
+        return []
+    try:
         normalized = _normalize_dynamic_shapes(dynamic_shapes, module, args, kwargs)
         values, dims = _combine_args_for_tracing(module, args, kwargs, normalized)
         if not isinstance(dims, dict):
             values = type(dims)(values.values())
         _tree_map_with_path(collect, values, dims, tree_name="inputs")
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(
+            "dynamic_shapes must have one entry for each argument of forward, nested as that argument is, "
+            'as in ({0: Dim("n", max=8)}, None). A *args parameter is one argument, and takes a tuple'
+        ) from error
     return dims_by_input
 
 

@@ -172,3 +172,12 @@ def test_a_useless_decomposition_is_traced_once_for_identical_calls(monkeypatch)
     model = Function(lambda x: x.atan().sin().atan().sin().atan()[:2].atan())
     report = ptekit.lower(model, (torch.randn(4, 8),), options={"keep_small_partitions": True}).report
     assert (len(traced), len(report.cpu_operators)) == (2, 4)
+
+
+ROWS = {0: torch.export.Dim("rows", max=8)}
+
+
+@pytest.mark.parametrize("shapes", [(ROWS,), {"other": ROWS}, ROWS, ((ROWS, ROWS),), 3])
+def test_dynamic_shapes_that_do_not_fit_the_arguments_are_explained(shapes):
+    with pytest.raises(ptekit.PtekitError, match="one entry for each argument of forward"):
+        ptekit.lower(nn.Bilinear(2, 2, 2), (randn(4, 2), randn(4, 2)), dynamic_shapes=shapes)
