@@ -37,6 +37,8 @@ def _recurrent_shapes(x: Tensor, initial: Tensor | list[Tensor], *settings: Any)
     *_, bidirectional, batch_first = settings
     states = initial if isinstance(initial, list) else [initial]
     swap = partial(torch.transpose, dim0=0, dim1=1 if batch_first else 0)
+    # Eager refuses an empty sequence too. A length that depends on data is then checked in the file.
+    torch._check(swap(x).shape[0] >= 1)
     width = states[0].shape[-1] * (2 if bidirectional else 1)
     # As in eager, the output is stored step by step, whichever axis comes first.
     output = swap(x.new_empty(*swap(x).shape[:2], width))

@@ -78,6 +78,8 @@ suppress = torch.ops.ptekit.suppress.default
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, classes: Tensor | None = None) -> Tensor:
     """Computes `torchvision.ops.nms`, or with `classes`, `torchvision.ops.batched_nms`."""
+    if isinstance(scores.numel(), int) and not scores.numel():
+        return torch.arange(0)
     grouped_classes = None if classes is None else classes[None]
     positions, is_kept = suppress(boxes[None], scores[None], grouped_classes, iou_threshold)
     return positions.masked_select(is_kept)

@@ -119,3 +119,32 @@ def test_verify_tries_both_branches_or_says_so(tmp_path):
     # Each copy of a result reads both branches.
     steps = ptekit.inspect(tmp_path / "m.pte").methods[0].steps
     assert [len(step.reads) for step in steps if "clone_dim_order" in step.name] == [2, 2]
+
+
+@on_each_runner
+@pytest.mark.parametrize(
+    "other", [lambda y: y.repeat(2, 1), lambda y: y.sum(0).repeat(5, 1)], ids=["2n", "5"]
+)
+def test_branches_that_differ_in_a_dynamic_size(other, run):
+    model = Function(lambda x, flags: torch.cond(flags[0] > 0, torch.sin, other, (x,)) * 2)
+    rows = torch.export.Dim("rows", min=1, max=10)
+    lowered = ptekit.lower(model, (X[:4], CALLS[0][1]), dynamic_shapes=(({0: rows}, None),))
+    calls = [(X[:count], flags) for count in (1, 10) for _, flags in CALLS[:2]]
+    assert_matches_eager(run, lowered.buffer, model, *calls, tolerance=1e-4)
+
+
+def test_a_spectrum_in_a_branch_is_split_for_xnnpack_too():
+    model = Function(
+        lambda x, flags: torch.cond(flags[0] > 0, torch.sin, lambda y: torch.fft.fft(y).abs(), (x,))
+    )
+    lowered = ptekit.lower(model, CALLS[0], backend="xnnpack")
+    assert_matches_eager(real_runtime, lowered.buffer, model, *CALLS[:2], tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("branch", "cause"), [(lambda y: y, "aliasing"), (lambda y: y.sum(0), "same dim")])
+def test_a_branch_that_cannot_be_traced_gets_its_cause(branch, cause):
+    model = Function(lambda x, flags: torch.cond(flags[0] > 0, branch, torch.sin, (x,)))
+    with pytest.raises(
+        ptekit.PtekitError, match=rf"{cause}.*\n  at .*branches_test\.py:\d+.*\n.*new tensors"
+    ):
+        ptekit.lower(model, CALLS[0])

@@ -1,5 +1,7 @@
 """After a data-dependent size, the model returns to the GPU, and is right for every size in its bound."""
 
+import logging
+
 import pytest
 import torch
 from torch import nn
@@ -150,6 +152,11 @@ class Range(nn.Module):
         return torch.arange(total) * 2
 
 
+class Spectra(nn.Module):
+    def forward(self, x, counts):
+        return torch.fft.rfft(x[counts > 1]).abs()
+
+
 class Choice(nn.Module):
     def forward(self, x, counts):
         return x if counts.sum() > 3 else -x
@@ -161,12 +168,15 @@ class Choice(nn.Module):
         (Frames(), "frames = x[None]", "torch._check(frames.shape[1] <= 1000)"),
         (Range(), "total = counts.sum()", "torch._check(total <= 1000)"),
         (Choice(), "return x if", "torch.cond"),
+        (Spectra(), "return torch.fft", "torch._check(n >= 1)"),
     ],
 )
-def test_what_cannot_be_planned_gets_one_short_message(model, line, advice, capfd):
+def test_what_cannot_be_planned_gets_one_short_message(model, line, advice, capfd, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [caplog.handler])
     with pytest.raises(ptekit.PtekitError) as raised:
         ptekit.lower(model, CALLS[0])
     message = str(raised.value)
     assert "data_sizes_test.py" in message and line in message and advice in message
     assert len(message.splitlines()) <= 3
     assert "def forward" not in capfd.readouterr().err
+    assert "Traceback" not in caplog.text

@@ -111,6 +111,8 @@ def test_an_axis_that_tracing_fixes_is_refused():
         lowered(lambda x: sum(x.unbind(1)), Dim.AUTO(max=16))
     with pytest.raises(ptekit.PtekitError, match=r"fixes axis 1 of inputs_0 at 11, at .*\.py:\d+"):
         lowered(lambda x: x / math.sqrt(int(x.shape[1])), Dim("n", max=16))
+    with pytest.raises(ptekit.PtekitError, match=r"at 11, at .*dynamic_sizes_test\.py:\d+: .*fftfreq"):
+        lowered(lambda x: x * torch.fft.fftfreq(x.shape[1]), Dim("n", max=16))
 
 
 @on_each_runner

@@ -70,3 +70,8 @@ def test_too_many_boxes_are_refused():
     program = torch.export.export(Function(lambda *inputs: nms(*inputs, 0.5)), (boxes, scores))
     with pytest.raises(ptekit.PtekitError, match=r"up to 65,536 boxes, and .* may get 70,000"):
         ptekit.lower(program)
+
+
+def test_no_boxes_at_all():
+    model, inputs = Function(lambda boxes, scores: nms(boxes, scores, 0.3)), scattered(0)[:2]
+    assert_matches_eager(real_runtime, ptekit.lower(model, inputs).buffer, model, inputs)

@@ -21,6 +21,7 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.axes import InputAxes, domain_of
 from ptekit.exir_ext.graph.domain import Domain, Guard, Point, empty_at
 from ptekit.exir_ext.graph.evaluation import agree, stateful_function
+from ptekit.exir_ext.patches.data_sizes import branch_sizes_from_one
 from ptekit.exir_ext.patches.guards import guards_diverted
 from ptekit.exir_ext.torch_internals import retrace
 
@@ -142,5 +143,9 @@ def retrace_for_all_sizes(program: ExportedProgram, decompositions: Mapping[Any,
     def is_right_at(point: Point) -> bool:
         return agree_at(point, values, stateful_function(before), stateful_function(program))
 
-    with sizes_protected(program), assumptions_tested(values, "second trace of the model", is_right_at):
+    with (
+        sizes_protected(program),
+        assumptions_tested(values, "second trace of the model", is_right_at),
+        branch_sizes_from_one(),
+    ):
         retrace(program, decompositions)

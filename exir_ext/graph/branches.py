@@ -18,7 +18,8 @@ from ptekit.exir_ext.graph.data_sizes import is_source
 from ptekit.exir_ext.graph.editor import Editor, is_removable
 from ptekit.exir_ext.graph.operators import aten, aten_op, first_input, is_getitem
 from ptekit.exir_ext.graph.provenance import mark, marked
-from ptekit.exir_ext.graph.sizes import upper_bound
+from ptekit.exir_ext.graph.sizes import is_bounded, upper_bound
+from ptekit.exir_ext.torch_internals import environment_of
 
 # The branches around a node, outermost first. Each is a call of `ptekit.cond`, and its predicate's value.
 Region: TypeAlias = tuple[tuple[Node, bool], ...]
@@ -122,10 +123,22 @@ def _inline(editor: Editor, owner: GraphModule, call: Node) -> None:
     with editor.graph.inserting_before(call):
         choice = editor.graph.call_function(cond, (predicate, *results))
     choice.meta = call.meta | {"val": list(call.meta["val"])}
+    _bound_sizes(choice, *results)
     call.replace_all_uses_with(choice)
     for node in (call, *attributes):
         if not node.users:
             editor.graph.erase_node(node)
+
+
+def _bound_sizes(choice: Node, if_true: list[Node], if_false: list[Node]) -> None:
+    """Bounds each size on which the branches differ. PyTorch does so only if neither is a formula."""
+    for result, *alternatives in zip(choice.meta["val"], if_true, if_false, strict=True):
+        for axis, size in enumerate(result.shape):
+            bounds = {upper_bound(alternative.meta["val"].shape[axis]) for alternative in alternatives}
+            if not is_bounded(size) and None not in bounds:
+                environment_of(size).constrain_symbol_range(
+                    size.node.expr, 0, max(filter(None, bounds), default=0)
+                )
 
 
 def _copy_body(editor: Editor, body: GraphModule, call: Node) -> list[Node]:

@@ -120,6 +120,21 @@ class Expression:
     def rank(self) -> int:
         return self.value.dim()
 
+    def known_value(self) -> Any:
+        """Computes the value now if it follows from constants alone, and returns None otherwise."""
+        if self.node.op != "call_function":
+            return self.site.editor.constants.get(self.node)
+        known = {}
+        for operand in self.node.all_input_nodes:
+            known[operand] = self.site.read(operand).known_value()
+            if known[operand] is None:
+                return None
+        op: Any = self.node.target
+        if getattr(op, "namespace", None) != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+            return None
+        args, kwargs = map_arg((self.node.args, self.node.kwargs), known.__getitem__)
+        return op(*args, **kwargs)
+
     def size(self, axis: int) -> Length:
         size = self.value.shape[axis]
         if isinstance(size, int) or size.node.expr.is_number:
@@ -183,6 +198,11 @@ def bound_of(size: Length) -> int:
     if largest is None:
         raise Refusal("its length has no upper bound")
     return largest
+
+
+def example_of(size: Length) -> int | None:
+    """Returns what a size is for the example inputs, or None if that depends on data."""
+    return size if isinstance(size, int) else size.value.node.hint
 
 
 def _largest_difference(difference: int | torch.SymInt) -> int:

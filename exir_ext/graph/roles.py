@@ -12,6 +12,8 @@ _ROLE = "ptekit_role"
 class Role(Enum):
     # Its constants are mathematics and not trained weights, so they are never quantized or held in fp16.
     FOURIER_TRANSFORM = "a Fourier transform"
+    # It keeps a divisor from being 0 with a number that is 0 in fp16.
+    POLAR_FORM = "a complex number's magnitude or angle"
     # The layer's other steps use the same weights.
     RECURRENT_LAYER = "a recurrent layer"
     # It converts between a complex tensor and its parts, for a caller or a kernel that needs the whole.

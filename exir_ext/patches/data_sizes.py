@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from ptekit.exir_ext.patches.patch import Patch
+from ptekit.exir_ext.torch_internals import ValueRanges
 
 aten = torch.ops.aten
 
@@ -57,6 +58,11 @@ BATCHED_NMS = Patch(
     reason="It branches on the number of boxes, and loops over their classes. Neither can be traced.",
     reviewed="67559180e214",
 )
+MERGE_OF_BRANCHES = Patch(
+    "torch._higher_order_ops.cond:_merge_output",
+    reason="Where one branch's result has a dynamic size, it asserts that this is at least 2.",
+    reviewed="778c77f412c5",
+)
 # Strides are ordered as they are where each symbol has this value.
 _LARGE_SIZE = 2**20
 
@@ -76,6 +82,29 @@ def data_sizes_kept() -> Iterator[None]:
         for patch in (DIM_ORDER_OF_SPECS, DIM_ORDER_OF_VIEWS, DIM_ORDER_OF_COPIES):
             stack.enter_context(patch.applied(_at_large_sizes(patch.original())))
         yield
+
+
+@contextmanager
+def branch_sizes_from_one() -> Iterator[None]:
+    """Lets a size on which the branches of `torch.cond` differ be 1, wherever one of theirs is dynamic."""
+    merge = MERGE_OF_BRANCHES.original()
+
+    def merged(one: Any, other: Any, mode: Any) -> Any:
+        result = merge(one, other, mode)
+        shapes = (getattr(value, "shape", ()) for value in (result, one, other))
+        for size, *alternatives in zip(*shapes, strict=True):
+            if has_free_unbacked_symbols(size) and any(map(_is_of_inputs, alternatives)):
+                ranges = mode.shape_env.var_to_range
+                known = ranges[size.node.expr]
+                ranges[size.node.expr] = ValueRanges(min(known.lower, 1), known.upper)
+        return result
+
+    with MERGE_OF_BRANCHES.applied(merged):
+        yield
+
+
+def _is_of_inputs(size: int | torch.SymInt) -> bool:
+    return isinstance(size, torch.SymInt) and not has_free_unbacked_symbols(size)
 
 
 def _rebinding(run_node: Callable[..., Any]) -> Callable[..., Any]:

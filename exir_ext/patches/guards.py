@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from traceback import FrameSummary
 from typing import Any
 
 import sympy
+from torch._guards import SLoc
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ptekit.exir_ext.patches.patch import Patch
@@ -14,6 +16,11 @@ EVALUATE_EXPR = Patch(
     reason="A recorded guard shrinks a range or fixes a size in every program that shares the ShapeEnv. "
     "`suppress_guards` avoids that, but does not say which guards it dropped.",
     reviewed="45db43467c3c",
+)
+SET_REPLACEMENT = Patch(
+    "torch.fx.experimental.symbolic_shapes:ShapeEnv._set_replacement",
+    reason="If a function of PyTorch fixes a size, it records that function's line, and not the model's.",
+    reviewed="4e295501e5df",
 )
 
 
@@ -35,4 +42,18 @@ def guards_diverted(environment: ShapeEnv, listener: Callable[[sympy.Basic], Non
         return value
 
     with EVALUATE_EXPR.applied(diverted, on=environment):
+        yield
+
+
+@contextmanager
+def fixed_sizes_located(locate: Callable[[], FrameSummary | None]) -> Iterator[None]:
+    """Makes PyTorch record the frame that `locate` returns as the place where a size was fixed."""
+    set_replacement = SET_REPLACEMENT.original()
+
+    def located(environment: ShapeEnv, symbol: sympy.Symbol, value: sympy.Expr, reason: str) -> None:
+        if value.is_number and symbol not in environment.replacements_slocs and (frame := locate()):
+            environment.replacements_slocs[symbol] = SLoc(frame, None)
+        set_replacement(environment, symbol, value, reason)
+
+    with SET_REPLACEMENT.applied(located):
         yield

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from ptekit.exir_ext.graph.expressions import Expression, Length, Site
@@ -81,6 +82,16 @@ _additive(aten.index_put.default, data=["values"])
 @in_parts(operator.getitem)
 def _getitem(site: Site, results: Complex, index: int) -> Complex:
     return results.map(lambda part: part.apply(operator.getitem, index))
+
+
+def index_by_mask(site: Site, z: Complex, _indices: Any) -> Complex:
+    """Indexes the pairs, with a copy of the call that keeps the symbol of its data-dependent size."""
+    pairs = z.as_pairs()
+    with site.editor.graph.inserting_before(site.origin):
+        selected = site.editor.graph.node_copy(site.origin)
+    selected.update_arg(0, pairs.node)
+    selected.meta["val"] = pairs.value.new_empty(*site.origin.meta["val"].shape, 2)
+    return _view_as_complex(site, site.read(selected))
 
 
 @in_parts(aten.copy.default)
@@ -162,7 +173,15 @@ def _negated_view(site: Site, x: Signal) -> Signal:
 
 @in_parts(aten.abs.default)
 def _abs(site: Site, z: Complex) -> Expression:
+    # A power spectrum needs neither the root nor the scaling before it.
+    for user in filter(_is_square, list(site.origin.users)):
+        site.substitute(z.squared_abs(), user)
     return z.abs()
+
+
+def _is_square(node: Node) -> bool:
+    op = aten_op(node)
+    return op is aten.square.default or (op is aten.pow.Tensor_Scalar and node.args[1] == 2)
 
 
 @in_parts(aten.angle.default)
@@ -218,7 +237,7 @@ def _divide(site: Site, left: Any, right: Any) -> Complex:
 
 @in_parts(aten.reciprocal.default)
 def _reciprocal(site: Site, z: Complex) -> Complex:
-    return z.conj() / z.squared_abs()
+    return z.reciprocal()
 
 
 @in_parts(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)

@@ -8,8 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ptekit.exir_ext.graph.expressions import Expression, Length
 from ptekit.exir_ext.graph.operators import aten
+from ptekit.exir_ext.graph.roles import Role, assign_role
 
 # atan(x) / x as a polynomial in x², lowest power first. It is within 2e-8 for x up to 1 (Abramowitz and
 # Stegun, 4.4.49).
@@ -50,10 +53,24 @@ class Complex:
         return self.real * self.real + self.imag * self.imag
 
     def abs(self) -> Expression:
-        return self.squared_abs().apply(aten.sqrt.default)
+        scaled, scale = self._normalized()
+        return scaled.squared_abs().apply(aten.sqrt.default) * scale
+
+    def reciprocal(self) -> Complex:
+        scaled, scale = self._normalized()
+        return scaled.conj() / (scaled.squared_abs() * scale)
+
+    def _normalized(self) -> tuple[Complex, Expression]:
+        """Divides by the larger part, so that squares neither underflow nor overflow. Returns that too."""
+        assign_role(self.real.site.origin, Role.POLAR_FORM)
+        across, up = (part.apply(aten.abs.default) for part in (self.real, self.imag))
+        least = torch.finfo(across.dtype).tiny
+        scale = across.apply(aten.maximum.default, up).apply(aten.clamp.default, least, 1 / least)
+        return self / scale, scale
 
     def angle(self) -> Expression:
         """Computes atan2 from the arctangent within one octant, since no GPU runtime has either."""
+        assign_role(self.real.site.origin, Role.POLAR_FORM)
         across, up = (part.apply(aten.abs.default) for part in (self.real, self.imag))
         is_flat = up.apply(aten.le.Tensor, across)
         larger = across.where(is_flat, up).apply(aten.clamp.default, _SMALLEST_DIVISOR)
@@ -73,7 +90,7 @@ class Complex:
 
     def __truediv__(self, other: Complex | Expression) -> Complex:
         if isinstance(other, Complex):
-            return self * other.conj() / other.squared_abs()
+            return self * other.reciprocal()
         return self.map(lambda part: part / other)
 
     # These do what the methods of `Expression` do, so that a function can take a real or a complex signal.

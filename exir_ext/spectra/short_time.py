@@ -6,11 +6,15 @@ overlap-add are then a few shifted slices, with no table of indices that would g
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from ptekit.exir_ext.graph.expressions import Expression, Length, Site, bound_of
+from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.graph.expressions import Expression, Length, Site, bound_of, example_of
 from ptekit.exir_ext.graph.operators import aten
+from ptekit.exir_ext.graph.provenance import describe
 from ptekit.exir_ext.graph.roles import Role, assign_role
 from ptekit.exir_ext.spectra.arithmetic import view_as_real
 from ptekit.exir_ext.spectra.dft import FORWARD, INVERSE
@@ -88,6 +92,7 @@ def _istft(
     require(not isinstance(window, Complex), "its window is complex")
     assign_role(site.origin, Role.FOURIER_TRANSFORM)
     hop = hop or n_fft // 4
+    _check_coverage(spectrum, n_fft, hop, win_length, window, center, length)
     weights = real_part(_full_window(spectrum, window, n_fft, _margins(n_fft, win_length)))
     transform = full_spectrum if return_complex else from_half_spectrum
     frames = transform(spectrum.transpose(-1, -2), n_fft, INVERSE, 0.5 if normalized else 1) * weights
@@ -98,6 +103,32 @@ def _istft(
     envelope = overlap_add(squares).apply(aten.clamp.default, _LEAST_ENVELOPE)
     signal = each_part(overlap_add, frames) / envelope
     return signal if length is None else signal.resize(-1, length)
+
+
+def _check_coverage(
+    spectrum: Complex,
+    n_fft: int,
+    hop: int,
+    win_length: int | None,
+    window: Any,
+    center: bool,
+    length: Length | None,
+) -> None:
+    """Raises as eager does if, at the example's sizes, the windows are known to leave a sample out."""
+    values = window.known_value() if window else torch.ones(win_length or n_fft)
+    frames = example_of(spectrum.size(-1))
+    samples = None if length is None else example_of(length)
+    if values is None or frames is None or (samples is None and length is not None):
+        return
+    margin = n_fft // 2 if center else 0
+    squares = F.pad(values.float() ** 2, _margins(n_fft, win_length))
+    sums = F.conv_transpose1d(torch.ones(1, frames), squares.view(1, 1, -1), stride=hop)[0]
+    envelope = sums[margin : len(sums) - margin if samples is None else margin + samples]
+    if gaps := (envelope < _LEAST_ENVELOPE).nonzero().flatten().tolist():
+        raise PtekitError(
+            f"{describe(spectrum.real.site.origin)} has no inverse: no window covers sample {gaps[0]}, so "
+            "PyTorch raises too. Use center=True, a shorter hop, or a window that does not fall to 0"
+        )
 
 
 def _margins(n_fft: int, win_length: int | None) -> tuple[int, int]:

@@ -17,7 +17,8 @@ from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, is_getitem
 from ptekit.exir_ext.graph.programs import depends_on_data, tensors_around, tensors_of
 from ptekit.exir_ext.graph.roles import Role, assign_role, has_role
 from ptekit.exir_ext.spectra import RULES
-from ptekit.exir_ext.spectra.parts import Complex
+from ptekit.exir_ext.spectra.arithmetic import index_by_mask
+from ptekit.exir_ext.spectra.parts import Complex, real_part
 from ptekit.exir_ext.torch_internals import is_erased
 from ptekit.exir_ext.transforms.dead_code import drop_dead_code
 from ptekit.exir_ext.transforms.transform import Transform
@@ -30,6 +31,7 @@ _SPECTRAL = (
     *(aten.fft_hfft.default, aten.fft_hfft2.default, aten.fft_hfftn.default, aten._neg_view.default),
 )
 _ARCTANGENTS = (aten.atan2.default, aten.arctan2.default)
+_ON_PAIRS: dict[Any, Any] = {aten.index.Tensor: index_by_mask}
 
 
 @Transform
@@ -86,19 +88,21 @@ class _Splitter:
         if PINNED not in node.meta:
             if self._apply_rule(node):
                 return []
-            if not depends_on_data(node) and (traced := decomposition_of(node)):
+            if traced := decomposition_of(node):
                 return inline(self._editor, node, traced)
         self._keep_whole(node)
         return []
 
     def _apply_rule(self, node: Node) -> bool:
         is_part_of_whole = is_getitem(node) and node.args[0] not in self._joined
-        if aten_op(node) not in RULES or is_part_of_whole:
+        # A size that depends on data must come from one call, and not from one for each part.
+        rules = _ON_PAIRS if depends_on_data(node) else RULES
+        if aten_op(node) not in rules or is_part_of_whole:
             return False
         site = Site(self._editor, node, self._tables)
         given: Any = node.args if is_getitem(node) else tuple(arguments(node).values())
         try:
-            result = RULES[aten_op(node)](site, *map_arg(given, lambda operand: self._read(site, operand)))
+            result = rules[aten_op(node)](site, *map_arg(given, lambda operand: self._read(site, operand)))
         except Refusal:
             return False
         if _is_complex(node):
@@ -106,7 +110,8 @@ class _Splitter:
             self._parts[node] = result.real.node, result.imag.node
             self._joined[node] = None
         else:
-            site.substitute(result)
+            # A call such as `zeros_like(z, dtype=torch.float32)` has a real result.
+            site.substitute(real_part(result))
         return True
 
     def _read(self, site: Site, node: Node) -> Any:

@@ -14,6 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ptekit.exir_ext.errors import PtekitError
+from ptekit.exir_ext.graph.data_sizes import data_symbols
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.expressions import Expression, Length, Site, as_tensor, bound_of
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, family, result_index
@@ -217,11 +218,12 @@ def _advice_to_stream(node: Node, longest: int | None, allowed: int) -> str:
     frame = source_frame(node)
     where = f" ({source_line(node)})" if frame and not is_in_pytorch(frame["file"]) else ""
     extent = "a length with no upper bound" if longest is None else f"up to {longest:,} steps"
+    how = " with torch._check" if data_symbols(args["input"]) else ""
     caveat = " Its backward direction then sees one chunk at a time." if args["bidirectional"] else ""
     return (
         f"the layer {layer}{where} has {extent}. A delegate has no loops, so the layer is unrolled, and "
-        f"{allowed:,} steps are the most for this one. Bound its length, or call it on one chunk at a time, "
-        f"with its state in buffers, which stay in the delegate between calls.{caveat}\n\n"
+        f"{allowed:,} steps are the most for this one. Bound its length{how}, or call it on one chunk at a "
+        f"time, with its state in buffers, which stay in the delegate between calls.{caveat}\n\n"
         + _streaming_form(node)
     )
 

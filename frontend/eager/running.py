@@ -1,5 +1,6 @@
 """Runs a model in eager PyTorch, and leaves it as it was."""
 
+import re
 import traceback
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,15 @@ from ptekit.frontend.eager.snapshots import Snapshot, is_same
 
 # Positional and keyword arguments.
 Inputs = tuple[Any, Any]
+
+# Dynamo, which traces control flow, gives an error's cause on a later line, and may quote it from another.
+_EXPLANATION = re.compile(
+    r"""^  Explanation: (.*(Reason: |: got \w+\(["']))?(?P<cause>.*?)(\. |\.?["']\)$|$)""", re.MULTILINE
+)
+_RULES_OF_BRANCHES = (
+    "The branches of torch.cond must return new tensors, alike in dtype, rank and layout. "
+    "They cannot write to a buffer, or call a recurrent layer"
+)
 
 
 def split_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -109,7 +119,7 @@ def run_eagerly(module: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     except Exception as error:
         raise UsageError(
             f"the model does not run on the inputs ({describe_inputs((args, kwargs))}): "
-            f"{first_line(error)}{model_line(error)}"
+            f"{cause_and_line(error)}"
         ) from error
 
 
@@ -122,10 +132,25 @@ def describe_inputs(inputs: Any) -> str:
 
 def model_line(error: BaseException) -> str:
     """Returns the innermost line of the model's own code that an error passed through, for a message."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+    frame = model_frame(traceback.extract_tb(error.__traceback__))
+    return f"\n  at {frame.filename}:{frame.lineno}: {frame.line}" if frame else ""
+
+
+def model_frame(stack: traceback.StackSummary) -> traceback.FrameSummary | None:
+    """Returns the innermost frame of a stack that is neither PyTorch's nor ptekit's."""
+    for frame in reversed(stack):
         if frame.line and not is_in_pytorch(frame.filename) and not is_in_ptekit(frame.filename):
-            return f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
-    return ""
+            return frame
+    return None
+
+
+def cause_and_line(error: BaseException) -> str:
+    """Describes an error that a model raised, with its own line."""
+    explanation = _EXPLANATION.search(str(error))
+    if not explanation:
+        return f"{first_line(error)}{model_line(error)}"
+    rules = f"\n{_RULES_OF_BRANCHES}" if re.search(r"\bcond\b", str(error)) else ""
+    return f"{explanation['cause']}{model_line(error)}{rules}"
 
 
 class _SavedWeight(NamedTuple):

@@ -42,6 +42,7 @@ from ptekit.exir_ext.program.suppression_loop import expand_suppression
 from ptekit.exir_ext.safeguards.cpu_calls import fix_cpu_calls, reason_kept_on_cpu, refuse_remaining_faults
 from ptekit.exir_ext.safeguards.dim_orders import store_densely
 from ptekit.exir_ext.safeguards.functional import functional_copy
+from ptekit.exir_ext.safeguards.sequences import decompose_sequence_operators
 from ptekit.exir_ext.safeguards.sizes import keep_empty_tensors_on_cpu
 from ptekit.exir_ext.safeguards.slices import clip_slices_explicitly
 from ptekit.exir_ext.safeguards.tensors import require_bounded_sizes
@@ -97,6 +98,7 @@ def _expose_data_dependence(program: ExportedProgram, *, inlines_branches: bool)
     if inlines_branches and inline_branches(program):
         # The branches' calls have not had these safeguards yet.
         clip_slices_explicitly(program)
+        decompose_sequence_operators(program)
         keep_empty_tensors_on_cpu(program)
     editor = Editor(program)
     read_sizes_at_their_sources(editor)

@@ -51,6 +51,8 @@ def keep_within_budget(
     kept = _keep_all(_with_tiny_outputs(program), "some of its weights are too small for float16")
     spectral = (node for node in program.graph.nodes if has_role(node, Role.FOURIER_TRANSFORM))
     kept |= _keep_all(spectral, "in float16, a Fourier transform's loud bins would drown its quiet ones")
+    polar = (node for node in program.graph.nodes if has_role(node, Role.POLAR_FORM))
+    kept |= _keep_all(polar, "in float16, the magnitude and the angle of a complex 0 would be NaN")
     large = may_overflow(program)
     users = [user for node in large for user in node.users]
     kept |= _keep_all([*large, *users], "by its weights, some input could take it beyond float16's range")

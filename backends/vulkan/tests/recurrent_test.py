@@ -11,11 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 import ptekit
 from ptekit.backends.vulkan.ir import Weight
+from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.tests.support.compare import assert_close, assert_matches_eager
 from ptekit.tests.support.flows import by_transform_and_lower
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.payloads import cpu_kernels, gpu_calls, vulkan_graphs
-from ptekit.tests.support.runners import on_each_runner
+from ptekit.tests.support.runners import loaded_on, on_each_runner
 
 LENGTH = Dim("length", min=1, max=5)
 BATCH = Dim("batch", min=1, max=3)
@@ -157,3 +158,13 @@ def test_a_packed_sequence_is_refused_by_name():
     model = Function(lambda m, x: m.gru(nn.utils.rnn.pack_padded_sequence(x, [3, 2]))[1], gru=nn.GRU(4, 6))
     with pytest.raises(ptekit.PtekitError, match=r"(?s)PackedSequence.*recurrent_test\.py:\d+"):
         ptekit.lower(model, (randn(3, 2, 4),))
+
+
+@on_each_runner
+def test_a_length_that_depends_on_data(run):
+    model = seeded(Function(lambda m, x, keep: m.gru(x[keep]), gru=nn.GRU(4, 3, bidirectional=True)))
+    calls = [(randn(3, 4), torch.tensor(keep).bool()) for keep in ([1, 0, 1], [0, 1, 0], [1, 1, 1])]
+    buffer = ptekit.lower(model, calls[0]).buffer
+    assert_matches_eager(run, buffer, model, *calls)
+    with loaded_on(run, buffer) as call, pytest.raises(CallRejected):
+        call(randn(3, 4), torch.zeros(3, dtype=torch.bool))

@@ -218,3 +218,43 @@ def test_a_transform_beyond_the_longest_is_refused():
 
     with pytest.raises(ptekit.PtekitError, match=r"fft_rfft.*spectra_test\.py:\d+.* 1,048,577 points"):
         ptekit.lower(Function(forward), (torch.zeros(2**20 + 1),))
+
+
+@on_each_runner
+def test_magnitudes_whose_squares_do_not_fit(run):
+    @in_pairs
+    def forward(pairs):
+        z = torch.view_as_complex(pairs)
+        return z.abs().log(), z / z.abs(), z.sgn(), z / z.flip(0)
+
+    model, x = Function(forward), randn(4, 4, 2)
+    assert_matches_eager(run, lower_whole(model, [x]).buffer, model, [x * 1e-25], [x * 1e25])
+
+
+@on_each_runner
+def test_silence_has_a_magnitude_and_an_angle_in_fp16(run):
+    def forward(m, x):
+        z = torch.complex(m.linear(x), x)
+        return m.linear(z.abs()), m.linear(z.angle())
+
+    model, x = seeded(Function(forward, linear=nn.Linear(64, 64, bias=False))), randn(8, 64)
+    buffer = lower_whole(model, [x], options={"force_fp16": True}).buffer
+    assert_matches_eager(run, buffer, model, [torch.zeros_like(x)])
+
+
+@on_each_runner
+def test_a_real_tensor_like_a_complex_one_and_bins_chosen_by_a_mask(run):
+    def forward(x):
+        z = fft.rfft(x)
+        return torch.ones_like(z, dtype=torch.float32) - z.abs(), z[x[:, :5] > 0].abs()
+
+    model, x = Function(forward), randn(4, 8)
+    assert_matches_eager(run, ptekit.lower(model, (x,)).buffer, model, [x], [-x.abs()])
+
+
+def test_an_istft_whose_windows_leave_a_sample_out_is_refused():
+    def forward(x):
+        return torch.istft(x * 1j, 16, 4, window=torch.hann_window(16).sqrt(), center=False)
+
+    with pytest.raises(ptekit.PtekitError, match=r"istft.*spectra_test\.py:\d+.*no window covers sample 0"):
+        ptekit.lower(export(Function(forward), randn(9, 5)))

@@ -1,5 +1,6 @@
 """Helps `torch.export` through code whose course depends on the values in a tensor, or says why it cannot."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
@@ -9,9 +10,11 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.exir_ext.patches.data_sizes import BATCHED_NMS, NMS
+from ptekit.exir_ext.patches.data_sizes import BATCHED_NMS, NMS, branch_sizes_from_one
 from ptekit.exir_ext.patches.patch import Patch
 from ptekit.frontend.eager.running import model_line
+
+_FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
 @contextmanager
@@ -20,6 +23,9 @@ def tracing_data_dependence() -> Iterator[None]:
     try:
         with ExitStack() as stack:
             stack.enter_context(redirect_stderr(cast(TextIO, _WithoutGraphs(sys.stderr))))
+            _FAKE_TENSOR_LOG.addFilter(_is_worth_logging)
+            stack.callback(_FAKE_TENSOR_LOG.removeFilter, _is_worth_logging)
+            stack.enter_context(branch_sizes_from_one())
             if "torchvision" in sys.modules:
                 stack.enter_context(_code_replaced(NMS, _nms))
                 stack.enter_context(_code_replaced(BATCHED_NMS, _batched_nms))
@@ -30,6 +36,11 @@ def tracing_data_dependence() -> Iterator[None]:
             f"{model_line(error)}\nWrite a branch as torch.cond. For a size, state what holds before that "
             "line, as in torch._check(n >= 1) and torch._check(n <= 1000)"
         ) from error
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Rejects the traceback that PyTorch logs if an operator's shape depends on data, before it raises."""
+    return not (record.exc_info and isinstance(record.exc_info[1], GuardOnDataDependentSymNode))
 
 
 class _WithoutGraphs:

@@ -142,7 +142,8 @@ class Fidelity:
                 raise WrongInRange(
                     f"torch.export fixes {axis} at {axis.formula}{where}, and the "
                     f"model takes {other} too. A Python loop over an axis does that, and "
-                    "so does int() of a size. Export with a fixed size, or a method for each size"
+                    "so does int() of a size, or a function that takes no dynamic one, such as hann_window. "
+                    "Export with a fixed size, or a method for each size"
                 )
 
     def _other_valid_size(self, axis: Axis, dims: Dims) -> int | None:

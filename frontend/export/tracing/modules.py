@@ -1,9 +1,11 @@
 """Traces a module, in such a way that the program does what the module does."""
 
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -16,12 +18,14 @@ from ptekit.exir_ext.graph.aliases import storage_of
 from ptekit.exir_ext.graph.programs import input_specs, tensors_of
 from ptekit.exir_ext.graph.provenance import describe, modules
 from ptekit.exir_ext.graph.sizes import is_bounded
+from ptekit.exir_ext.patches.guards import fixed_sizes_located
 from ptekit.exir_ext.safeguards.signature import training_calls
 from ptekit.exir_ext.torch_internals import DropoutBase, NormBase, assuming_nothing_of_sizes, dims_of_inputs
 from ptekit.exir_ext.transforms.recurrent_layers import refuse_long_recurrences
 from ptekit.frontend.eager.running import (
     Inputs,
-    model_line,
+    cause_and_line,
+    model_frame,
     split_arguments,
 )
 from ptekit.frontend.export.tracing.assignments import assignments_copied, inner_assignments_stored
@@ -190,7 +194,12 @@ def _normalized_inputs(inputs: Inputs, module: torch.nn.Module) -> Inputs:
 
 def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     try:
-        with inner_assignments_stored(module), tracing_data_dependence(), sequences_kept_whole():
+        with (
+            inner_assignments_stored(module),
+            tracing_data_dependence(),
+            sequences_kept_whole(),
+            fixed_sizes_located(_running_model_line),
+        ):
             return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
     except PtekitError:
         raise
@@ -204,9 +213,13 @@ def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> Exp
                 sequences_kept_whole(),
             ):
                 return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
-        raise PtekitError(
-            f"torch.export cannot trace the model: {first_line(error)}{model_line(error)}"
-        ) from error
+        raise PtekitError(f"torch.export cannot trace the model: {cause_and_line(error)}") from error
+
+
+def _running_model_line() -> traceback.FrameSummary | None:
+    """Returns the line of the model that is being traced now, if tracing is inside the model."""
+    inside = takewhile(lambda entry: entry[0].f_code is not _export.__code__, traceback.walk_stack(None))
+    return model_frame(traceback.StackSummary.extract(list(inside)[::-1]))
 
 
 def _refuse_training(module: torch.nn.Module, program: ExportedProgram) -> None:
