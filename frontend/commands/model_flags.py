@@ -46,7 +46,7 @@ _PARAMETERS = (
         type=Path,
         metavar="FILE",
         help="Typical inputs, for --quantize and force_fp16: .pt, .npy, .npz, a samples file, "
-        "or a folder of photos. With a task, text too.",
+        "or a folder of photos. With a task, text or recordings too.",
     ),
     click.option(
         "--tokenizer", metavar="NAME", help="With a task: a hub name or a folder, if the model has none."
@@ -75,8 +75,11 @@ class ModelFlags:
 
         from ptekit.frontend.eager.running import as_module
         from ptekit.frontend.sources.inputs.calibration import load_calibration
+        from ptekit.frontend.sources.inputs.datasets import is_photo_or_recording
 
-        if for_task or not (self.calibrate and self.calibrate.is_dir()):
+        if for_task and self.calibrate and (self.calibrate.is_dir() or is_photo_or_recording(self.calibrate)):
+            return self.load_model(for_task=True), [self.calibrate]
+        if not (self.calibrate and self.calibrate.is_dir()):
             calls = load_calibration(self.calibrate, may_be_text=for_task) if self.calibrate else None
             return self.load_model(for_task=for_task), calls
         from ptekit.frontend.sources.inputs.calibration_photos import calls_on_photos, list_photos

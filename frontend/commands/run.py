@@ -20,8 +20,21 @@ _TENSOR_FILES = (".npy", ".npz", ".ptd")
 @click.option(
     "--data", type=Path, metavar="FILE.ptd", help="The weights, if they are not beside the program."
 )
-@click.option("-o", "--output", type=Path, metavar="OUT.npz", help="Also write the outputs.")
-@click.option("--prompt", metavar="TEXT", help="What to answer, translate or embed.")
+@click.option(
+    "-o",
+    "--output",
+    type=Path,
+    metavar="FILE",
+    help="Also write the outputs as a .npz, or draw a task's boxes, masks or depth as a picture.",
+)
+@click.option("--prompt", metavar="TEXT", help="What to answer, translate, classify or embed.")
+@click.option(
+    "--passage",
+    "passages",
+    multiple=True,
+    metavar="TEXT",
+    help="A text that goes with the prompt: a question's context, or one of the documents to rank.",
+)
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @click.option(
     "--max-tokens", type=click.IntRange(min=1), help="Stop after so many. By default, at the context's end."
@@ -38,6 +51,7 @@ def run(
     data: Path | None,
     output: Path | None,
     prompt: str | None,
+    passages: Sequence[str],
     raw: bool,
     max_tokens: int | None,
     temperature: float,
@@ -45,7 +59,7 @@ def run(
 ) -> Result:
     """Runs FILE.pte on images, on .npy files, one for each input, on a .npz or on a samples file.
 
-    One that was exported with --task chats or embeds with --prompt, or transcribes a recording.
+    One that was exported with --task takes a --prompt, a photo or a recording.
     """
     check_outputs([output], [program, *inputs, *filter(None, [data])])
 
@@ -53,19 +67,35 @@ def run(
     from ptekit.frontend.execution.program import load
     from ptekit.frontend.execution.results import run_on_files
     from ptekit.frontend.records.reader import Records
+    from ptekit.frontend.sources.inputs.datasets import Kind
     from ptekit.frontend.tasks import load_task
     from ptekit.frontend.tasks.base.session import Query, Session
 
-    query = Query(prompt, raw=raw, max_tokens=max_tokens, temperature=temperature, language=language)
+    query = Query(
+        prompt,
+        passages=tuple(passages),
+        raw=raw,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        language=language,
+    )
     has_tensors = method or any(path.suffix.lower() in _TENSOR_FILES for path in inputs)
     record = Records(PteFile.open(program)).task
     if query != Query() or (record and not has_tensors):
-        if has_tensors or output or inputs[1:]:
-            raise UsageError("a task takes a --prompt or a recording, and no --method or --output")
+        if has_tensors or inputs[1:]:
+            raise UsageError("a task takes a --prompt, one photo or one recording, and no --method")
         if record is None:
             raise UsageError(f"{program} was not exported with --task, so ptekit cannot tell what to give it")
         task = load_task(record.task)
-        query = replace(query, recording=inputs[0] if inputs else None)
+        if output and not task.draws:
+            raise UsageError(f"{record.task} has no picture to draw: leave out --output")
+        if passages and not task.takes_passages:
+            raise UsageError(f"{record.task} takes no --passage")
+        file = inputs[0] if inputs else None
+        if task.takes is Kind.PHOTO:
+            query = replace(query, photo=file, picture=output)
+        else:
+            query = replace(query, recording=file)
         with Session(program, record, query, data=data) as session:
             answer = task.run(session)
         return Result(answer.as_dict(), answer.summary())

@@ -16,7 +16,7 @@ import click
 
 import ptekit.backends
 from ptekit.exir_ext.errors import UsageError
-from ptekit.frontend.tasks import task_names
+from ptekit.frontend.tasks import RUNNERS, task_names
 
 if TYPE_CHECKING:
     import torch
@@ -77,9 +77,10 @@ class ExportRequest:
         quantize: "int8", "int4" or "fp16", for the weights of linear layers, convolutions and embeddings.
             "auto" chooses each layer's precision, within the option `max_loss` on the calibration.
         calibration: typical inputs, each like `example_inputs`, for `quantize` and for `force_fp16`.
-            With a task, it may be text.
+            With a task, it may be text, or the paths of photos or recordings.
         task: what a transformers model is to do, such as "text-generation".
         context: with a task, the most tokens that the program holds.
+        runner: with a task, whose methods the program has, "executorch" or "react-native".
         tokenizer: with a task, a transformers tokenizer, its name or its folder. By default, the model's.
         dtype: with "text-generation", what the program computes in, such as `torch.bfloat16`.
         preprocessing: how `ptekit run` prepares a photo: `mean`, `std`, `crop` and `interpolation`.
@@ -141,6 +142,12 @@ class ExportRequest:
         type=int,
         metavar="TOKENS",
         help="With a task: the most tokens that the file holds.",
+    )
+    runner: str | None = flag(
+        None,
+        "--runner",
+        type=click.Choice(RUNNERS),
+        help="With a task: give the methods that this runner calls.",
     )
     tokenizer: Any = None
     dtype: torch.dtype | None = None

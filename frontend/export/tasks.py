@@ -1,6 +1,6 @@
 """Has a task arrange its model, and traces the methods that it gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.export import Dim, ExportedProgram
@@ -14,9 +14,11 @@ from ptekit.exir_ext.torch_internals import ValueRanges
 from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.eager.running import model_line
 from ptekit.frontend.export.tracing.modules import trace_call, trace_module
+from ptekit.frontend.sources.inputs.datasets import read_dataset
 from ptekit.frontend.tasks import load_task
 from ptekit.frontend.tasks.base.prepared import PreparedTask, TaskMethod
 from ptekit.frontend.tasks.base.request import TaskRequest
+from ptekit.frontend.tasks.base.task import Task
 
 record_prepared_task: Channel[[PreparedTask]] = Channel()
 
@@ -34,10 +36,15 @@ def trace_task(request: TaskRequest) -> TracedTask:
         raise UsageError(
             f"{request.task} computes in float32: leave out the dtype, and quantize its weights instead"
         )
+    _check_runner(task, request)
+    if paths := request.calibration_files:
+        items = read_dataset(paths, [task.takes]).items
+        request = replace(request, calibration=[item.value for item in items])
     try:
         prepared = task.prepare(request)
+        prepared = replace(prepared, record=replace(prepared.record, runner=request.runner))
         programs = {name: _trace(method) for name, method in prepared.methods.items()}
-        if request.wants_tokenizer and source.saved_tokenizer.replaced_steps:
+        if task.has_tokenizer and request.wants_tokenizer and source.saved_tokenizer.replaced_steps:
             prepared.record.settings["tokenizer_steps"] = source.saved_tokenizer.replaced_steps
     except Refusal as refusal:
         raise UsageError(f"{source.label} does not suit {request.task}: {refusal}") from None
@@ -48,6 +55,13 @@ def trace_task(request: TaskRequest) -> TracedTask:
         raise PtekitError(f"cannot arrange {source.label} for {request.task}: {cause}") from error
     record_prepared_task(prepared)
     return TracedTask(prepared, programs)
+
+
+def _check_runner(task: Task, request: TaskRequest) -> None:
+    if request.runner is None or request.runner in task.runners:
+        return
+    others = "".join(f", or give {runner}" for runner in task.runners)
+    raise UsageError(f"{request.runner} has no runner for {request.task}: leave out the runner{others}")
 
 
 @torch.no_grad()

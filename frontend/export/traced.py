@@ -15,6 +15,7 @@ from ptekit.frontend.export.tasks import trace_task
 from ptekit.frontend.export.tracing.methods import exported_methods
 from ptekit.frontend.records import preprocessing
 from ptekit.frontend.sources.models.task_model import TaskModel
+from ptekit.frontend.tasks import load_task
 from ptekit.frontend.tasks.base.request import TaskRequest
 
 
@@ -38,12 +39,13 @@ def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[
     """Traces the model. It adds to `warnings` whatever the programs will do otherwise than the model."""
     records = preprocessing.as_named_data(request.preprocessing, request.labels)
     if request.task is not None:
-        traced = _trace_for_task(request, request.task, recipe, records, warnings)
+        traced = _trace_for_task(request, request.task, recipe, warnings)
     else:
-        has_task_settings = (request.context, request.tokenizer, request.dtype) != (None, None, None)
+        task_settings = (request.context, request.runner, request.tokenizer, request.dtype)
+        has_task_settings = any(setting is not None for setting in task_settings)
         if has_task_settings or isinstance(request.model, str | os.PathLike):
             raise UsageError(
-                "a model by its name, a context, a dtype and a tokenizer are for a task: give one"
+                "a model by its name, a context, a runner, a dtype and a tokenizer are for a task: give one"
             )
         methods = exported_methods(request.model, request.example_inputs, request.dynamic_shapes, warnings)
         traced = TracedModel(methods, request.constant_methods, recipe, request.calibration, records)
@@ -58,7 +60,6 @@ def _trace_for_task(
     request: ExportRequest,
     task: str,
     recipe: Recipe | None,
-    records: Mapping[str, bytes],
     warnings: list[str],
 ) -> TracedModel:
     if request.example_inputs is not None or request.dynamic_shapes is not None:
@@ -68,8 +69,15 @@ def _trace_for_task(
         source = TaskModel(source, request.tokenizer)
     if request.dtype:
         source = replace(source, dtype=request.dtype)
-    traced = trace_task(TaskRequest(task, source, request.context, request.quantize, request.calibration))
+    traced = trace_task(
+        TaskRequest(
+            task, source, request.context, request.quantize, request.calibration, runner=request.runner
+        )
+    )
     prepared = traced.prepared
+    records = preprocessing.as_named_data(
+        request.preprocessing or prepared.preprocessing, request.labels or prepared.labels
+    )
     warnings += prepared.warnings
     if recipe and prepared.record.is_self_calibrated:
         # Random tokens are good for choosing scales, and not for correcting one weight by another.
@@ -80,6 +88,6 @@ def _trace_for_task(
         recipe=recipe,
         calibration=prepared.calibration,
         records={**records, **prepared.record.as_named_data()},
-        companions=source.tokenizer_files(),
+        companions=source.tokenizer_files() if load_task(task).has_tokenizer else {},
         objective=task_objective(prepared.record) if request.quantize == "auto" else Objective(),
     )

@@ -25,17 +25,19 @@ _EARLIER_GENERATION_SETTINGS = (
 @dataclass(frozen=True)
 class TaskRecord:
     task: str
-    # The most tokens that the KV cache, or an input, holds.
-    context: int
+    # The most tokens that the KV cache, or an input, holds. These three are 0 for a task with no tokens.
+    context: int = 0
     # The most tokens in one call.
-    chunk: int
-    vocabulary: int
+    chunk: int = 0
+    vocabulary: int = 0
     # The tokens that end a reply.
     stops: list[int] = field(default_factory=list)
     # What `ptekit run` needs for this task alone.
     settings: dict[str, Any] = field(default_factory=dict)
     # Whether the model was calibrated on tokens that ptekit chose, and not on the user's text.
     is_self_calibrated: bool = False
+    # The runner whose methods the program has, or None for ptekit's own.
+    runner: str | None = None
 
     @property
     def generation(self) -> dict[str, Any]:

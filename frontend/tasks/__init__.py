@@ -15,6 +15,11 @@ from ptekit.exir_ext.errors import unknown_name
 if TYPE_CHECKING:
     from ptekit.frontend.tasks.base.task import Task
 
+# The runners whose methods a task may give in place of ptekit's own.
+EXECUTORCH = "executorch"
+REACT_NATIVE = "react-native"
+RUNNERS = (EXECUTORCH, REACT_NATIVE)
+
 
 def task_names() -> list[str]:
     """Lists the tasks by the names that Hugging Face gives them, without importing any."""

@@ -140,6 +140,7 @@ def _checked_method(
         example=short_calls[0].inputs,
         reference=Reference(encode, [*short_calls, longest], has_independent_calls=True),
         max_lengths={0: context, 1: context},
+        output_names=("embedding",),
     )
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 from ptekit.exir_ext.channels import announce, stream
 from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.frontend.eager.running import copied, run_eagerly
@@ -37,7 +39,7 @@ def natural_calls(
     def call_reference(method: str, inputs: Sequence[Any]) -> list[Any]:
         output = run_eagerly(prepared.methods[method].reference.module, inputs, {})
         calls[method].append(TestCall(NATURAL, copied(tuple(inputs))))
-        return [output]
+        return tree_leaves(output)
 
     session = Session(path, record, Query(), call_reference)
 

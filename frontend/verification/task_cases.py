@@ -1,10 +1,12 @@
-"""Prepares the user's texts or recordings to be run through a task's file and through the model's library."""
+"""Prepares the user's data to be run through a task's file and through the model's library."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn
+
+from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
@@ -54,7 +56,9 @@ def task_evaluation(subject: Subject, record: TaskRecord, on: Any, runner: Runne
 
 
 def _query(item: Item) -> Query:
-    return Query(prompt=item.value, raw=True) if item.kind is Kind.TEXT else Query(recording=item.value)
+    if item.kind is Kind.TEXT:
+        return Query(prompt=item.value, raw=True)
+    return Query(photo=item.value) if item.kind is Kind.PHOTO else Query(recording=item.value)
 
 
 class _Accepted(Exception):
@@ -96,9 +100,10 @@ class _Replay:
         outputs = Outputs(expected=[], actual=[])
 
         def call_both(method: str, inputs: Sequence[Any]) -> list[Any]:
-            outputs.expected.append(self._methods[method].reference.module(*inputs))
-            outputs.actual.append(session.call(method, *inputs))
-            return [outputs.actual[-1]]
+            outputs.expected.extend(tree_leaves(self._methods[method].reference.module(*inputs)))
+            actual = list(session.outputs(method, *inputs))
+            outputs.actual.extend(actual)
+            return actual
 
         self._run(session.asking(session.query, call_both))
         return outputs

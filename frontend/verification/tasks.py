@@ -39,10 +39,11 @@ def recorded_request(record: TaskRecord, model: Any, calibration: Any) -> TaskRe
     return TaskRequest(
         record.task,
         replace(source, dtype=dtype),
-        record.context,
+        record.context or None,
         quantize="int4" if record.is_self_calibrated else None,
         calibration=calibration,
         wants_tokenizer=False,
+        runner=record.runner,
     )
 
 

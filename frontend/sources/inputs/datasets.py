@@ -78,6 +78,10 @@ def read_dataset(data: Any, kinds: Sequence[Kind]) -> Dataset:
     return dataset
 
 
+def is_photo_or_recording(path: Path) -> bool:
+    return _KIND_BY_SUFFIX.get(path.suffix.lower()) in (Kind.PHOTO, Kind.RECORDING)
+
+
 def require_exists(path: Path) -> None:
     if not os.path.exists(path):
         raise UsageError(f"there is no file or folder {path}")

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ptekit.frontend.execution import tolerances
 from ptekit.frontend.records.task import TaskRecord
 
-# A module, or its trace, as a function from its inputs to its one output.
-Forward = Callable[..., torch.Tensor]
+# A module, or its trace, as a function from its inputs to a tensor or a tuple of them.
+Forward = Callable[..., Any]
 
 
 class TestCall(NamedTuple):
@@ -34,13 +35,13 @@ class Reference:
     def first_difference(self, forward: Forward) -> str | None:
         """Describes the first call in which `forward` differs from the reference, if there is one."""
         for purpose, inputs in self.calls:
-            actual = forward(*inputs)
-            expected = self.module(*inputs)
-            error = float((actual - expected).abs().max())
-            largest = float(expected.abs().max())
-            # Written so that a NaN counts as a difference.
-            if not error <= tolerances.TRACED_TASK * largest:
-                return f"off by {error / (largest or 1):.1e} of the largest when {purpose}"
+            outputs = tree_leaves(forward(*inputs))
+            for actual, expected in zip(outputs, tree_leaves(self.module(*inputs)), strict=True):
+                error = float((actual - expected).abs().max())
+                largest = float(expected.abs().max())
+                # Written so that a NaN counts as a difference.
+                if not error <= tolerances.TRACED_TASK * largest:
+                    return f"off by {error / (largest or 1):.1e} of the largest when {purpose}"
         return None
 
 
@@ -54,6 +55,7 @@ class TaskMethod:
         example: the inputs to trace it on.
         reference: what `verify` and samples files compare it with.
         max_lengths: by position, the inputs whose second axis is dynamic, each with its upper bound.
+        output_names: what each output is, as an app would call it.
         check_decoder: for a method with KV caches. It is given the trace, and raises a `Refusal` if that is
             wrong. It takes the place of the usual checks of a trace, whose calls would leave gaps in a cache.
         has_opaque_cache: whether the model's own code writes its KV cache, in place of ptekit's operators.
@@ -64,6 +66,7 @@ class TaskMethod:
     example: tuple[torch.Tensor, ...]
     reference: Reference
     max_lengths: Mapping[int, int] = field(default_factory=dict)
+    output_names: Sequence[str] = ("logits",)
     check_decoder: Callable[[Forward], None] | None = None
     has_opaque_cache: bool = False
 
@@ -77,3 +80,6 @@ class PreparedTask:
     # The inputs of each calibration call, with any text made into tokens.
     calibration: Any = None
     warnings: Sequence[str] = ()
+    # How a photo is prepared, as `Preprocessing.as_json` gives it.
+    preprocessing: Mapping[str, Any] | None = None
+    labels: Sequence[str] | None = None

@@ -1,6 +1,7 @@
 """What an export asks of a task."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ptekit.exir_ext.errors import UsageError
@@ -16,10 +17,12 @@ class TaskRequest:
     # The most tokens that the program is to hold, if the user chose that.
     context: int | None = None
     quantize: str | None = None
-    # A text, several texts, or the inputs of each call.
+    # A text, several texts, the paths of photos or recordings, or the inputs of each call.
     calibration: Any = None
     # Verifying a file needs no tokenizer.
     wants_tokenizer: bool = True
+    # One of the task's `runners`, or None for ptekit's own methods.
+    runner: str | None = None
 
     @property
     def calibration_texts(self) -> list[str]:
@@ -27,6 +30,12 @@ class TaskRequest:
         given = [self.calibration] if isinstance(self.calibration, str) else self.calibration
         is_text = isinstance(given, list | tuple) and all(isinstance(text, str) for text in given)
         return list(given) if is_text else []
+
+    @property
+    def calibration_files(self) -> list[Path]:
+        """The calibration as a list of files or folders, which is empty if it is anything else."""
+        given = self.calibration if isinstance(self.calibration, list | tuple) else [self.calibration]
+        return list(given) if all(isinstance(path, Path) for path in given) else []
 
     def context_or(self, default: int, *, limit: int | None) -> int:
         """Returns the context that was asked for, or else the default. `limit` is the model's own."""

@@ -29,6 +29,11 @@ class Query:
     max_tokens: int | None = None
     temperature: float = 0.0
     language: str | None = None
+    photo: Path | None = None
+    # The texts that go with the prompt, such as a question's context or the documents to rank.
+    passages: Sequence[str] = ()
+    # Where to draw the answer.
+    picture: Path | None = None
 
 
 class Answer(Protocol):
@@ -112,7 +117,11 @@ class Session:
 
     def call(self, method: str, *inputs: Any) -> torch.Tensor:
         """Calls a method on tensors or nested lists, and returns its first output."""
-        return self._load()(method, [torch.as_tensor(value) for value in inputs])[0]
+        return self.outputs(method, *inputs)[0]
+
+    def outputs(self, method: str, *inputs: Any) -> Sequence[torch.Tensor]:
+        """Calls a method on tensors or nested lists, and returns all its outputs."""
+        return self._load()(method, [torch.as_tensor(value) for value in inputs])
 
     def _load(self) -> Loaded:
         if self.loaded is None:

@@ -1,6 +1,6 @@
 """The record that describes a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +36,14 @@ class Task:
     Attributes:
         prepare: arranges the model as the methods of a program, each with a reference in the model's own
             library. It raises a `Refusal` for a model that does not suit the task.
-        run: turns the user's text or recording into inputs, calls the program's methods, and turns their
-            outputs into an answer.
+        run: turns the user's text, photo or recording into inputs, calls the program's methods, and turns
+            their outputs into an answer.
         computes_in_16_bits: whether `prepare` follows a dtype of float16 or bfloat16.
         takes: the kind of data that `run` takes.
+        takes_passages: whether `run` takes further texts beside the prompt.
+        draws: whether `run` can draw its answer as a picture.
+        has_tokenizer: whether a tokenizer is saved beside the program.
+        runners: the runners whose methods `prepare` can give.
         measure: the task's one definition of loss.
         evaluator: loads the model with its own library, to get the outputs that `measure` compares. By
             default, those are the outputs of each call that `run` makes, and of that method's reference.
@@ -51,6 +55,10 @@ class Task:
     run: Callable[[Session], Answer]
     computes_in_16_bits: bool = False
     takes: Kind = Kind.TEXT
+    takes_passages: bool = False
+    draws: bool = False
+    has_tokenizer: bool = True
+    runners: Sequence[str] = ()
     measure: Measure = COSINE
     evaluator: Callable[[TaskModel], Evaluator] | None = None
     reply_logits: Callable[[TaskRecord, MethodCall, list[Any], Any], torch.Tensor] | None = None
