@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ptekit.frontend.execution import tolerances
+from ptekit.frontend.records.processing.step import Processing
 from ptekit.frontend.records.task import TaskRecord
 
 # A module, or its trace, as a function from its inputs to a tensor or a tuple of them.
@@ -83,3 +84,5 @@ class PreparedTask:
     # How a photo is prepared, as `Preprocessing.as_json` gives it.
     preprocessing: Mapping[str, Any] | None = None
     labels: Sequence[str] | None = None
+    # What else an app does before and after its calls, for the manifest.
+    processing: Processing = field(default_factory=Processing)
