@@ -186,19 +186,19 @@ class ReverseChannels:
 
 
 Step = Resize | Crop | Pad | ReverseChannels
-_STEPS: dict[str, type[Step]] = {"resize": Resize, "crop": Crop, "pad": Pad, "bgr": ReverseChannels}
+STEPS: dict[str, type[Step]] = {"resize": Resize, "crop": Crop, "pad": Pad, "bgr": ReverseChannels}
 
 
 def step_from_json(data: Mapping[str, Any]) -> Step:
     """Parses what `step_as_json` gave. Raises a TypeError or a ValueError if it is invalid."""
     settings = dict(data)
     name = settings.pop("step", None)
-    _check_choice(name, list(_STEPS))
-    return _STEPS[name](**settings)
+    _check_choice(name, list(STEPS))
+    return STEPS[name](**settings)
 
 
 def step_as_json(step: Step) -> dict[str, Any]:
-    name = next(name for name, kind in _STEPS.items() if isinstance(step, kind))
+    name = next(name for name, kind in STEPS.items() if isinstance(step, kind))
     return {"step": name, **asdict(step)}
 
 
