@@ -9,13 +9,14 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.quantization.recipe import Recipe
+from ptekit.frontend.export import react_native
 from ptekit.frontend.export.auto.objective import Objective, model_objective, task_objective
 from ptekit.frontend.export.request import ExportRequest
 from ptekit.frontend.export.tasks import trace_task
 from ptekit.frontend.export.tracing.methods import exported_methods
 from ptekit.frontend.records import preprocessing
 from ptekit.frontend.sources.models.task_model import TaskModel
-from ptekit.frontend.tasks import load_task
+from ptekit.frontend.tasks import REACT_NATIVE, load_task
 from ptekit.frontend.tasks.base.request import TaskRequest
 
 
@@ -82,12 +83,19 @@ def _trace_for_task(
     if recipe and prepared.record.is_self_calibrated:
         # Random tokens are good for choosing scales, and not for correcting one weight by another.
         recipe = replace(recipe, error_feedback=False)
+    methods = exported_methods(traced.programs, None, None, warnings)
+    constant_methods = dict(prepared.constant_methods)
+    companions = source.tokenizer_files() if load_task(task).has_tokenizer else {}
+    if request.runner == REACT_NATIVE:
+        constant_methods |= react_native.schema_method(methods)
+        if prepared.record.settings.get("has_chat_template"):
+            companions |= react_native.chat_files(source.tokenizer)
     return TracedModel(
-        methods=exported_methods(traced.programs, None, None, warnings),
-        constant_methods={**prepared.constant_methods, **(request.constant_methods or {})},
+        methods=methods,
+        constant_methods={**constant_methods, **(request.constant_methods or {})},
         recipe=recipe,
         calibration=prepared.calibration,
         records={**records, **prepared.record.as_named_data()},
-        companions=source.tokenizer_files() if load_task(task).has_tokenizer else {},
+        companions=companions,
         objective=task_objective(prepared.record) if request.quantize == "auto" else Objective(),
     )

@@ -8,6 +8,7 @@ KEY = "ptekit_task_v1"
 # The files beside a program have its name, with these in place of `.pte`.
 TOKENIZER = ".tokenizer.json"
 CHAT_TEMPLATE = ".chat_template.jinja"
+TOKENIZER_CONFIG = ".tokenizer_config.json"
 # This marks the place of the user's text in a recorded prompt.
 PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 # Files from earlier releases record only these keys of the generation config, among their other settings.

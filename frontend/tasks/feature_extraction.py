@@ -13,6 +13,7 @@ from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
 from ptekit.frontend.sources.models.tokenizer import load_tokenizer
+from ptekit.frontend.tasks import RUNNERS
 from ptekit.frontend.tasks.base.prepared import PreparedTask, Reference, TaskMethod, TestCall
 from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.session import Session
@@ -122,7 +123,7 @@ class _Evaluator:
         return Outputs(expected, torch.tensor(run(session).embedding))
 
 
-TASK = Task(prepare, run, measure=COSINE, evaluator=_Evaluator)
+TASK = Task(prepare, run, runners=RUNNERS, measure=COSINE, evaluator=_Evaluator)
 
 
 def _checked_method(

@@ -15,6 +15,7 @@ from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
 from ptekit.frontend.sources.models.tokenizer import first_tokens
+from ptekit.frontend.tasks import RUNNERS
 from ptekit.frontend.tasks.base.prepared import PreparedTask
 from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.session import Session
@@ -124,7 +125,9 @@ class _Evaluator:
         return Outputs(expected, torch.stack(actual))
 
 
-TASK = Task(prepare, run, computes_in_16_bits=True, measure=KL_DIVERGENCE, evaluator=_Evaluator)
+TASK = Task(
+    prepare, run, computes_in_16_bits=True, runners=RUNNERS, measure=KL_DIVERGENCE, evaluator=_Evaluator
+)
 
 
 def _require_causal_model(config: Any) -> None:
