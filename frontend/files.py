@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,6 +49,14 @@ def _check_writable(path: Path) -> None:
 def data_path(program: Path, suffix: str = ".ptd") -> Path:
     """Returns the path of a file that lies beside a program. By default, that is the file of its weights."""
     return program.parent / (program.name.removesuffix(".pte") + suffix)
+
+
+def unused_path(stem: str, suffix: str) -> Path | None:
+    """Returns a new file's path in the current folder, numbered if need be, or None if that is read-only."""
+    if not os.access(os.curdir, os.W_OK):
+        return None
+    numbered = (f"{stem}-{number}{suffix}" for number in count(2))
+    return next(Path(name) for name in chain([stem + suffix], numbered) if not os.path.lexists(name))
 
 
 def write_atomically(path: Path, contents: Contents) -> None:

@@ -8,7 +8,7 @@ import click
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.commands.result import Result, prints_result
-from ptekit.frontend.files import check_outputs, write_atomically
+from ptekit.frontend.files import check_outputs, unused_path, write_atomically
 
 _TENSOR_FILES = (".npy", ".npz", ".ptd")
 
@@ -25,7 +25,8 @@ _TENSOR_FILES = (".npy", ".npz", ".ptd")
     "--output",
     type=Path,
     metavar="FILE",
-    help="Also write the outputs as a .npz, or draw a task's boxes, masks or depth as a picture.",
+    help="Also write the outputs as a .npz, or draw a task's boxes, masks or depth as a picture. "
+    "By default, that goes to a new file in the current folder.",
 )
 @click.option("--prompt", metavar="TEXT", help="What to answer, translate, classify or embed.")
 @click.option(
@@ -43,6 +44,9 @@ _TENSOR_FILES = (".npy", ".npz", ".ptd")
     "--temperature", type=click.FloatRange(min=0), default=0.0, help="Above 0, tokens are drawn at random."
 )
 @click.option("--language", metavar="CODE", help="Of the speech, such as en. By default, the model tells.")
+@click.option(
+    "--threshold", type=click.FloatRange(0, 1), help="Leave out the objects and masks that score no more."
+)
 @prints_result
 def run(
     program: Path,
@@ -56,6 +60,7 @@ def run(
     max_tokens: int | None,
     temperature: float,
     language: str | None,
+    threshold: float | None,
 ) -> Result:
     """Runs FILE.pte on images, on .npy files, one for each input, on a .npz or on a samples file.
 
@@ -78,6 +83,7 @@ def run(
         max_tokens=max_tokens,
         temperature=temperature,
         language=language,
+        threshold=threshold,
     )
     has_tensors = method or any(path.suffix.lower() in _TENSOR_FILES for path in inputs)
     record = Records(PteFile.open(program)).task
@@ -91,7 +97,11 @@ def run(
             raise UsageError(f"{record.task} has no picture to draw: leave out --output")
         if passages and not task.takes_passages:
             raise UsageError(f"{record.task} takes no --passage")
+        if threshold is not None and not task.has_threshold:
+            raise UsageError(f"{record.task} takes no --threshold")
         file = inputs[0] if inputs else None
+        if file and task.draws and not output:
+            output = unused_path(f"{file.stem}.{record.task}", ".png")
         if task.takes is Kind.PHOTO:
             query = replace(query, photo=file, picture=output)
         else:

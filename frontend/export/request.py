@@ -80,8 +80,11 @@ class ExportRequest:
             With a task, it may be text, or the paths of photos or recordings.
         task: what a transformers model is to do, such as "text-generation".
         context: with a task, the most tokens that the program holds.
+        image_size: with a task on photos, the input's size as `(height, width)` or "480x640", or the range
+            of each side as "224..800". By default, it is each size that the model's image processor gives.
         runner: with a task, whose methods the program has, "executorch" or "react-native".
         tokenizer: with a task, a transformers tokenizer, its name or its folder. By default, the model's.
+            A task on photos alone takes an image processor here.
         dtype: with "text-generation", what the program computes in, such as `torch.bfloat16`.
         preprocessing: how `ptekit run` prepares a photo: `mean`, `std`, `crop` and `interpolation`.
         labels: the names of the classes, for `ptekit run`.
@@ -142,6 +145,12 @@ class ExportRequest:
         type=int,
         metavar="TOKENS",
         help="With a task: the most tokens that the file holds.",
+    )
+    image_size: str | int | tuple[int, int] | None = flag(
+        None,
+        "--image-size",
+        metavar="HxW|MIN..MAX",
+        help="With a task on photos: a fixed size, such as 480x640, or the range of each side.",
     )
     runner: str | None = flag(
         None,

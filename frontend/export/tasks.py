@@ -41,9 +41,8 @@ def trace_task(request: TaskRequest) -> TracedTask:
         items = read_dataset(paths, [task.takes]).items
         request = replace(request, calibration=[item.value for item in items])
     try:
-        prepared = task.prepare(request)
+        prepared, programs = _trace_methods(task.prepare(request))
         prepared = replace(prepared, record=replace(prepared.record, runner=request.runner))
-        programs = {name: _trace(method) for name, method in prepared.methods.items()}
         if task.has_tokenizer and request.wants_tokenizer and source.saved_tokenizer.replaced_steps:
             prepared.record.settings["tokenizer_steps"] = source.saved_tokenizer.replaced_steps
     except Refusal as refusal:
@@ -64,6 +63,17 @@ def _check_runner(task: Task, request: TaskRequest) -> None:
     raise UsageError(f"{request.runner} has no runner for {request.task}: leave out the runner{others}")
 
 
+def _trace_methods(prepared: PreparedTask) -> tuple[PreparedTask, dict[str, ExportedProgram]]:
+    """Returns the arrangement that could be traced, with its traces."""
+    try:
+        return prepared, {name: _trace(method) for name, method in prepared.methods.items()}
+    except PtekitError as error:
+        if prepared.fallback is None:
+            raise
+        cause = first_line(error)
+    return _trace_methods(prepared.fallback(cause))
+
+
 @torch.no_grad()
 def _trace(method: TaskMethod) -> ExportedProgram:
     if method.check_decoder is None:
@@ -81,7 +91,7 @@ def _trace(method: TaskMethod) -> ExportedProgram:
 
 def _dynamic_shapes(method: TaskMethod) -> list[dict[int, object] | None] | None:
     if not method.max_lengths:
-        return None
+        return method.dynamic_shapes
     shapes: list[dict[int, object] | None] = [None] * len(method.example)
     for position, bound in method.max_lengths.items():
         shapes[position] = {1: Dim.DYNAMIC(min=1, max=bound)}

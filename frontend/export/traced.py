@@ -39,6 +39,8 @@ class TracedModel:
 def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[str]) -> TracedModel:
     """Traces the model. It adds to `warnings` whatever the programs will do otherwise than the model."""
     records = preprocessing.as_named_data(request.preprocessing, request.labels)
+    if request.image_size is not None and not (request.task and load_task(request.task).has_image_size):
+        raise UsageError("an image size is for a task on photos alone: without a task, give --input")
     if request.task is not None:
         traced = _trace_for_task(request, request.task, recipe, warnings)
     else:
@@ -72,7 +74,13 @@ def _trace_for_task(
         source = replace(source, dtype=request.dtype)
     traced = trace_task(
         TaskRequest(
-            task, source, request.context, request.quantize, request.calibration, runner=request.runner
+            task,
+            source,
+            request.context,
+            request.quantize,
+            request.calibration,
+            runner=request.runner,
+            image_size=request.image_size,
         )
     )
     prepared = traced.prepared

@@ -52,9 +52,16 @@ class Resize:
     resizer: str = "pillow"
     # Only PyTorch can resize without antialiasing.
     antialias: bool = True
+    # The least and the most pixels on each side of the input, if its size is dynamic. A result whose longer
+    # side exceeds the most is scaled down in proportion, and rounded to the nearest `multiple`, with halves
+    # to even. A side that is then less than the least is stretched to that.
+    side_range: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         _check_sizes(self.height, self.width, self.multiple, self.longest or 1)
+        if self.side_range is not None:
+            least, most = self.side_range
+            _check_sizes(least, most)
         _check_choice(self.fit, _FITS)
         _check_choice(self.rounding, list(_ROUNDINGS))
         _check_choice(self.multiple_rounding, list(_ROUNDINGS))
@@ -77,7 +84,8 @@ class Resize:
         if self.fit != "nearer":
             sides = [_ROUNDINGS[self.rounding](side) for side in sides]
         height, width = (_ROUNDINGS[self.multiple_rounding](side / self.multiple) for side in sides)
-        return max(height, 1) * self.multiple, max(width, 1) * self.multiple
+        resized = (max(height, 1) * self.multiple, max(width, 1) * self.multiple)
+        return within_range(resized, self.side_range, self.multiple) if self.side_range else resized
 
     def _scaled(self, size: Size) -> Sequence[float]:
         """Returns the scaled height and width, before rounding.
@@ -199,7 +207,19 @@ def step_from_json(data: Mapping[str, Any]) -> Step:
 
 def step_as_json(step: Step) -> dict[str, Any]:
     name = next(name for name, kind in STEPS.items() if isinstance(step, kind))
-    return {"step": name, **asdict(step)}
+    settings = asdict(step)
+    # Earlier releases do not know this setting, and can read a file that has no use for it.
+    if settings.get("side_range") is None:
+        settings.pop("side_range", None)
+    return {"step": name, **settings}
+
+
+def within_range(size: Size, side_range: Sequence[int], multiple: int) -> Size:
+    """Brings both sides into a range, as `Resize.side_range` describes."""
+    least, most = side_range
+    scale = min(most / max(size), 1)
+    height, width = (max(round(side * scale / multiple) * multiple, least) for side in size)
+    return height, width
 
 
 def sizes_through(steps: Sequence[Step], size: Size) -> list[Size]:

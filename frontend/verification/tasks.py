@@ -44,6 +44,7 @@ def recorded_request(record: TaskRecord, model: Any, calibration: Any) -> TaskRe
         calibration=calibration,
         wants_tokenizer=False,
         runner=record.runner,
+        recorded=record,
     )
 
 

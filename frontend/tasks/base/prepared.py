@@ -56,6 +56,7 @@ class TaskMethod:
         example: the inputs to trace it on.
         reference: what `verify` and samples files compare it with.
         max_lengths: by position, the inputs whose second axis is dynamic, each with its upper bound.
+        dynamic_shapes: for any other dynamic axes, as `torch.export.export` takes them.
         output_names: what each output is, as an app would call it.
         check_decoder: for a method with KV caches. It is given the trace, and raises a `Refusal` if that is
             wrong. It takes the place of the usual checks of a trace, whose calls would leave gaps in a cache.
@@ -67,6 +68,7 @@ class TaskMethod:
     example: tuple[torch.Tensor, ...]
     reference: Reference
     max_lengths: Mapping[int, int] = field(default_factory=dict)
+    dynamic_shapes: list[dict[int, object] | None] | None = None
     output_names: Sequence[str] = ("logits",)
     check_decoder: Callable[[Forward], None] | None = None
     has_opaque_cache: bool = False
@@ -84,5 +86,7 @@ class PreparedTask:
     # How a photo is prepared, as `Preprocessing.as_json` gives it.
     preprocessing: Mapping[str, Any] | None = None
     labels: Sequence[str] | None = None
+    # Arranges the model in a less demanding way, if it cannot be traced like this. It is given the cause.
+    fallback: Callable[[str], "PreparedTask"] | None = None
     # What else an app does before and after its calls, for the manifest.
     processing: Processing = field(default_factory=Processing)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.task_model import TaskModel
 
 _SHORTEST_CONTEXT = 4
@@ -23,6 +24,10 @@ class TaskRequest:
     wants_tokenizer: bool = True
     # One of the task's `runners`, or None for ptekit's own methods.
     runner: str | None = None
+    # The size of photos, in any form that `ptekit.lower` takes, if the user chose it.
+    image_size: Any = None
+    # What the file recorded, if the model is being prepared again to verify it.
+    recorded: TaskRecord | None = None
 
     @property
     def calibration_texts(self) -> list[str]:

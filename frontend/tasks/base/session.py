@@ -34,6 +34,8 @@ class Query:
     passages: Sequence[str] = ()
     # Where to draw the answer.
     picture: Path | None = None
+    # The score that an object must exceed, in place of the pipeline's.
+    threshold: float | None = None
 
 
 class Answer(Protocol):

@@ -42,6 +42,8 @@ class Task:
         takes: the kind of data that `run` takes.
         takes_passages: whether `run` takes further texts beside the prompt.
         draws: whether `run` can draw its answer as a picture.
+        has_image_size: whether `prepare` follows the request's image size.
+        has_threshold: whether `run` follows the query's threshold.
         has_tokenizer: whether a tokenizer is saved beside the program.
         runners: the runners whose methods `prepare` can give.
         measure: the task's one definition of loss.
@@ -57,6 +59,8 @@ class Task:
     takes: Kind = Kind.TEXT
     takes_passages: bool = False
     draws: bool = False
+    has_image_size: bool = False
+    has_threshold: bool = False
     has_tokenizer: bool = True
     runners: Sequence[str] = ()
     measure: Measure = COSINE
