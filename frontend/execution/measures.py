@@ -122,5 +122,13 @@ def count_rows(logits: torch.Tensor) -> int:
     return math.prod(logits.shape[:-1])
 
 
+def mean_squared_error(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    return float((expected.double() - actual.double()).square().mean())
+
+
 COSINE = Measure("cosine", cosine_distance, is_agreement=True)
 TOP_1_AGREEMENT = Measure("top-1 agreement", top_1_disagreement, count_rows, is_agreement=True)
+# This is for logits that are scores of their own, with no top class among them.
+MEAN_SQUARED_ERROR = Measure("mean squared error", mean_squared_error, torch.numel)
+# This is for answers that are texts.
+EXACT_MATCH = Measure("exact match", lambda expected, actual: float(expected != actual), is_agreement=True)

@@ -38,7 +38,7 @@ def trace_task(request: TaskRequest) -> TracedTask:
         )
     _check_runner(task, request)
     if paths := request.calibration_files:
-        items = read_dataset(paths, [task.takes]).items
+        items = read_dataset(paths, [task.takes], has_passages=task.takes_passages).items
         request = replace(request, calibration=[item.value for item in items])
     try:
         prepared, programs = _trace_methods(task.prepare(request))

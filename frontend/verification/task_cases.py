@@ -34,7 +34,7 @@ def task_evaluation(subject: Subject, record: TaskRecord, on: Any, runner: Runne
     data = data_file(subject.inspection, subject.data)
     request = recorded_request(record, subject.model.source, calibration=None)
     task = load_task(record.task)
-    dataset = read_dataset(on, [task.takes])
+    dataset = read_dataset(on, [task.takes], has_passages=task.takes_passages)
     _check_inputs(task, Session(path, record, Query(), _stop), dataset.items)
 
     # The file is loaded on the first call, so that a failure to load it is a finding.
@@ -48,16 +48,14 @@ def task_evaluation(subject: Subject, record: TaskRecord, on: Any, runner: Runne
     def run(item: Item) -> Outputs:
         return evaluator(session.asking(_query(item)))
 
-    cases = [
-        Case(item.name, partial(run, item), text=item.value if item.kind is Kind.TEXT else None)
-        for item in dataset.items
-    ]
-    return Evaluation(task.measure, cases, dataset)
+    cases = [Case(item.name, partial(run, item), text=_query(item).prompt) for item in dataset.items]
+    return Evaluation(task.measure_for(record), cases, dataset, session.labels)
 
 
 def _query(item: Item) -> Query:
     if item.kind is Kind.TEXT:
-        return Query(prompt=item.value, raw=True)
+        prompt, *passages = [item.value] if isinstance(item.value, str) else item.value
+        return Query(prompt=prompt, passages=tuple(passages), raw=True)
     return Query(photo=item.value) if item.kind is Kind.PHOTO else Query(recording=item.value)
 
 
@@ -86,6 +84,9 @@ def _load_evaluator(task: Task, request: TaskRequest, session: Session) -> Evalu
     except NoTokenizer:
         # The model was given its tokenizer at export, and the file's copy is the only one at hand.
         tokenizer = session.vocabulary.as_given_at_export()
+        tokenizer.model_input_names = session.record.settings.get(
+            "model_input_names", tokenizer.model_input_names
+        )
         return task.evaluator(replace(request.source, given_tokenizer=tokenizer))
 
 

@@ -11,7 +11,13 @@ import torch
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.quantization.matching import Sample
 from ptekit.frontend.execution.comparison import is_ordinary
-from ptekit.frontend.execution.measures import COSINE, TOP_1_AGREEMENT, Measure
+from ptekit.frontend.execution.measures import (
+    COSINE,
+    EXACT_MATCH,
+    MEAN_SQUARED_ERROR,
+    TOP_1_AGREEMENT,
+    Measure,
+)
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.conventions import are_logits, conventions_of
 from ptekit.frontend.sources.models.hub_cards import Card
@@ -40,8 +46,12 @@ def _kl_probe(logits: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
     return (scaled - probabilities * scaled.sum(-1, keepdim=True)) / math.sqrt(logits[..., 0].numel())
 
 
+def _squared_error_probe(output: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    return noise * math.sqrt(2 / output.numel())
+
+
 # The measures that are smooth enough to steer by. See `Objective.probe`.
-_PROBES = {COSINE: _cosine_probe, KL_DIVERGENCE: _kl_probe}
+_PROBES = {COSINE: _cosine_probe, KL_DIVERGENCE: _kl_probe, MEAN_SQUARED_ERROR: _squared_error_probe}
 
 
 @dataclass(frozen=True)
@@ -77,14 +87,18 @@ def model_objective(model: Any, labels: Sequence[str] | None) -> Objective:
 
 def task_objective(record: TaskRecord) -> Objective:
     task = load_task(record.task)
-    if task.measure is TOP_1_AGREEMENT:
-        return Objective(is_classifier=torch.is_tensor)
-    if task.measure not in _PROBES:
+    measure = task.measure_for(record)
+    script = _reply_script(partial(task.reply_logits, record)) if task.reply_logits else _call_once
+    if measure in (TOP_1_AGREEMENT, EXACT_MATCH):
+        return Objective(script=script, is_classifier=torch.is_tensor)
+    if measure not in _PROBES:
         raise UsageError(
-            f"quantize=auto cannot steer by the {task.measure.name}, which is the loss of {record.task}: "
+            f"quantize=auto cannot steer by the {measure.name}, which is the loss of {record.task}: "
             "choose int8, int4 or fp16, and measure the file with `ptekit verify --on`"
         )
-    if reply := task.reply_logits:
-        bound = partial(reply, record)
-        return Objective(task.measure, lambda call, _, sample, expected: bound(call, sample, expected))
-    return Objective(task.measure, positions=MOST_POSITIONS if task.measure is KL_DIVERGENCE else 1)
+    is_decoder = measure is KL_DIVERGENCE and not task.reply_logits
+    return Objective(measure, script, positions=MOST_POSITIONS if is_decoder else 1)
+
+
+def _reply_script(reply_logits: Callable[[MethodCall, Sample, Any], torch.Tensor]) -> Script:
+    return lambda call, _method, sample, expected: reply_logits(call, sample, expected)

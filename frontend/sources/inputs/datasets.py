@@ -35,6 +35,7 @@ _KIND_BY_SUFFIX = {f".{suffix}": kind for kind, names in _SUFFIXES.items() for s
 _ONLY_IF_NAMED = (".ptd", ".pt", ".pth")
 # Read line by line, these would give their markup to the model.
 _DOCUMENTS = (".csv", ".tsv", ".json", ".jsonl", ".xml", ".html", ".rtf", ".pdf", ".docx", ".xlsx")
+_TAB_SEPARATED = ".tsv"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Item:
     # It says where the item is, as in "texts.txt:3".
     name: str
     kind: Kind
-    # This is a text, the path of any other file, or the tensors that the caller gave.
+    # This is a text, a prompt with its passages, the path of any other file, or the caller's tensors.
     value: Any
 
 
@@ -55,10 +56,11 @@ class Dataset:
     skipped: list[Path] = field(default_factory=list)
 
 
-def read_dataset(data: Any, kinds: Sequence[Kind]) -> Dataset:
+def read_dataset(data: Any, kinds: Sequence[Kind], *, has_passages: bool = False) -> Dataset:
     """Lists the items of a path, or of a list of paths, texts or calls.
 
     `kinds` are those that the model takes. A file whose name does not show its kind is taken for the first.
+    With `has_passages`, a text may come with further ones: after tabs in a line, or in a tuple in a list.
     """
     if isinstance(data, str):
         data = Path(data)
@@ -68,7 +70,11 @@ def read_dataset(data: Any, kinds: Sequence[Kind]) -> Dataset:
     dataset = Dataset()
     for number, entry in enumerate([data] if is_single else data):
         if _is_path(entry, kinds):
-            _add_path(Path(entry), kinds, dataset)
+            _add_path(Path(entry), kinds, dataset, has_passages)
+            continue
+        if has_passages and (isinstance(entry, str) or is_text_with_passages(entry)):
+            texts = split_passages(entry) if isinstance(entry, str) else tuple(entry)
+            dataset.items.append(Item(f"input {number}", Kind.TEXT, texts))
             continue
         item = Item(f"input {number}", Kind.TEXT if isinstance(entry, str) else Kind.ARRAYS, entry)
         _require_kind(item.name, item.kind, kinds)
@@ -76,6 +82,15 @@ def read_dataset(data: Any, kinds: Sequence[Kind]) -> Dataset:
     if not dataset.items:
         raise UsageError("the data has no inputs")
     return dataset
+
+
+def split_passages(line: str) -> tuple[str, ...]:
+    """Returns the prompt of a line, and then the passages that follow it, each after a tab."""
+    return tuple(text.strip() for text in line.strip().split("\t"))
+
+
+def is_text_with_passages(entry: Any) -> bool:
+    return isinstance(entry, tuple | list) and bool(entry) and all(isinstance(text, str) for text in entry)
 
 
 def is_photo_or_recording(path: Path) -> bool:
@@ -91,13 +106,13 @@ def _is_path(entry: Any, kinds: Sequence[Kind]) -> bool:
     """Says whether an entry of a list names a file. For a model of text, a string may be a text instead."""
     if not (isinstance(entry, str) and Kind.TEXT in kinds):
         return isinstance(entry, str | os.PathLike)
-    has_suffix = Path(entry).suffix.lower() in _KIND_BY_SUFFIX
+    has_suffix = Path(entry).suffix.lower() in (*_KIND_BY_SUFFIX, _TAB_SEPARATED)
     if os.path.exists(entry):
         return has_suffix or os.sep in entry
     return has_suffix and " " not in entry
 
 
-def _add_path(path: Path, kinds: Sequence[Kind], dataset: Dataset) -> None:
+def _add_path(path: Path, kinds: Sequence[Kind], dataset: Dataset, has_passages: bool) -> None:
     require_exists(path)
     if path.is_dir():
         kind, files, others = _files_of_one_kind(path, kinds)
@@ -109,7 +124,7 @@ def _add_path(path: Path, kinds: Sequence[Kind], dataset: Dataset) -> None:
     if kind is not Kind.TEXT:
         dataset.items += [Item(str(file), kind, file) for file in files]
         return
-    lines = [line for file in files for line in _lines(file)]
+    lines = [line for file in files for line in _lines(file, has_passages)]
     if not lines:
         raise UsageError(f"{path} holds no text: give one input a line")
     dataset.items += lines
@@ -152,15 +167,21 @@ def _visible_files(folder: Path, parents: Sequence[Path] = ()) -> Iterator[Path]
             yield path
 
 
-def _lines(path: Path) -> list[Item]:
+def _lines(path: Path, has_passages: bool) -> list[Item]:
     """Returns the lines of a text file that are not blank, without the spaces around them."""
-    if path.suffix.lower() in _DOCUMENTS:
-        raise UsageError(f"{path} is not plain text: save its texts in a .txt file, one a line")
+    suffix = path.suffix.lower()
+    if suffix in _DOCUMENTS and not (has_passages and suffix == _TAB_SEPARATED):
+        tabs = ", with a tab before each passage" if has_passages else ""
+        raise UsageError(f"{path} is not plain text: save its texts in a .txt file, one a line{tabs}")
     try:
         lines = [line.strip() for line in read_text(path).split("\n")]
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path} as text: {error}") from error
-    return [Item(f"{path}:{number}", Kind.TEXT, line) for number, line in enumerate(lines, start=1) if line]
+    return [
+        Item(f"{path}:{number}", Kind.TEXT, split_passages(line) if has_passages else line)
+        for number, line in enumerate(lines, start=1)
+        if line
+    ]
 
 
 def _named(kinds: Sequence[Kind]) -> str:

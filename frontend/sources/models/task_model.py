@@ -29,7 +29,7 @@ _MOST_CALIBRATION_LINES = 256
 
 @dataclass
 class TaskModel:
-    # A hub's name with or without `hf:`, a folder, a transformers model, or a SentenceTransformer.
+    # A hub's name with or without `hf:`, a folder, a transformers model, or one of sentence-transformers.
     given: Any
     # A hub's name, a folder or a transformers tokenizer. By default, the model's own is used.
     given_tokenizer: Any = None
@@ -55,9 +55,12 @@ class TaskModel:
 
     @property
     def is_sentence_transformer(self) -> bool:
+        """Whether the model was given as a SentenceTransformer or a CrossEncoder."""
         # The library is slow to import, and no object can be of its class until someone has imported it.
         library = sys.modules.get("sentence_transformers")
-        return library is not None and isinstance(self.given, library.SentenceTransformer)
+        return library is not None and isinstance(
+            self.given, library.SentenceTransformer | library.CrossEncoder
+        )
 
     @property
     def name(self) -> str:
@@ -69,7 +72,8 @@ class TaskModel:
     @cached_property
     def config(self) -> Any:
         require(
-            not self.is_sentence_transformer, "it is a SentenceTransformer, which is for feature-extraction"
+            not self.is_sentence_transformer,
+            f"it is a {type(self.given).__name__}, which is for feature-extraction or text-ranking",
         )
         return config_of(self.name) if self.is_named else self.given.config
 

@@ -11,9 +11,11 @@ import torch
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.execution.data_files import data_file
 from ptekit.frontend.execution.runner import Loaded, Runner
 from ptekit.frontend.inspection import inspect
+from ptekit.frontend.records.reader import Records
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.tasks.base.vocabulary import Vocabulary
@@ -94,6 +96,11 @@ class Session:
     @property
     def vocabulary(self) -> Vocabulary:
         return self._read_vocabulary()
+
+    @property
+    def labels(self) -> list[str]:
+        """The names of the model's classes, if the file has them."""
+        return Records(PteFile.open(self.program)).labels
 
     @property
     def prompt(self) -> str:

@@ -47,6 +47,7 @@ class Task:
         has_tokenizer: whether a tokenizer is saved beside the program.
         runners: the runners whose methods `prepare` can give.
         measure: the task's one definition of loss.
+        measure_of: takes the place of `measure`, if the loss depends on what the file records.
         evaluator: loads the model with its own library, to get the outputs that `measure` compares. By
             default, those are the outputs of each call that `run` makes, and of that method's reference.
         reply_logits: for `quantize="auto"`, if one call does not give the outputs that `measure` compares.
@@ -64,5 +65,9 @@ class Task:
     has_tokenizer: bool = True
     runners: Sequence[str] = ()
     measure: Measure = COSINE
+    measure_of: Callable[[TaskRecord], Measure] | None = None
     evaluator: Callable[[TaskModel], Evaluator] | None = None
     reply_logits: Callable[[TaskRecord, MethodCall, list[Any], Any], torch.Tensor] | None = None
+
+    def measure_for(self, record: TaskRecord) -> Measure:
+        return self.measure_of(record) if self.measure_of else self.measure

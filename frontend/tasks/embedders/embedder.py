@@ -43,10 +43,10 @@ def _features(like: Mapping[str, Any], tokens: torch.Tensor, mask: torch.Tensor)
     return features | {"input_ids": tokens, "attention_mask": mask}
 
 
-class Embedder(torch.nn.Module):
-    """Runs the library's own modules. `like` has the features that the first is given for some text."""
+class ModuleChain(torch.nn.Module):
+    """Runs the library's own modules, one after another."""
 
-    def __init__(self, steps: Sequence[Any], like: Features, width: int | None) -> None:
+    def __init__(self, steps: Sequence[Any]) -> None:
         super().__init__()
         modules = sentence_library().sentence_transformer.modules
         first = _StaticMean(steps[0].embedding) if is_static(steps[0]) else steps[0]
@@ -56,14 +56,24 @@ class Embedder(torch.nn.Module):
         self.steps = torch.nn.ModuleList(
             _Pooling(step) if isinstance(step, modules.Pooling) else step for step in steps[1:]
         )
+
+    def run(self, features: Features) -> Features:
+        features = self._run_first(features)
+        for step in self.steps:
+            features = step(features)
+        return features
+
+
+class Embedder(ModuleChain):
+    """Gives a text's vector. `like` has the features that the first module is given for some text."""
+
+    def __init__(self, steps: Sequence[Any], like: Features, width: int | None) -> None:
+        super().__init__(steps)
         self._like = like
         self._width = width
 
     def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        features = self._run_first(_features(self._like, tokens, mask))
-        for step in self.steps:
-            features = step(features)
-        vector = features["sentence_embedding"]
+        vector = self.run(_features(self._like, tokens, mask))["sentence_embedding"]
         return vector if self._width is None else vector[..., : self._width]
 
 

@@ -1,4 +1,4 @@
-"""Loads an embedder with sentence-transformers, so that every module and setting is the library's own."""
+"""Loads a model with sentence-transformers, so that every module and setting is the library's own."""
 
 import copy
 import os
@@ -20,6 +20,8 @@ from ptekit.frontend.sources.models.task_model import TaskModel, shallow_copy
 from ptekit.frontend.sources.models.tokenizer import NoTokenizer, load_tokenizer
 
 _NO_CUSTOM_CODE = "and ptekit runs no code from a model's repository"
+# What the models of each of the library's classes give.
+_RESULTS = {"SentenceTransformer": "dense vector for a text", "CrossEncoder": "score for a pair of texts"}
 
 
 def sentence_library() -> Any:
@@ -27,16 +29,17 @@ def sentence_library() -> Any:
         return import_module("sentence_transformers")
     except ImportError as error:
         raise UsageError(
-            "feature-extraction needs sentence-transformers: install ptekit with its `models` extra"
+            "this task needs sentence-transformers: install ptekit with its `models` extra"
         ) from error
 
 
-def load_sentence_model(source: TaskModel, wants_tokenizer: bool) -> Any:
-    """Returns a float32 SentenceTransformer that the caller may change."""
-    library = sentence_library()
+def load_sentence_model(source: TaskModel, wants_tokenizer: bool, kind: str = "SentenceTransformer") -> Any:
+    """Returns a float32 model that the caller may change. `kind` names the library's class for it."""
+    model_class = getattr(sentence_library(), kind)
     if source.is_sentence_transformer:
+        _require_kind(source.given.model_type or "SentenceTransformer", kind)
         return shallow_copy(source.given).eval()
-    _check_modules(source)
+    _check_modules(source, kind)
     announce(f"loading {source.name or 'the model'}")
     with ExitStack() as stack:
         name = source.name
@@ -45,7 +48,7 @@ def load_sentence_model(source: TaskModel, wants_tokenizer: bool) -> Any:
             source.config.save_pretrained(name)
         stack.enter_context(loading_from_hub("hf", name, source.pretrained))
         stack.enter_context(_loaders_replaced(source, wants_tokenizer))
-        model = library.SentenceTransformer(name, device="cpu", local_files_only=os.path.isdir(name))
+        model = model_class(name, device="cpu", local_files_only=os.path.isdir(name))
     return model.float().eval()
 
 
@@ -54,14 +57,25 @@ def lists_modules(source: TaskModel) -> bool:
     return source.is_sentence_transformer or bool(source.name and optional_file(source.name, "modules.json"))
 
 
-def _check_modules(source: TaskModel) -> None:
+def give_padding_tokens(model: Any) -> None:
+    """Gives each tokenizer a padding token. The library asks for one even where it never uses it."""
+    for module in model.modules():
+        tokenizer = getattr(module, "tokenizer", None) if hasattr(module, "processor") else None
+        if tokenizer is not None and tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)
+
+
+def _require_kind(kind: str, wanted: str) -> None:
+    require(kind == wanted, f"it is a {kind}, which gives no {_RESULTS[wanted]}")
+
+
+def _check_modules(source: TaskModel, kind: str) -> None:
     """Refuses what the library would replace with something else, or would ask to run."""
     if not lists_modules(source):
         require(hasattr(source.config.get_text_config(), "vocab_size"), "it is no model of text")
         return
     settings = json_in(source.name, "config_sentence_transformers.json") or {}
-    kind = settings.get("model_type", "SentenceTransformer")
-    require(kind == "SentenceTransformer", f"it is a {kind}, which gives no dense vector for a text")
+    _require_kind(settings.get("model_type", "SentenceTransformer"), kind)
     for entry in json_in(source.name, "modules.json"):
         is_complete = isinstance(entry, dict) and {"name", "path", "type"} <= entry.keys()
         require(is_complete, "each entry of its modules.json needs a name, a path and a type")

@@ -52,7 +52,7 @@ def text_settings(model: Any, first_step: Any, tokenizer: Any, most: int | None)
 
     Raises a Refusal unless they reproduce the library's tokens.
     """
-    prompt = _default_prompt(model)
+    prompt = default_prompt(model)
     settings = {
         "prefix": prompt,
         "lower_case": False,
@@ -91,12 +91,12 @@ def _chat_settings(formatter: Any, prompt: str, options: Mapping[str, Any]) -> d
     }
 
 
-def _default_prompt(model: Any) -> str:
+def default_prompt(model: Any) -> str:
     return model.prompts.get(model.default_prompt_name) or ""
 
 
 def _library_tokens(model: Any, text: str) -> list[int]:
-    return model.preprocess([text], prompt=_default_prompt(model) or None)["input_ids"].flatten().tolist()
+    return model.preprocess([text], prompt=default_prompt(model) or None)["input_ids"].flatten().tolist()
 
 
 def _text_of(tokenizer: Any, count: int) -> str:
