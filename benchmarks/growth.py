@@ -19,6 +19,7 @@ from ptekit.exir_ext.partition import Report
 from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.frontend.discovery import load_backend
 from ptekit.frontend.export.delegation import delegate_directly, make_functional
+from ptekit.frontend.export.stages import Pipeline
 
 Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 # Each step adds two nodes to the graph. It takes the latest value and the model's input.
@@ -56,9 +57,8 @@ def delegation_seconds(dtype: torch.dtype, step: Step, nodes: int, repeats: int)
         with mock.patch("ptekit.frontend.export.delegation.to_edge_dialect", lambda delegated: delegated):
             functional = make_functional({"forward": program})
             checks = InputChecks(functional, wanted=True)
-            delegate_directly(
-                functional, [ConfiguredBackend(backend, backend.options())], kernels, checks, Report()
-            )
+            pipeline = Pipeline(None, {None: [ConfiguredBackend(backend, backend.options())]})
+            delegate_directly(functional, pipeline, kernels, checks, Report())
         seconds.append(time.process_time() - start)
     return statistics.median(seconds)
 

@@ -62,9 +62,8 @@ def logits_of_file(path: Path, calibration_text: str | None, sequences: torch.Te
     assert task and record
     methods = make_functional(task.programs)
     samples = samples_by_method(task.prepared.calibration, methods)
-    compression = quantize(
-        methods, ConfiguredBackend(BACKEND, BACKEND.options()), Recipe(**record.recipe), samples
-    )
+    stages = dict.fromkeys(methods, ConfiguredBackend(BACKEND, BACKEND.options()))
+    compression = quantize(methods, stages, Recipe(**record.recipe), samples)
     assert compression and compression.digest == record.digest
     program = methods["forward"]
     head = [node for node in program.graph.nodes if aten_op(node) is aten.linear.default][-1]

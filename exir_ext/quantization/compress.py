@@ -51,6 +51,14 @@ class QuantizationResult:
     has_int8_calls: bool
 
 
+def check_quantizable(methods: Mapping[str, ExportedProgram], recipe: Recipe) -> None:
+    """Refuses a recipe that names a module with no layer, and a weight that is not finite."""
+    uses = [use for program in methods.values() for use in _weight_uses(Editor(program))]
+    _check_modules(recipe, [use.layer for use in uses])
+    for use in uses:
+        _check_finite(use)
+
+
 def quantize_methods(
     methods: Mapping[str, ExportedProgram],
     recipe: Recipe,
@@ -60,7 +68,6 @@ def quantize_methods(
 ) -> QuantizationResult:
     """Quantizes functional programs in place. A weight that is integers already stays as it is."""
     quantizer = Quantizer(methods, int8_costs)
-    quantizer.check(recipe)
     if recipe.plan:
         return _follow_plan(quantizer, recipe, recipe.plan, samples)
     weights = quantizer.weights
@@ -121,11 +128,6 @@ class Quantizer:
             for name, each in self.editors.items()
         }
 
-    def check(self, recipe: Recipe) -> None:
-        _check_modules(recipe, [use.layer for uses in self.weights for use in uses])
-        for uses in self.weights:
-            _check_finite(uses[0])
-
     def int8_calls_in(self, plan: PrecisionPlan) -> dict[str, list[Int8Call]]:
         chosen = set(plan.int8_calls)
         return {
@@ -142,7 +144,8 @@ class Quantizer:
     ) -> None:
         """Observes the inputs of the layers with these weights, and the ranges of these calls' tensors."""
         uses = list(chain.from_iterable(weights))
-        for name, calls in samples.items():
+        for name in filter(samples.__contains__, self.methods):
+            calls = samples[name]
             layers = [use.layer for use in uses if use.editor is self.editors[name]]
             tensors = {tensor for call in int8_calls.get(name, ()) for tensor in call.tensors}
             if layers or tensors:

@@ -54,18 +54,20 @@ class Positions:
         self._caches: list[_Cache] = []
         if records.task is None:
             return
-        # A task's method takes the new rows of each cache just before their position.
+        # A task's method takes its tokens first, and the new rows of any other cache just before their position.
         for number, name in enumerate(records.signature(method).input_names[1:], start=1):
             rows_shape = method.inputs[number - 1].shape
             if name == "position":
                 row_name = "token"
+                rows_input = 0
                 capacity = records.task.context
             elif name.endswith("_position") and rows_shape:
                 row_name = f"{name.removesuffix('_position')} row"
+                rows_input = number - 1
                 capacity = rows_shape[1]
             else:
                 continue
-            cache = _Cache(row_name, name, rows_input=number - 1, position_input=number, capacity=capacity)
+            cache = _Cache(row_name, name, rows_input=rows_input, position_input=number, capacity=capacity)
             self._caches.append(cache)
 
     @property

@@ -53,8 +53,7 @@ class Program:
         methods = self.inspection.methods
         self._positions = {method.name: Positions(records, method) for method in methods}
         self._stateful_methods = _stateful_methods(self.file, methods)
-        delegates = [delegate.id for method in methods for delegate in method.delegates]
-        self.runner = resources.enter_context(Runner(delegates, descriptors=self.snapshot.descriptors))
+        self.runner = resources.enter_context(Runner.of(methods, descriptors=self.snapshot.descriptors))
 
         self._loaded: Loaded | None = None
         # Whether a call may have changed any state but a KV cache, which `Positions` tracks.

@@ -12,6 +12,7 @@ from ptekit.exir_ext.program.simulator import SimulatedMethod
 from ptekit.exir_ext.pte.files import PteFile, read_data_file
 from ptekit.exir_ext.running import Runtime, Work
 from ptekit.frontend.discovery import backend_for
+from ptekit.frontend.records.contents import Method
 
 if TYPE_CHECKING:
     from ptekit.exir_ext.backend import Backend
@@ -24,11 +25,17 @@ class Runner:
     """Runs files that use the given delegates.
 
     With a `target`, the runtime is told that device's name and limits. `descriptors` are the file
-    descriptors of any unnamed files that the runtime's process has to open.
+    descriptors of any unnamed files that the runtime's process has to open. If the `methods` of a file are
+    given, those that lack a runtime can be interpreted while the others use theirs.
     """
 
     def __init__(
-        self, delegate_ids: Sequence[str], target: str | None = None, *, descriptors: Sequence[int] = ()
+        self,
+        delegate_ids: Sequence[str],
+        target: str | None = None,
+        *,
+        descriptors: Sequence[int] = (),
+        methods: Sequence[Method] = (),
     ) -> None:
         backends = {name: backend_for(name) for name in delegate_ids}
         runtimes = {name: _runtime_of(backend, target) for name, backend in backends.items() if backend}
@@ -39,20 +46,40 @@ class Runner:
         self._estimates: list[Callable[[Work], float]] = []
         self._process: RuntimeProcess | None = None
 
-        missing = " or ".join(name for name, runtime in runtimes.items() if not runtime)
-        if not missing:
+        lacking = [name for name, runtime in runtimes.items() if not runtime]
+        missing = " or ".join(lacking)
+        uses = {method.name: {delegate.id for delegate in method.delegates} for method in methods}
+        # These are interpreted even if there is a runtime's process.
+        self._interpreted_methods = [name for name, used in uses.items() if used.intersection(lacking)]
+        can_interpret_those = all(
+            uses[name] <= self._interpreters.keys() for name in self._interpreted_methods
+        )
+        if lacking and self.can_interpret:
+            self.description = f"ptekit's interpreter, since there is no runtime for {missing} here"
+        elif not lacking or (self._interpreted_methods and can_interpret_those):
             available = list(filter(None, runtimes.values()))
             self._process = RuntimeProcess(available, descriptors)
             self._estimates = [runtime.seconds_for for runtime in available if runtime.seconds_for]
             descriptions = [runtime.description for runtime in available]
             self.description = " and ".join(descriptions) or "ExecuTorch's runtime"
-        elif self.can_interpret:
-            self.description = f"ptekit's interpreter, since there is no runtime for {missing} here"
+            if lacking:
+                self.description += (
+                    f", and ptekit's interpreter for {' and '.join(self._interpreted_methods)}, "
+                    f"since there is no runtime for {missing} here"
+                )
         else:
             uninterpretable = " and ".join(backends.keys() - self._interpreters.keys())
             raise UsageError(
                 f"{uninterpretable} needs ExecuTorch's runtime, and the one here has no {missing}"
             )
+
+    @classmethod
+    def of(
+        cls, methods: Sequence[Method], target: str | None = None, *, descriptors: Sequence[int] = ()
+    ) -> Self:
+        """Returns the runner for the methods of one file."""
+        delegate_ids = [delegate.id for method in methods for delegate in method.delegates]
+        return cls(delegate_ids, target, descriptors=descriptors, methods=methods)
 
     @property
     def interprets(self) -> bool:
@@ -66,7 +93,7 @@ class Runner:
     @property
     def timed_process(self) -> RuntimeProcess | None:
         """The runtime's process, or None if the times would be an interpreter's or a simulator's."""
-        return None if self.is_simulated else self._process
+        return None if self.is_simulated or self._interpreted_methods else self._process
 
     def seconds_for(self, work: Work) -> float:
         """Estimates the time that the simulator takes over this much work."""
@@ -86,7 +113,7 @@ class Runner:
         self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]
     ) -> list[list[Any]]:
         """Makes the calls in order on one loaded method, and returns the outputs of each."""
-        if self._process:
+        if self._process and method not in self._interpreted_methods:
             return self._process.run(program, [(method, inputs) for inputs in calls], data)
         return list(self.interpret(program, data, method, calls))
 
@@ -101,7 +128,17 @@ class Runner:
 
     def keep(self, program: Path, data: Path | None) -> Loaded:
         """Loads a program whose methods keep their state from call to call."""
-        return self._process.keep(program, data) if self._process else self._interpreted(program, data)
+        if self._process is None:
+            return self._interpreted(program, data)
+        on_runtime = self._process.keep(program, data)
+        if not self._interpreted_methods:
+            return on_runtime
+        interpreted = self._interpreted(program, data)
+
+        def call(method: str, inputs: Sequence[Any]) -> list[Any]:
+            return (interpreted if method in self._interpreted_methods else on_runtime)(method, inputs)
+
+        return call
 
     def _interpreted(self, program: Path, data: Path | None) -> Loaded:
         file = PteFile.open(program)

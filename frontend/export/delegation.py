@@ -54,7 +54,7 @@ from ptekit.frontend.export.handover import (
     hand_over_quantized_calls,
     may_end_up_with,
 )
-from ptekit.frontend.export.stages import Stage
+from ptekit.frontend.export.stages import Pipeline, Stage
 
 _CLAIMED = Verdict(True, "the backend has a quantized kernel for it")
 
@@ -108,7 +108,7 @@ def _expose_data_dependence(program: ExportedProgram, *, inlines_branches: bool)
 @_collector_paused()
 def delegate_directly(
     functional: Mapping[str, ExportedProgram],
-    stages: Sequence[ConfiguredBackend],
+    pipeline: Pipeline | list[ConfiguredBackend],
     kernels: Callable[[], KernelLibrary],
     checks: InputChecks,
     report: Report,
@@ -117,6 +117,8 @@ def delegate_directly(
 
     This flow partitions before operators are decomposed, and retraces as little as it can.
     """
+    if not isinstance(pipeline, Pipeline):
+        pipeline = Pipeline(None, {None: pipeline})
     for method, program in functional.items():
         decompose_if_opaque(program)
         assign_debug_handles(program.graph)
@@ -129,7 +131,7 @@ def delegate_directly(
             ConfiguredBackend(
                 stage.backend, stage.options.for_method(method), guards_sizes=not stage.backend.wraps
             )
-            for stage in stages
+            for stage in pipeline.backends_of(method)
         ]
         # Only the last stage may wrap one of ExecuTorch's own backends.
         wrapped = native.pop() if native[-1].backend.wraps else None
@@ -211,7 +213,7 @@ def _delegate(
 @data_sizes_kept()
 def delegate_by_standard_flow(
     methods: Mapping[str, ExportedProgram],
-    stages: Sequence[Stage],
+    pipeline: Pipeline | Mapping[str | None, Sequence[Stage]],
     checks: InputChecks,
     report: Report,
 ) -> dict[str, ExportedProgram]:
@@ -219,20 +221,22 @@ def delegate_by_standard_flow(
 
     This flow is slower than the direct one, but it calls every hook that a foreign partitioner may rely on.
     """
+    if not isinstance(pipeline, Pipeline):
+        pipeline = Pipeline(None, pipeline)
     announce("lowering through ExecuTorch's standard flow")
-    partitioners = {method: [_partitioner(stage, method) for stage in stages] for method in methods}
-    configured = [stage for stage in stages if isinstance(stage, ConfiguredBackend)]
-    downcasting = [stage for stage in configured if stage.narrows_int64]
+    partitioners = {
+        method: [_partitioner(stage, method) for stage in pipeline.stages_of(method)] for method in methods
+    }
     for method, program in methods.items():
-        checks.add_for_delegates(method, program, _may_be_delegated(stages))
-        if downcasting:
+        checks.add_for_delegates(method, program, _may_be_delegated(pipeline.stages_of(method)))
+        if downcasting := [stage for stage in pipeline.backends_of(method) if stage.narrows_int64]:
             checks.add_for_downcasting(method, program, _may_be_delegated(downcasting))
-    for program in methods.values():
+    for method, program in methods.items():
         expand_suppression(program)
-        hand_over_in_standard_flow(program, stages, report)
-    if all(stage.backend.wraps for stage in configured):
-        # A SharedPartitioner would fix these calls itself, but none takes part.
-        for program in methods.values():
+        hand_over_in_standard_flow(program, pipeline.stages_of(method), report)
+    for method, program in methods.items():
+        if all(stage.backend.wraps for stage in pipeline.backends_of(method)):
+            # A SharedPartitioner would fix these calls itself, but none takes part.
             use_quantized_kernels(program, lambda _: True)
             fix_cpu_calls(program, lambda _: "no partitioner took it")
     manager = to_edge_transform_and_lower(

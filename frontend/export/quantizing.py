@@ -16,7 +16,7 @@ from ptekit.exir_ext.partition.findings import ChosenPrecisions
 from ptekit.exir_ext.partition.lists import pin_listed
 from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.quantization.calibration import samples_by_method
-from ptekit.exir_ext.quantization.compress import QuantizationResult, quantize_methods
+from ptekit.exir_ext.quantization.compress import QuantizationResult, check_quantizable, quantize_methods
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.exir_ext.transforms import apply_transforms
 from ptekit.frontend.export.auto.search import quantize_within_loss
@@ -35,68 +35,94 @@ _NO_INT8_CALLS = (
 Methods = Mapping[str, ExportedProgram]
 # The inputs of each calibration call, by method.
 Samples = Mapping[str, Any]
+# The backend that each method is quantized for.
+Stages = Mapping[str, ConfiguredBackend]
 
 
 def set_precisions(
     methods: Methods, traced: TracedModel, pipeline: Pipeline, report: Report
 ) -> tuple[Pipeline, dict[str, bytes]]:
-    """Changes the methods in place, for the first of ptekit's backends.
+    """Changes each method in place, for the first of ptekit's backends that it has.
 
     Returns the pipeline with any options that `auto` has chosen, and named data for the file.
     """
     recipe = traced.recipe
     calibration = traced.calibration
-    backends = pipeline.backends
-    if not backends:
-        if recipe is not None or calibration is not None:
-            raise UsageError("quantize and calibration need one of ptekit's backends")
-        return pipeline, {}
-    first = backends[0]
+    firsts = _first_backends(methods, pipeline)
+    if len(firsts) < len(methods) and (recipe is not None or calibration is not None):
+        raise UsageError("quantize and calibration need one of ptekit's backends")
     samples: Samples = {} if calibration is None else samples_by_method(calibration, methods)
     records = {}
     if recipe is not None:
         if recipe.scheme == "auto":
+            (first, _), *others = _by_backend(methods, firsts)
+            if others:
+                raise UsageError(
+                    "quantize=auto chooses for one backend: give all methods the same first backend, "
+                    "or choose int8, int4 or fp16"
+                )
             _transform(methods, first)
             outcome = quantize_within_loss(methods, first, recipe, samples, traced.objective)
             pipeline = pipeline.replacing(first, outcome.stage)
-            first = outcome.stage
+            firsts = _first_backends(methods, pipeline)
             recipe = outcome.recipe
             compression = outcome.result
             samples = {**samples, **outcome.samples}
             _report_precision(outcome.findings, report)
             _record_stages(methods)
         else:
-            compression = quantize(methods, first, recipe, samples)
+            compression = quantize(methods, firsts, recipe, samples)
         _report_weights(compression, report)
         if recipe.activations == "int8" and not compression.has_int8_calls:
             report.warnings.append(_NO_INT8_CALLS)
-        records = _record(first, recipe, bool(samples), compression).as_named_data()
+        records = _record(firsts, recipe, bool(samples), compression).as_named_data()
         record_quantized(methods, compression.digest)
-    elif calibration is not None or first.options.needs_calibration:
-        _transform(methods, first)
+    else:
+        for name, first in firsts.items():
+            if calibration is not None or first.options.needs_calibration:
+                _transform({name: methods[name]}, first)
 
-    was_used = _calibrate(methods, first, samples, report)
+    was_used = _calibrate(methods, firsts, samples, report)
     if calibration is not None and recipe is None and not was_used:
         raise UsageError("calibration is for quantize, or for an option such as force_fp16: give one of them")
     # A backend that needs calibration and has none makes do with the methods' example inputs.
-    for stage in pipeline.backends:
-        for name, program in methods.items():
-            has_samples = stage is first and samples.get(name)
+    for name, program in methods.items():
+        for stage in pipeline.backends_of(name):
+            has_samples = stage is firsts[name] and samples.get(name)
             if stage.options.needs_calibration and not has_samples:
                 report.warnings += stage.backend.calibrate(program, stage.options, []) or []
     return pipeline, records
 
 
-def quantize(
-    methods: Methods, stage: ConfiguredBackend, recipe: Recipe, samples: Samples
-) -> QuantizationResult:
-    """Quantizes in place. The backend's transforms come first, so that what they fold in is rounded too."""
-    _transform(methods, stage)
-    compression = quantize_methods(
-        methods, recipe, stage.backend.encodings, samples, stage.backend.int8_costs
-    )
+def quantize(methods: Methods, stages: Stages, recipe: Recipe, samples: Samples) -> QuantizationResult:
+    """Quantizes in place. A backend's transforms come first, so that what they fold in is rounded too."""
+    groups = _by_backend(methods, stages)
+    for stage, group in groups:
+        _transform(group, stage)
+    check_quantizable(methods, recipe)
+    results = [
+        quantize_methods(group, recipe, stage.backend.encodings, samples, stage.backend.int8_costs)
+        for stage, group in groups
+    ]
     _record_stages(methods)
-    return compression
+    return QuantizationResult(
+        weights=list(dict.fromkeys(weight for result in results for weight in result.weights)),
+        digest=",".join(result.digest for result in results),
+        has_int8_calls=any(result.has_int8_calls for result in results),
+    )
+
+
+def _first_backends(methods: Methods, pipeline: Pipeline) -> Stages:
+    return {name: backends[0] for name in methods if (backends := pipeline.backends_of(name))}
+
+
+def _by_backend(methods: Methods, stages: Stages) -> list[tuple[ConfiguredBackend, Methods]]:
+    """Groups the methods that have one backend, since only those can share a quantized weight."""
+    groups: list[tuple[ConfiguredBackend, Methods]] = []
+    for stage in map(stages.__getitem__, methods):
+        if all(stage != earlier for earlier, _ in groups):
+            groups.append((stage, {name: methods[name] for name in methods if stages[name] == stage}))
+    return groups
 
 
 def _record_stages(methods: Methods) -> None:
@@ -131,21 +157,24 @@ def _report_precision(chosen: ChosenPrecisions, report: Report) -> None:
 
 
 def _record(
-    stage: ConfiguredBackend, recipe: Recipe, is_calibrated: bool, compression: QuantizationResult
+    stages: Stages, recipe: Recipe, is_calibrated: bool, compression: QuantizationResult
 ) -> QuantizationRecord:
+    stage = next(iter(stages.values()))
+    names = {method: each.backend.name for method, each in stages.items()}
     return QuantizationRecord(
         backend=stage.backend.name,
         lists={option.name: getattr(stage.options, option.name) for option in fields(Options)},
         recipe=recipe.as_json(),
         is_calibrated=is_calibrated,
         digest=compression.digest,
+        other_backends={method: name for method, name in names.items() if name != stage.backend.name},
     )
 
 
-def _calibrate(methods: Methods, stage: ConfiguredBackend, samples: Samples, report: Report) -> bool:
-    """Gives the backend each method's samples, and says whether it had any use for them."""
+def _calibrate(methods: Methods, stages: Stages, samples: Samples, report: Report) -> bool:
+    """Gives each method's backend its samples, and says whether one had any use for them."""
     outcomes = [
-        stage.backend.calibrate(methods[name], stage.options, calls)
+        stages[name].backend.calibrate(methods[name], stages[name].options, calls)
         for name, calls in samples.items()
         if calls
     ]

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 AnyPath: TypeAlias = str | os.PathLike[str]
 Model: TypeAlias = "torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram] | AnyPath | TaskModel"
-BackendChoice: TypeAlias = "str | Partitioner"
+BackendChoices: TypeAlias = "str | Partitioner | Sequence[str | Partitioner]"
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,10 @@ def _parse_options(assignments: Sequence[str]) -> dict[str, str]:
     return options
 
 
+def _as_list(choices: Any) -> list[Any]:
+    return list(choices) if isinstance(choices, list | tuple) else [choices]
+
+
 @dataclass(frozen=True)
 class ExportRequest:
     """What to export, and how.
@@ -66,7 +70,8 @@ class ExportRequest:
         model: a module, an ExportedProgram, or ExportedPrograms by method name. With a task: a
             transformers model, its name on the hub, or its folder.
         example_inputs: for a module, its arguments as a tuple, or its keyword arguments as a dict.
-        backend: a name or any ExecuTorch partitioner, or several to apply in order.
+        backend: a name or any ExecuTorch partitioner, or several to apply in order. A dict by method name, or
+            an item such as "encoder=xnnpack", gives a method backends of its own.
         options: for the backends given by name; `ptekit backends` lists them.
         dynamic_shapes: for a module, as `torch.export.export` takes them. Each needs an upper bound.
         io: where the inputs and outputs of methods live, "host" or "device".
@@ -93,13 +98,13 @@ class ExportRequest:
 
     model: Model
     example_inputs: Any = None
-    backend: BackendChoice | Sequence[BackendChoice] = flag(
+    backend: BackendChoices | Mapping[str, BackendChoices] = flag(
         ptekit.backends.DEFAULT,
         "--backend",
         multiple=True,
         show_default=True,
-        metavar="NAME",
-        help="See `ptekit backends`. Several apply in order.",
+        metavar="[METHOD=]NAME",
+        help="See `ptekit backends`. Several apply in order. With METHOD=, it is for that method alone.",
     )
     options: Mapping[str, Any] | None = flag(
         None,
@@ -172,9 +177,28 @@ class ExportRequest:
             object.__setattr__(self, "kernel_yaml", tuple(self.kernel_yaml or ()))
 
     @property
+    def backends_by_method(self) -> dict[str | None, list[Any]]:
+        """The backends of each method that has its own, and under None those of all other methods."""
+        chosen: dict[str | None, list[Any]] = {}
+        if isinstance(self.backend, Mapping):
+            chosen = {method: _as_list(choices) for method, choices in self.backend.items()}
+        else:
+            for choice in _as_list(self.backend):
+                if isinstance(choice, str) and "=" in choice:
+                    method, _, name = choice.rpartition("=")
+                    chosen.setdefault(method.strip(), []).append(name.strip())
+                else:
+                    chosen.setdefault(None, []).append(choice)
+        if not chosen or not all(chosen.values()):
+            raise UsageError("the list of backends is empty")
+        chosen.setdefault(None, [ptekit.backends.DEFAULT])
+        return chosen
+
+    @property
     def backends(self) -> list[Any]:
-        """The backends as a list, however many were given."""
-        return list(self.backend) if isinstance(self.backend, list | tuple) else [self.backend]
+        """The backends of all methods, each once."""
+        choices = [choice for listed in self.backends_by_method.values() for choice in listed]
+        return [choice for number, choice in enumerate(choices) if choice not in choices[:number]]
 
     @property
     def kernel_files(self) -> list[AnyPath]:

@@ -43,7 +43,8 @@ def trace_task(request: TaskRequest) -> TracedTask:
     try:
         prepared, programs = _trace_methods(task.prepare(request))
         prepared = replace(prepared, record=replace(prepared.record, runner=request.runner))
-        if task.has_tokenizer and request.wants_tokenizer and source.saved_tokenizer.replaced_steps:
+        has_tokenizer = prepared.record.has_tokenizer and request.wants_tokenizer
+        if has_tokenizer and source.saved_tokenizer.replaced_steps:
             prepared.record.settings["tokenizer_steps"] = source.saved_tokenizer.replaced_steps
     except Refusal as refusal:
         raise UsageError(f"{source.label} does not suit {request.task}: {refusal}") from None
@@ -66,7 +67,7 @@ def _check_runner(task: Task, request: TaskRequest) -> None:
 def _trace_methods(prepared: PreparedTask) -> tuple[PreparedTask, dict[str, ExportedProgram]]:
     """Returns the arrangement that could be traced, with its traces."""
     try:
-        return prepared, {name: _trace(method) for name, method in prepared.methods.items()}
+        return prepared, {name: trace_method(method) for name, method in prepared.methods.items()}
     except PtekitError as error:
         if prepared.fallback is None:
             raise
@@ -75,7 +76,7 @@ def _trace_methods(prepared: PreparedTask) -> tuple[PreparedTask, dict[str, Expo
 
 
 @torch.no_grad()
-def _trace(method: TaskMethod) -> ExportedProgram:
+def trace_method(method: TaskMethod) -> ExportedProgram:
     if method.check_decoder is None:
         return trace_module(method.module, method.example, _dynamic_shapes(method))
     announce("tracing the model")

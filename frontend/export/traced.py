@@ -12,7 +12,7 @@ from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.frontend.export import react_native
 from ptekit.frontend.export.auto.objective import Objective, model_objective, task_objective
 from ptekit.frontend.export.request import ExportRequest
-from ptekit.frontend.export.tasks import trace_task
+from ptekit.frontend.export.tasks import trace_method, trace_task
 from ptekit.frontend.export.tracing.methods import exported_methods
 from ptekit.frontend.records import preprocessing
 from ptekit.frontend.sources.models.task_model import TaskModel
@@ -32,6 +32,8 @@ class TracedModel:
     records: Mapping[str, bytes]
     # The files to save beside the program, by the suffix of their names.
     companions: Mapping[str, bytes] = field(default_factory=dict)
+    # Programs of their own to save beside it, also by suffix. They run on the CPU, and are not quantized.
+    companion_programs: Mapping[str, ExportedProgram] = field(default_factory=dict)
     # The loss that `quantize="auto"` limits.
     objective: Objective = field(default_factory=Objective)
 
@@ -93,7 +95,7 @@ def _trace_for_task(
         recipe = replace(recipe, error_feedback=False)
     methods = exported_methods(traced.programs, None, None, warnings)
     constant_methods = dict(prepared.constant_methods)
-    companions = source.tokenizer_files() if load_task(task).has_tokenizer else {}
+    companions = source.tokenizer_files() if prepared.record.has_tokenizer else {}
     if request.runner == REACT_NATIVE:
         constant_methods |= react_native.schema_method(methods)
         if prepared.record.settings.get("has_chat_template"):
@@ -105,5 +107,6 @@ def _trace_for_task(
         calibration=prepared.calibration,
         records={**records, **prepared.record.as_named_data()},
         companions=companions,
+        companion_programs={suffix: trace_method(each) for suffix, each in prepared.companions.items()},
         objective=task_objective(prepared.record) if request.quantize == "auto" else Objective(),
     )

@@ -1,7 +1,7 @@
 """What a file records of its quantization, from which `verify` can repeat it."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 KEY = "ptekit_quantization_v1"
@@ -16,8 +16,14 @@ class QuantizationRecord:
     # The fields of the `Recipe`.
     recipe: dict[str, Any]
     is_calibrated: bool
-    # The SHA-256 of the quantized weights, in hexadecimal.
+    # The SHA-256 of the quantized weights, in hexadecimal. With several backends, each has one.
     digest: str
+    # The methods that were quantized for another backend than `backend`, each with that one.
+    other_backends: dict[str, str] = field(default_factory=dict)
 
     def as_named_data(self) -> dict[str, bytes]:
-        return {KEY: json.dumps(asdict(self)).encode()}
+        fields = asdict(self)
+        if not self.other_backends:
+            # Earlier releases can then read the record.
+            del fields["other_backends"]
+        return {KEY: json.dumps(fields).encode()}

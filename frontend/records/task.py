@@ -41,6 +41,11 @@ class TaskRecord:
     runner: str | None = None
 
     @property
+    def has_tokenizer(self) -> bool:
+        """Whether a tokenizer is saved beside the program."""
+        return self.vocabulary > 0
+
+    @property
     def generation(self) -> dict[str, Any]:
         """The model's generation config, as transformers writes it."""
         if "generation" in self.settings:

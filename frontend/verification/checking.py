@@ -89,7 +89,7 @@ def verify(
         raise UsageError(f"{path} was not exported for a task, so give the model itself, and not its name")
     subject = Subject(inspection, record, loaded, data=data, method=method, calibration=calibration)
 
-    with Runner(subject.delegate_ids, inspection.target) as runner:
+    with Runner.of(subject.methods, inspection.target) as runner:
         result = Verification(
             runner=runner.description, rtol=rtol or 0, atol=atol, basis="", notes=inspection.delegate_problems
         )

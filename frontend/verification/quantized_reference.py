@@ -77,7 +77,6 @@ def quantized_references(
         for tested, method_shapes in zip(methods, shapes, strict=True)
     }
     programs = make_functional(dict(model) if isinstance(model, Mapping) else traced, inlines_branches=True)
-    backend = load_backend(record.backend)
 
     samples = {}
     if record.is_calibrated and calibration is not None:
@@ -87,8 +86,12 @@ def quantized_references(
         # Without samples, only the weights can be quantized.
         settings.pop("activations", None)
     recipe = Recipe.from_json(settings)
-    options = backend.options(**vars(Options.parse(record.lists)))
-    compression = quantize(programs, ConfiguredBackend(backend, options), recipe, samples) if recipe else None
+    lists = vars(Options.parse(record.lists))
+    backends = {name: load_backend(record.other_backends.get(name, record.backend)) for name in programs}
+    stages = {
+        name: ConfiguredBackend(backend, backend.options(**lists)) for name, backend in backends.items()
+    }
+    compression = quantize(programs, stages, recipe, samples) if recipe else None
 
     matches_file = bool(compression and compression.digest == record.digest)
     lacks_activation_ranges = record.recipe.get("activations") == "int8" and not matches_file

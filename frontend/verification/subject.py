@@ -7,6 +7,7 @@ from typing import Any
 
 from ptekit.frontend.export.tasks import TracedTask
 from ptekit.frontend.inspection import Inspection
+from ptekit.frontend.records.contents import Method
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.loading import LoadedModel
 from ptekit.frontend.verification.methods import MethodUnderTest, pair_methods
@@ -28,10 +29,9 @@ class Subject:
         return Path(self.inspection.file)
 
     @property
-    def delegate_ids(self) -> list[str]:
-        """The delegates of the methods that may be run."""
-        methods = [method for method in self.inspection.methods if self.method in (None, method.name)]
-        return [delegate.id for method in methods for delegate in method.delegates]
+    def methods(self) -> list[Method]:
+        """The methods that may be run."""
+        return [method for method in self.inspection.methods if self.method in (None, method.name)]
 
     def pair_methods(self, task: TracedTask | None = None) -> tuple[list[MethodUnderTest], list[str]]:
         """Returns the methods to check, and a note for each that is left out."""

@@ -16,7 +16,12 @@ from ptekit.exir_ext.graph.programs import copy_program
 from ptekit.exir_ext.partition.findings import ChosenPrecisions
 from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.quantization.calibration import require_variety
-from ptekit.exir_ext.quantization.compress import QuantizationResult, Quantizer, replace_weight
+from ptekit.exir_ext.quantization.compress import (
+    QuantizationResult,
+    Quantizer,
+    check_quantizable,
+    replace_weight,
+)
 from ptekit.exir_ext.quantization.matching import Sample
 from ptekit.exir_ext.quantization.plan import LEAST_CALLS, Division, PrecisionPlan, divide
 from ptekit.exir_ext.quantization.recipe import Recipe
@@ -97,8 +102,8 @@ class _Search:
         held_out = [(method, sample) for method, each in divisions.items() for sample in each.held_out]
 
         advance(0.0)
+        check_quantizable(methods, recipe)
         self._quantizer = Quantizer(methods, stage.backend.int8_costs)
-        self._quantizer.check(recipe)
         self._quantizer.calibrate_for_any_plan(divisions, recipe)
         advance(0.15)
         exact = Simulation(methods, Precisions(), objective.positions)

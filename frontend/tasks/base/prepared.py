@@ -51,8 +51,8 @@ class TaskMethod:
     """One method of a task's program.
 
     Attributes:
-        module: what to trace. If its `forward` has a parameter named `position` or `NAME_position`, the
-            parameter before that holds the new rows of a KV cache, and `ptekit.load` follows how full it is.
+        module: what to trace. If its `forward` has a parameter named `position`, its first holds the new rows
+            of a KV cache, and `ptekit.load` follows how full that is. So does the one before a `NAME_position`.
         example: the inputs to trace it on.
         reference: what `verify` and samples files compare it with.
         max_lengths: by position, the inputs whose second axis is dynamic, each with its upper bound.
@@ -86,6 +86,8 @@ class PreparedTask:
     # How a photo is prepared, as `Preprocessing.as_json` gives it.
     preprocessing: Mapping[str, Any] | None = None
     labels: Sequence[str] | None = None
+    # The `forward` of each further program that a runner needs, by the suffix of its file's name.
+    companions: Mapping[str, TaskMethod] = field(default_factory=dict)
     # Arranges the model in a less demanding way, if it cannot be traced like this. It is given the cause.
     fallback: Callable[[str], "PreparedTask"] | None = None
     # What else an app does before and after its calls, for the manifest.

@@ -73,7 +73,7 @@ class Session:
         self._read_vocabulary = cache(partial(Vocabulary, program, record))
         contents = inspect(program)
         self._data = None if loaded else data_file(contents, data)
-        self._runner = Runner([delegate.id for method in contents.methods for delegate in method.delegates])
+        self._runner = Runner.of(contents.methods)
 
     def __enter__(self) -> Self:
         return self
