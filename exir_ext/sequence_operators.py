@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ptekit.exir_ext.torch_internals import check_sizes
+
 aten = torch.ops.aten
 
 _RECURRENT_SETTINGS = (
@@ -38,7 +40,7 @@ def _recurrent_shapes(x: Tensor, initial: Tensor | list[Tensor], *settings: Any)
     states = initial if isinstance(initial, list) else [initial]
     swap = partial(torch.transpose, dim0=0, dim1=1 if batch_first else 0)
     # Eager refuses an empty sequence too. A length that depends on data is then checked in the file.
-    torch._check(swap(x).shape[0] >= 1)
+    check_sizes(swap(x).shape[0] >= 1)
     width = states[0].shape[-1] * (2 if bidirectional else 1)
     # As in eager, the output is stored step by step, whichever axis comes first.
     output = swap(x.new_empty(*swap(x).shape[:2], width))

@@ -17,7 +17,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.verifier import SpecViolationError, TrainingIRVerifier, Verifier
-from torch._guards import detect_fake_mode
+from torch._guards import SLoc, detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import (
     auto_functionalized_dense,
     auto_functionalized_v2_dense,
@@ -48,7 +48,6 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.patches.guards import guards_diverted
 
 __all__ = [
     "DropoutBase",
@@ -57,6 +56,7 @@ __all__ = [
     "Max",
     "Min",
     "NormBase",
+    "SLoc",
     "SpecViolationError",
     "ValueRanges",
     "bound_sympy",
@@ -170,6 +170,11 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
     return bool(is_contiguous_or_false(tensor))
 
 
+def check_sizes(condition: bool | torch.SymBool) -> None:
+    """Checks a condition on sizes. If they depend on data, the check becomes part of the trace."""
+    torch._check(condition)
+
+
 def environment_of(size: torch.SymInt) -> ShapeEnv:
     assert size.node.shape_env is not None
     return size.node.shape_env
@@ -186,28 +191,22 @@ def _frame_of(location: Any) -> FrameSummary | None:
     return location.framework_loc if isinstance(location.framework_loc, FrameSummary) else None
 
 
-def stored_guards(program: ExportedProgram, inputs: Sequence[Any]) -> list[sympy.Basic]:
-    """Returns the guards of a program from `torch.export.load`, which has them only as Python source.
+def stored_guard_function(program: ExportedProgram, inputs: Sequence[Any]) -> Callable[..., Any] | None:
+    """Returns PyTorch's function that checks flat inputs, like these, against a program's stored guards.
 
-    `inputs` are its fake inputs. PyTorch's own guard function runs on them, and its guards are collected.
+    Only a program from `torch.export.load` has such guards, which are Python source.
     """
     from torch.export import _unlift, exported_program
 
-    environment = getattr(detect_fake_mode(inputs), "shape_env", None)
-    if environment is None:
-        return []
     if not program._guards_code or exported_program._convert_guards_to_code(program.graph_module):
-        return []
+        return None
     args, kwargs = program.call_spec.in_spec.unflatten(inputs)
     signature: Any = program.module_call_graph[0].signature
     named = dict(zip(signature.forward_arg_names or (), args, strict=False)) | kwargs
     paths = [path for path, _ in tree_leaves_with_path(named)]
     code = _unlift._force_ep_signature_match(program._guards_code, paths)
     code = _unlift._force_gm_signature_match(code, SimpleNamespace(parameters=named))
-    guards: list[sympy.Basic] = []
-    with guards_diverted(environment, guards.append):
-        _unlift._convert_guards_code_to_fn(code, paths)(*inputs)
-    return guards
+    return _unlift._convert_guards_code_to_fn(code, paths)
 
 
 def has_named_dim(size: torch.SymInt) -> bool:

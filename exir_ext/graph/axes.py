@@ -16,7 +16,8 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.domain import Domain, Guard, Point, Span, value_at
 from ptekit.exir_ext.graph.provenance import is_in_pytorch
 from ptekit.exir_ext.graph.sizes import is_bounded
-from ptekit.exir_ext.torch_internals import environment_of, guards_of, stored_guards
+from ptekit.exir_ext.patches.guards import guards_diverted
+from ptekit.exir_ext.torch_internals import environment_of, guards_of, stored_guard_function
 
 # The attribute of an ExportedProgram that holds its Domain. Copies and retraces keep it.
 _DOMAIN = "ptekit_domain"
@@ -107,7 +108,7 @@ class InputAxes:
         """Returns the guards that tracing put on these axes, apart from guards on strides."""
         if not self._axes:
             return []
-        stored = stored_guards(self._program, [node.meta.get("val") for node in self.inputs])
+        stored = self._stored_guards()
         traced = guards_of(self._axes[0].size)
         guards: dict[sympy.Basic, Guard] = {}
         for formula, frame in [*traced, *((formula, None) for formula in stored)]:
@@ -119,6 +120,15 @@ class InputAxes:
             if formula not in guards or (guard.source and not guards[formula].source):
                 guards[formula] = guard
         return list(guards.values())
+
+    def _stored_guards(self) -> list[sympy.Basic]:
+        """Returns the guards of a loaded program, by running its guard function on its fake inputs."""
+        inputs = [node.meta.get("val") for node in self.inputs]
+        guards: list[sympy.Basic] = []
+        if check := stored_guard_function(self._program, inputs):
+            with guards_diverted(self._axes[0].environment, guards.append):
+                check(*inputs)
+        return guards
 
     def shapes_at(self, point: Point) -> list[list[int] | None]:
         """Returns the shape of each input at a point, or None for an input that is not a tensor."""

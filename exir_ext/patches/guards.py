@@ -6,10 +6,10 @@ from traceback import FrameSummary
 from typing import Any
 
 import sympy
-from torch._guards import SLoc
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ptekit.exir_ext.patches.patch import Patch
+from ptekit.exir_ext.torch_internals import SLoc
 
 EVALUATE_EXPR = Patch(
     "torch.fx.experimental.symbolic_shapes:ShapeEnv.evaluate_expr",

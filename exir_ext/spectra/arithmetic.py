@@ -181,7 +181,7 @@ def _abs(site: Site, z: Complex) -> Expression:
 
 def _is_square(node: Node) -> bool:
     op = aten_op(node)
-    return op is aten.square.default or (op is aten.pow.Tensor_Scalar and node.args[1] == 2)
+    return op is aten.square.default or (op is aten.pow.Tensor_Scalar and bool(node.args[1] == 2))
 
 
 @in_parts(aten.angle.default)
