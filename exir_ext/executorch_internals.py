@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -199,6 +200,19 @@ def serialize_again(program: Any, config: Any, blobs: Mapping[str, bytes]) -> No
     program._pte_data, program._tensor_data = serialize_for_executorch(
         program._emitter_output, config, program._data_serializer, program._named_data
     )
+
+
+def serialize_outline(program: Any, left_out: Container[str]) -> bytes:
+    """Serializes a program without its tensors' stored values, and without the named data in `left_out`."""
+    from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+
+    stored = program._named_data
+    kept = {key: entry for key, entry in stored.pte_data.items() if key not in left_out}
+    outline = PTEFile(
+        replace(program.executorch_program, constant_buffer=[]),
+        named_data=replace(stored, pte_data=kept, external_data={}),
+    )
+    return bytes(serialize_pte_binary(outline, extract_delegate_segments=True))
 
 
 def named_data_digests(program: Any, keys: Iterable[str]) -> dict[str, str]:

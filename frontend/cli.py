@@ -28,6 +28,7 @@ _COMMANDS = {
     "export": "export:export",
     "inspect": "inspect:inspect",
     "kernels": "kernels:kernels",
+    "manifest": "manifest:manifest",
     "new-backend": "backends:new_backend",
     "profile": "profile:profile",
     "run": "run:run",

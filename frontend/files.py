@@ -1,12 +1,14 @@
 """Checks the paths of outputs, and writes files atomically."""
 
+import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
-from typing import BinaryIO
+from types import SimpleNamespace
+from typing import Any, BinaryIO
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.scratch import scratch_path
@@ -57,6 +59,28 @@ def unused_path(stem: str, suffix: str) -> Path | None:
         return None
     numbered = (f"{stem}-{number}{suffix}" for number in count(2))
     return next(Path(name) for name in chain([stem + suffix], numbered) if not os.path.lexists(name))
+
+
+def data_suffix(name: str, names: Collection[str]) -> str:
+    """Returns the suffix under which one of a program's data files is saved. `names` are those of all."""
+    return ".ptd" if len(names) == 1 else f".{name.removesuffix('.ptd')}.ptd"
+
+
+def size_and_sha256(contents: Contents) -> tuple[int, str]:
+    """Returns the size and the digest of a file that is yet to be written, without holding it in memory."""
+    digest = hashlib.sha256()
+    sizes = []
+
+    def write(chunk: bytes) -> None:
+        digest.update(chunk)
+        sizes.append(memoryview(chunk).nbytes)
+
+    if isinstance(contents, bytes):
+        write(contents)
+    else:
+        sink: Any = SimpleNamespace(write=write)
+        contents(sink)
+    return sum(sizes), digest.hexdigest()
 
 
 def write_atomically(path: Path, contents: Contents) -> None:

@@ -91,6 +91,13 @@ def emit(
     return program
 
 
+def set_constant_text(program: ExecutorchProgramManager, method: str, text: str) -> None:
+    """Replaces the string that a constant method of an emitted program returns."""
+    (plan,) = (plan for plan in program.executorch_program.execution_plan if plan.name == method)
+    plan.values[plan.outputs[0]].val.string_val = text
+    serialize_again(program, executorch_config(), {})
+
+
 def _add_checks(
     program: ExecutorchProgramManager,
     config: ExecutorchBackendConfig,

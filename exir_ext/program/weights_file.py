@@ -20,10 +20,12 @@ from ptekit.exir_ext.device import executorch_config
 from ptekit.exir_ext.executorch_internals import (
     named_data_digests,
     serialize_again,
+    serialize_outline,
     store_in_data_file,
     take_initial_values,
 )
 from ptekit.exir_ext.formatting import readable_size
+from ptekit.exir_ext.pte.files import PteFile
 from ptekit.exir_ext.pte.weights import SEAL_PREFIX, weights_record
 
 # The elements of tensors, each with a tensor of the program that has their dtype and layout, by key.
@@ -34,8 +36,7 @@ def move_weights_out(program: ExecutorchProgramManager, backends: Sequence[Backe
     """Moves the delegates' named data and the tensors' stored values. Returns warnings about what stays."""
     by_id = {backend.delegate_id: backend for backend in backends}
     delegates = list(_delegates(program))
-    keys = [key for delegate in delegates for key in _weight_keys(delegate, by_id.get(delegate.backend_id))]
-    digests = named_data_digests(program, keys)
+    digests = named_data_digests(program, _all_weight_keys(program, backends))
     # A method that returns a constant is left as it is, so that an app can read it without the weights.
     plans = [plan for plan in program.executorch_program.execution_plan if plan.name in program.methods]
     tensors = _take_stored_values(program, plans)
@@ -50,6 +51,17 @@ def move_weights_out(program: ExecutorchProgramManager, backends: Sequence[Backe
     store_in_data_file(program, digests, tensors)
     serialize_again(program, executorch_config(), weights_record([*digests, *tensors]))
     return _left_in_payloads(delegates, by_id)
+
+
+def without_weights(program: ExecutorchProgramManager, backends: Sequence[Backend]) -> PteFile:
+    """Returns a copy of the program that can be inspected but not run, and that is small for any model."""
+    return PteFile(serialize_outline(program, left_out=set(_all_weight_keys(program, backends))))
+
+
+def _all_weight_keys(program: ExecutorchProgramManager, backends: Sequence[Backend]) -> Iterator[str]:
+    by_id = {backend.delegate_id: backend for backend in backends}
+    for delegate in _delegates(program):
+        yield from _weight_keys(delegate, by_id.get(delegate.backend_id))
 
 
 def _delegates(program: ExecutorchProgramManager) -> Iterator[LoweredBackendModule]:

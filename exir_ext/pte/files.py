@@ -21,6 +21,12 @@ _PROGRAM_HEADER = struct.Struct("<8x4s4xQQ")
 _DATA_HEADER = struct.Struct("<8x4s4x16xQ")
 # The runtime's limit on a tensor's rank.
 _MAX_RANK = 16
+_SCALAR_FIELDS = {
+    schema.Bool: "bool_val",
+    schema.Int: "int_val",
+    schema.Double: "double_val",
+    schema.String: "string_val",
+}
 
 
 class PteFile:
@@ -105,6 +111,16 @@ class PteFile:
 def steps(plan: schema.ExecutionPlan) -> list[Any]:
     """Returns a method's instructions, in order."""
     return [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
+
+
+def constant_results(file: PteFile) -> dict[str, list[bool | int | float | str]]:
+    """Returns the results of each method that only returns numbers or strings, by its name."""
+    constants = {}
+    for plan in file.program.execution_plan:
+        values = [plan.values[index].val for index in plan.outputs]
+        if not (plan.inputs or steps(plan)) and all(type(value) in _SCALAR_FIELDS for value in values):
+            constants[plan.name] = [getattr(value, _SCALAR_FIELDS[type(value)]) for value in values]
+    return constants
 
 
 def external_key(value: Any) -> str | None:

@@ -48,13 +48,19 @@ def export(
     check_options(request)
 
     from ptekit.frontend.export.lowering import lower_request
-    from ptekit.frontend.export.overwriting import check_holds_weights, check_samples_spare_weights
+    from ptekit.frontend.export.overwriting import (
+        check_holds_manifest,
+        check_holds_weights,
+        check_samples_spare_weights,
+    )
 
     if weights:
         check_holds_weights(output, weights)
     if samples:
         check_samples_spare_weights(output, samples)
     request = with_model(request, source)
+    if request.task or request.description:
+        check_holds_manifest(output)
     collector = _sample_collector(request) if samples else None
     with collector.watching() if collector else nullcontext():
         lowered = lower_request(request)

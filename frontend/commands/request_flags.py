@@ -67,6 +67,7 @@ def with_model(request: ExportRequest, source: ModelFlags) -> ExportRequest:
         calibration=calibration,
         preprocessing=loaded.card.preprocessing,
         labels=loaded.card.labels,
+        description=loaded.card.description,
     )
 
 

@@ -29,6 +29,7 @@ from ptekit.frontend.export import signatures
 from ptekit.frontend.export.delegation import delegate_by_standard_flow, delegate_directly, make_functional
 from ptekit.frontend.export.dumps import dumping_stages
 from ptekit.frontend.export.lowered import Lowered
+from ptekit.frontend.export.manifest.building import add_manifest, with_room_for_manifest
 from ptekit.frontend.export.quantizing import set_precisions
 from ptekit.frontend.export.request import ExportRequest
 from ptekit.frontend.export.stages import Pipeline
@@ -48,10 +49,14 @@ def lower_request(request: ExportRequest) -> Lowered:
     with dumping_stages(request.dump):
         traced = trace_request(request, pipeline.recipe, report.warnings)
         program = _lower(traced, pipeline, request.io, kernels, report)
-    if request.weights_file:
-        with _failures_explained():
-            report.warnings += move_weights_out(program, [stage.backend for stage in pipeline.backends])
-    return Lowered(program, report, traced.companions)
+    backends = [stage.backend for stage in pipeline.backends]
+    manifest = None
+    with _failures_explained():
+        if request.weights_file:
+            report.warnings += move_weights_out(program, backends)
+        if traced.description:
+            manifest = add_manifest(program, traced.description, traced.companions, backends, report)
+    return Lowered(program, report, traced.companions, manifest)
 
 
 @one_at_a_time
@@ -83,6 +88,7 @@ def _lower(
     traced: TracedModel, pipeline: Pipeline, io: str, kernels: Callable[[], KernelLibrary], report: Report
 ) -> ExecutorchProgramManager:
     methods = traced.methods
+    constant_methods = with_room_for_manifest(traced)
     with _failures_explained(), sizes_protected(*methods.values()):
         records = {**traced.records, **trial_shapes.as_named_data(methods)}
         functional = make_functional(methods, inlines_branches=pipeline.delegates_branches)
@@ -103,7 +109,7 @@ def _lower(
         report.warnings += _advice_on_heavy_work(edge, pipeline)
         announce("emitting the program")
         records |= origins.as_named_data(edge)
-        program = emit(edge, traced.constant_methods, io, kernels, records, checks.by_method())
+        program = emit(edge, constant_methods, io, kernels, records, checks.by_method())
     report.add_checks(checks.by_method())
     for method in edge:
         report.add_emitted_calls(method, program.exported_program(method))

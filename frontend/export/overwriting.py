@@ -1,4 +1,4 @@
-"""Keeps an export from replacing a `.ptd` that holds something else, or that another program needs."""
+"""Keeps an export from replacing a file that holds something else, or that another program needs."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -10,6 +10,7 @@ from ptekit.exir_ext.pte.flatbuffer import Damaged
 from ptekit.frontend.files import data_path
 from ptekit.frontend.inspection import inspect
 from ptekit.frontend.records.contents import ExternalData
+from ptekit.frontend.records.manifest import storage
 from ptekit.frontend.records.samples import is_sample_key
 
 # The seal of a weights file, and each weight that is keyed by its contents, has a key that ends like this.
@@ -22,6 +23,16 @@ def check_holds_weights(program: Path, data: Path, keys: Collection[str] = ()) -
         raise UsageError(
             f"cannot write {program}: its weights would replace {data}, which is not a program's weights "
             "file. Move that away, or write to another name"
+        )
+
+
+def check_holds_manifest(program: Path) -> None:
+    """Refuses to replace a file that has the manifest's name, and that ptekit did not write."""
+    path = data_path(program, storage.SUFFIX)
+    if path.is_file() and path.stat().st_size and not storage.holds_manifest(path):
+        raise UsageError(
+            f"cannot write {program}: its manifest would replace {path}, which is not one of ptekit's. "
+            "Move that away, or write to another name"
         )
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from executorch.exir.backend.partitioner import Partitioner
     from torch.export import ExportedProgram
 
+    from ptekit.frontend.sources.models.descriptions import Description
     from ptekit.frontend.sources.models.task_model import TaskModel
 
 T = TypeVar("T")
@@ -94,6 +95,7 @@ class ExportRequest:
         preprocessing: how `ptekit run` prepares a photo: `mean`, `std`, `crop` and `interpolation`.
         labels: the names of the classes, for `ptekit run`.
         weights_file: whether all weights go into a `.ptd`, which `save` writes beside the program.
+        description: what the manifest says of a model with no task. The commands give it for a hub's model.
     """
 
     model: Model
@@ -170,6 +172,7 @@ class ExportRequest:
     weights_file: bool = flag(
         False, "--weights-file", is_flag=True, help="Put the weights in NAME.ptd, beside NAME.pte."
     )
+    description: Description | None = None
 
     def __post_init__(self) -> None:
         # An iterator, such as the result of `Path.glob`, could be read only once.

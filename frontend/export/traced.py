@@ -11,10 +11,12 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.frontend.export import react_native
 from ptekit.frontend.export.auto.objective import Objective, model_objective, task_objective
+from ptekit.frontend.export.manifest.tasks import describe_task
 from ptekit.frontend.export.request import ExportRequest
 from ptekit.frontend.export.tasks import trace_method, trace_task
 from ptekit.frontend.export.tracing.methods import exported_methods
 from ptekit.frontend.records import preprocessing
+from ptekit.frontend.sources.models.descriptions import Description
 from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.tasks import REACT_NATIVE, load_task
 from ptekit.frontend.tasks.base.request import TaskRequest
@@ -36,6 +38,8 @@ class TracedModel:
     companion_programs: Mapping[str, ExportedProgram] = field(default_factory=dict)
     # The loss that `quantize="auto"` limits.
     objective: Objective = field(default_factory=Objective)
+    # What the manifest says of the model. Without this, there is no manifest.
+    description: Description | None = None
 
 
 def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[str]) -> TracedModel:
@@ -54,6 +58,7 @@ def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[
             )
         methods = exported_methods(request.model, request.example_inputs, request.dynamic_shapes, warnings)
         traced = TracedModel(methods, request.constant_methods, recipe, request.calibration, records)
+        traced = replace(traced, description=request.description)
         if request.quantize == "auto":
             traced = replace(traced, objective=model_objective(request.model, request.labels))
     if repeated := sorted(traced.methods.keys() & (traced.constant_methods or {}).keys()):
@@ -109,4 +114,5 @@ def _trace_for_task(
         companions=companions,
         companion_programs={suffix: trace_method(each) for suffix, each in prepared.companions.items()},
         objective=task_objective(prepared.record) if request.quantize == "auto" else Objective(),
+        description=describe_task(source, prepared),
     )

@@ -33,7 +33,8 @@ def chat(tmp_path_factory):
     name, program = saved(model, folder / "model"), folder / "chat.pte"
     written = result_of("export", name, "--task", "text-generation", "--context", CONTEXT, "-o", program)
     assert written["files"] == [
-        str(folder / f"chat{end}") for end in (".pte", ".tokenizer.json", ".chat_template.jinja")
+        str(folder / f"chat{end}")
+        for end in (".pte", ".tokenizer.json", ".chat_template.jinja", ".manifest.json")
     ]
     return model, name, program
 

@@ -27,6 +27,7 @@ from ptekit.frontend.verification.comparing import Comparator, declared_approxim
 from ptekit.frontend.verification.findings import Trial, Verification
 from ptekit.frontend.verification.gate import check_limit, measure_on
 from ptekit.frontend.verification.locating import locate_divergence
+from ptekit.frontend.verification.manifests import manifest_mismatch
 from ptekit.frontend.verification.methods import MethodUnderTest
 from ptekit.frontend.verification.natural import NATURAL, natural_calls
 from ptekit.frontend.verification.planning import plan_calls, scripted_calls
@@ -100,6 +101,11 @@ def verify(
             _compare(subject, runner, result, rtol=rtol)
     if inspection.misfits:
         result.failure = f"it does not fit {inspection.target}: {inspection.misfits[0]}"
+    mismatch = manifest_mismatch(subject.path, data, result.unchecked)
+    if mismatch and result.passed:
+        result.failure = mismatch
+    elif mismatch:
+        result.notes.append(mismatch)
     result.unchecked = list(dict.fromkeys(result.unchecked))
     return result
 

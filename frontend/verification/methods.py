@@ -17,6 +17,7 @@ from ptekit.frontend.execution.data_files import data_file
 from ptekit.frontend.export.tracing.modules import check_eval_mode
 from ptekit.frontend.inspection import Inspection
 from ptekit.frontend.records.contents import Method
+from ptekit.frontend.records.manifest import storage
 from ptekit.frontend.tasks.base.prepared import Reference
 from ptekit.frontend.verification.calls import check_example
 from ptekit.frontend.verification.reference_model import ReferenceModel
@@ -63,7 +64,10 @@ def pair_methods(
 
     `requested` is the name of the one method to check, if the user gave one.
     """
-    methods = {method.name: method for method in inspection.methods}
+    # The manifest's method is checked against the files, and not against a model.
+    methods = {
+        method.name: method for method in inspection.methods if method.inputs or method.name != storage.METHOD
+    }
     path = Path(inspection.file)
     data_path = data_file(inspection, data)
     file = PteFile.open(path)

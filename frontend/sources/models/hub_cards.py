@@ -9,6 +9,7 @@ from typing import Any
 from ptekit.exir_ext.errors import first_line
 from ptekit.frontend.records.image_steps import Crop, Pad, Resize, Size, Step
 from ptekit.frontend.records.preprocessing import Preprocessing
+from ptekit.frontend.sources.models.descriptions import Description
 from ptekit.frontend.sources.models.image_processors import ProcessorMatch, at_size, match_processor
 
 
@@ -20,6 +21,7 @@ class Card:
     labels: list[str] | None = None
     # torchvision's record of the weights. It has the library's own transform, which the module does not.
     weights: Any = None
+    description: Description | None = None
 
 
 @dataclass(frozen=True)

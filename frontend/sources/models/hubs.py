@@ -11,9 +11,15 @@ from typing import Any, NamedTuple
 import torch
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
+from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.frontend.eager.detectors import refuse_two_stages
 from ptekit.frontend.sources.models.architectures import declared_class, load_with_head
 from ptekit.frontend.sources.models.checkpoints import checking_timm, load_transformers
+from ptekit.frontend.sources.models.descriptions import (
+    describe_timm,
+    describe_torchvision,
+    describe_transformers,
+)
 from ptekit.frontend.sources.models.detector_weights import scale_like_trained
 from ptekit.frontend.sources.models.hub_cards import (
     Card,
@@ -58,6 +64,8 @@ def from_hub(
     """Loads a model. `image` is the size to prepare photos for, if it is not the model's own."""
     with loading_from_hub(hub, name, pretrained) as library:
         module, examples, card = HUBS[hub].load(library, _HubRequest(name, pretrained, dtype, image))
+    if card.description:
+        card = replace(card, description=replace(card.description, dtype=dtype_name(dtype)))
     if not pretrained:
         # Labels mean nothing with random weights.
         card = replace(card, labels=None)
@@ -96,7 +104,9 @@ def _load_timm(timm: Any, request: _HubRequest) -> Loaded:
     with checking_timm(request.name):
         module = timm.create_model(request.name, pretrained=request.pretrained)
     example = torch.randn(1, *module.pretrained_cfg["input_size"])
-    return module.to(request.dtype), (example,), timm_card(timm, module, request.image)
+    card = timm_card(timm, module, request.image)
+    description = describe_timm(module, request.pretrained)
+    return module.to(request.dtype), (example,), replace(card, description=description)
 
 
 def _load_torchvision(torchvision: Any, request: _HubRequest) -> Loaded:
@@ -116,9 +126,11 @@ def _load_torchvision(torchvision: Any, request: _HubRequest) -> Loaded:
             scale_like_trained(module)
         card = detector_card(weights, module.transform, request.image)
         example = torch.rand(1, 3, *detector_size(module.transform))
-        return module.to(request.dtype), (example,), card
-    example = torch.randn(1, 3, *frames, size, size)
-    return module.to(request.dtype), (example,), torchvision_card(weights, request.image)
+    else:
+        card = torchvision_card(weights, request.image)
+        example = torch.randn(1, 3, *frames, size, size)
+    description = describe_torchvision(models, request.name, weights, request.pretrained)
+    return module.to(request.dtype), (example,), replace(card, description=description)
 
 
 def _load_hugging_face(transformers: Any, request: _HubRequest) -> Loaded:
@@ -138,7 +150,8 @@ def _load_hugging_face(transformers: Any, request: _HubRequest) -> Loaded:
             first = image_example(model, first, processor.size)
             image = ImageSize((first.shape[-2], first.shape[-1]))
     inputs = example_inputs(model, first)
-    card = transformers_card(config, processor, image)
+    description = describe_transformers(name, model, request.pretrained)
+    card = replace(transformers_card(config, processor, image), description=description)
     return by_position(model, list(inputs)), tuple(inputs.values()), card
 
 

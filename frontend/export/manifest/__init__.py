@@ -1,0 +1,1 @@
+"""The last step of an export, which writes a manifest from the emitted program."""
