@@ -139,3 +139,5 @@ class PayloadFacts:
     weights: Sequence[WeightPart] = ()
     # Whether the delegate keeps anything from one call to the next. It is None if the backend cannot tell.
     has_state: bool | None = None
+    # The bytes that the delegate allocates for state, such as a KV cache, besides its stored weights.
+    state_bytes: int = 0

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 from executorch.exir import ExecutorchProgramManager
@@ -49,6 +50,7 @@ def lower_request(request: ExportRequest) -> Lowered:
     with dumping_stages(request.dump):
         traced = trace_request(request, pipeline.recipe, report.warnings)
         program = _lower(traced, pipeline, request.io, kernels, report)
+    traced = _with_companions_lowered(traced)
     backends = [stage.backend for stage in pipeline.backends]
     manifest = None
     with _failures_explained():
@@ -74,6 +76,14 @@ def explain_request(request: ExportRequest) -> Report:
                 raise
             report.obstacle = str(error)
     return report
+
+
+def _with_companions_lowered(traced: TracedModel) -> TracedModel:
+    files = {
+        suffix: lower_request(ExportRequest(program, backend=ptekit.backends.FOR_CPU)).buffer
+        for suffix, program in traced.companion_programs.items()
+    }
+    return replace(traced, companions={**traced.companions, **files})
 
 
 def _kernel_library(request: ExportRequest) -> Callable[[], KernelLibrary]:
@@ -102,9 +112,9 @@ def _lower(
         pipeline, quantization = set_precisions(functional, traced, pipeline, report)
         records |= quantization
         if pipeline.is_direct:
-            edge = delegate_directly(functional, pipeline.backends, kernels, checks, report)
+            edge = delegate_directly(functional, pipeline, kernels, checks, report)
         else:
-            edge = delegate_by_standard_flow(functional, pipeline.stages, checks, report)
+            edge = delegate_by_standard_flow(functional, pipeline, checks, report)
         require_state_to_stay_shared(shared, edge)
         report.warnings += _advice_on_heavy_work(edge, pipeline)
         announce("emitting the program")
@@ -142,12 +152,18 @@ def _unknown_modules(functional: Mapping[str, ExportedProgram], pipeline: Pipeli
 
 
 def _advice_on_heavy_work(edge: Mapping[str, ExportedProgram], pipeline: Pipeline) -> list[str]:
-    if not pipeline.is_direct or pipeline.backends[-1].backend.wraps:
+    if not pipeline.is_direct:
         return []
-    count = sum(multiplications(node) for program in edge.values() for node in program.graph.nodes)
+    counts = {
+        method: sum(map(multiplications, program.graph.nodes))
+        for method, program in edge.items()
+        if not pipeline.backends_of(method)[-1].backend.wraps
+    }
+    count = sum(counts.values())
     if count < _HEAVY_FOR_PORTABLE_KERNELS:
         return []
-    names = [*(stage.backend.name for stage in pipeline.backends), ptekit.backends.FOR_CPU]
+    heaviest = max(counts, key=counts.__getitem__)
+    names = [*(stage.backend.name for stage in pipeline.backends_of(heaviest)), ptekit.backends.FOR_CPU]
     flags = " ".join(f"--backend {name}" for name in names)
     return [
         f"{count / 1e6:,.0f} million multiplications are left to ExecuTorch's portable CPU kernels, "

@@ -72,3 +72,11 @@ def activation_bytes(graph: Graph) -> int:
         if kernel and kernel.admits(call.args):
             scratch = max(scratch, kernel.scratch(**call.args))
     return sum(sizes.values()) + scratch
+
+
+def state_bytes(graph: Graph) -> int:
+    """Returns the bytes of the tensors that last from one run to the next."""
+    state = {x for call in graph.calls for x in (*call.reads(), *call.writes()) if isinstance(x, State)}
+    # The fused attention kernel makes caches of its own. Those that it is given share one further allocation.
+    unused = [footprint(cache) for cache in state if cache.memory is not None]
+    return sum(map(footprint, state)) + max(unused, default=0)

@@ -18,7 +18,7 @@ from ptekit.backends.vulkan.kernels.quantized import LINEAR_INT4
 from ptekit.backends.vulkan.ledger import signature, tried_signatures
 from ptekit.backends.vulkan.needs import Assessment
 from ptekit.backends.vulkan.options import VulkanOptions
-from ptekit.backends.vulkan.passes.memory import activation_bytes, live_bytes
+from ptekit.backends.vulkan.passes.memory import activation_bytes, live_bytes, state_bytes
 from ptekit.backends.vulkan.payload.deserialize import (
     Bytes,
     call_identifiers,
@@ -72,6 +72,7 @@ def describe(payload: Bytes, named_data: Mapping[str, Bytes], specs: Sequence[Co
         details=details,
         calls=_calls(graph, call_identifiers(payload), unchecked),
         working_bytes=activation_bytes(graph),
+        state_bytes=state_bytes(graph),
         data_keys=weight_keys(payload),
         problems=[violation.text for violation in found if violation.is_certain or ours],
         cautions=[violation.text for violation in found if not (violation.is_certain or ours)]

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import reduce
+from importlib.metadata import version
 from operator import or_
 from typing import Any
 
@@ -18,6 +19,7 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.executorch_internals import data_files, program_size
 from ptekit.exir_ext.kernels.needs import Needs, is_built_in
 from ptekit.exir_ext.partition import Report
+from ptekit.exir_ext.payload_facts import TANH_GELU
 from ptekit.exir_ext.program.emit import set_constant_text
 from ptekit.exir_ext.program.weights_file import without_weights
 from ptekit.exir_ext.pte.files import PteFile, constant_results
@@ -77,7 +79,7 @@ def add_manifest(
         preprocessing=[layout.StepData(step) for step in before],
         postprocessing=[layout.StepData(step.as_json()) for step in processing.after],
         tokenizer=description.tokenizer,
-        requires=_requirements(outline, delegates),
+        requires=_requirements(outline, companions, delegates),
         memory=_memory(weight_bytes, methods, entries),
         files=_files(program, companions),
         labels=records.labels or None,
@@ -98,7 +100,8 @@ def _precision(
         dtype=description.dtype,
         quantize=records.quantization.recipe["scheme"] if records.quantization else None,
         weight_encodings=dict(sorted(encodings.items())),
-        approximations=sorted(approximations),
+        # Only a runtime that is older than the required one lacks the exact GELU.
+        approximations=sorted(approximations - {TANH_GELU}),
     )
 
 
@@ -110,10 +113,16 @@ def _constants(file: PteFile) -> dict[str, Any]:
     }
 
 
-def _requirements(file: PteFile, delegates: Sequence[Delegate]) -> layout.Requirements:
-    needs = Needs.of_programs([file.program])
+def _requirements(
+    file: PteFile, companions: Mapping[str, bytes], delegates: Sequence[Delegate]
+) -> layout.Requirements:
+    others = [
+        PteFile(contents) for suffix, contents in companions.items() if suffix.endswith(storage.PROGRAM)
+    ]
+    needs = Needs.of_programs(each.program for each in (file, *others))
     device_needs = [each.facts.needs for each in delegates if each.facts and each.facts.needs]
     return layout.Requirements(
+        executorch=version("executorch").partition("+")[0],
         backends=[
             layout.BackendEntry(name, _targets([each for each in delegates if each.id == name]))
             for name in needs.delegates
@@ -136,9 +145,10 @@ def _targets(delegates: Sequence[Delegate]) -> list[str] | None:
 def _memory(
     weight_bytes: int, methods: Sequence[Method], entries: Mapping[str, layout.MethodEntry]
 ) -> layout.Memory:
+    state_bytes = sum(each.facts.state_bytes for method in methods for each in method.delegates if each.facts)
     return layout.Memory(
         weight_bytes=weight_bytes,
-        working_bytes=sum(method.allocated_bytes for method in methods),
+        working_bytes=sum(method.allocated_bytes for method in methods) + state_bytes,
         is_complete=all(entry.memory.delegate_bytes is not None for entry in entries.values()),
     )
 

@@ -53,5 +53,7 @@ def _leaf_names(result: Structure, path: Sequence[str | int] = ()) -> Iterator[s
 
 def _delegate_bytes(method: Method) -> int | None:
     # A backend that lists no calls does not know what they allocate.
-    reported = [each.facts.working_bytes for each in method.delegates if each.facts and each.facts.calls]
-    return sum(reported) if len(reported) == len(method.delegates) else None
+    reported = [each.facts for each in method.delegates if each.facts and each.facts.calls]
+    if len(reported) < len(method.delegates):
+        return None
+    return sum(facts.working_bytes + facts.state_bytes for facts in reported)

@@ -5,7 +5,6 @@ from ptekit.frontend.records.manifest.layout import SpecialToken, TokenizerEntry
 from ptekit.frontend.records.task import CHAT_TEMPLATE, TOKENIZER, TaskRecord
 from ptekit.frontend.sources.models.descriptions import Description, hugging_face_source
 from ptekit.frontend.sources.models.task_model import TaskModel
-from ptekit.frontend.tasks import load_task
 from ptekit.frontend.tasks.base.prepared import PreparedTask
 
 
@@ -18,7 +17,7 @@ def describe_task(source: TaskModel, prepared: PreparedTask) -> Description:
         task=record.task,
         processing=prepared.processing,
         output_names={name: method.output_names for name, method in prepared.methods.items()},
-        tokenizer=_tokenizer_entry(source, record) if load_task(record.task).has_tokenizer else None,
+        tokenizer=_tokenizer_entry(source, record) if record.has_tokenizer else None,
         dtype=dtype_name(source.dtype),
     )
 

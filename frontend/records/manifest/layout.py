@@ -123,8 +123,12 @@ class BackendEntry:
 
 @dataclass(frozen=True)
 class Requirements:
-    """What a runtime must have linked, and the limits and features that a GPU must have."""
+    """What the runtime must have linked, for all of `files`, and the limits and features of a GPU.
 
+    `executorch` is the release of the runtime that the program was made for.
+    """
+
+    executorch: str
     backends: Sequence[BackendEntry]
     cpu_kernels: Sequence[str]
     gpu: DeviceNeeds | None

@@ -44,9 +44,8 @@ class LogMel(Step, name="log_mel"):
 class CtcDecode(Step, name="ctc_decode"):
     """Takes each frame's likeliest token, merges runs of one token, and then drops the `blank` token.
 
-    If there is a `word_delimiter`, that token stands for a space.
+    The transcript is the other tokens' `labels`, joined and stripped. `<0xNN>` in a label is a byte of UTF-8.
     """
 
     blank: int
     output: str = "logits"
-    word_delimiter: int | None = None
