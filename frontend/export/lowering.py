@@ -99,6 +99,7 @@ def _lower(
 ) -> ExecutorchProgramManager:
     methods = traced.methods
     constant_methods = with_room_for_manifest(traced)
+    pipeline = pipeline.for_methods(methods)
     with _failures_explained(), sizes_protected(*methods.values()):
         records = {**traced.records, **trial_shapes.as_named_data(methods)}
         functional = make_functional(methods, inlines_branches=pipeline.delegates_branches)

@@ -16,6 +16,7 @@ from ptekit.frontend.records.manifest.schema import manifest_schema
 from ptekit.frontend.sources.models.descriptions import Description, hugging_face_source
 from ptekit.frontend.sources.models.hubs import from_hub
 from ptekit.frontend.tests.json_schema import violations
+from ptekit.frontend.verification.manifests import manifest_mismatch
 from ptekit.tests.support.commands import assert_refused, invoke, result_of
 from ptekit.tests.support.decoders import WORDS, saved, small
 
@@ -176,19 +177,19 @@ def test_verify_and_run_pass_over_the_manifests_method(linear):
         (".ptd", lambda data: data + b"\0", "m.ptd does not match the manifest"),
     ],
 )
-def test_verify_fails_on_a_file_that_has_changed(linear, suffix, edit, cause):
+def test_a_file_that_has_changed_is_noticed(linear, suffix, edit, cause):
     path = linear.with_suffix(suffix)
     path.write_bytes(edit(path.read_bytes()))
-    assert cause in ptekit.verify(linear, LINEAR, X).failure
+    assert cause in manifest_mismatch(linear, None, [])
 
 
-def test_verify_allows_a_manifest_that_is_reformatted_or_missing(linear):
+def test_a_manifest_may_be_reformatted_or_missing(linear):
     path = linear.with_suffix(".manifest.json")
     path.write_text(json.dumps(manifest_beside(linear) | {"ours": 1}, sort_keys=True))
-    assert ptekit.verify(linear, LINEAR, X).passed
+    unchecked = []
+    assert (manifest_mismatch(linear, None, unchecked), unchecked) == (None, [])
     path.unlink()
-    result = ptekit.verify(linear, LINEAR, X)
-    assert result.passed and "there is no" in result.unchecked[0]
+    assert manifest_mismatch(linear, None, unchecked) is None and "there is no" in unchecked[0]
 
 
 def test_a_program_with_no_manifest_keeps_no_earlier_one(linear):
@@ -204,7 +205,7 @@ def test_the_users_own_file_of_that_name_is_spared(classifier, tmp_path):
     Path(tmp_path, "m.manifest.json").write_text('{"mine": true}')
     assert_refused("which is not one of ptekit's", "export", classifier[0], "-o", tmp_path / "m.pte")
     ptekit.lower(LINEAR, X).save(tmp_path / "m.pte")
-    assert ptekit.verify(tmp_path / "m.pte", LINEAR, X).passed
+    assert manifest_mismatch(tmp_path / "m.pte", None, []) is None
     assert contents(tmp_path)["m.manifest.json"] == b'{"mine": true}'
 
 

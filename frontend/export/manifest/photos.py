@@ -1,6 +1,7 @@
 """States the steps by which `ptekit run` prepares a photo for a program."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from ptekit.frontend.records.contents import Method, Value
@@ -32,7 +33,9 @@ def photo_steps(records: Records, methods: Sequence[Method]) -> list[dict[str, A
 
 def _steps_to(declared: Value, preprocessing: Preprocessing) -> list[dict[str, Any]]:
     *_, channels, height, width = declared.shape or []
-    steps = [DecodePhoto(channels).as_json(), *map(step_as_json, preprocessing.steps_to((height, width)))]
+    steps = [DecodePhoto(channels).as_json()]
+    # A manifest has every setting, also those that a program's record leaves out.
+    steps += [step_as_json(step) | asdict(step) for step in preprocessing.steps_to((height, width))]
     if declared.type != "uint8":
         mean = _for_each_channel(preprocessing.mean, channels)
         std = _for_each_channel(preprocessing.std, channels)
