@@ -1,4 +1,4 @@
-"""Decomposes antialiased resizing. The weights are computed from the sizes, so those may be dynamic."""
+"""Decomposes smooth resizing. The weights are computed from the sizes, so those may be dynamic."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,11 +17,11 @@ def _triangle(distance: Tensor) -> Tensor:
     return (1 - distance).clamp(min=0)
 
 
-def _cubic(distance: Tensor) -> Tensor:
-    """Evaluates Keys' cubic filter with a = -1/2, which is also Pillow's."""
-    near = (1.5 * distance - 2.5) * distance * distance + 1
+def _cubic(distance: Tensor, a: float = -0.5) -> Tensor:
+    """Evaluates Keys' cubic filter. The default `a` is the one that antialiasing and Pillow use."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = distance.clamp(max=2)
-    return near.where(distance < 1, -0.5 * (far - 1) * (far - 2) * (far - 2))
+    return near.where(distance < 1, a * (far - 1) * (far - 2) * (far - 2))
 
 
 def _resize(
@@ -54,6 +54,39 @@ def _resize(
     return x
 
 
+def _interpolate(
+    weigh: Callable[[Tensor], Tensor],
+    radius: int,
+    x: Tensor,
+    sizes: Sequence[Any] | None,
+    align_corners: bool,
+    factors: Sequence[float] | None = None,
+) -> Tensor:
+    """Resizes a dynamic image one axis at a time, without antialiasing. A tap beyond it reads its edge.
+
+    PyTorch's decomposition divides one size by another, and a delegate has no such numbers.
+    """
+    assert x.is_floating_point()
+    old_sizes = x.shape[2:]
+    if sizes is None:
+        assert factors and all(factor == int(factor) for factor in factors)
+        sizes = [old * int(factor) for old, factor in zip(old_sizes, factors, strict=True)]
+    assert not all(isinstance(size, int) for size in (*old_sizes, *sizes))
+    for axis, old, new in ((3, old_sizes[1], sizes[1]), (2, old_sizes[0], sizes[0])):
+        stride, _ = _stride(old, new, None, align_corners, x.dtype)
+        results = torch.arange(new).to(x.dtype)
+        centres = results * stride if align_corners else (results + 0.5) * stride - 0.5
+        last = size_as_float(old, x.dtype) - 1
+        terms = []
+        for offset in range(1 - radius, radius + 1):
+            taps = centres.floor() + offset
+            weights = weigh((taps - centres).abs())
+            gathered = x.index_select(axis, taps.clamp(min=0).minimum(last).long())
+            terms.append(gathered * (weights if axis == 3 else weights[:, None]))
+        x = sum(terms[1:], terms[0])
+    return x
+
+
 def _stride(
     old: Any, new: Any, factor: float | None, align_corners: bool, dtype: torch.dtype
 ) -> tuple[Tensor, float]:
@@ -77,3 +110,7 @@ def _stride(
 
 decomposes(aten._upsample_bilinear2d_aa.default, needs_float32=True)(partial(_resize, _triangle, 1))
 decomposes(aten._upsample_bicubic2d_aa.default, needs_float32=True)(partial(_resize, _cubic, 2))
+decomposes(aten.upsample_bilinear2d.vec, needs_float32=True)(partial(_interpolate, _triangle, 1))
+decomposes(aten.upsample_bicubic2d.vec, needs_float32=True)(
+    partial(_interpolate, partial(_cubic, a=-0.75), 2)
+)
