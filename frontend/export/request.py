@@ -90,7 +90,8 @@ class ExportRequest:
             of each side as "224..800". By default, it is each size that the model's image processor gives.
         runner: with a task, whose methods the program has, "executorch" or "react-native".
         tokenizer: with a task, a transformers tokenizer, its name or its folder. By default, the model's.
-            A task on photos alone takes an image processor here.
+        processor: with a task on photos, a transformers processor, its name or its folder. By default, the
+            model's.
         dtype: with "text-generation", what the program computes in, such as `torch.bfloat16`.
         preprocessing: how `ptekit run` prepares a photo: `mean`, `std`, `crop` and `interpolation`.
         labels: the names of the classes, for `ptekit run`.
@@ -166,6 +167,7 @@ class ExportRequest:
         help="With a task: give the methods that this runner calls.",
     )
     tokenizer: Any = None
+    processor: Any = None
     dtype: torch.dtype | None = None
     preprocessing: Mapping[str, Any] | None = None
     labels: Sequence[str] | None = None

@@ -50,11 +50,12 @@ def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[
     if request.task is not None:
         traced = _trace_for_task(request, request.task, recipe, warnings)
     else:
-        task_settings = (request.context, request.runner, request.tokenizer, request.dtype)
+        task_settings = (request.context, request.runner, request.tokenizer, request.processor, request.dtype)
         has_task_settings = any(setting is not None for setting in task_settings)
         if has_task_settings or isinstance(request.model, str | os.PathLike):
             raise UsageError(
-                "a model by its name, a context, a runner, a dtype and a tokenizer are for a task: give one"
+                "a model by its name, a context, a runner, a dtype, a processor and a tokenizer "
+                "are for a task: give one"
             )
         methods = exported_methods(request.model, request.example_inputs, request.dynamic_shapes, warnings)
         traced = TracedModel(methods, request.constant_methods, recipe, request.calibration, records)
@@ -77,6 +78,8 @@ def _trace_for_task(
     source = request.model
     if not isinstance(source, TaskModel):
         source = TaskModel(source, request.tokenizer)
+    if request.processor is not None:
+        source = replace(source, given_processor=request.processor)
     if request.dtype:
         source = replace(source, dtype=request.dtype)
     traced = trace_task(

@@ -36,6 +36,8 @@ class TaskModel:
     pretrained: bool = True
     # The dtype that the program computes in. The model is prepared and checked in float32 first.
     dtype: torch.dtype = torch.float32
+    # A hub's name, a folder or a transformers processor. By default, the model's own is used.
+    given_processor: Any = None
 
     def __post_init__(self) -> None:
         if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):

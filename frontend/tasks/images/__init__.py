@@ -1,0 +1,1 @@
+"""What the tasks on photos share: image processors, input sizes, the one method, and pictures."""
