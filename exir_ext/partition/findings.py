@@ -126,3 +126,5 @@ class Findings:
     checks: list[InputCheck] = field(default_factory=list)
     # What `quantize="auto"` chose.
     precision: ChosenPrecisions | None = None
+    # How an app is to tokenize, if the program comes with a tokenizer.
+    tokenizer: str | None = None

@@ -44,6 +44,8 @@ def report_text(report: Findings, detailed: bool) -> str:
             lines.append(f"  {item.bytes} bytes, {item.source} to {item.destination}: {item.cause}")
     if report.needs:
         lines += [f"{label:<16}{text}" for label, text in report.needs.rows().items()]
+    if report.tokenizer:
+        lines.append(f"tokenizer       {report.tokenizer}")
     lines += [f"warning         {warning}" for warning in report.warnings]
     if report.size_bytes is not None:
         data = f", and {readable_size(report.data_bytes)} of weights beside it" if report.data_bytes else ""

@@ -7,6 +7,8 @@ from typing import Any
 KEY = "ptekit_task_v1"
 # The files beside a program have its name, with these in place of `.pte`.
 TOKENIZER = ".tokenizer.json"
+CPP_TOKENIZER = ".cpp_tokenizer.json"
+SENTENCE_PIECE = ".spiece.model"
 CHAT_TEMPLATE = ".chat_template.jinja"
 TOKENIZER_CONFIG = ".tokenizer_config.json"
 # This marks the place of the user's text in a recorded prompt.

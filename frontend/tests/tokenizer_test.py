@@ -9,7 +9,8 @@ from pytorch_tokenizers import CppHFTokenizer
 from tokenizers import decoders, normalizers
 
 import ptekit
-from ptekit.frontend.sources.models.tokenizer import load_tokenizer, serialize_tokenizer
+from ptekit.frontend.sources.cpp_tokenizer.saving import serialize_tokenizer
+from ptekit.frontend.sources.models.tokenizer import load_tokenizer
 from ptekit.tests.support.commands import result_of
 from ptekit.tests.support.decoders import small
 
@@ -49,7 +50,7 @@ def test_llama_2s_tokenizer_loads_in_executorch_and_run_keeps_transformers_token
     library = save_llama_2_tokenizer(tmp_path, chat_template=template)
     model = small("llama", vocab_size=len(library), num_hidden_layers=1)
     lowered = ptekit.lower(model, task="text-generation", context=24, tokenizer=tmp_path)
-    program, written, _ = lowered.save(tmp_path / "m.pte")
+    program, written, *_ = lowered.save(tmp_path / "m.pte")
     found = in_executorch(written, TEXTS)
     assert found == in_executorch(tmp_path / "tokenizer.json", TEXTS) == library(TEXTS).input_ids
 
@@ -62,7 +63,9 @@ def test_llama_2s_tokenizer_loads_in_executorch_and_run_keeps_transformers_token
 
 def test_a_setting_that_overrides_the_models_own_file_is_kept(tmp_path):
     library = save_llama_2_tokenizer(tmp_path, add_prefix_space=False)
-    (written := tmp_path / "m.tokenizer.json").write_text(serialize_tokenizer(library).text, encoding="utf-8")
+    (written := tmp_path / "m.tokenizer.json").write_bytes(
+        serialize_tokenizer(library).files[".tokenizer.json"]
+    )
     assert in_executorch(written, TEXTS) == library(TEXTS).input_ids
     assert in_executorch(written, TEXTS) != in_executorch(tmp_path / "tokenizer.json", TEXTS)
 

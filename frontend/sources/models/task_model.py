@@ -14,15 +14,11 @@ import torch
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import require
-from ptekit.frontend.records.task import CHAT_TEMPLATE, TOKENIZER
+from ptekit.frontend.records.task import CHAT_TEMPLATE
+from ptekit.frontend.sources.cpp_tokenizer.saving import SavedTokenizer, serialize_tokenizer
 from ptekit.frontend.sources.models.downloads import json_in, optional_file
 from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading_from_hub
-from ptekit.frontend.sources.models.tokenizer import (
-    SavedTokenizer,
-    first_tokens,
-    load_tokenizer,
-    serialize_tokenizer,
-)
+from ptekit.frontend.sources.models.tokenizer import first_tokens, load_tokenizer
 
 _MOST_CALIBRATION_LINES = 256
 
@@ -124,10 +120,10 @@ class TaskModel:
 
     def tokenizer_files(self) -> dict[str, bytes]:
         """Returns the files to save beside the program, each under the suffix of its name."""
-        texts = {TOKENIZER: self.saved_tokenizer.text}
+        files = dict(self.saved_tokenizer.files)
         if self.tokenizer.chat_template:
-            texts[CHAT_TEMPLATE] = self.tokenizer.get_chat_template()
-        return {suffix: text.encode() for suffix, text in texts.items()}
+            files[CHAT_TEMPLATE] = self.tokenizer.get_chat_template().encode()
+        return files
 
     def rows_of_lines(self, texts: Sequence[str], length: int) -> list[torch.Tensor]:
         """Tokenizes the first non-empty lines for calibration, each to at most `length` tokens."""

@@ -1,18 +1,12 @@
-"""Loads a task's tokenizer, and serializes it for saving beside the program."""
+"""Loads a task's tokenizer."""
 
-import copy
-import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.frontend.sources.models.downloads import json_in, optional_file
 from ptekit.frontend.sources.models.hubs import library_of
 
-# The parts of a tokenizer.json that transformers builds afresh, whatever the model's own file says.
-_STEPS = ("normalizer", "pre_tokenizer", "decoder")
 # Two tokenizers that agree on these are taken to agree on ordinary text.
 ORDINARY_TEXTS = (
     "Hello, world! It's 12345.67 km to NASA's base.",
@@ -29,10 +23,10 @@ class NoTokenizer(UsageError):
     """The model comes with no tokenizer that can be saved."""
 
 
-def load_tokenizer(given: Any, label: str) -> Any:
+def load_tokenizer(given: Any, label: str, *, needs_json: bool = True) -> Any:
     """Returns the tokenizer that `given` is, or that it names as a hub's model or a folder.
 
-    `label` names the model in an error.
+    `label` names the model in an error. With `needs_json`, it must have a tokenizer.json form.
     """
     message = f"there is no tokenizer for {label}"
     tokenizer = given
@@ -46,7 +40,7 @@ def load_tokenizer(given: Any, label: str) -> Any:
     # With no files, transformers makes one that knows only its special tokens.
     if not hasattr(tokenizer, "get_vocab") or len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise NoTokenizer(f"{message}. {_ADVICE}")
-    if not hasattr(tokenizer, "backend_tokenizer"):
+    if needs_json and not hasattr(tokenizer, "backend_tokenizer"):
         raise NoTokenizer(f"the tokenizer of {label}, {type(tokenizer).__name__}, has no tokenizer.json form")
     return tokenizer
 
@@ -81,80 +75,3 @@ def first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
         if length >= len(text) or len(tokens) >= 2 * count:
             return tokens[:count]
         length *= 2
-
-
-@dataclass(frozen=True)
-class SavedTokenizer:
-    # The contents of the tokenizer.json.
-    text: str
-    # The steps with which transformers replaces the file's, by their keys there.
-    replaced_steps: dict[str, Any]
-
-
-def serialize_tokenizer(tokenizer: Any) -> SavedTokenizer:
-    """Serializes a tokenizer, if possible with only the types of step in the model's own tokenizer.json.
-
-    ExecuTorch's tokenizer knows only some types. It reads Llama 2's own file, but not the `Metaspace` step
-    that transformers builds in place of that file's normalizer.
-    """
-    plain = copy.deepcopy(tokenizer.backend_tokenizer)
-    plain.no_truncation()
-    plain.no_padding()
-    text = plain.to_str()
-    rebuilt = json.loads(text)
-    original = _original_file(tokenizer)
-    if original is None or _step_types(rebuilt) <= _step_types(original):
-        return SavedTokenizer(text, {})
-    original_steps = {key: original.get(key) for key in _STEPS}
-    for steps in (original_steps, _without_prefix_space(original_steps)):
-        candidate = json.dumps(rebuilt | steps, ensure_ascii=False, separators=(",", ":"))
-        if _agree(type(plain).from_str(candidate), plain):
-            replaced = {key: rebuilt[key] for key in _STEPS if rebuilt[key] != steps[key]}
-            return SavedTokenizer(candidate, replaced)
-    return SavedTokenizer(text, {})
-
-
-def _original_file(tokenizer: Any) -> dict[str, Any] | None:
-    """Returns the model's own tokenizer.json, or None if it cannot be read.
-
-    A tokenizer that the caller loaded may have come from a folder that has since been deleted.
-    """
-    try:
-        return json_in(tokenizer.name_or_path, "tokenizer.json") if tokenizer.name_or_path else None
-    except UsageError:
-        return None
-
-
-def _step_types(file: dict[str, Any]) -> set[str]:
-    return {kind for key in _STEPS for kind in _types_in(file.get(key))} - {"Sequence"}
-
-
-def _types_in(step: Any) -> set[str]:
-    """Returns the type of a step, and those of the steps nested in it."""
-    if not isinstance(step, dict):
-        return set()
-    types = {step.get("type", "Sequence")}
-    for value in step.values():
-        if isinstance(value, list):
-            for nested in value:
-                types |= _types_in(nested)
-    return types
-
-
-def _without_prefix_space(steps: dict[str, Any]) -> dict[str, Any]:
-    """Returns the steps as `add_prefix_space=False` changes them: no first space is added or stripped."""
-    changed = copy.deepcopy(steps)
-    for key, kind in (("normalizer", "Prepend"), ("decoder", "Strip")):
-        if inner := (changed[key] or {}).get(f"{key}s"):
-            inner[:] = [step for step in inner if step["type"] != kind]
-    return changed
-
-
-def _agree(one: Any, other: Any) -> bool:
-    """Says whether two tokenizers encode and decode `ORDINARY_TEXTS` alike."""
-
-    def results(tokenizer: Any) -> Sequence[tuple[list[int], str]]:
-        rows = [tokenizer.encode(text).ids for text in ORDINARY_TEXTS]
-        return [(row, tokenizer.decode(row)) for row in rows]
-
-    return results(one) == results(other)
