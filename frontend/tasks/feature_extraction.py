@@ -1,7 +1,8 @@
 """`feature-extraction`: a text's vector, as sentence-transformers computes it."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ import torch
 from ptekit.exir_ext.formatting import counted
 from ptekit.exir_ext.verdict import Refusal, require
 from ptekit.frontend.execution.measures import COSINE, Outputs
+from ptekit.frontend.records.processing.step import Processing
+from ptekit.frontend.records.processing.text import ChatTemplate, Tokenize
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
@@ -96,6 +99,7 @@ def prepare(request: TaskRequest) -> PreparedTask:
         constant_methods={"get_max_seq_len": context},
         calibration=calibration,
         warnings=warnings,
+        processing=_processing(settings, context) if settings else Processing(),
     )
 
 
@@ -124,6 +128,27 @@ class _Evaluator:
 
 
 TASK = Task(prepare, run, runners=RUNNERS, measure=COSINE, evaluator=_Evaluator)
+
+
+def _processing(settings: dict[str, Any], context: int) -> Processing:
+    """States what `embedder_tokens` does. The method's output is the finished vector."""
+    model_limit = settings["max_tokens"]
+    limit = min(model_limit or context, context)
+    tokenize = Tokenize(limit, mask="mask", add_special_tokens=False, split_special_tokens=False)
+    if "messages" in settings:
+        variables = settings["special_tokens"] | settings["template_options"]
+        add_generation_prompt = variables.pop("add_generation_prompt", False)
+        template = ChatTemplate(variables, add_generation_prompt, json.loads(settings["messages"]))
+        return Processing(before=[template, tokenize])
+    tokenize = replace(
+        tokenize,
+        prefix=settings["prefix"],
+        add_special_tokens=settings["add_special_tokens"],
+        # Cutting a text shorter than the model does would give another vector.
+        truncation="longest_first" if limit == model_limit else None,
+        truncation_side=settings["truncation_side"],
+    )
+    return Processing(before=[tokenize])
 
 
 def _checked_method(

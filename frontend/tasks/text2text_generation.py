@@ -1,11 +1,15 @@
 """`text2text-generation`: an encoder of text, and a decoder that answers it, as in translation."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.execution.measures import Outputs
+from ptekit.frontend.records.processing.calls import Call, Generate
+from ptekit.frontend.records.processing.step import Processing
+from ptekit.frontend.records.processing.text import Detokenize, Tokenize
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
@@ -36,9 +40,10 @@ def prepare(request: TaskRequest) -> PreparedTask:
         calibration = [(row,) for row in source.rows_of_lines(request.calibration_texts, context)]
     model = encoder_decoder.load_model(request, transformers.AutoModelForSeq2SeqLM)
     example = token_ids(model.config, torch.empty(1, min(_EXAMPLE_LENGTH, context), dtype=torch.int64))
-    return encoder_decoder.prepare(
+    prepared = encoder_decoder.prepare(
         request.task, model, example, context, settings={}, calibration=calibration
     )
+    return replace(prepared, processing=_processing(prepared.record))
 
 
 def run(session: Session) -> Reply:
@@ -74,13 +79,31 @@ class _Evaluator:
         return Outputs(expected, file(reply, input_ids=tokens).logits)
 
 
+def _start_token(record: TaskRecord) -> int:
+    return record.generation.get("decoder_start_token_id", record.generation.get("bos_token_id", 0))
+
+
+def _processing(record: TaskRecord) -> Processing:
+    inputs = {
+        "token": "the next token",
+        "position": "the number of tokens before it",
+        "encoded": "the encoder's whole output at position 0, and later its last row",
+        "encoded_position": "0 at position 0, and later the index of that last row",
+    }
+    start = [_start_token(record)]
+    generate = Generate("decoder", record.context, record.chunk, inputs, start, record.generation)
+    return Processing(
+        before=[Tokenize(record.context, tokens="x")],
+        after=[Call("encoder", {"x": "the tokens"}), generate, Detokenize()],
+    )
+
+
 def _reply_logits(
     record: TaskRecord, call: MethodCall, inputs: list[Any], expected: torch.Tensor | None
 ) -> torch.Tensor:
     """Returns the logits at each step of a greedy reply, which is that of `expected` if it is given."""
     (encoded,) = call("encoder", inputs)
-    settings = record.settings["generation"]
-    token = torch.tensor([[settings.get("decoder_start_token_id", settings.get("bos_token_id", 0))]])
+    token = torch.tensor([[_start_token(record)]])
     steps = []
     for position in range(min(_MEASURED_STEPS, record.context)):
         start = encoded.shape[1] - 1 if position else 0
