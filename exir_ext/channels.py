@@ -38,5 +38,7 @@ warn_early: Channel[[str]] = Channel()
 record_stage: Channel[[str, Any]] = Channel()
 # Carries each value that an interpreter computes.
 record_value: Channel[[Any]] = Channel()
+# Carries what to show a user at a terminal, who is to type a line.
+ask: Channel[[str]] = Channel()
 # Carries the next piece of generated text, as soon as it is known.
 stream: Channel[[str]] = Channel()

@@ -8,6 +8,7 @@ import click
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.commands.result import Result, prints_result
+from ptekit.frontend.commands.terminal import typed_lines
 from ptekit.frontend.files import check_outputs, unused_path, write_atomically
 
 _TENSOR_FILES = (".npy", ".npz", ".ptd")
@@ -28,7 +29,15 @@ _TENSOR_FILES = (".npy", ".npz", ".ptd")
     help="Also write the outputs as a .npz, or draw a task's boxes, masks or depth as a picture. "
     "By default, that goes to a new file in the current folder.",
 )
-@click.option("--prompt", metavar="TEXT", help="What to answer, translate, classify or embed.")
+@click.option(
+    "--prompt",
+    "prompts",
+    multiple=True,
+    metavar="TEXT",
+    help="What to answer, translate, classify or embed. Repeat it for the turns of a chat, "
+    "or leave it out to type them or pipe them in.",
+)
+@click.option("--system", metavar="TEXT", help="A chat's system message.")
 @click.option(
     "--passage",
     "passages",
@@ -54,7 +63,8 @@ def run(
     method: str | None,
     data: Path | None,
     output: Path | None,
-    prompt: str | None,
+    prompts: Sequence[str],
+    system: str | None,
     passages: Sequence[str],
     raw: bool,
     max_tokens: int | None,
@@ -75,9 +85,11 @@ def run(
     from ptekit.frontend.sources.inputs.datasets import Kind
     from ptekit.frontend.tasks import load_task
     from ptekit.frontend.tasks.base.session import Query, Session
+    from ptekit.frontend.tasks.decoders.chat import Chat
 
     query = Query(
-        prompt,
+        prompts[0] if prompts else None,
+        system=system,
         passages=tuple(passages),
         raw=raw,
         max_tokens=max_tokens,
@@ -100,6 +112,13 @@ def run(
         if threshold is not None and not task.has_threshold:
             raise UsageError(f"{record.task} takes no --threshold")
         file = inputs[0] if inputs else None
+        if task.chats and record.settings.get("has_chat_template") and not raw:
+            if prompts[1:] or not (prompts or file):
+                query = replace(query, turns=prompts or typed_lines())
+        elif prompts[1:] or system is not None:
+            raise UsageError(
+                "several prompts and --system are for a model with a chat template, and not with --raw"
+            )
         if file and task.draws and not output:
             output = unused_path(f"{file.stem}.{record.task}", ".png")
         if task.takes is Kind.PHOTO:
@@ -108,7 +127,9 @@ def run(
             query = replace(query, recording=file)
         with Session(program, record, query, data=data) as session:
             answer = task.run(session)
-        return Result(answer.as_dict(), answer.summary())
+        return Result(
+            answer.as_dict(), answer.summary(), answer.failure if isinstance(answer, Chat) else None
+        )
     with load(program, data=data) as loaded:
         results = run_on_files(loaded, method, inputs)
     if output:

@@ -12,7 +12,7 @@ from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
-from ptekit.exir_ext.channels import advance, announce, stream, warn_early
+from ptekit.exir_ext.channels import advance, announce, ask, stream, warn_early
 
 
 @contextmanager
@@ -45,6 +45,7 @@ def working(*, debug: bool, streams: bool = True) -> Iterator[None]:
     With `streams`, text that the command streams, such as generated tokens, is printed as it comes.
     """
     output = sys.stdout
+    errors = sys.stderr
     spinner = None
 
     def show(text: str) -> None:
@@ -54,7 +55,13 @@ def working(*, debug: bool, streams: bool = True) -> Iterator[None]:
         escaped = "\t".join(map(printable, text.split("\t")))
         print(escaped, end="", file=output, flush=True)
 
+    def show_question(text: str) -> None:
+        if spinner:
+            spinner.stop()
+        print(text, end="", file=errors, flush=True)
+
     with ExitStack() as stack:
+        stack.enter_context(ask.listening(show_question))
         console = Console(file=sys.stderr, markup=False, highlight=False, soft_wrap=True)
         stack.enter_context(warn_early.listening(console.print))
         stack.enter_context(stream.listening(show if streams else None))
@@ -69,6 +76,20 @@ def working(*, debug: bool, streams: bool = True) -> Iterator[None]:
             # Libraries use warnings, logs, progress bars and plain prints. All of them end up here.
             stack.enter_context(redirect_stderr(io.StringIO()))
         yield
+
+
+def typed_lines() -> Iterator[str]:
+    """Yields each line of standard input that is not blank. At a terminal, it asks for each."""
+    if not sys.stdin:
+        return
+    show = ask if sys.stdin.isatty() else lambda _: None
+    show("Type a message, or Ctrl-D to end the chat.\n> ")
+    for data in sys.stdin.buffer:
+        line = os.fsdecode(data).rstrip("\r\n")
+        if line.strip():
+            yield line
+        show("> ")
+    show("\n")
 
 
 class _StatusLine:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,10 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.execution.measures import Outputs
-from ptekit.frontend.records.task import TaskRecord
+from ptekit.frontend.records.processing.calls import Generate
+from ptekit.frontend.records.processing.step import Processing, Step
+from ptekit.frontend.records.processing.text import ChatTemplate, Detokenize, Tokenize
+from ptekit.frontend.records.task import PLACEHOLDER, TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
 from ptekit.frontend.sources.models.tokenizer import first_tokens
@@ -22,6 +26,7 @@ from ptekit.frontend.tasks.base.session import Session
 from ptekit.frontend.tasks.base.task import Task
 from ptekit.frontend.tasks.decoders.attention import use_attention
 from ptekit.frontend.tasks.decoders.causal import USUAL_CHUNK, causal_decoder, random_call
+from ptekit.frontend.tasks.decoders.chat import Chat, converse
 from ptekit.frontend.tasks.decoders.generation_config import generation_settings, stop_tokens
 from ptekit.frontend.tasks.decoders.kl_divergence import KL_DIVERGENCE, MOST_POSITIONS, shared_tokens
 from ptekit.frontend.tasks.decoders.reply import Reply, ReplyWriter
@@ -78,25 +83,28 @@ def prepare(request: TaskRequest) -> PreparedTask:
         constant_methods=_runner_metadata(record),
         calibration=calibration,
         warnings=decoder.warnings,
+        processing=_processing(record, tokenizer),
     )
 
 
-def run(session: Session) -> Reply:
-    """Answers the prompt as a user's turn in a chat, or else continues it."""
+def run(session: Session) -> Reply | Chat:
+    """Answers each prompt as a user's turn in a chat, or else continues the one prompt."""
     # These import transformers, which `ptekit run` needs for tasks alone.
     from ptekit.frontend.tasks.decoders.file_backed import FileBackedLanguageModel
     from ptekit.frontend.tasks.decoders.generating import write_reply
 
+    model = FileBackedLanguageModel(session.call, session.record)
+
+    def reply_to(prompt: list[int], continued: Sequence[int] = ()) -> Reply:
+        session.check_length(prompt)
+        writer = ReplyWriter(session, prompt_tokens=len(prompt), continued=continued)
+        write_reply(model, session, prompt, writer)
+        return writer.reply
+
     if session.query.raw or not session.record.settings["has_chat_template"]:
         prompt = session.vocabulary.encode(session.prompt)
-        continued = prompt
-    else:
-        prompt = session.vocabulary.encode_chat(session.prompt)
-        continued = []
-    session.check_length(prompt)
-    writer = ReplyWriter(session, prompt_tokens=len(prompt), continued=continued)
-    write_reply(FileBackedLanguageModel(session.call, session.record), session, prompt, writer)
-    return writer.reply
+        return reply_to(prompt, continued=prompt)
+    return converse(session, lambda messages: reply_to(session.vocabulary.encode_chat(messages)))
 
 
 class _Evaluator:
@@ -126,7 +134,13 @@ class _Evaluator:
 
 
 TASK = Task(
-    prepare, run, computes_in_16_bits=True, runners=RUNNERS, measure=KL_DIVERGENCE, evaluator=_Evaluator
+    prepare,
+    run,
+    computes_in_16_bits=True,
+    chats=True,
+    runners=RUNNERS,
+    measure=KL_DIVERGENCE,
+    evaluator=_Evaluator,
 )
 
 
@@ -137,6 +151,26 @@ def _require_causal_model(config: Any) -> None:
     # BERT and its kin can be either.
     may_be_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     require(not may_be_encoder or getattr(config, "is_decoder", False), "it is an encoder")
+
+
+def _processing(record: TaskRecord, tokenizer: Any) -> Processing:
+    before: list[Step] = [Tokenize(record.context)]
+    if record.settings.get("has_chat_template"):
+        template = ChatTemplate(record.settings["special_tokens"], user_turn=_user_turn(tokenizer))
+        before = [template, Tokenize(record.context, add_special_tokens=False)]
+    inputs = {"tokens": "the next tokens", "position": "the number of tokens before them"}
+    generate = Generate("forward", record.context, record.chunk, inputs, config=record.generation)
+    return Processing(before, after=[generate, Detokenize()])
+
+
+def _user_turn(tokenizer: Any) -> str | None:
+    """Renders a user's turn around a placeholder. A template may refuse that, or put today's date in it."""
+    if "strftime_now" in tokenizer.get_chat_template():
+        return None
+    with suppress(Exception):
+        messages = [{"role": "user", "content": PLACEHOLDER}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return None
 
 
 def _long_rows(texts: Sequence[str], tokenizer: Any, context: int) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """A task's program while `ptekit run` uses it, with what the user asked of it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -38,6 +38,28 @@ class Query:
     picture: Path | None = None
     # The score that an object must exceed, in place of the pipeline's.
     threshold: float | None = None
+    # The user's turns in a chat, in place of the prompt. Each may be read only after the last is answered.
+    turns: Iterable[str] | None = None
+    # A chat's system message, in place of the template's own.
+    system: str | None = None
+
+
+class PromptTooLong(UsageError):
+    def __init__(self, length: int, program: Path, context: int) -> None:
+        super().__init__(
+            f"the prompt has {length} tokens, and the context of {program} is {context}: "
+            "shorten it, or export with a larger --context"
+        )
+        self.length = length
+
+
+def checked_text(text: str) -> str:
+    """Returns a text from the user, or refuses one with bytes that could not be decoded."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UsageError("the prompt is not valid UTF-8") from None
+    return text
 
 
 class Answer(Protocol):
@@ -108,21 +130,14 @@ class Session:
         prompt = self.query.prompt
         if prompt is None or self.query.recording or self.query.language:
             raise UsageError(f"{self.program} is for {self.record.task}: give it a --prompt, and no speech")
-        try:
-            prompt.encode()
-        except UnicodeEncodeError:
-            raise UsageError("the prompt is not valid UTF-8") from None
-        return prompt
+        return checked_text(prompt)
 
     def check_length(self, tokens: Sequence[int]) -> None:
         """Refuses a prompt that is empty, or longer than the program's context."""
         if not tokens:
             raise UsageError("the prompt is empty")
         if len(tokens) > self.record.context:
-            raise UsageError(
-                f"the prompt has {len(tokens)} tokens, and the context of {self.program} is "
-                f"{self.record.context}: shorten it, or export with a larger --context"
-            )
+            raise PromptTooLong(len(tokens), self.program, self.record.context)
 
     def call(self, method: str, *inputs: Any) -> torch.Tensor:
         """Calls a method on tensors or nested lists, and returns its first output."""

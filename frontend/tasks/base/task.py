@@ -41,6 +41,7 @@ class Task:
         computes_in_16_bits: whether `prepare` follows a dtype of float16 or bfloat16.
         takes: the kind of data that `run` takes.
         takes_passages: whether `run` takes further texts beside the prompt.
+        chats: whether `run` takes several turns and a system message, if the model has a chat template.
         draws: whether `run` can draw its answer as a picture.
         has_image_size: whether `prepare` follows the request's image size.
         has_threshold: whether `run` follows the query's threshold.
@@ -59,6 +60,7 @@ class Task:
     computes_in_16_bits: bool = False
     takes: Kind = Kind.TEXT
     takes_passages: bool = False
+    chats: bool = False
     draws: bool = False
     has_image_size: bool = False
     has_threshold: bool = False

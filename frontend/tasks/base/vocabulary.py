@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from ptekit.frontend.files import data_path
 from ptekit.frontend.records.task import CHAT_TEMPLATE, PLACEHOLDER, TOKENIZER, TaskRecord
 from ptekit.frontend.sources.inputs.text import read_text
 from ptekit.frontend.sources.models.hubs import library_of
+
+# A conversation. Each message has a `role` and a `content`, which is text.
+Messages = Sequence[Mapping[str, str]]
 
 
 class Vocabulary:
@@ -43,14 +47,24 @@ class Vocabulary:
             self.tokenizer.encode(text, add_special_tokens=is_whole, split_special_tokens=True)
         )
 
-    def encode_chat(self, prompt: str) -> list[int]:
-        """Tokenizes a prompt as a user's turn in the chat template."""
-        prompt_tokens = self.encode(prompt, is_whole=False)
-        if prompt_tokens == self._encode_markup(prompt):
-            return self._encode_markup(self._user_turn(prompt))
-        # The prompt names a special token, which must stay text, so it is tokenized apart from the template.
-        before, _, after = self._user_turn(PLACEHOLDER).partition(PLACEHOLDER)
-        return [*self._encode_markup(before), *prompt_tokens, *self._encode_markup(after)]
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """Tokenizes a conversation in the chat template, up to where the next reply starts.
+
+        A message that names a special token, which must stay text, is tokenized apart from the template.
+        Its number, between two placeholders, holds its place.
+        """
+        apart = {}
+        marked = []
+        for number, message in enumerate(messages):
+            text = message["content"]
+            tokens = self.encode(text, is_whole=False)
+            if PLACEHOLDER in text or tokens != self._encode_markup(text):
+                apart[str(number)] = tokens
+                text = f"{PLACEHOLDER}{number}{PLACEHOLDER}"
+            marked.append({**message, "content": text})
+        parts = self._rendered(marked).split(PLACEHOLDER)
+        rows = (apart[part] if index % 2 else self._encode_markup(part) for index, part in enumerate(parts))
+        return [token for row in rows for token in row]
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -74,11 +88,11 @@ class Vocabulary:
         tokenizer.model_max_length = settings.get("max_tokens") or tokenizer.model_max_length
         return tokenizer
 
-    def _user_turn(self, prompt: str) -> str:
+    def _rendered(self, messages: Messages) -> str:
         template = self.chat_template()
         try:
             return self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}],
+                messages,
                 chat_template=template,
                 add_generation_prompt=True,
                 tokenize=False,

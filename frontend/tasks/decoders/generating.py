@@ -124,6 +124,7 @@ def _generating(model: FileBackedModel, settings: dict[str, Any], reply: Reply) 
 
     transformers' warnings are about arguments that the command does not have, so they are silenced.
     """
+    model.step_seconds.clear()
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

@@ -12,6 +12,12 @@ from ptekit.frontend.tasks.base.session import Session
 
 # A tokenizer decodes the first bytes of a character to this, until later tokens complete it.
 _PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+# Where a reply stopped that the model did not end, for each value of `stopped_by`.
+STOPS = {
+    "max-tokens": "at --max-tokens",
+    "max-length": "at the length in the model's generation config: pass --max-tokens for more",
+    "context": "at the end of the file's context",
+}
 
 
 @dataclass
@@ -31,17 +37,12 @@ class Reply:
     def summary(self) -> str:
         """Returns the lines that are printed after the text."""
         speed = f", {self.tokens_per_second:.1f} tokens/s" if self.tokens_per_second else ""
-        stops = {
-            "max-tokens": "at --max-tokens",
-            "max-length": "at the length in the model's generation config: pass --max-tokens for more",
-            "context": "at the end of the file's context",
-        }
         lines = [
             f"\n\nran on          {self.runner}",
             f"generated       {counted(len(self.tokens), 'token')}{speed}",
         ]
-        if self.stopped_by in stops:
-            lines.append(f"stopped         {stops[self.stopped_by]}")
+        if self.stopped_by in STOPS:
+            lines.append(f"stopped         {STOPS[self.stopped_by]}")
         return "\n".join(lines)
 
 
