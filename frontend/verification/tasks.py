@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from ptekit.frontend.export.tasks import TracedTask, trace_task
 from ptekit.frontend.records.reader import Records
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.task_model import TaskModel
+from ptekit.frontend.sources.models.tokenizer import NoTokenizer
 from ptekit.frontend.tasks.base.prepared import Reference, TestCall
 from ptekit.frontend.tasks.base.request import TaskRequest
+from ptekit.frontend.tasks.base.vocabulary import Vocabulary
+from ptekit.frontend.tasks.vision_language.prompts import Prompter
 from ptekit.frontend.verification.reference_model import ReferenceModel
 
 _SIMULATOR_SECONDS_FOR_A_CALL = 20
@@ -28,7 +32,14 @@ def trace_task_again(path: str | os.PathLike[str], model: Any, calibration: Any)
     if records.quantization and records.quantization.recipe.get("scheme") == "auto":
         # A task may cut its calibration text otherwise for this scheme.
         request = replace(request, quantize="auto")
-    return trace_task(request)
+    try:
+        return trace_task(request)
+    except NoTokenizer:
+        if "processor" not in records.task.settings:
+            raise
+    # The model was given its processor at export, and the file's copy is the only one at hand.
+    processor = Prompter.recorded(Vocabulary(Path(path), records.task), records.task).processor
+    return trace_task(replace(request, source=replace(request.source, given_processor=processor)))
 
 
 def recorded_request(record: TaskRecord, model: Any, calibration: Any) -> TaskRequest:

@@ -18,6 +18,7 @@ from ptekit.frontend.records.task import CHAT_TEMPLATE
 from ptekit.frontend.sources.cpp_tokenizer.saving import SavedTokenizer, serialize_tokenizer
 from ptekit.frontend.sources.models.downloads import json_in, optional_file
 from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading_from_hub
+from ptekit.frontend.sources.models.processors import load_processor
 from ptekit.frontend.sources.models.tokenizer import first_tokens, load_tokenizer
 
 _MOST_CALIBRATION_LINES = 256
@@ -101,6 +102,15 @@ class TaskModel:
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.given_tokenizer or self.name, self.label)
+
+    def use_processor(self) -> Any:
+        """Returns the processor of images and text. Its tokenizer and chat template become the model's."""
+        if self.given_tokenizer is not None:
+            raise UsageError("this task takes its tokenizer from a processor: give a processor in its place")
+        processor = load_processor(self.given_processor or self.name, self.label)
+        self.tokenizer = copy.copy(load_tokenizer(processor.tokenizer, self.label))
+        self.tokenizer.chat_template = processor.chat_template
+        return processor
 
     @cached_property
     def saved_tokenizer(self) -> SavedTokenizer:

@@ -54,14 +54,8 @@ class CachedDecoder(torch.nn.Module):
 
         def handler(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object) -> torch.Tensor:
             number = next(numbers)
-            layer = self.layers[number]
-            start = position if layer.is_causal else encoded_position
-            keys = self._write(f"keys_{number}", key, start)
-            values = self._write(f"values_{number}", value, start)
-            bias_name = self._bias_names[number]
-            bias = getattr(self, bias_name) if bias_name else None
-            settings = (layer.is_causal, layer.scale, layer.window, layer.cap, bias)
-            return attend(query.transpose(1, 2), keys, values, start, key.shape[2], *settings)
+            start = position if self.layers[number].is_causal else encoded_position
+            return self._attend(number, query, key, value, start)
 
         with attending(self.model, handler), self._rotary.at(position):
             return call()
@@ -70,6 +64,18 @@ class CachedDecoder(torch.nn.Module):
         """Returns views of the self-attention KV caches, positions first."""
         numbers = [number for number, layer in enumerate(self.layers) if layer.is_causal]
         return [getattr(self, f"{name}_{number}")[0] for number in numbers for name in ("keys", "values")]
+
+    def _attend(
+        self, number: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, start: torch.Tensor
+    ) -> torch.Tensor:
+        """Writes one layer's new keys and values at `start`, and attends to its cache."""
+        layer = self.layers[number]
+        keys = self._write(f"keys_{number}", key, start)
+        values = self._write(f"values_{number}", value, start)
+        bias_name = self._bias_names[number]
+        bias = getattr(self, bias_name) if bias_name else None
+        settings = (layer.is_causal, layer.scale, layer.window, layer.cap, bias)
+        return attend(query.transpose(1, 2), keys, values, start, key.shape[2], *settings)
 
     def _write(self, name: str, rows: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         cache = getattr(self, name)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.task_model import shallow_copy
 from ptekit.frontend.tasks.base.prepared import Forward, Reference, TaskMethod, TestCall
 from ptekit.frontend.tasks.decoders.attention import OwnAttention, use_attention
@@ -42,12 +43,17 @@ class Generator(CachedDecoder):
         self._is_told_position = True
         try:
             with torch.no_grad():
-                self(torch.ones(1, 2, dtype=torch.int64), torch.tensor([0]))
+                self.logits(torch.ones(1, 2, dtype=torch.int64), torch.tensor([0]))
         except _UNUSABLE_CACHE:
             self._is_told_position = False
 
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        inputs = {cache_keyword(self.model): Position(position)} if self._is_told_position else {}
+        return self.logits(tokens, position)
+
+    def logits(self, tokens: torch.Tensor, position: torch.Tensor, **inputs: Any) -> torch.Tensor:
+        """Runs the model on tokens or on their embeddings, with any further `inputs`."""
+        if self._is_told_position:
+            inputs[cache_keyword(self.model)] = Position(position)
         return self.cached(lambda: _logits_from(self.model, tokens, position, **inputs), position)
 
 
@@ -63,7 +69,7 @@ class Uncached(torch.nn.Module):
 
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         self.tokens = self.tokens[: int(position)] + tokens[0].tolist()
-        return _last_logits(self.model, torch.tensor([self.tokens]))
+        return last_logits(self.model, torch.tensor([self.tokens]))
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ def causal_decoder(model: Any, context: int, dtype: torch.dtype) -> CausalDecode
         generator = StaticGenerator(shallow_copy(model), context)
         window = 0
         warnings.append(f"each token reads the whole context, and copies the cache on the GPU: {cause}")
-    checks = _Checks(model, context)
+    checks = DecoderChecks(model, context)
     short_calls = checks.short_calls()
 
     def check_against_the_model(forward: Forward) -> None:
@@ -116,6 +122,20 @@ def causal_decoder(model: Any, context: int, dtype: torch.dtype) -> CausalDecode
     return CausalDecoder(method, checks.chunk, checks.vocabulary, warnings)
 
 
+def runner_metadata(record: TaskRecord) -> dict[str, Any]:
+    """Returns the constant methods that ExecuTorch's runners of language models call."""
+    metadata: dict[str, Any] = {
+        "get_max_seq_len": record.chunk,
+        "get_max_context_len": record.context,
+        "get_vocab_size": record.vocabulary,
+        "enable_dynamic_shape": True,
+        "use_kv_cache": True,
+    }
+    if record.stops:
+        metadata["get_eos_ids"] = record.stops
+    return metadata
+
+
 def random_call(vocabulary: int, position: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the inputs of a call with `count` seeded tokens."""
     random = torch.Generator().manual_seed(1000 * position + count)
@@ -140,13 +160,18 @@ def downcast(models: Sequence[torch.nn.Module], dtype: torch.dtype) -> None:
             setattr(module, name, converted[old])
 
 
-class _Checks:
-    """Makes the calls on which a cached decoder is compared with its model, within a budget."""
+class DecoderChecks:
+    """Makes the calls on which a cached decoder is compared with its model, within a budget.
 
-    def __init__(self, model: Any, context: int) -> None:
+    One call takes `wanted_chunk` tokens if the budget allows it, and never fewer than `least_chunk`.
+    """
+
+    def __init__(
+        self, model: Any, context: int, wanted_chunk: int = USUAL_CHUNK, least_chunk: int = 1
+    ) -> None:
         heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
         longest_chunk = max(_MOST_SCORES // (heads * context) // 4 * 4, 4)
-        self.chunk = min(USUAL_CHUNK, context, longest_chunk)
+        self.chunk = min(max(min(wanted_chunk, longest_chunk), least_chunk), context)
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self.uncached = Uncached(model)
         self._context = context
@@ -209,18 +234,21 @@ class _Checks:
         return TestCall(purpose, random_call(self.vocabulary, position, count))
 
 
-def _last_logits(model: Any, tokens: torch.Tensor, use_cache: bool = False, **inputs: Any) -> torch.Tensor:
+def last_logits(model: Any, tokens: torch.Tensor, use_cache: bool = False, **inputs: Any) -> torch.Tensor:
+    """Returns a model's logits after the last of some tokens, which may be given as their embeddings."""
+    inputs["inputs_embeds" if tokens.is_floating_point() else "input_ids"] = tokens
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         inputs["logits_to_keep"] = 1
-    return model(input_ids=tokens, use_cache=use_cache, **inputs).logits[:, -1].float()
+    return model(use_cache=use_cache, **inputs).logits[:, -1].float()
 
 
 def _logits_from(model: Any, tokens: torch.Tensor, position: Any, **inputs: Any) -> torch.Tensor:
-    position_ids = (torch.arange(tokens.shape[1]) + position)[None]
-    return _last_logits(model, tokens, position_ids=position_ids, **inputs)
+    if "position_ids" not in inputs:
+        inputs["position_ids"] = (torch.arange(tokens.shape[1]) + position)[None]
+    return last_logits(model, tokens, **inputs)
 
 
 def _logits_with_library_cache(
     model: Any, cache: Any, tokens: torch.Tensor, _position: torch.Tensor
 ) -> torch.Tensor:
-    return _last_logits(model, tokens, use_cache=True, **{cache_keyword(model): cache})
+    return last_logits(model, tokens, use_cache=True, **{cache_keyword(model): cache})
