@@ -69,6 +69,13 @@ def test_word_piece_gets_a_second_file_and_keeps_its_own(tmp_path):
     assert saved.files[".tokenizer.json"].decode() == library.backend_tokenizer.to_str()
 
 
+def test_word_piece_whose_words_cannot_be_spelled_gets_no_second_file():
+    words = tokenizers.Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1, "##a": 2, "zebra": 3}))
+    words.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    saved = serialize_tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=words))
+    assert list(saved.files) == [".tokenizer.json"] and "single letters" in saved.cpp.problem
+
+
 def test_unigram_gets_a_sentence_piece_model_with_the_same_ids(tmp_path):
     library = trained(
         models.Unigram(),

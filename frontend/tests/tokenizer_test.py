@@ -53,12 +53,24 @@ def test_llama_2s_tokenizer_loads_in_executorch_and_run_keeps_transformers_token
     program, written, *_ = lowered.save(tmp_path / "m.pte")
     found = in_executorch(written, TEXTS)
     assert found == in_executorch(tmp_path / "tokenizer.json", TEXTS) == library(TEXTS).input_ids
+    assert "loads the .tokenizer.json, but gives other ids for special tokens: " in str(lowered.report)
 
     # The model's own file would put a space after each special token.
     prompt = library.apply_chat_template([{"role": "user", "content": "tell"}], return_tensors="pt").input_ids
     reply = result_of("run", program, "--prompt", "tell", "--max-tokens", 3)
     expected = model.generate(prompt, max_new_tokens=3)[0, prompt.shape[1] :].tolist()
     assert (reply["prompt_tokens"], reply["tokens"]) == (prompt.shape[1], expected)
+
+
+def test_words_keep_their_spaces_when_a_runner_decodes_one_token_at_a_time(tmp_path):
+    library = save_llama_2_tokenizer(tmp_path)
+    (written := tmp_path / "m.json").write_bytes(serialize_tokenizer(library).files[".tokenizer.json"])
+    streamed = []
+    for path in (tmp_path / "tokenizer.json", written):
+        tokenizer = CppHFTokenizer()
+        tokenizer.load(str(path))
+        streamed.append("".join(map(tokenizer.decode, tokenizer.encode("hello there"))))
+    assert streamed == ["hellothere", " hello there"]
 
 
 def test_a_setting_that_overrides_the_models_own_file_is_kept(tmp_path):

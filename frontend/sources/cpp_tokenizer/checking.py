@@ -102,7 +102,7 @@ def _run(file: CppFile, texts: list[str], rows: list[list[int]]) -> dict[str, An
         ]
         child = run_child(command, folder, os.environ)
     if child.returncode < 0:
-        raise Refusal("it crashes on this one")
+        raise Refusal("it crashes or hangs on this one")
     if child.returncode:
         unsupported = re.search(r"Unsupported \w+ type: (\w+)", child.stderr)
         raise Refusal(f"it has no {unsupported[1]} step" if unsupported else "it fails to load this one")

@@ -4,20 +4,22 @@ It reads the request that its argument names, and prints the results as JSON.
 """
 
 import json
-import signal
+import resource
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-_MOST_SECONDS = 120
+# The library never returns from a pattern that matches an empty text.
+_MOST_CPU_SECONDS = 20
 
 
 def main() -> None:
     import pytorch_tokenizers
 
-    signal.alarm(_MOST_SECONDS)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (_MOST_CPU_SECONDS, _MOST_CPU_SECONDS))
     request = json.loads(Path(sys.argv[1]).read_bytes())
     tokenizer = getattr(pytorch_tokenizers, f"Cpp{request['reader']}")()
     tokenizer.load(request["path"])

@@ -60,7 +60,13 @@ def as_bpe(file: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
         _in_bytes(spellings[token]) if token in spellings else token: number
         for token, number in model["vocab"].items()
     }
-    normalizers, words = _word_steps(tokenizer, alphabet=set("".join(spellings.values())))
+    normalizers, loners = _character_table(tokenizer, alphabet=set("".join(spellings.values())))
+    require(
+        _can_spell_every_token(set(spellings.values()), loners),
+        "it has no WordPiece model, and this one lacks tokens for single letters",
+    )
+    alone = _ranges(loners)
+    words = matches_of(f"[{alone}]|[^ {alone}]+")
     pieces = _piece_steps(list(spellings.values()), model["max_input_chars_per_word"])
     return {
         **file,
@@ -78,11 +84,10 @@ def as_bpe(file: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
     }
 
 
-def _word_steps(tokenizer: Any, alphabet: set[str]) -> tuple[list[Step], Step]:
-    """Returns normalizers and a pre-tokenizer that make the same words of each character as `tokenizer`."""
+def _character_table(tokenizer: Any, alphabet: set[str]) -> tuple[list[Step], set[str]]:
+    """Returns steps that normalize as `tokenizer` does, and the characters that are words by themselves."""
     normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
     sources = defaultdict(list)
-    # Each of these characters is a word by itself.
     loners = set()
     for character in map(chr, range(sys.maxunicode + 1)):
         category = unicodedata.category(character)
@@ -90,6 +95,7 @@ def _word_steps(tokenizer: Any, alphabet: set[str]) -> tuple[list[Step], Step]:
             continue
         normal = normalize(character)
         if category[0] not in "LC" or category == "Cc":
+            # Between two letters, a space makes two words, and a punctuation mark three.
             count = len(tokenizer.pre_tokenizer.pre_tokenize_str(f"a{character}a"))
             if count == 2 and normal == character:
                 normal = " "
@@ -110,8 +116,15 @@ def _word_steps(tokenizer: Any, alphabet: set[str]) -> tuple[list[Step], Step]:
         else:
             merged[normal] += characters
     normalizers = [replacing(f"[{_ranges(characters)}]", normal) for normal, characters in merged.items()]
-    alone = _ranges(loners)
-    return normalizers, matches_of(f"[{alone}]|[^ {alone}]+")
+    return normalizers, loners
+
+
+def _can_spell_every_token(spellings: set[str], loners: set[str]) -> bool:
+    """Says whether each character of each token is a token too. Only then do they tell if a word is known."""
+    # No word has one of the loners beside another character.
+    usable = (spelling for spelling in spellings if loners.isdisjoint(spelling))
+    needed = {single for spelling in usable for single in re.findall(" ?[^ ]", spelling)}
+    return needed <= spellings and {spelling.startswith(" ") for spelling in needed} == {True, False}
 
 
 def _piece_steps(spellings: list[str], longest_word: int) -> list[Step]:
