@@ -30,7 +30,7 @@ from ptekit.frontend.export import signatures
 from ptekit.frontend.export.delegation import delegate_by_standard_flow, delegate_directly, make_functional
 from ptekit.frontend.export.dumps import dumping_stages
 from ptekit.frontend.export.lowered import Lowered
-from ptekit.frontend.export.manifest.building import add_manifest, with_room_for_manifest
+from ptekit.frontend.export.manifest.building import add_manifest
 from ptekit.frontend.export.quantizing import set_precisions
 from ptekit.frontend.export.request import ExportRequest
 from ptekit.frontend.export.stages import Pipeline
@@ -98,7 +98,6 @@ def _lower(
     traced: TracedModel, pipeline: Pipeline, io: str, kernels: Callable[[], KernelLibrary], report: Report
 ) -> ExecutorchProgramManager:
     methods = traced.methods
-    constant_methods = with_room_for_manifest(traced)
     pipeline = pipeline.for_methods(methods)
     with _failures_explained(), sizes_protected(*methods.values()):
         records = {**traced.records, **trial_shapes.as_named_data(methods)}
@@ -120,7 +119,7 @@ def _lower(
         report.warnings += _advice_on_heavy_work(edge, pipeline)
         announce("emitting the program")
         records |= origins.as_named_data(edge)
-        program = emit(edge, constant_methods, io, kernels, records, checks.by_method())
+        program = emit(edge, traced.constant_methods, io, kernels, records, checks.by_method())
     report.add_checks(checks.by_method())
     for method in edge:
         report.add_emitted_calls(method, program.exported_program(method))

@@ -16,6 +16,7 @@ from ptekit.frontend.export.request import ExportRequest
 from ptekit.frontend.export.tasks import trace_method, trace_task
 from ptekit.frontend.export.tracing.methods import exported_methods
 from ptekit.frontend.records import preprocessing
+from ptekit.frontend.records.manifest import storage
 from ptekit.frontend.sources.cpp_tokenizer.saving import CppVerdict
 from ptekit.frontend.sources.models.descriptions import Description
 from ptekit.frontend.sources.models.task_model import TaskModel
@@ -67,7 +68,15 @@ def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[
             traced = replace(traced, objective=model_objective(request.model, request.labels))
     if repeated := sorted(traced.methods.keys() & (traced.constant_methods or {}).keys()):
         raise UsageError(f"{repeated[0]!r} names both a method and a constant method")
-    return traced
+    return _with_room_for_manifest(traced) if traced.description else traced
+
+
+def _with_room_for_manifest(traced: TracedModel) -> TracedModel:
+    """Adds the constant method for the manifest, which stays empty until the program has been emitted."""
+    constant_methods = traced.constant_methods or {}
+    if storage.METHOD in (*constant_methods, *traced.methods):
+        raise UsageError(f"{storage.METHOD!r} is the method that gives the manifest: choose another name")
+    return replace(traced, constant_methods={**constant_methods, storage.METHOD: ""})
 
 
 def _trace_for_task(

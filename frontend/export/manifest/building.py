@@ -15,7 +15,6 @@ from typing import Any
 from executorch.exir import ExecutorchProgramManager
 
 from ptekit.exir_ext.backend import Backend
-from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.executorch_internals import data_files, program_size
 from ptekit.exir_ext.kernels.needs import Needs, is_built_in
 from ptekit.exir_ext.partition import Report
@@ -26,23 +25,12 @@ from ptekit.exir_ext.pte.files import PteFile, constant_results
 from ptekit.exir_ext.version import __version__
 from ptekit.frontend.export.manifest.methods import method_entry
 from ptekit.frontend.export.manifest.photos import photo_steps
-from ptekit.frontend.export.traced import TracedModel
 from ptekit.frontend.files import Contents, data_suffix, size_and_sha256
 from ptekit.frontend.inspection.reading import read_methods
 from ptekit.frontend.records.contents import Delegate, Method
 from ptekit.frontend.records.manifest import layout, storage
 from ptekit.frontend.records.reader import Records
 from ptekit.frontend.sources.models.descriptions import Description
-
-
-def with_room_for_manifest(traced: TracedModel) -> Mapping[str, Any] | None:
-    """Returns the constant methods to emit, with an empty one for the manifest if the model gets one."""
-    if traced.description is None:
-        return traced.constant_methods
-    constant_methods = traced.constant_methods or {}
-    if storage.METHOD in (*constant_methods, *traced.methods):
-        raise UsageError(f"{storage.METHOD!r} is the method that gives the manifest: choose another name")
-    return {**constant_methods, storage.METHOD: ""}
 
 
 def add_manifest(
