@@ -8,6 +8,10 @@ _INSTALLER = {
     "tools/toolchain.lock": Label("//tools:toolchain.lock"),
 }
 
+# The headers of the toolchain's C and C++ libraries, and the libraries with which an example decodes photos.
+_HEADERS = ["gtest", "libexif", "nlohmann", "png.h", "pngconf.h", "pnglibconf.h", "turbojpeg.h"]
+_IMAGE_CODECS = ["libexif.so.12", "libpng16.so.16", "libturbojpeg.so.0", "libz.so.1"]
+
 def _install(ctx):
     """Installs the environments unless they are there, and returns their folders."""
 
@@ -29,7 +33,10 @@ def _install(ctx):
 def _toolchain_impl(ctx):
     prefix = _install(ctx).toolchain
     ctx.symlink(prefix.get_child("bin", "buildifier"), "buildifier")
-    ctx.symlink(prefix.get_child("include", "gtest"), "include/gtest")
+    for name in _HEADERS:
+        ctx.symlink(prefix.get_child("include", name), "include/" + name)
+    for name in _IMAGE_CODECS:
+        ctx.symlink(prefix.get_child("lib", name), "codecs/" + name)
 
     # conda-forge's GoogleTest needs a newer libstdc++ than some distributions have.
     for library in prefix.get_child("lib").readdir():

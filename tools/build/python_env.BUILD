@@ -48,3 +48,14 @@ cc_library(
     linkopts = ["-Wl,--no-as-needed"],
     deps = [":executorch"],
 )
+
+# The XNNPACK backend, and the CPU kernels of the quantized calls that it leaves.
+cc_library(
+    name = "executorch_xnnpack",
+    srcs = [
+        "lib/libexecutorch_backend_xnnpack.so",
+        "lib/libexecutorch_kernels_quantized.so",
+    ],
+    linkopts = ["-Wl,--no-as-needed"],
+    deps = [":executorch_kernels"],
+)
