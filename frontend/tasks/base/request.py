@@ -27,7 +27,6 @@ class TaskRequest:
     # The size of photos, in any form that `ptekit.lower` takes, if the user chose it.
     image_size: Any = None
     # What the file recorded, if the model is being prepared again to verify it.
-    # When a file is verified, its record. That stands in for what the tokenizer decided at export.
     recorded: TaskRecord | None = None
 
     @property

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.errors import UsageError
@@ -120,13 +121,15 @@ def _checked_method(plan: HeadPlan, step: Tokenize, vocabulary: int) -> TaskMeth
     reference = plan.reference.eval()
     if difference := Reference(reference, calls).first_difference(plan.module.eval()):
         raise Refusal(f"traced, its output is {difference}")
-    calls += [call("given one token", 1), call("as long as the context", step.max_tokens)]
+    # An encoder-decoder shifts all but the last token, and a delegate has no empty tensors.
+    shortest = 2 if plan.config.is_encoder_decoder else 1
+    calls += [call("given the fewest tokens", shortest), call("as long as the context", step.max_tokens)]
     example = calls[0].inputs
     return TaskMethod(
         module=plan.module,
         example=example,
         reference=Reference(reference, calls, has_independent_calls=True),
-        max_lengths=dict.fromkeys(range(len(example)), step.max_tokens),
+        dynamic_shapes=[{1: Dim.DYNAMIC(min=shortest, max=step.max_tokens)} for _ in example],
         output_names=plan.module.output_names,
     )
 
