@@ -49,6 +49,7 @@ TRANSFORMS = (
     transforms.widen_bytes_first,
     transforms.split_complex_numbers,
     transforms.drop_empty_parts,
+    transforms.broadcast_uniform_images,
     transforms.compute_experts_densely,
     transforms.addmm_to_linear,
     transforms.fold_constants,

@@ -28,6 +28,7 @@ from ptekit.exir_ext.transforms.quantized_weights import adopt_quantized_weights
 from ptekit.exir_ext.transforms.rms_norm import fuse_rms_norm
 from ptekit.exir_ext.transforms.sensitive_calls import mark_sensitive_calls
 from ptekit.exir_ext.transforms.transform import Transform, apply_transforms
+from ptekit.exir_ext.transforms.uniform_images import broadcast_uniform_images
 from ptekit.exir_ext.transforms.views import fuse_views
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "adopt_quantized_activations",
     "adopt_quantized_weights",
     "apply_transforms",
+    "broadcast_uniform_images",
     "compute_experts_densely",
     "compute_in_float32",
     "drop_dead_code",

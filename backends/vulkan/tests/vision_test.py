@@ -153,6 +153,14 @@ DYNAMIC = {
     "padding to a fixed size": lambda x: F.pad(x.long(), (0, 20 - x.shape[3]), value=7),
     "rolls": lambda x: (x.roll((x.shape[2] // 2, -x.shape[2]), (2, 3)), x.roll(-11, 2), x.roll(3)),
     "computed sizes as terms": lambda x: x * (9 - x.shape[2]) + x.shape[2] * x.shape[3] * -30_000,
+    "resizing": lambda x: (
+        F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True),
+        F.interpolate(x, (4, x.shape[2]), mode="bilinear"),
+        F.interpolate(x, (x.shape[3], 6), mode="bicubic"),
+    ),
+    "a resized mask": lambda x: (
+        x[..., :3, :] * F.interpolate(torch.ones(1, 1, *x.shape[2:]), (3, x.shape[3]))
+    ),
     "antialiased resizing": lambda x: (
         antialiased("bicubic", size=(7, 4))(x),
         antialiased("bilinear", scale_factor=0.6)(x),
