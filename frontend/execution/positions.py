@@ -54,7 +54,7 @@ class Positions:
         self._caches: list[_Cache] = []
         if records.task is None:
             return
-        # A task's method takes its tokens first, and the new rows of any other cache just before their position.
+        # A method takes its tokens first, and the new rows of any other cache just before their position.
         for number, name in enumerate(records.signature(method).input_names[1:], start=1):
             rows_shape = method.inputs[number - 1].shape
             if name == "position":

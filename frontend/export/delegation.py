@@ -108,7 +108,7 @@ def _expose_data_dependence(program: ExportedProgram, *, inlines_branches: bool)
 @_collector_paused()
 def delegate_directly(
     functional: Mapping[str, ExportedProgram],
-    pipeline: Pipeline | list[ConfiguredBackend],
+    pipeline: Pipeline,
     kernels: Callable[[], KernelLibrary],
     checks: InputChecks,
     report: Report,
@@ -117,8 +117,6 @@ def delegate_directly(
 
     This flow partitions before operators are decomposed, and retraces as little as it can.
     """
-    if not isinstance(pipeline, Pipeline):
-        pipeline = Pipeline(None, {None: pipeline})
     for method, program in functional.items():
         decompose_if_opaque(program)
         assign_debug_handles(program.graph)
@@ -213,7 +211,7 @@ def _delegate(
 @data_sizes_kept()
 def delegate_by_standard_flow(
     methods: Mapping[str, ExportedProgram],
-    pipeline: Pipeline | Mapping[str | None, Sequence[Stage]],
+    pipeline: Pipeline,
     checks: InputChecks,
     report: Report,
 ) -> dict[str, ExportedProgram]:
@@ -221,8 +219,6 @@ def delegate_by_standard_flow(
 
     This flow is slower than the direct one, but it calls every hook that a foreign partitioner may rely on.
     """
-    if not isinstance(pipeline, Pipeline):
-        pipeline = Pipeline(None, pipeline)
     announce("lowering through ExecuTorch's standard flow")
     partitioners = {
         method: [_partitioner(stage, method) for stage in pipeline.stages_of(method)] for method in methods

@@ -52,7 +52,8 @@ class TaskMethod:
 
     Attributes:
         module: what to trace. If its `forward` has a parameter named `position`, its first holds the new rows
-            of a KV cache, and `ptekit.load` follows how full that is. So does the one before a `NAME_position`.
+            of a KV cache, and `ptekit.load` follows how full that is. The rows of any other come just before
+            their `NAME_position`.
         example: the inputs to trace it on.
         reference: what `verify` and samples files compare it with.
         max_lengths: by position, the inputs whose second axis is dynamic, each with its upper bound.

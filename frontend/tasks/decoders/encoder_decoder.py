@@ -46,7 +46,7 @@ class Decoder(CachedDecoder):
 
     def __init__(self, model: Any, context: int, encoded: torch.Tensor, encoded_length: int) -> None:
         super().__init__(
-            model, lambda tokens: _last_logits(model, tokens, encoded[:, :3]), context, encoded_length
+            model, lambda tokens: last_logits(model, tokens, encoded[:, :3]), context, encoded_length
         )
 
     def forward(
@@ -61,7 +61,7 @@ class Decoder(CachedDecoder):
             "decoder_attention_mask": torch.ones_like(token),
         }
         return self.cached(
-            lambda: _last_logits(self.model, token, encoded, **inputs), position, encoded_position
+            lambda: last_logits(self.model, token, encoded, **inputs), position, encoded_position
         )
 
 
@@ -84,7 +84,7 @@ class Uncached(torch.nn.Module):
     ) -> torch.Tensor:
         self.tokens = [*self.tokens[: int(position)], int(token)]
         self.rows = [*self.rows[: int(encoded_position)], *encoded[0]]
-        return _last_logits(self.model, torch.tensor([self.tokens]), torch.stack(self.rows)[None])
+        return last_logits(self.model, torch.tensor([self.tokens]), torch.stack(self.rows)[None])
 
 
 def load_model(request: TaskRequest, auto_class: Any) -> Any:
@@ -105,22 +105,29 @@ def prepare(
     encoded = encoder(example)
     takes_text = not example.is_floating_point()
     encoded_length = context if takes_text else encoded.shape[1]
-    vocabulary = model.get_output_embeddings().out_features
+    record = task_record(task, model, context, settings)
     methods = {
         "encoder": TaskMethod(
-            encoder, (example,), Reference(encoder), max_lengths={0: context} if takes_text else {}
+            encoder,
+            (example,),
+            Reference(encoder),
+            max_lengths={0: context} if takes_text else {},
+            output_names=["encoded"],
         ),
-        "decoder": _decoder_method(model, context, vocabulary, encoded, encoded_length),
+        "decoder": _decoder_method(model, context, record.vocabulary, encoded, encoded_length),
     }
-    record = TaskRecord(
+    return PreparedTask(methods, record, {"get_max_context_len": context}, calibration)
+
+
+def task_record(task: str, model: Any, context: int, settings: dict[str, Any]) -> TaskRecord:
+    return TaskRecord(
         task=task,
         context=context,
         chunk=1,
-        vocabulary=vocabulary,
+        vocabulary=model.get_output_embeddings().out_features,
         stops=stop_tokens(model),
         settings=settings | {"generation": generation_settings(model)},
     )
-    return PreparedTask(methods, record, {"get_max_context_len": context}, calibration)
 
 
 def _decoder_method(
@@ -137,7 +144,7 @@ def _decoder_method(
 
         def with_library_cache(cache: Any, token: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
             inputs = {cache_keyword(uncached.model): cache}
-            return _last_logits(uncached.model, token, longest, use_cache=True, **inputs)
+            return last_logits(uncached.model, token, longest, use_cache=True, **inputs)
 
         library_cache = LibraryCache(with_library_cache, has_encoder=True)
         token_at = partial(_random_call, vocabulary, longest)
@@ -153,7 +160,7 @@ def _decoder_method(
     )
 
 
-def _last_logits(
+def last_logits(
     model: Any, tokens: torch.Tensor, encoded: torch.Tensor, use_cache: bool = False, **inputs: Any
 ) -> torch.Tensor:
     encoder_outputs = library_of("hf").modeling_outputs.BaseModelOutput(encoded)

@@ -1,0 +1,1 @@
+"""What `automatic-speech-recognition` needs for Whisper and for CTC models."""
