@@ -95,7 +95,9 @@ def tagger(tmp_path_factory):
     """Returns a model with BIO labels, and its file for react-native-executorch, which has BIOES labels."""
     model = headed("roberta", "TokenClassification", id2label=dict(enumerate(TAGS)), type_vocab_size=1)
     folder = tmp_path_factory.mktemp("tagger")
-    return model, exported(model, "token-classification", folder, tokenizer=tokenizer(), runner="react-native")
+    return model, exported(
+        model, "token-classification", folder, tokenizer=tokenizer(), runner="react-native"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +184,9 @@ def exhaustive_answer(model, question, passage):
     for window in tokenizer()(question, passage, **options).encodings:
         places = [place for place, sequence in enumerate(window.sequence_ids) if sequence == 1]
         outputs = model(torch.tensor([window.ids]), token_type_ids=torch.tensor([window.type_ids]))
-        starts, ends = (dict(zip([0, *places], x[0, [0, *places]].softmax(0).tolist(), strict=True)) for x in outputs[:2])
+        starts, ends = (
+            dict(zip([0, *places], x[0, [0, *places]].softmax(0).tolist(), strict=True)) for x in outputs[:2]
+        )
         spans = [(starts[a] * ends[b], a, b) for a in places for b in places if 0 <= b - a < 15]
         for score, first, last in sorted(spans, reverse=True)[:12]:
             start, _ = window.word_to_chars(window.word_ids[first], 1)
