@@ -69,7 +69,7 @@ def test_a_hubs_model_with_a_weights_file(photos, tmp_path):
     flags = ["--task", "image-classification", "--backend", "xnnpack", "--weights-file"]
     result_of("export", f"hf:{tmp_path}", *flags, "-o", program)
 
-    expected = {each["label"]: each["score"] for each in result_of("run", program, photos[0])["classes"]}
+    expected = {each["label"]: each["score"] for each in result_of("run", program, photos[0])["labels"]}
     actual = scores(program, photos[0])
     assert list(actual) == list(expected) and actual == pytest.approx(expected, abs=TOLERANCE)
     assert "cannot read the photo" in classify(program, tmp_path / "config.json").stderr

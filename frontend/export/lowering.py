@@ -98,6 +98,8 @@ def _lower(
     traced: TracedModel, pipeline: Pipeline, io: str, kernels: Callable[[], KernelLibrary], report: Report
 ) -> ExecutorchProgramManager:
     methods = traced.methods
+    if traced.description and traced.description.tokenizer:
+        report.tokenizer = str(traced.description.tokenizer.cpp)
     pipeline = pipeline.for_methods(methods)
     with _failures_explained(), sizes_protected(*methods.values()):
         records = {**traced.records, **trial_shapes.as_named_data(methods)}

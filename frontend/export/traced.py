@@ -17,7 +17,6 @@ from ptekit.frontend.export.tasks import trace_method, trace_task
 from ptekit.frontend.export.tracing.methods import exported_methods
 from ptekit.frontend.records import preprocessing
 from ptekit.frontend.records.manifest import storage
-from ptekit.frontend.sources.cpp_tokenizer.saving import CppVerdict
 from ptekit.frontend.sources.models.descriptions import Description
 from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.tasks import REACT_NATIVE, load_task
@@ -38,8 +37,6 @@ class TracedModel:
     companions: Mapping[str, bytes] = field(default_factory=dict)
     # Programs of their own to save beside it, also by suffix. They run on the CPU, and are not quantized.
     companion_programs: Mapping[str, ExportedProgram] = field(default_factory=dict)
-    # How ExecuTorch's C++ tokenizers fare on the tokenizer among those files.
-    cpp_tokenizer: CppVerdict | None = None
     # The loss that `quantize="auto"` limits.
     objective: Objective = field(default_factory=Objective)
     # What the manifest says of the model. Without this, there is no manifest.
@@ -128,7 +125,6 @@ def _trace_for_task(
         records={**records, **prepared.record.as_named_data()},
         companions=companions,
         companion_programs={suffix: trace_method(each) for suffix, each in prepared.companions.items()},
-        cpp_tokenizer=source.saved_tokenizer.cpp if prepared.record.has_tokenizer else None,
         objective=task_objective(prepared.record) if request.quantize == "auto" else Objective(),
         description=describe_task(source, prepared),
     )

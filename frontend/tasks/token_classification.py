@@ -13,16 +13,17 @@ from ptekit.frontend.records.processing.text import Entities, Tokenize
 from ptekit.frontend.records.processing.text_heads import MergeEntities, SelectClasses
 from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.tasks import REACT_NATIVE
+from ptekit.frontend.tasks.base.classes import labels_in, labels_of
 from ptekit.frontend.tasks.base.prepared import PreparedTask
 from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.session import Session
 from ptekit.frontend.tasks.base.task import Task
 from ptekit.frontend.tasks.text_heads.entities import OUTSIDE, Entity, find_entities
-from ptekit.frontend.tasks.text_heads.loading import TOKEN_CLASSIFICATION, labels_of, load_with_head
+from ptekit.frontend.tasks.text_heads.loading import TOKEN_CLASSIFICATION, load_with_head
 from ptekit.frontend.tasks.text_heads.modules import TextHead
 from ptekit.frontend.tasks.text_heads.passages import NO_PASSAGES
 from ptekit.frontend.tasks.text_heads.preparing import HeadPlan, context_of, prepare_head
-from ptekit.frontend.tasks.text_heads.reading import Reading, file_reader, labels_in, model_reader, texts_of
+from ptekit.frontend.tasks.text_heads.reading import Reading, file_reader, model_reader, texts_of
 from ptekit.frontend.tasks.text_heads.windows import Window
 
 _OUTPUTS = ("logits",)

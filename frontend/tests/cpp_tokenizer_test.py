@@ -43,7 +43,7 @@ def byte_level(**steps):
 def saved_and_checked(library, folder):
     """Saves the tokenizer, and asserts that the C++ class gives its ids. Returns what was saved."""
     saved = serialize_tokenizer(library)
-    (path := folder / f"m{saved.cpp.suffix}").write_bytes(saved.files[saved.cpp.suffix])
+    (path := folder / f"m{saved.cpp.file}").write_bytes(saved.files[saved.cpp.file])
     cpp = getattr(pytorch_tokenizers, f"Cpp{saved.cpp.reader}")()
     cpp.load(str(path))
     draw = random.Random(0)
@@ -65,7 +65,7 @@ def test_word_piece_gets_a_second_file_and_keeps_its_own(tmp_path):
         processors.BertProcessing(*ENDS),
     )
     saved = saved_and_checked(library, tmp_path)
-    assert (saved.cpp.suffix, saved.cpp.problem) == (".cpp_tokenizer.json", None)
+    assert (saved.cpp.file, saved.cpp.problem) == (".cpp_tokenizer.json", None)
     assert saved.files[".tokenizer.json"].decode() == library.backend_tokenizer.to_str()
 
 

@@ -78,6 +78,7 @@ def test_a_language_models_methods_tokenizer_and_needs(chat):
     tokenizer = manifest["tokenizer"]
     assert (tokenizer["vocabulary"], tokenizer["stop_tokens"]) == (len(WORDS), [2])
     assert tokenizer["special_tokens"]["bos"] == {"text": "<s>", "id": 1}
+    assert "it has no WordLevel model" in tokenizer["cpp"]["problem"]
     assert manifest["precision"]["quantize"] == "int8" and manifest["precision"]["weight_encodings"]["int8"]
     assert [backend["id"] for backend in manifest["requires"]["backends"]] == ["VulkanBackend"]
     assert manifest["requires"]["cpu_kernels"] == ["aten::index_select.out"]

@@ -35,4 +35,5 @@ def _tokenizer_entry(source: TaskModel, record: TaskRecord) -> TokenizerEntry:
         vocabulary=record.vocabulary,
         special_tokens=special_tokens,
         stop_tokens=record.stops,
+        cpp=source.saved_tokenizer.cpp,
     )

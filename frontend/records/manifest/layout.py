@@ -100,6 +100,31 @@ class SpecialToken:
 
 
 @dataclass(frozen=True)
+class CppTokenizer:
+    """How an app tokenizes with ExecuTorch's C++ library.
+
+    The class `reader` loads `file`, which is a key of `files`. Both are null if no file can serve. With the
+    arguments `bos` and `eos`, its `encode` adds the special tokens that the model expects around a text.
+    `problem` says why there is no file, or on which texts the results differ from transformers'.
+    """
+
+    file: str | None = None
+    reader: str | None = None
+    bos: int = 0
+    eos: int = 0
+    problem: str | None = None
+
+    def __str__(self) -> str:
+        advice = "use the model's tokenizer in Hugging Face's tokenizers library"
+        if self.file is None:
+            return f"not for ExecuTorch's C++ tokenizer, since {self.problem}: {advice}"
+        loads = f"ExecuTorch's C++ {self.reader} loads the {self.file}"
+        if self.problem:
+            return f"{loads}, but {self.problem}: for those, {advice}"
+        return f"{loads}, and gives the same ids with bos={self.bos} and eos={self.eos}"
+
+
+@dataclass(frozen=True)
 class TokenizerEntry:
     """A tokenizer in Hugging Face's format. `file` and `chat_template` are keys of `files`.
 
@@ -111,6 +136,7 @@ class TokenizerEntry:
     vocabulary: int
     special_tokens: Mapping[str, SpecialToken]
     stop_tokens: Sequence[int]
+    cpp: CppTokenizer
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import Refusal
+from ptekit.frontend.records.manifest.layout import CppTokenizer
 from ptekit.frontend.records.task import CPP_TOKENIZER, SENTENCE_PIECE, TOKENIZER
 from ptekit.frontend.sources.cpp_tokenizer.checking import (
     PLAIN_TEXTS,
@@ -24,36 +25,12 @@ from ptekit.frontend.sources.models.downloads import json_in
 
 
 @dataclass(frozen=True)
-class CppVerdict:
-    """How an app tokenizes with ExecuTorch's C++ library."""
-
-    # The suffix of the file to load, and the class that loads it. They are None if there is no such file.
-    suffix: str | None = None
-    reader: str | None = None
-    # The arguments with which `encode` adds the special tokens that the model expects around a text.
-    bos: int = 0
-    eos: int = 0
-    # Why there is no file, or how its results differ from transformers'. It is None if they do not.
-    problem: str | None = None
-
-    def __str__(self) -> str:
-        advice = "use the model's tokenizer in Hugging Face's tokenizers library"
-        if self.suffix is None:
-            return f"not for ExecuTorch's C++ tokenizer, since {self.problem}: {advice}"
-        instead = "" if self.suffix == TOKENIZER else f" in place of the {TOKENIZER}"
-        loads = f"ExecuTorch's C++ {self.reader} loads the {self.suffix}{instead}"
-        if self.problem:
-            return f"{loads}, but {self.problem}: for those, {advice}"
-        return f"{loads}, and gives the same ids with bos={self.bos} and eos={self.eos}"
-
-
-@dataclass(frozen=True)
 class SavedTokenizer:
     # The contents of each file, by the suffix of its name.
     files: dict[str, bytes]
     # The steps with which transformers replaces those of the tokenizer.json, by their keys there.
     replaced_steps: dict[str, Any]
-    cpp: CppVerdict
+    cpp: CppTokenizer
 
 
 def serialize_tokenizer(tokenizer: Any) -> SavedTokenizer:
@@ -93,10 +70,10 @@ def serialize_tokenizer(tokenizer: Any) -> SavedTokenizer:
                 raise Refusal(f"it has no {other} model")
         problem = " and ".join(differences(cpp_file, reference, texts | RARE_TEXTS)) or None
     except Refusal as refusal:
-        return SavedTokenizer(files, {}, CppVerdict(problem=str(refusal)))
+        return SavedTokenizer(files, {}, CppTokenizer(problem=str(refusal)))
     if suffix == TOKENIZER:
         replaced_steps = {key: file[key] for key in steps}
-    verdict = CppVerdict(suffix, cpp_file.reader, cpp_file.bos, cpp_file.eos, problem)
+    verdict = CppTokenizer(suffix, cpp_file.reader, cpp_file.bos, cpp_file.eos, problem)
     return SavedTokenizer(files | {suffix: cpp_file.contents}, replaced_steps, verdict)
 
 

@@ -43,7 +43,3 @@ def require_head(source: TaskModel, head: str) -> None:
         raise Refusal(f"it is a {names[0]}, which has no head for this: load it with AutoModel{head}")
     auto_class = getattr(library_of("hf"), f"AutoModel{head}")
     require(type(config) in auto_class._model_mapping, f"transformers has no AutoModel{head} for it")
-
-
-def labels_of(config: Any) -> list[str]:
-    return [str(config.id2label.get(index, f"LABEL_{index}")) for index in range(config.num_labels)]

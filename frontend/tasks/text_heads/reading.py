@@ -73,14 +73,6 @@ def texts_of(session: Session, passages: Passages) -> list[tuple[str, ...]]:
     return passages.paired(session.prompt, query.passages)
 
 
-def labels_in(session: Session, count: int) -> list[str]:
-    """Returns the names of the file's classes."""
-    labels = session.labels
-    if len(labels) != count:
-        raise UsageError(f"{session.program} has {len(labels)} labels for {count} classes")
-    return labels
-
-
 def _call_file(session: Session, step: Tokenize, window: Window) -> Sequence[torch.Tensor]:
     session.vocabulary.checked(window.ids)
     outputs = session.outputs("forward", *window.inputs(step))
