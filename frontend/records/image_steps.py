@@ -23,7 +23,6 @@ Size = tuple[int, int]
 # These are in the order of Pillow's numbers for them.
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 TORCH_INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic")
-# "torch" resizes uint8 pixels, and "torch-float" resizes floats and does not round the result.
 _RESIZERS = ("pillow", "torch", "torch-float")
 _FITS = ("stretch", "cover", "within", "nearer", "keep")
 _ROUNDINGS: dict[str, Callable[[float], int]] = {
@@ -36,25 +35,31 @@ _ROUNDINGS: dict[str, Callable[[float], int]] = {
 
 @dataclass(frozen=True)
 class Resize:
+    """Resizes the photo, with this `interpolation`.
+
+    The `fit` `stretch` gives exactly this size, and `keep` leaves the photo at its own. The others keep its
+    proportions: it is scaled to `cover` this size, to lie `within` it, or by whichever of those two scales is
+    `nearer` to 1. With `cover`, it is scaled less if its longer side would exceed `longest`.
+
+    Each side is rounded by `rounding`, except with `nearer`, and then to a `multiple` by `multiple_rounding`.
+    If the input's size is dynamic, `side_range` has the least and the most pixels on each side. A result
+    whose longer side exceeds the most is scaled down in proportion, and rounded to the nearest `multiple`,
+    with halves to even. A side that is then less than the least is stretched to that.
+
+    The `resizer` `pillow` is Pillow's, which always antialiases. `torch` is PyTorch's on bytes, and
+    `torch-float` is PyTorch's on floats, whose result is not rounded.
+    """
+
     height: int
     width: int
-    # `stretch` gives exactly this size, and `keep` leaves the photo at its own size. The others keep its
-    # aspect ratio: it is scaled to `cover` this size, to lie `within` it, or by whichever of those two scales
-    # is `nearer` to 1.
     fit: str = "stretch"
     rounding: str = "down"
-    # With `cover`, the photo is scaled less if its longer side would exceed this.
     longest: int | None = None
-    # Each side is then rounded to a multiple of this.
     multiple: int = 1
     multiple_rounding: str = "down"
     interpolation: str = "bilinear"
     resizer: str = "pillow"
-    # Only PyTorch can resize without antialiasing.
     antialias: bool = True
-    # The least and the most pixels on each side of the input, if its size is dynamic. A result whose longer
-    # side exceeds the most is scaled down in proportion, and rounded to the nearest `multiple`, with halves
-    # to even. A side that is then less than the least is stretched to that.
     side_range: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
@@ -126,13 +131,15 @@ class Resize:
 
 @dataclass(frozen=True)
 class Crop:
-    """A centre crop. A side that is too short is padded at both ends."""
+    """Crops the middle.
+
+    `rounding` is for the offset, which transformers rounds down, and torchvision to even. A side that is too
+    short is padded at both ends with `fill`: one level, or one for each channel.
+    """
 
     height: int
     width: int
-    # How the offset is rounded. transformers rounds it down, and torchvision to even.
     rounding: str = "down"
-    # The padding's value: one level, or one for each channel.
     fill: Sequence[float] = (0,)
 
     def __post_init__(self) -> None:
@@ -161,7 +168,7 @@ class Crop:
 
 @dataclass(frozen=True)
 class Pad:
-    """Adds rows below and columns on the right."""
+    """Adds rows below and columns on the right, up to this size. `fill` has one level, or one a channel."""
 
     height: int
     width: int
@@ -183,6 +190,8 @@ class Pad:
 
 @dataclass(frozen=True)
 class ReverseChannels:
+    """Turns RGB into BGR."""
+
     def __str__(self) -> str:
         return "turns RGB into BGR"
 
