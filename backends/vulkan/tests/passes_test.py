@@ -53,7 +53,8 @@ def compiled_for(target):
 
 def test_each_pass_changes_the_graph_and_keeps_its_answers():
     graph, tolerance = typed_graph(), 1e-5
-    tested_elsewhere = {"tuned-variants", "matmul-workarounds", *(each.name for each in COST_GUIDED_PASSES)}
+    tested_elsewhere = {"tuned-variants", "target-variants", "matmul-workarounds"}
+    tested_elsewhere |= {each.name for each in COST_GUIDED_PASSES}
     for each in (each for each in PASSES if each.name not in tested_elsewhere):
         before = str(GraphText(graph))
         each.run(graph, SMALL)
