@@ -42,12 +42,14 @@ def _attend(
     window: int,
     cap: float,
     bias: Tensor | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Computes attention over a KV cache whose last valid rows are the `count` rows at `position`.
 
     If the attention is causal, those rows are the queries' own. A query then sees only the last `window`
     keys, unless `window` is 0, and `bias` has a row for each head and a column for each distance between a
-    query and a key. Scores are soft-capped at `cap`, unless `cap` is 0.
+    query and a key. Scores are soft-capped at `cap`, unless `cap` is 0. `sinks` has a score for each head,
+    which takes its share of the softmax and has no value.
     """
     if is_causal:
         query_positions = _positions_from(position, count)
@@ -67,7 +69,12 @@ def _attend(
         scores = (scores / cap).tanh() * cap
     if bias is not None:
         scores = scores + bias[:, distances.clamp(0, bias.shape[1] - 1)]
-    probabilities = scores.masked_fill(~is_visible, -math.inf).softmax(-1)
+    scores = scores.masked_fill(~is_visible, -math.inf)
+    if sinks is None:
+        probabilities = scores.softmax(-1)
+    else:
+        sink_scores = sinks.to(scores.dtype)[:, None, None].expand(-1, scores.shape[1], 1)
+        probabilities = torch.cat([sink_scores, scores], -1).softmax(-1)[..., 1:]
     return (probabilities @ values).transpose(0, 1)[None].contiguous()
 
 
@@ -137,7 +144,7 @@ write_rows = _define(
 )
 attend = _define(
     "attend(Tensor query, Tensor keys, Tensor values, Tensor position, SymInt count, bool is_causal, "
-    "float scale, int window, float cap, Tensor? bias) -> Tensor",
+    "float scale, int window, float cap, Tensor? bias, Tensor? sinks=None) -> Tensor",
     _attend,
     lambda query, _, values, *__: query.new_empty(*query.shape[:3], values.shape[3]),
     _attend_eagerly,

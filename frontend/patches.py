@@ -28,6 +28,34 @@ ROTARY_EMBEDDING = Patch(
     reviewed="798b975a5893",
 )
 
+# Each architecture with one of these recurrences has its own copy of the function.
+
+CAUSAL_CONVOLUTION = Patch(
+    "transformers.models.lfm2.modeling_lfm2:causal_conv1d_fn",
+    reason="It takes no earlier inputs, and the cache that supplies them branches on the number of tokens.",
+    reviewed="5d49846f65ed",
+)
+GATED_DELTA_RULE = Patch(
+    "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule",
+    reason="It loops over chunks and over the rows of an inverse, so its trace has one length.",
+    reviewed="e3c015fe5d87",
+)
+CHANNELWISE_DELTA_RULE = Patch(
+    "transformers.models.kimi_linear.modeling_kimi_linear:chunk_kimi_delta_attention",
+    reason="It loops over chunks and over the rows of an inverse, so its trace has one length.",
+    reviewed="c0216e6cd55b",
+)
+STATE_SPACE_DUALITY = Patch(
+    "transformers.models.mamba2.modeling_mamba2:mamba2_chunk_scan",
+    reason="It pads even one token to a whole chunk, and branches on the padding.",
+    reviewed="5b40fad9578d",
+)
+SELECTIVE_SCAN = Patch(
+    "transformers.models.mamba.modeling_mamba:mamba_selective_scan",
+    reason="It loops over the tokens, and cannot start from a state.",
+    reviewed="2cb184d75752",
+)
+
 # sentence-transformers loads each part of a model by name, and checks none of them.
 
 MODEL_LOADER = Patch(

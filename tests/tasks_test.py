@@ -37,6 +37,10 @@ FAMILIES = {
     "cohere": {"num_hidden_layers": 1},
     # Its heads are not whole texels.
     "qwen2": {"hidden_size": 24, "num_hidden_layers": 1},
+    # Its attention has sinks.
+    "gpt_oss": {"head_dim": 8, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
+    # Its attention is within blocks.
+    "llama4_text": {"head_dim": 8, "attention_chunk_size": 5, "moe_layers": [], "intermediate_size_mlp": 48},
     "gptj": {"rotary_dim": 4, "num_hidden_layers": 1},
     "bloom": {"num_hidden_layers": 1},
 }
@@ -135,8 +139,7 @@ def test_the_model_is_left_as_it_was():
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "state from token to token outside attention"),
-        ("mamba", {}, "outside attention|no cache of keys"),
+        ("rwkv", {}, "outside attention|no cache of keys"),
         ("bert", {}, "it is an encoder"),
         (
             "phi3",

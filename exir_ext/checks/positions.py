@@ -1,4 +1,4 @@
-"""Checks a decoder's position: its tokens must fit in the KV cache, and must leave no gap in it."""
+"""Checks a decoder's position: its tokens must fit in the KV cache, and follow from those before."""
 
 import operator
 from collections.abc import Container
@@ -28,9 +28,9 @@ from ptekit.exir_ext.intervals.interval import Interval
 _DECODER_INPUTS = "ptekit_decoder_inputs"
 
 
-def declare_decoder(program: ExportedProgram, *, tokens: int, position: int) -> None:
-    """Records which inputs are a decoder's tokens and position, for a KV cache written by plain indexing."""
-    setattr(program, _DECODER_INPUTS, (tokens, position))
+def declare_decoder(program: ExportedProgram, *, tokens: int, position: int, can_rewind: bool) -> None:
+    """Records which inputs are a decoder's tokens and position, for state that plain operators write."""
+    setattr(program, _DECODER_INPUTS, (tokens, position, can_rewind))
 
 
 def check_positions(editor: Editor, checklist: Checklist, shared_state: Container[str]) -> None:
@@ -59,15 +59,18 @@ def check_positions(editor: Editor, checklist: Checklist, shared_state: Containe
             checklist.input_intervals[input_index] = Interval(0, length - 1)
         cache: Any = args.get("cache")
         starts_empty = cache in initial and not initial[cache].any()
-        if starts_empty and cache.meta.get(STATE_NAME) not in shared_state:
+        if starts_empty and not declared and cache.meta.get(STATE_NAME) not in shared_state:
             checklist.add(_no_gap(name, position, rows))
 
 
-def _check_declared(editor: Editor, checklist: Checklist, tokens: int, position: int) -> None:
-    """Checks only for a gap. The check of the cache's write indices covers the end of the context."""
+def _check_declared(
+    editor: Editor, checklist: Checklist, tokens: int, position: int, can_rewind: bool
+) -> None:
+    """Checks only the order of calls. The checks of the writes to a cache cover the end of the context."""
     inputs = programs.user_inputs(editor.program)
     rows = checklist.term(formula_of(inputs[tokens].meta["val"].shape[1]))
-    checklist.add(_no_gap(inputs[position].name, checklist.first_element(editor, inputs[position]), rows))
+    in_order = _no_gap if can_rewind else _no_gap_or_rewind
+    checklist.add(in_order(inputs[position].name, checklist.first_element(editor, inputs[position]), rows))
 
 
 def _no_gap(name: str, position: Term, rows: Term) -> Holds:
@@ -79,6 +82,16 @@ def _no_gap(name: str, position: Term, rows: Term) -> Holds:
     return Holds(
         apply(operator.le, position, filled),
         f"{name} leaves no gap after the tokens of the call before",
+        update=(filled, apply(operator.add, position, rows)),
+    )
+
+
+def _no_gap_or_rewind(name: str, position: Term, rows: Term) -> Holds:
+    """Returns the check for recurrent state, which has mixed all tokens so far and cannot forget the last."""
+    filled = Remembered(repr((position, rows)))
+    return Holds(
+        apply(operator.or_, apply(operator.eq, position, 0), apply(operator.eq, position, filled)),
+        f"{name} is 0, or just after the tokens of the call before",
         update=(filled, apply(operator.add, position, rows)),
     )
 

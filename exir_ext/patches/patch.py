@@ -1,6 +1,7 @@
 """A declared replacement of one attribute of a library."""
 
 import pkgutil
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -27,6 +28,11 @@ class Patch:
     _: KW_ONLY
     reason: str
     reviewed: str
+
+    @property
+    def name(self) -> str:
+        """The attribute's own name, without that of its owner."""
+        return re.split("[:.]", self.target)[-1]
 
     def original(self) -> Any:
         """Returns the attribute as the library has it now. Call this before the patch is applied."""

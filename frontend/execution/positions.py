@@ -27,6 +27,7 @@ class _Cache:
     rows_input: int
     position_input: int
     capacity: int
+    can_rewind: bool
     filled: int = 0
 
     def span_of(self, inputs: Sequence[Any]) -> range:
@@ -43,6 +44,11 @@ class _Cache:
                 f"{self.position_name} {start} would leave a gap: the cache holds "
                 f"{counted(self.filled, self.row_name)}, "
                 f"so the next {self.position_name} is at most {self.filled}"
+            )
+        if 0 < start < self.filled and not self.can_rewind:
+            raise UsageError(
+                f"the model's recurrent state cannot go back to {self.position_name} {start}: "
+                f"go on at {self.filled}, or start again at 0"
             )
         return span
 
@@ -67,7 +73,14 @@ class Positions:
                 capacity = rows_shape[1]
             else:
                 continue
-            cache = _Cache(row_name, name, rows_input=rows_input, position_input=number, capacity=capacity)
+            cache = _Cache(
+                row_name,
+                name,
+                rows_input=rows_input,
+                position_input=number,
+                capacity=capacity,
+                can_rewind=records.task.can_rewind,
+            )
             self._caches.append(cache)
 
     @property
@@ -90,7 +103,7 @@ class Positions:
         except BaseException:
             # The call may have written some of its rows, so only the rows before them can be trusted.
             for cache, span in spans:
-                cache.filled = span.start
+                cache.filled = span.start if cache.can_rewind else 0
             raise
         for cache, span in spans:
             cache.filled = span.stop

@@ -48,6 +48,11 @@ class TaskRecord:
         return self.vocabulary > 0
 
     @property
+    def can_rewind(self) -> bool:
+        """Whether a decoder may go back to any earlier position. Recurrent state can go back only to 0."""
+        return self.settings.get("can_rewind", True)
+
+    @property
     def generation(self) -> dict[str, Any]:
         """The model's generation config, as transformers writes it."""
         if "generation" in self.settings:

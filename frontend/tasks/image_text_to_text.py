@@ -65,6 +65,7 @@ def prepare(request: TaskRequest) -> PreparedTask:
             "generation": generation_settings(model),
             **source.chat_settings(),
             **viewing.prompter.settings(),
+            "can_rewind": parts.decoder.can_rewind,
             "pixel_dtype": dtype_name(pixel_dtype),
             "tokens_around_image": calibration.tokens_around_image(viewing.whole_photo),
         },

@@ -25,7 +25,7 @@ from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.session import Session
 from ptekit.frontend.tasks.base.task import Task
 from ptekit.frontend.tasks.decoders.attention import use_attention
-from ptekit.frontend.tasks.decoders.causal import USUAL_CHUNK, causal_decoder, random_call
+from ptekit.frontend.tasks.decoders.causal import USUAL_CHUNK, causal_decoder, random_call, runner_metadata
 from ptekit.frontend.tasks.decoders.chat import Chat, converse
 from ptekit.frontend.tasks.decoders.generation_config import generation_settings, stop_tokens
 from ptekit.frontend.tasks.decoders.kl_divergence import KL_DIVERGENCE, MOST_POSITIONS, shared_tokens
@@ -49,23 +49,27 @@ def prepare(request: TaskRequest) -> PreparedTask:
     require(model.get_output_embeddings() is not None, "it has no head that gives logits")
     decoder = causal_decoder(model, context, source.dtype)
 
+    # Attention alone can be calibrated on more tokens at once than a call of the file takes.
+    longest_row = context if decoder.method.can_rewind else decoder.chunk
     calibration = request.calibration
     if request.calibration_texts:
         cut = _rows_of_each_line if request.quantize == "auto" else _long_rows
-        rows = cut(request.calibration_texts, source.tokenizer, context)
+        rows = cut(request.calibration_texts, source.tokenizer, longest_row)
         if sum(map(len, rows)) < 2:
             raise UsageError("the calibration text is empty")
         calibration = [(torch.tensor([row]), torch.tensor([0])) for row in rows]
     is_self_calibrated = calibration is None and request.quantize == "int4"
     if is_self_calibrated:
         # Which inputs of a layer are large hardly depends on the text: random tokens show it as well as any.
-        calibration = [random_call(decoder.vocabulary, position=0, count=min(USUAL_CHUNK, context))]
+        calibration = [random_call(decoder.vocabulary, position=0, count=min(USUAL_CHUNK, longest_row))]
 
     stops = stop_tokens(model)
     settings: dict[str, Any] = {"generation": generation_settings(model)}
     if tokenizer is not None:
         stops = [token for token in dict.fromkeys([*stops, tokenizer.eos_token_id]) if token is not None]
         settings |= source.chat_settings()
+    if not decoder.method.can_rewind:
+        settings["can_rewind"] = False
     if source.dtype != torch.float32:
         settings["dtype"] = dtype_name(source.dtype)
     record = TaskRecord(
@@ -80,7 +84,7 @@ def prepare(request: TaskRequest) -> PreparedTask:
     return PreparedTask(
         methods={"forward": decoder.method},
         record=record,
-        constant_methods=_runner_metadata(record),
+        constant_methods=runner_metadata(record),
         calibration=calibration,
         warnings=decoder.warnings,
         processing=_processing(record, tokenizer),
@@ -159,7 +163,14 @@ def _processing(record: TaskRecord, tokenizer: Any) -> Processing:
         template = ChatTemplate(record.settings["special_tokens"], user_turn=_user_turn(tokenizer))
         before = [template, Tokenize(record.context, add_special_tokens=False)]
     inputs = {"tokens": "the next tokens", "position": "the number of tokens before them"}
-    generate = Generate("forward", record.context, record.chunk, inputs, config=record.generation)
+    generate = Generate(
+        "forward",
+        record.context,
+        record.chunk,
+        inputs,
+        config=record.generation,
+        can_rewind=record.can_rewind,
+    )
     return Processing(before, after=[generate, Detokenize()])
 
 
@@ -173,33 +184,19 @@ def _user_turn(tokenizer: Any) -> str | None:
     return None
 
 
-def _long_rows(texts: Sequence[str], tokenizer: Any, context: int) -> list[list[int]]:
+def _long_rows(texts: Sequence[str], tokenizer: Any, longest: int) -> list[list[int]]:
     """Cuts the start of the texts into rows of tokens, each of which is a call at position 0."""
     tokens = first_tokens(tokenizer, "\n\n".join(texts), _MOST_CALIBRATION_TOKENS)
-    return _cut(tokens, min(_CALIBRATION_ROW_LENGTH, context))
+    return _cut(tokens, min(_CALIBRATION_ROW_LENGTH, longest))
 
 
-def _rows_of_each_line(texts: Sequence[str], tokenizer: Any, context: int) -> list[list[int]]:
+def _rows_of_each_line(texts: Sequence[str], tokenizer: Any, longest: int) -> list[list[int]]:
     """Cuts the first lines into short rows. Each line starts one, since `verify --on` takes it as a text."""
     lines = (line.strip() for text in texts for line in text.splitlines() if line.strip())
     tokenized = (first_tokens(tokenizer, line, _MOST_CALIBRATION_TOKENS) for line in lines)
-    rows = (row for tokens in tokenized for row in _cut(tokens, min(_AUTO_ROW_LENGTH, context)))
+    rows = (row for tokens in tokenized for row in _cut(tokens, min(_AUTO_ROW_LENGTH, longest)))
     return list(islice(rows, _MOST_AUTO_ROWS))
 
 
 def _cut(tokens: list[int], length: int) -> list[list[int]]:
     return [tokens[start : start + length] for start in range(0, len(tokens), length)]
-
-
-def _runner_metadata(record: TaskRecord) -> dict[str, Any]:
-    """Returns the constant methods that ExecuTorch's LLM runner calls."""
-    metadata: dict[str, Any] = {
-        "get_max_seq_len": record.chunk,
-        "get_max_context_len": record.context,
-        "get_vocab_size": record.vocabulary,
-        "enable_dynamic_shape": True,
-        "use_kv_cache": True,
-    }
-    if record.stops:
-        metadata["get_eos_ids"] = record.stops
-    return metadata

@@ -17,6 +17,16 @@ _SIZES = {
     "eos_token_id": 2,
 }
 
+_DELTA_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA_HEADS |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
+# A family for each kind of recurrence, with its settings.
+RECURRENT = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16, **_DELTA_HEADS},
+    "mamba": {"num_hidden_layers": 1, "state_size": 4},
+    "mamba2": {"num_hidden_layers": 1, "num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 8},
+}
+
 
 def tokenizer():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(map(reversed, enumerate(WORDS))), "<unk>"))

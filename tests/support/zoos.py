@@ -39,7 +39,7 @@ def transformers_names():
     return sorted({name for names in listed for name in names} & modeling_auto.MODEL_MAPPING_NAMES.keys())
 
 
-def _small_config(name):
+def small_config(name):
     """Returns a small config. It is built by its constructor, which derives some settings from others."""
     defaults = transformers.AutoConfig.for_model(name).to_dict()
     return transformers.AutoConfig.for_model(name, **_small_overrides(defaults))
@@ -65,7 +65,7 @@ def _small_overrides(settings):
 
 
 def transformers_model(name):
-    config = _small_config(name)
+    config = small_config(name)
     config.use_cache = False
     with torch.device("meta"):
         if transformers.AutoModel.from_config(config).num_parameters() > _MAX_PARAMETERS:

@@ -75,7 +75,7 @@ def ptekit_attend_in_parts(  # type: ignore[no-untyped-def]
 # Each block combines the parts of one row, weighted by their log-sum-exps.
 @triton.jit  # type: ignore[untyped-decorator]
 def ptekit_join_parts(  # type: ignore[no-untyped-def]
-    Values, Logs, Out, queries,
+    Values, Logs, Sinks, Out, queries,
     HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     SLOTS: tl.constexpr, MOST_PARTS: tl.constexpr, PARTS_BLOCK: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
@@ -84,11 +84,15 @@ def ptekit_join_parts(  # type: ignore[no-untyped-def]
     row, part = token * GROUP + own_head % GROUP, tl.arange(0, PARTS_BLOCK)
     lines = (own_head // GROUP * SLOTS + row // BLOCK_M * parts + part) * BLOCK_M + row % BLOCK_M
     logs = tl.load(Logs + lines, mask=part < parts, other=float("-inf"))
-    shares, axis = tl.exp(logs - tl.max(logs, 0)), tl.arange(0, VALUE_BLOCK)
+    largest = tl.max(logs, 0)
+    shares, axis = tl.exp(logs - largest), tl.arange(0, VALUE_BLOCK)
+    total = tl.sum(shares, 0)
+    if Sinks is not None:
+        total += tl.exp(tl.load(Sinks + own_head).to(tl.float32) - largest)
     values = tl.load(
         Values + lines[:, None] * VALUE_BLOCK + axis[None, :], mask=shares[:, None] > 0, other=0.0
     )
-    result = tl.sum(values * shares[:, None], 0) / tl.sum(shares, 0)
+    result = tl.sum(values * shares[:, None], 0) / total
     Out += (token * HEADS * GROUP + own_head) * VALUE_SIZE + axis
     tl.store(Out, result.to(Out.dtype.element_ty), mask=axis < VALUE_SIZE)
 

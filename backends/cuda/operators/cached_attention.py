@@ -48,6 +48,7 @@ def cached_attention(
     window: int,
     cap: float,
     bias: Tensor | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Computes attention in two launches. The arguments after `tf32` are those of `ptekit::attend`."""
     from ptekit.backends.cuda.kernels.cached_attention import ptekit_attend_in_parts, ptekit_join_parts
@@ -124,6 +125,7 @@ def cached_attention(
     torch.library.wrap_triton(ptekit_join_parts)[(queries, heads * group)](
         partial_values,
         log_sums,
+        None if sinks is None else sinks.contiguous(),
         out,
         queries,
         PARTS_BLOCK=next_power_of_two(max_parts),

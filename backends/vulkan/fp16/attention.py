@@ -25,7 +25,7 @@ def has_fp16_scores(node: Node) -> bool:
     if aten_op(node) is not attend:
         return False
     args = arguments(node)
-    return bool(args["cap"]) or not (args["window"] or args["bias"])
+    return bool(args["cap"] or args["sinks"]) or not (args["window"] or args["bias"])
 
 
 def query_factor(node: Node) -> float:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ptekit.backends.vulkan.ir import Operand, State, Tensor, Weight
@@ -16,7 +17,7 @@ from ptekit.backends.vulkan.ops.attention import batched_matmul, has_kernel
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.causal_mask import CausalMask
 from ptekit.backends.vulkan.ops.creation import iota
-from ptekit.backends.vulkan.ops.movement import take, transpose, view
+from ptekit.backends.vulkan.ops.movement import broadcast, cat, take, transpose, view
 from ptekit.backends.vulkan.ops.reduction import softmax
 from ptekit.backends.vulkan.ops.rule import lowers
 from ptekit.exir_ext.decoder_operators import attend, rotate, rows_at, write_rows
@@ -100,12 +101,15 @@ def attend_to_cache(
     window: int,
     cap: float,
     bias: Operand | None,
+    sinks: Operand | None,
     *,
     node: Node,
 ) -> Operand:
     _, rows, heads, head_size = query.shape
     start = _start_position(builder, node, position, count, keys.bounds[1])
-    is_plain = (is_causal or rows == 1) and not (window or cap or bias) and keys.shape == values.shape
+    is_plain = (
+        (is_causal or rows == 1) and not (window or cap or bias or sinks) and keys.shape == values.shape
+    )
     if is_plain and score_bytes(query, keys) < builder.target.buffer_bytes:
         # The kernel always scales by 1 / sqrt(head size), so the query takes the rest of the scale.
         extra_scale = scale * bound(head_size) ** 0.5
@@ -129,8 +133,11 @@ def attend_to_cache(
     group = heads // kv_heads
     query = transpose(builder, view(builder, query, (1, rows, kv_heads, group * head_size)), 1, 2)
     query = view(builder, query, (1, kv_heads, rows * group, head_size))
+    if sinks:
+        sinks = broadcast(builder, view(builder, sinks, (1, kv_heads, 1, group)), (1, kv_heads, rows, group))
+        sinks = view(builder, sinks, (1, kv_heads, rows * group, 1))
     attended = _attend_with_mask(
-        builder, query, keys, values, mask if is_causal else None, start - first, scale, cap
+        builder, query, keys, values, mask if is_causal else None, start - first, scale, cap, sinks
     )
     attended = transpose(builder, view(builder, attended, (1, kv_heads, rows, group * values.shape[3])), 1, 2)
     return view(builder, attended, (1, rows, heads, values.shape[3]))
@@ -145,6 +152,7 @@ def _attend_with_mask(
     earlier_keys: Size,
     scale: float,
     cap: float,
+    sinks: Operand | None,
 ) -> Operand:
     """Computes general attention. `earlier_keys` of the keys come before the first query's own."""
     # Layers share their mask, but a float32 one would keep all of them in float32.
@@ -157,7 +165,7 @@ def _attend_with_mask(
         return builder.shared(key, lambda: mask.columns(builder, earlier_keys, width))
 
     length = keys.shape[2]
-    if not cap and attention_takes(query, keys, values):
+    if not (cap or sinks) and attention_takes(query, keys, values):
         # With rows of whole texels, the kernel can work on buffers, which is what the cache is.
         if mask and bound(length) % 4 == 0:
             return builder.call(ATTENTION, query, keys, values, mask_of_width((length + 3) // 4 * 4), scale)
@@ -169,7 +177,11 @@ def _attend_with_mask(
         scores = multiply(builder, unary(builder, "aten.tanh.default", scores), cap)
     if added := mask_of_width(length):
         scores = add(builder, scores, take(builder, added, 2, 0, builder.materialize_size(query.shape[2])))
-    return batched_matmul(builder, softmax(builder, scores, -1, None), values)
+    if sinks is None:
+        return batched_matmul(builder, softmax(builder, scores, -1, None), values)
+    end = builder.materialize_size(length + 1)
+    scores = cat(builder, [sinks, scores], 3, dtype=torch.float32, shape=(*scores.shape[:3], end))
+    return batched_matmul(builder, take(builder, softmax(builder, scores, -1, None), 3, 1, end), values)
 
 
 def _at_least_zero(size: Size, limit: int) -> Size:

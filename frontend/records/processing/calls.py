@@ -22,6 +22,7 @@ class Generate(Step, name="generate"):
     `inputs` says, for each of the method's inputs by name, what to give it. `start_tokens` come before the
     prompt, or are all of it. One call takes at most `chunk` tokens. The reply ends at one of the tokenizer's
     `stop_tokens`, or when there are `context` tokens in all. `config` is transformers' generation config.
+    A call may start at an earlier position than the last one's end only if the decoder `can_rewind`, or at 0.
     """
 
     method: str
@@ -30,3 +31,4 @@ class Generate(Step, name="generate"):
     inputs: Mapping[str, str] = field(default_factory=dict)
     start_tokens: Sequence[int] = ()
     config: Mapping[str, Any] = field(default_factory=dict)
+    can_rewind: bool = True

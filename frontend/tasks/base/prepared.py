@@ -63,6 +63,8 @@ class TaskMethod:
             wrong. It takes the place of the usual checks of a trace, whose calls would leave gaps in a cache.
         has_opaque_cache: whether the model's own code writes its KV cache, in place of ptekit's operators.
             The tokens and their position must then be its first two inputs.
+        can_rewind: whether a decoder's call may start within the tokens before it. If not, the tokens and
+            their position must be its first two inputs too.
     """
 
     module: torch.nn.Module
@@ -73,6 +75,7 @@ class TaskMethod:
     output_names: Sequence[str] = ("logits",)
     check_decoder: Callable[[Forward], None] | None = None
     has_opaque_cache: bool = False
+    can_rewind: bool = True
 
 
 @dataclass(frozen=True)

@@ -83,13 +83,18 @@ class Layer:
     # The sliding window, and the soft cap on the scores. Each is 0 if the layer has none.
     window: int
     cap: float
+    # Whether the text is cut into blocks of the window's length, and a query sees only its own block.
+    is_blocked: bool
     # The position bias, by head and by the distance from query to key.
     bias: torch.Tensor | None
 
 
 @torch.no_grad()
 def find_layers(
-    model: torch.nn.Module, run: Callable[[torch.Tensor], torch.Tensor], context: int
+    model: torch.nn.Module,
+    run: Callable[[torch.Tensor], torch.Tensor],
+    context: int,
+    may_have_none: bool = False,
 ) -> list[Layer]:
     """Returns a model's attention layers, in the order of their calls.
 
@@ -98,12 +103,12 @@ def find_layers(
     """
     tokens = torch.arange(1, 5)[None]
     layers, logits = _probe(model, lambda: run(tokens), context)
-    if not layers:
+    if not (layers or may_have_none):
         raise OwnAttention("its attention does not go through transformers' AttentionInterface")
     _, reordered_logits = _probe(model, lambda: run(torch.tensor([[3, 1, 2, 4]])), context)
     require(
         (logits - reordered_logits).abs().max() <= 1e-5 * logits.abs().max(),
-        "it carries state from token to token outside attention, as in a convolution or a recurrence",
+        "it carries state from token to token outside attention, in an unknown kind of layer",
     )
     if any(layer.bias is not None for layer in layers):
         layers, _ = _probe(model, lambda: run(torch.ones(1, context, dtype=torch.int64)), context)
@@ -133,16 +138,16 @@ def _probe(
         mask: torch.Tensor | None,
         settings: dict[str, Any],
     ) -> torch.Tensor:
-        require(settings.get("s_aux") is None, "its attention has sinks")
         require(mask is None or mask in mask_functions, "it makes attention masks of its own")
         _, heads, length, head_size = query.shape
         is_causal = key.shape[2] == length
+        is_blocked = False
         if not is_causal:
             window = 0
         elif mask is None:
             window = settings.get("sliding_window") or 0
         else:
-            window = _window(mask_functions[mask], context)
+            window, is_blocked = _window(mask_functions[mask], context)
         bias = settings.get("position_bias")
         if bias is not None and bias.any() and bias not in bias_tables:
             bias_tables[bias] = _by_distance(bias, is_causal)
@@ -155,6 +160,7 @@ def _probe(
                 scale=float(settings.get("scaling") or head_size**-0.5),
                 window=window if window < context else 0,
                 cap=float(settings.get("softcap") or 0),
+                is_blocked=is_blocked,
                 bias=None if bias is None else bias_tables.get(bias),
             )
         )
@@ -165,17 +171,19 @@ def _probe(
     return layers, logits
 
 
-def _window(is_visible: Callable[..., torch.Tensor], context: int) -> int:
-    """Returns how many of the last keys a query sees under a mask function."""
+def _window(is_visible: Callable[..., torch.Tensor], context: int) -> tuple[int, bool]:
+    """Returns the most keys that a query sees under a mask function, and whether those are a fixed block."""
     queries = torch.linspace(0, context - 1, _MASK_ROWS_TRIED).long()[:, None]
     keys = torch.arange(context)
     # The function also takes the index of a batch and of a head.
     zero = torch.zeros((), dtype=torch.int64)
     seen = is_visible(zero, zero, queries, keys).expand(len(queries), context)
-    window = int(seen[-1].sum())
-    if not seen.equal((keys <= queries) & (keys > queries - window)):
-        raise Refusal("its attention is neither causal nor within a sliding window")
-    return window
+    window = int(is_visible(zero, zero, keys[:, None], keys[:1]).sum())
+    if seen.equal((keys <= queries) & (keys > queries - window)):
+        return window, False
+    if window and seen.equal((keys <= queries) & (keys // window == queries // window)):
+        return window, True
+    raise Refusal("its attention is not causal over the whole text, a sliding window or fixed blocks")
 
 
 def _by_distance(bias: torch.Tensor, is_causal: bool) -> torch.Tensor:

@@ -6,6 +6,7 @@ repeating its first rows. The decoder's cache is filled in the same way, so a la
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -67,12 +68,13 @@ def check_late_positions(
 class LibraryCache(torch.nn.Module):
     """Takes a decoder's calls in order, and runs the model with transformers' own cache."""
 
-    def __init__(self, run: CachedModel, has_encoder: bool = False) -> None:
+    def __init__(self, run: CachedModel, has_encoder: bool = False, config: Any = None) -> None:
         super().__init__()
         transformers = library_of("hf")
         self._run = run
-        # With no config, the cache keeps every row, even for a layer with a sliding window.
-        self._rows = transformers.DynamicCache()
+        # With no config, the cache keeps every row, even for a layer with a sliding window. Only
+        # one with a config has room for recurrent state.
+        self._rows = transformers.DynamicCache(config=config)
         self._cache = self._rows
         if has_encoder:
             self._cache = transformers.EncoderDecoderCache(self._rows, transformers.DynamicCache())
@@ -83,6 +85,6 @@ class LibraryCache(torch.nn.Module):
     def keep_rows(self, rows: torch.Tensor) -> None:
         """Replaces each layer's keys and values with those at the positions in `rows`."""
         for layer in self._rows.layers:
-            if layer.get_seq_length():
+            if hasattr(layer, "keys") and layer.get_seq_length():
                 layer.keys = layer.keys.index_select(-2, rows)
                 layer.values = layer.values.index_select(-2, rows)

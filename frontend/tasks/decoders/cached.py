@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 
-from ptekit.exir_ext.decoder_operators import attend, write_rows
+from ptekit.exir_ext.decoder_operators import attend, rows_at, write_rows
 from ptekit.frontend.tasks.decoders.attention import attending, find_layers
 from ptekit.frontend.tasks.decoders.rotary import Rotary
+
+# A key's mark takes a whole texel. The penalty fits float16, and leaves a key no weight at any usual scale.
+_MARK_SIZE = 4
+_PENALTY = 2.0**15
 
 
 class Position:
@@ -31,17 +35,27 @@ class CachedDecoder(torch.nn.Module):
     """
 
     def __init__(
-        self, model: Any, run: Callable[[torch.Tensor], torch.Tensor], context: int, encoded_length: int = 0
+        self,
+        model: Any,
+        run: Callable[[torch.Tensor], torch.Tensor],
+        context: int,
+        encoded_length: int = 0,
+        *,
+        may_lack_attention: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
-        self.layers = find_layers(model, run, context)
+        self.layers = find_layers(model, run, context, may_lack_attention)
         with attending(model, _stub_attention):
             self._rotary = Rotary(model, lambda: run(torch.arange(1, 5)[None]), context)
         biases: dict[torch.Tensor, str] = {}
         for number, layer in enumerate(self.layers):
             length = context if layer.is_causal else encoded_length
-            self.register_buffer(f"keys_{number}", torch.zeros(1, length, *layer.key_shape))
+            heads, key_size = layer.key_shape
+            if layer.is_blocked:
+                key_size += _MARK_SIZE
+                self.register_buffer(f"marks_{layer.window}", _block_marks(layer.window, context))
+            self.register_buffer(f"keys_{number}", torch.zeros(1, length, heads, key_size))
             self.register_buffer(f"values_{number}", torch.zeros(1, length, *layer.value_shape))
             if layer.bias is not None and layer.bias not in biases:
                 biases[layer.bias] = f"bias_{number}"
@@ -52,10 +66,14 @@ class CachedDecoder(torch.nn.Module):
         """Runs `call`, and writes the model's new keys and values into the caches at these positions."""
         numbers = count()
 
-        def handler(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object) -> torch.Tensor:
+        def handler(
+            query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: Any, settings: dict[str, Any]
+        ) -> torch.Tensor:
             number = next(numbers)
             start = position if self.layers[number].is_causal else encoded_position
-            return self._attend(number, query, key, value, start)
+            if self.layers[number].is_blocked:
+                query, key = self._marked(self.layers[number].window, query, key, start)
+            return self._attend(number, query, key, value, start, settings.get("s_aux"))
 
         with attending(self.model, handler), self._rotary.at(position):
             return call()
@@ -66,7 +84,13 @@ class CachedDecoder(torch.nn.Module):
         return [getattr(self, f"{name}_{number}")[0] for number in numbers for name in ("keys", "values")]
 
     def _attend(
-        self, number: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, start: torch.Tensor
+        self,
+        number: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        start: torch.Tensor,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         """Writes one layer's new keys and values at `start`, and attends to its cache."""
         layer = self.layers[number]
@@ -74,14 +98,33 @@ class CachedDecoder(torch.nn.Module):
         values = self._write(f"values_{number}", value, start)
         bias_name = self._bias_names[number]
         bias = getattr(self, bias_name) if bias_name else None
-        settings = (layer.is_causal, layer.scale, layer.window, layer.cap, bias)
+        settings = (layer.is_causal, layer.scale, layer.window, layer.cap, bias, sinks)
         return attend(query.transpose(1, 2), keys, values, start, key.shape[2], *settings)
+
+    def _marked(
+        self, block: int, query: torch.Tensor, key: torch.Tensor, start: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Appends columns whose product is 0 within a block, and rules out a key of the block before.
+
+        A window of a block's length hides all earlier blocks. So any backend's sliding window will do.
+        """
+        marks = rows_at(getattr(self, f"marks_{block}"), start, key.shape[2])
+        penalties = (marks - 1) * _PENALTY
+        return (
+            torch.cat([query, penalties.expand(*query.shape[:3], -1)], -1),
+            torch.cat([key, marks.expand(*key.shape[:3], -1)], -1),
+        )
 
     def _write(self, name: str, rows: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         cache = getattr(self, name)
         updated = write_rows(cache, rows.transpose(1, 2), position)
         cache.copy_(updated)
         return updated
+
+
+def _block_marks(block: int, context: int) -> torch.Tensor:
+    """Returns a row for each position, with a one in the column of its block's parity."""
+    return torch.nn.functional.one_hot(torch.arange(context) // block % 2, _MARK_SIZE).float()
 
 
 def _stub_attention(query: torch.Tensor, _key: torch.Tensor, value: torch.Tensor, *_: object) -> torch.Tensor:

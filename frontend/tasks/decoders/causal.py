@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.task_model import shallow_copy
 from ptekit.frontend.tasks.base.prepared import Forward, Reference, TaskMethod, TestCall
@@ -20,6 +21,7 @@ from ptekit.frontend.tasks.decoders.cache_checks import (
     clear_caches,
 )
 from ptekit.frontend.tasks.decoders.cached import CachedDecoder, Position
+from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
 from ptekit.frontend.tasks.decoders.static_cache import StaticGenerator, cache_keyword
 
 USUAL_CHUNK = 128
@@ -35,10 +37,14 @@ _UNUSABLE_CACHE = (AttributeError, LookupError, RuntimeError, TypeError, ValueEr
 
 
 class Generator(CachedDecoder):
-    """Returns the logits after the last of the tokens, and keeps their keys and values."""
+    """Returns the logits after the last of the tokens, and keeps their keys, values and recurrent state."""
 
     def __init__(self, model: Any, context: int) -> None:
-        super().__init__(model, lambda tokens: _logits_from(model, tokens, 0), context)
+        run = partial(_logits_from, model, position=0)
+        recurrent = RecurrentLayers(model, run)
+        with recurrent.muted():
+            super().__init__(model, run, context, may_lack_attention=recurrent.count > 0)
+        self.recurrent = recurrent
         # A model that asks more of its cache than a length must do with `position_ids` alone.
         self._is_told_position = True
         try:
@@ -47,6 +53,21 @@ class Generator(CachedDecoder):
         except _UNUSABLE_CACHE:
             self._is_told_position = False
 
+    @property
+    def can_rewind(self) -> bool:
+        """Whether a call may start before the end of the last one, other than at position 0."""
+        return self.recurrent.count == 0
+
+    @property
+    def window(self) -> int:
+        """The longest sliding window of any layer, or 0."""
+        return max((layer.window for layer in self.layers), default=0)
+
+    def clear(self) -> None:
+        """Zeroes the state that a check has written to, so that the file stores no initial value for it."""
+        clear_caches(self)
+        self.recurrent.clear()
+
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         return self.logits(tokens, position)
 
@@ -54,7 +75,8 @@ class Generator(CachedDecoder):
         """Runs the model on tokens or on their embeddings, with any further `inputs`."""
         if self._is_told_position:
             inputs[cache_keyword(self.model)] = Position(position)
-        return self.cached(lambda: _logits_from(self.model, tokens, position, **inputs), position)
+        with self.recurrent.at(position, tokens.shape[1]):
+            return self.cached(lambda: _logits_from(self.model, tokens, position, **inputs), position)
 
 
 class Uncached(torch.nn.Module):
@@ -87,24 +109,22 @@ def causal_decoder(model: Any, context: int, dtype: torch.dtype) -> CausalDecode
     warnings = []
     try:
         generator = Generator(shallow_copy(model), context)
-        window = max(layer.window for layer in generator.layers)
     except OwnAttention as cause:
         generator = StaticGenerator(shallow_copy(model), context)
-        window = 0
         warnings.append(f"each token reads the whole context, and copies the cache on the GPU: {cause}")
-    checks = DecoderChecks(model, context)
+    checks = DecoderChecks(model, generator, context)
     short_calls = checks.short_calls()
 
     def check_against_the_model(forward: Forward) -> None:
         check_cached(forward, Reference(checks.uncached, short_calls))
-        checks.check_whole_context(forward, generator.causal_caches())
+        checks.check_whole_context(forward)
 
     def check_trace(forward: Forward) -> None:
         if dtype == torch.float32:
             check_against_the_model(forward)
         else:
             check_cached(forward, Reference(generator, [*short_calls, checks.whole_chunk()]))
-        clear_caches(generator)
+        generator.clear()
 
     if dtype != torch.float32:
         # In 16 bits, rounding would hide a fault of the cache. So that is checked before the conversion,
@@ -114,10 +134,11 @@ def causal_decoder(model: Any, context: int, dtype: torch.dtype) -> CausalDecode
     method = TaskMethod(
         module=generator,
         example=short_calls[0].inputs,
-        reference=Reference(checks.uncached, [*short_calls, *checks.long_calls(window)]),
+        reference=Reference(checks.uncached, [*short_calls, *checks.long_calls()]),
         max_lengths={0: checks.chunk},
         check_decoder=check_trace,
         has_opaque_cache=isinstance(generator, StaticGenerator),
+        can_rewind=generator.can_rewind,
     )
     return CausalDecoder(method, checks.chunk, checks.vocabulary, warnings)
 
@@ -146,6 +167,8 @@ def downcast(models: Sequence[torch.nn.Module], dtype: torch.dtype) -> None:
     """Gives the models new weights, tied as before. `Module.to` would change those shared with the caller."""
     converted: dict[torch.Tensor, torch.Tensor] = {}
     for module in dict.fromkeys(module for model in models for module in model.modules()):
+        if isinstance(module, RecurrentLayers):
+            continue
         weights = [
             *module.named_parameters(recurse=False, remove_duplicate=False),
             *module.named_buffers(recurse=False, remove_duplicate=False),
@@ -167,11 +190,21 @@ class DecoderChecks:
     """
 
     def __init__(
-        self, model: Any, context: int, wanted_chunk: int = USUAL_CHUNK, least_chunk: int = 1
+        self,
+        model: Any,
+        decoder: Generator | StaticGenerator,
+        context: int,
+        wanted_chunk: int = USUAL_CHUNK,
+        least_chunk: int = 1,
     ) -> None:
         heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
         longest_chunk = max(_MOST_SCORES // (heads * context) // 4 * 4, 4)
+        if isinstance(decoder, Generator):
+            wanted_chunk = decoder.recurrent.best_chunk(wanted_chunk)
         self.chunk = min(max(min(wanted_chunk, longest_chunk), least_chunk), context)
+        if isinstance(decoder, Generator):
+            decoder.recurrent.take_up_to(self.chunk)
+        self._decoder = decoder
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self.uncached = Uncached(model)
         self._context = context
@@ -187,36 +220,46 @@ class DecoderChecks:
         return [
             self._call("prefilling", position=0, count=length),
             self._call("decoding", position=length, count=1),
-            self._call("rewinding", position=2, count=2),
+            self._going_back(position=2, count=2),
         ]
 
     def whole_chunk(self) -> TestCall:
         return self._call("prefilling", position=0, count=self.chunk)
 
-    def long_calls(self, window: int) -> Iterator[TestCall]:
+    def long_calls(self) -> Iterator[TestCall]:
         """Fills a short context, or else goes past the window, the first chunk and the affordable length."""
         if self._context <= 2 * USUAL_CHUNK:
             wanted = self._context
         else:
-            wanted = max(min(window, _LONGEST_VERIFIED) + self.chunk, self._affordable)
+            wanted = max(min(self._decoder.window, _LONGEST_VERIFIED) + self.chunk, self._affordable)
         end = min(wanted, self._context - 1)
         for position in range(0, end, self.chunk):
             yield self._call("prefilling", position, count=min(self.chunk, end - position))
         yield self._call("decoding", end, count=1)
-        yield self._call("rewinding", end // 2, count=1)
-        yield self._call("decoding", end // 2 + 1, count=1)
+        back = self._going_back(end // 2, count=1)
+        yield back
+        yield self._call("decoding", int(back.inputs[1]) + 1, count=1)
 
-    def check_whole_context(self, forward: Forward, caches: Sequence[torch.Tensor]) -> None:
+    def check_whole_context(self, forward: Forward) -> None:
         """Refuses a decoder in which something changes with the position or the length of the text."""
         self._check_long_prompt(forward, max(self._affordable, self.chunk))
-        if self._affordable == self._context:
+        caches = self._decoder.causal_caches()
+        # A model with no attention has no positions.
+        if self._affordable == self._context or not caches:
             return
-        library_cache = LibraryCache(partial(_logits_with_library_cache, self.uncached.model))
+        model = self.uncached.model
+        config = None if self._decoder.can_rewind else model.config
+        library_cache = LibraryCache(partial(_logits_with_library_cache, model), config=config)
         token_at = partial(random_call, self.vocabulary, count=1)
         try:
             check_late_positions(forward, caches, library_cache, token_at, self._context)
         except _UNUSABLE_CACHE:
             # The model needs a kind of cache whose rows cannot be repeated, so there is no cheap way.
+            self._check_long_prompt(forward, self._context)
+        except Refusal:
+            # A repeated row has the wrong block's mark, and transformers' recurrences differ with its cache.
+            if self._decoder.can_rewind and not any(layer.is_blocked for layer in self._decoder.layers):
+                raise
             self._check_long_prompt(forward, self._context)
 
     def _check_long_prompt(self, forward: Forward, length: int) -> None:
@@ -229,6 +272,11 @@ class DecoderChecks:
 
         purpose = f"given {length} tokens: something in it changes with the position or the length"
         check_cached(in_chunks, Reference(self.uncached, [self._call(purpose, position=0, count=length)]))
+
+    def _going_back(self, position: int, count: int) -> TestCall:
+        if self._decoder.can_rewind:
+            return self._call("rewinding", position, count)
+        return self._call("starting a new text", position=0, count=count)
 
     def _call(self, purpose: str, position: int, count: int) -> TestCall:
         return TestCall(purpose, random_call(self.vocabulary, position, count))

@@ -35,6 +35,7 @@ class FileBackedModel(PreTrainedModel, GenerationMixin):
         self.longest_sequence = 0
         self._call = call
         self._chunk = record.chunk
+        self._can_rewind = record.can_rewind
         self._cached: list[int] = []
 
     def _feed(self, tokens: list[int], position: int) -> torch.Tensor:
@@ -49,6 +50,8 @@ class FileBackedModel(PreTrainedModel, GenerationMixin):
             if old != new:
                 break
             reused += 1
+        if reused < len(self._cached) and not self._can_rewind:
+            reused = 0
         start = time.perf_counter()
         positions = range(reused, len(tokens), self._chunk)
         rows = [self._feed(tokens[position : position + self._chunk], position) for position in positions]

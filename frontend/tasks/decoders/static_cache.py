@@ -1,13 +1,15 @@
 """A KV cache for the older decoders, such as GPT-J and BLOOM, whose attention no hook reaches."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.sources.models.hubs import library_of
-from ptekit.frontend.tasks.decoders.attention import use_attention
+from ptekit.frontend.tasks.decoders.attention import Layer, use_attention
+from ptekit.frontend.tasks.decoders.cache_checks import clear_caches
 
 
 def cache_keyword(model: Any) -> str:
@@ -18,6 +20,11 @@ def cache_keyword(model: Any) -> str:
 
 class StaticGenerator(torch.nn.Module):
     """A decoder in which the model computes its own attention, over all of transformers' static cache."""
+
+    can_rewind = True
+    # The attention layers that hooks reach, and their longest sliding window.
+    layers: Sequence[Layer] = ()
+    window = 0
 
     @torch.no_grad()
     def __init__(self, model: Any, context: int) -> None:
@@ -40,6 +47,9 @@ class StaticGenerator(torch.nn.Module):
                 self.register_buffer(
                     f"{name}_{number}", torch.zeros(1, rows.shape[1], context, rows.shape[3])
                 )
+
+    def clear(self) -> None:
+        clear_caches(self)
 
     def causal_caches(self) -> list[torch.Tensor]:
         """Returns views of the caches, positions first."""

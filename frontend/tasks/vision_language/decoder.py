@@ -7,7 +7,6 @@ import torch
 
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.tasks.decoders.attention import use_attention
-from ptekit.frontend.tasks.decoders.cache_checks import clear_caches
 from ptekit.frontend.tasks.decoders.causal import Generator, last_logits
 from ptekit.frontend.tasks.vision_language.columns import Columns
 from ptekit.frontend.tasks.vision_language.positions import tabulate_axes
@@ -43,8 +42,7 @@ class TextDecoder(Generator):
             self._last_seen = None
 
     def clear(self) -> None:
-        """Zeroes the state that a check has written to, so that the file stores no initial value for it."""
-        clear_caches(self)
+        super().clear()
         if self._columns.axes:
             self.get_buffer("later_lags").zero_()
 
@@ -57,11 +55,18 @@ class TextDecoder(Generator):
         return (places - lag - self._columns.lags(rows)).clamp(0, self._context - 1)[:, None]
 
     def _attend(
-        self, number: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, start: torch.Tensor
+        self,
+        number: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        start: torch.Tensor,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         """Where rows see later ones, it attends to the whole cache under a mask, as `attend` is causal."""
         if self._last_seen is None:
-            return super()._attend(number, query, key, value, start)
+            return super()._attend(number, query, key, value, start, sinks)
+        require(sinks is None, "its attention goes both ways over an image, and has sinks")
         layer = self.layers[number]
         places = torch.arange(query.shape[2]) + start
         keys = self.get_buffer(f"keys_{number}").index_copy_(1, places, key.transpose(1, 2))

@@ -30,7 +30,14 @@ def photo_preprocessing(viewing: Viewing) -> Preprocessing:
 
 def processing(viewing: Viewing, record: TaskRecord) -> Processing:
     inputs = {"embeddings": "the rows of one part or token", "position": "the number of rows before them"}
-    generate = Generate(TEXT_DECODER, record.context, record.chunk, inputs, config=record.generation)
+    generate = Generate(
+        TEXT_DECODER,
+        record.context,
+        record.chunk,
+        inputs,
+        config=record.generation,
+        can_rewind=record.can_rewind,
+    )
     tiling = record.settings["processor"] if viewing.most_tiles > 1 else None
     return Processing(before=[_image_prompt(viewing, tiling)], after=[generate, Detokenize()])
 

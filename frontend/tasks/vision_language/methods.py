@@ -68,7 +68,9 @@ class Parts:
         self.columns = self.encoder.columns
         self.embedding = TokenEmbedding(model, self.columns)
         self.decoder = TextDecoder(shallow_copy(model), context, self.columns)
-        self.checks = DecoderChecks(model, context, _WANTED_CHUNK, least_chunk=self.encoder.row_count)
+        self.checks = DecoderChecks(
+            model, self.decoder, context, _WANTED_CHUNK, least_chunk=self.encoder.row_count
+        )
 
     @torch.no_grad()
     def methods(self) -> dict[str, TaskMethod]:
@@ -110,10 +112,9 @@ class Parts:
         return TaskMethod(self.encoder, (image,), reference, output_names=["embeddings"])
 
     def _decoder_method(self) -> TaskMethod:
-        window = max(layer.window for layer in self.decoder.layers)
         calls = [
             TestCall(purpose, (self.embedding(tokens), position))
-            for purpose, (tokens, position) in [*self.checks.short_calls(), *self.checks.long_calls(window)]
+            for purpose, (tokens, position) in [*self.checks.short_calls(), *self.checks.long_calls()]
         ]
         return TaskMethod(
             module=self.decoder,
@@ -122,6 +123,7 @@ class Parts:
             max_lengths={0: self.checks.chunk},
             check_decoder=self._check_trace,
             has_opaque_cache=self.columns.looks_ahead,
+            can_rewind=self.decoder.can_rewind,
         )
 
     def _check_trace(self, forward: Forward) -> None:
@@ -129,7 +131,7 @@ class Parts:
             return forward(self.embedding(tokens), position)
 
         check_cached(on_tokens, Reference(self.checks.uncached, self.checks.short_calls()))
-        self.checks.check_whole_context(on_tokens, self.decoder.causal_caches())
+        self.checks.check_whole_context(on_tokens)
         self._check_with_photo(forward)
         self.decoder.clear()
 
