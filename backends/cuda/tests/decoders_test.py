@@ -26,7 +26,7 @@ def test_attention_reads_only_the_filled_part_of_a_kv_cache_however_it_is_split(
         given = query, keys, values, position, query.shape[1]
         return (
             attend(*given, True, 0.3, 0, 0.0, None),
-            attend(*given, True, 0.3, 37, 1.5, m.bias),
+            attend(*given, True, 0.3, 37, 1.5, m.bias, m.sinks),
             attend(*given, False, 0.3, 0, 0.0, None),
         )
 
@@ -36,7 +36,7 @@ def test_attention_reads_only_the_filled_part_of_a_kv_cache_however_it_is_split(
         return randn(1, count, 6, 12), keys, values, torch.tensor([position])
 
     calls = call(60, 11), call(0, 1), call(99, 1), call(31, 2)
-    check(Function(attention, bias=randn(6, 30)), *calls, dynamic=[{1: 12}, None, None, None])
+    check(Function(attention, bias=randn(6, 30), sinks=randn(6) * 3), *calls, dynamic=[{1: 12}, None, None, None])
 
 
 def test_one_token_gets_a_block_for_every_multiprocessor():

@@ -37,6 +37,21 @@ def check_cached(forward: Forward, reference: Reference) -> None:
 
 
 @torch.no_grad()
+def answered_in_advance(decoder: torch.nn.Module, calls: Sequence[TestCall]) -> Reference:
+    """Returns a decoder as the reference of its own trace. They share their state, so it must run first."""
+    return Reference(_Answers([decoder(*call.inputs) for call in calls]), calls)
+
+
+class _Answers(torch.nn.Module):
+    def __init__(self, answers: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._answers = iter(answers)
+
+    def forward(self, *_: torch.Tensor) -> torch.Tensor:
+        return next(self._answers)
+
+
+@torch.no_grad()
 def check_late_positions(
     forward: Forward,
     caches: Sequence[torch.Tensor],

@@ -16,6 +16,7 @@ from ptekit.frontend.tasks.base.prepared import Forward, Reference, TaskMethod, 
 from ptekit.frontend.tasks.decoders.attention import OwnAttention, use_attention
 from ptekit.frontend.tasks.decoders.cache_checks import (
     LibraryCache,
+    answered_in_advance,
     check_cached,
     check_late_positions,
     clear_caches,
@@ -123,7 +124,7 @@ def causal_decoder(model: Any, context: int, dtype: torch.dtype) -> CausalDecode
         if dtype == torch.float32:
             check_against_the_model(forward)
         else:
-            check_cached(forward, Reference(generator, [*short_calls, checks.whole_chunk()]))
+            check_cached(forward, answered_in_advance(generator, [*short_calls, checks.whole_chunk()]))
         generator.clear()
 
     if dtype != torch.float32:
