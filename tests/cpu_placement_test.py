@@ -73,6 +73,10 @@ def test_xnnpack_is_suggested_for_heavy_work_alone():
     assert ptekit.explain(NET, (X,), options={"nn_module_blocklist": "4"}).warnings == []
 
 
+# The top scores are found on the CPU, so all after them is a partition of its own.
+TOPK_ON_THE_CPU = {"operator_blocklist": "aten.topk.default"}
+
+
 def detector():
     def forward(m, x):
         scores, places = m.net(x).flatten().topk(5)
@@ -84,7 +88,7 @@ def detector():
 @on_each_runner
 def test_a_tail_too_small_for_its_transfers_stays_on_the_cpu(run):
     model, inputs = detector()
-    lowered = ptekit.lower(model, inputs)
+    lowered = ptekit.lower(model, inputs, options=TOPK_ON_THE_CPU)
     assert len(lowered.report.partitions) == 1
     reasons = {each.operator: each.reason for each in lowered.report.cpu_operators}
     assert "too little work to pay for moving 120 bytes" in reasons["aten.sigmoid.default"]
@@ -93,9 +97,10 @@ def test_a_tail_too_small_for_its_transfers_stays_on_the_cpu(run):
 
 def test_require_full_keeps_small_partitions(tmp_path):
     with pytest.raises(ptekit.PtekitError, match=r"1 operator would stay on the CPU, first aten\.topk"):
-        ptekit.lower(*detector(), require_full=True)
+        ptekit.lower(*detector(), options=TOPK_ON_THE_CPU, require_full=True)
     torch.export.save(export(detector()[0], X), tmp_path / "m.pt2")
-    result = CliRunner().invoke(commands, ["explain", str(tmp_path / "m.pt2"), "--require-full", "--json"])
+    flags = ["--option", "operator_blocklist=aten.topk.default", "--require-full", "--json"]
+    result = CliRunner().invoke(commands, ["explain", str(tmp_path / "m.pt2"), *flags])
     assert len(json.loads(result.stdout)["partitions"]) == 2
 
 

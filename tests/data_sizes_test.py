@@ -1,5 +1,6 @@
 """After a data-dependent size, the model returns to the GPU, and is right for every size in its bound."""
 
+import io
 import logging
 
 import pytest
@@ -171,12 +172,13 @@ class Choice(nn.Module):
         (Spectra(), "return torch.fft", "torch._check(n >= 1)"),
     ],
 )
-def test_what_cannot_be_planned_gets_one_short_message(model, line, advice, capfd, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [caplog.handler])
+def test_what_cannot_be_planned_gets_one_short_message(model, line, advice, capfd, monkeypatch):
+    handler = logging.StreamHandler(log := io.StringIO())
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [handler])
     with pytest.raises(ptekit.PtekitError) as raised:
         ptekit.lower(model, CALLS[0])
     message = str(raised.value)
     assert "data_sizes_test.py" in message and line in message and advice in message
     assert len(message.splitlines()) <= 3
     assert "def forward" not in capfd.readouterr().err
-    assert "Traceback" not in caplog.text
+    assert "Traceback" not in log.getvalue()

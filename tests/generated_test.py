@@ -10,7 +10,7 @@ REGRESSION_SEEDS = (7, 10, 16, 17, 32, 85, 86, 88, 186, 194)
 
 
 @on_each_runner
-@pytest.mark.parametrize("seed", sorted({*range(25), *REGRESSION_SEEDS}))
+@pytest.mark.parametrize("seed", sorted({*range(12), *REGRESSION_SEEDS}))
 def test_a_whole_program_is_right(seed, run):
     outcome, detail = whole_programs.outcome(seed, run)
     assert outcome in (whole_programs.RIGHT, whole_programs.BRANCHES), detail

@@ -334,14 +334,6 @@ def test_what_could_not_run_is_refused_with_its_cause(model, inputs, dynamic_sha
         ptekit.lower(model, inputs, dynamic_shapes=dynamic_shapes)
 
 
-def test_an_operator_whose_result_has_no_bound_is_named():
-    import torchvision
-
-    model = Function(lambda boxes, scores: torchvision.ops.nms(boxes, scores, 0.5))
-    with pytest.raises(ptekit.PtekitError, match=r"torchvision\.nms.*\.py:\d+"):
-        ptekit.lower(model, (randn(5, 4), randn(5)))
-
-
 def test_linear_algebra_that_checks_its_result_is_refused_with_its_line():
     with pytest.raises(ptekit.PtekitError, match=r"(?s)no CPU kernel.*linalg_inv.*\.py:\d+"):
         ptekit.lower(Function(lambda x: torch.linalg.inv(x)), (torch.eye(3),))

@@ -79,9 +79,7 @@ def detector(tmp_path_factory):
 
 @pytest.mark.parametrize("problem", [None, "multi_label_classification"])
 def test_labels_and_scores(problem, tmp_path, photos):
-    program, pipeline = exported(
-        tmp_path, image_models.resnet, CLASSIFICATION, *ON_THE_CPU, problem_type=problem
-    )
+    program, pipeline = exported(tmp_path, image_models.resnet, CLASSIFICATION, problem_type=problem)
     expected = pipeline(str(photos / "tall.png"))
     assert result_of("run", program, photos / "tall.png")["labels"] == [
         pytest.approx(label, abs=1e-5) for label in expected
@@ -129,7 +127,7 @@ def test_a_picture_replaces_only_a_file_that_was_named_for_it(detector, photos):
 
 def test_boxes_for_react_native_are_scored_in_the_file(tmp_path, photos):
     flags = ("--runner", "react-native", "--image-size", "64x96")
-    program, pipeline = exported(tmp_path, image_models.yolos, DETECTION, *ON_THE_CPU, *flags)
+    program, pipeline = exported(tmp_path, image_models.yolos, DETECTION, *flags)
     outputs = ptekit.inspect(program).method("forward").outputs
     assert [(output.type, output.shape) for output in outputs] == [
         ("float32", [6, 4]),
@@ -170,15 +168,13 @@ def test_react_native_gets_a_map_at_the_inputs_size():
 
 
 def test_panoptic_masks(tmp_path, photos):
-    flags = ("--image-size", "64x96", *ON_THE_CPU)
+    flags = ("--image-size", "64x96")
     program, pipeline = exported(tmp_path, image_models.panoptic_detr, SEGMENTATION, *flags)
     assert_same_masks(program, pipeline, photos / "wide.png", "--threshold", 0, threshold=0)
 
 
 def test_depth(tmp_path, photos):
-    program, pipeline = exported(
-        tmp_path, image_models.depth_anything, DEPTH, "--image-size", "56x84", *ON_THE_CPU
-    )
+    program, pipeline = exported(tmp_path, image_models.depth_anything, DEPTH, "--image-size", "56x84")
     expected = pipeline(str(photos / "wide.png"))
     result_of("run", program, photos / "wide.png", "-o", "depth.npz")
     assert np.allclose(np.load("depth.npz")["predicted_depth"], expected["predicted_depth"], atol=1e-3)

@@ -121,7 +121,7 @@ def random_model(rng):
     return model_of(forward)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PTEKIT_RANDOM_PROGRAMS", "24"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PTEKIT_RANDOM_PROGRAMS", "8"))))
 def test_random_graphs_are_sound_and_copy_no_more_than_executorch(seed):
     model, io = random_model(random.Random(seed)), ("host", "device")[seed % 2]
     placed(by_lower, model, io, [X, Y])

@@ -27,8 +27,9 @@ def chain(count):
     return torch.stack([left, left * 0, left + 10, left * 0 + 10], 1), -left
 
 
+@on_each_runner
 @pytest.mark.parametrize("is_traced_already", [False, True])
-def test_every_kind_of_box(is_traced_already):
+def test_every_kind_of_box(is_traced_already, run):
     model = Function(lambda boxes, scores: nms(boxes, scores, 0.3))
     boxes, scores, _ = scattered(300)
     odd_scores = scores.clone()
@@ -44,7 +45,7 @@ def test_every_kind_of_box(is_traced_already):
         (boxes * 0, scores),
     ]
     source = [torch.export.export(model, calls[0])] if is_traced_already else [model, calls[0]]
-    assert_matches_eager(real_runtime, ptekit.lower(*source).buffer, model, *calls)
+    assert_matches_eager(run, ptekit.lower(*source).buffer, model, *calls)
 
 
 def detect(boxes, scores, classes):

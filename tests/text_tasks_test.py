@@ -260,7 +260,9 @@ def test_auto_holds_a_single_score_within_its_loss(ranker, tmp_path):
     model, _ = ranker
     words = LONG_TEXT.split()
     pairs = [(word, f"{following} {word}") for word, following in pairwise(words)]
-    lowered = ptekit.lower(model, task="text-ranking", quantize="auto", max_loss=1e-4, calibration=pairs)
+    lowered = ptekit.lower(
+        model, task="text-ranking", quantize="auto", options={"max_loss": 1e-4}, calibration=pairs
+    )
     assert any(weight.encoding != "float32" for weight in lowered.report.weights)
     (program, *_) = lowered.save(tmp_path / "m.pte")
     assert 0 < ptekit.verify(program, model, on=pairs[:4], max_loss=1).accuracy.loss < 1e-4

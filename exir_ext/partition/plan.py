@@ -146,7 +146,11 @@ class ConfiguredBackend:
             ) from error
 
     def _reason_in_data_sizes(self, node: Node) -> str | None:
-        if not data_symbols(node, *node.all_input_nodes):
+        calls = [node, *node.all_input_nodes]
+        if not self.backend.passes_sizes:
+            # Such a backend may still read a number from a tensor, and use it within the same partition.
+            calls = [call for call in calls if programs.tensors_of(call)]
+        if not data_symbols(*calls):
             return None
         if self.guards_sizes and self.backend.passes_sizes:
             return reason_to_refuse(node)

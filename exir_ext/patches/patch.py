@@ -66,3 +66,12 @@ class Patch:
         owner, name = self.location()
         with mock.patch.object(owner if on is None else on, name, replacement):
             yield
+
+
+@contextmanager
+def shadowing_builtin(module: object, name: str, replacement: Any) -> Iterator[None]:
+    """Gives one of a library's modules its own meaning of a built-in name, until the block ends."""
+    from unittest import mock
+
+    with mock.patch.object(module, name, replacement, create=True):
+        yield

@@ -80,7 +80,7 @@ def _axis_spec(low: int, high: int) -> dict[str, Any]:
 
 def _equalities(sides: Mapping[str, Sequence[torch.Tensor]]) -> list[dict[str, Any]]:
     """Returns a constraint for each set of axes that have the same dynamic size."""
-    axes_by_size = defaultdict(list)
+    axes_by_size: dict[Any, list[dict[str, Any]]] = defaultdict(list)
     for side, tensors in sides.items():
         for position, tensor in enumerate(tensors):
             for axis, size in enumerate(tensor.shape):

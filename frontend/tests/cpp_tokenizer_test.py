@@ -10,9 +10,9 @@ import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from ptekit.exir_ext.verdict import Refusal
-from ptekit.frontend.sources.cpp_tokenizer import checking
-from ptekit.frontend.sources.cpp_tokenizer.checking import PLAIN_TEXTS, CppFile, differences
-from ptekit.frontend.sources.cpp_tokenizer.saving import serialize_tokenizer
+from ptekit.frontend.sources.models.cpp_tokenizer import checking
+from ptekit.frontend.sources.models.cpp_tokenizer.checking import PLAIN_TEXTS, CppFile, differences
+from ptekit.frontend.sources.models.cpp_tokenizer.saving import serialize_tokenizer
 from ptekit.tests.support import decoders as small_models
 
 SPECIAL = ["<unk>", "<s>", "</s>"]

@@ -9,7 +9,7 @@ from pytorch_tokenizers import CppHFTokenizer
 from tokenizers import decoders, normalizers
 
 import ptekit
-from ptekit.frontend.sources.cpp_tokenizer.saving import serialize_tokenizer
+from ptekit.frontend.sources.models.cpp_tokenizer.saving import serialize_tokenizer
 from ptekit.frontend.sources.models.tokenizer import load_tokenizer
 from ptekit.tests.support.commands import result_of
 from ptekit.tests.support.decoders import small

@@ -69,7 +69,10 @@ def segformer():
 def panoptic_detr():
     backbone = _resnet(4, out_indices=[1, 2, 3, 4])
     config = transformers.DetrConfig(backbone_config=backbone, **{**_QUERIES, "d_model": 128}, **_LABELS)
-    return transformers.DetrForSegmentation(config), transformers.DetrImageProcessor(size=_IN_PROPORTION)
+    model = transformers.DetrForSegmentation(config)
+    # The last class stands for no object.
+    model.detr.class_labels_classifier.bias.data[-1] = -10
+    return model, transformers.DetrImageProcessor(size=_IN_PROPORTION)
 
 
 def depth_anything():

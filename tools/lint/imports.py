@@ -23,7 +23,9 @@ _ON_INDUCTOR = Path("backends/cuda")
 _INDUCTOR = ("torch._inductor", "torch._higher_order_ops.triton_kernel_wrap", "torch.utils._ordered_set")
 # Operators' own names, and documented parts of Python and transformers.
 _PUBLIC_IN_SPITE_OF_UNDERSCORE = re.compile(
-    r"(self|cls|aten|torch\.ops\.\w+)\._\w+|os\._exit|.*\._(from_config|attn_implementation)"
+    r"(self|cls|super\(\)|aten|torch\.ops\.\w+)\._\w+|os\._exit|.*\._(from_config|attn_implementation)"
+    # These belong to a named tuple.
+    r"|.*\._(asdict|fields|replace)"
 )
 
 

@@ -36,7 +36,11 @@ def test_attention_reads_only_the_filled_part_of_a_kv_cache_however_it_is_split(
         return randn(1, count, 6, 12), keys, values, torch.tensor([position])
 
     calls = call(60, 11), call(0, 1), call(99, 1), call(31, 2)
-    check(Function(attention, bias=randn(6, 30), sinks=randn(6) * 3), *calls, dynamic=[{1: 12}, None, None, None])
+    check(
+        Function(attention, bias=randn(6, 30), sinks=randn(6) * 3),
+        *calls,
+        dynamic=[{1: 12}, None, None, None],
+    )
 
 
 def test_one_token_gets_a_block_for_every_multiprocessor():

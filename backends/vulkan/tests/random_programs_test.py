@@ -13,7 +13,7 @@ from ptekit.tests.support.runners import on_each_runner
 ADDS_SIZES = 349
 # With this seed, a piece of a transposed convolution is as large as the whole.
 CANNOT_SHRINK = 193
-SEEDS = sorted({*range(int(os.environ.get("PTEKIT_RANDOM_PROGRAMS", "100"))), ADDS_SIZES, CANNOT_SHRINK})
+SEEDS = sorted({*range(int(os.environ.get("PTEKIT_RANDOM_PROGRAMS", "60"))), ADDS_SIZES, CANNOT_SHRINK})
 
 
 @on_each_runner

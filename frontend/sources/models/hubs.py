@@ -1,6 +1,7 @@
 """Loads models by name from timm, torchvision and Hugging Face, each with example inputs that suit it."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -80,6 +81,12 @@ def library_of(hub: str) -> Any:
         return import_module(package)
     except ImportError as error:
         raise UsageError(f"{hub}: models need {package}: install ptekit with its `models` extra") from error
+
+
+def classes_with_head(head: str) -> Any:
+    """Maps transformers' config classes to its models with a head, such as "ObjectDetection"."""
+    words = re.findall("[A-Z][a-z]+", head)
+    return getattr(library_of("hf"), f"MODEL_FOR_{'_'.join(words).upper()}_MAPPING")
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.records.task import CHAT_TEMPLATE
-from ptekit.frontend.sources.cpp_tokenizer.saving import SavedTokenizer, serialize_tokenizer
+from ptekit.frontend.sources.models.cpp_tokenizer.saving import SavedTokenizer, serialize_tokenizer
 from ptekit.frontend.sources.models.downloads import json_in, optional_file
 from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading_from_hub
 from ptekit.frontend.sources.models.processors import load_processor

@@ -82,8 +82,9 @@ class Feed:
             resize = replace(first, side_range=list(size.side_range))
         else:
             height, width = size.usual
-            plain = {"longest": None, "multiple": 1, "side_range": None}
-            resize = replace(first, height=height, width=width, fit="stretch", **plain)
+            resize = replace(
+                first, height=height, width=width, fit="stretch", longest=None, multiple=1, side_range=None
+            )
         return replace(self, preprocessing=replace(preprocessing, steps=[resize, *others]), size=size)
 
     def read(self, photo: Path) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ptekit.exir_ext.verdict import Refusal
-from ptekit.frontend.sources.models.hubs import library_of
+from ptekit.frontend.sources.models.hubs import classes_with_head, library_of
 from ptekit.frontend.sources.models.task_model import TaskModel
 from ptekit.frontend.tasks.images.patches import sizes_kept_dynamic
 
@@ -18,9 +18,10 @@ def load_model(source: TaskModel, heads: Sequence[str]) -> Any:
     config = source.config
     for head in heads:
         auto_class = getattr(library_of("hf"), f"AutoModelFor{head}")
-        if type(config) not in auto_class._model_mapping:
+        classes = classes_with_head(head)
+        if type(config) not in classes:
             continue
-        if not (source.is_named or isinstance(source.given, auto_class._model_mapping[type(config)])):
+        if not (source.is_named or isinstance(source.given, classes[type(config)])):
             kind = type(source.given).__name__
             raise Refusal(f"it is a {kind}, which has no head for this: load it with {auto_class.__name__}")
         model = source.model(auto_class)

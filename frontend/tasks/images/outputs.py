@@ -11,10 +11,10 @@ class NamedOutputs:
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
         self._tensors = tensors
-        self._names_read: set[str] = set()
+        self.names_read: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
-        self._names_read.add(name)
+        self.names_read.add(name)
         return self._tensors.get(name)
 
     def __getattr__(self, name: str) -> Any:
@@ -30,5 +30,5 @@ class NamedOutputs:
         watched = cls(outputs)
         post_process(watched)
         return [
-            name for name, value in outputs.items() if name in watched._names_read and torch.is_tensor(value)
+            name for name, value in outputs.items() if name in watched.names_read and torch.is_tensor(value)
         ]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ptekit.exir_ext.patches.patch import Patch
+from ptekit.exir_ext.patches.patch import Patch, shadowing_builtin
 
 INTEGER_SIZES = Patch(
     "transformers.utils.generic:torch_int",
@@ -33,12 +33,10 @@ class _SymbolicInt(metaclass=_LikeInt):
 @contextmanager
 def sizes_kept_dynamic(model: torch.nn.Module) -> Iterator[None]:
     """Shadows `int` in those of transformers' modules that define the model's layers."""
-    from unittest import mock
-
     names = {type(layer).__module__ for layer in model.modules()}
     modules = [sys.modules[name] for name in names if name.startswith("transformers.")]
     helpers, _ = INTEGER_SIZES.location()
     with ExitStack() as stack:
         for module in (*modules, helpers):
-            stack.enter_context(mock.patch.object(module, "int", _SymbolicInt, create=True))
+            stack.enter_context(shadowing_builtin(module, "int", _SymbolicInt))
         yield

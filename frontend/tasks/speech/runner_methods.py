@@ -52,7 +52,10 @@ class _Cached(CachedDecoder):
         super().__init__(model, lambda tokens: last_logits(model, tokens, encoded), context)
 
     def forward(self, token: torch.Tensor, position: torch.Tensor, encoded: torch.Tensor) -> torch.Tensor:
-        inputs = {"past_key_values": Position(position), "decoder_attention_mask": torch.ones_like(token)}
+        inputs: dict[str, Any] = {
+            "past_key_values": Position(position),
+            "decoder_attention_mask": torch.ones_like(token),
+        }
         return self.cached(lambda: last_logits(self.model, token, encoded, **inputs), position)
 
 

@@ -57,7 +57,8 @@ def _labelled(
         token = window.tokens[index]
         is_unknown = token.id == tokenizer.unk_token_id
         word = text[token.start : token.end] if is_unknown else tokenizer.convert_ids_to_tokens(token.id)
-        yield LabelledToken(labels[classes[index]], float(scores[index]), index, word, token.start, token.end)
+        label = labels[int(classes[index])]
+        yield LabelledToken(label, float(scores[index]), index, word, token.start, token.end)
 
 
 def _groups(tokens: Iterable[LabelledToken]) -> list[list[LabelledToken]]:

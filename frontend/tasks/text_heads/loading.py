@@ -3,7 +3,7 @@
 from typing import Any
 
 from ptekit.exir_ext.verdict import Refusal, require
-from ptekit.frontend.sources.models.hubs import library_of
+from ptekit.frontend.sources.models.hubs import classes_with_head, library_of
 from ptekit.frontend.sources.models.task_model import TaskModel
 
 # The ends of transformers' class names.
@@ -41,5 +41,5 @@ def require_head(source: TaskModel, head: str) -> None:
             raise Refusal(f"it is a {names[0]}, which is for {purpose}")
     if not source.is_named:
         raise Refusal(f"it is a {names[0]}, which has no head for this: load it with AutoModel{head}")
-    auto_class = getattr(library_of("hf"), f"AutoModel{head}")
-    require(type(config) in auto_class._model_mapping, f"transformers has no AutoModel{head} for it")
+    classes = classes_with_head(head.removeprefix("For"))
+    require(type(config) in classes, f"transformers has no AutoModel{head} for it")

@@ -9,7 +9,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.channels import announce
-from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.records.processing.text import Tokenize
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.tasks.base.session import Session
@@ -67,10 +66,7 @@ def gives_types(tokenizer: Any) -> bool:
 
 def texts_of(session: Session, passages: Passages) -> list[tuple[str, ...]]:
     """Returns the texts of each input that the user's query makes."""
-    query = session.query
-    if query.max_tokens or query.temperature:
-        raise UsageError(f"{session.record.task} generates no text: leave out --max-tokens and --temperature")
-    return passages.paired(session.prompt, query.passages)
+    return passages.paired(session.prompt, session.query.passages)
 
 
 def _call_file(session: Session, step: Tokenize, window: Window) -> Sequence[torch.Tensor]:

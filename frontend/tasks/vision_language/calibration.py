@@ -26,7 +26,7 @@ _RANDOM_TOKENS = 128
 
 def images_of(paths: Sequence[Path], prompter: Prompter) -> list[torch.Tensor]:
     """Returns one image for each photo, or for an even spread of them if they are many."""
-    images = []
+    images: list[torch.Tensor] = []
     for path in paths[:: math.ceil(len(paths) / _MOST_PHOTOS)]:
         announce(f"reading {path}")
         # Where there are several tiles, each photo gives the next one.
@@ -59,7 +59,9 @@ def _calls(prompt: Prompt, parts: Parts) -> Iterator[Call]:
     ((span, image),) = prompt.images.items()
     yield (image,)
     yield (torch.tensor([prompt.tokens[: span.start] + prompt.tokens[span.stop :]]),)
-    yield torch.cat(list(parts.rows(prompt)), 1), torch.tensor([0])
+    rows = torch.cat(list(parts.rows(prompt)), 1)
+    # Attention alone can be calibrated on more rows at once than a call of the file takes.
+    yield rows if parts.decoder.can_rewind else rows[:, -parts.checks.chunk :], torch.tensor([0])
 
 
 def tokens_around_image(prompter: Prompter) -> tuple[list[int], list[int]]:

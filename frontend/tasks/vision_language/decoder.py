@@ -103,7 +103,7 @@ class UncachedRows(torch.nn.Module):
         self.rows = [*self.rows[: int(position)], *embeddings[0]]
         rows = torch.stack(self.rows)[None]
         columns = self._columns
-        inputs = {}
+        inputs: dict[str, Any] = {}
         if columns.axes:
             later_lag = columns.later_lag(rows)
             places = torch.arange(len(self.rows)) - (later_lag.cumsum(0) - later_lag)

@@ -97,7 +97,7 @@ class Prompter:
             raise UsageError("the prompt has the token that stands for an image: leave it out")
         inputs = process(processor, messages, photo, raw=raw, **settings)
         placeholder = processor.tokenizer.convert_tokens_to_ids(PLACEHOLDER)
-        tokens = []
+        tokens: list[int] = []
         for token in inputs["input_ids"][0].tolist():
             tokens += texts.pop(0) if texts and token == placeholder else [token]
         if photo is None:

@@ -42,7 +42,9 @@ class Recorder(TorchFunctionMode):
         self._graph = Graph()
         # The node of each tensor that depends on the source.
         self._nodes = WeakIdKeyDictionary({source: self._graph.placeholder("source")})
-        self._weight_names = {weight: name for name, weight in model.named_parameters(prefix="model")}
+        self._weight_names: dict[torch.Tensor, str] = {
+            weight: name for name, weight in model.named_parameters(prefix="model")
+        }
         self._constants: dict[str, torch.Tensor] = {}
         self._is_in_layer = False
         # Results that this accepts are kept, for `graph_of` to search.

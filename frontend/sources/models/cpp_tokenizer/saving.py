@@ -11,16 +11,16 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.records.manifest.layout import CppTokenizer
 from ptekit.frontend.records.task import CPP_TOKENIZER, SENTENCE_PIECE, TOKENIZER
-from ptekit.frontend.sources.cpp_tokenizer.checking import (
+from ptekit.frontend.sources.models.cpp_tokenizer.checking import (
     PLAIN_TEXTS,
     RARE_TEXTS,
     CppFile,
     differences,
     marked_up_texts,
 )
-from ptekit.frontend.sources.cpp_tokenizer.steps import flat_steps, supported_steps
-from ptekit.frontend.sources.cpp_tokenizer.unigram import as_sentence_piece
-from ptekit.frontend.sources.cpp_tokenizer.word_piece import as_bpe
+from ptekit.frontend.sources.models.cpp_tokenizer.steps import flat_steps, supported_steps
+from ptekit.frontend.sources.models.cpp_tokenizer.unigram import as_sentence_piece
+from ptekit.frontend.sources.models.cpp_tokenizer.word_piece import as_bpe
 from ptekit.frontend.sources.models.downloads import json_in
 
 

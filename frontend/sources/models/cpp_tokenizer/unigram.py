@@ -12,8 +12,8 @@ from enum import IntEnum
 from typing import Any
 
 from ptekit.exir_ext.verdict import require
-from ptekit.frontend.sources.cpp_tokenizer.checking import CppFile
-from ptekit.frontend.sources.cpp_tokenizer.steps import flat_steps
+from ptekit.frontend.sources.models.cpp_tokenizer.checking import CppFile
+from ptekit.frontend.sources.models.cpp_tokenizer.steps import flat_steps
 
 # The number of each field that is written, for each type of message.
 _MODEL = {"pieces": 1, "trainer_spec": 2, "normalizer_spec": 3}

@@ -21,7 +21,7 @@ from itertools import groupby
 from typing import Any
 
 from ptekit.exir_ext.verdict import require
-from ptekit.frontend.sources.cpp_tokenizer.steps import (
+from ptekit.frontend.sources.models.cpp_tokenizer.steps import (
     NONCHARACTER,
     Step,
     flat_steps,
@@ -107,7 +107,7 @@ def _character_table(tokenizer: Any, alphabet: set[str]) -> tuple[list[Step], se
             sources[normal].append(character)
 
     # One step serves for all the characters that make a word unknown.
-    merged = defaultdict(list)
+    merged: dict[str, list[str]] = defaultdict(list)
     for normal, characters in sources.items():
         if not (set(normal) <= alphabet or loners & set(normal)):
             merged[NONCHARACTER] += characters
