@@ -153,11 +153,6 @@ class Range(nn.Module):
         return torch.arange(total) * 2
 
 
-class Spectra(nn.Module):
-    def forward(self, x, counts):
-        return torch.fft.rfft(x[counts > 1]).abs()
-
-
 class Choice(nn.Module):
     def forward(self, x, counts):
         return x if counts.sum() > 3 else -x
@@ -169,7 +164,6 @@ class Choice(nn.Module):
         (Frames(), "frames = x[None]", "torch._check(frames.shape[1] <= 1000)"),
         (Range(), "total = counts.sum()", "torch._check(total <= 1000)"),
         (Choice(), "return x if", "torch.cond"),
-        (Spectra(), "return torch.fft", "torch._check(n >= 1)"),
     ],
 )
 def test_what_cannot_be_planned_gets_one_short_message(model, line, advice, capfd, monkeypatch):

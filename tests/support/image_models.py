@@ -70,8 +70,8 @@ def panoptic_detr():
     backbone = _resnet(4, out_indices=[1, 2, 3, 4])
     config = transformers.DetrConfig(backbone_config=backbone, **{**_QUERIES, "d_model": 128}, **_LABELS)
     model = transformers.DetrForSegmentation(config)
-    # The last class stands for no object.
-    model.detr.class_labels_classifier.bias.data[-1] = -10
+    # A mask must have a confident class, so only two classes compete.
+    model.detr.class_labels_classifier.bias.data[2:] = -10
     return model, transformers.DetrImageProcessor(size=_IN_PROPORTION)
 
 
@@ -108,6 +108,9 @@ def seeded(build, **settings):
     for name, weight in model.named_parameters():
         if "position" in name or "token" in name:
             weight.normal_()
+    if isinstance(model, transformers.DetrForSegmentation):
+        # The last channels are a query's attention, which is so faint that all queries would get one mask.
+        model.mask_head.conv1.conv.weight[:, model.config.d_model :] *= 1000
     return model.eval(), processor
 
 
