@@ -162,8 +162,9 @@ def _reply(model: str, program: Path) -> Answers:
     question = "What is she wearing?"
     content = [{"type": "image", "image": Image.open(_PHOTO)}, {"type": "text", "text": question}]
     pipeline = transformers.pipeline("image-text-to-text", model, dtype=torch.float32)
-    # This is the layout of an app that gives the runner one image for a photo.
+    # This is what an app gives the runner: one image, which has the encoder's size already.
     pipeline.processor.image_processor.do_image_splitting = False
+    pipeline.processor.image_processor.do_resize = False
     (theirs,) = pipeline(
         text=[{"role": "user", "content": content}],
         return_full_text=False,
@@ -187,6 +188,12 @@ CASES = {
     "squad": Case("question-answering", "distilbert/distilbert-base-cased-distilled-squad", _span),
     "ms-marco": Case("text-ranking", "cross-encoder/ms-marco-MiniLM-L6-v2", _ranking),
     "wav2vec2": Case(_SPEECH, "facebook/wav2vec2-base-960h", _transcribing(_SHORT_RECORDING)),
+    "wav2vec2-exact": Case(
+        _SPEECH,
+        "facebook/wav2vec2-base-960h",
+        _transcribing(_SHORT_RECORDING),
+        ("--option", "exact_gelu=true"),
+    ),
     "whisper": Case(
         _SPEECH,
         "openai/whisper-tiny",

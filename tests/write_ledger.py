@@ -16,7 +16,7 @@ from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME
 
 HEADER = "# Written by `tools/bazel run //tests:write_ledger`, from tests that passed on the real runtime."
 # The fixtures exist only in the runfiles of their own test.
-FOLDERS = ("backends/vulkan", "tests", "--ignore=tests/fixtures")
+FOLDERS = ("backends/vulkan", "frontend", "tests", "--ignore=tests/fixtures")
 
 
 class Recorder:

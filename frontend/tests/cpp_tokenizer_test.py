@@ -86,7 +86,7 @@ def test_unigram_gets_a_sentence_piece_model_with_the_same_ids(tmp_path):
     )
     library.add_special_tokens({"additional_special_tokens": ["<extra>"]})
     verdict = saved_and_checked(library, tmp_path).cpp
-    assert (verdict.suffix, verdict.bos, verdict.eos) == (".spiece.model", 0, 1)
+    assert (verdict.file, verdict.bos, verdict.eos) == (".spiece.model", 0, 1)
 
 
 def test_robertas_special_tokens_are_added(tmp_path):
@@ -101,7 +101,7 @@ def test_robertas_special_tokens_are_added(tmp_path):
 def test_nfc_keeps_accents_and_the_report_names_what_it_lacks(tmp_path):
     library = byte_level(normalizer=normalizers.NFC())
     verdict = saved_and_checked(library, tmp_path).cpp
-    assert verdict.suffix == ".tokenizer.json"
+    assert verdict.file == ".tokenizer.json"
     assert verdict.problem == "gives other ids for uncomposed Hangul, unsorted marks"
 
 
@@ -116,7 +116,7 @@ def test_metaspace_is_replaced_in_place_only_if_that_changes_no_ids(tmp_path, sc
         decoder=decoders.Metaspace(),
     )
     verdict = saved_and_checked(library, tmp_path).cpp
-    assert verdict.suffix == suffix
+    assert verdict.file == suffix
     assert verdict.problem == (None if scheme == "always" else "gives other ids for special tokens")
 
 

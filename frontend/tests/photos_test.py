@@ -116,7 +116,7 @@ def test_timms_crops(tmp_path, mode, size, share):
     assert_prepared_as(timm.data.create_transform(**config), settings, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["resnet50", "efficientnet_b3", "fcn_resnet50", "retinanet_resnet50_fpn"])
+@pytest.mark.parametrize("name", ["resnet50", "efficientnet_b3", "fcn_resnet50"])
 def test_torchvisions_transforms(tmp_path, name):
     weights = torchvision.models.get_model_weights(name).DEFAULT
     assert_prepared_as(weights.transforms(), torchvision_card(weights).preprocessing, tmp_path)

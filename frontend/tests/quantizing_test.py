@@ -258,5 +258,5 @@ def test_the_command_quantizes_calibrates_and_verifies(tmp_path, monkeypatch):
 def test_dtype_converts_a_hub_model_and_its_input(tmp_path):
     command = f"export timm:test_resnet --random-weights --dtype fp16 -o {tmp_path}/m.pte --require-full"
     assert CliRunner().invoke(commands, command).exit_code == 0
-    (method,) = ptekit.inspect(tmp_path / "m.pte").methods
+    method = ptekit.inspect(tmp_path / "m.pte").method("forward")
     assert [value.type for value in (*method.inputs, *method.outputs)] == ["float16"] * 2
