@@ -128,3 +128,5 @@ class Findings:
     precision: ChosenPrecisions | None = None
     # How an app is to tokenize, if the program comes with a tokenizer.
     tokenizer: str | None = None
+    # What became of the checkpoint's quantized tensors or its adapter.
+    checkpoint: list[str] = field(default_factory=list)

@@ -35,6 +35,7 @@ def report_text(report: Findings, detailed: bool) -> str:
     if report.notes:
         lines.append(f"notes           {len(report.notes)}")
         lines += _grouped(_by_description(report.notes), detailed)
+    lines += [f"checkpoint      {line}" for line in report.checkpoint]
     lines += _weights(report.weights, detailed)
     if report.precision:
         lines += _precision(report.precision, detailed)

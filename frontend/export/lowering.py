@@ -98,6 +98,7 @@ def _lower(
     traced: TracedModel, pipeline: Pipeline, io: str, kernels: Callable[[], KernelLibrary], report: Report
 ) -> ExecutorchProgramManager:
     methods = traced.methods
+    report.checkpoint += traced.checkpoint
     if traced.description and traced.description.tokenizer:
         report.tokenizer = str(traced.description.tokenizer.cpp)
     pipeline = pipeline.for_methods(methods)

@@ -1,7 +1,7 @@
 """The first step of an export: the request's model as an ExportedProgram for each method."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.frontend.export import react_native
 from ptekit.frontend.export.auto.objective import Objective, model_objective, task_objective
+from ptekit.frontend.export.checkpoint_weights import keep_integers
 from ptekit.frontend.export.manifest.tasks import describe_task
 from ptekit.frontend.export.request import ExportRequest
 from ptekit.frontend.export.tasks import trace_method, trace_task
@@ -41,6 +42,8 @@ class TracedModel:
     objective: Objective = field(default_factory=Objective)
     # What the manifest says of the model. Without this, there is no manifest.
     description: Description | None = None
+    # The report's lines on what became of a published checkpoint.
+    checkpoint: Sequence[str] = ()
 
 
 def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[str]) -> TracedModel:
@@ -103,6 +106,7 @@ def _trace_for_task(
         )
     )
     prepared = traced.prepared
+    checkpoint = keep_integers(traced.programs.values(), source, request.quantize)
     records = preprocessing.as_named_data(
         request.preprocessing or prepared.preprocessing, request.labels or prepared.labels
     )
@@ -127,4 +131,5 @@ def _trace_for_task(
         companion_programs={suffix: trace_method(each) for suffix, each in prepared.companions.items()},
         objective=task_objective(prepared.record) if request.quantize == "auto" else Objective(),
         description=describe_task(source, prepared),
+        checkpoint=checkpoint,
     )

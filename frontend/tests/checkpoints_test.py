@@ -153,11 +153,16 @@ def test_code_that_transformers_includes_is_not_needed(tmp_path):
     assert_same(loaded(tmp_path), original)
 
 
-def test_an_adapter_is_not_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers.utils, "is_peft_available", lambda: False)
+def test_an_adapter_is_not_left_out(tmp_path):
     saved(tmp_path, "llama", CAUSAL)
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(PtekitError, match="PEFT adapter"):
+        loaded(tmp_path)
+
+
+def test_a_quantized_checkpoint_is_not_taken_for_floats(tmp_path):
+    saved(tmp_path, "llama", CAUSAL, quantization_config={"quant_method": "novel"})
+    with pytest.raises(PtekitError, match="quantized by novel"):
         loaded(tmp_path)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.execution.runner import Runner
+from ptekit.frontend.export.checkpoint_weights import keep_integers
 from ptekit.frontend.export.tasks import TracedTask, trace_task
 from ptekit.frontend.records.reader import Records
 from ptekit.frontend.records.task import TaskRecord
@@ -33,13 +34,18 @@ def trace_task_again(path: str | os.PathLike[str], model: Any, calibration: Any)
         # A task may cut its calibration text otherwise for this scheme.
         request = replace(request, quantize="auto")
     try:
-        return trace_task(request)
+        traced = trace_task(request)
     except NoTokenizer:
         if "processor" not in records.task.settings:
             raise
-    # The model was given its processor at export, and the file's copy is the only one at hand.
-    processor = Prompter.recorded(Vocabulary(Path(path), records.task), records.task).processor
-    return trace_task(replace(request, source=replace(request.source, given_processor=processor)))
+        # The model was given its processor at export, and the file's copy is the only one at hand.
+        processor = Prompter.recorded(Vocabulary(Path(path), records.task), records.task).processor
+        request = replace(request, source=replace(request.source, given_processor=processor))
+        traced = trace_task(request)
+    if records.quantization:
+        # The programs are quantized again, and the quantizer must see the same weights as at export.
+        keep_integers(traced.programs.values(), request.source, records.quantization.recipe.get("scheme"))
+    return traced
 
 
 def recorded_request(record: TaskRecord, model: Any, calibration: Any) -> TaskRequest:

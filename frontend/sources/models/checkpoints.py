@@ -4,6 +4,7 @@ transformers and timm fill a missing weight with random numbers and skip one tha
 They only log that, and the result would be another model than the user's.
 """
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,7 @@ _PRETRAINING_HEAD = re.compile(
 )
 STATE_DICT_ADVICE = "it holds weights and no model. Build the model, and call its load_state_dict"
 _NAMES_LISTED = 3
+_FOR_TEXT_GENERATION = "which cannot be read for this export: give --task text-generation"
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,46 @@ class LoadResult:
         return [name for name in self.other_parts if not _PRETRAINING_HEAD.search(name)]
 
 
+def has_adapter(name: str) -> bool:
+    """Says whether a folder or a hub's model has a PEFT adapter, in the way that transformers finds one."""
+    from transformers.utils import find_adapter_config_file
+
+    return find_adapter_config_file(name) is not None
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf") and not os.path.isdir(name)
+
+
+def refuse_gguf_or_adapter(name: str) -> None:
+    if is_gguf(name):
+        raise UsageError(f"hf:{name} is a GGUF file, {_FOR_TEXT_GENERATION}")
+    if has_adapter(name):
+        raise UsageError(
+            f"hf:{name} holds a PEFT adapter, {_FOR_TEXT_GENERATION}, or save it after merge_and_unload()"
+        )
+
+
+def quantization_settings(config: Any) -> dict[str, Any]:
+    """Returns the `quantization_config` of a checkpoint's config, which is empty for floats."""
+    parts = (config, config.get_text_config(decoder=True))
+    return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), {})
+
+
 def load_transformers(model_class: Any, name: str, config: Any, dtype: torch.dtype) -> LoadResult:
     """Loads a checkpoint into a transformers class, and reports the weights that do not match."""
+    refuse_gguf_or_adapter(name)
+    settings = quantization_settings(config)
+    # torchao's layers can be traced as they are. transformers would ignore a scheme that it does not know.
+    if settings and (method := settings.get("quant_method", "an unnamed scheme")) != "torchao":
+        raise UsageError(f"hf:{name} is quantized by {method}, {_FOR_TEXT_GENERATION}, or use its original")
+    return load_weights(model_class, name, config, dtype)
+
+
+def load_weights(
+    model_class: Any, name: str | None, config: Any, dtype: torch.dtype, **source: Any
+) -> LoadResult:
+    """Calls `from_pretrained`. `source` has its arguments for other weights, such as a `state_dict`."""
     model, report = model_class.from_pretrained(
         name,
         config=config,
@@ -84,6 +124,7 @@ def load_transformers(model_class: Any, name: str, config: Any, dtype: torch.dty
         ignore_mismatched_sizes=True,
         output_loading_info=True,
         trust_remote_code=False,
+        **source,
     )
     missing = sorted(key for key in report["missing_keys"] if not _FOR_TRAINING.search(key))
     lacks_only_poolers = bool(missing) and all(".pooler." in f".{key}" for key in missing)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,11 @@ from ptekit.exir_ext.errors import PtekitError, UsageError, first_line
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.frontend.eager.detectors import refuse_two_stages
 from ptekit.frontend.sources.models.architectures import declared_class, load_with_head
-from ptekit.frontend.sources.models.checkpoints import checking_timm, load_transformers
+from ptekit.frontend.sources.models.checkpoints import (
+    checking_timm,
+    load_transformers,
+    refuse_gguf_or_adapter,
+)
 from ptekit.frontend.sources.models.descriptions import (
     describe_timm,
     describe_torchvision,
@@ -142,6 +145,7 @@ def _load_torchvision(torchvision: Any, request: _HubRequest) -> Loaded:
 
 def _load_hugging_face(transformers: Any, request: _HubRequest) -> Loaded:
     name = request.name
+    refuse_gguf_or_adapter(name)
     config = config_of(name)
     if request.pretrained:
         model = load_with_head(transformers, name, config, request.dtype).eval()
@@ -165,11 +169,6 @@ def _load_hugging_face(transformers: Any, request: _HubRequest) -> Loaded:
 def config_of(name: str) -> Any:
     """Reads the config of a transformers model. It refuses a model that only its own code can build."""
     with loading_from_hub("hf", name, pretrained=False) as transformers:
-        if not transformers.utils.is_peft_available() and Path(name, "adapter_config.json").is_file():
-            raise UsageError(
-                f"hf:{name} holds a PEFT adapter, whose weights transformers would leave out: "
-                "install peft, or save the model after merge_and_unload()"
-            )
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
         # Many models that have since become part of transformers still come with code of the same names.
         is_known = settings.get("model_type") in transformers.CONFIG_MAPPING

@@ -19,6 +19,8 @@ from ptekit.frontend.sources.models.cpp_tokenizer.saving import SavedTokenizer, 
 from ptekit.frontend.sources.models.downloads import json_in, optional_file
 from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading_from_hub
 from ptekit.frontend.sources.models.processors import load_processor
+from ptekit.frontend.sources.models.published.checkpoint import Checkpoint
+from ptekit.frontend.sources.models.published.opening import open_checkpoint
 from ptekit.frontend.sources.models.tokenizer import first_tokens, load_tokenizer
 
 _MOST_CALIBRATION_LINES = 256
@@ -69,11 +71,18 @@ class TaskModel:
         return "" if self.is_sentence_transformer else self.given.name_or_path
 
     @cached_property
+    def published(self) -> Checkpoint | None:
+        """The checkpoint, if the model is named and is quantized, a GGUF file or an adapter."""
+        return open_checkpoint(self.name) if self.is_named else None
+
+    @cached_property
     def config(self) -> Any:
         require(
             not self.is_sentence_transformer,
             f"it is a {type(self.given).__name__}, which is for feature-extraction or text-ranking",
         )
+        if self.published:
+            return self.published.config
         return config_of(self.name) if self.is_named else self.given.config
 
     @property
@@ -93,6 +102,9 @@ class TaskModel:
         if not self.is_named:
             return shallow_copy(self.given).eval()
         announce(f"loading {self.name}")
+        if self.pretrained and self.published:
+            with loading_from_hub("hf", self.name, pretrained=True):
+                return self.published.load(auto_class).eval()
         if self.pretrained:
             # transformers would go on without this file if it could not fetch or parse it.
             json_in(self.name, "generation_config.json")
@@ -101,7 +113,15 @@ class TaskModel:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.given_tokenizer or self.name, self.label)
+        return load_tokenizer(self._tokenizer_source, self.label)
+
+    @cached_property
+    def _tokenizer_source(self) -> Any:
+        # An embedder may have no config, so this takes the checkpoint only if the task has opened it.
+        if self.given_tokenizer or not (checkpoint := vars(self).get("published")):
+            return self.given_tokenizer or self.name
+        with loading_from_hub("hf", self.name, pretrained=False):
+            return checkpoint.tokenizer()
 
     def use_processor(self) -> Any:
         """Returns the processor of images and text. Its tokenizer and chat template become the model's."""
@@ -119,7 +139,7 @@ class TaskModel:
     def chat_settings(self) -> dict[str, Any]:
         """Returns what `ptekit run` needs to apply the chat template."""
         tokenizer = self.tokenizer
-        named = self.given_tokenizer or self.name
+        named = self._tokenizer_source
         if not tokenizer.chat_template and isinstance(named, str | os.PathLike):
             # transformers has gone on without this file if it could not fetch it.
             optional_file(os.fspath(named).removeprefix("hf:"), "chat_template.jinja")

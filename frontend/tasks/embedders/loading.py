@@ -14,6 +14,7 @@ from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend import patches
+from ptekit.frontend.sources.models.checkpoints import refuse_gguf_or_adapter
 from ptekit.frontend.sources.models.downloads import json_in, location_of, optional_file
 from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading_from_hub
 from ptekit.frontend.sources.models.task_model import TaskModel, shallow_copy
@@ -47,6 +48,8 @@ def load_sentence_model(source: TaskModel, wants_tokenizer: bool, kind: str = "S
             name = stack.enter_context(tempfile.TemporaryDirectory())
             source.config.save_pretrained(name)
         stack.enter_context(loading_from_hub("hf", name, source.pretrained))
+        if source.is_named:
+            refuse_gguf_or_adapter(name)
         stack.enter_context(_loaders_replaced(source, wants_tokenizer))
         model = model_class(name, device="cpu", local_files_only=os.path.isdir(name))
     return model.float().eval()
