@@ -1,15 +1,18 @@
-"""Compares SmolLM2-135M in int4 with ExecuTorch's export of it, and times exports of up to 1B weights."""
+"""Compares int4 exports of SmolLM2-135M with ExecuTorch's and llama.cpp's, and times larger ones."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import huggingface_hub
 import torch
 import transformers
 from torch.fx import Node
@@ -30,6 +33,8 @@ from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EXPORT = ("ptekit", "export", "--task", "text-generation", "--quantize", "int4")
+_EXPORTERS = ("upstream", "ptekit", "calibrated", "llama.cpp")
+_CHECKPOINT_FILES = ["config.json", "model.safetensors", "tokenizer*.json"]
 # The texts are chapters of Python's manual.
 _EVALUATION_TOPICS = ("objects", "execmodel")
 _CALIBRATION_TOPICS = ("compound", "specialnames")
@@ -37,13 +42,16 @@ _CALIBRATION_TOPICS = ("compound", "specialnames")
 
 def cost(output: Path, *command: object) -> dict[str, float]:
     """Runs `python -m COMMAND OUTPUT` on one thread, and returns its time, peak memory and file size."""
-    variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    return _measured(output, sys.executable, "-m", *command, output)
+
+
+def _environment() -> dict[str, str]:
+    return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def _measured(output: Path, *command: object) -> dict[str, float]:
     start = time.perf_counter()
-    child = subprocess.Popen(
-        [sys.executable, "-m", *map(str, command), output],
-        env=os.environ | variables,
-        stdout=subprocess.DEVNULL,
-    )
+    child = subprocess.Popen(list(map(str, command)), env=_environment(), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"{command} failed")
@@ -96,9 +104,29 @@ def logits_of_upstream(sequences: torch.Tensor) -> torch.Tensor:
     return model(sequences).logits
 
 
+def logits_of_gguf(path: Path, sequences: torch.Tensor) -> torch.Tensor:
+    """Returns the logits in eager, on the weights that transformers dequantizes from a GGUF file."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        path.parent, gguf_file=path.name, dtype=torch.float32
+    )
+    return model(sequences).logits
+
+
+def cost_of_llama_cpp(checkpoint: Path, output: Path, converter: Path) -> dict[str, float]:
+    """Converts a checkpoint to bfloat16 GGUF, and then quantizes every matrix to Q4_0 on one thread."""
+    converted = output.with_suffix(".bf16")
+    steps = [
+        _measured(converted, sys.executable, converter, checkpoint, "--outtype=bf16", "--outfile", converted),
+        _measured(output, "llama-quantize", "--pure", converted, output, "Q4_0", 1),
+    ]
+    converted.unlink()
+    times = {name: round(sum(step[name] for step in steps), 1) for name in ("cpu_s", "wall_s")}
+    return {**steps[-1], **times, "peak_mb": max(step["peak_mb"] for step in steps)}
+
+
 @torch.no_grad()
-def against_executorch(folder: Path) -> None:
-    """Prints the cost, the GPU calls and the KL divergence from float32 of each exporter's file."""
+def compare(exporters: Sequence[str], folder: Path, converter: Path) -> None:
+    """Prints the cost, the GPU calls and the KL divergence from float32 of each exporter's SmolLM2."""
     calibration_text = "\n\n".join(topics[name] for name in _CALIBRATION_TOPICS)
     (folder / "text.txt").write_text(calibration_text)
     commands = {
@@ -106,50 +134,59 @@ def against_executorch(folder: Path) -> None:
         "ptekit": (*_EXPORT, f"hf:{NAME}", "-o"),
         "calibrated": (*_EXPORT, f"hf:{NAME}", "--calibrate", folder / "text.txt", "-o"),
     }
+    paths = {label: folder / (f"{label}.pte" if label in commands else "q4.gguf") for label in exporters}
     # Export before this process loads a model, since a child's peak memory includes what it inherits.
-    costs = {label: cost(folder / f"{label}.pte", *command) for label, command in commands.items()}
+    costs = {label: cost(paths[label], *commands[label]) for label in exporters if label in commands}
+    if "llama.cpp" in exporters:
+        checkpoint = huggingface_hub.snapshot_download(NAME, allow_patterns=_CHECKPOINT_FILES)
+        costs["llama.cpp"] = cost_of_llama_cpp(Path(checkpoint), paths["llama.cpp"], converter)
     evaluation_text = "".join(topics[name] for name in _EVALUATION_TOPICS)
     tokens = transformers.AutoTokenizer.from_pretrained(NAME).encode(evaluation_text)
     sequences = torch.tensor(tokens[:2048]).view(4, 512)
     reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     exact = reference(sequences).logits.log_softmax(-1)
     for label, figures in costs.items():
-        path = folder / f"{label}.pte"
+        path = paths[label]
         if label == "upstream":
             logits = logits_of_upstream(sequences)
+        elif label == "llama.cpp":
+            logits = logits_of_gguf(path, sequences)
         else:
             logits = logits_of_file(path, calibration_text if label == "calibrated" else None, sequences)
-        divergence = float((exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean())
-        calls = len(gpu_calls(*vulkan_graphs(path.read_bytes())))
-        print(label, json.dumps({**figures, "gpu_calls": calls, "kl": round(divergence, 3)}), flush=True)
+        figures["kl"] = round(float((exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean()), 3)
+        if label in commands:
+            figures["gpu_calls"] = len(gpu_calls(*vulkan_graphs(path.read_bytes())))
+        print(label, json.dumps(figures), flush=True)
 
 
-def growth(folder: Path) -> None:
-    """Prints the cost of exporting Llama 3.2 1B's shapes, with 4, 8 and all 16 of its layers."""
-    for layers in (4, 8, 16):
-        sizes = {
-            "vocab_size": 128_256,
-            "hidden_size": 2048,
-            "intermediate_size": 8192,
-            "num_key_value_heads": 8,
-        }
-        config = transformers.LlamaConfig(num_hidden_layers=layers, tie_word_embeddings=True, **sizes)
-        config.save_pretrained(folder)
-        with torch.device("meta"):
-            weights = transformers.LlamaForCausalLM(config).num_parameters()
-        figures = cost(
-            folder / "large.pte", *_EXPORT, f"hf:{folder}", "--random-weights", "--tokenizer", NAME, "-o"
-        )
-        print(f"{weights / 1e6:.0f} million weights", json.dumps(figures), flush=True)
+def grow(shapes: str, layers: int, folder: Path, converter: Path | None) -> None:
+    """Prints the cost of exporting a Llama's shapes from a bfloat16 checkpoint with random weights."""
+    checkpoint = folder / "checkpoint"
+    writer = ("ptekit.benchmarks.llama_checkpoints", shapes, str(layers), checkpoint)
+    subprocess.run([sys.executable, "-m", *writer], env=_environment(), check=True)
+    transformers.AutoTokenizer.from_pretrained(NAME).save_pretrained(checkpoint)
+    index = json.loads((checkpoint / "model.safetensors.index.json").read_text())
+    size = f"{index['metadata']['total_parameters'] / 1e6:.0f} million weights"
+    print(size, "ptekit", json.dumps(cost(folder / "large.pte", *_EXPORT, f"hf:{checkpoint}", "-o")))
+    if converter:
+        print(size, "llama.cpp", json.dumps(cost_of_llama_cpp(checkpoint, folder / "q4.gguf", converter)))
 
 
 def main() -> None:
-    """Runs the parts that the command line names, or both."""
-    chosen = sys.argv[1:]
-    for part in (growth, against_executorch):
-        if not chosen or part.__name__ in chosen:
-            with tempfile.TemporaryDirectory() as scratch:
-                part(Path(scratch))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--exporters", nargs="*", choices=_EXPORTERS, default=_EXPORTERS[:-1])
+    parser.add_argument("--shapes", nargs="*", metavar="{1B,8B}:LAYERS", default=["1B:4", "1B:16"])
+    parser.add_argument("--converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py")
+    arguments = parser.parse_args()
+    if "llama.cpp" in arguments.exporters and not arguments.converter:
+        parser.error("llama.cpp needs --converter, and llama-quantize on the path")
+    for entry in arguments.shapes:
+        shapes, _, layers = entry.partition(":")
+        with tempfile.TemporaryDirectory() as scratch:
+            grow(shapes, int(layers), Path(scratch), arguments.converter)
+    if arguments.exporters:
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(arguments.exporters, Path(scratch), arguments.converter)
 
 
 if __name__ == "__main__":

@@ -145,6 +145,25 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def wrapper_tensor(
+    subclass: Any, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+) -> Any:
+    """Returns a CPU tensor with no memory, of a subclass whose `__torch_dispatch__` runs its operators."""
+    return torch.Tensor._make_wrapper_subclass(subclass, shape, strides, offset, dtype=dtype)
+
+
+def without_subclass_functions() -> Any:
+    """Returns a context in which calls skip the `__torch_function__` of tensor subclasses."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Computes `F.linear` with oneDNN if PyTorch has it. On AMD's processors, that is twice MKL's speed."""
+    if not torch.backends.mkldnn.is_available():
+        return torch.nn.functional.linear(x, weight)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
 def is_erased(node: Node) -> bool:
     return node._erased
 

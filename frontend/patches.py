@@ -12,6 +12,11 @@ LOAD_STATE_DICT = Patch(
     reason="timm skips the weights that do not fit a model, and has no way to ask which those were.",
     reviewed="128f811f0474",
 )
+OPEN_SAFETENSORS = Patch(
+    "transformers.modeling_utils:safe_open",
+    reason="transformers reads every weight into memory, and has no hook for one that stays in its file.",
+    reviewed="17defb8fb5cb",
+)
 MODULE_FORWARD = Patch(
     "torch.nn:Module.forward",
     reason="`torch.export` traces only `forward`. A wrapper around another method would rename the weights.",

@@ -33,12 +33,20 @@ def rounded_to_grid(x: torch.Tensor, scale: float, zero: int, low: int, high: in
     return (x * (1 / scale)).round().clamp(low - zero, high - zero) * scale
 
 
+def _empty_weight(
+    values: torch.Tensor, _scales: Any, _zeros: Any, shape: list[int], is_transposed: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    """Gives the shape of a `dequantize`, which takes far less time than to trace its definition."""
+    return values.new_empty([shape[1], shape[0], *shape[2:]] if is_transposed else shape, dtype=dtype)
+
+
 _library = torch.library.Library("ptekit", "FRAGMENT")
 _library.define(
     "dequantize(Tensor values, Tensor? scales, Tensor? zeros, int[] shape, bool is_transposed, "
     "ScalarType dtype) -> Tensor"
 )
 _library.impl("dequantize", lambda *args: decode(*args).contiguous(), "CompositeExplicitAutograd")
+torch.library.register_fake("ptekit::dequantize", _empty_weight, lib=_library)
 _library.define("round_to_grid(Tensor x, float scale, int zero, int low, int high) -> Tensor")
 _library.impl("round_to_grid", rounded_to_grid, "CompositeExplicitAutograd")
 dequantize = torch.ops.ptekit.dequantize.default

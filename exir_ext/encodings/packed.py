@@ -119,8 +119,9 @@ def pack_integers(integers: torch.Tensor, bits: int) -> torch.Tensor:
     """Packs rows of int8 as `Packed.values` holds them."""
     if bits == 8:
         return integers.contiguous()
-    nibbles = (integers + 8).view(torch.uint8)
-    return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).contiguous()
+    # Each pair is read as one little-endian number, since strided slices would not vectorize.
+    pairs = (integers + 8).contiguous().view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8)
 
 
 def unpack_integers(values: torch.Tensor) -> torch.Tensor:

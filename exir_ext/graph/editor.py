@@ -20,6 +20,7 @@ from torch.fx.node import map_arg
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import aten_op, to_edge
 from ptekit.exir_ext.graph.provenance import inherit
+from ptekit.exir_ext.offload.lazy_tensor import stored_elements
 from ptekit.exir_ext.torch_internals import computing_shapes, fake_mode_of, is_erased, set_inputs_and_outputs
 
 # A node with this meta key is one that the user keeps on the CPU. No rewrite may fuse it away.
@@ -67,7 +68,7 @@ class Editor:
             return self.constants.get(node)
         # A reshape or a cast may copy.
         view = op(base.detach(), *node.args[1:], **node.kwargs)
-        return view if view.untyped_storage().data_ptr() == base.untyped_storage().data_ptr() else None
+        return view if _storage_address(view) == _storage_address(base) else None
 
     def in_dialect(self, op: Any) -> Any:
         """Returns the operator that stands for an ATen operator in the program's dialect."""
@@ -141,6 +142,10 @@ class Editor:
 def is_removable(node: Node) -> bool:
     """Says whether a node has no side effect, and so can be erased once it has no users."""
     return node.op in ("call_function", "get_attr") and not node.is_impure(impure_random=False)
+
+
+def _storage_address(tensor: torch.Tensor) -> int:
+    return stored_elements(tensor).untyped_storage().data_ptr()
 
 
 def _output_argument(argument: Any, result: Any) -> Any:

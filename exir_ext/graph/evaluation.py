@@ -22,15 +22,20 @@ def evaluate(
     watch: Callable[[Node, Any], Any] = lambda _, value: value,
     *,
     with_gradients: bool = False,
+    kernels: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> list[Any]:
     """Runs a functional program on the user's inputs, and returns all its graph's outputs.
 
-    `watch` is called with each node and its value. What it returns takes the place of that value.
+    `watch` is called with each node and its value. What it returns takes the place of that value. `kernels`
+    has functions to call in the place of some operators.
     """
 
     class Watched(Interpreter):
         def run_node(self, n: Node) -> Any:
             return watch(n, super().run_node(n))
+
+        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+            return (kernels or {}).get(target, target)(*args, **kwargs)
 
     arguments = _graph_arguments(program, programs.weights(program), inputs)
     interpreter = Watched(program.graph_module)

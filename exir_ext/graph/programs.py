@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.executorch_internals import KEEP_INITIAL_VALUE
 from ptekit.exir_ext.graph.provenance import descent_from
-from ptekit.exir_ext.torch_internals import with_graph
+from ptekit.exir_ext.offload.lazy_tensor import LazyTensor, in_memory
+from ptekit.exir_ext.torch_internals import set_inputs_and_outputs, with_graph
 
 WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -66,6 +67,24 @@ def constants(program: ExportedProgram) -> dict[Node, torch.Tensor]:
     """Maps the placeholder of each weight that a functional program never mutates to its value."""
     mutated = set(mutated_weights(program))
     return {node: value for node, value in weights(program).items() if node not in mutated}
+
+
+def read_lazy_weights(methods: Iterable[ExportedProgram]) -> None:
+    """Replaces each weight that is still in its checkpoint with a copy in memory. Tied weights stay tied."""
+    copies: dict[torch.Tensor, torch.Tensor] = {}
+
+    def read(weight: Any) -> Any:
+        if not isinstance(weight, LazyTensor):
+            return weight
+        if weight not in copies:
+            values = in_memory(weight)
+            copies[weight] = torch.nn.Parameter(values) if isinstance(weight, torch.nn.Parameter) else values
+        return copies[weight]
+
+    for program in methods:
+        state_dict = {name: read(weight) for name, weight in program.state_dict.items()}
+        others = {name: read(weight) for name, weight in program.constants.items()}
+        set_inputs_and_outputs(program, program.graph_signature, state_dict, others)
 
 
 def varying_nodes(program: ExportedProgram) -> set[Node]:

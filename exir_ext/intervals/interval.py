@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import torch
 
+from ptekit.exir_ext.offload.mapped_files import release_pages
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -25,7 +27,9 @@ class Interval:
 
     @classmethod
     def of_tensor(cls, tensor: torch.Tensor) -> Self:
-        return cls.around([tensor.min().item(), tensor.max().item()] if tensor.numel() else [0])
+        ends = [tensor.min().item(), tensor.max().item()] if tensor.numel() else [0]
+        release_pages(tensor)
+        return cls.around(ends)
 
     @classmethod
     def around(cls, numbers: Iterable[float]) -> Self:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ptekit.exir_ext.executorch_internals import deferred_data
+from ptekit.exir_ext.offload.mapped_files import release_spilled_pages
 
 _LARGEST_IN_MEMORY = 1 << 20
 _CHUNK_BYTES = 8 << 20
@@ -73,6 +74,8 @@ def blob_of(tensor: torch.Tensor) -> tuple[str, Any]:
 
     The bytes are a snapshot, so the caller may change the tensor afterwards.
     """
+    # Otherwise the quantized weights that earlier blobs were made from would all end up in memory.
+    release_spilled_pages()
     # Windows cannot read by position.
     if tensor.nbytes > _LARGEST_IN_MEMORY and hasattr(os, "pread"):
         # If the disk is full, the bytes are kept in memory.

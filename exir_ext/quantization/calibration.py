@@ -17,6 +17,8 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.evaluation import evaluate
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import describe
+from ptekit.exir_ext.offload.lazy_tensor import linear
+from ptekit.exir_ext.offload.mapped_files import Spill, release_pages
 from ptekit.exir_ext.quantization.matching import InputMismatch, Sample, Signature
 from ptekit.exir_ext.quantization.rounding import InputMoments
 
@@ -85,8 +87,12 @@ def observe(
     samples: Sequence[Sample],
     for_feedback: Callable[[Layer], bool] = lambda _: True,
     tensors: Container[Node] = (),
+    spill: Spill | None = None,
 ) -> Observations:
-    """Runs the samples, and returns the moments of the layers' inputs and the ranges of `tensors`."""
+    """Runs the samples, and returns the moments of the layers' inputs and the ranges of `tensors`.
+
+    With a `spill`, large moments wait there.
+    """
     layers_by_input: dict[Node, list[Layer]] = {}
     for layer in layers:
         if layer.kind in (LayerKind.LINEAR, LayerKind.CONVOLUTION):
@@ -107,7 +113,8 @@ def observe(
             # Only with int8 activations do a convolution's groups share their moments.
             if key not in updated and (layer.groups == 1 or node in tensors):
                 earlier = observed.moments.get(layer.call)
-                updated[key] = _accumulated(earlier, _input_vectors(layer, x.float()), for_feedback(layer))
+                products = _products(_input_vectors(layer, x.float()), for_feedback(layer))
+                updated[key] = _accumulated(earlier, products, spill)
             if key in updated:
                 observed.moments[layer.call] = updated[key]
         return x
@@ -123,7 +130,8 @@ def watch_each(
     for number, sample in enumerate(samples):
         announce(f"calibrating, on call {number + 1} of {len(samples)}")
         try:
-            evaluate(program, sample, watch)
+            # A weight must be rounded alike whether it is in memory or in its checkpoint.
+            evaluate(program, sample, watch, kernels={aten.linear.default: linear})
         except PtekitError:
             raise
         except Exception as error:
@@ -145,11 +153,17 @@ def _observed_input(layer: Layer) -> Node:
     return x
 
 
-def _accumulated(earlier: InputMoments | None, vectors: torch.Tensor, for_feedback: bool) -> InputMoments:
-    """Adds these vectors to the moments of the earlier ones."""
+def _products(vectors: torch.Tensor, for_feedback: bool) -> torch.Tensor:
     is_full_matrix = for_feedback and vectors.shape[1] <= _LONGEST_FOR_FEEDBACK
-    products = vectors.T @ vectors if is_full_matrix else vectors.square().sum(0)
-    return InputMoments(products.add_(earlier.products) if earlier else products)
+    return vectors.T @ vectors if is_full_matrix else vectors.square().sum(0)
+
+
+def _accumulated(earlier: InputMoments | None, products: torch.Tensor, spill: Spill | None) -> InputMoments:
+    """Adds one sample's products to the moments of the earlier ones, in place."""
+    if earlier is None:
+        return InputMoments(spill.moved(products) if spill else products)
+    release_pages(earlier.products.add_(products))
+    return earlier
 
 
 def _input_vectors(layer: Layer, x: torch.Tensor) -> torch.Tensor:

@@ -4,14 +4,16 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import accumulate, chain
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.channels import advance, announce
+from ptekit.exir_ext.chunks import chunks
 from ptekit.exir_ext.encodings.call_grids import mark_calibrated
 from ptekit.exir_ext.encodings.int8_costs import Int8Call, Int8Costs
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of, layer_using, weight_name
@@ -22,6 +24,8 @@ from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, set_arguments
 from ptekit.exir_ext.graph.provenance import module_path
 from ptekit.exir_ext.graph.text import dtype_name
+from ptekit.exir_ext.offload.lazy_tensor import LazyTensor
+from ptekit.exir_ext.offload.mapped_files import Spill, release_spilled_pages
 from ptekit.exir_ext.partition.findings import StoredWeight
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.quantization.activations import round_activations
@@ -38,6 +42,10 @@ from ptekit.exir_ext.transforms import drop_dead_code
 _WORTH_LISTING = 2**16
 # In a plan, a longer row in int8 gets no error feedback, which takes cubic time and gains it little.
 _LONGEST_FOR_INT8_FEEDBACK = 1152
+_ELEMENTS_CHECKED_AT_ONCE = 2**24
+
+# A weight in its chosen encoding, or None if it stays in float32, with the choice's note.
+_Stored = tuple[Packed | None, str]
 
 
 @dataclass(frozen=True)
@@ -86,8 +94,22 @@ def quantize_methods(
     else:
         choices = choose(weights, recipe, encodings)
     in_integers = [uses for uses, choice in zip(weights, choices, strict=True) if BITS[choice.encoding] <= 8]
-    quantizer.calibrate(samples, in_integers, int8_calls, lambda _: recipe.error_feedback)
-    return quantizer.apply(quantizer.packed_as(choices, _pack), int8_calls)
+    # The last bits of some operators depend on their number of threads. Error feedback needs them for speed.
+    with nullcontext() if recipe.error_feedback else single_threaded_operators():
+        quantizer.calibrate(samples, in_integers, int8_calls, lambda _: recipe.error_feedback)
+        try:
+            return quantizer.apply(_with_progress(quantizer.packed_as(choices, _pack), weights), int8_calls)
+        finally:
+            advance(None)
+
+
+def _with_progress(stored: Iterable[_Stored], weights: Sequence[Sequence[Use]]) -> Iterator[_Stored]:
+    """Passes the quantized weights on, and reports the share of all elements that is done."""
+    counts = [uses[0].rows.numel() for uses in weights]
+    advance(0.0)
+    for each, done in zip(stored, accumulate(counts), strict=True):
+        yield each
+        advance(done / sum(counts))
 
 
 def _follow_plan(
@@ -120,6 +142,9 @@ class Quantizer:
             uses_by_weight[use.identity].append(use)
         self.weights: list[list[Use]] = list(uses_by_weight.values())
         self.observed = Observations()
+        # If the float weights are in a checkpoint, then what is computed from them waits on disk too.
+        is_lazy = any(isinstance(uses[0].rows, LazyTensor) for uses in self.weights)
+        self._spill = Spill() if is_lazy else None
         self._is_integer_only = int8_costs.is_integer_only
         # These are found before any edit, since a plan knows them by position.
         layers = {use.layer.call for uses in self.weights for use in uses}
@@ -150,7 +175,8 @@ class Quantizer:
             tensors = {tensor for call in int8_calls.get(name, ()) for tensor in call.tensors}
             if layers or tensors:
                 # Only `observed` may keep the moments, so that each is freed once its weight is done.
-                self.observed.update(observe(self.methods[name], layers, calls, for_feedback, tensors))
+                program = self.methods[name]
+                self.observed.update(observe(program, layers, calls, for_feedback, tensors, self._spill))
 
     def calibrate_for_any_plan(self, divisions: Mapping[str, Division], recipe: Recipe) -> None:
         def for_feedback(layer: Layer) -> bool:
@@ -171,16 +197,14 @@ class Quantizer:
         products = [moments.squares if is_embedding else moments.products for moments in per_use if moments]
         return InputMoments(sum(products[1:], products[0])) if products else None
 
-    def packed_as(
-        self, choices: Sequence[Choice], pack: Callable[..., Packed | None]
-    ) -> Iterator[tuple[Packed | None, str]]:
+    def packed_as(self, choices: Sequence[Choice], pack: Callable[..., Packed | None]) -> Iterator[_Stored]:
         """Yields each weight in its chosen encoding, with the choice's note."""
         for number, (uses, choice) in enumerate(zip(self.weights, choices, strict=True), start=1):
             announce(f"quantizing weight {number} of {len(self.weights)}")
             yield pack(uses[0].rows, choice, self.take_moments(uses)), choice.note
 
     def apply(
-        self, stored: Iterable[tuple[Packed | None, str]], int8_calls: Mapping[str, Sequence[Int8Call]]
+        self, stored: Iterable[_Stored], int8_calls: Mapping[str, Sequence[Int8Call]]
     ) -> QuantizationResult:
         """Edits the programs, and describes the result. `stored` is as `packed_as` gives it."""
         digest = hashlib.sha256()
@@ -189,12 +213,20 @@ class Quantizer:
             entries.append(_report_entry(uses, packed, note))
             for part in filter(torch.is_tensor, packed.parts if packed else ()):
                 digest.update(part.numpy().data)
-            replace_weight(uses, packed)
+            replace_weight(uses, packed and self._set_aside(packed))
         for grids in self.finish(int8_calls):
             digest.update(repr(grids).encode())
         for program in self.methods.values():
             entries += _other_constants(program)
         return QuantizationResult(list(dict.fromkeys(entries)), digest.hexdigest(), any(int8_calls.values()))
+
+    def _set_aside(self, packed: Packed) -> Packed:
+        if self._spill is None:
+            return packed
+        # The moments that this weight was rounded by are done with.
+        release_spilled_pages()
+        scales = None if packed.scales is None else self._spill.moved(packed.scales)
+        return replace(packed, values=self._spill.moved(packed.values), scales=scales)
 
     def finish(self, int8_calls: Mapping[str, Sequence[Int8Call]]) -> list[list[tuple[float, int] | None]]:
         """Rounds the tensors of these calls, and commits all edits. Returns the grids of each method."""
@@ -232,7 +264,8 @@ def _check_modules(recipe: Recipe, layers: Sequence[Layer]) -> None:
 
 
 def _check_finite(use: Use) -> None:
-    ends = [float(end) for end in (use.rows.amin(), use.rows.amax())]
+    parts = chunks(len(use.rows), use.rows[0].numel(), _ELEMENTS_CHECKED_AT_ONCE)
+    ends = [float(end) for rows in parts for end in use.rows[rows].aminmax()]
     if not all(map(math.isfinite, ends)):
         kind = "NaN" if any(map(math.isnan, ends)) else "an infinity"
         raise PtekitError(f"cannot quantize the weight {use.name}: it holds {kind}")

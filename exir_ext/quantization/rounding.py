@@ -1,12 +1,14 @@
 """Chooses the integers and the scales that represent a weight."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
+from ptekit.exir_ext.chunks import chunks, map_chunks
 from ptekit.exir_ext.encodings.packed import Packed, pack_integers, padded_width
-from ptekit.exir_ext.quantization.chunks import chunks, map_chunks
+from ptekit.exir_ext.offload.lazy_tensor import stored_elements
+from ptekit.exir_ext.offload.mapped_files import release_pages
 from ptekit.exir_ext.threads import single_threaded_operators
 
 # For each number of bits, the values to which a group's largest magnitude is mapped in turn. Int4 has one
@@ -46,6 +48,7 @@ def quantize(
 
     With no `group`, each row has one scale.
     """
+    weight = stored_elements(weight)
     width = weight[0].numel()
     group = group if group and group < width else None
     padded = padded_width(width, bits, group)
@@ -55,13 +58,16 @@ def quantize(
     scales = torch.empty(len(weight), padded // (group or padded))
 
     def fill(rows: slice) -> None:
-        groups = F.pad(weight[rows].flatten(1).float(), (0, padded - width))
+        groups = _float_rows(weight, rows)
+        if padded > width:
+            groups = F.pad(groups, (0, padded - width))
         groups = groups.unflatten(1, (scales.shape[1], -1))
         steps = _best_scales(groups, bits, importance)
         scales[rows] = steps.squeeze(-1)
-        steps = steps.where(steps != 0, 1).expand_as(groups).flatten(1)
-        integers = (groups.flatten(1) / steps).round_().clamp_(*_RANGES[bits])
+        steps = steps.where(steps != 0, 1)
+        integers = (groups / steps).flatten(1).round_().clamp_(*_RANGES[bits])
         if feedback:
+            steps = steps.expand_as(groups).flatten(1)
             integers[:, :width] = feedback.rounded(groups.flatten(1)[:, :width], steps[:, :width], bits)
         values[rows] = pack_integers(integers.to(torch.int8), bits)
 
@@ -73,37 +79,47 @@ def quantize(
     return values, scales
 
 
+def _float_rows(weight: torch.Tensor, rows: slice) -> torch.Tensor:
+    """Returns some rows of a weight as a float32 matrix. A weight in a mapped file is not kept in memory."""
+    stored = weight[rows]
+    floats = stored.flatten(1).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    release_pages(stored)
+    return floats
+
+
 def _best_scales(groups: torch.Tensor, bits: int, importance: torch.Tensor | None) -> torch.Tensor:
     """Tries several roundings of each group, fits a scale to each, and keeps the one with the least error."""
-    # With a group's elements on the first axis, its sums vectorize well.
-    groups = groups.permute(2, 0, 1)
-    if bits == 4:
-        groups = groups.contiguous()
-    if importance is not None:
-        importance = importance.T.unsqueeze(1)
-    low = groups.amin(0)
-    high = groups.amax(0)
+    ones = torch.ones(groups.shape[-1], 1)
+
+    def total(terms: torch.Tensor) -> torch.Tensor:
+        # A matmul is faster for int4's short groups, and `sum` is more exact for int8's whole rows.
+        return terms @ ones if bits == 4 else terms.sum(-1, keepdim=True)
+
+    def weighted_in_place(terms: torch.Tensor) -> torch.Tensor:
+        return terms if importance is None else terms.mul_(importance)
+
+    low = groups.amin(-1, keepdim=True)
+    high = groups.amax(-1, keepdim=True)
     # Int4's range is not symmetric, so its peak keeps its sign.
     peak = low.where(-low > high, high) if bits == 4 else high.maximum(-low)
     unit = groups / peak.where(peak != 0, 1)
+    weighted_unit = unit if importance is None else unit * importance
     best_fit = torch.zeros_like(peak)
     best_scale = torch.zeros_like(peak)
     integers = torch.empty_like(unit)
     products = torch.empty_like(unit)
     for target in _PEAK_TARGETS[bits]:
         torch.mul(unit, target, out=integers).round_().clamp_(*_RANGES[bits])
-        weighted = integers if importance is None else integers * importance
-        overlap = torch.mul(weighted, unit, out=products).sum(0)
-        scale = overlap / torch.mul(weighted, integers, out=products).sum(0)
+        overlap = total(torch.mul(integers, weighted_unit, out=products))
+        scale = overlap / total(weighted_in_place(torch.mul(integers, integers, out=products)))
         if bits == 4:
             fit = overlap * scale
         else:
             # At 8 bits the error is below the rounding of `overlap * scale`, so it is computed directly.
-            errors = integers.mul_(scale).sub_(unit).square_()
-            fit = 1 / (errors if importance is None else errors * importance).sum(0)
+            fit = 1 / total(weighted_in_place(integers.mul_(scale).sub_(unit).square_()))
         best_scale = scale.where(fit > best_fit, best_scale)
         best_fit = fit.fmax(best_fit)
-    scales = (best_scale * peak).unsqueeze(-1)
+    scales = best_scale * peak
     # An fp16 graph holds the scales in fp16, and must represent the same weight.
     rounded_scales = scales.half().float()
     return rounded_scales.where(
@@ -143,12 +159,23 @@ class _ErrorFeedback:
 
 def relative_error(packed: Packed, weight: torch.Tensor) -> float:
     """Returns the RMS of the quantization error over the RMS of `weight`, which has the rows of `packed`."""
+    weight = stored_elements(weight)
 
     def squares(rows: slice) -> tuple[float, float]:
-        decoded = packed.rows(rows.start, rows.stop).decode()
-        return float((decoded - weight[rows]).norm()) ** 2, float(weight[rows].float().norm()) ** 2
+        exact = _float_rows(weight, rows)
+        decoded = _widened(packed.rows(rows.start, rows.stop)).decode().flatten(1)
+        return float((decoded - exact).norm()) ** 2, float(exact.norm()) ** 2
 
     per_chunk = map_chunks(squares, chunks(len(weight), weight[0].numel()))
     error_energy = sum(error for error, _ in per_chunk)
     weight_energy = sum(energy for _, energy in per_chunk)
     return (error_energy / weight_energy) ** 0.5 if weight_energy else 0.0
+
+
+def _widened(packed: Packed) -> Packed:
+    """Returns an int4 weight as int8. `unpack_integers` suits a compiler, and is slow in eager mode."""
+    if packed.bits != 4:
+        return packed
+    pairs = packed.values.to(torch.int16)
+    nibbles = ((pairs | pairs << 4) & 0x0F0F).view(torch.int8)
+    return replace(packed, values=nibbles - 8)

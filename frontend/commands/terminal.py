@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 
@@ -13,6 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ptekit.exir_ext.channels import advance, announce, ask, stream, warn_early
+
+_SECONDS_BEFORE_AN_ESTIMATE = 2
 
 
 @contextmanager
@@ -99,19 +102,31 @@ class _StatusLine:
         self._status = status
         self._step = Text()
         self._done: float | None = None
+        self._job_start = 0.0
 
     def show_step(self, text: str) -> None:
         self._step = Text(printable(text))
         self.show_progress(self._done)
 
     def show_progress(self, done: float | None) -> None:
+        if self._done is None:
+            self._job_start = time.monotonic()
         self._done = done
         if done is None:
             self._status.update(self._step)
             return
         row = Table.grid(padding=(0, 1))
-        row.add_row(ProgressBar(total=1, completed=done, width=20), Text(f"{done:4.0%}"), self._step)
+        bar = ProgressBar(total=1, completed=done, width=20)
+        row.add_row(bar, Text(f"{done:4.0%}"), self._step, Text(self._time_left(done)))
         self._status.update(row)
+
+    def _time_left(self, done: float) -> str:
+        """Estimates the rest of the job from its pace so far, once that has shown."""
+        elapsed = time.monotonic() - self._job_start
+        if elapsed < _SECONDS_BEFORE_AN_ESTIMATE or not 0 < done < 1:
+            return ""
+        minutes, seconds = divmod(round(elapsed * (1 - done) / done), 60)
+        return f"({minutes}:{seconds:02} left)"
 
 
 def printable(text: str) -> str:

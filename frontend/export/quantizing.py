@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from ptekit.exir_ext.channels import Channel, record_stage
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.decompose import decompose_if_opaque
+from ptekit.exir_ext.graph.programs import read_lazy_weights
 from ptekit.exir_ext.graph.provenance import assign_debug_handles
 from ptekit.exir_ext.options import Options
 from ptekit.exir_ext.partition import Report
@@ -104,6 +105,8 @@ def quantize(methods: Methods, stages: Stages, recipe: Recipe, samples: Samples)
         quantize_methods(group, recipe, stage.backend.encodings, samples, stage.backend.int8_costs)
         for stage, group in groups
     ]
+    # A backend may read a weight's memory directly.
+    read_lazy_weights(methods.values())
     _record_stages(methods)
     return QuantizationResult(
         weights=list(dict.fromkeys(weight for result in results for weight in result.weights)),

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.text import dtype_name
+from ptekit.exir_ext.offload.lazy_tensor import LazyTensor
+from ptekit.exir_ext.threads import single_threaded_operators
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.execution.measures import Outputs
 from ptekit.frontend.records.processing.calls import Generate
@@ -25,7 +28,13 @@ from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.session import Session
 from ptekit.frontend.tasks.base.task import Task
 from ptekit.frontend.tasks.decoders.attention import use_attention
-from ptekit.frontend.tasks.decoders.causal import USUAL_CHUNK, causal_decoder, random_call, runner_metadata
+from ptekit.frontend.tasks.decoders.causal import (
+    USUAL_CHUNK,
+    CausalDecoder,
+    causal_decoder,
+    random_call,
+    runner_metadata,
+)
 from ptekit.frontend.tasks.decoders.chat import Chat, converse
 from ptekit.frontend.tasks.decoders.generation_config import generation_settings, stop_tokens
 from ptekit.frontend.tasks.decoders.kl_divergence import KL_DIVERGENCE, MOST_POSITIONS, shared_tokens
@@ -45,9 +54,14 @@ def prepare(request: TaskRequest) -> PreparedTask:
     context = request.context_or(_USUAL_CONTEXT, limit=position_limit(source.config))
     # A missing tokenizer shows before the weights are downloaded.
     tokenizer = source.tokenizer if request.wants_tokenizer else None
-    model = source.model(library_of("hf").AutoModelForCausalLM)
+    # These schemes replace each weight in turn. `auto` and `verify` work on all of them at once.
+    is_lazy = request.quantize in ("int4", "int8", "fp16") and request.recorded is None
+    model = source.model(library_of("hf").AutoModelForCausalLM, is_lazy=is_lazy)
     require(model.get_output_embeddings() is not None, "it has no head that gives logits")
-    decoder = causal_decoder(model, context, source.dtype)
+    if any(isinstance(weight, LazyTensor) for weight in model.parameters()):
+        decoder = _decoder_of_lazy_model(model, context, source.dtype)
+    else:
+        decoder = causal_decoder(model, context, source.dtype)
 
     # Attention alone can be calibrated on more tokens at once than a call of the file takes.
     longest_row = context if decoder.method.can_rewind else decoder.chunk
@@ -146,6 +160,18 @@ TASK = Task(
     measure=KL_DIVERGENCE,
     evaluator=_Evaluator,
 )
+
+
+def _decoder_of_lazy_model(model: Any, context: int, dtype: torch.dtype) -> CausalDecoder:
+    """Probes and checks a model whose linear layers have threads of their own.
+
+    PyTorch's threads would spin beside those, so the other operators are kept to one.
+    """
+    on_one_thread = single_threaded_operators()
+    decoder = on_one_thread(causal_decoder)(model, context, dtype)
+    assert decoder.method.check_decoder
+    method = replace(decoder.method, check_decoder=on_one_thread(decoder.method.check_decoder))
+    return replace(decoder, method=method)
 
 
 def _require_causal_model(config: Any) -> None:

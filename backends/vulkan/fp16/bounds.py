@@ -14,13 +14,13 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.backends.vulkan.fp16.attention import has_fp16_scores, query_factor
+from ptekit.exir_ext.chunks import chunks
 from ptekit.exir_ext.decoder_operators import rotate, write_rows
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten_op, family, first_input, is_getitem, result_index
 from ptekit.exir_ext.graph.programs import tensors_of
-from ptekit.exir_ext.quantization.chunks import chunks
 from ptekit.exir_ext.transforms.float_flow import float_inputs, is_float
 
 # A magnitude beyond this is an attention mask's, which the backend keeps in float32 by itself.

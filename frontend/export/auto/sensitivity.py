@@ -17,12 +17,12 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.chunks import chunks
 from ptekit.exir_ext.encodings.grid import Grid
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind
 from ptekit.exir_ext.encodings.operators import rounded_to_grid
 from ptekit.exir_ext.encodings.packed import Packed, transposed_if
 from ptekit.exir_ext.encodings.precisions import Precisions
-from ptekit.exir_ext.quantization.chunks import chunks
 from ptekit.exir_ext.quantization.compress import Quantizer
 from ptekit.exir_ext.quantization.matching import Sample
 from ptekit.frontend.export.auto.objective import Objective

@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -18,6 +19,7 @@ from ptekit.frontend.records.task import CHAT_TEMPLATE
 from ptekit.frontend.sources.models.cpp_tokenizer.saving import SavedTokenizer, serialize_tokenizer
 from ptekit.frontend.sources.models.downloads import json_in, optional_file
 from ptekit.frontend.sources.models.hubs import build_model, config_of, library_of, loading_from_hub
+from ptekit.frontend.sources.models.lazy_checkpoints import weights_left_in_files
 from ptekit.frontend.sources.models.processors import load_processor
 from ptekit.frontend.sources.models.published.checkpoint import Checkpoint
 from ptekit.frontend.sources.models.published.opening import open_checkpoint
@@ -94,10 +96,11 @@ class TaskModel:
         name = self.name or "the model"
         return f"{name} ({self.config.model_type})" if "config" in vars(self) else name
 
-    def model(self, auto_class: Any) -> Any:
+    def model(self, auto_class: Any, *, is_lazy: bool = False) -> Any:
         """Returns a float32 model that the caller may change.
 
-        `auto_class` is one of transformers' AutoModel classes.
+        `auto_class` is one of transformers' AutoModel classes. With `is_lazy`, the large weights of a float
+        checkpoint stay in its files, as `LazyTensor`s.
         """
         if not self.is_named:
             return shallow_copy(self.given).eval()
@@ -108,7 +111,11 @@ class TaskModel:
         if self.pretrained:
             # transformers would go on without this file if it could not fetch or parse it.
             json_in(self.name, "generation_config.json")
-        with loading_from_hub("hf", self.name, self.pretrained):
+        is_lazy = is_lazy and not hasattr(self.config, "quantization_config")
+        with (
+            loading_from_hub("hf", self.name, self.pretrained),
+            weights_left_in_files() if is_lazy else nullcontext(),
+        ):
             return build_model(auto_class, self.name, self.config, self.pretrained, torch.float32).eval()
 
     @cached_property

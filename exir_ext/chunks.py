@@ -6,13 +6,13 @@ from typing import TypeVar
 import torch
 
 from ptekit.exir_ext.child_processes import workers
-from ptekit.exir_ext.threads import single_threaded_operators
+from ptekit.exir_ext.threads import available_threads, single_threaded_operators
 
 _Result = TypeVar("_Result")
 
-_ELEMENTS_PER_CHUNK = 2**17
+_ELEMENTS_PER_CHUNK = 2**18
 # More threads would mostly wait for Python's global interpreter lock.
-_MOST_THREADS = 4
+_MOST_THREADS = 16
 
 
 def chunks(rows: int, width: int, elements: int = _ELEMENTS_PER_CHUNK) -> list[slice]:
@@ -23,12 +23,15 @@ def chunks(rows: int, width: int, elements: int = _ELEMENTS_PER_CHUNK) -> list[s
 
 def map_chunks(job: Callable[[slice], _Result], parts: list[slice]) -> list[_Result]:
     """Runs `job` on each chunk, in threads that each take whole chunks."""
-    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    threads = min(available_threads(), len(parts), _MOST_THREADS)
     is_inferring = torch.is_inference_mode_enabled()
 
     def in_callers_mode(part: slice) -> _Result:
         with torch.inference_mode(is_inferring), torch.no_grad():
             return job(part)
 
-    with single_threaded_operators(), workers(threads) as pool:
-        return list(pool.map(in_callers_mode, parts))
+    with single_threaded_operators():
+        if threads <= 1:
+            return list(map(in_callers_mode, parts))
+        with workers(threads) as pool:
+            return list(pool.map(in_callers_mode, parts))
