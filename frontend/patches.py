@@ -32,6 +32,11 @@ ROTARY_EMBEDDING = Patch(
     reason="No hook reaches the rotation, which one operator can do. Each architecture has its own copy.",
     reviewed="798b975a5893",
 )
+MASK_OF_CHOSEN_KEYS = Patch(
+    "transformers.models.deepseek_v32.modeling_deepseek_v32:build_attention_mask_from_topk",
+    reason="Its mask covers only the keys of one call. Each architecture with an indexer imports it by name.",
+    reviewed="0",
+)
 
 # Each architecture with one of these recurrences has its own copy of the function.
 
@@ -59,6 +64,21 @@ SELECTIVE_SCAN = Patch(
     "transformers.models.mamba.modeling_mamba:mamba_selective_scan",
     reason="It loops over the tokens, and cannot start from a state.",
     reviewed="2cb184d75752",
+)
+GATED_LINEAR_RECURRENCE = Patch(
+    "transformers.models.recurrent_gemma.modeling_recurrent_gemma:RecurrentGemmaRglru._rnn_scan",
+    reason="It loops over the tokens, and branches on their number.",
+    reviewed="0",
+)
+PADDED_CONVOLUTION = Patch(
+    "torch.nn:Conv1d.forward",
+    reason="A layer that pads to be causal would put zeros in the place of the last call's inputs.",
+    reviewed="0",
+)
+COUNTED_POSITIONS = Patch(
+    "transformers.models.roberta.modeling_roberta:RobertaEmbeddings.create_position_ids_from_input_ids",
+    reason="It skips the padding within a call, but counts that of earlier calls.",
+    reviewed="0",
 )
 
 # sentence-transformers loads each part of a model by name, and checks none of them.

@@ -21,6 +21,7 @@ from ptekit.frontend.records.processing.text import ChatTemplate, Detokenize, To
 from ptekit.frontend.records.task import PLACEHOLDER, TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
+from ptekit.frontend.sources.models.token_limits import token_limit
 from ptekit.frontend.sources.models.tokenizer import first_tokens
 from ptekit.frontend.tasks import RUNNERS
 from ptekit.frontend.tasks.base.prepared import PreparedTask
@@ -50,7 +51,7 @@ _MOST_AUTO_ROWS = 192
 
 def prepare(request: TaskRequest) -> PreparedTask:
     source = request.source
-    _require_causal_model(source.config)
+    _require_causal_model(source)
     context = request.context_or(_USUAL_CONTEXT, limit=position_limit(source.config))
     # A missing tokenizer shows before the weights are downloaded.
     tokenizer = source.tokenizer if request.wants_tokenizer else None
@@ -58,6 +59,7 @@ def prepare(request: TaskRequest) -> PreparedTask:
     is_lazy = request.quantize in ("int4", "int8", "fp16") and request.recorded is None
     model = source.model(library_of("hf").AutoModelForCausalLM, is_lazy=is_lazy)
     require(model.get_output_embeddings() is not None, "it has no head that gives logits")
+    context = request.context_or(context, limit=token_limit(model))
     if any(isinstance(weight, LazyTensor) for weight in model.parameters()):
         decoder = _decoder_of_lazy_model(model, context, source.dtype)
     else:
@@ -129,7 +131,7 @@ class _Evaluator:
     """Gives the logits after each token of a text, or after tokens that are spread over a long one."""
 
     def __init__(self, source: TaskModel) -> None:
-        _require_causal_model(source.config)
+        _require_causal_model(source)
         self._tokenizer = source.tokenizer
         self._model = source.model(library_of("hf").AutoModelForCausalLM)
         # The other implementations leave out soft-capping.
@@ -174,10 +176,14 @@ def _decoder_of_lazy_model(model: Any, context: int, dtype: torch.dtype) -> Caus
     return replace(decoder, method=method)
 
 
-def _require_causal_model(config: Any) -> None:
+def _require_causal_model(source: TaskModel) -> None:
     transformers = library_of("hf")
+    config = source.config
     require(not config.is_encoder_decoder, "it is an encoder with a decoder")
-    require(type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, "it is no language model")
+    # A model that was built from a multimodal config may keep only the config of its text.
+    classes = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or type(source.given).__name__ in classes
+    require(is_causal, "it is no language model")
     # BERT and its kin can be either.
     may_be_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     require(not may_be_encoder or getattr(config, "is_decoder", False), "it is an encoder")

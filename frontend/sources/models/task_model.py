@@ -180,4 +180,6 @@ def shallow_copy(model: Any) -> Any:
 def position_limit(config: Any) -> int | None:
     """Returns the number of positions that a model's text decoder supports, if its config says."""
     config = config.get_text_config(decoder=True)
-    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    # A model with relative positions may state -1.
+    return limit if limit and limit > 0 else None

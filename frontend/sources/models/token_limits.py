@@ -8,8 +8,7 @@ from ptekit.frontend.sources.models.task_model import position_limit
 def token_limit(model: Any) -> int | None:
     """Returns the most tokens that a model takes. RoBERTa's positions start beyond its padding token."""
     limit = position_limit(model.config)
-    # A model with relative positions may state -1.
-    if not limit or limit < 0:
+    if limit is None:
         return None
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding_index = getattr(table, "padding_idx", None)

@@ -16,6 +16,7 @@ _WITH_MASKS = "ptekit_probe"
 _WITHOUT_MASKS = "ptekit"
 # A mask is tested at this many query positions, spread over the context.
 _MASK_ROWS_TRIED = 17
+UNKNOWN_STATE = "it carries state from token to token outside attention, in an unknown kind of layer"
 
 
 class _Handlers(NamedTuple):
@@ -27,7 +28,7 @@ _handlers: ContextVar[_Handlers] = ContextVar("handlers")
 
 
 class OwnAttention(Refusal):
-    """The model computes attention in its own code, which transformers' hooks do not reach."""
+    """The model computes attention in its own code, or gives it masks or biases that only that code can make."""
 
 
 def use_attention(model: torch.nn.Module, name: str) -> None:
@@ -102,27 +103,35 @@ def find_layers(
     length of 3 there. Raises a Refusal if a KV cache could not serve the model.
     """
     tokens = torch.arange(1, 5)[None]
-    layers, logits = _probe(model, lambda: run(tokens), context)
+    layers, last_rows, is_complete = _probe(model, lambda: run(tokens), context)
     if not (layers or may_have_none):
         raise OwnAttention("its attention does not go through transformers' AttentionInterface")
-    _, reordered_logits = _probe(model, lambda: run(torch.tensor([[3, 1, 2, 4]])), context)
-    require(
-        (logits - reordered_logits).abs().max() <= 1e-5 * logits.abs().max(),
-        "it carries state from token to token outside attention, in an unknown kind of layer",
-    )
-    if any(layer.bias is not None for layer in layers):
-        layers, _ = _probe(model, lambda: run(torch.ones(1, context, dtype=torch.int64)), context)
-    return layers
+    after_other_tokens = _probe(model, lambda: run(torch.tensor([[3, 4, 2, 4]])), context).last_rows
+    for row, other in zip(last_rows, after_other_tokens, strict=True):
+        require((row - other).abs().max() <= 1e-5 * row.abs().max(), UNKNOWN_STATE)
+    if is_complete:
+        return layers
+    return _probe(model, lambda: run(torch.ones(1, context, dtype=torch.int64)), context).layers
+
+
+class _Findings(NamedTuple):
+    layers: list[Layer]
+    # The last token's queries, keys, values and logits.
+    last_rows: list[torch.Tensor]
+    # Whether the layers' settings hold for the whole context. Some biases and masks end with the tokens.
+    is_complete: bool
 
 
 def _probe(
     model: torch.nn.Module, run: Callable[[], torch.Tensor], context: int
-) -> tuple[list[Layer], torch.Tensor]:
-    """Calls `run`, and returns the attention layers that it reached and its logits.
+) -> _Findings:
+    """Calls `run`, and describes the attention layers that it reached.
 
-    Attention gives zeros here, so the last logits can depend on earlier tokens only in some other way.
+    Attention gives zeros here, so the last token's rows can depend on earlier tokens only in some other way.
     """
+    has_short_mask = False
     layers: list[Layer] = []
+    last_rows: list[torch.Tensor] = []
     mask_functions: dict[torch.Tensor, Callable[..., torch.Tensor]] = {}
     bias_tables: dict[torch.Tensor, torch.Tensor] = {}
 
@@ -138,16 +147,28 @@ def _probe(
         mask: torch.Tensor | None,
         settings: dict[str, Any],
     ) -> torch.Tensor:
-        require(mask is None or mask in mask_functions, "it makes attention masks of its own")
+        nonlocal has_short_mask
+        if mask is not None and not mask.numel():
+            # The layer's indexer has been taken out.
+            mask = None
+        if not (mask is None or mask in mask_functions):
+            raise OwnAttention("it makes attention masks of its own")
         _, heads, length, head_size = query.shape
         is_causal = key.shape[2] == length
+        if is_causal:
+            last_rows.extend(x[0, :, -1].clone() for x in (query, key, value))
         is_blocked = False
         if not is_causal:
             window = 0
         elif mask is None:
             window = settings.get("sliding_window") or 0
         else:
-            window, is_blocked = _window(mask_functions[mask], context)
+            try:
+                window, is_blocked = _window(mask_functions[mask], context)
+            except IndexError:
+                # The mask's function looks something up for each of the tokens.
+                window, is_blocked = _window(mask_functions[mask], length)
+                has_short_mask = True
         bias = settings.get("position_bias")
         if bias is not None and bias.any() and bias not in bias_tables:
             bias_tables[bias] = _by_distance(bias, is_causal)
@@ -168,7 +189,7 @@ def _probe(
 
     with attending(model, handler, make_mask):
         logits = run()
-    return layers, logits
+    return _Findings(layers, [*last_rows, logits], is_complete=not (bias_tables or has_short_mask))
 
 
 def _window(is_visible: Callable[..., torch.Tensor], context: int) -> tuple[int, bool]:
@@ -189,5 +210,6 @@ def _window(is_visible: Callable[..., torch.Tensor], context: int) -> tuple[int,
 def _by_distance(bias: torch.Tensor, is_causal: bool) -> torch.Tensor:
     """Turns a position bias into a table by head and distance, or refuses one that is not relative."""
     is_relative = is_causal and bias[0, :, 1:, 1:].tril().equal(bias[0, :, :-1, :-1].tril())
-    require(is_relative, "its attention has a bias that does not follow from the distance alone")
+    if not is_relative:
+        raise OwnAttention("its attention has a bias that does not follow from the distance alone")
     return bias[0, :, :, 0].clone()

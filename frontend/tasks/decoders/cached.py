@@ -1,6 +1,8 @@
 """A transformers decoder whose keys and values stay in buffers."""
 
+import inspect
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 
 from ptekit.exir_ext.decoder_operators import attend, rows_at, write_rows
 from ptekit.frontend.tasks.decoders.attention import attending, find_layers
+from ptekit.frontend.tasks.decoders.indexers import Indexers
 from ptekit.frontend.tasks.decoders.rotary import Rotary
 
 # A key's mark takes a whole texel. The penalty fits float16, and leaves a key no weight at any usual scale.
@@ -45,9 +48,13 @@ class CachedDecoder(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.model = model
-        self.layers = find_layers(model, run, context, may_lack_attention)
-        with attending(model, _stub_attention):
-            self._rotary = Rotary(model, lambda: run(torch.arange(1, 5)[None]), context)
+        _keep_every_query(model)
+        run_briefly = partial(run, torch.arange(1, 5)[None])
+        self._indexers = Indexers(model, run_briefly, context)
+        with self._indexers.skipped():
+            self.layers = find_layers(model, run, context, may_lack_attention)
+            with attending(model, _stub_attention):
+                self._rotary = Rotary(model, run_briefly, context)
         biases: dict[torch.Tensor, str] = {}
         for number, layer in enumerate(self.layers):
             length = context if layer.is_causal else encoded_length
@@ -75,7 +82,7 @@ class CachedDecoder(torch.nn.Module):
                 query, key = self._marked(self.layers[number].window, query, key, start)
             return self._attend(number, query, key, value, start, settings.get("s_aux"))
 
-        with attending(self.model, handler), self._rotary.at(position):
+        with attending(self.model, handler), self._rotary.at(position), self._indexers.skipped():
             return call()
 
     def causal_caches(self) -> list[torch.Tensor]:
@@ -120,6 +127,16 @@ class CachedDecoder(torch.nn.Module):
         updated = write_rows(cache, rows.transpose(1, 2), position)
         cache.copy_(updated)
         return updated
+
+
+def _keep_every_query(model: torch.nn.Module) -> None:
+    """Tells only the head that one token's logits are wanted. Layers may else have fewer queries than keys."""
+    for module in model.modules():
+        is_inner = module is not model and not hasattr(module, "lm_head")
+        if is_inner and "logits_to_keep" in inspect.signature(module.forward).parameters:
+            module.register_forward_pre_hook(
+                lambda _, args, kwargs: (args, kwargs | {"logits_to_keep": 0}), with_kwargs=True
+            )
 
 
 def _block_marks(block: int, context: int) -> torch.Tensor:

@@ -23,7 +23,8 @@ from ptekit.frontend.tasks.decoders.cache_checks import (
 )
 from ptekit.frontend.tasks.decoders.cached import CachedDecoder, Position
 from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
-from ptekit.frontend.tasks.decoders.static_cache import StaticGenerator, cache_keyword
+from ptekit.frontend.tasks.decoders.recurrent.positions import counts_positions
+from ptekit.frontend.tasks.decoders.static_cache import UNUSABLE_CACHE, StaticGenerator, cache_keyword
 
 USUAL_CHUNK = 128
 # The limit on one chunk's attention scores, which a backend allocates at their upper bounds.
@@ -33,25 +34,25 @@ _LONGEST_VERIFIED = 1100
 # The budget for running the model with no cache, in weights times tokens and in one layer's scores.
 _MOST_UNCACHED_MULTIPLICATIONS = 2**33
 _MOST_UNCACHED_SCORES = 2**24
-# What a transformers model raises when it is given a cache that it cannot use.
-_UNUSABLE_CACHE = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class Generator(CachedDecoder):
     """Returns the logits after the last of the tokens, and keeps their keys, values and recurrent state."""
 
     def __init__(self, model: Any, context: int) -> None:
-        run = partial(_logits_from, model, position=0)
+        positions = {"position_ids": None} if any(map(counts_positions, model.modules())) else {}
+        run = partial(_logits_from, model, position=0, **positions)
         recurrent = RecurrentLayers(model, run)
         with recurrent.muted():
             super().__init__(model, run, context, may_lack_attention=recurrent.count > 0)
         self.recurrent = recurrent
+        self._positions = positions
         # A model that asks more of its cache than a length must do with `position_ids` alone.
         self._is_told_position = True
         try:
             with torch.no_grad():
                 self.logits(torch.ones(1, 2, dtype=torch.int64), torch.tensor([0]))
-        except _UNUSABLE_CACHE:
+        except UNUSABLE_CACHE:
             self._is_told_position = False
 
     @property
@@ -74,6 +75,7 @@ class Generator(CachedDecoder):
 
     def logits(self, tokens: torch.Tensor, position: torch.Tensor, **inputs: Any) -> torch.Tensor:
         """Runs the model on tokens or on their embeddings, with any further `inputs`."""
+        inputs = self._positions | inputs
         if self._is_told_position:
             inputs[cache_keyword(self.model)] = Position(position)
         with self.recurrent.at(position, tokens.shape[1]):
@@ -111,7 +113,7 @@ def causal_decoder(model: Any, context: int, dtype: torch.dtype) -> CausalDecode
     try:
         generator = Generator(shallow_copy(model), context)
     except OwnAttention as cause:
-        generator = StaticGenerator(shallow_copy(model), context)
+        generator = StaticGenerator(shallow_copy(model), context, cause)
         warnings.append(f"each token reads the whole context, and copies the cache on the GPU: {cause}")
     checks = DecoderChecks(model, generator, context)
     short_calls = checks.short_calls()
@@ -200,11 +202,9 @@ class DecoderChecks:
     ) -> None:
         heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
         longest_chunk = max(_MOST_SCORES // (heads * context) // 4 * 4, 4)
-        if isinstance(decoder, Generator):
-            wanted_chunk = decoder.recurrent.best_chunk(wanted_chunk)
+        wanted_chunk = decoder.recurrent.best_chunk(wanted_chunk)
         self.chunk = min(max(min(wanted_chunk, longest_chunk), least_chunk), context)
-        if isinstance(decoder, Generator):
-            decoder.recurrent.take_up_to(self.chunk)
+        decoder.recurrent.take_up_to(self.chunk)
         self._decoder = decoder
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self.uncached = Uncached(model)
@@ -254,7 +254,7 @@ class DecoderChecks:
         token_at = partial(random_call, self.vocabulary, count=1)
         try:
             check_late_positions(forward, caches, library_cache, token_at, self._context)
-        except _UNUSABLE_CACHE:
+        except UNUSABLE_CACHE:
             # The model needs a kind of cache whose rows cannot be repeated, so there is no cheap way.
             self._check_long_prompt(forward, self._context)
         except Refusal:

@@ -32,8 +32,12 @@ class _Call(NamedTuple):
 class Tables(torch.nn.Module):
     """Replaces a module that computes cosines and sines for positions with a lookup in tables."""
 
-    def __init__(self) -> None:
+    def __init__(self, replaced: torch.nn.Module) -> None:
         super().__init__()
+        # A model may read the module's settings, such as the types of layer that it has angles for.
+        for name, value in vars(replaced).items():
+            if not (name.startswith("_") or callable(value) or torch.is_tensor(value)):
+                setattr(self, name, value)
         # The number of the tables for each `repr` of the other arguments, such as the type of a layer.
         self.numbers: dict[str, int] = {}
         self.position: Any = None
@@ -140,7 +144,7 @@ def _returns_tables(call: _Call) -> bool:
 
 
 def _tabulated(module: torch.nn.Module, calls: list[_Call], context: int) -> Tables:
-    tables = Tables()
+    tables = Tables(module)
     for call in calls:
         if repr(call.settings) not in tables.numbers:
             cos, sin = _full_tables(module, call, context)

@@ -1,4 +1,4 @@
-"""A KV cache for the older decoders, such as GPT-J and BLOOM, whose attention no hook reaches."""
+"""A KV cache for decoders whose attention only their own code can compute, such as BLOOM and MPT."""
 
 import inspect
 from collections.abc import Sequence
@@ -6,10 +6,16 @@ from typing import Any
 
 import torch
 
-from ptekit.exir_ext.verdict import require
+from ptekit.exir_ext.errors import first_line
+from ptekit.exir_ext.verdict import Refusal, require
+from ptekit.frontend.execution import tolerances
 from ptekit.frontend.sources.models.hubs import library_of
-from ptekit.frontend.tasks.decoders.attention import Layer, use_attention
+from ptekit.frontend.tasks.decoders.attention import UNKNOWN_STATE, Layer, OwnAttention, use_attention
 from ptekit.frontend.tasks.decoders.cache_checks import clear_caches
+from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
+
+# What a transformers model raises when it is given a cache that it cannot use.
+UNUSABLE_CACHE = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def cache_keyword(model: Any) -> str:
@@ -21,35 +27,38 @@ def cache_keyword(model: Any) -> str:
 class StaticGenerator(torch.nn.Module):
     """A decoder in which the model computes its own attention, over all of transformers' static cache."""
 
-    can_rewind = True
     # The attention layers that hooks reach, and their longest sliding window.
     layers: Sequence[Layer] = ()
     window = 0
 
     @torch.no_grad()
-    def __init__(self, model: Any, context: int) -> None:
+    def __init__(self, model: Any, context: int, cause: OwnAttention) -> None:
+        """`cause` is why the model cannot have the usual cache."""
         super().__init__()
         self.model = model
         self.context = context
         use_attention(model, "eager")
         require(
-            cache_keyword(model) in inspect.signature(model.forward).parameters, "it takes no cache of keys"
+            cache_keyword(model) in inspect.signature(model.forward).parameters,
+            "it takes no cache of keys and values, and has no known kind of recurrence",
         )
-        cache = library_of("hf").DynamicCache(config=model.config)
-        model(input_ids=torch.ones(1, 2, dtype=torch.int64), use_cache=True, **{cache_keyword(model): cache})
-        self.count = len(cache.layers)
-        for number, layer in enumerate(cache.layers):
-            require(
-                getattr(layer, "keys", None) is not None,
-                "it carries state from token to token outside attention",
-            )
-            for name, rows in (("keys", layer.keys), ("values", layer.values)):
-                self.register_buffer(
-                    f"{name}_{number}", torch.zeros(1, rows.shape[1], context, rows.shape[3])
-                )
+        self.recurrent = RecurrentLayers(model, lambda tokens: model(input_ids=tokens, use_cache=False))
+        tokens = torch.arange(1, 5)[None, :context]
+        unsuited = f"{cause}, and its code does not work with a KV cache of fixed length"
+        try:
+            expected = self._add_caches(tokens)
+            actual = self(tokens, torch.tensor([0]))
+        except UNUSABLE_CACHE as error:
+            raise Refusal(f"{unsuited}: {first_line(error)}") from error
+        require((actual - expected).abs().max() <= tolerances.TRACED_TASK * expected.abs().max(), unsuited)
+
+    @property
+    def can_rewind(self) -> bool:
+        return self.recurrent.count == 0
 
     def clear(self) -> None:
         clear_caches(self)
+        self.recurrent.clear()
 
     def causal_caches(self) -> list[torch.Tensor]:
         """Returns views of the caches, positions first."""
@@ -65,11 +74,41 @@ class StaticGenerator(torch.nn.Module):
             layer.device = tokens.device
             layer.is_initialized = True
         inputs = {
-            cache_keyword(self.model): cache_utils.Cache(layers),
+            cache_keyword(self.model): _keys_and_values_only(layers),
             "attention_mask": torch.ones(1, self.context, device=tokens.device),
         }
         if "position_ids" in inspect.signature(self.model.forward).parameters:
             inputs["position_ids"] = (torch.arange(tokens.shape[1], device=tokens.device) + position)[None]
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = 1
-        return self.model(input_ids=tokens, use_cache=True, **inputs).logits[:, -1].float()
+        with self.recurrent.at(position, tokens.shape[1]):
+            return self.model(input_ids=tokens, use_cache=True, **inputs).logits[:, -1].float()
+
+    def _add_caches(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Makes a buffer for each tensor that the model caches for these tokens, and returns its logits."""
+        cache = library_of("hf").DynamicCache(config=self.model.config)
+        output = self.model(input_ids=tokens, use_cache=True, **{cache_keyword(self.model): cache})
+        self.count = len(cache.layers)
+        for number, layer in enumerate(cache.layers):
+            require(getattr(layer, "keys", None) is not None, UNKNOWN_STATE)
+            for name, rows in (("keys", layer.keys), ("values", layer.values)):
+                shape = (1, rows.shape[1], self.context, rows.shape[3])
+                self.register_buffer(f"{name}_{number}", torch.zeros(shape))
+        return output.logits[:, -1]
+
+
+def _keys_and_values_only(layers: Sequence[Any]) -> Any:
+    """Returns a cache that leaves the state of convolutions to `RecurrentLayers`."""
+
+    class Cache(library_of("hf").Cache):  # type: ignore[misc]
+        def get_conv_state(self, *_: object, **__: object) -> None:
+            return None
+
+        def update_conv_state(self, inputs: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+            return inputs
+
+        def get_query_offset(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+            # A layer may keep this past an update, which adds to the cache's own tensor in place.
+            return super().get_query_offset(*args, **kwargs).clone()
+
+    return Cache(layers)

@@ -34,3 +34,19 @@ def causal_convolution(
     if activation is not None:
         result = library_of("hf").activations.ACT2FN[activation](result)
     return result.mT
+
+
+def is_padded_to_be_causal(module: torch.nn.Module) -> bool:
+    """Says whether a module convolves each channel, and pads so that its first results see no later input."""
+    return (
+        type(module) is torch.nn.Conv1d
+        and module.groups == module.in_channels == module.out_channels
+        and module.stride == (1,)
+        and module.padding_mode == "zeros"
+        and module.padding == ((module.kernel_size[0] - 1) * module.dilation[0],)
+    )
+
+
+def padded_convolution(module: torch.nn.Conv1d, chunk: Chunk, x: Tensor) -> Tensor:
+    """Computes such a module, without the results after the last token, which its model cuts off."""
+    return causal_convolution(chunk, x, module.weight[:, 0], module.bias, dilation=module.dilation[0])

@@ -18,17 +18,36 @@ from torch.utils._pytree import tree_map_only
 from ptekit.exir_ext.patches.patch import Patch
 from ptekit.frontend import patches
 from ptekit.frontend.tasks.decoders.recurrent.chunk import Chunk, Masks, mask_levels
-from ptekit.frontend.tasks.decoders.recurrent.convolution import causal_convolution
+from ptekit.frontend.tasks.decoders.recurrent.convolution import (
+    causal_convolution,
+    is_padded_to_be_causal,
+    padded_convolution,
+)
 from ptekit.frontend.tasks.decoders.recurrent.linear_attention import gated_delta_rule, state_space_duality
-from ptekit.frontend.tasks.decoders.recurrent.selective_scan import selective_scan
+from ptekit.frontend.tasks.decoders.recurrent.positions import counted_positions, counts_positions
+from ptekit.frontend.tasks.decoders.recurrent.selective_scan import gated_linear_recurrence, selective_scan
 
 
 class _Kind(NamedTuple):
     patch: Patch
-    # It takes a `Chunk`, and then the arguments of transformers' function.
+    # It takes a `Chunk`, and then the arguments of transformers' function. For a method, the layer is first.
     function: Callable[..., Any]
     # Beyond this many tokens in a call, the layer's work or memory for each token grows too much.
     best_chunk: int | None
+    # If the patch is of a method, this says whether a layer that has a method of that name is of this kind.
+    is_layer: Callable[[torch.nn.Module], bool] | None = None
+
+
+class _Copy(NamedTuple):
+    """One place where a model has a kind of recurrence."""
+
+    # A Python module with the function, or a layer with the method.
+    owner: Any
+    kind: _Kind
+
+    def compute(self, chunk: Chunk, *args: Any, **kwargs: Any) -> Any:
+        layer = [self.owner] if self.kind.is_layer else []
+        return self.kind.function(*layer, chunk, *args, **kwargs)
 
 
 _KINDS = (
@@ -37,6 +56,9 @@ _KINDS = (
     _Kind(patches.CHANNELWISE_DELTA_RULE, gated_delta_rule, best_chunk=16),
     _Kind(patches.STATE_SPACE_DUALITY, state_space_duality, best_chunk=64),
     _Kind(patches.SELECTIVE_SCAN, selective_scan, best_chunk=32),
+    _Kind(patches.GATED_LINEAR_RECURRENCE, gated_linear_recurrence, best_chunk=None, is_layer=lambda _: True),
+    _Kind(patches.PADDED_CONVOLUTION, padded_convolution, best_chunk=None, is_layer=is_padded_to_be_causal),
+    _Kind(patches.COUNTED_POSITIONS, counted_positions, best_chunk=None, is_layer=counts_positions),
 )
 # The probes of a model give it at most this many tokens.
 _PROBED_LENGTH = 4
@@ -50,25 +72,21 @@ class RecurrentLayers(torch.nn.Module):
     @torch.no_grad()
     def __init__(self, model: torch.nn.Module, run: Callable[[Tensor], object]) -> None:
         super().__init__()
-        python_modules = dict.fromkeys(sys.modules[type(module).__module__] for module in model.modules())
-        self._copies = [
-            (python_module, kind)
-            for python_module in python_modules
-            for kind in _KINDS
-            if hasattr(python_module, kind.patch.name)
-        ]
-        self._kinds: list[_Kind] = []
+        self._copies = _copies_in(model)
+        # The copy that each of the model's calls reaches, in order.
+        self._calls: list[_Copy] = []
         if self._copies:
             self.take_up_to(_PROBED_LENGTH)
             with self._replaced(self._first_call):
                 run(torch.arange(1, _PROBED_LENGTH + 1)[None])
+            self._copies = list(dict.fromkeys(self._calls))
 
     @property
     def count(self) -> int:
-        return len(self._kinds)
+        return len(self._calls)
 
     def best_chunk(self, wanted: int) -> int:
-        return min([wanted, *(kind.best_chunk for kind in self._kinds if kind.best_chunk)])
+        return min([wanted, *(kind.best_chunk for _, kind in self._copies if kind.best_chunk)])
 
     def take_up_to(self, tokens: int) -> None:
         """Sets the most tokens in a call."""
@@ -83,14 +101,14 @@ class RecurrentLayers(torch.nn.Module):
     @contextmanager
     def at(self, position: Tensor, length: int) -> Iterator[None]:
         """Makes a call of the model within the block go on from the last, or start a text at position 0."""
-        if not self._kinds:
+        if not self._calls:
             yield
             return
         numbers = count()
         masks = Masks(self.levels, length)
         goes_on = position > 0
 
-        def call(kind: _Kind, *args: Any, **kwargs: Any) -> Any:
+        def call(copy: _Copy, *args: Any, **kwargs: Any) -> Any:
             name = f"state_{next(numbers)}"
             chunk = Chunk(
                 # A product with zero would keep a NaN of the text before.
@@ -98,7 +116,7 @@ class RecurrentLayers(torch.nn.Module):
                 write_state=lambda state: getattr(self, name).copy_(state),
                 masks=masks,
             )
-            return kind.function(chunk, *args, **kwargs)
+            return copy.compute(chunk, *args, **kwargs)
 
         with self._replaced(call):
             yield
@@ -106,28 +124,37 @@ class RecurrentLayers(torch.nn.Module):
     @contextmanager
     def muted(self) -> Iterator[None]:
         """Makes the layers give zeros within the block, so that no token affects another through them."""
-        originals = {kind: getattr(python_module, kind.patch.name) for python_module, kind in self._copies}
+        originals = {copy: getattr(copy.owner, copy.kind.patch.name) for copy in self._copies}
 
-        def call(kind: _Kind, *args: Any, **kwargs: Any) -> Any:
-            return tree_map_only(Tensor, torch.zeros_like, originals[kind](*args, **kwargs))
+        def call(copy: _Copy, *args: Any, **kwargs: Any) -> Any:
+            return tree_map_only(Tensor, torch.zeros_like, originals[copy](*args, **kwargs))
 
         with self._replaced(call):
             yield
 
-    def _first_call(self, kind: _Kind, *args: Any, **kwargs: Any) -> Any:
+    def _first_call(self, copy: _Copy, *args: Any, **kwargs: Any) -> Any:
         """Computes a layer from the start of a text, and gives it a buffer for its state."""
         name = f"state_{self.count}"
-        self._kinds.append(kind)
+        self._calls.append(copy)
         chunk = Chunk(
             read_state=torch.zeros,
             write_state=lambda state: self.register_buffer(name, torch.zeros(state.shape)),
             masks=Masks(self.levels, _PROBED_LENGTH),
         )
-        return kind.function(chunk, *args, **kwargs)
+        return copy.compute(chunk, *args, **kwargs)
 
     @contextmanager
     def _replaced(self, call: Callable[..., Any]) -> Iterator[None]:
         with ExitStack() as stack:
-            for python_module, kind in self._copies:
-                stack.enter_context(kind.patch.applied(partial(call, kind), on=python_module))
+            for copy in self._copies:
+                stack.enter_context(copy.kind.patch.applied(partial(call, copy), on=copy.owner))
             yield
+
+
+def _copies_in(model: torch.nn.Module) -> list[_Copy]:
+    python_modules = dict.fromkeys(sys.modules[type(module).__module__] for module in model.modules())
+    copies = []
+    for kind in _KINDS:
+        owners = filter(kind.is_layer, model.modules()) if kind.is_layer else python_modules
+        copies += [_Copy(owner, kind) for owner in owners if hasattr(owner, kind.patch.name)]
+    return copies

@@ -1,4 +1,4 @@
-"""Mamba 1, in which each element of the state decays at its own rate."""
+"""Mamba 1 and Griffin, in which each element of the state decays at its own rate."""
 
 from typing import Any
 
@@ -50,5 +50,19 @@ def selective_scan(
     return result.T[None]
 
 
-def _delayed(x: Tensor, tokens: int) -> Tensor:
-    return torch.cat([x.new_zeros(tokens, *x.shape[1:]), x])[: x.shape[0]]
+def gated_linear_recurrence(
+    _layer: torch.nn.Module, chunk: Chunk, hidden_states: Tensor, recurrent_gate: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    """Scans (1, tokens, channels) by doubling too. Each token keeps the share `recurrent_gate` of the state."""
+    states = hidden_states[0].float()
+    kept = recurrent_gate[0].float()
+    for doubling in range(chunk.masks.doublings):
+        states = states + kept * _delayed(states, 2**doubling)
+        kept = kept * _delayed(kept, 2**doubling, fill=1)
+    states = states + kept * chunk.read_state(states.shape[1])
+    chunk.write_state(states[-1])
+    return states[None].to(hidden_states.dtype), None
+
+
+def _delayed(x: Tensor, tokens: int, fill: float = 0) -> Tensor:
+    return torch.cat([x.new_full((tokens, *x.shape[1:]), fill), x])[: x.shape[0]]
