@@ -22,8 +22,9 @@ from ptekit.tests.support.runners import HAS_VULKAN_RUNTIME, real_runtime
 RIGHT = "right, in one partition"
 PARTLY_ON_THE_CPU = "right, but partly on the CPU"
 REFUSED = "refused, with the cause"
+NOT_LOWERED = "cannot be traced or lowered, with the line or the operator"
 LEFT_OUT = "cannot be built small"
-FAILS_TO_EXPORT = "fails to export"
+FAILS_TO_EXPORT = "ends in a traceback"
 WRONG = "wrong, or fails at run time"
 _CONTEXT = 144
 # The pinned runtime's own GELU is the tanh form, whose error would hide others.
@@ -74,6 +75,8 @@ def outcome_of(name: str) -> tuple[str, str]:
         )
     except UsageError as error:
         return REFUSED, str(error)
+    except ptekit.PtekitError as error:
+        return NOT_LOWERED, str(error)
     except Exception as error:
         return FAILS_TO_EXPORT, str(error)
     calls = _calls(_chunk_of(lowered))

@@ -182,7 +182,9 @@ def _require_causal_model(source: TaskModel) -> None:
     require(not config.is_encoder_decoder, "it is an encoder with a decoder")
     # A model that was built from a multimodal config may keep only the config of its text.
     classes = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or type(source.given).__name__ in classes
+    is_causal = (
+        type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or type(source.given).__name__ in classes
+    )
     require(is_causal, "it is no language model")
     # BERT and its kin can be either.
     may_be_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

@@ -110,7 +110,9 @@ def small_decoder(name, **settings):
             raise ValueError("it stays large")
     torch.manual_seed(0)
     # The other implementations of attention leave out soft-capping.
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager"
+    )
     # The defaults leave biases at zero and norms at one, and make attention nearly uniform.
     with torch.no_grad():
         for weight in model.parameters():

@@ -122,9 +122,7 @@ class _Findings(NamedTuple):
     is_complete: bool
 
 
-def _probe(
-    model: torch.nn.Module, run: Callable[[], torch.Tensor], context: int
-) -> _Findings:
+def _probe(model: torch.nn.Module, run: Callable[[], torch.Tensor], context: int) -> _Findings:
     """Calls `run`, and describes the attention layers that it reached.
 
     Attention gives zeros here, so the last token's rows can depend on earlier tokens only in some other way.

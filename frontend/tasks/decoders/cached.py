@@ -135,7 +135,7 @@ def _keep_every_query(model: torch.nn.Module) -> None:
         is_inner = module is not model and not hasattr(module, "lm_head")
         if is_inner and "logits_to_keep" in inspect.signature(module.forward).parameters:
             module.register_forward_pre_hook(
-                lambda _, args, kwargs: (args, kwargs | {"logits_to_keep": 0}), with_kwargs=True
+                lambda _, args, kwargs: (args, kwargs | {"logits_to_keep": slice(None)}), with_kwargs=True
             )
 
 

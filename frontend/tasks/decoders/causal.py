@@ -22,6 +22,7 @@ from ptekit.frontend.tasks.decoders.cache_checks import (
     clear_caches,
 )
 from ptekit.frontend.tasks.decoders.cached import CachedDecoder, Position
+from ptekit.frontend.tasks.decoders.position_ranges import PositionRanges
 from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
 from ptekit.frontend.tasks.decoders.recurrent.positions import counts_positions
 from ptekit.frontend.tasks.decoders.static_cache import UNUSABLE_CACHE, StaticGenerator, cache_keyword
@@ -78,7 +79,7 @@ class Generator(CachedDecoder):
         inputs = self._positions | inputs
         if self._is_told_position:
             inputs[cache_keyword(self.model)] = Position(position)
-        with self.recurrent.at(position, tokens.shape[1]):
+        with self.recurrent.at(position, tokens.shape[1]), PositionRanges():
             return self.cached(lambda: _logits_from(self.model, tokens, position, **inputs), position)
 
 

@@ -12,6 +12,7 @@ from ptekit.frontend.execution import tolerances
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.tasks.decoders.attention import UNKNOWN_STATE, Layer, OwnAttention, use_attention
 from ptekit.frontend.tasks.decoders.cache_checks import clear_caches
+from ptekit.frontend.tasks.decoders.position_ranges import PositionRanges
 from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
 
 # What a transformers model raises when it is given a cache that it cannot use.
@@ -47,10 +48,13 @@ class StaticGenerator(torch.nn.Module):
         unsuited = f"{cause}, and its code does not work with a KV cache of fixed length"
         try:
             expected = self._add_caches(tokens)
-            actual = self(tokens, torch.tensor([0]))
+            # Some models branch on their cache's length and yet do not need it, so the first try hides it.
+            self._is_told_position = False
+            if not self._gives(expected, tokens):
+                self._is_told_position = True
+                require(self._gives(expected, tokens), unsuited)
         except UNUSABLE_CACHE as error:
             raise Refusal(f"{unsuited}: {first_line(error)}") from error
-        require((actual - expected).abs().max() <= tolerances.TRACED_TASK * expected.abs().max(), unsuited)
 
     @property
     def can_rewind(self) -> bool:
@@ -74,15 +78,22 @@ class StaticGenerator(torch.nn.Module):
             layer.device = tokens.device
             layer.is_initialized = True
         inputs = {
-            cache_keyword(self.model): _keys_and_values_only(layers),
+            cache_keyword(self.model): _cache_of(layers, position[0], self._is_told_position),
             "attention_mask": torch.ones(1, self.context, device=tokens.device),
         }
         if "position_ids" in inspect.signature(self.model.forward).parameters:
             inputs["position_ids"] = (torch.arange(tokens.shape[1], device=tokens.device) + position)[None]
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = 1
-        with self.recurrent.at(position, tokens.shape[1]):
+        with self.recurrent.at(position, tokens.shape[1]), PositionRanges():
             return self.model(input_ids=tokens, use_cache=True, **inputs).logits[:, -1].float()
+
+    def _gives(self, expected: torch.Tensor, tokens: torch.Tensor) -> bool:
+        """Says whether two calls that share these tokens end in the expected logits."""
+        half = tokens.shape[1] // 2
+        self(tokens[:, :half], torch.tensor([0]))
+        actual = self(tokens[:, half:], torch.tensor([half]))
+        return bool((actual - expected).abs().max() <= tolerances.FLOAT32 * expected.abs().max())
 
     def _add_caches(self, tokens: torch.Tensor) -> torch.Tensor:
         """Makes a buffer for each tensor that the model caches for these tokens, and returns its logits."""
@@ -97,7 +108,7 @@ class StaticGenerator(torch.nn.Module):
         return output.logits[:, -1]
 
 
-def _keys_and_values_only(layers: Sequence[Any]) -> Any:
+def _cache_of(layers: Sequence[Any], position: torch.Tensor, tells_length: bool) -> Any:
     """Returns a cache that leaves the state of convolutions to `RecurrentLayers`."""
 
     class Cache(library_of("hf").Cache):  # type: ignore[misc]
@@ -107,8 +118,10 @@ def _keys_and_values_only(layers: Sequence[Any]) -> Any:
         def update_conv_state(self, inputs: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
             return inputs
 
-        def get_query_offset(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-            # A layer may keep this past an update, which adds to the cache's own tensor in place.
-            return super().get_query_offset(*args, **kwargs).clone()
+        def get_query_offset(self, *_: object, **__: object) -> torch.Tensor:
+            return position
+
+        def get_seq_length(self, *_: object, **__: object) -> torch.Tensor | int:
+            return position if tells_length else 0
 
     return Cache(layers)
