@@ -35,7 +35,7 @@ ROTARY_EMBEDDING = Patch(
 MASK_OF_CHOSEN_KEYS = Patch(
     "transformers.models.deepseek_v32.modeling_deepseek_v32:build_attention_mask_from_topk",
     reason="Its mask covers only the keys of one call. Each architecture with an indexer imports it by name.",
-    reviewed="0",
+    reviewed="316eeee54eab",
 )
 
 # Each architecture with one of these recurrences has its own copy of the function.
@@ -68,17 +68,17 @@ SELECTIVE_SCAN = Patch(
 GATED_LINEAR_RECURRENCE = Patch(
     "transformers.models.recurrent_gemma.modeling_recurrent_gemma:RecurrentGemmaRglru._rnn_scan",
     reason="It loops over the tokens, and branches on their number.",
-    reviewed="0",
+    reviewed="edcf0cbffabc",
 )
 PADDED_CONVOLUTION = Patch(
     "torch.nn:Conv1d.forward",
     reason="A layer that pads to be causal would put zeros in the place of the last call's inputs.",
-    reviewed="0",
+    reviewed="91cbbd182f3c",
 )
 COUNTED_POSITIONS = Patch(
     "transformers.models.roberta.modeling_roberta:RobertaEmbeddings.create_position_ids_from_input_ids",
     reason="It skips the padding within a call, but counts that of earlier calls.",
-    reviewed="0",
+    reviewed="37c89d33c77d",
 )
 
 # sentence-transformers loads each part of a model by name, and checks none of them.

@@ -142,6 +142,11 @@ _THROUGH_FLOAT64 = "ExecuTorch's CPU kernel computes it in float64, which rounds
 
 _FAULTS = (
     KernelFault(
+        [aten._to_copy.default],
+        lambda result, args: any(x.is_floating_point() and x.itemsize == 1 for x in (result, args["self"])),
+        "ExecuTorch's CPU kernel cannot convert to or from float8",
+    ),
+    KernelFault(
         [aten.sum.dim_IntList, aten.sum.default],
         _sum_may_exceed_float32,
         "ExecuTorch's CPU kernel adds integers in float32, which rounds those above 2**24",

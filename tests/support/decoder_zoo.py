@@ -40,10 +40,20 @@ _SIZES = {
     1: "n_group num_expert_group topk_group first_k_dense_replace num_dense_layers",
 }
 _LIMITS = {name: size for size, names in _SIZES.items() for name in names.split()}
-_DEPTHS = (
-    "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
-    "num_encoder_layers num_blocks num_layers_per_stack conf_num_hidden_layers depth"
-).split()
+_DEPTHS = [
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "encoder_layers",
+    "decoder_layers",
+    "num_decoder_layers",
+    "num_encoder_layers",
+    "num_blocks",
+    "num_layers_per_stack",
+    "conf_num_hidden_layers",
+    "depth",
+]
 # These settings list layers by their numbers.
 _LAYER_LISTS = ("mlp_only_layers", "moe_layers", "hybrid_layer_ids", "index_layers", "cross_attention_layers")
 

@@ -28,7 +28,7 @@ _handlers: ContextVar[_Handlers] = ContextVar("handlers")
 
 
 class OwnAttention(Refusal):
-    """The model computes attention in its own code, or gives it masks or biases that only that code can make."""
+    """The model computes attention in its own code, or gives it masks or biases of an unknown kind."""
 
 
 def use_attention(model: torch.nn.Module, name: str) -> None:

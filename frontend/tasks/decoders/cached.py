@@ -130,7 +130,7 @@ class CachedDecoder(torch.nn.Module):
 
 
 def _keep_every_query(model: torch.nn.Module) -> None:
-    """Tells only the head that one token's logits are wanted. Layers may else have fewer queries than keys."""
+    """Tells only the head that one token's logits are wanted. Other layers might then drop queries."""
     for module in model.modules():
         is_inner = module is not model and not hasattr(module, "lm_head")
         if is_inner and "logits_to_keep" in inspect.signature(module.forward).parameters:

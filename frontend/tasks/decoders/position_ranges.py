@@ -1,4 +1,4 @@
-"""Traces ranges that start at a cache's length, which is a tensor here and a Python number in transformers."""
+"""Traces ranges that start at a cache's length, which is a tensor here and a number in transformers."""
 
 from collections.abc import Callable
 from typing import Any

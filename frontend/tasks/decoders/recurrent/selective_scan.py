@@ -53,7 +53,7 @@ def selective_scan(
 def gated_linear_recurrence(
     _layer: torch.nn.Module, chunk: Chunk, hidden_states: Tensor, recurrent_gate: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
-    """Scans (1, tokens, channels) by doubling too. Each token keeps the share `recurrent_gate` of the state."""
+    """Scans (1, tokens, channels) by doubling too. A token keeps `recurrent_gate` of the state."""
     states = hidden_states[0].float()
     kept = recurrent_gate[0].float()
     for doubling in range(chunk.masks.doublings):
