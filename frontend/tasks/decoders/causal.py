@@ -41,13 +41,14 @@ class Generator(CachedDecoder):
     """Returns the logits after the last of the tokens, and keeps their keys, values and recurrent state."""
 
     def __init__(self, model: Any, context: int) -> None:
-        positions = {"position_ids": None} if any(map(counts_positions, model.modules())) else {}
+        counts_its_own = any(map(counts_positions, model.modules()))
+        positions: dict[str, Any] = {"position_ids": None} if counts_its_own else {}
         run = partial(_logits_from, model, position=0, **positions)
         recurrent = RecurrentLayers(model, run)
         with recurrent.muted():
             super().__init__(model, run, context, may_lack_attention=recurrent.count > 0)
         self.recurrent = recurrent
-        self._positions = positions
+        self._position_inputs = positions
         # A model that asks more of its cache than a length must do with `position_ids` alone.
         self._is_told_position = True
         try:
@@ -76,7 +77,7 @@ class Generator(CachedDecoder):
 
     def logits(self, tokens: torch.Tensor, position: torch.Tensor, **inputs: Any) -> torch.Tensor:
         """Runs the model on tokens or on their embeddings, with any further `inputs`."""
-        inputs = self._positions | inputs
+        inputs = self._position_inputs | inputs
         if self._is_told_position:
             inputs[cache_keyword(self.model)] = Position(position)
         with self.recurrent.at(position, tokens.shape[1]), PositionRanges():

@@ -7,6 +7,7 @@ is plain, and the file needs neither the indexers nor their weights.
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class Indexers:
 
     @torch.no_grad()
     def __init__(self, model: Any, run: Callable[[], object], context: int) -> None:
-        self._python_modules = []
+        self._python_modules: list[ModuleType] = []
         paths = {}
         for path, module in model.named_modules():
             python_module = sys.modules[type(module).__module__]
