@@ -69,7 +69,8 @@ def saved(model, folder, **options):
 
 
 def exported(model, task, folder, **settings):
-    lowered = ptekit.lower(model, task=task, **settings)
+    # The pinned runtime's one-call GELU is the tanh form.
+    lowered = ptekit.lower(model, task=task, options={"exact_gelu": True}, **settings)
     assert (len(lowered.report.partitions), cpu_kernels(lowered.buffer)) == (1, []), lowered.report
     return lowered.save(folder / "m.pte")[0]
 
