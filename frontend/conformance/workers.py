@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self, TextIO, TypeAlias, TypeVar
 
 from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.threads import single_threaded_operators
@@ -36,6 +36,7 @@ _GRACE_SECONDS = 2
 _REPORT_START = re.compile(r"^(?:Fatal Python error|Timeout \()", re.MULTILINE)
 _INNERMOST_FRAME = re.compile(r'most recent call first\):\n  File "(.*)", line (\d+) in (.*)')
 _LONGEST_QUOTE = 200
+_CRASH_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL")
 
 
 class Workers:
@@ -161,11 +162,20 @@ def _become_worker(
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
     sys.stdout = sys.stderr = output
-    faulthandler.enable(output)
+    _report_crashes(output)
     # The garbage collector would otherwise scan all of PyTorch's objects again and again.
     gc.freeze()
     # In an empty context, none of the parent's listeners hears the worker's progress.
     contextvars.Context().run(_serve, pipe, settings, timeout)
+
+
+def _report_crashes(output: TextIO) -> None:
+    """Makes a crash print the stack and end the process. A library's own handler may hang after a fork."""
+    faulthandler.disable()
+    for number in signal.Signals:
+        if number.name in _CRASH_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+    faulthandler.enable(output)
 
 
 def _serve(pipe: Connection, settings: Settings, timeout: float) -> None:

@@ -130,9 +130,9 @@ def test_a_broken_contract(fault, name, detail):
 
 
 def test_a_crash_ends_only_its_case():
-    cases = wrong_cases("crashes", RNN, SHORT_ADD, ADD, flags=("--shrink=0", "--jobs=2"))
+    cases = wrong_cases("crashes", RNN, SHORT_ADD, ADD, flags=("--shrink=0", "--jobs=2", "--timeout=60"))
     assert [case["status"] for case in cases.values()] == ["wrong", "right", "refused"]
-    assert cases[RNN]["fault"] == "crash"
+    assert cases[RNN]["fault"] == "crash", cases[RNN]["detail"]
     assert all(text in cases[RNN]["detail"] for text in ("signal 11", "faulty_demo.py", "on fire"))
 
 
