@@ -18,6 +18,7 @@ from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.frontend.bundling.trials import trials_of
 from ptekit.frontend.bundling.writing import write_bundle
 from ptekit.frontend.files import require_free
+from ptekit.frontend.tasks.decoders.attention import OwnAttention
 from ptekit.frontend.tasks.decoders.causal import Uncached, downcast
 from ptekit.frontend.tasks.decoders.static_cache import StaticGenerator
 from ptekit.tests.support.decoders import small, tokenizer
@@ -101,7 +102,9 @@ def _decoder(dtype: torch.dtype, quantize: str | None, scale: int) -> Problem:
     model = small("llama", **sizes)
     _round_to_int4_grid(model, step=2.0 ** -(5 + scale.bit_length()))
     context = 256 * scale
-    module = StaticGenerator(copy.deepcopy(model), context)
+    module = StaticGenerator(
+        copy.deepcopy(model), context, OwnAttention("a baseline must use plain operators")
+    )
     reference = Uncached(copy.deepcopy(model))
     downcast([module, reference], dtype)
     tokens = torch.randint(model.config.vocab_size, (1, 101), generator=torch.Generator().manual_seed(0))

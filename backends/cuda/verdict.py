@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from ptekit.backends.cuda.compiling import symbols
 from ptekit.backends.cuda.compiling.cache import cached
@@ -66,6 +66,8 @@ def verdict(node: Node, constants: Mapping[Node, torch.Tensor], options: CudaOpt
     if any(tensor.dtype == torch.bfloat16 for tensor in tensors):
         options.require_ampere("bfloat16")
     try:
+        sizes = [size for tensor in tensors for size in tensor.shape]
+        require(not has_free_unbacked_symbols(sizes), "a size depends on the values in a tensor")
         for tensor in tensors:
             require(tensor.dtype in _RUNTIME_DTYPES, f"the CUDA runtime has no {tensor.dtype} tensors")
             for size in tensor.shape:
