@@ -59,7 +59,10 @@ TARGETS = (
 
 
 def parse_targets(value: Any) -> tuple[Target, ...]:
-    """Parses one or more targets, each written like `sm_80`, `sm80`, `80` or `8.0`."""
+    """Parses one or more targets, each written like `sm_80`, `sm80`, `80` or `8.0`.
+
+    Beside sm_75 and a later target it adds sm_80, whose PTX then serves later GPUs with their tensor cores.
+    """
     known = {str(target.sm): target for target in TARGETS}
     numbers = [re.sub(r"^sm_?|\.(?=\d$)", "", str(item).strip().lower()) for item in items(value)]
     for number in numbers:
@@ -69,4 +72,7 @@ def parse_targets(value: Any) -> tuple[Target, ...]:
             )
     if not numbers or not known.keys() >= set(numbers):
         raise ValueError(f"expected one or more of {', '.join(map(str, TARGETS))}")
-    return tuple(sorted({known[number] for number in numbers}))
+    targets = {known[number] for number in numbers}
+    if known["75"] in targets and len(targets) > 1:
+        targets.add(known["80"])
+    return tuple(sorted(targets))

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import sm_arch_from_capability
 from triton.compiler.compiler import ASTSource, make_backend
 
-from ptekit.backends.cuda.compiling.patches import PTXAS_REPORT
+from ptekit.backends.cuda.compiling.patches import PTXAS_OPTIONS, PTXAS_REPORT
 from ptekit.backends.cuda.payload.manifest import KernelInfo
 from ptekit.backends.cuda.targets import WARP_SIZE, Target
 from ptekit.backends.cuda.tuning.selection import PROBLEM_ID
@@ -118,7 +118,7 @@ def _build(name: str, source: str, autotuner: Any, config: triton.Config, target
     all_constants = autotuner.inductor_meta.get("config_args", {}) | constants
     return Build(
         info=info,
-        image=_fat_binary(ptx, cubin, target),
+        image=_fat_binary(ptx, cubin, target, PTXAS_OPTIONS.get()),
         launch_parameters=_launch_parameters(info, autotuner, config, metadata),
         problem_id=all_constants.get(PROBLEM_ID),
     )
@@ -170,13 +170,14 @@ def _run_triton(
     return code, stages["cubin"](code, metadata), metadata
 
 
-def _fat_binary(ptx: str, cubin: bytes, target: Target) -> bytes:
+def _fat_binary(ptx: str, cubin: bytes, target: Target, ptxas_options: list[str]) -> bytes:
+    """Packs a kernel. A driver compiles the PTX with the same options, which avoid faults of ptxas."""
     architecture = sm_arch_from_capability(target.sm).removeprefix("sm_")
     images = [("elf", "kernel.cubin", cubin)]
     if target.has_portable_ptx:
         images.append(("ptx", "kernel.ptx", ptx.encode()))
     with ScratchFolder() as folder:
-        flags = []
+        flags = [f"--cmdline={' '.join(ptxas_options)}"]
         for kind, file, contents in images:
             (folder / file).write_bytes(contents)
             flags.append(f"--image3=kind={kind},sm={architecture},file={file}")

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import takewhile
 from types import SimpleNamespace
 
 from ptekit.exir_ext.compilers import run
@@ -26,6 +27,8 @@ PTXAS_FILES = Patch(
 
 # The last output of ptxas in this thread.
 PTXAS_REPORT: ContextVar[str] = ContextVar("ptxas_report")
+# The options of that run which change the code, apart from the architecture.
+PTXAS_OPTIONS: ContextVar[list[str]] = ContextVar("ptxas_options")
 
 
 @contextmanager
@@ -43,3 +46,6 @@ def ptxas_supervised() -> Iterator[None]:
 
 def _run_ptxas(command: Sequence[str], **_: object) -> None:
     PTXAS_REPORT.set(run(*command))
+    # The architecture and the files come last.
+    flags = takewhile(lambda word: not word.startswith("--gpu-name"), command[1:])
+    PTXAS_OPTIONS.set([flag for flag in flags if flag not in ("-lineinfo", "-suppress-debug-info", "-v")])

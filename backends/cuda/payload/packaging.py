@@ -92,8 +92,8 @@ def _weights(
 
 
 def _variants(keys: Mapping[Target, str]) -> list[Variant]:
-    """Returns a variant for each library, and offers the PTX of the oldest, which serves the most GPUs."""
-    oldest = min(keys)
+    """Returns a variant for each library, and offers the PTX of the oldest that uses tensor cores."""
+    oldest = min((target for target in keys if target.is_ampere_or_later), default=min(keys))
     ptx = oldest.sm if oldest.has_portable_ptx else 0
     if len(keys) == 1:
         return [Variant(oldest.sm, ptx, is_fallback=False, key=keys[oldest])]

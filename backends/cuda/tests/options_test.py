@@ -111,15 +111,17 @@ def test_a_file_for_another_gpu_fails_as_it_would_there(tmp_path, monkeypatch):
         cuda_simulator(path.read_bytes(), [(A, B)])
 
 
+def cuobjdump(*arguments):
+    program = wheel_file("triton", "triton/backends/nvidia/bin/cuobjdump")
+    return subprocess.run([program, *arguments], capture_output=True, text=True).stdout
+
+
 def images(library, folder):
     """Lists the images in a library's first fat binary, which cuobjdump finds only once it is cut out."""
     start = library.index(b"\x50\xed\x55\xba")
     (folder / "kernel.fatbin").write_bytes(library[start:])
-    cuobjdump = wheel_file("triton", "triton/backends/nvidia/bin/cuobjdump")
-    listing = subprocess.run(
-        [cuobjdump, "-lelf", "-lptx", folder / "kernel.fatbin"], capture_output=True, text=True
-    )
-    return [line.rpartition(".sm_")[2] for line in listing.stdout.splitlines()]
+    listing = cuobjdump("-lelf", "-lptx", folder / "kernel.fatbin")
+    return [line.rpartition(".sm_")[2] for line in listing.splitlines()]
 
 
 def test_a_file_for_two_targets_loads_as_either_and_as_later_gpus(tmp_path):
@@ -134,6 +136,8 @@ def test_a_file_for_two_targets_loads_as_either_and_as_later_gpus(tmp_path):
         ["80.cubin", "80.ptx"],
         ["90a.cubin"],
     ]
+    images(libraries(lowered)[0], tmp_path)
+    assert "ptxasOptions = --regAllocOptLevel=2" in cuobjdump("-ptx", tmp_path / "kernel.fatbin")
     for sm in (90, 120):
         assert_matches_eager(RealRuntime(lambda sm=sm: simulator(sm)), lowered, LINEAR, (X,))
     with pytest.raises(RuntimeFailure, match="sm75"):
@@ -143,7 +147,15 @@ def test_a_file_for_two_targets_loads_as_either_and_as_later_gpus(tmp_path):
 def test_the_oldest_and_newest_targets_compile_matmuls_and_attention():
     model = Function(lambda x: nn.functional.scaled_dot_product_attention(x, x, x) @ x.mT)
     lowered = check(model, (randn(1, 2, 40, 32).half(),), targets="sm_75,sm_100,sm_120", tolerance=2e-3)
-    assert len(libraries(lowered)) == 3
+    (payload,) = payloads(lowered)
+    # A GPU with no library of its own must not get the T4's, which uses no tensor cores.
+    assert [(each.sm, each.ptx) for each in payload.variants] == [
+        (75, 0),
+        (80, 0),
+        (100, 0),
+        (120, 0),
+        (80, 80),
+    ]
 
 
 def test_tf32_is_off_by_default_and_reported_when_on():
