@@ -25,6 +25,7 @@ def test_op_info_on_vulkan(run):
     assert sum(outcome == op_info.FULLY_DELEGATED for _, outcome, _ in results) > 15
 
 
+@pytest.mark.extended
 def test_op_info_on_the_cpu():
     results = list(op_info.outcomes(real_runtime, "cpu", 1, op_info.op_db[::25]))
     assert [result for result in results if result[1] in op_info.FAULTS] == []

@@ -117,6 +117,7 @@ def test_state_on_the_cpu(function, flow):
 
 
 @pytest.mark.parametrize("function", [delay_line, written_parameter])
+@pytest.mark.extended
 def test_state_on_cuda(function):
     assert_steps_match(cuda_simulator, ptekit.lower(stateful(function), STEPS[0], "cuda"), function)
 
@@ -269,7 +270,16 @@ AROUND_CPU_KERNELS = {
 }
 
 
-@pytest.mark.parametrize("flow", [by_lower, by_transform_and_lower, with_a_foreign_partitioner])
+@pytest.mark.parametrize(
+    "flow",
+    [
+        by_lower,
+        *(
+            pytest.param(flow, marks=pytest.mark.extended)
+            for flow in (by_transform_and_lower, with_a_foreign_partitioner)
+        ),
+    ],
+)
 @pytest.mark.parametrize("name", AROUND_CPU_KERNELS)
 def test_faults_of_cpu_kernels_are_avoided(name, flow):
     function, x = AROUND_CPU_KERNELS[name]

@@ -183,6 +183,7 @@ def test_depth(tmp_path, photos):
 
 
 @pytest.mark.parametrize("fixes_size", [False, True])
+@pytest.mark.extended
 def test_int_leaves_a_size_dynamic_and_a_model_that_fixes_it_gets_one_size(fixes_size):
     model, processor = image_models.seeded(image_models.depth_anything)
     if fixes_size:

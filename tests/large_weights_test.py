@@ -85,6 +85,7 @@ def test_with_no_room_on_disk_the_bytes_are_the_same(monkeypatch):
     assert ptekit.lower(transposed(), (X,)).buffer == expected
 
 
+@pytest.mark.extended
 def test_a_size_beyond_the_format_is_named():
     with pytest.raises(ptekit.PtekitError, match=r"aten\.expand.* has a size of 2147483648.*32 bits"):
         ptekit.lower(Function(lambda x: x.expand(2**31)), (torch.ones(1, dtype=torch.uint8),))

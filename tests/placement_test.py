@@ -91,6 +91,7 @@ CASES = {
 @pytest.mark.parametrize("flow", [by_lower, by_standard_flow])
 @pytest.mark.parametrize("io", ["host", "device"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.extended
 def test_fewest_copies(name, io, flow):
     function, *copies = CASES[name]
     assert placed(flow, model_of(function), io, [X, Y], [Y, X]).copies == copies[io == "device"]

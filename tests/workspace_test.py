@@ -66,6 +66,7 @@ def workspace(tmp_path_factory, shared_cache):
         yield root, bazel
 
 
+@pytest.mark.extended
 def test_another_user_takes_fixtures_and_test_results_from_the_cache(workspace, shared_cache, tmp_path):
     built_for_this_test = {file.name: file.read_bytes() for file in Path("tests/fixtures").glob("*.pt[ed]")}
     root, bazel = workspace
@@ -173,7 +174,9 @@ def in_dependent_repository(workspace):
     # Each test takes seconds to start Python or the compiler, so the two ways share them out.
     [
         (BZLMOD, ["//:delegate_test", "//:backend_test"]),
-        (WORKSPACE, ["//:conformance", "--test_filter=contract/answers.lower"]),
+        pytest.param(
+            WORKSPACE, ["//:conformance", "--test_filter=contract/answers.lower"], marks=pytest.mark.extended
+        ),
     ],
 )
 def test_another_repository_holds_its_own_backend(in_dependent_repository, way, tests):

@@ -220,6 +220,7 @@ def corruptions(data, regions, count):
 
 
 @pytest.mark.parametrize("name", ["vulkan.pte", "cuda.pte", "cuda.ptd"])
+@pytest.mark.extended
 def test_a_corrupt_file_never_hangs_crashes_or_takes_much_memory(folder, tmp_path, name):
     data, path = (folder / name).read_bytes(), tmp_path / name
     regions = [(0, len(data))]

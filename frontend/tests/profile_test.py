@@ -178,6 +178,7 @@ def test_a_deep_models_page_is_folded_by_layer(tmp_path):
     ],
     ids=lambda each: each[0] if isinstance(each, list) else each,
 )
+@pytest.mark.extended
 def test_commands_import_only_what_they_need(program, arguments, absent):
     result = python(
         "-X", "importtime", "-m", "ptekit", *(each.format(program) for each in arguments), "--debug"

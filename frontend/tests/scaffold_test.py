@@ -68,6 +68,7 @@ def test_a_plug_in_verifies_as_soon_as_it_is_installed(project, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="there is no cmake")
+@pytest.mark.extended
 def test_a_plug_ins_delegate_builds_and_passes_its_tests(project):
     run("cmake", "-B", "build", f"-DPython3_EXECUTABLE={sys.executable}", "-DCMAKE_BUILD_TYPE=None")
     run("cmake", "--build", "build")

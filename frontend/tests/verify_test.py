@@ -82,6 +82,7 @@ def test_a_faulty_lowering_is_found_in_the_file(path, runner, monkeypatch):
     assert_blames_the_sine(ptekit.verify(path, deep(), (X,)))
 
 
+@pytest.mark.extended
 def test_a_faulty_cuda_lowering_is_found_by_lowering_prefixes(path, monkeypatch):
     original = Implementations._function
     monkeypatch.setenv("PTEKIT_CUDA_CACHE", str(path.parent / "cache"))

@@ -20,10 +20,11 @@ def main() -> int:
     # PyTorch makes a million long-lived objects, which the garbage collector would scan again and again.
     gc.set_threshold(200_000)
     selection = os.environ.get("TESTBRIDGE_TEST_ONLY", "")
+    # A test that is asked for by name runs even if it takes long.
+    markers = "" if selection or os.environ.get("PTEKIT_EXTENDED_TESTS") else "not extended"
     report = f"--junitxml={os.environ['XML_OUTPUT_FILE']}"
-    return pytest.main(
-        ["-p", "no:cacheprovider", f"--basetemp={scratch}/pytest", "-k", selection, report, *sys.argv[1:]]
-    )
+    settings = ["-p", "no:cacheprovider", f"--basetemp={scratch}/pytest", report]
+    return pytest.main([*settings, "-k", selection, "-m", markers, *sys.argv[1:]])
 
 
 if __name__ == "__main__":

@@ -30,7 +30,13 @@ def every_variant(q, kv, allowed, bias):
 
 # Half of the unit in the last place would be the least possible. Eager rounds at other points.
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)], ids=str
+    ("dtype", "tolerance"),
+    [
+        (torch.float32, 1e-5),
+        pytest.param(torch.float16, 2e-3, marks=pytest.mark.extended),
+        (torch.bfloat16, 2e-2),
+    ],
+    ids=str,
 )
 def test_every_variant_at_lengths_on_and_off_the_tile(dtype, tolerance):
     calls = [inputs(queries, keys, dtype) for queries, keys in ((20, 37), (1, 1), (70, 5), (32, 64))]

@@ -39,6 +39,7 @@ def digest(folder):
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+@pytest.mark.extended
 def test_bytes_depend_on_no_process_directory_cache_or_setting(tmp_path):
     with config.patch({"max_autotune": True, "epilogue_fusion": False}):
         cold = digest(tmp_path)
@@ -181,6 +182,7 @@ def test_a_large_problem_gets_a_large_tile_and_a_small_one_many_blocks():
 
 
 @pytest.mark.parametrize("has_other_tile", [True, False])
+@pytest.mark.extended
 def test_a_tile_that_spills_is_replaced_or_reported(has_other_tile, monkeypatch):
     monkeypatch.setenv("PTEKIT_CUDA_CACHE", "off")
     monkeypatch.setattr(

@@ -44,6 +44,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.extended
 def test_a_model_goes_through_the_standard_flow(name):
     model, *inputs = MODELS[name]
     program, report = by_standard_flow(seeded(model), *inputs)
@@ -72,6 +73,7 @@ def llama_steps():
     ]
 
 
+@pytest.mark.extended
 def test_a_llama_keeps_its_kv_cache_on_the_gpu_over_several_steps():
     model, steps = CachedLlama(), llama_steps()
     fresh = copy.deepcopy(model)

@@ -39,6 +39,7 @@ def tiles(program):
     }
 
 
+@pytest.mark.extended
 def test_candidates_go_through_a_bundle_and_their_times_steer_an_export(tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     model, folder, times = f"{tmp_path}/model.py:net", tmp_path / "candidates", tmp_path / "times.json"

@@ -278,6 +278,7 @@ def check_cost_guided_passes(seed):
     return changed
 
 
+@pytest.mark.extended
 def test_random_programs_get_cheaper_and_keep_their_answers():
     changed = set().union(*map(check_cost_guided_passes, range(40)))
     assert changed >= {"fold-channel-order", "merge-branches", "hoist-slices", "cancel-views"}
