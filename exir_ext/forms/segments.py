@@ -79,14 +79,17 @@ def _embedding_bag(
     assert indices.dim() == 1
     count = indices.shape[0]
     edges = offsets.float()
-    if not includes_last_offset:
-        edges = torch.cat([edges, size_as_float(count, edges.dtype)])
-    members = _membership(edges[:-1], edges[1:], count)
+    starts = edges[:-1] if includes_last_offset else edges
+    members = _membership(starts, torch.cat([starts, size_as_float(count, edges.dtype)])[1:], count)
+    summed = members
     if padding_index is not None:
-        members = members & (indices != padding_index % table.shape[0])
+        members = summed = members & (indices != padding_index % table.shape[0])
+    elif includes_last_offset:
+        # If the last offset falls short of the end, PyTorch's plain sum stops there, and all else goes on.
+        summed = _membership(starts, edges[1:], count)
     rows = torch.embedding(table, indices)
-    shares = members.to(table.dtype)
-    counts = shares.sum(1, keepdim=True)
+    shares = summed.to(table.dtype)
+    counts = members.to(table.dtype).sum(1, keepdim=True)
     if _BAG_MODES[mode] == "max":
         assert largest(members.numel() * table.shape[1]) <= MAX_PAIRS
         bags = rows.where(members[..., None], -math.inf).amax(1).where(counts > 0, 0.0)

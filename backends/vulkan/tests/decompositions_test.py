@@ -264,3 +264,17 @@ def test_bytes_below_a_bound(run):
     )
     buffer = lower_fully(model, images[0], dynamic=[{0: 7, 1: 7}])
     assert_matches_eager(run, buffer, model, *([x] for x in images))
+
+
+@on_each_runner
+def test_bags_whose_last_offset_falls_short_of_the_indices(run):
+    def bags(indices, table, offsets):
+        return [
+            F.embedding_bag(indices, table, offsets, mode=mode, padding_idx=padding, include_last_offset=True)
+            for mode in ("sum", "mean", "max")
+            for padding in (None, 2)
+        ]
+
+    indices = torch.tensor([1, 2, 4, 5, 4, 3, 2, 9])
+    calls = [(indices, randn(10, 5), torch.tensor(edges)) for edges in ([0, 2, 4], [0, 4, 4], [0, 3, 8])]
+    assert_matches_eager(run, ptekit.lower(Function(bags), calls[0]).buffer, Function(bags), *calls)
