@@ -54,6 +54,18 @@ class RuntimeRequest:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """One run of a kernel on a device."""
+
+    # The kernel's name.
+    name: str
+    # The number of blocks along each axis.
+    grid: tuple[int, ...]
+    # Whether the launch was replayed from a recording, such as a CUDA graph, and not made by host code.
+    is_replayed: bool = False
+
+
+@dataclass(frozen=True)
 class CallResult:
     """The result of one call on ExecuTorch's runtime."""
 
@@ -63,6 +75,9 @@ class CallResult:
     seconds: float
     # The time spent on loading the program and the method, which happens before a first call.
     load_seconds: float
+    # The kernels that ran, in order, if the runtime has `take_launches`. If the calls just before this one
+    # were rejected, whatever they launched comes first.
+    launches: Sequence[Launch] = ()
 
 
 @dataclass(frozen=True)
@@ -98,6 +113,11 @@ class Runtime:
     # A function, named as `module:function`, that waits for the device. It is needed if a call can return
     # before the device has finished.
     wait: str | None = None
+    # The run-time options to set before a program is loaded, by the id of the delegate that takes them. They
+    # hold for the whole process.
+    options: Mapping[str, Mapping[str, bool | int | str]] = field(default_factory=dict)
+    # A function, named as `module:function`, that returns each `Launch` since it was last called.
+    take_launches: str | None = None
 
 
 @dataclass(frozen=True)

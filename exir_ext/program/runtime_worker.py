@@ -113,6 +113,9 @@ def _serve(
     program = loaded.get(request.program)
     core = None if program else _prepared_core(runtimes, request.program)
     waits = [pkgutil.resolve_name(runtime.wait) for runtime in runtimes if runtime.wait]
+    launch_logs = [
+        pkgutil.resolve_name(runtime.take_launches) for runtime in runtimes if runtime.take_launches
+    ]
     start = time.perf_counter()
     program = program or _Program(core, request)
     # The program is stored before the calls, since it must stay loaded even if a call is rejected.
@@ -124,7 +127,10 @@ def _serve(
         method = program.method(name)
         load_seconds = time.perf_counter() - start
         outputs, seconds = _call(method, inputs, waits)
-        outcomes.append(CallResult(outputs if request.returns_outputs else [], seconds, load_seconds))
+        launches = [launch for take_launches in launch_logs for launch in take_launches()]
+        outcomes.append(
+            CallResult(outputs if request.returns_outputs else [], seconds, load_seconds, launches)
+        )
         start = time.perf_counter()
     if request.etdump:
         program.first.write_etdump_result_to_file(str(request.etdump), None)
@@ -144,6 +150,9 @@ def _prepared_core(runtimes: list[Runtime], path: Path) -> Any:
     for library in (library for runtime in runtimes for library in runtime.libraries):
         # Loading a library registers its backend with the core.
         ctypes.CDLL(library)
+    for runtime in runtimes:
+        for delegate_id, options in runtime.options.items():
+            core.backend_registry.set_option(delegate_id, dict(options))
     return core
 
 

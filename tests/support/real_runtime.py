@@ -9,6 +9,7 @@ from pathlib import Path
 from executorch.exir import ExecutorchProgramManager
 
 from ptekit.exir_ext.program.runtime import RuntimeProcess
+from ptekit.exir_ext.running import RuntimeRequest
 
 
 class RealRuntime:
@@ -33,6 +34,11 @@ class RealRuntime:
         """Makes calls that each name their method, as (method, inputs)."""
         with self._saved(program) as (path, data):
             return self._process.run(path, calls, *data)
+
+    def results(self, program, calls):
+        """Makes calls as `methods` does, and returns the `CallResult` of each: its outputs and launches."""
+        with self._saved(program) as (path, data):
+            return self._process.ask(RuntimeRequest(path, *data, calls=calls))
 
     @contextmanager
     def loaded(self, program, method="forward"):

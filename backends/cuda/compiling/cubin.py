@@ -96,7 +96,8 @@ def _build(name: str, source: str, autotuner: Any, config: triton.Config, target
     compile_meta = autotuner._create_compile_meta(config)
     types = compile_meta["signature"]
     constants = compile_meta["constants"]
-    function = ASTSource(autotuner.fn, types, constants, compile_meta["configs"][0])
+    attributes = compile_meta["configs"][0]
+    function = ASTSource(autotuner.fn, types, constants, attributes)
     options = autotuner._create_compile_options(config, compile_meta)
     ptx, cubin, metadata = _run_triton(function, options, target)
     report = PTXAS_REPORT.get()
@@ -113,6 +114,12 @@ def _build(name: str, source: str, autotuner: Any, config: triton.Config, target
         shared_bytes=metadata["shared"],
         registers=max(map(int, re.findall(r"Used (\d+) registers", report))),
         spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", report))),
+        divisors={
+            arg_names[index]: value
+            for (index,), pairs in attributes.items()
+            for attribute, value in pairs
+            if attribute == "tt.divisibility" and arg_names[index] in parameters
+        },
     )
     # A template has its constants in Inductor's metadata, and a ptekit kernel has them as arguments.
     all_constants = autotuner.inductor_meta.get("config_args", {}) | constants

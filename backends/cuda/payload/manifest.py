@@ -37,6 +37,8 @@ class KernelInfo:
     spilled_bytes: int
     # The number of launches in one call of the library. It is 0 in files from older releases.
     launches: int = 0
+    # Triton assumed that each of these parameters, a pointer or an integer, is a multiple of its divisor.
+    divisors: dict[str, int] = field(default_factory=dict)
 
     @property
     def symbol(self) -> str:

@@ -1,6 +1,7 @@
 """Runs CUDA programs with no GPU, on the real runtime and library, a fake driver and Triton's interpreter."""
 
 import ctypes
+from dataclasses import replace
 from pathlib import Path
 
 from ptekit.backends.cuda.compiling.cache import cached
@@ -10,6 +11,8 @@ from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.running import Runtime, Work
 from ptekit.exir_ext.scratch import ScratchFolder
 
+# The option of ExecuTorch's CUDA runtime that lists the methods to capture and replay.
+CUDA_GRAPH_OPTION = "enable_cuda_graph_for_method"
 # These were fitted to a linear layer, a convolution and a softmax, each simulated on one core.
 _SECONDS_PER_ELEMENT = 8e-6
 _SECONDS_PER_MULTIPLICATION = 2e-7
@@ -39,7 +42,13 @@ def simulator(sm: int | None = None) -> Runtime:
         environment=environment,
         prepare=f"{__name__}.launches:prepare",
         seconds_for=_estimated_seconds,
+        take_launches=f"{__name__}.launches:take_launches",
     )
+
+
+def with_cuda_graphs(runtime: Runtime, *method_names: str) -> Runtime:
+    """Returns a runtime that captures the fourth call of each delegate with one of these `method_name`s."""
+    return replace(runtime, options={"CudaBackend": {CUDA_GRAPH_OPTION: ",".join(method_names)}})
 
 
 def _estimated_seconds(work: Work) -> float:
@@ -57,6 +66,7 @@ def _has_gpu() -> bool:
 
 def _build_driver() -> bytes:
     with ScratchFolder() as scratch:
-        flags = ("-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *cuda_includes())
+        flags = ("-std=c++17", "-shared", "-fPIC", "-fno-gnu-unique", *cuda_includes())
+        flags += ("-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic")
         run(host_compiler(), *flags, Path(__file__).with_name("driver.cpp"), "-o", scratch / "driver.so")
         return (scratch / "driver.so").read_bytes()

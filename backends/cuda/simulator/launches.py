@@ -2,9 +2,11 @@
 
 import ast
 import ctypes
+import itertools
 import os
 import sys
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,14 +19,17 @@ from ptekit.backends.cuda.compiling.kernel_module import load_kernel_module
 from ptekit.backends.cuda.payload.format import Payload
 from ptekit.backends.cuda.payload.manifest import KernelInfo, Manifest
 from ptekit.backends.cuda.simulator.libdevice import Libdevice
+from ptekit.backends.cuda.simulator.limits import (
+    LaunchShape,
+    require_aligned,
+    require_launchable,
+    shared_bytes_per_block,
+)
 from ptekit.backends.cuda.simulator.patches import simulation_patched
-from ptekit.backends.cuda.targets import WARP_SIZE
-from ptekit.exir_ext.errors import PtekitError, first_line
+from ptekit.exir_ext.errors import first_line
 from ptekit.exir_ext.pte.files import PteFile
+from ptekit.exir_ext.running import Launch
 
-_CUDA_SUCCESS = 0
-_CUDA_ERROR_LAUNCH_FAILED = 719
-_MAX_GRID = (2**31 - 1, 65535, 65535)
 # NumPy's dtype for each of Triton's scalar types.
 _SCALAR_DTYPES = {
     "i1": np.bool_,
@@ -38,9 +43,34 @@ _SCALAR_DTYPES = {
 _patches = ExitStack()
 
 
+@dataclass(frozen=True)
+class _BoundKernel:
+    """A kernel with the grid and the arguments that it had when the host code launched it."""
+
+    kernel: KernelInfo
+    function: Any
+    grid: tuple[int, ...]
+    # Each is an array of one element.
+    arguments: dict[str, np.ndarray]
+
+
+# The launches that the driver can ask to run, by ticket. No ticket is 0.
+_bound: dict[int, _BoundKernel] = {}
+_tickets = itertools.count(1)
+_finished: list[Launch] = []
+
+
 def prepare(program: Path) -> None:
     """Connects the fake driver to the interpreter, as a GPU that `program` was compiled for."""
-    _driver().ptekit_configure(_launch, int(os.environ.get("PTEKIT_SIMULATED_SM") or _first_target(program)))
+    sm = int(os.environ.get("PTEKIT_SIMULATED_SM") or _first_target(program))
+    _driver().ptekit_configure(_read_launch, _run_launch, sm, shared_bytes_per_block(sm))
+
+
+def take_launches() -> list[Launch]:
+    """Returns the launches that have run since this function was last called."""
+    launches = _finished.copy()
+    _finished.clear()
+    return launches
 
 
 def _first_target(program: Path) -> int:
@@ -64,31 +94,54 @@ def _driver() -> ctypes.CDLL:
 
 
 @ctypes.CFUNCTYPE(  # type: ignore[untyped-decorator]
-    ctypes.c_int,
+    ctypes.c_long,
     ctypes.c_char_p,
     ctypes.c_char_p,
-    ctypes.POINTER(ctypes.c_uint),
+    ctypes.POINTER(LaunchShape),
     ctypes.POINTER(ctypes.c_void_p),
 )
-def _launch(manifest: bytes, symbol: bytes, dimensions: Any, addresses: Any) -> int:
-    """Runs the kernel whose fat binary has `symbol`. Returns a status, since no exception can cross C++."""
+def _read_launch(manifest: bytes, symbol: bytes, shape: Any, addresses: Any) -> int:
+    """Checks a launch of the kernel whose fat binary has `symbol`, and copies its arguments.
+
+    Returns the launch's ticket, or 0 for a failure, since no exception can cross C++.
+    """
     try:
         kernel, function = _load(manifest, symbol.decode())
-        *grid, threads, shared_bytes = dimensions[:5]
-        if threads != WARP_SIZE * kernel.warps or shared_bytes != kernel.shared_bytes:
-            raise PtekitError(f"it was not compiled for {threads} threads and {shared_bytes} shared bytes")
-        if not all(0 < extent <= limit for extent, limit in zip(grid, _MAX_GRID, strict=True)):
-            raise PtekitError(f"no GPU takes the grid {grid}")
+        require_launchable(kernel, shape.contents)
         arguments = {
             name: _read_argument(triton_type, addresses[index])
             for index, (name, triton_type) in enumerate(kernel.parameters.items())
         }
-        with np.errstate(all="ignore"):
-            function[tuple(grid)](**kernel.constants, **arguments)
+        require_aligned(kernel, {name: value.item() for name, value in arguments.items()})
     except Exception as error:
-        print(f"simulated kernel {symbol.decode()} failed: {first_line(error)}", file=sys.stderr, flush=True)
-        return _CUDA_ERROR_LAUNCH_FAILED
-    return _CUDA_SUCCESS
+        _log_failure(symbol.decode(), error)
+        return 0
+    ticket = next(_tickets)
+    _bound[ticket] = _BoundKernel(kernel, function, tuple(shape.contents.grid), arguments)
+    return ticket
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_long, ctypes.c_bool)  # type: ignore[untyped-decorator]
+def _run_launch(ticket: int, is_captured: bool) -> bool:
+    """Runs a launch, and says whether it succeeded. A captured launch is kept for the next replay."""
+    bound = _bound[ticket] if is_captured else _bound.pop(ticket)
+    kernel = bound.kernel
+    _finished.append(Launch(kernel.name, bound.grid, is_replayed=is_captured))
+    try:
+        arguments = {
+            name: _as_tensor(triton_type, bound.arguments[name])
+            for name, triton_type in kernel.parameters.items()
+        }
+        with np.errstate(all="ignore"):
+            bound.function[bound.grid](**kernel.constants, **arguments)
+    except Exception as error:
+        _log_failure(kernel.symbol, error)
+        return False
+    return True
+
+
+def _log_failure(symbol: str, error: Exception) -> None:
+    print(f"simulated kernel {symbol} failed: {first_line(error)}", file=sys.stderr, flush=True)
 
 
 @cache
@@ -108,9 +161,12 @@ def _load(manifest: bytes, symbol: str) -> tuple[KernelInfo, Any]:
     return kernel, getattr(module, kernel.function)
 
 
-def _read_argument(triton_type: str, address: int) -> tl.tensor:
+def _read_argument(triton_type: str, address: int) -> np.ndarray:
     is_pointer = triton_type.startswith("*")
-    numpy_dtype = np.dtype(np.uint64 if is_pointer else _SCALAR_DTYPES[triton_type])
-    value = np.frombuffer(ctypes.string_at(address, numpy_dtype.itemsize), numpy_dtype).copy()
+    dtype = np.dtype(np.uint64 if is_pointer else _SCALAR_DTYPES[triton_type])
+    return np.frombuffer(ctypes.string_at(address, dtype.itemsize), dtype)
+
+
+def _as_tensor(triton_type: str, value: np.ndarray) -> tl.tensor:
     dtype = tl.str_to_ty(triton_type, None)
-    return tl.tensor(TensorHandle(value, dtype), dtype)
+    return tl.tensor(TensorHandle(value.copy(), dtype), dtype)
