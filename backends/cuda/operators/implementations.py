@@ -63,6 +63,8 @@ class Implementations:
             return _rotate
         if op is round_to_grid:
             return rounded_to_grid
+        if op is aten._assert_async.msg:
+            return _skip_assertion
         return DEFINITIONS.get(op, op)
 
     def _dequantizer(self, node: Node) -> Callable[..., Tensor | Packed]:
@@ -89,6 +91,10 @@ class Implementations:
 def dense(tensor: Tensor) -> Tensor:
     """Returns a contiguous copy, which Inductor drops where it is not needed."""
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _skip_assertion(*_: Any, **__: Any) -> None:
+    """Leaves an assertion to the file's checks. On the GPU, its failure would end the app's CUDA context."""
 
 
 def _as_strided(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
