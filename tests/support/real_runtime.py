@@ -3,6 +3,7 @@
 import atexit
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -46,6 +47,13 @@ class RealRuntime:
         with self._saved(program) as (path, data):
             call = self._process.keep(path, *data)
             yield lambda *inputs: call(method, inputs)
+
+    @contextmanager
+    def loaded_for_results(self, program, method="forward"):
+        """Yields a function like that of `loaded`, which returns the call's `CallResult`."""
+        with self._saved(program) as (path, data):
+            request = RuntimeRequest(path, *data, keeps_loaded=True)
+            yield lambda *inputs: self._process.ask(replace(request, calls=[(method, inputs)]))[0]
 
     @contextmanager
     def _saved(self, program):

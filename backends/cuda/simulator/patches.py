@@ -20,6 +20,7 @@ from ptekit.exir_ext.patches.patch import Patch
 from ptekit.exir_ext.program.dlpack import tensor_header
 
 _BUILDER = "triton.runtime.interpreter:InterpreterBuilder"
+_SEMANTIC = "triton.language.semantic:TritonSemantic"
 _BFLOAT16_AS_BITS = "The interpreter stores bfloat16 as integers, and would compute on the bits."
 _UNCHECKED_ACCESS = (
     "An access outside an allocation would go unnoticed. On a GPU it faults or hits a neighbour."
@@ -36,6 +37,16 @@ FLOAT_CAST = Patch(f"{_BUILDER}.create_fp_to_fp", reason=_BFLOAT16_AS_BITS, revi
 DOT = Patch(f"{_BUILDER}.create_dot", reason=_BFLOAT16_AS_BITS, reviewed="7d5da68ca4b3")
 LOAD = Patch(f"{_BUILDER}.create_masked_load", reason=_UNCHECKED_ACCESS, reviewed="b80d0b6693a5")
 STORE = Patch(f"{_BUILDER}.create_masked_store", reason=_UNCHECKED_ACCESS, reviewed="1d5e501bd65a")
+DEVICE_ASSERT = Patch(
+    f"{_SEMANTIC}.device_assert",
+    reason="The interpreter skips assertions. On a GPU, one that fails ends the process's CUDA context.",
+    reviewed="361fee059259",
+)
+OVERFLOW_CHECK = Patch(
+    f"{_SEMANTIC}.binary_op_sanitize_overflow_impl",
+    reason="It asserts that no integer overflows, which the compiled kernels do not.",
+    reviewed="bdd7f3e24aa6",
+)
 REDUCE = Patch(
     "triton.runtime.interpreter:ReduceOps.generic_reduce",
     reason="It reduces one element at a time, which is slow.",
@@ -71,6 +82,8 @@ def simulation_patched(is_allocated: Callable[[int, int], bool]) -> Iterator[Non
     with (
         _bfloat16_arithmetic(),
         _bounds_checks(is_allocated),
+        DEVICE_ASSERT.applied(_device_assert),
+        OVERFLOW_CHECK.applied(lambda *_: None),
         REDUCE.applied(_tree_reduce),
         PREPARE_LANGUAGE.applied(lambda _: interpreter._LangPatchScope()),
         HELPERS_LIBDEVICE.applied(Libdevice()),
@@ -141,6 +154,12 @@ def _bounds_checks(is_allocated: Callable[[int, int], bool]) -> Iterator[None]:
 
     with LOAD.applied(load), STORE.applied(store):
         yield
+
+
+def _device_assert(_: Any, condition: tl.tensor, message: str, mask: tl.tensor | None) -> None:
+    is_checked = True if mask is None else mask.handle.data
+    if np.logical_and(is_checked, np.logical_not(condition.handle.data)).any():
+        raise AssertionError(f"a device assertion would end the CUDA context: {message}")
 
 
 def _tree_reduce(reduction: Any, inputs: Any) -> list[tl.tensor]:
