@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ptekit.exir_ext.built_runtime import find_built_runtime
+from ptekit.exir_ext.decoder_style import DecoderStyle
 from ptekit.exir_ext.encodings.int8_costs import Int8Costs
 from ptekit.exir_ext.encodings.layers import Layer
 from ptekit.exir_ext.encodings.packed import BITS
@@ -31,6 +32,7 @@ __all__ = [
     "Backend",
     "CachingVerdict",
     "Compiled",
+    "DecoderStyle",
     "DelegateEvent",
     "Int8Costs",
     "Load",
@@ -163,6 +165,8 @@ class Backend:
     refuse_in_partition: (
         Callable[[Sequence[Node], Mapping[Node, torch.Tensor], Any], Mapping[Node, str]] | None
     ) = None
+    # Takes the options, and says how `text-generation` is to arrange a model for this backend.
+    decoder_style: Callable[[Any], DecoderStyle] = lambda _: DecoderStyle()
 
     @property
     def options(self) -> type[Options]:

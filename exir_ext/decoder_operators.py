@@ -31,6 +31,11 @@ def _write_rows(cache: Tensor, rows: Tensor, position: Tensor) -> Tensor:
     return cache.index_copy(1, _positions_from(position, rows.shape[1]), rows)
 
 
+def _write_ring(cache: Tensor, rows: Tensor, position: Tensor) -> Tensor:
+    """Returns the cache with each of `rows` written at its position modulo the cache's length."""
+    return cache.index_copy(1, _positions_from(position, rows.shape[1]) % cache.shape[1], rows)
+
+
 def _attend(
     query: Tensor,
     keys: Tensor,
@@ -43,13 +48,16 @@ def _attend(
     cap: float,
     bias: Tensor | None,
     sinks: Tensor | None = None,
+    *,
+    is_ring: bool = False,
 ) -> Tensor:
     """Computes attention over a KV cache whose last valid rows are the `count` rows at `position`.
 
     If the attention is causal, those rows are the queries' own. A query then sees only the last `window`
     keys, unless `window` is 0, and `bias` has a row for each head and a column for each distance between a
     query and a key. Scores are soft-capped at `cap`, unless `cap` is 0. `sinks` has a score for each head,
-    which takes its share of the softmax and has no value.
+    which takes its share of the softmax and has no value. A ring holds each position's row at that position
+    modulo its length, which must be at least `window + count - 1`.
     """
     if is_causal:
         query_positions = _positions_from(position, count)
@@ -57,7 +65,9 @@ def _attend(
         # Every query sees what a query at the last valid position would see.
         query_positions = position[:1] + torch.full((1,), count - 1)
     distances = query_positions[:, None] - torch.arange(keys.shape[1])
-    is_visible = distances >= 0
+    if is_ring:
+        distances = distances % keys.shape[1]
+    is_visible = distances <= query_positions[:, None] if is_ring else distances >= 0
     if window:
         is_visible = is_visible & (distances < window)
 
@@ -84,6 +94,14 @@ def _attend_eagerly(
     """Computes `_attend` on only the filled part of the cache, whose length is known in eager mode."""
     filled = int(position[0]) + count
     return _attend(query, keys[:, :filled], values[:, :filled], position, count, *rest)
+
+
+def _attend_ring(*arguments: Any, **keywords: Any) -> Tensor:
+    return _attend(*arguments, **keywords, is_ring=True)
+
+
+def _attention_result(query: Tensor, _keys: Tensor, values: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(*query.shape[:3], values.shape[3])
 
 
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,12 +160,16 @@ write_rows = _define(
     _write_rows,
     lambda cache, *_: cache.new_empty(cache.shape),
 )
-attend = _define(
-    "attend(Tensor query, Tensor keys, Tensor values, Tensor position, SymInt count, bool is_causal, "
-    "float scale, int window, float cap, Tensor? bias, Tensor? sinks=None) -> Tensor",
-    _attend,
-    lambda query, _, values, *__: query.new_empty(*query.shape[:3], values.shape[3]),
-    _attend_eagerly,
+_ATTENTION_SCHEMA = (
+    "(Tensor query, Tensor keys, Tensor values, Tensor position, SymInt count, bool is_causal, "
+    "float scale, int window, float cap, Tensor? bias, Tensor? sinks=None) -> Tensor"
+)
+attend = _define(f"attend{_ATTENTION_SCHEMA}", _attend, _attention_result, _attend_eagerly)
+attend_ring = _define(f"attend_ring{_ATTENTION_SCHEMA}", _attend_ring, _attention_result)
+write_ring = _define(
+    "write_ring(Tensor cache, Tensor rows, Tensor position) -> Tensor",
+    _write_ring,
+    lambda cache, *_: cache.new_empty(cache.shape),
 )
 rotate = _define(
     "rotate(Tensor query, Tensor key, Tensor cos, Tensor sin) -> (Tensor, Tensor)",

@@ -30,7 +30,7 @@ def test_the_wheel_holds_the_product_and_its_command(tmp_path):
     assert product >= {
         "ptekit/py.typed",
         "ptekit/backends/vulkan/ops/convolution.py",
-        "ptekit/backends/cuda/compiling/include/regex",
+        "ptekit/backends/cuda/compiling/include/library.h",
         "ptekit/backends/cuda/simulator/driver.cpp",
     }
     assert "ptekit = ptekit.frontend.cli:main" in metadata["entry_points.txt"]

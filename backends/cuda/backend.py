@@ -17,7 +17,7 @@ from ptekit.backends.cuda.payload.packaging import is_library, package
 from ptekit.backends.cuda.simulator import find_runtime
 from ptekit.backends.cuda.verdict import verdict
 from ptekit.exir_ext import transforms
-from ptekit.exir_ext.backend import Backend, Compiled, Preprocessor
+from ptekit.exir_ext.backend import Backend, Compiled, DecoderStyle, Preprocessor
 from ptekit.exir_ext.channels import record_stage
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.partition import SharedPartitioner
@@ -64,6 +64,7 @@ BACKEND = Backend(
     native_parts=native_parts,
     device_options=("targets",),
     is_code=is_library,
+    decoder_style=lambda options: DecoderStyle(has_decode_method=True, keeps_rings=options.rings),
 )
 
 

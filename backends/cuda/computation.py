@@ -15,8 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from ptekit.backends.cuda.operators.convolution import is_depthwise
-from ptekit.backends.cuda.operators.implementations import CONVOLUTIONS
+from ptekit.backends.cuda.operators.convolution import CONVOLUTIONS, is_depthwise
 from ptekit.backends.cuda.operators.sizes import Size, dynamic_sizes, example_size, size_range
 from ptekit.exir_ext.encodings.layers import weight_name
 from ptekit.exir_ext.graph import programs
@@ -38,6 +37,8 @@ class Computation:
     weights: Mapping[Node, str] = field(default_factory=dict)
     # Maps each mutated weight to its next value.
     updates: Mapping[Node, Node] = field(default_factory=dict)
+    # The code is compiled for these values of some dynamic sizes.
+    fixed_sizes: Mapping[sympy.Symbol, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, program: ExportedProgram) -> "Computation":
@@ -55,6 +56,17 @@ class Computation:
             weights=_unique_safe_names(names),
             updates=updates(program),
         )
+
+    def shape_of(self, node: Node) -> list[Size]:
+        """Returns a node's shape, with a number for each size that `fixed_sizes` determines."""
+
+        def fixed(size: Size) -> Size:
+            if isinstance(size, int):
+                return size
+            formula = size.node.expr.subs(self.fixed_sizes) if self.fixed_sizes else size.node.expr
+            return int(formula) if formula.is_number else size
+
+        return [fixed(size) for size in shape_of(node)]
 
     def fingerprint(self) -> str:
         """Returns a digest of all that affects the compiled code, so not of nodes' or symbols' names."""
@@ -75,6 +87,7 @@ class Computation:
             [(dtype_of(node), [*map(canonical, shape_of(node))]) for node in (*self.weights, *self.inputs)],
             [(display_name(aten_op(call)), map_arg(gpu_arguments(call), labels.get)) for call in self.calls],
             map_arg([list(self.results), list(self.updates.items())], labels.get),
+            {renamed[symbol]: value for symbol, value in self.fixed_sizes.items()},
         ]
         return hashlib.sha256(repr(contents).encode()).hexdigest()
 

@@ -70,6 +70,7 @@ class CudaOptions(DeviceOptions):
         "ON", _parse_mode, "ON for the flash attention kernel, OFF for plain math"
     )
     tf32: bool = option(False, boolean, "round the operands of float32 matmuls to TF32, for speed")
+    rings: bool = option(True, boolean, "keep a sliding window's KV cache as a ring, which cannot rewind")
     data_name: str = option(
         "aoti_cuda_blob", _parse_file_stem, "in the standard flow, the name of the .ptd file"
     )

@@ -18,9 +18,10 @@ from ptekit.backends.cuda.computation import Computation
 from ptekit.backends.cuda.inductor.codegen import trial_runtime_calls
 from ptekit.backends.cuda.operators.attention import MATMUL_DTYPES, reason_for_math
 from ptekit.backends.cuda.operators.cached_attention import require_cached_attention
-from ptekit.backends.cuda.operators.implementations import ATTENTION, CONVOLUTIONS
+from ptekit.backends.cuda.operators.convolution import CONVOLUTIONS
+from ptekit.backends.cuda.operators.implementations import ATTENTION
 from ptekit.backends.cuda.options import CudaOptions
-from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend
+from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, attend_ring
 from ptekit.exir_ext.encodings.operators import dequantize, round_to_grid
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, is_getitem
@@ -88,7 +89,7 @@ def _check_operator(node: Node, tensors: list[torch.Tensor], options: CudaOption
         is_size = isinstance(node.meta.get("val"), int | torch.SymInt | torch.SymBool | torch.SymFloat | None)
         require(is_size, "it is no PyTorch operator")
         return ()
-    if op is attend:
+    if op in (attend, attend_ring):
         require_cached_attention(node, options)
     if op in (dequantize, round_to_grid, *DEFINITIONS):
         return ()
@@ -166,4 +167,4 @@ def _trial_calls(computation: Computation, options: CudaOptions) -> list[str]:
 def _has_matmul(node: Node) -> bool:
     op = aten_op(node)
     name, _, _overload = getattr(op, "__name__", "").partition(".")
-    return op in (ATTENTION, attend, *CONVOLUTIONS) or name in _MATMULS or name in _DECOMPOSED_TO_MATMULS
+    return op in (ATTENTION, attend, attend_ring, *CONVOLUTIONS) or name in _MATMULS | _DECOMPOSED_TO_MATMULS

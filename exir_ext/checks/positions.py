@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Container
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -21,16 +21,31 @@ from ptekit.exir_ext.decoder_operators import attend, rows_at, write_rows
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten_op
-from ptekit.exir_ext.graph.state import STATE_NAME
+from ptekit.exir_ext.graph.state import STATE_NAME, updates
 from ptekit.exir_ext.intervals.interval import Interval
 
 # The attribute of an ExportedProgram that `declare_decoder` sets. Copies and retraces keep it.
 _DECODER_INPUTS = "ptekit_decoder_inputs"
 
 
-def declare_decoder(program: ExportedProgram, *, tokens: int, position: int, can_rewind: bool) -> None:
+class TokenCount(NamedTuple):
+    """A buffer that a call sets to the position after its tokens if, and only if, the call came in order."""
+
+    buffer: str
+    # The most tokens that it may count.
+    context: int
+
+
+def declare_decoder(
+    program: ExportedProgram,
+    *,
+    tokens: int,
+    position: int,
+    can_rewind: bool,
+    counter: TokenCount | None = None,
+) -> None:
     """Records which inputs are a decoder's tokens and position, for state that plain operators write."""
-    setattr(program, _DECODER_INPUTS, (tokens, position, can_rewind))
+    setattr(program, _DECODER_INPUTS, (tokens, position, can_rewind, counter))
 
 
 def check_positions(editor: Editor, checklist: Checklist, shared_state: Container[str]) -> None:
@@ -51,8 +66,7 @@ def check_positions(editor: Editor, checklist: Checklist, shared_state: Containe
         name = origin_of_first_element(args["position"]).name
         position = checklist.first_element(editor, args["position"])
         rows = checklist.term(formula_of(count))
-        fits = between(0, position, apply(operator.sub, length, rows))
-        checklist.add(Holds(fits, f"the tokens at {name} are within the context of {length}"))
+        checklist.add(_within_context(name, position, rows, length))
         origin = origin_of_elements(args["position"])
         input_index = input_position(editor, origin)
         if input_index is not None and has_one_element(origin):
@@ -64,13 +78,36 @@ def check_positions(editor: Editor, checklist: Checklist, shared_state: Containe
 
 
 def _check_declared(
-    editor: Editor, checklist: Checklist, tokens: int, position: int, can_rewind: bool
+    editor: Editor,
+    checklist: Checklist,
+    tokens: int,
+    position: int,
+    can_rewind: bool,
+    counter: TokenCount | None,
 ) -> None:
-    """Checks only the order of calls. The checks of the writes to a cache cover the end of the context."""
+    """Checks the order of calls. Without a counter, the checks of the cache's writes cover the context."""
     inputs = programs.user_inputs(editor.program)
+    name = inputs[position].name
+    start = checklist.first_element(editor, inputs[position])
     rows = checklist.term(formula_of(inputs[tokens].meta["val"].shape[1]))
-    in_order = _no_gap if can_rewind else _no_gap_or_rewind
-    checklist.add(in_order(inputs[position].name, checklist.first_element(editor, inputs[position]), rows))
+    in_order = (_no_gap if can_rewind else _no_gap_or_rewind)(name, start, rows)
+    if counter is None:
+        checklist.add(in_order)
+        return
+    # What a method remembers on the host is its own, so methods that share state count on the device.
+    (count,) = (
+        value
+        for state, value in updates(editor.program).items()
+        if editor.input_specs[state].target == counter.buffer
+    )
+    is_counted = apply(operator.eq, checklist.first_element(editor, count), apply(operator.add, start, rows))
+    checklist.add(_within_context(name, start, rows, counter.context))
+    checklist.add(Holds(is_counted, in_order.requirement))
+
+
+def _within_context(name: str, position: Term, rows: Term, length: int) -> Holds:
+    fits = between(0, position, apply(operator.sub, length, rows))
+    return Holds(fits, f"the tokens at {name} are within the context of {length}")
 
 
 def _no_gap(name: str, position: Term, rows: Term) -> Holds:

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from ptekit.exir_ext.checks.anchors import is_copy_for_a_check
 from ptekit.exir_ext.checks.kinds import Check
+from ptekit.exir_ext.device import Transfer
 from ptekit.exir_ext.encodings.layers import layer_of, weight_name
 from ptekit.exir_ext.encodings.operators import packed_in
 from ptekit.exir_ext.errors import PtekitError
@@ -139,6 +140,11 @@ class Report(Findings):
                 self.cpu_operators.append(
                     CpuOperator(method, _functional_name(node), reason, module_path(node), source_line(node))
                 )
+
+    def add_transfers(self, transfers: Sequence[Transfer]) -> None:
+        """Lists the copies around the report's partitions. A decoder's further methods only repeat those."""
+        methods = {partition.method for partition in self.partitions}
+        self.transfers += [transfer for transfer in transfers if transfer.method in methods]
 
     def add_checks(self, checks: Mapping[str, Sequence[Check]]) -> None:
         for method, method_checks in checks.items():

@@ -28,6 +28,8 @@ class _Cache:
     position_input: int
     capacity: int
     can_rewind: bool
+    # What a message blames if the cache cannot rewind.
+    state_name: str
     filled: int = 0
 
     def span_of(self, inputs: Sequence[Any]) -> range:
@@ -47,7 +49,7 @@ class _Cache:
             )
         if 0 < start < self.filled and not self.can_rewind:
             raise UsageError(
-                f"the model's recurrent state cannot go back to {self.position_name} {start}: "
+                f"the model's {self.state_name} cannot go back to {self.position_name} {start}: "
                 f"go on at {self.filled}, or start again at 0"
             )
         return span
@@ -80,6 +82,7 @@ class Positions:
                 position_input=number,
                 capacity=capacity,
                 can_rewind=records.task.can_rewind,
+                state_name="ring of keys" if records.task.settings.get("has_rings") else "recurrent state",
             )
             self._caches.append(cache)
 
@@ -107,3 +110,10 @@ class Positions:
             raise
         for cache, span in spans:
             cache.filled = span.stop
+
+
+def positions_by_method(records: Records, methods: Sequence[Method]) -> dict[str, Positions]:
+    """Returns a tracker for each method. Methods that share their KV caches share a tracker."""
+    own = {method.name: Positions(records, method) for method in methods}
+    task = records.task
+    return {name: own.get(task.original_of(name), own[name]) for name in own} if task else own

@@ -19,7 +19,7 @@ from ptekit.exir_ext.pte.state import host_state
 from ptekit.exir_ext.threads import single_threaded_operators
 from ptekit.frontend.discovery import backend_for
 from ptekit.frontend.execution.arguments import checked_inputs, flatten_arguments
-from ptekit.frontend.execution.positions import Positions
+from ptekit.frontend.execution.positions import positions_by_method
 from ptekit.frontend.execution.runner import Loaded, Runner
 from ptekit.frontend.execution.snapshot import Snapshot
 from ptekit.frontend.records.contents import Delegate, Method
@@ -51,7 +51,7 @@ class Program:
         self._labels = records.labels
 
         methods = self.inspection.methods
-        self._positions = {method.name: Positions(records, method) for method in methods}
+        self._positions = positions_by_method(records, methods)
         self._stateful_methods = _stateful_methods(self.file, methods)
         self.runner = resources.enter_context(Runner.of(methods, descriptors=self.snapshot.descriptors))
 

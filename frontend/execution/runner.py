@@ -113,9 +113,21 @@ class Runner:
         self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]
     ) -> list[list[Any]]:
         """Makes the calls in order on one loaded method, and returns the outputs of each."""
-        if self._process and method not in self._interpreted_methods:
-            return self._process.run(program, [(method, inputs) for inputs in calls], data)
-        return list(self.interpret(program, data, method, calls))
+        return self.run_in_turn(program, data, [(method, inputs) for inputs in calls])
+
+    def run_in_turn(
+        self, program: Path, data: Path | None, calls: Sequence[tuple[str, Sequence[Any]]]
+    ) -> list[list[Any]]:
+        """Makes calls of methods that may share state, each given by its method's name and its inputs."""
+        names = {method for method, _ in calls}
+        if self._process and names.isdisjoint(self._interpreted_methods):
+            return self._process.run(program, calls, data)
+        call = self._interpreted(program, data)
+        outputs = []
+        for number, (method, inputs) in enumerate(calls, start=1):
+            announce(f"running call {number} of {len(calls)}")
+            outputs.append(call(method, inputs))
+        return outputs
 
     def interpret(
         self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]

@@ -44,7 +44,7 @@ class Lowered:
         # The manifest as the program holds it.
         self._manifest = manifest
         self.report = report
-        report.transfers += list_transfers(program)
+        report.add_transfers(list_transfers(program))
         report.size_bytes = program_size(program)
         report.data_bytes = sum(map(len, data_files(program).values()))
 

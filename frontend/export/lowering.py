@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 import ptekit.backends
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.checks.finding import InputChecks
+from ptekit.exir_ext.decoder_style import DECODE, PREFILL
 from ptekit.exir_ext.device import list_transfers
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.graph.assumptions import sizes_protected
@@ -27,6 +28,11 @@ from ptekit.exir_ext.program.emit import emit
 from ptekit.exir_ext.program.shared_state import require_state_to_stay_shared
 from ptekit.exir_ext.program.weights_file import move_weights_out
 from ptekit.frontend.export import signatures
+from ptekit.frontend.export.decoder_methods import (
+    decoder_methods,
+    decoder_signatures,
+    obstacle_to_decode_method,
+)
 from ptekit.frontend.export.delegation import delegate_by_standard_flow, delegate_directly, make_functional
 from ptekit.frontend.export.dumps import dumping_stages
 from ptekit.frontend.export.lowered import Lowered
@@ -48,7 +54,7 @@ def lower_request(request: ExportRequest) -> Lowered:
     kernels = _kernel_library(request)
     report = Report()
     with dumping_stages(request.dump):
-        traced = trace_request(request, pipeline.recipe, report.warnings)
+        traced = trace_request(request, pipeline, report.warnings)
         program = _lower(traced, pipeline, request.io, kernels, report)
     traced = _with_companions_lowered(traced)
     backends = [stage.backend for stage in pipeline.backends]
@@ -68,9 +74,9 @@ def explain_request(request: ExportRequest) -> Report:
     kernels = _kernel_library(request)
     report = Report()
     with dumping_stages(request.dump):
-        traced = trace_request(request, pipeline.recipe, report.warnings)
+        traced = trace_request(request, pipeline, report.warnings)
         try:
-            report.transfers += list_transfers(_lower(traced, pipeline, request.io, kernels, report))
+            report.add_transfers(list_transfers(_lower(traced, pipeline, request.io, kernels, report)))
         except PtekitError as error:
             if not (report.partitions or report.cpu_operators):
                 raise
@@ -105,7 +111,7 @@ def _lower(
     with _failures_explained(), sizes_protected(*methods.values()):
         records = {**traced.records, **trial_shapes.as_named_data(methods)}
         functional = make_functional(methods, inlines_branches=pipeline.delegates_branches)
-        records |= signatures.as_named_data(methods, functional)
+        described = signatures.signatures_of(methods, functional)
         name_state(functional.items())
         shared = shared_state(functional)
         report.warnings += _unknown_modules(functional, pipeline)
@@ -120,9 +126,16 @@ def _lower(
             edge = delegate_by_standard_flow(functional, pipeline, checks, report)
         require_state_to_stay_shared(shared, edge)
         report.warnings += _advice_on_heavy_work(edge, pipeline)
+        all_checks = checks.by_method()
+        if traced.has_decode_method and (obstacle := obstacle_to_decode_method(edge["forward"])):
+            report.warnings.append(f"the program has no {DECODE} method of fixed sizes, since {obstacle}")
+        elif traced.has_decode_method:
+            edge |= decoder_methods(edge["forward"], pipeline.decoder_style)
+            described |= decoder_signatures(described["forward"])
+            all_checks |= dict.fromkeys((PREFILL, DECODE), all_checks["forward"])
         announce("emitting the program")
-        records |= origins.as_named_data(edge)
-        program = emit(edge, traced.constant_methods, io, kernels, records, checks.by_method())
+        records |= signatures.as_named_data(described) | origins.as_named_data(edge)
+        program = emit(edge, traced.constant_methods, io, kernels, records, all_checks)
     report.add_checks(checks.by_method())
     for method in edge:
         report.add_emitted_calls(method, program.exported_program(method))

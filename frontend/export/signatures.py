@@ -11,11 +11,14 @@ from ptekit.frontend.records.signature import KEY, NO_SYMBOL, DynamicAxis, Signa
 from ptekit.frontend.records.structure import Structure
 
 
-def as_named_data(
+def signatures_of(
     methods: Mapping[str, ExportedProgram], functional: Mapping[str, ExportedProgram]
-) -> dict[str, bytes]:
-    """Returns the record. Only the functional copy of a method says which inputs it writes to."""
-    signatures = {name: _signature(program, functional[name]) for name, program in methods.items()}
+) -> dict[str, Signature]:
+    """Describes each method. Only its functional copy says which inputs it writes to."""
+    return {name: _signature(program, functional[name]) for name, program in methods.items()}
+
+
+def as_named_data(signatures: Mapping[str, Signature]) -> dict[str, bytes]:
     return as_record(KEY, {name: signature.as_json() for name, signature in signatures.items()})
 
 

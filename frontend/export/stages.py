@@ -8,6 +8,7 @@ from typing import Self, TypeAlias
 from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.backend.partitioner import Partitioner
 
+from ptekit.exir_ext.decoder_style import DecoderStyle
 from ptekit.exir_ext.device.config import IO_CHOICES
 from ptekit.exir_ext.errors import UsageError, unknown_name
 from ptekit.exir_ext.options import parse_for_each
@@ -93,6 +94,15 @@ class Pipeline:
         """
         are_all_ours = all(len(_ours(stages)) == len(stages) for stages in self.stages.values())
         return are_all_ours and not self._wrapped_before_the_end()
+
+    @property
+    def decoder_style(self) -> DecoderStyle:
+        """What the first backend of `forward` asks of a language model."""
+        stages = self.stages.get("forward") or self.stages.get(None)
+        if not (self.is_direct and stages):
+            return DecoderStyle()
+        first = _ours(stages)[0]
+        return first.backend.decoder_style(first.options)
 
     def replacing(self, old: Stage, new: Stage) -> Self:
         return self._mapped(lambda stage: new if stage == old else stage)

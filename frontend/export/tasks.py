@@ -85,8 +85,8 @@ def trace_method(method: TaskMethod) -> ExportedProgram:
     for symbol in InputAxes(program).axis_by_symbol:
         program.range_constraints[symbol] = ValueRanges(1, program.range_constraints[symbol].upper)
     method.check_decoder(lambda *inputs: evaluate(program, inputs)[0])
-    if method.has_opaque_cache or not method.can_rewind:
-        declare_decoder(program, tokens=0, position=1, can_rewind=method.can_rewind)
+    if method.has_opaque_cache or method.counter or not method.can_rewind:
+        declare_decoder(program, tokens=0, position=1, can_rewind=method.can_rewind, counter=method.counter)
     return program
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from ptekit.exir_ext.decoder_style import DECODE, PREFILL
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.frontend.export import react_native
@@ -14,6 +15,7 @@ from ptekit.frontend.export.auto.objective import Objective, model_objective, ta
 from ptekit.frontend.export.checkpoint_weights import keep_integers
 from ptekit.frontend.export.manifest.tasks import describe_task
 from ptekit.frontend.export.request import ExportRequest
+from ptekit.frontend.export.stages import Pipeline
 from ptekit.frontend.export.tasks import trace_method, trace_task
 from ptekit.frontend.export.tracing.methods import exported_methods
 from ptekit.frontend.records import preprocessing
@@ -44,15 +46,17 @@ class TracedModel:
     description: Description | None = None
     # The report's lines on what became of a published checkpoint.
     checkpoint: Sequence[str] = ()
+    # Whether `forward` is a decoder that is to have `prefill` and `decode` beside it.
+    has_decode_method: bool = False
 
 
-def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[str]) -> TracedModel:
+def trace_request(request: ExportRequest, pipeline: Pipeline, warnings: list[str]) -> TracedModel:
     """Traces the model. It adds to `warnings` whatever the programs will do otherwise than the model."""
     records = preprocessing.as_named_data(request.preprocessing, request.labels)
     if request.image_size is not None and not (request.task and load_task(request.task).has_image_size):
         raise UsageError("an image size is for a task on photos alone: without a task, give --input")
     if request.task is not None:
-        traced = _trace_for_task(request, request.task, recipe, warnings)
+        traced = _trace_for_task(request, request.task, pipeline, warnings)
     else:
         task_settings = (request.context, request.runner, request.tokenizer, request.processor, request.dtype)
         has_task_settings = any(setting is not None for setting in task_settings)
@@ -62,11 +66,12 @@ def trace_request(request: ExportRequest, recipe: Recipe | None, warnings: list[
                 "are for a task: give one"
             )
         methods = exported_methods(request.model, request.example_inputs, request.dynamic_shapes, warnings)
-        traced = TracedModel(methods, request.constant_methods, recipe, request.calibration, records)
+        traced = TracedModel(methods, request.constant_methods, pipeline.recipe, request.calibration, records)
         traced = replace(traced, description=request.description)
         if request.quantize == "auto":
             traced = replace(traced, objective=model_objective(request.model, request.labels))
-    if repeated := sorted(traced.methods.keys() & (traced.constant_methods or {}).keys()):
+    names = {*traced.methods, *((PREFILL, DECODE) if traced.has_decode_method else ())}
+    if repeated := sorted(names & (traced.constant_methods or {}).keys()):
         raise UsageError(f"{repeated[0]!r} names both a method and a constant method")
     return _with_room_for_manifest(traced) if traced.description else traced
 
@@ -82,7 +87,7 @@ def _with_room_for_manifest(traced: TracedModel) -> TracedModel:
 def _trace_for_task(
     request: ExportRequest,
     task: str,
-    recipe: Recipe | None,
+    pipeline: Pipeline,
     warnings: list[str],
 ) -> TracedModel:
     if request.example_inputs is not None or request.dynamic_shapes is not None:
@@ -103,6 +108,7 @@ def _trace_for_task(
             request.calibration,
             runner=request.runner,
             image_size=request.image_size,
+            decoder_style=pipeline.decoder_style,
         )
     )
     prepared = traced.prepared
@@ -111,6 +117,7 @@ def _trace_for_task(
         request.preprocessing or prepared.preprocessing, request.labels or prepared.labels
     )
     warnings += prepared.warnings
+    recipe = pipeline.recipe
     if recipe and prepared.record.is_self_calibrated:
         # Random tokens are good for choosing scales, and not for correcting one weight by another.
         recipe = replace(recipe, error_feedback=False)
@@ -132,4 +139,5 @@ def _trace_for_task(
         objective=task_objective(prepared.record) if request.quantize == "auto" else Objective(),
         description=describe_task(source, prepared),
         checkpoint=checkpoint,
+        has_decode_method=prepared.has_decode_method,
     )

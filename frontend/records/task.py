@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ptekit.exir_ext.decoder_style import DECODE, PREFILL
+
 KEY = "ptekit_task_v1"
 # The files beside a program have its name, with these in place of `.pte`.
 TOKENIZER = ".tokenizer.json"
@@ -49,7 +51,7 @@ class TaskRecord:
 
     @property
     def can_rewind(self) -> bool:
-        """Whether a decoder may go back to any earlier position. Recurrent state can go back only to 0."""
+        """Whether a decoder may go back to any earlier position. Otherwise it can go back only to 0."""
         return self.settings.get("can_rewind", True)
 
     @property
@@ -60,6 +62,10 @@ class TaskRecord:
         config = {name: self.settings.get(name) for name in _EARLIER_GENERATION_SETTINGS}
         config["task"] = "transcribe" if config["task_to_id"] else None
         return {name: value for name, value in config.items() if value is not None}
+
+    def original_of(self, method: str) -> str:
+        """Returns the method whose computation and state this one has: `forward`, or else itself."""
+        return "forward" if self.task == "text-generation" and method in (PREFILL, DECODE) else method
 
     def as_named_data(self) -> dict[str, bytes]:
         return {KEY: json.dumps(asdict(self)).encode()}

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ptekit.exir_ext.decoder_style import DecoderStyle
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.offload.lazy_tensor import LazyTensor
@@ -61,9 +62,9 @@ def prepare(request: TaskRequest) -> PreparedTask:
     require(model.get_output_embeddings() is not None, "it has no head that gives logits")
     context = request.context_or(context, limit=token_limit(model))
     if any(isinstance(weight, LazyTensor) for weight in model.parameters()):
-        decoder = _decoder_of_lazy_model(model, context, source.dtype)
+        decoder = _decoder_of_lazy_model(model, context, source.dtype, request.decoder_style)
     else:
-        decoder = causal_decoder(model, context, source.dtype)
+        decoder = causal_decoder(model, context, source.dtype, request.decoder_style)
 
     # Attention alone can be calibrated on more tokens at once than a call of the file takes.
     longest_row = context if decoder.method.can_rewind else decoder.chunk
@@ -86,6 +87,8 @@ def prepare(request: TaskRequest) -> PreparedTask:
         settings |= source.chat_settings()
     if not decoder.method.can_rewind:
         settings["can_rewind"] = False
+    if decoder.has_rings:
+        settings["has_rings"] = True
     if source.dtype != torch.float32:
         settings["dtype"] = dtype_name(source.dtype)
     record = TaskRecord(
@@ -164,13 +167,15 @@ TASK = Task(
 )
 
 
-def _decoder_of_lazy_model(model: Any, context: int, dtype: torch.dtype) -> CausalDecoder:
+def _decoder_of_lazy_model(
+    model: Any, context: int, dtype: torch.dtype, style: DecoderStyle
+) -> CausalDecoder:
     """Probes and checks a model whose linear layers have threads of their own.
 
     PyTorch's threads would spin beside those, so the other operators are kept to one.
     """
     on_one_thread = single_threaded_operators()
-    decoder = on_one_thread(causal_decoder)(model, context, dtype)
+    decoder = on_one_thread(causal_decoder)(model, context, dtype, style)
     assert decoder.method.check_decoder
     method = replace(decoder.method, check_decoder=on_one_thread(decoder.method.check_decoder))
     return replace(decoder, method=method)

@@ -203,7 +203,7 @@ def _check_method(
     comparator = Comparator(tested.model, calls, tested.plan, approximations, rtol=rtol, atol=result.atol)
     inputs = [tree_leaves(copied(call.inputs)) for call in calls]
     try:
-        outputs = runner.run(tested.path, tested.data, tested.name, inputs)
+        outputs = runner.run_in_turn(tested.path, tested.data, tested.with_methods(inputs))
     except RuntimeFailure as failure:
         result.failure = result.failure or str(failure)
         outputs = []

@@ -1,8 +1,9 @@
 """Pairs each method of a file with the reference model that it is compared with."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ import torch
 from executorch.exir import schema
 from torch.export import ExportedProgram
 
+from ptekit.exir_ext.decoder_style import DECODE, PREFILL
 from ptekit.exir_ext.errors import UsageError, unknown_name
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.eager.running import Inputs, as_module
@@ -38,6 +40,8 @@ class MethodUnderTest:
     example: Inputs
     # The reference that a task provides for the method, if the file has a task.
     task_reference: Reference | None = None
+    # Whether the method is a decoder's `forward` that shares its calls with `prefill` and `decode`.
+    has_decode_method: bool = False
 
     @property
     def name(self) -> str:
@@ -46,6 +50,14 @@ class MethodUnderTest:
     @property
     def plan(self) -> schema.ExecutionPlan:
         return next(plan for plan in self.file.program.execution_plan if plan.name == self.name)
+
+    def with_methods(self, calls: Sequence[Sequence[Any]]) -> list[tuple[str, Sequence[Any]]]:
+        """Pairs each call's inputs with the method to call. A decoder's three methods take turns."""
+        if not self.has_decode_method:
+            return [(self.name, inputs) for inputs in calls]
+        for_prompts = cycle((self.name, PREFILL))
+        for_tokens = cycle((DECODE, DECODE, self.name))
+        return [(next(for_tokens if inputs[0].shape[1] == 1 else for_prompts), inputs) for inputs in calls]
 
     def with_task_reference(self, reference: Reference) -> Self:
         """Returns a copy whose reference is the model as its own library runs it, in place of the trace."""

@@ -38,9 +38,18 @@ class Subject:
         if task is None:
             model = self.model
             return pair_methods(self.inspection, model.source, model.example_inputs, self.method, self.data)
+        record = task.prepared.record
         # The methods without inputs only return the task's constants.
         computing = [method for method in self.inspection.methods if method.inputs]
-        inspection = replace(self.inspection, methods=computing)
-        methods, left_out = pair_methods(inspection, task.programs, None, self.method, self.data)
+        originals = [method for method in computing if record.original_of(method.name) == method.name]
+        inspection = replace(self.inspection, methods=originals)
+        requested = self.method and record.original_of(self.method)
+        methods, left_out = pair_methods(inspection, task.programs, None, requested, self.data)
         prepared = task.prepared.methods
-        return [tested.with_task_reference(prepared[tested.name].reference) for tested in methods], left_out
+        return [
+            replace(
+                tested.with_task_reference(prepared[tested.name].reference),
+                has_decode_method=len(originals) < len(computing),
+            )
+            for tested in methods
+        ], left_out

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ptekit.exir_ext.decoder_style import DecoderStyle
 from ptekit.exir_ext.pte.files import PteFile
 from ptekit.frontend.execution.runner import Runner
 from ptekit.frontend.export.checkpoint_weights import keep_integers
@@ -62,6 +63,7 @@ def recorded_request(record: TaskRecord, model: Any, calibration: Any) -> TaskRe
         wants_tokenizer=False,
         runner=record.runner,
         recorded=record,
+        decoder_style=DecoderStyle(keeps_rings=bool(record.settings.get("has_rings"))),
     )
 
 

@@ -7,45 +7,39 @@ from pathlib import Path
 
 from ptekit.backends.cuda.compiling.cache import cached
 from ptekit.backends.cuda.compiling.toolchain import cuda_includes
-from ptekit.backends.cuda.payload.manifest import MANIFEST_SYMBOL, KernelInfo, Manifest
+from ptekit.backends.cuda.payload.manifest import MANIFEST_SYMBOL, Manifest
 from ptekit.exir_ext.compilers import compiler_version, host_compiler, run
-from ptekit.exir_ext.errors import PtekitError
 from ptekit.exir_ext.scratch import ScratchFolder
 from ptekit.exir_ext.wheel import wheel_file
 
 _INCLUDE = Path(__file__).with_name("include")
+_INTERFACE = Path(__file__).with_name("interface.cpp")
 # Precompiling the headers takes as long as parsing them twice, so it waits until a process has done that.
 _COMPILES_BEFORE_PRECOMPILING = 2
 _compile_count = itertools.count()
 
 
 def interface_object() -> bytes:
-    """Returns the object file of AOTInductor's `interface.cpp`, which is the same for all models."""
+    """Returns the object file of `interface.cpp`, which is the same for all models."""
     return cached(
         "interface",
         compiler_version(host_compiler()),
-        lambda: _compile(_interface_source(), "-DPTEKIT_DEFINE_NEWER_FUNCTIONS"),
+        lambda: _compile(_INTERFACE.read_text(), "-DPTEKIT_DEFINE_NEWER_FUNCTIONS"),
     )
 
 
-def model_object(wrapper: str, kernels: Iterable[KernelInfo]) -> bytes:
-    """Returns the object file of a model's wrapper, without the copy of `interface.cpp` in it."""
-    before, interface, after = wrapper.partition(_interface_source().strip())
-    if not interface:
-        raise PtekitError("AOTInductor's wrapper does not hold its interface.cpp, as torch 2.15's does")
-    declarations = "".join(f'extern "C" const unsigned {kernel.shared_bytes_symbol};\n' for kernel in kernels)
+def model_object(source: str) -> bytes:
+    """Returns the object file of a model's own source."""
     flags = []
     if next(_compile_count) >= _COMPILES_BEFORE_PRECOMPILING:
         flags.append(f"-I{_precompiled_headers().path}")
-    return _compile(declarations + before + after, *flags)
+    return _compile(source, *flags)
 
 
 def link(objects: Mapping[str, bytes], images: Mapping[str, bytes], manifest: Manifest) -> bytes:
     """Links object files, given by file name, with the kernels' fat binaries, given by symbol."""
     data = dict(images)
     data[MANIFEST_SYMBOL] = manifest.to_json()
-    # The library holds no weights, but refers to where they would start.
-    data["_binary_constants_bin_start"] = bytes(1)
     for kernel in manifest.kernels:
         data[kernel.shared_bytes_symbol] = kernel.shared_bytes.to_bytes(4, "little")
     files = {**objects, **data, "data.s": _assembly_embedding(data).encode()}
@@ -73,10 +67,6 @@ def _assembly_embedding(symbols: Iterable[str]) -> str:
             f".size {symbol}, . - {symbol}",
         ]
     return "\n".join(lines) + "\n"
-
-
-def _interface_source() -> str:
-    return wheel_file("torch", "torch/_inductor/codegen/aoti_runtime/interface.cpp").read_text()
 
 
 def _compile(source: str, *extra_flags: str) -> bytes:

@@ -3,9 +3,9 @@
 import ast
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,10 @@ from ptekit.backends.cuda.tuning.selection import TileSelector
 from ptekit.exir_ext.errors import PtekitError, first_line
 from ptekit.exir_ext.verdict import Refusal, require
 
+# The C++ class that a wrapper defines, which derives from the `Part` of `compiling/include/library.h`.
+PART_CLASS = "Code"
+_RUN = "run_impl(AtenTensorHandle* input_handles, AtenTensorHandle* output_handles, cudaStream_t stream)"
+
 
 class KernelSource(NamedTuple):
     """A Triton kernel as Inductor generated it."""
@@ -31,20 +35,30 @@ class KernelSource(NamedTuple):
     function: str
     source: str
 
+    @property
+    def unnamed_source(self) -> str:
+        return self.source.replace(self.name, "")
+
 
 @dataclass(frozen=True)
 class Wrapper:
-    """AOTInductor's host code for a computation."""
+    """AOTInductor's host code for a computation, to be put into a namespace of its own."""
 
     source: str
     # The names of the weights that the code asks the runtime for.
     weights: list[str]
     # The bytes that all launches read and write, at the example's sizes.
     moved_bytes: int
+    # The number of launches of each kernel, by name.
+    launches: Counter[str]
 
-    def launches(self) -> Counter[str]:
-        """Counts the launches of each kernel, by name."""
-        return Counter(re.findall(r"^\s*call_(\w+)\(", self.source, re.MULTILINE))
+    def with_kernels_renamed(self, names: Mapping[str, str]) -> "Wrapper":
+        """Returns a wrapper that loads the fat binaries of these kernels, given by its own names for them."""
+        source = re.sub(
+            r"\b__(\w+)_start\b", lambda match: f"__{names.get(match[1], match[1])}_start", self.source
+        )
+        launches = Counter(names[name] for name in self.launches.elements())
+        return replace(self, source=source, launches=launches)
 
 
 # Compiles the kernels, and returns Inductor's launch parameters for each, by name.
@@ -100,7 +114,9 @@ def generate_wrapper(
     finished = _run_inductor(computation, options, target, selector, on_kernels)
     weights = [finished.graph.dynamo_flat_name_to_original_fqn.get(name) for name in finished.graph.constants]
     require(all(weights), "Inductor made a constant of its own")
-    return Wrapper(finished.source, weights, total_bytes)
+    source = finished.source.replace("namespace torch::aot_inductor {", "inline namespace generated {")
+    launches = Counter(re.findall(r"^\s*call_(\w+)\(", source, re.MULTILINE))
+    return Wrapper(source, weights, total_bytes, launches)
 
 
 def _run_inductor(
@@ -127,7 +143,7 @@ def _run_inductor(
 
         from ptekit.backends.cuda.inductor.choices import SingleTileChoices
 
-        fakes = FakeTensors(shape_of(node) for node in computation.inputs)
+        fakes = FakeTensors(map(shape_of, computation.inputs), computation.fixed_sizes)
         module, inputs = gpu_module(computation, fakes, options, selector)
         try:
             with V.set_choices_handler(SingleTileChoices(selector, options.tf32)):
@@ -159,6 +175,24 @@ def _wrapper_codegen(device: str, on_kernels: Callable[[Any], None]) -> Iterator
         @staticmethod
         def create(*_: Any) -> "SourceOnlyCodegen":
             return SourceOnlyCodegen()
+
+        # `library.h` and `interface.cpp` take the place of AOTInductor's headers and its model class.
+
+        def write_header(self) -> None:
+            pass
+
+        def add_device_include(self, device: str) -> None:
+            pass
+
+        def codegen_model_constructor(self) -> None:
+            pass
+
+        def codegen_const_run_driver(self) -> None:
+            pass
+
+        def _write_aoti_entry_point_signature(self) -> None:
+            self.prefix.splice_aot(f"struct {PART_CLASS} : Part {{ void {_RUN} override; }};\n")
+            self.prefix.splice_aot(f"void {PART_CLASS}::{_RUN} {{\n")
 
         def generate_and_run_autotune_block(self) -> None:
             # Inductor would load the kernels on the GPU and time them.

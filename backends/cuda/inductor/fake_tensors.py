@@ -4,7 +4,7 @@ Inductor records guards on the symbols that it sees, and those must not reach th
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -23,7 +23,10 @@ _SMALLEST_DYNAMIC_SIZE = 2
 class FakeTensors:
     """Makes the fake tensors of one compile, in a ShapeEnv of their own."""
 
-    def __init__(self, input_shapes: Iterable[Iterable[Size]]) -> None:
+    def __init__(
+        self, input_shapes: Iterable[Iterable[Size]], fixed_sizes: Mapping[sympy.Symbol, int] | None = None
+    ) -> None:
+        self._fixed = {symbol: sympy.Integer(value) for symbol, value in (fixed_sizes or {}).items()}
         self._environment = ShapeEnv()
         self._mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
         self._original_sizes = dynamic_sizes(input_shapes)
@@ -32,7 +35,7 @@ class FakeTensors:
         self._symbols = {
             formula: self._new_symbol(f"size_{number}", size)
             for number, (formula, size) in enumerate(self._original_sizes.items())
-            if formula.is_Symbol or not formula.free_symbols <= bare_symbols
+            if formula not in self._fixed and (formula.is_Symbol or not formula.free_symbols <= bare_symbols)
         }
 
     def tensor(self, shape: Iterable[Size], dtype: torch.dtype | None, **settings: Any) -> torch.Tensor:
@@ -80,5 +83,7 @@ class FakeTensors:
     def _size(self, size: Size) -> Any:
         if isinstance(size, int) or size.node.expr.is_number:
             return int(size)
-        formula = size.node.expr.xreplace(self._symbols)
+        formula = size.node.expr.xreplace(self._symbols | self._fixed)
+        if formula.is_number:
+            return int(formula)
         return self._environment.create_symintnode(formula, hint=None)

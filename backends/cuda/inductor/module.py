@@ -1,12 +1,16 @@
 """Builds the module that Inductor compiles."""
 
+import operator
+
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from ptekit.backends.cuda.computation import Computation, dtype_of, gpu_arguments, shape_of
 from ptekit.backends.cuda.inductor.fake_tensors import FakeTensors
+from ptekit.backends.cuda.operators.gemv import operands_of
 from ptekit.backends.cuda.operators.implementations import Implementations, dense
+from ptekit.backends.cuda.operators.projections import projections_of
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.tuning.selection import TileSelector
 from ptekit.exir_ext.graph.operators import aten
@@ -38,13 +42,18 @@ def gpu_module(
         copies[node] = graph.get_attr(attribute)
         copies[node].meta["val"] = value
 
-    implementations = Implementations(
-        options, selector, computation.weights, has_state=bool(computation.updates)
-    )
+    implementations = Implementations(options, selector)
+    projections = {projection.results[0]: projection for projection in projections_of(computation)}
+    fused = {call for projection in projections.values() for call in projection.calls}
     for node in computation.calls:
-        function, args, kwargs = implementations.of(node, *gpu_arguments(node))
-        args, kwargs = map_arg((args, kwargs), copies.__getitem__)
-        copies[node] = graph.call_function(function, args, kwargs)
+        if projection := projections.get(node):
+            operands = map_arg(operands_of(projection), copies.__getitem__)
+            launch = graph.call_function(implementations.of_projection(projection), operands)
+            for index, result in enumerate(projection.results):
+                copies[result] = graph.call_function(operator.getitem, (launch, index))
+        elif node not in fused:
+            args, kwargs = map_arg(gpu_arguments(node), copies.__getitem__)
+            copies[node] = graph.call_function(implementations.of(node), args, kwargs)
 
     # Results are copied before any state changes, since a result can be a view of the old value.
     results = {

@@ -30,6 +30,8 @@ INDUCTOR_OPTIONS = {
     "pattern_matcher": False,
     # The attention kernel is given its operands' strides as they were traced.
     "comprehensive_padding": False,
+    # Two kernels that share only a position, such as the writes of keys and of values, become one.
+    "score_fusion_memory_threshold": 8,
     # Fused kernels round where eager PyTorch rounds.
     "emulate_precision_casts": True,
     "compile_threads": 1,

@@ -1,11 +1,32 @@
-"""Counts the memory traffic of the graph that Inductor is compiling. Its own count leaves out weights."""
+"""Counts the memory traffic of a library. Inductor's own count leaves out weights."""
 
 from collections import Counter
 from typing import Any
 
+from torch.fx import Node
+
+from ptekit.backends.cuda.computation import Computation
+from ptekit.exir_ext.decoder_operators import rows_at
+from ptekit.exir_ext.encodings.operators import dequantize
+from ptekit.exir_ext.graph.operators import aten, aten_op
+
+_LOOKUPS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor, rows_at)
+
+
+def least_bytes(computation: Computation) -> int:
+    """Returns the size of the state and of the weights, apart from tables that are only looked up in."""
+    return sum(weight.meta["val"].nbytes for weight in computation.weights if _is_read_whole(weight))
+
+
+def _is_read_whole(node: Node) -> bool:
+    return any(
+        _is_read_whole(user) if aten_op(user) is dequantize else aten_op(user) not in _LOOKUPS
+        for user in node.users
+    )
+
 
 def moved_bytes() -> int:
-    """Returns the bytes that all launches read and write, at the example's sizes."""
+    """Returns the bytes that the graph being compiled reads and writes, at the example's sizes."""
     from torch._inductor.virtualized import V
 
     return sum(_moved_by_launch(launch, V.graph) for launch in V.graph.scheduler.nodes)

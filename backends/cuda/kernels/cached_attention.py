@@ -2,6 +2,7 @@
 
 A row is one query of one head. The query heads that share a key head are neighbouring rows, so they read it
 once. Each key head has SLOTS blocks: the fewer tiles of rows there are, the more parts the keys are split in.
+A block writes up to ROWS rows. A ring of CONTEXT rows holds each key at its position modulo that length.
 """
 
 import triton
@@ -16,7 +17,7 @@ def ptekit_attend_in_parts(  # type: ignore[no-untyped-def]
     DISTANCES: tl.constexpr, CONTEXT: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     KEY_SIZE: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_SIZE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     SLOTS: tl.constexpr, MOST_PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    PRECISION: tl.constexpr, PROBLEM_ID: tl.constexpr,
+    ROWS: tl.constexpr, IS_RING: tl.constexpr, PRECISION: tl.constexpr, PROBLEM_ID: tl.constexpr,
 ):  # fmt: skip
     slot, head = tl.program_id(0), tl.program_id(1)
     tiles = tl.cdiv(queries * GROUP, BLOCK_M)
@@ -27,7 +28,9 @@ def ptekit_attend_in_parts(  # type: ignore[no-untyped-def]
         position = tl.load(Position).to(tl.int32)
         places = position + (tokens if IS_CAUSAL else tl.zeros_like(tokens) + count - 1).to(tl.int32)
         first = tl.maximum(tl.min(places, 0) + 1 - WINDOW, 0) if WINDOW > 0 else 0
-        end = tl.minimum(tl.max(places, 0) + 1, CONTEXT)
+        end = tl.max(places, 0) + 1
+        if not IS_RING:
+            end = tl.minimum(end, CONTEXT)
         span = tl.cdiv(tl.cdiv(end - first, parts), BLOCK_N) * BLOCK_N
         low = first + slot % parts * span
         high = tl.minimum(low + span, end)
@@ -40,7 +43,8 @@ def ptekit_attend_in_parts(  # type: ignore[no-untyped-def]
         result = tl.zeros([BLOCK_M, VALUE_BLOCK], tl.float32)
         for start in range(low, high, BLOCK_N):
             keys = start + tl.arange(0, BLOCK_N)
-            cells, is_filled = keys.to(tl.int64) * HEADS + head, keys < high
+            cells = (keys % CONTEXT if IS_RING else keys).to(tl.int64) * HEADS + head
+            is_filled = keys < high
             has_key = is_filled[None, :] & (key_axis[:, None] < KEY_SIZE)
             k = tl.load(K + cells[None, :] * KEY_SIZE + key_axis[:, None], mask=has_key, other=0.0)
             scores = tl.dot(q, k, input_precision=PRECISION) * SCALE
@@ -65,7 +69,7 @@ def ptekit_attend_in_parts(  # type: ignore[no-untyped-def]
             total = total * decay + tl.sum(weights, 1)
             peak = new_peak
 
-        lines = (head * SLOTS + slot).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+        lines = (head * SLOTS + slot).to(tl.int64) * ROWS + tl.arange(0, BLOCK_M)
         is_row, total = rows < queries * GROUP, tl.where(total == 0, 1.0, total)
         elements = lines[:, None] * VALUE_BLOCK + value_axis[None, :]
         tl.store(OutValues + elements, result / total[:, None], mask=is_row[:, None])
@@ -78,11 +82,12 @@ def ptekit_join_parts(  # type: ignore[no-untyped-def]
     Values, Logs, Sinks, Out, queries,
     HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     SLOTS: tl.constexpr, MOST_PARTS: tl.constexpr, PARTS_BLOCK: tl.constexpr, BLOCK_M: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     token, own_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     parts = tl.minimum(SLOTS // tl.cdiv(queries * GROUP, BLOCK_M), MOST_PARTS)
     row, part = token * GROUP + own_head % GROUP, tl.arange(0, PARTS_BLOCK)
-    lines = (own_head // GROUP * SLOTS + row // BLOCK_M * parts + part) * BLOCK_M + row % BLOCK_M
+    lines = (own_head // GROUP * SLOTS + row // BLOCK_M * parts + part) * ROWS + row % BLOCK_M
     logs = tl.load(Logs + lines, mask=part < parts, other=float("-inf"))
     largest = tl.max(logs, 0)
     shares, axis = tl.exp(logs - largest), tl.arange(0, VALUE_BLOCK)

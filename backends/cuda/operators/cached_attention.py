@@ -49,8 +49,10 @@ def cached_attention(
     cap: float,
     bias: Tensor | None,
     sinks: Tensor | None = None,
+    *,
+    is_ring: bool = False,
 ) -> Tensor:
-    """Computes attention in two launches. The arguments after `tf32` are those of `ptekit::attend`."""
+    """Computes attention in two launches. After `tf32` come the arguments of `ptekit::attend`."""
     from ptekit.backends.cuda.kernels.cached_attention import ptekit_attend_in_parts, ptekit_join_parts
 
     queries = query.shape[1]
@@ -85,6 +87,7 @@ def cached_attention(
     max_parts = min(wanted_slots, math.ceil(visible_keys / tile.n), _MAX_COMBINED_ELEMENTS // value_block)
     max_tiles = math.ceil(_upper_bound(queries) * group / tile.m)
     slots = max(max_tiles, min(wanted_slots, max_tiles * max_parts))
+    rows_per_slot = min(tile.m, _upper_bound(queries) * group)
     shared_constants = {
         "HEADS": heads,
         "GROUP": group,
@@ -93,8 +96,9 @@ def cached_attention(
         "SLOTS": slots,
         "MOST_PARTS": max_parts,
         "BLOCK_M": tile.m,
+        "ROWS": rows_per_slot,
     }
-    log_sums = query.new_empty(heads * slots * tile.m, dtype=torch.float32)
+    log_sums = query.new_empty(heads * slots * rows_per_slot, dtype=torch.float32)
     partial_values = log_sums.new_empty(len(log_sums), value_block)
     out = query.new_empty(*query.shape[:3], value_size)
     torch.library.wrap_triton(ptekit_attend_in_parts)[(slots, heads)](
@@ -116,6 +120,7 @@ def cached_attention(
         KEY_SIZE=key_size,
         KEY_BLOCK=padded(key_size),
         BLOCK_N=tile.n,
+        IS_RING=is_ring,
         PRECISION="tf32" if tf32 else "ieee",
         PROBLEM_ID=problem_id,
         **shared_constants,

@@ -8,6 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ptekit.exir_ext.graph.operators import aten
+
+CONVOLUTIONS = (aten.convolution.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
+
 # A tap is one position in the kernel. Beyond this many, a pointwise term for each takes too long to compile.
 _MAX_DEPTHWISE_TAPS = 49
 

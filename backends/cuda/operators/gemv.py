@@ -1,143 +1,112 @@
-"""Implements a linear layer on one row with the GEMV kernel."""
+"""Launches the GEMV kernel for a projection."""
 
 import math
-from collections.abc import Container
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
+from ptekit.backends.cuda.operators.projections import MOST_WEIGHTS, Projection, bias_of, stored_parts
 from ptekit.backends.cuda.tuning.selection import TileSelector
 from ptekit.backends.cuda.tuning.signatures import ProblemKind, Signature
-from ptekit.backends.cuda.tuning.tiles import Tile, TilingProblem
-from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
+from ptekit.backends.cuda.tuning.tiles import TilingProblem
 from ptekit.exir_ext.encodings.operators import is_quantized_weight
-from ptekit.exir_ext.encodings.packed import Packed
-from ptekit.exir_ext.graph.operators import arguments
-
-# The tile of the kernel's branch for several rows, by an element's size in bytes. It is small, because the
-# branch for one row pays for its registers too.
-_MULTI_ROW_TILES = {2: Tile(32, 32, 32), 4: Tile(32, 32, 16)}
-# This tile compiles that branch out.
-_NO_MULTI_ROW_TILE = Tile(0, 0, 0)
+from ptekit.exir_ext.encodings.packed import bits_of
 
 
-def gemv_layer(call: Node, weights: Container[Node], *, has_state: bool) -> Layer | None:
-    """Returns the call's linear layer if the GEMV kernel should compute it.
-
-    The layer must have one row. In a model with state it may have a dynamic number of rows instead, since
-    such a model mostly gets one token.
-    """
-    layer = layer_of(call)
-    if not layer or layer.kind is not LayerKind.LINEAR:
-        return None
-    *leading, width = layer.input.meta["val"].shape
-    rows = math.prod(leading)
-    has_one_row = rows == 1 if isinstance(rows, int) else has_state
-    if has_one_row and isinstance(width, int) and _is_plain(layer) and _has_stored_weight(layer, weights):
-        return layer
-    return None
+class _Weight(NamedTuple):
+    # It has a row for each output.
+    values: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    bias: Tensor | None
 
 
-def bias_of(layer: Layer) -> Node | None:
-    # `addmm` calls its bias `self`.
-    return arguments(layer.call).get("self" if layer.input_name == "mat1" else "bias")
-
-
-def _is_plain(layer: Layer) -> bool:
-    """Says whether a layer is unscaled, and has no bias or one with an element for each output."""
-    args = arguments(layer.call)
-    if args.get("alpha", 1) != 1 or args.get("beta", 1) != 1:
-        return False
-    bias = bias_of(layer)
-    # Comparing the sizes as text adds no guard.
-    outputs = str(layer.call.meta["val"].shape[-1])
-    return bias is None or [str(size) for size in bias.meta["val"].shape] == [outputs]
-
-
-def _has_stored_weight(layer: Layer, weights: Container[Node]) -> bool:
-    """Says whether the kernel can read the layer's weight just as it is stored."""
-    if is_quantized_weight(layer.weight):
-        return arguments(layer.weight)["is_transposed"] == layer.is_transposed
-    return layer.weight in weights
+def operands_of(projection: Projection) -> tuple[Any, ...]:
+    """Returns the nodes whose values `gemv` takes after its first two arguments."""
+    norm = projection.norm
+    row = (norm.source, norm.gain, norm.shift) if norm else (projection.layers[0].input, None, None)
+    weights = [(*stored_parts(layer), bias_of(layer)) for layer in projection.layers]
+    return *row, projection.residual, weights
 
 
 def gemv(
     selector: TileSelector,
-    tf32: bool,
+    projection: Projection,
     x: Tensor,
-    weight: Tensor | Packed,
-    bias: Tensor | None,
-    is_transposed: bool,
-) -> Tensor:
-    """Computes a linear layer in one launch. `is_transposed` says that the weight has its outputs second."""
+    gain: Tensor | None,
+    shift: Tensor | None,
+    residual: Tensor | None,
+    stored: Sequence[Sequence[Any]],
+) -> list[Tensor]:
+    """Computes a projection's results in one launch. Its first layer's problem decides the tile."""
     from ptekit.backends.cuda.kernels.gemv import ptekit_row_product
 
-    if isinstance(weight, Packed):
-        # A quantized weight is always packed with its outputs first.
-        values, scales, zeros = weight.parts
-        bits = weight.bits
-        n, k = weight.shape
-    else:
-        values = weight.T if is_transposed else weight
-        scales = zeros = None
-        bits = 0
-        n, k = values.shape
-    rows = math.prod(x.shape[:-1])
-    groups = 0 if scales is None else scales.shape[1]
-    group_size = values.shape[1] * 8 // bits // groups if groups else 0
+    first_layer = projection.layers[0]
+    # A quantized weight is always packed with its outputs first.
+    is_packed = is_quantized_weight(first_layer.weight)
+    is_transposed = first_layer.is_transposed and not is_packed
+    weights = [
+        _Weight(values.T if is_transposed else values, scales, zeros, _contiguous(bias))
+        for values, scales, zeros, bias in stored
+    ]
+    first = weights[0]
+    k = x.shape[-1]
+    counts = [len(weight.values) for weight in weights]
+    bits = bits_of(first.values.dtype) if is_packed else 0
+    groups = 0 if first.scales is None else first.scales.shape[1]
+    group_size = first.values.shape[1] * 8 // bits // groups if groups else 0
     signature = Signature.of(
         ProblemKind.GEMV,
         x.dtype,
         # One row never goes through the tensor cores.
         tf32=False,
-        weight=(n, k),
-        strides=values.stride(),
+        weight=(counts[0], k),
+        strides=first.values.stride(),
         bits=bits,
         groups=groups,
-        zeros=zeros is not None,
-        bias=bias is not None,
+        zeros=first.zeros is not None,
+        bias=first.bias is not None,
     )
-    problem = TilingProblem(batch=1, m=1, n=n, k=k, itemsize=x.element_size(), key=str(signature))
+    problem = TilingProblem(batch=1, m=1, n=counts[0], k=k, itemsize=x.element_size(), key=str(signature))
     problem_id, tile = selector.select(problem)
 
-    blocks: Any = math.ceil(n / tile.n)
-    if isinstance(rows, int):
-        multi_row_tile = _NO_MULTI_ROW_TILE
-    else:
-        multi_row_tile = _MULTI_ROW_TILES[x.element_size()]
-        row_blocks = (rows + multi_row_tile.m - 1) // multi_row_tile.m
-        blocks = torch.sym_max(blocks, row_blocks * math.ceil(n / multi_row_tile.n))
-
-    def inputs_per_scale(tile: Tile) -> int:
-        return math.gcd(tile.k, group_size) if groups > 1 else tile.k
-
-    out = x.new_empty(*x.shape[:-1], n)
+    leading = [1] * (projection.results[0].meta["val"].dim() - 1)
+    outs = [x.new_empty(*leading, count) for count in counts[: len(projection.results)]]
+    pointers: list[Tensor | None] = []
+    for number in range(MOST_WEIGHTS):
+        pointers += weights[number] if number < len(weights) else [None] * len(_Weight._fields)
+        pointers.append(outs[number] if number < len(outs) else None)
+    norm = projection.norm
+    output_stride, input_stride = first.values.stride()
+    blocks = sum(math.ceil(out.shape[-1] / tile.n) for out in outs)
     torch.library.wrap_triton(ptekit_row_product)[(blocks,)](
-        x.contiguous(),
-        values,
-        scales,
-        zeros,
-        None if bias is None else bias.contiguous(),
-        out,
-        rows,
-        *values.stride(),
-        N=n,
+        *map(_contiguous, (x, gain, shift, residual)),
+        *pointers,
+        WEIGHTS=len(weights),
+        **{f"N{number}": count for number, count in enumerate([*counts, 0, 0][:MOST_WEIGHTS])},
         K=k,
+        OUTPUT_STRIDE=output_stride,
+        INPUT_STRIDE=input_stride,
         BITS=bits,
         GROUP=group_size,
         GROUPS=groups,
-        ROW_N=tile.n,
-        ROW_K=tile.k,
-        ROW_STEP=inputs_per_scale(tile),
-        BLOCK_M=multi_row_tile.m,
-        BLOCK_N=multi_row_tile.n,
-        BLOCK_K=multi_row_tile.k,
-        BLOCK_STEP=inputs_per_scale(multi_row_tile),
-        PRECISION="tf32" if tf32 else "ieee",
+        EPS=norm.eps if norm else None,
+        CENTERS=bool(norm and norm.centers),
+        GAIN_OFFSET=norm.gain_offset if norm else 0.0,
+        ROUNDS_BEFORE_GAIN=bool(norm and norm.rounds_before_gain),
+        ACTIVATION=projection.activation,
+        IS_GATED=projection.is_gated,
+        BLOCK_N=tile.n,
+        BLOCK_K=tile.k,
+        STEP=math.gcd(tile.k, group_size) if groups > 1 else tile.k,
         PROBLEM_ID=problem_id,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    return out
+    return outs
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

@@ -1,7 +1,8 @@
 """Chooses the function that Inductor traces in place of each call."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,23 +11,23 @@ from torch.fx import Node
 
 from ptekit.backends.cuda.operators.attention import flash_attention, reason_for_math
 from ptekit.backends.cuda.operators.cached_attention import cached_attention
-from ptekit.backends.cuda.operators.convolution import convolution
-from ptekit.backends.cuda.operators.gemv import bias_of, gemv, gemv_layer
+from ptekit.backends.cuda.operators.convolution import CONVOLUTIONS, convolution
+from ptekit.backends.cuda.operators.gemv import gemv
+from ptekit.backends.cuda.operators.projections import Projection
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.tuning.selection import TileSelector
-from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, rotate
-from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_using
+from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, attend_ring, rotate
+from ptekit.exir_ext.encodings.layers import LayerKind, layer_using
 from ptekit.exir_ext.encodings.operators import (
     dequantize,
     is_quantized_weight,
     round_to_grid,
     rounded_to_grid,
 )
-from ptekit.exir_ext.encodings.packed import Packed, decode
+from ptekit.exir_ext.encodings.packed import decode
 from ptekit.exir_ext.graph.operators import aten, aten_op
 
 ATTENTION = aten.scaled_dot_product_attention.default
-CONVOLUTIONS = (aten.convolution.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 
 
 @dataclass(frozen=True)
@@ -35,21 +36,16 @@ class Implementations:
 
     options: CudaOptions
     selector: TileSelector
-    weights: Container[Node]
-    has_state: bool
 
-    def of(self, node: Node, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:
-        """Returns the function to trace for a call, with its positional and keyword arguments."""
-        if layer := self._gemv_layer(node):
-            return self._tiled(gemv), (layer.input, layer.weight, bias_of(layer), layer.is_transposed), {}
-        return self._function(node), args, kwargs
-
-    def _function(self, node: Node) -> Callable[..., Any]:
+    def of(self, node: Node) -> Callable[..., Any]:
+        """Returns the function to trace for a call, which takes the call's arguments."""
         op = aten_op(node)
         if op is ATTENTION and not reason_for_math(node, self.options):
             return self._tiled(flash_attention)
         if op is attend:
             return self._tiled(cached_attention)
+        if op is attend_ring:
+            return self._tiled(partial(cached_attention, is_ring=True))
         if op in CONVOLUTIONS:
             return convolution
         # Strides on the GPU differ from those that were traced, so no call may depend on them.
@@ -67,17 +63,18 @@ class Implementations:
             return _skip_assertion
         return DEFINITIONS.get(op, op)
 
-    def _dequantizer(self, node: Node) -> Callable[..., Tensor | Packed]:
+    def of_projection(self, projection: Projection) -> Callable[..., list[Tensor]]:
+        def project(*operands: Any) -> list[Tensor]:
+            return gemv(self.selector, projection, *operands)
+
+        return project
+
+    def _dequantizer(self, node: Node) -> Callable[..., Tensor]:
         """Returns the implementation of `dequantize` that suits the weight's user."""
         layer = layer_using(node, *node.users) if is_quantized_weight(node) else None
         if not layer or layer.kind is not LayerKind.LINEAR:
             return decode
-        if self._gemv_layer(layer.call):
-            return _keep_packed
         return _decode_right_operand if layer.is_transposed else _decode_for_linear
-
-    def _gemv_layer(self, node: Node) -> Layer | None:
-        return gemv_layer(node, self.weights, has_state=self.has_state)
 
     def _tiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Binds a tiled implementation's first two arguments. A `partial` lacks the name that FX needs."""
@@ -108,13 +105,6 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tenso
     # The first half of the sines is negated.
     signed_sin = sin.unflatten(1, (2, -1)) * torch.arange(-1, 2, 2, device=sin.device)[:, None]
     return tuple(x * cos + (x.unflatten(3, (2, -1)).flip(3) * signed_sin).flatten(3) for x in (query, key))
-
-
-def _keep_packed(
-    values: Tensor, scales: Tensor | None, zeros: Tensor | None, shape: list[int], *_: Any
-) -> Packed:
-    """Leaves a quantized weight for the GEMV kernel to unpack."""
-    return Packed(values, scales, zeros, tuple(shape))
 
 
 def _decode_right_operand(*args: Any) -> Tensor:

@@ -37,6 +37,8 @@ class KernelInfo:
     spilled_bytes: int
     # The number of launches in one call of the library. It is 0 in files from older releases.
     launches: int = 0
+    # The same for a call with a single token, if the library has a schedule for that.
+    token_launches: int = 0
     # Triton assumed that each of these parameters, a pointer or an integer, is a multiple of its divisor.
     divisors: dict[str, int] = field(default_factory=dict)
 
@@ -63,6 +65,10 @@ class Manifest:
     problems: list[TileChoice] = field(default_factory=list)
     # The bytes that all launches move at the example's sizes. A ptekit kernel's operands count whole.
     moved_bytes: int = 0
+    # The same for a single token at the end of the context, if the library has a schedule for that.
+    token_bytes: int = 0
+    # No token can do with less than one read of the state, and of the weights that are not looked up in.
+    least_token_bytes: int = 0
 
     def to_json(self) -> bytes:
         return json.dumps({MANIFEST_SYMBOL: asdict(self)}).encode() + b"\0"

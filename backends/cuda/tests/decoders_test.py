@@ -80,7 +80,8 @@ def test_one_row_or_many_in_every_encoding():
     calls = [(randn(rows, 96),) for rows in (34, 1)]
     program = export(model, *calls[0], dynamic=[{0: 40}])
     lowered, reference = lower_quantized(program, backend="cuda", quantize="int4", options=options)
-    assert sum(each.launches for each in kernels(lowered) if "row_product" in each.name) == 6
+    products = [each for each in kernels(lowered) if "row_product" in each.name]
+    assert sum(each.token_launches for each in products) == 6 and not any(each.launches for each in products)
     for actual, (x,) in zip(cuda_simulator(lowered, calls), calls, strict=True):
         assert_close(actual, reference(x)[-6:])
 
@@ -107,7 +108,7 @@ def test_a_decoder_is_one_partition_whose_kv_cache_is_written_in_place(
         dtype=dtype,
         quantize=quantize,
     )
-    assert is_whole(lowered.report) and len(lowered.report.transfers) == 3 and not lowered.report.warnings
+    assert is_whole(lowered.report) and len(lowered.report.transfers) == 4 and not lowered.report.warnings
     # No kernel goes over all of a cache's 160 elements.
     assert not any(re.search(r"xnumel = 160\b", each.source) for each in kernels(lowered))
     found = ptekit.verify(lowered.save(tmp_path / "m.pte")[0], model)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ptekit.exir_ext.checks.positions import TokenCount
 from ptekit.frontend.execution import tolerances
 from ptekit.frontend.records.processing.step import Processing
 from ptekit.frontend.records.task import TaskRecord
@@ -65,6 +66,7 @@ class TaskMethod:
             The tokens and their position must then be its first two inputs.
         can_rewind: whether a decoder's call may start within the tokens before it. If not, the tokens and
             their position must be its first two inputs too.
+        counter: where a decoder that counts its own tokens keeps the count.
     """
 
     module: torch.nn.Module
@@ -76,6 +78,7 @@ class TaskMethod:
     check_decoder: Callable[[Forward], None] | None = None
     has_opaque_cache: bool = False
     can_rewind: bool = True
+    counter: TokenCount | None = None
 
 
 @dataclass(frozen=True)
@@ -96,3 +99,8 @@ class PreparedTask:
     fallback: Callable[[str], "PreparedTask"] | None = None
     # What else an app does before and after its calls, for the manifest.
     processing: Processing = field(default_factory=Processing)
+
+    @property
+    def has_decode_method(self) -> bool:
+        """Whether `prefill` and `decode` are to stand beside `forward`, which counts tokens for all three."""
+        return "forward" in self.methods and self.methods["forward"].counter is not None

@@ -1,9 +1,10 @@
 """What an export asks of a task."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ptekit.exir_ext.decoder_style import DecoderStyle
 from ptekit.exir_ext.errors import UsageError
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.task_model import TaskModel
@@ -28,6 +29,7 @@ class TaskRequest:
     image_size: Any = None
     # What the file recorded, if the model is being prepared again to verify it.
     recorded: TaskRecord | None = None
+    decoder_style: DecoderStyle = field(default_factory=DecoderStyle)
 
     @property
     def calibration_texts(self) -> list[str]:

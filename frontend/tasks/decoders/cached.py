@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ptekit.exir_ext.decoder_operators import attend, rows_at, write_rows
+from ptekit.exir_ext.decoder_operators import attend, attend_ring, rows_at, write_ring, write_rows
 from ptekit.frontend.tasks.decoders.attention import attending, find_layers
 from ptekit.frontend.tasks.decoders.indexers import Indexers
 from ptekit.frontend.tasks.decoders.rotary import Rotary
@@ -68,6 +68,30 @@ class CachedDecoder(torch.nn.Module):
                 biases[layer.bias] = f"bias_{number}"
                 self.register_buffer(biases[layer.bias], layer.bias)
         self._bias_names = [None if layer.bias is None else biases[layer.bias] for layer in self.layers]
+        # The numbers of the layers whose caches are rings.
+        self.rings: list[int] = []
+
+    def ring_lengths(self, chunk: int) -> dict[int, int]:
+        """Returns, by layer, each ring that would be shorter than its cache, for calls of `chunk` tokens.
+
+        A call writes all its rows before it attends, so its last row must not replace its first one's window.
+        """
+        lengths = {
+            number: layer.window + chunk - 1 for number, layer in enumerate(self.layers) if layer.window
+        }
+        return {
+            number: length
+            for number, length in lengths.items()
+            if length < getattr(self, f"keys_{number}").shape[1]
+        }
+
+    def keep_rings(self, chunk: int) -> None:
+        """Replaces the caches that `ring_lengths` lists with empty rings."""
+        for number, length in self.ring_lengths(chunk).items():
+            self.rings.append(number)
+            for name in (f"keys_{number}", f"values_{number}"):
+                cache = getattr(self, name)
+                setattr(self, name, cache.new_zeros(1, length, *cache.shape[2:]))
 
     def cached(self, call: Callable[[], Any], position: torch.Tensor, encoded_position: Any = None) -> Any:
         """Runs `call`, and writes the model's new keys and values into the caches at these positions."""
@@ -101,12 +125,13 @@ class CachedDecoder(torch.nn.Module):
     ) -> torch.Tensor:
         """Writes one layer's new keys and values at `start`, and attends to its cache."""
         layer = self.layers[number]
-        keys = self._write(f"keys_{number}", key, start)
-        values = self._write(f"values_{number}", value, start)
+        write, read = (write_ring, attend_ring) if number in self.rings else (write_rows, attend)
+        keys = self._write(write, f"keys_{number}", key, start)
+        values = self._write(write, f"values_{number}", value, start)
         bias_name = self._bias_names[number]
         bias = getattr(self, bias_name) if bias_name else None
         settings = (layer.is_causal, layer.scale, layer.window, layer.cap, bias, sinks)
-        return attend(query.transpose(1, 2), keys, values, start, key.shape[2], *settings)
+        return read(query.transpose(1, 2), keys, values, start, key.shape[2], *settings)
 
     def _marked(
         self, block: int, query: torch.Tensor, key: torch.Tensor, start: torch.Tensor
@@ -122,9 +147,11 @@ class CachedDecoder(torch.nn.Module):
             torch.cat([key, marks.expand(*key.shape[:3], -1)], -1),
         )
 
-    def _write(self, name: str, rows: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+    def _write(
+        self, write: Callable[..., torch.Tensor], name: str, rows: torch.Tensor, position: torch.Tensor
+    ) -> torch.Tensor:
         cache = getattr(self, name)
-        updated = write_rows(cache, rows.transpose(1, 2), position)
+        updated = write(cache, rows.transpose(1, 2), position)
         cache.copy_(updated)
         return updated
 

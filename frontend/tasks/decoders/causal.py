@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ptekit.exir_ext.checks.positions import TokenCount
+from ptekit.exir_ext.decoder_style import DecoderStyle
 from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.task_model import shallow_copy
@@ -26,6 +28,7 @@ from ptekit.frontend.tasks.decoders.position_ranges import PositionRanges
 from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
 from ptekit.frontend.tasks.decoders.recurrent.positions import counts_positions
 from ptekit.frontend.tasks.decoders.static_cache import UNUSABLE_CACHE, StaticGenerator, cache_keyword
+from ptekit.frontend.tasks.decoders.token_counter import TokenCounter
 
 USUAL_CHUNK = 128
 # The limit on one chunk's attention scores, which a backend allocates at their upper bounds.
@@ -35,6 +38,7 @@ _LONGEST_VERIFIED = 1100
 # The budget for running the model with no cache, in weights times tokens and in one layer's scores.
 _MOST_UNCACHED_MULTIPLICATIONS = 2**33
 _MOST_UNCACHED_SCORES = 2**24
+_PLAIN_STYLE = DecoderStyle()
 
 
 class Generator(CachedDecoder):
@@ -48,6 +52,7 @@ class Generator(CachedDecoder):
         with recurrent.muted():
             super().__init__(model, run, context, may_lack_attention=recurrent.count > 0)
         self.recurrent = recurrent
+        self.counter: TokenCounter | None = None
         self._position_inputs = positions
         # A model that asks more of its cache than a length must do with `position_ids` alone.
         self._is_told_position = True
@@ -60,7 +65,7 @@ class Generator(CachedDecoder):
     @property
     def can_rewind(self) -> bool:
         """Whether a call may start before the end of the last one, other than at position 0."""
-        return self.recurrent.count == 0
+        return self.recurrent.count == 0 and not self.rings
 
     @property
     def window(self) -> int:
@@ -73,6 +78,8 @@ class Generator(CachedDecoder):
         self.recurrent.clear()
 
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        if self.counter:
+            self.counter(position, tokens.shape[1])
         return self.logits(tokens, position)
 
     def logits(self, tokens: torch.Tensor, position: torch.Tensor, **inputs: Any) -> torch.Tensor:
@@ -106,9 +113,12 @@ class CausalDecoder:
     chunk: int
     vocabulary: int
     warnings: Sequence[str]
+    has_rings: bool
 
 
-def causal_decoder(model: Any, context: int, dtype: torch.dtype) -> CausalDecoder:
+def causal_decoder(
+    model: Any, context: int, dtype: torch.dtype, style: DecoderStyle = _PLAIN_STYLE
+) -> CausalDecoder:
     """Gives a float32 model a KV cache of `context` rows, and converts it to `dtype`."""
     generator: Generator | StaticGenerator
     warnings = []
@@ -118,24 +128,35 @@ def causal_decoder(model: Any, context: int, dtype: torch.dtype) -> CausalDecode
         generator = StaticGenerator(shallow_copy(model), context, cause)
         warnings.append(f"each token reads the whole context, and copies the cache on the GPU: {cause}")
     checks = DecoderChecks(model, generator, context)
-    short_calls = checks.short_calls()
+    has_rings = (
+        style.keeps_rings and isinstance(generator, Generator) and bool(generator.ring_lengths(checks.chunk))
+    )
+    # In 16 bits, rounding would hide a fault of the cache, and a ring cannot be filled for a late position.
+    # So the cache is checked before those changes, and the trace is compared with the changed module alone.
+    is_changed = dtype != torch.float32 or has_rings
 
     def check_against_the_model(forward: Forward) -> None:
-        check_cached(forward, Reference(checks.uncached, short_calls))
+        check_cached(forward, Reference(checks.uncached, checks.short_calls()))
         checks.check_whole_context(forward)
 
     def check_trace(forward: Forward) -> None:
-        if dtype == torch.float32:
-            check_against_the_model(forward)
-        else:
+        if is_changed:
             check_cached(forward, answered_in_advance(generator, [*short_calls, checks.whole_chunk()]))
+        else:
+            check_against_the_model(forward)
         generator.clear()
+        if generator.counter:
+            generator.counter.filled.zero_()
 
-    if dtype != torch.float32:
-        # In 16 bits, rounding would hide a fault of the cache. So that is checked before the conversion,
-        # and the trace is compared with the converted module alone.
+    if is_changed:
         check_against_the_model(generator)
+    if has_rings:
+        generator.keep_rings(checks.chunk)
+    if dtype != torch.float32:
         downcast([generator, checks.uncached], dtype)
+    if style.has_decode_method:
+        generator.counter = TokenCounter(can_rewind=generator.can_rewind)
+    short_calls = checks.short_calls()
     method = TaskMethod(
         module=generator,
         example=short_calls[0].inputs,
@@ -144,8 +165,9 @@ def causal_decoder(model: Any, context: int, dtype: torch.dtype) -> CausalDecode
         check_decoder=check_trace,
         has_opaque_cache=isinstance(generator, StaticGenerator),
         can_rewind=generator.can_rewind,
+        counter=TokenCount("counter.filled", context) if generator.counter else None,
     )
-    return CausalDecoder(method, checks.chunk, checks.vocabulary, warnings)
+    return CausalDecoder(method, checks.chunk, checks.vocabulary, warnings, has_rings)
 
 
 def runner_metadata(record: TaskRecord) -> dict[str, Any]:

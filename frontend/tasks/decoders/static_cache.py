@@ -14,6 +14,7 @@ from ptekit.frontend.tasks.decoders.attention import UNKNOWN_STATE, Layer, OwnAt
 from ptekit.frontend.tasks.decoders.cache_checks import clear_caches
 from ptekit.frontend.tasks.decoders.position_ranges import PositionRanges
 from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
+from ptekit.frontend.tasks.decoders.token_counter import TokenCounter
 
 # What a transformers model raises when it is given a cache that it cannot use.
 UNUSABLE_CACHE = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -38,6 +39,7 @@ class StaticGenerator(torch.nn.Module):
         super().__init__()
         self.model = model
         self.context = context
+        self.counter: TokenCounter | None = None
         use_attention(model, "eager")
         require(
             cache_keyword(model) in inspect.signature(model.forward).parameters,
@@ -69,6 +71,8 @@ class StaticGenerator(torch.nn.Module):
         return [cache[0].transpose(0, 1) for cache in self.buffers(recurse=False)]
 
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        if self.counter:
+            self.counter(position, tokens.shape[1])
         cache_utils = library_of("hf").cache_utils
         layers = [cache_utils.StaticLayer(self.context) for _ in range(self.count)]
         for number, layer in enumerate(layers):

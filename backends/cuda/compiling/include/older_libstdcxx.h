@@ -4,11 +4,6 @@
 #include <new>
 #include <sstream>
 
-// GCC 12 gave this function a new version. The old one is still there.
-__asm__(
-    ".symver _ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE,"
-    "_ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE@GLIBCXX_3.4.11");
-
 #ifdef PTEKIT_DEFINE_NEWER_FUNCTIONS
 void std::__throw_bad_array_new_length() { throw std::bad_array_new_length(); }
 template std::stringstream::basic_stringstream();

@@ -1,4 +1,4 @@
 // Every source file of a host library starts with this header.
 #include "older_libstdcxx.h"
 
-#include <torch/csrc/inductor/aoti_include/cuda.h>
+#include "library.h"
