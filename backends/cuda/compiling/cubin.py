@@ -32,8 +32,6 @@ class Build:
     image: bytes
     # Inductor needs these to generate the launch.
     launch_parameters: dict[str, Any]
-    # This is None unless the kernel's tile came from a TileSelector.
-    problem_id: int | None
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class CompiledKernel:
 
     @property
     def problem_id(self) -> int | None:
-        return self._any_build.problem_id
+        return self._any_build.info.problem_id
 
     @property
     def launch_parameters(self) -> dict[str, Any]:
@@ -104,6 +102,8 @@ def _build(name: str, source: str, autotuner: Any, config: triton.Config, target
 
     arg_names = autotuner.fn.arg_names
     parameters = {arg: types[arg] for arg in arg_names if types.get(arg, "constexpr") != "constexpr"}
+    # A template has its constants in Inductor's metadata, and a ptekit kernel has them as arguments.
+    all_constants = autotuner.inductor_meta.get("config_args", {}) | constants
     info = KernelInfo(
         name=name,
         source=source,
@@ -120,14 +120,12 @@ def _build(name: str, source: str, autotuner: Any, config: triton.Config, target
             for attribute, value in pairs
             if attribute == "tt.divisibility" and arg_names[index] in parameters
         },
+        problem_id=all_constants.get(PROBLEM_ID),
     )
-    # A template has its constants in Inductor's metadata, and a ptekit kernel has them as arguments.
-    all_constants = autotuner.inductor_meta.get("config_args", {}) | constants
     return Build(
         info=info,
         image=_fat_binary(ptx, cubin, target, PTXAS_OPTIONS.get()),
         launch_parameters=_launch_parameters(info, autotuner, config, metadata),
-        problem_id=all_constants.get(PROBLEM_ID),
     )
 
 

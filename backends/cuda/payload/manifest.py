@@ -41,6 +41,8 @@ class KernelInfo:
     token_launches: int = 0
     # Triton assumed that each of these parameters, a pointer or an integer, is a multiple of its divisor.
     divisors: dict[str, int] = field(default_factory=dict)
+    # This is None unless the kernel's tile came from a TileSelector.
+    problem_id: int | None = None
 
     @property
     def symbol(self) -> str:

@@ -21,6 +21,8 @@ class TileChoice:
     form: str
     tile: str
     launches: int
+    # The kernels that compute the problem have this id too. It is None in files from older releases.
+    problem_id: int | None = None
 
 
 class TileSelector:
@@ -59,7 +61,7 @@ class TileSelector:
             if launches[problem_id]:
                 tile = str(self._current_tile(problem_id))
                 variant = tile if self.is_tuned(problem_id) else BY_RULE
-                choices.append(TileChoice(problem, variant, tile, launches[problem_id]))
+                choices.append(TileChoice(problem, variant, tile, launches[problem_id], problem_id))
         return choices
 
     def _current_tile(self, problem_id: int) -> Tile:
