@@ -24,7 +24,7 @@ from ptekit.exir_ext.errors import PtekitError, UsageError
 from ptekit.exir_ext.options import Options, boolean, option
 from ptekit.exir_ext.payload_facts import DelegateEvent, Load, PayloadCall, PayloadFacts
 from ptekit.exir_ext.preprocessor import Compiled, Preprocessor
-from ptekit.exir_ext.running import LoadingRunner, NativeParts, PayloadRunner, Runtime
+from ptekit.exir_ext.running import LoadingRunner, NativeParts, PayloadRunner, Replay, Runtime
 from ptekit.exir_ext.transforms import Transform
 from ptekit.exir_ext.verdict import CachingVerdict, Verdict, VerdictFunction
 
@@ -44,6 +44,7 @@ __all__ = [
     "Precisions",
     "Preprocessor",
     "PtekitError",
+    "Replay",
     "Runtime",
     "Targets",
     "UsageError",

@@ -121,6 +121,21 @@ class Runtime:
 
 
 @dataclass(frozen=True)
+class Replay:
+    """How a backend's runtime captures a call of fixed shape and replays it, as with a CUDA graph.
+
+    The backend's `NativeParts` must then define two more `extern "C"` functions.
+    `void ptekit_enable_replay(const char* name)` is called before a program is loaded, and
+    `bool ptekit_is_replaying()` says whether the delegates of that name have been captured.
+    """
+
+    # The key of the compile spec that holds a delegate's name.
+    name_spec: str
+    # The number of calls that run as usual before one is captured.
+    warm_up_calls: int
+
+
+@dataclass(frozen=True)
 class NativeParts:
     """What a C++ program needs, beside ExecuTorch's core, in order to run a backend's delegates.
 
@@ -135,3 +150,5 @@ class NativeParts:
     sources: Sequence[Path] = ()
     # Whether the libraries need those of the CPU kernels, such as their thread pool, to be loaded first.
     needs_cpu_libraries: bool = False
+    # This is None unless the runtime can capture and replay a delegate's work.
+    replay: Replay | None = None

@@ -94,7 +94,11 @@ def _plan_line(
         f"programs/{trial.samples.name}",
         trial.sampled_method,
     ]
-    fields = [*map(_quoted, texts), repr(trial.tolerance), str(len(libraries)), *map(_quoted, libraries)]
+    fields = [*map(_quoted, texts), repr(trial.tolerance)]
+    for items in (libraries, trial.call_methods):
+        fields += [str(len(items)), *map(_quoted, items)]
+    fields.append(str(int(trial.can_rewind)))
+    fields += [_quoted(trial.replay.name), str(trial.replay.warm_up_calls), str(trial.replay.passes)]
     return " ".join(fields)
 
 

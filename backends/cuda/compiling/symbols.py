@@ -4,7 +4,7 @@ import io
 from functools import cache
 from pathlib import Path
 
-from ptekit.exir_ext.running import NativeParts
+from ptekit.exir_ext.running import NativeParts, Replay
 from ptekit.exir_ext.wheel import wheel_file
 
 _PREFIX = "aoti_torch_"
@@ -19,7 +19,11 @@ def native_parts() -> NativeParts:
     """Returns the shared libraries that a native runner needs for the CUDA delegate."""
     cudart = wheel_file("nvidia-cuda-runtime", "nvidia/cu13/lib/libcudart.so.13")
     delegate = [wheel_file("executorch", path) for path in (_EXTENSION_LIBRARY, *_RUNTIME_LIBRARIES)]
-    return NativeParts([cudart, *delegate], sources=[Path(__file__).with_name("bundle_hooks.cpp")])
+    return NativeParts(
+        [cudart, *delegate],
+        sources=[Path(__file__).with_name("bundle_hooks.cpp")],
+        replay=Replay(name_spec="method_name", warm_up_calls=3),
+    )
 
 
 @cache

@@ -19,8 +19,18 @@ constexpr char kUsage[] =
     "usage: check [--json] [--runs N]\n"
     "Compares each program in this folder with its samples, and gives the median time of N runs, by default 50.\n"
     "With --json, the text goes to stderr.\n";
-constexpr size_t kMaxLibraries = 100;
 constexpr int kDefaultRuns = 50;
+
+// Reads a count, and then that many quoted strings.
+std::vector<std::string> read_list(std::istream& file) {
+  size_t count = 0;
+  file >> count;
+  std::vector<std::string> items;
+  while (file && items.size() < count) {
+    file >> std::quoted(items.emplace_back());
+  }
+  return items;
+}
 
 // Returns the trials in plan.txt, or none if that file is missing or damaged.
 std::vector<Trial> read_plan() {
@@ -31,12 +41,10 @@ std::vector<Trial> read_plan() {
     for (auto* field : {&trial.name, &trial.problem, &trial.program, &trial.data, &trial.method, &trial.samples, &trial.sampled_method}) {
       file >> std::quoted(*field);
     }
-    size_t count = 0;
-    file >> trial.tolerance >> count;
-    trial.libraries.resize(std::min(count, kMaxLibraries));
-    for (auto& library : trial.libraries) {
-      file >> std::quoted(library);
-    }
+    file >> trial.tolerance;
+    trial.libraries = read_list(file);
+    trial.call_methods = read_list(file);
+    file >> trial.can_rewind >> std::quoted(trial.replay.name) >> trial.replay.warm_up_calls >> trial.replay.passes;
     if (!file) {
       return {};
     }
@@ -63,12 +71,32 @@ std::vector<Finding> check_together(const std::vector<Trial>& trials, int runs) 
     if (finding.fault.empty()) {
       finding.fault = timing->fault;
       for (size_t call = 0; call < timing->calls.size(); ++call) {
-        finding.calls[call].seconds = timing->calls[call].seconds;
+        finding.calls[call].plain.seconds = timing->calls[call].plain.seconds;
       }
       ++timing;
     }
   }
   return findings;
+}
+
+// Checks and times a trial again with capture on, and adds the results to its finding.
+void check_replayed(const Trial& trial, int runs, Finding& finding) {
+  Finding checked = in_child(1, [&] { return std::vector{compare_replayed(trial)}; })[0];
+  Finding timed;
+  if (runs && checked.fault.empty() && !finding.is_simulated) {
+    timed = in_child(1, [&] { return std::vector{time_replayed(trial, runs)}; })[0];
+  }
+  for (size_t call = 0; call < checked.calls.size(); ++call) {
+    auto& replayed = finding.calls[call].replayed;
+    replayed = checked.calls[call].replayed;
+    if (replayed && call < timed.calls.size()) {
+      replayed->seconds = timed.calls[call].replayed->seconds;
+    }
+  }
+  const std::string& fault = checked.fault.empty() ? timed.fault : checked.fault;
+  if (!fault.empty()) {
+    finding.fault = "with capture on, " + fault;
+  }
 }
 
 // Changes to the bundle's folder, which is the parent of the folder that holds this library.
@@ -125,7 +153,10 @@ extern "C" int ptekit_check(int argc, char** argv) {
     const auto end = std::find_if(first + 1, trials.end(), [&](auto& trial) {
       return trial.problem.empty() || trial.problem != first->problem;
     });
-    for (const auto& finding : check_together({first, end}, runs)) {
+    for (auto& finding : check_together({first, end}, runs)) {
+      if (finding.fault.empty() && !first->replay.name.empty()) {
+        check_replayed(*first, runs, finding);
+      }
       findings.push_back(finding);
       text << as_text(*first, finding) << std::flush;
       ++first;

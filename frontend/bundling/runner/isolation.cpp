@@ -10,15 +10,35 @@
 namespace ptekit::check {
 namespace {
 
+void write(std::ostream& text, const Measurement& measurement) {
+  text << measurement.error << ' ' << measurement.seconds.size() << ' ';
+  for (const double seconds : measurement.seconds) {
+    text << seconds << ' ';
+  }
+}
+
+Measurement read_measurement(std::istream& text) {
+  // Streams do not read "inf".
+  std::string error;
+  size_t count = 0;
+  text >> error >> count;
+  Measurement measurement{std::strtod(error.c_str(), nullptr), std::vector<double>(count)};
+  for (double& seconds : measurement.seconds) {
+    text >> seconds;
+  }
+  return measurement;
+}
+
 std::string serialize(const std::vector<Finding>& findings) {
   std::ostringstream text;
   text.precision(17);
   for (const auto& finding : findings) {
     text << std::quoted(finding.fault) << std::quoted(finding.device) << finding.is_simulated << ' ' << finding.calls.size();
     for (const auto& call : finding.calls) {
-      text << std::quoted(call.inputs) << call.error << ' ' << call.seconds.size() << ' ';
-      for (const double seconds : call.seconds) {
-        text << seconds << ' ';
+      text << std::quoted(call.inputs) << call.replayed.has_value() << ' ';
+      write(text, call.plain);
+      if (call.replayed) {
+        write(text, *call.replayed);
       }
     }
   }
@@ -31,13 +51,11 @@ Finding deserialize(std::istream& text) {
   text >> std::quoted(finding.fault) >> std::quoted(finding.device) >> finding.is_simulated >> count;
   finding.calls.resize(count);
   for (auto& call : finding.calls) {
-    // Streams do not read "inf".
-    std::string error;
-    text >> std::quoted(call.inputs) >> error >> count;
-    call.error = std::strtod(error.c_str(), nullptr);
-    call.seconds.resize(count);
-    for (double& seconds : call.seconds) {
-      text >> seconds;
+    bool is_replayed = false;
+    text >> std::quoted(call.inputs) >> is_replayed;
+    call.plain = read_measurement(text);
+    if (is_replayed) {
+      call.replayed = read_measurement(text);
     }
   }
   return text ? finding : Finding{{}, "its process ended with no result"};

@@ -39,8 +39,20 @@ std::string json(const std::vector<Item>& items) {
   return "[" + text + "]";
 }
 
+std::string json_fields(const Measurement& measurement) {
+  return "\"error\": " + json(measurement.error) + ", \"seconds\": " + json(measurement.seconds);
+}
+
 std::string json(const Call& call) {
-  return "{\"inputs\": " + json(call.inputs) + ", \"error\": " + json(call.error) + ", \"seconds\": " + json(call.seconds) + "}";
+  const std::string replayed = call.replayed ? ", \"replayed\": {" + json_fields(*call.replayed) + "}" : "";
+  return "{\"inputs\": " + json(call.inputs) + ", " + json_fields(call.plain) + replayed + "}";
+}
+
+std::string measurement_text(Measurement measurement, double tolerance) {
+  auto& seconds = measurement.seconds;
+  std::sort(seconds.begin(), seconds.end());
+  const std::string median = seconds.empty() ? "" : formatted(", %.4g ms", seconds[seconds.size() / 2] * 1e3);
+  return formatted("          error %.1e", measurement.error) + formatted(" of %.1e allowed", tolerance) + median;
 }
 
 // Gathers what the findings say about the device into one finding.
@@ -58,11 +70,12 @@ Finding device_facts(const std::vector<Finding>& findings) {
 std::string as_text(const Trial& trial, const Finding& finding) {
   std::string text = (finding.fault.empty() ? "ok      " : "FAILED  ") + escaped(trial.name);
   text += finding.fault.empty() ? "\n" : ": " + escaped(finding.fault) + "\n";
-  for (auto call : finding.calls) {
-    text += formatted("          error %.1e", call.error) + formatted(" of %.1e allowed", trial.tolerance);
-    std::sort(call.seconds.begin(), call.seconds.end());
-    text += call.seconds.empty() ? "" : formatted(", %.4g ms", call.seconds[call.seconds.size() / 2] * 1e3);
+  for (const auto& call : finding.calls) {
+    text += measurement_text(call.plain, trial.tolerance);
     text += call.inputs.empty() ? "\n" : ", on " + call.inputs + "\n";
+    if (call.replayed) {
+      text += measurement_text(*call.replayed, trial.tolerance) + ", when captured and replayed\n";
+    }
   }
   return text;
 }

@@ -53,7 +53,19 @@ std::string device_name() {
   return name ? name() : "";
 }
 
+// Returns a function that a backend's library must define if it can replay calls.
+template <typename Function>
+Function* replay_hook(const char* name) {
+  if (auto* function = backend_hook<Function>(name)) {
+    return function;
+  }
+  throw std::runtime_error(std::string("its backend does not define ") + name);
+}
+
+enum class Capture { kOff, kOn };
+
 struct Sample {
+  std::string method;
   std::vector<TensorPtr> inputs, outputs;
   // The inputs as the method takes them, and the tensors that they refer to, each on its device.
   std::vector<EValue> arguments;
@@ -81,7 +93,7 @@ std::vector<Sample> read_samples(const Trial& trial) {
     if (outputs.empty()) {
       break;
     }
-    samples.push_back({tensors(call, "/input/"), outputs});
+    samples.push_back({trial.method_of(call), tensors(call, "/input/"), outputs});
   }
   if (samples.empty()) {
     throw std::runtime_error(trial.samples + " has no call of " + trial.sampled_method);
@@ -92,17 +104,21 @@ std::vector<Sample> read_samples(const Trial& trial) {
 // A trial's program, loaded with its libraries and its samples.
 class Loaded {
  public:
-  explicit Loaded(const Trial& trial) : samples(read_samples(trial)), method_(trial.method) {
+  explicit Loaded(const Trial& trial, Capture capture = Capture::kOff)
+      : samples(read_samples(trial)), can_rewind_(trial.can_rewind) {
     for (const auto& library : trial.libraries) {
       if (!dlopen(library.c_str(), RTLD_NOW | RTLD_GLOBAL)) {
         throw std::runtime_error(dlerror());
       }
     }
     device = device_name();
+    if (capture == Capture::kOn) {
+      replay_hook<void(const char*)>("ptekit_enable_replay")(trial.replay.name.c_str());
+    }
     module_ = trial.data.empty() ? std::make_unique<Module>(trial.program)
                                  : std::make_unique<Module>(trial.program, trial.data);
-    const auto meta = value_or_throw(module_->method_meta(method_), "load " + trial.program);
     for (auto& sample : samples) {
+      const auto meta = value_or_throw(module_->method_meta(sample.method), "load " + trial.program);
       for (size_t position = 0; position < sample.inputs.size(); ++position) {
         sample.arguments.push_back(argument(meta, position, sample));
       }
@@ -110,9 +126,19 @@ class Loaded {
   }
 
   std::vector<EValue> run(const Sample& sample) {
-    auto outputs = value_or_throw(module_->execute(method_, sample.arguments), "run " + method_);
+    auto outputs = value_or_throw(module_->execute(sample.method, sample.arguments), "run " + sample.method);
     wait_for_device();
     return outputs;
+  }
+
+  // Returns the seconds of one call. If the program cannot rewind, the calls before it are first made again.
+  double time(size_t call) {
+    for (size_t earlier = 0; !can_rewind_ && earlier < call; ++earlier) {
+      run(samples[earlier]);
+    }
+    const auto start = Clock::now();
+    run(samples[call]);
+    return std::chrono::duration<double>(Clock::now() - start).count();
   }
 
   std::vector<Sample> samples;
@@ -132,7 +158,7 @@ class Loaded {
     return *sample.placed.back();
   }
 
-  std::string method_;
+  bool can_rewind_;
   std::unique_ptr<Module> module_;
 };
 
@@ -159,6 +185,31 @@ double error_of(const EValue& actual, const executorch::aten::Tensor& expected) 
   return error_between(values_of(*tensor), values_of(expected), is_exact);
 }
 
+// Makes a sample's call, and returns the largest error of its outputs.
+double error_of_call(Loaded& program, const Sample& sample) {
+  const auto outputs = program.run(sample);
+  if (outputs.size() < sample.outputs.size()) {
+    throw std::runtime_error("it gives fewer outputs than the samples have");
+  }
+  // A program returns the inputs that it mutates, ahead of its results.
+  auto output = outputs.end() - sample.outputs.size();
+  double error = 0;
+  for (const auto& expected : sample.outputs) {
+    error = std::max(error, error_of(*output++, *expected));
+  }
+  return error;
+}
+
+bool wants_another_run(int runs_made, int runs, Clock::time_point deadline) {
+  return runs_made < runs && (runs_made < kMinRuns || Clock::now() < deadline);
+}
+
+void require_replaying() {
+  if (!replay_hook<bool()>("ptekit_is_replaying")()) {
+    throw std::runtime_error("the runtime could not capture it");
+  }
+}
+
 }  // namespace
 
 Finding compare_with_samples(const Trial& trial) {
@@ -172,19 +223,56 @@ Finding compare_with_samples(const Trial& trial) {
     for (const auto& input : sample.inputs) {
       call.inputs += (call.inputs.empty() ? "" : " ") + type_of(*input);
     }
-    const auto outputs = program.run(sample);
-    if (outputs.size() < sample.outputs.size()) {
-      throw std::runtime_error("it gives fewer outputs than the samples have");
-    }
-    // A program returns the inputs that it mutates, ahead of its results.
-    auto output = outputs.end() - sample.outputs.size();
-    for (const auto& expected : sample.outputs) {
-      call.error = std::max(call.error, error_of(*output++, *expected));
-    }
-    if (!(call.error <= trial.tolerance) && finding.fault.empty()) {
+    call.plain.error = error_of_call(program, sample);
+    if (!(call.plain.error <= trial.tolerance) && finding.fault.empty()) {
       finding.fault = "call " + std::to_string(finding.calls.size()) + " differs from its sample";
     }
     finding.calls.push_back(call);
+  }
+  return finding;
+}
+
+Finding compare_replayed(const Trial& trial) {
+  Loaded program(trial, Capture::kOn);
+  Finding finding;
+  finding.calls.resize(program.samples.size());
+  int calls_of_method = 0;
+  for (int pass = 0; pass < trial.replay.passes; ++pass) {
+    for (size_t call = 0; call < program.samples.size(); ++call) {
+      const Sample& sample = program.samples[call];
+      const double error = error_of_call(program, sample);
+      if (sample.method == trial.method && ++calls_of_method > trial.replay.warm_up_calls) {
+        require_replaying();
+        finding.calls[call].replayed = Measurement{error};
+      }
+      if (!(error <= trial.tolerance)) {
+        finding.fault = "call " + std::to_string(call) + " differs from its sample";
+        return finding;
+      }
+    }
+  }
+  require_replaying();
+  return finding;
+}
+
+Finding time_replayed(const Trial& trial, int runs) {
+  Loaded program(trial, Capture::kOn);
+  Finding finding;
+  finding.calls.resize(program.samples.size());
+  for (size_t call = 0; call < program.samples.size(); ++call) {
+    program.run(program.samples[call]);
+    if (program.samples[call].method != trial.method) {
+      continue;
+    }
+    for (int run = 0; run < trial.replay.warm_up_calls; ++run) {
+      program.time(call);
+    }
+    require_replaying();
+    auto& seconds = finding.calls[call].replayed.emplace().seconds;
+    const auto deadline = Clock::now() + kTimePerCall;
+    for (int run = 0; wants_another_run(run, runs, deadline); ++run) {
+      seconds.push_back(program.time(call));
+    }
   }
   return finding;
 }
@@ -199,13 +287,11 @@ std::vector<Finding> time_interleaved(const std::vector<Trial>& trials, int runs
       findings[number].calls.emplace_back();
     }
     const auto deadline = Clock::now() + kTimePerCall;
-    for (int round = 0; round < runs && (round < kMinRuns || Clock::now() < deadline); ++round) {
+    for (int round = 0; wants_another_run(round, runs, deadline); ++round) {
       for (size_t step = 0; step < programs.size(); ++step) {
         // The order alternates, so that a drift in the machine's speed favours no program.
         const size_t number = round % 2 ? programs.size() - 1 - step : step;
-        const auto start = Clock::now();
-        programs[number].run(programs[number].samples[call]);
-        findings[number].calls.back().seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+        findings[number].calls.back().plain.seconds.push_back(programs[number].time(call));
       }
     }
   }
