@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from ptekit.exir_ext.decoder_style import DECODE, PREFILL
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.kernels.needs import is_built_in
 from ptekit.exir_ext.pte.files import PteFile
@@ -100,8 +101,8 @@ def _of_program(path: Path, tolerance: float | None) -> Iterator[Trial]:
     for method in calls_by_method:
         yield trial(method, method)
     call_methods = _as_prefill_and_decode(inspection, calls_by_method)
-    if "decode" in call_methods:
-        yield trial("decode", "forward", call_methods)
+    if DECODE in call_methods:
+        yield trial(DECODE, "forward", call_methods)
 
 
 def _as_prefill_and_decode(inspection: Inspection, calls_by_method: Mapping[str, _Calls]) -> list[str]:
@@ -110,11 +111,11 @@ def _as_prefill_and_decode(inspection: Inspection, calls_by_method: Mapping[str,
     The list is empty unless the file has `prefill` and `decode` too, and `decode` has no samples of its own.
     """
     names = {method.name for method in inspection.methods}
-    if not names >= {"prefill", "decode"} or "decode" in calls_by_method:
+    if not names >= {PREFILL, DECODE} or DECODE in calls_by_method:
         return []
-    decode_shapes = [value.shape for value in inspection.method("decode").inputs]
+    decode_shapes = [value.shape for value in inspection.method(DECODE).inputs]
     return [
-        "decode" if [list(tensor.shape) for tensor in inputs] == decode_shapes else "prefill"
+        DECODE if [list(tensor.shape) for tensor in inputs] == decode_shapes else PREFILL
         for inputs, _ in calls_by_method.get("forward", ())
     ]
 

@@ -89,6 +89,21 @@ def test_a_fault_with_capture_on_fails_the_program(bundle, tmp_path, plan, fault
     assert done.returncode == 1 and f"FAILED  sum.pte#decode: with capture on, {fault}" in done.stdout
 
 
+def test_a_language_models_decode_is_replayed_on_all_its_samples(tmp_path):
+    path = tmp_path / "m.pte"
+    task = ("--task=text-generation", "--context=12", "--backend=cuda")
+    sizes = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    model = saved(small("llama", **sizes), tmp_path / "model")
+    result_of("export", model, *task, "-o", path, "--samples", tmp_path / "m.samples.ptd")
+    (trial,) = (trial for trial in trials_of(path, None) if trial.method == "decode")
+    write_bundle([trial], tmp_path / "bundle")
+    done = simulated_check(tmp_path / "bundle", "--json")
+    assert done.returncode == 0, done.stderr
+    calls = json.loads(done.stdout)["programs"][0]["calls"]
+    is_one_token = [call["inputs"].startswith("1x1:") for call in calls]
+    assert any(is_one_token) and ["replayed" in call for call in calls] == is_one_token
+
+
 def test_a_decoder_that_cannot_rewind_is_timed_from_its_start(tmp_path):
     path = tmp_path / "m.pte"
     task = ("--task=text-generation", "--context=24", "--backend=xnnpack")
