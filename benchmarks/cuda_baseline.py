@@ -46,7 +46,7 @@ def occupancy(kernel: KernelInfo, target: Target) -> float:
 
 
 def print_static(chosen: Sequence[Problem], bundle: Path) -> None:
-    """Prints a table of what the compiled libraries say of themselves."""
+    """Prints a table of what the compiled libraries say of themselves. A single token's are in brackets."""
     print("| Problem | Launches | MB moved | Most registers | Least occupancy | Spills |")
     print("|---" * 6 + "|")
     for problem in chosen:
@@ -59,10 +59,15 @@ def print_static(chosen: Sequence[Problem], bundle: Path) -> None:
             registers.append(str(max(kernel.registers for kernel in manifest.kernels)))
             occupancies.append(f"{min(occupancy(kernel, target) for kernel in manifest.kernels):.0%}")
             spills += len([kernel for kernel in manifest.kernels if kernel.spilled_bytes])
+        launches = str(sum(kernel.launches for kernel in first.kernels))
+        megabytes = f"{first.moved_bytes / 1e6:.2f}"
+        if first.token_bytes:
+            launches += f" ({sum(kernel.token_launches for kernel in first.kernels)})"
+            megabytes += f" ({first.token_bytes / 1e6:.2f})"
         cells = (
             problem.name,
-            sum(kernel.launches for kernel in first.kernels),
-            f"{first.moved_bytes / 1e6:.2f}",
+            launches,
+            megabytes,
             " / ".join(registers),
             " / ".join(occupancies),
             spills,
@@ -72,7 +77,8 @@ def print_static(chosen: Sequence[Problem], bundle: Path) -> None:
 
 def _manifests(path: Path) -> dict[Target, Manifest]:
     file = PteFile.open(path)
-    (delegate,) = (delegate for plan in file.program.execution_plan for delegate in plan.delegates)
+    (forward,) = (plan for plan in file.program.execution_plan if plan.name == "forward")
+    (delegate,) = forward.delegates
     manifests = {}
     for variant in Payload.parse(file.payload(delegate)).variants:
         (target,) = parse_targets(variant.sm)
@@ -88,7 +94,7 @@ def pytorch_seconds(problem: Problem, device: torch.device, *, compiled: bool) -
     torch.compiler.reset()
     module: Any = copy.deepcopy(problem.module).to(device)
     if compiled:
-        # The runtime's CUDA graphs are off too.
+        # The runtime's CUDA graphs are off too, in the times that count towards the goal.
         module = torch.compile(module, mode="max-autotune-no-cudagraphs", dynamic=False)
     medians = []
     for call in problem.calls:
@@ -108,7 +114,10 @@ def print_times(chosen: Sequence[Problem], results: dict[str, Any], device: torc
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     print("| Problem | Inputs | ptekit, µs | Over eager | Over autotuned |\n" + "|---" * 5 + "|")
     ratios = []
-    for problem, result in zip(chosen, results["programs"], strict=True):
+    by_name = {program["name"]: program for program in results["programs"]}
+    for problem in chosen:
+        # A decoder's calls are timed as a text runner makes them.
+        result = by_name.get(f"{problem.name}.pte#decode") or by_name[f"{problem.name}.pte"]
         if not result["passed"]:
             print(f"| {problem.name} | failed: {result['fault']} | | | |")
             continue
@@ -119,6 +128,10 @@ def print_times(chosen: Sequence[Problem], results: dict[str, Any], device: torc
             ratios.append(ours / tuned)
             figures = f"{ours * 1e6:.0f} | {ours / eager:.2f} | {ours / tuned:.2f}"
             print(f"| {problem.name} | {call['inputs']} | {figures} |")
+            if call.get("replayed"):
+                replayed = statistics.median(call["replayed"]["seconds"])
+                figures = f"{replayed * 1e6:.0f} | {replayed / eager:.2f} | {replayed / tuned:.2f}"
+                print(f"| {problem.name} | the same, as a CUDA graph | {figures} |")
     if ratios:
         mean = statistics.geometric_mean(ratios)
         print(

@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -19,7 +20,9 @@ MODELS = (
     "hf:sentence-transformers/all-MiniLM-L6-v2",
     "hf:distilbert/distilgpt2",
     DECODER,
+    "depth",
 )
+_DEPTHS = (4, 16, 64)
 
 
 def traced(name: str, *, pretrained: bool) -> "ExportedProgram":
@@ -73,12 +76,12 @@ def in_new_process(name: str, cache: str, *flags: str) -> dict[str, float]:
 
 
 def decoder_command(cache: str, *flags: str) -> str:
-    """Times the whole export command for two targets, with its imports and tracing. Returns a summary."""
+    """Times the whole export command with its imports and tracing. Returns a summary."""
     from ptekit.backends.cuda.payload.manifest import Manifest
     from ptekit.exir_ext.pte.files import PteFile
 
     path = os.path.join(cache, "decoder.pte")
-    task = ("--task=text-generation", "--backend=cuda", "--dtype=bf16", "--option=targets=sm_80,sm_90")
+    task = ("--task=text-generation", "--backend=cuda", "--dtype=bf16")
     start = time.perf_counter()
     subprocess.run(
         [sys.executable, "-m", "ptekit", "export", DECODER, *task, *flags, "--require-full", "-o", path],
@@ -87,15 +90,39 @@ def decoder_command(cache: str, *flags: str) -> str:
         capture_output=True,
     )
     seconds = time.perf_counter() - start
-    manifests = [*filter(None, map(Manifest.of, PteFile.open(path).named_data.values()))]
-    kernels = [kernel for manifest in manifests for kernel in manifest.kernels]
+    (manifest,) = filter(None, map(Manifest.of, PteFile.open(path).named_data.values()))
+    kernels = manifest.kernels
     return (
-        f"{seconds:.0f} s, kernels: {len(manifests[0].kernels)}, "
-        f"launches: {sum(kernel.launches for kernel in manifests[0].kernels)}, "
+        f"{seconds:.0f} s, kernels: {len(kernels)}, "
+        f"launches for a prompt: {sum(kernel.launches for kernel in kernels)}, "
+        f"for a token: {sum(kernel.token_launches for kernel in kernels)}, "
+        f"a token's bytes over the least: {manifest.token_bytes / manifest.least_token_bytes:.3f}, "
         f"most registers: {max(kernel.registers for kernel in kernels)}, "
         f"that spill: {sum(kernel.spilled_bytes > 0 for kernel in kernels)}, "
         f"weights and KV cache: {os.path.getsize(path.replace('.pte', '.ptd')) / 1e6:.0f} MB"
     )
+
+
+def measure_depth(layers: int) -> dict[str, float]:
+    """Exports a narrow Llama in this process, and returns the seconds in all and in the compilers."""
+    from ptekit import lower
+    from ptekit.backends.cuda import backend
+    from ptekit.tests.support.decoders import small, tokenizer
+
+    model = small("llama", num_hidden_layers=layers)
+    compile_libraries = backend.compile_libraries
+    seconds = {}
+
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        libraries = compile_libraries(*arguments)
+        seconds["compiling"] = time.perf_counter() - start
+        return libraries
+
+    start = time.perf_counter()
+    with mock.patch.object(backend, "compile_libraries", timed):
+        lower(model, task="text-generation", context=256, tokenizer=tokenizer(), backend="cuda")
+    return seconds | {"in all": time.perf_counter() - start}
 
 
 def main() -> None:
@@ -103,11 +130,20 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--random-weights", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--layers", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.layers:
+        print(json.dumps(measure_depth(arguments.layers)))
+        return
     if arguments.child:
         print(json.dumps(measure(arguments.models[0], pretrained=not arguments.random_weights)))
         return
     for name in arguments.models:
+        if name == "depth":
+            for layers in _DEPTHS:
+                seconds = in_new_process(name, "off", f"--layers={layers}")
+                print(f"{layers} layers:", ", ".join(f"{s:.1f} s {what}" for what, s in seconds.items()))
+            continue
         if name == DECODER:
             for flags in ([], ["--quantize=int8"], ["--quantize=int4"]):
                 with tempfile.TemporaryDirectory() as cache:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,7 @@ def problems(scale: int = 1) -> Iterator[Problem]:
         yield _plain("dynamic", dtype, block, rows, dynamic=[{0: width}])
         yield _decoder(dtype, None, scale)
     yield from (_decoder(torch.bfloat16, quantize, scale) for quantize in ("int8", "int4"))
+    yield _decoder(torch.bfloat16, None, scale, has_ring=True)
 
 
 def _plain(
@@ -96,10 +98,16 @@ def _round_to_int4_grid(model: nn.Module, step: float) -> None:
             weight.data = levels * step
 
 
-def _decoder(dtype: torch.dtype, quantize: str | None, scale: int) -> Problem:
-    """Returns a small Llama that is called on a prompt, and then on one more token."""
+def _decoder(dtype: torch.dtype, quantize: str | None, scale: int, *, has_ring: bool = False) -> Problem:
+    """Returns a small Llama that is called on a prompt, and then on one more token.
+
+    With a ring, it has a sliding window, enough layers to be compiled only once, and a prompt that wraps.
+    """
     sizes = {"hidden_size": 64 * scale, "intermediate_size": 192 * scale, "num_attention_heads": 4}
-    model = small("llama", **sizes)
+    if has_ring:
+        model = small("mistral", **sizes, sliding_window=32, num_hidden_layers=4)
+    else:
+        model = small("llama", **sizes)
     _round_to_int4_grid(model, step=2.0 ** -(5 + scale.bit_length()))
     context = 256 * scale
     module = StaticGenerator(
@@ -107,8 +115,9 @@ def _decoder(dtype: torch.dtype, quantize: str | None, scale: int) -> Problem:
     )
     reference = Uncached(copy.deepcopy(model))
     downcast([module, reference], dtype)
-    tokens = torch.randint(model.config.vocab_size, (1, 101), generator=torch.Generator().manual_seed(0))
-    calls = [(tokens[:, :100], torch.tensor([0])), (tokens[:, 100:], torch.tensor([100]))]
+    tokens = torch.randint(model.config.vocab_size, (1, 201), generator=torch.Generator().manual_seed(0))
+    positions = (0, 100, 200, 201) if has_ring else (0, 100, 101)
+    calls = [(tokens[:, start:stop], torch.tensor([start])) for start, stop in pairwise(positions)]
     task: dict[str, Any] = {
         "task": "text-generation",
         "context": context,
@@ -116,7 +125,7 @@ def _decoder(dtype: torch.dtype, quantize: str | None, scale: int) -> Problem:
         "quantize": quantize,
     }
     return Problem(
-        name=f"decoder-{quantize or dtype_name(dtype)}",
+        name="decoder-ring" if has_ring else f"decoder-{quantize or dtype_name(dtype)}",
         module=module,
         calls=calls,
         reference=reference,

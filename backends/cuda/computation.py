@@ -39,6 +39,8 @@ class Computation:
     updates: Mapping[Node, Node] = field(default_factory=dict)
     # The code is compiled for these values of some dynamic sizes.
     fixed_sizes: Mapping[sympy.Symbol, int] = field(default_factory=dict)
+    # Tiles are chosen for these values of some others, in place of their values in the example inputs.
+    typical_sizes: Mapping[sympy.Symbol, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, program: ExportedProgram) -> "Computation":
@@ -88,6 +90,7 @@ class Computation:
             [(display_name(aten_op(call)), map_arg(gpu_arguments(call), labels.get)) for call in self.calls],
             map_arg([list(self.results), list(self.updates.items())], labels.get),
             {renamed[symbol]: value for symbol, value in self.fixed_sizes.items()},
+            {renamed[symbol]: value for symbol, value in self.typical_sizes.items()},
         ]
         return hashlib.sha256(repr(contents).encode()).hexdigest()
 

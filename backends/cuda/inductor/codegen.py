@@ -143,7 +143,8 @@ def _run_inductor(
 
         from ptekit.backends.cuda.inductor.choices import SingleTileChoices
 
-        fakes = FakeTensors(map(shape_of, computation.inputs), computation.fixed_sizes)
+        shapes = map(shape_of, computation.inputs)
+        fakes = FakeTensors(shapes, computation.fixed_sizes, computation.typical_sizes)
         module, inputs = gpu_module(computation, fakes, options, selector)
         try:
             with V.set_choices_handler(SingleTileChoices(selector, options.tf32)):

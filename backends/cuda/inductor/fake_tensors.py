@@ -24,8 +24,13 @@ class FakeTensors:
     """Makes the fake tensors of one compile, in a ShapeEnv of their own."""
 
     def __init__(
-        self, input_shapes: Iterable[Iterable[Size]], fixed_sizes: Mapping[sympy.Symbol, int] | None = None
+        self,
+        input_shapes: Iterable[Iterable[Size]],
+        fixed_sizes: Mapping[sympy.Symbol, int] | None = None,
+        typical_sizes: Mapping[sympy.Symbol, int] | None = None,
     ) -> None:
+        """The last two arguments are the fields of a `Computation` that have these names."""
+        self._typical = typical_sizes or {}
         self._fixed = {symbol: sympy.Integer(value) for symbol, value in (fixed_sizes or {}).items()}
         self._environment = ShapeEnv()
         self._mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
@@ -73,7 +78,7 @@ class FakeTensors:
 
     def _new_symbol(self, name: str, like: torch.SymInt) -> sympy.Symbol:
         lower, upper = size_range(like)
-        example = max(_SMALLEST_DYNAMIC_SIZE, example_size(like))
+        example = max(_SMALLEST_DYNAMIC_SIZE, self._typical.get(like.node.expr, example_size(like)))
         symbol = self._environment.create_symbol(example, constant_source(name), DimDynamic.DYNAMIC)
         self._environment.constrain_symbol_range(
             symbol, int(max(_SMALLEST_DYNAMIC_SIZE, lower)), int(max(example, upper))

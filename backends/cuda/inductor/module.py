@@ -8,10 +8,10 @@ from torch.fx.node import map_arg
 
 from ptekit.backends.cuda.computation import Computation, dtype_of, gpu_arguments, shape_of
 from ptekit.backends.cuda.inductor.fake_tensors import FakeTensors
-from ptekit.backends.cuda.operators.gemv import operands_of
 from ptekit.backends.cuda.operators.implementations import Implementations, dense
-from ptekit.backends.cuda.operators.projections import projections_of
 from ptekit.backends.cuda.options import CudaOptions
+from ptekit.backends.cuda.projections.finding import projections_of
+from ptekit.backends.cuda.projections.launching import launch_of
 from ptekit.backends.cuda.tuning.selection import TileSelector
 from ptekit.exir_ext.graph.operators import aten
 
@@ -47,8 +47,8 @@ def gpu_module(
     fused = {call for projection in projections.values() for call in projection.calls}
     for node in computation.calls:
         if projection := projections.get(node):
-            operands = map_arg(operands_of(projection), copies.__getitem__)
-            launch = graph.call_function(implementations.of_projection(projection), operands)
+            function, operands = launch_of(projection, selector)
+            launch = graph.call_function(function, map_arg(operands, copies.__getitem__))
             for index, result in enumerate(projection.results):
                 copies[result] = graph.call_function(operator.getitem, (launch, index))
         elif node not in fused:

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+import sympy
 from torch.fx import Node
 
 from ptekit.backends.cuda.computation import Computation
@@ -49,6 +50,18 @@ def _moved_by_launch(launch: Any, graph: Any) -> int:
     for access in (*launch.read_writes.reads, *launch.read_writes.writes):
         if access.name in graph.removed_buffers:
             continue
-        if size := access.numbytes_hint():
+        if size := _accessed_bytes(access, launch, graph):
             touched[access.name] = min(touched[access.name] + size, buffer_bytes(access.name))
     return touched.total()
+
+
+def _accessed_bytes(access: Any, launch: Any, graph: Any) -> int:
+    """Counts a lookup or a scatter by the elements that it visits. Inductor would count the whole tensor."""
+    from torch._inductor.dependencies import MemoryDep
+
+    if not isinstance(access, MemoryDep):
+        # In a kernel that Inductor writes itself, this only orders a mutation after the tensor's other uses.
+        return access.numbytes_hint() if launch.is_extern() or launch.is_template() else 0
+    if not access.is_indirect():
+        return access.numbytes_hint()
+    return graph.sizevars.optimization_hint(sympy.prod(access.size)) * graph.get_dtype(access.name).itemsize

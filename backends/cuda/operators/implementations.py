@@ -12,8 +12,6 @@ from torch.fx import Node
 from ptekit.backends.cuda.operators.attention import flash_attention, reason_for_math
 from ptekit.backends.cuda.operators.cached_attention import cached_attention
 from ptekit.backends.cuda.operators.convolution import CONVOLUTIONS, convolution
-from ptekit.backends.cuda.operators.gemv import gemv
-from ptekit.backends.cuda.operators.projections import Projection
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.tuning.selection import TileSelector
 from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, attend_ring, rotate
@@ -62,12 +60,6 @@ class Implementations:
         if op is aten._assert_async.msg:
             return _skip_assertion
         return DEFINITIONS.get(op, op)
-
-    def of_projection(self, projection: Projection) -> Callable[..., list[Tensor]]:
-        def project(*operands: Any) -> list[Tensor]:
-            return gemv(self.selector, projection, *operands)
-
-        return project
 
     def _dequantizer(self, node: Node) -> Callable[..., Tensor]:
         """Returns the implementation of `dequantize` that suits the weight's user."""

@@ -41,6 +41,10 @@ def describe(
         is_from_ptekit |= manifest is not None
         kernels = manifest.kernels if manifest else []
         details[f"registers on sm_{variant.sm}"] = {kernel.name: kernel.registers for kernel in kernels}
+        if manifest and manifest.token_bytes:
+            details["launches for a token"] = sum(kernel.token_launches for kernel in kernels)
+            details["bytes moved for a token"] = manifest.token_bytes
+            details["least bytes for a token"] = manifest.least_token_bytes
 
     tf32 = CudaOptions.from_compile_specs(spec for spec in specs if spec.key == "tf32").tf32
     problems = [

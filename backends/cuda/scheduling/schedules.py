@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import sympy
 import torch
 from torch.fx import Node
 
@@ -14,6 +13,9 @@ from ptekit.backends.cuda.computation import Computation, shape_of
 from ptekit.backends.cuda.operators.sizes import dynamic_sizes, size_range
 from ptekit.backends.cuda.scheduling.steps import Step, steps_of
 from ptekit.exir_ext.encodings.layers import LayerKind, layer_of
+
+# A decoder is traced on a few tokens, but most of a prompt's tokens come in far longer chunks.
+_TYPICAL_PROMPT = 128
 
 
 class InputAxis(NamedTuple):
@@ -48,13 +50,16 @@ class Schedule:
 def schedules_of(computation: Computation) -> list[Schedule]:
     """Returns the schedule for any call, and then the one for a single token if there is one."""
     steps = steps_of(computation)
-    general = Schedule(steps, _wiring(computation, steps))
+    wiring = _wiring(computation, steps)
     found = _token_count(computation)
     if found is None:
-        return [general]
-    symbol, axis = found
-    fixed = [replace(step, part=replace(step.part, fixed_sizes={symbol: 1})) for step in steps]
-    return [general, Schedule(fixed, general.wiring, axis)]
+        return [Schedule(steps, wiring)]
+    count, axis = found
+    _, most = size_range(count)
+    typical = {count.node.expr: int(min(most, _TYPICAL_PROMPT))}
+    for_prompts = [replace(step, part=replace(step.part, typical_sizes=typical)) for step in steps]
+    for_a_token = [replace(step, part=replace(step.part, fixed_sizes={count.node.expr: 1})) for step in steps]
+    return [Schedule(for_prompts, wiring), Schedule(for_a_token, wiring, axis)]
 
 
 def _wiring(computation: Computation, steps: Sequence[Step]) -> Wiring:
@@ -74,7 +79,7 @@ def _wiring(computation: Computation, steps: Sequence[Step]) -> Wiring:
     return Wiring(inputs, released, results)
 
 
-def _token_count(computation: Computation) -> tuple[sympy.Symbol, InputAxis] | None:
+def _token_count(computation: Computation) -> tuple[torch.SymInt, InputAxis] | None:
     """Finds the dynamic size that most linear layers have as their rows, in a model with state.
 
     Such a model is mostly called with one row, which has kernels of its own.
@@ -92,5 +97,5 @@ def _token_count(computation: Computation) -> tuple[sympy.Symbol, InputAxis] | N
             if isinstance(size, torch.SymInt) and size.node.expr == symbols[0]:
                 lowest, _ = size_range(size)
                 # Tracing records a range that starts at 1 as starting at 2.
-                return (symbols[0], InputAxis(number, axis)) if lowest <= 2 else None
+                return (size, InputAxis(number, axis)) if lowest <= 2 else None
     return None

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ptekit.backends.cuda.computation import Computation
-from ptekit.backends.cuda.operators.projections import projections_of
+from ptekit.backends.cuda.projections.finding import projections_of
 from ptekit.backends.cuda.scheduling.steps import steps_of
 from ptekit.backends.cuda.tests.programs import check, kernels
 from ptekit.exir_ext.safeguards.functional import functional_copy

@@ -8,13 +8,14 @@ import math
 import re
 from dataclasses import dataclass, replace
 
-from ptekit.backends.cuda.targets import Target
-from ptekit.backends.cuda.tuning.signatures import ProblemKind
+from ptekit.backends.cuda.targets import WARP_SIZE, Target
+from ptekit.backends.cuda.tuning.signatures import ProblemKind, Signature
 
 # GPUs of one architecture have from about 20 to 170. Using one GPU's own count would tie the file to it.
 MULTIPROCESSORS = 80
 # The smallest extent that `tl.dot` takes.
 _SMALLEST_EXTENT = 16
+_WIDEST_LOAD_BITS = 128
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ def ranked_tiles(problem: TilingProblem, target: Target) -> list[Tile]:
     tiles = [tile for tile in tiles if _fits_shared_memory(tile, problem, target)]
 
     if problem.kind is ProblemKind.GEMV:
+        tiles = [_with_wide_loads(tile, problem) for tile in tiles]
         last_resort = replace(smallest, k=64)
     else:
         last_resort = Tile(_SMALLEST_EXTENT, _SMALLEST_EXTENT, _SMALLEST_EXTENT, stages=1)
@@ -156,6 +158,13 @@ def _adapted(tile: Tile, problem: TilingProblem, target: Target) -> Tile:
         warps=tile.warps,
         stages=tile.stages if target.is_ampere_or_later else 1,
     )
+
+
+def _with_wide_loads(tile: Tile, problem: TilingProblem) -> Tile:
+    """Leaves a GEMV's tile with no more threads than can each load 128 bits of its weights at once."""
+    bits = Signature.parse(problem.key).number("bits") or 8 * problem.itemsize
+    warps = tile.n * tile.k * bits // (_WIDEST_LOAD_BITS * WARP_SIZE)
+    return replace(tile, warps=min(tile.warps, max(warps, 1)))
 
 
 def _fills_the_gpu(tile: Tile, problem: TilingProblem) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from ptekit.backends.cuda.computation import Computation, dtype_of
-from ptekit.backends.cuda.operators.norms import Norm, norm_before
+from ptekit.backends.cuda.projections.norms import Norm, norm_before
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
 from ptekit.exir_ext.encodings.operators import is_quantized_weight
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op

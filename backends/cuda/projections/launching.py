@@ -1,13 +1,13 @@
 """Launches the GEMV kernel for a projection."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ptekit.backends.cuda.operators.projections import MOST_WEIGHTS, Projection, bias_of, stored_parts
+from ptekit.backends.cuda.projections.finding import MOST_WEIGHTS, Projection, bias_of, stored_parts
 from ptekit.backends.cuda.tuning.selection import TileSelector
 from ptekit.backends.cuda.tuning.signatures import ProblemKind, Signature
 from ptekit.backends.cuda.tuning.tiles import TilingProblem
@@ -23,15 +23,19 @@ class _Weight(NamedTuple):
     bias: Tensor | None
 
 
-def operands_of(projection: Projection) -> tuple[Any, ...]:
-    """Returns the nodes whose values `gemv` takes after its first two arguments."""
+def launch_of(projection: Projection, selector: TileSelector) -> tuple[Callable[..., list[Tensor]], Any]:
+    """Returns the function to trace for a projection, and the nodes whose values it takes."""
+
+    def project(*operands: Any) -> list[Tensor]:
+        return _gemv(selector, projection, *operands)
+
     norm = projection.norm
     row = (norm.source, norm.gain, norm.shift) if norm else (projection.layers[0].input, None, None)
     weights = [(*stored_parts(layer), bias_of(layer)) for layer in projection.layers]
-    return *row, projection.residual, weights
+    return project, (*row, projection.residual, weights)
 
 
-def gemv(
+def _gemv(
     selector: TileSelector,
     projection: Projection,
     x: Tensor,
