@@ -3,7 +3,6 @@
 A launch also takes the norm before its layers, and an activation, a gate or a residual after them.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from ptekit.backends.cuda.computation import Computation, dtype_of
-from ptekit.backends.cuda.projections.norms import Norm, norm_before
+from ptekit.backends.cuda.projections.norms import Norm, has_one_row, norm_before
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
 from ptekit.exir_ext.encodings.operators import is_quantized_weight
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op
@@ -137,8 +136,7 @@ class _Finder:
         if layer.kind is not LayerKind.LINEAR:
             return False
         shape = self._computation.shape_of(layer.input)
-        has_one_row = all(isinstance(size, int) for size in shape) and math.prod(shape[:-1]) == 1
-        return has_one_row and _is_plain(layer) and self._has_stored_weight(layer)
+        return has_one_row(shape) and _is_plain(layer) and self._has_stored_weight(layer)
 
     def _has_stored_weight(self, layer: Layer) -> bool:
         """Says whether the kernel can read the layer's weight just as it is stored."""

@@ -1,6 +1,7 @@
 """Recognizes the norm that yields a linear layer's row, in the forms in which models write it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from ptekit.backends.cuda.computation import Computation, dtype_of
+from ptekit.backends.cuda.operators.sizes import Size
 from ptekit.exir_ext.graph.operators import CASTS, arguments, aten, aten_op, family, first_input
 
 # On a single row, a call of these that keeps the number of elements keeps their order too.
@@ -27,6 +29,11 @@ class Norm:
     gain_offset: float = 0.0
     # Whether the normalized row is rounded to the source's dtype before it is multiplied by the gain.
     rounds_before_gain: bool = False
+
+
+def has_one_row(shape: Sequence[Size]) -> bool:
+    fixed_sizes = [size for size in shape if isinstance(size, int)]
+    return len(fixed_sizes) == len(shape) > 0 and math.prod(fixed_sizes[:-1]) == 1
 
 
 def norm_before(row: Node, computation: Computation) -> Norm | None:
@@ -56,8 +63,7 @@ class _Matcher:
 
     def is_row(self, node: Node) -> bool:
         shape = self._computation.shape_of(node)
-        is_static = all(isinstance(size, int) for size in shape)
-        return is_static and len(shape) > 0 and math.prod(shape) == shape[-1] == self._width
+        return has_one_row(shape) and bool(shape[-1] == self._width)
 
     def _operator(self, result: Node) -> Norm | None:
         """Matches PyTorch's own two norms."""

@@ -1,7 +1,7 @@
 """A transformers decoder whose keys and values stay in buffers."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import count
 from typing import Any
@@ -85,9 +85,9 @@ class CachedDecoder(torch.nn.Module):
             if length < getattr(self, f"keys_{number}").shape[1]
         }
 
-    def keep_rings(self, chunk: int) -> None:
-        """Replaces the caches that `ring_lengths` lists with empty rings."""
-        for number, length in self.ring_lengths(chunk).items():
+    def keep_rings(self, lengths: Mapping[int, int]) -> None:
+        """Replaces some layers' caches with empty rings, of the lengths from `ring_lengths`."""
+        for number, length in lengths.items():
             self.rings.append(number)
             for name in (f"keys_{number}", f"values_{number}"):
                 cache = getattr(self, name)

@@ -128,9 +128,8 @@ def causal_decoder(
         generator = StaticGenerator(shallow_copy(model), context, cause)
         warnings.append(f"each token reads the whole context, and copies the cache on the GPU: {cause}")
     checks = DecoderChecks(model, generator, context)
-    has_rings = (
-        style.keeps_rings and isinstance(generator, Generator) and bool(generator.ring_lengths(checks.chunk))
-    )
+    rings = generator.ring_lengths(checks.chunk) if isinstance(generator, Generator) else {}
+    has_rings = style.keeps_rings and bool(rings)
     # In 16 bits, rounding would hide a fault of the cache, and a ring cannot be filled for a late position.
     # So the cache is checked before those changes, and the trace is compared with the changed module alone.
     is_changed = dtype != torch.float32 or has_rings
@@ -150,8 +149,8 @@ def causal_decoder(
 
     if is_changed:
         check_against_the_model(generator)
-    if has_rings:
-        generator.keep_rings(checks.chunk)
+    if has_rings and isinstance(generator, Generator):
+        generator.keep_rings(rings)
     if dtype != torch.float32:
         downcast([generator, checks.uncached], dtype)
     if style.has_decode_method:
