@@ -116,6 +116,9 @@ def padded(extent: int) -> int:
 def ranked_tiles(problem: TilingProblem, target: Target) -> list[Tile]:
     """Returns the tiles to try when there is no tuning table, best first."""
     heuristic_tiles, _ = _known_tiles(problem)
+    if _is_strided_float32_convolution(problem):
+        # Its addresses take more registers, so the largest tile would spill and Inductor would run again.
+        heuristic_tiles = heuristic_tiles[1:]
     *larger, smallest = (_adapted(tile, problem, target) for tile in heuristic_tiles)
     tiles = [tile for tile in larger if _fills_the_gpu(tile, problem)] + [smallest]
     tiles = [tile for tile in tiles if _fits_shared_memory(tile, problem, target)]
@@ -158,6 +161,11 @@ def _adapted(tile: Tile, problem: TilingProblem, target: Target) -> Tile:
         warps=tile.warps,
         stages=tile.stages if target.is_ampere_or_later else 1,
     )
+
+
+def _is_strided_float32_convolution(problem: TilingProblem) -> bool:
+    is_float32_convolution = problem.kind is ProblemKind.CONVOLUTION and problem.itemsize == 4
+    return is_float32_convolution and max(Signature.parse(problem.key).numbers["stride"]) > 1
 
 
 def _with_wide_loads(tile: Tile, problem: TilingProblem) -> Tile:
