@@ -1,4 +1,4 @@
-"""The operators that represent a decoder's KV cache and its rotary embedding in a graph.
+"""The operators that represent a decoder's KV cache, its rotary embedding and its experts in a graph.
 
 A `position` argument is a tensor of which only the first element is read. These operators have no CPU
 kernels, so a call that no backend accepts is replaced by its decomposition in DEFINITIONS.
@@ -123,6 +123,46 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tenso
     return rotated(query), rotated(key)
 
 
+def _rotary_rows(frequencies: Tensor, position: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Returns the cosines and sines of `count` tokens, which all turn at the frequencies of the last one.
+
+    `frequencies` has a row for each position.
+    """
+    positions = _positions_from(position, count)
+    angles = positions[:, None].float() * frequencies.index_select(0, position[:1] + (count - 1))
+    return angles.cos(), angles.sin()
+
+
+def _expert_linear(x: Tensor, weight: Tensor, chosen: Tensor, count: int, is_summed: bool) -> Tensor:
+    """Applies the linear layers of each token's experts, and returns each result or their sum.
+
+    `chosen` is (tokens, choices), and numbers experts from 0 to `count` - 1. `weight` has the rows of one
+    expert after those of another. `x` has a row for each token, or one for each of its choices.
+    """
+    rows = x[:, None] if x.dim() == 2 else x
+    outputs = weight.shape[0] // count
+    of_every_expert = torch.nn.functional.linear(rows, weight).view(-1, outputs)
+    first_results = torch.arange(rows.shape[0] * rows.shape[1], device=x.device) * count
+    wanted = first_results.view(-1, rows.shape[1]) + chosen
+    results = of_every_expert.index_select(0, wanted.flatten()).view(*chosen.shape, outputs)
+    return results.sum(1) if is_summed else results
+
+
+def _expert_linear_eagerly(x: Tensor, weight: Tensor, chosen: Tensor, count: int, is_summed: bool) -> Tensor:
+    """Computes `_expert_linear` with each expert on its own tokens alone, which are known in eager mode."""
+    rows = x[:, None].expand(*chosen.shape, -1) if x.dim() == 2 else x
+    weights = weight.unflatten(0, (count, -1))
+    results = x.new_zeros(*chosen.shape, weights.shape[1])
+    for expert in chosen.unique().tolist():
+        is_own = chosen == expert
+        results[is_own] = torch.nn.functional.linear(rows[is_own], weights[expert])
+    return results.sum(1) if is_summed else results
+
+
+def _empty_expert_results(x: Tensor, weight: Tensor, chosen: Tensor, count: int, is_summed: bool) -> Tensor:
+    return x.new_empty(*chosen.shape[: 1 if is_summed else 2], weight.shape[0] // count)
+
+
 _library = torch.library.Library("ptekit", "FRAGMENT")
 # Maps each of these operators to its decomposition into ATen operators.
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
@@ -175,4 +215,15 @@ rotate = _define(
     "rotate(Tensor query, Tensor key, Tensor cos, Tensor sin) -> (Tensor, Tensor)",
     _rotate,
     lambda query, key, *_: (query.new_empty(query.shape), key.new_empty(key.shape)),
+)
+rotary_rows = _define(
+    "rotary_rows(Tensor frequencies, Tensor position, SymInt count) -> (Tensor, Tensor)",
+    _rotary_rows,
+    lambda frequencies, _, count: tuple(frequencies.new_empty(count, frequencies.shape[1]) for _ in range(2)),
+)
+expert_linear = _define(
+    "expert_linear(Tensor x, Tensor weight, Tensor chosen, int count, bool is_summed) -> Tensor",
+    _expert_linear,
+    _empty_expert_results,
+    _expert_linear_eagerly,
 )

@@ -20,8 +20,9 @@ from ptekit.backends.cuda.operators.attention import MATMUL_DTYPES, reason_for_m
 from ptekit.backends.cuda.operators.cached_attention import require_cached_attention
 from ptekit.backends.cuda.operators.convolution import CONVOLUTIONS
 from ptekit.backends.cuda.operators.implementations import ATTENTION
+from ptekit.backends.cuda.operators.top_k import is_short_top_k
 from ptekit.backends.cuda.options import CudaOptions
-from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, attend_ring
+from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, attend_ring, expert_linear
 from ptekit.exir_ext.encodings.operators import dequantize, round_to_grid
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input, is_getitem
@@ -91,7 +92,7 @@ def _check_operator(node: Node, tensors: list[torch.Tensor], options: CudaOption
         return ()
     if op in (attend, attend_ring):
         require_cached_attention(node, options)
-    if op in (dequantize, round_to_grid, *DEFINITIONS):
+    if op in (dequantize, round_to_grid, *DEFINITIONS) or is_short_top_k(node):
         return ()
     require(op.namespace == "aten", "Inductor would call a custom operator through libtorch")
     if op in (aten._local_scalar_dense.default, aten.item.default):
@@ -167,4 +168,5 @@ def _trial_calls(computation: Computation, options: CudaOptions) -> list[str]:
 def _has_matmul(node: Node) -> bool:
     op = aten_op(node)
     name, _, _overload = getattr(op, "__name__", "").partition(".")
-    return op in (ATTENTION, attend, attend_ring, *CONVOLUTIONS) or name in _MATMULS | _DECOMPOSED_TO_MATMULS
+    is_own = op in (attend, attend_ring, expert_linear)
+    return is_own or op in (ATTENTION, *CONVOLUTIONS) or name in _MATMULS | _DECOMPOSED_TO_MATMULS

@@ -52,6 +52,7 @@ TRANSFORMS = (
     transforms.broadcast_uniform_images,
     transforms.compute_experts_densely,
     transforms.addmm_to_linear,
+    transforms.fold_constant_sizes,
     transforms.fold_constants,
     transforms.fold_batch_norm,
     transforms.compute_in_float32,

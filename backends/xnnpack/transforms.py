@@ -144,7 +144,9 @@ def _quantized_layers(editor: Editor) -> list[tuple[Layer, Packed]]:
     found = []
     for layer in filter(None, map(layer_of, editor.graph.nodes)):
         weight = packed_in(layer.weight, editor.constants)
-        if weight is None or weight.is_transposed != layer.is_transposed or layer.kind is LayerKind.EMBEDDING:
+        if layer.kind in (LayerKind.EMBEDDING, LayerKind.EXPERTS):
+            continue
+        if weight is None or weight.is_transposed != layer.is_transposed:
             continue
         # ExecuTorch would fold the norm into the decoded weight, which could then not be encoded again.
         if layer.is_convolution and any(aten_op(user) in BATCH_NORMS for user in layer.call.users):

@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch.export.graph_signature import InputSpec
 from torch.fx import Node
 
+from ptekit.exir_ext.decoder_operators import expert_linear
 from ptekit.exir_ext.encodings.operators import dequantize
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op
 from ptekit.exir_ext.graph.programs import tensors_of
@@ -22,6 +23,7 @@ class LayerKind(Enum):
     CONVOLUTION = "convolution"
     TRANSPOSED_CONVOLUTION = "transposed convolution"
     EMBEDDING = "embedding"
+    EXPERTS = "layer of experts"
 
 
 FORWARD_CONVOLUTIONS = (
@@ -40,6 +42,7 @@ _LAYERS: dict[Any, tuple[LayerKind, str, str]] = {
     aten.addmm.default: (LayerKind.LINEAR, "mat1", "mat2"),
     aten.matmul.default: (LayerKind.LINEAR, "self", "other"),
     aten.embedding.default: (LayerKind.EMBEDDING, "indices", "weight"),
+    expert_linear: (LayerKind.EXPERTS, "x", "weight"),
     **dict.fromkeys(FORWARD_CONVOLUTIONS, (LayerKind.CONVOLUTION, "input", "weight")),
     **dict.fromkeys(TRANSPOSED_CONVOLUTIONS, (LayerKind.TRANSPOSED_CONVOLUTION, "input", "weight")),
 }

@@ -43,7 +43,7 @@ class Int8Layer:
     def of(cls, call: Node, constants: Mapping[Node, torch.Tensor]) -> Self:
         """Recognizes such a layer, or raises a Refusal. It reads no element, so a verdict may call it."""
         layer = layer_of(call)
-        if layer is None or layer.kind is LayerKind.EMBEDDING:
+        if layer is None or layer.kind in (LayerKind.EMBEDDING, LayerKind.EXPERTS):
             raise Refusal("it is no convolution or linear layer with a weight of a fixed shape")
         weight = packed_in(layer.weight, constants) if is_quantized_weight(layer.weight) else None
         if weight is None or weight.scales is None:

@@ -95,7 +95,7 @@ def observe(
     """
     layers_by_input: dict[Node, list[Layer]] = {}
     for layer in layers:
-        if layer.kind in (LayerKind.LINEAR, LayerKind.CONVOLUTION):
+        if layer.kind in (LayerKind.LINEAR, LayerKind.CONVOLUTION, LayerKind.EXPERTS):
             layers_by_input.setdefault(_observed_input(layer), []).append(layer)
     observed = Observations()
 
@@ -168,7 +168,7 @@ def _accumulated(earlier: InputMoments | None, products: torch.Tensor, spill: Sp
 
 def _input_vectors(layer: Layer, x: torch.Tensor) -> torch.Tensor:
     """Returns, as rows, the vectors by which a layer multiplies the rows of its weight."""
-    if layer.kind is LayerKind.LINEAR:
+    if not layer.is_convolution:
         return x.reshape(-1, x.shape[-1])
     args = arguments(layer.call)
     window = layer.weight.meta["val"].shape[2:]

@@ -32,7 +32,7 @@ def int8_candidates(editor: Editor, int8_layers: Container[Node], any_call: bool
     results: set[Node] = set()
     for node in editor.graph.nodes:
         layer = layer_of(node)
-        if layer and layer.kind is not LayerKind.EMBEDDING and node in int8_layers:
+        if layer and (layer.kind is LayerKind.LINEAR or layer.is_convolution) and node in int8_layers:
             inputs: tuple[Node, ...] = (layer.input,)
         elif _is_plain_add(node) and not feature_maps.isdisjoint(node.all_input_nodes):
             inputs = cast(tuple[Node, ...], node.args[:2])

@@ -11,6 +11,7 @@ from ptekit.exir_ext.transforms.bytes_first import widen_bytes_first
 from ptekit.exir_ext.transforms.clones import remove_clones
 from ptekit.exir_ext.transforms.complex_numbers import split_complex_numbers
 from ptekit.exir_ext.transforms.constant_folding import fold_constants
+from ptekit.exir_ext.transforms.constant_sizes import fold_constant_sizes
 from ptekit.exir_ext.transforms.conv_clamp import fuse_conv_with_clamp
 from ptekit.exir_ext.transforms.dead_code import drop_dead_code
 from ptekit.exir_ext.transforms.empty_parts import drop_empty_parts
@@ -46,6 +47,7 @@ __all__ = [
     "drop_empty_parts",
     "fold_batch_norm",
     "fold_clamps_into_grids",
+    "fold_constant_sizes",
     "fold_constants",
     "fuse_conv_with_clamp",
     "fuse_rms_norm",

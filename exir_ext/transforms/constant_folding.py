@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ptekit.exir_ext.graph.editor import Editor, is_removable
-from ptekit.exir_ext.graph.operators import aten_op, is_getitem
+from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, is_getitem
 from ptekit.exir_ext.graph.programs import tensors_of
 from ptekit.exir_ext.torch_internals import is_erased
 from ptekit.exir_ext.transforms.transform import Transform
@@ -30,6 +30,8 @@ def fold_constants(editor: Editor) -> None:
     far larger than their inputs, and the calls that produce the program's outputs.
     """
     for node in list(editor.graph.nodes):
+        if not is_erased(node) and (branch := _only_branch(editor, node)):
+            editor.replace(node, branch)
         if is_erased(node) or not _is_foldable(editor, node):
             continue
         args, kwargs = map_arg((node.args, node.kwargs), editor.constants.__getitem__)
@@ -42,6 +44,22 @@ def fold_constants(editor: Editor) -> None:
             if widens:
                 folded.meta[WIDENED] = True
             editor.replace(result, folded)
+
+
+def _only_branch(editor: Editor, node: Node) -> Node | None:
+    """Returns the operand that a `where` is equal to, if its condition is the same constant throughout."""
+    if not editor.is_call(node, aten.where.self) or any(user.op == "output" for user in node.users):
+        return None
+    condition, if_true, if_false = arguments(node).values()
+    flags = editor.constants.get(condition)
+    if flags is None or flags.any() != flags.all():
+        return None
+    branch = if_true if flags.all() else if_false
+    result = node.meta["val"]
+    operand = branch.meta["val"]
+    # Sizes are compared as text, since comparing SymInts would add guards.
+    is_same_layout = str((operand.shape, operand.stride())) == str((result.shape, result.stride()))
+    return branch if is_same_layout and operand.dtype == result.dtype else None
 
 
 def _widens_integers(editor: Editor, node: Node) -> bool:

@@ -153,10 +153,14 @@ class _MaskedPut:
         return self._flattened_axis(node) == self._axis
 
     def _follows_selection(self, node: Node) -> bool:
-        """Says whether a tensor is computed, element by element, from what the mask has selected."""
+        """Says whether a tensor is computed, position by position, from what the mask has selected."""
         if self._is_selection(node):
             return True
         op = aten_op(node)
+        if op is aten.linear.default:
+            x, *weights = node.all_input_nodes
+            keeps_positions_apart = self._axis < -1 and not any(map(data_symbols, weights))
+            return keeps_positions_apart and self._follows_selection(x)
         is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ()) or op in CASTS
         return is_pointwise and any(map(self._follows_selection, node.all_input_nodes))
 
@@ -177,6 +181,9 @@ class _MaskedPut:
         if self._is_selection(node):
             self._selections.append(node)
             return self._flattened(node)
+        if self._follows_selection(node) and aten_op(node) is aten.linear.default:
+            x, *weights = arguments(node).values()
+            return self._site.call(node.target, self._for_all_positions(x).node, *weights)
         if self._follows_selection(node):
             args, kwargs = map_arg((node.args, node.kwargs), lambda x: self._for_all_positions(x).node)
             return self._site.call(node.target, *args, **kwargs)

@@ -12,9 +12,11 @@ from torch.fx import Node
 from ptekit.backends.cuda.operators.attention import flash_attention, reason_for_math
 from ptekit.backends.cuda.operators.cached_attention import cached_attention
 from ptekit.backends.cuda.operators.convolution import CONVOLUTIONS, convolution
+from ptekit.backends.cuda.operators.experts import chosen_experts, keep_packed
+from ptekit.backends.cuda.operators.top_k import is_short_top_k, top_k
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.tuning.selection import TileSelector
-from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, attend_ring, rotate
+from ptekit.exir_ext.decoder_operators import DEFINITIONS, attend, attend_ring, expert_linear, rotate
 from ptekit.exir_ext.encodings.layers import LayerKind, layer_using
 from ptekit.exir_ext.encodings.operators import (
     dequantize,
@@ -44,6 +46,10 @@ class Implementations:
             return self._tiled(cached_attention)
         if op is attend_ring:
             return self._tiled(partial(cached_attention, is_ring=True))
+        if op is expert_linear:
+            return lambda *args: chosen_experts(self.options.tf32, *args)
+        if is_short_top_k(node):
+            return top_k
         if op in CONVOLUTIONS:
             return convolution
         # Strides on the GPU differ from those that were traced, so no call may depend on them.
@@ -61,9 +67,11 @@ class Implementations:
             return _skip_assertion
         return DEFINITIONS.get(op, op)
 
-    def _dequantizer(self, node: Node) -> Callable[..., Tensor]:
+    def _dequantizer(self, node: Node) -> Callable[..., Any]:
         """Returns the implementation of `dequantize` that suits the weight's user."""
         layer = layer_using(node, *node.users) if is_quantized_weight(node) else None
+        if layer and layer.kind is LayerKind.EXPERTS:
+            return keep_packed
         if not layer or layer.kind is not LayerKind.LINEAR:
             return decode
         return _decode_right_operand if layer.is_transposed else _decode_for_linear

@@ -94,9 +94,26 @@ def test_a_position_read_from_a_tensor_stays_on_the_gpu():
     assert is_whole(check(Function(write, cache=torch.ones(16, 8)), *calls).report)
 
 
+@pytest.mark.extended
+def test_a_short_topk_ranks_ties_nans_and_infinities():
+    def best(x):
+        values, indices = x.topk(3)
+        return (
+            values,
+            x.gather(1, indices),
+            indices.sort().values.diff().gt(0),
+            x.topk(2, 0, largest=False)[0],
+        )
+
+    x = randn(4, 6).round()
+    x[0, 1:3] = x[2] = torch.nan
+    x[1, :4] = -torch.inf
+    assert is_whole(check(Function(best), (x,)).report)
+
+
 def test_an_operator_without_a_kernel_stays_on_the_cpu_and_sizes_do_not_cross():
     def split(x):
-        top = (x.view(x.shape[0] * 2, 4) * 2).topk(2)[0]
+        top = (x.view(x.shape[0] * 2, 4) * 2).repeat(1, 130).topk(2)[0]
         return top.view(x.shape[0], 4) + torch.arange(x.shape[0])[:, None]
 
     model, calls = Function(split), [(randn(rows, 8),) for rows in (5, 1, 9)]
@@ -134,4 +151,4 @@ def test_a_fallback_that_slips_through_is_caught_in_the_library(monkeypatch):
     with pytest.raises(
         ptekit.PtekitError, match="calls aoti_torch_cuda_topk, which ExecuTorch's runtime lacks"
     ):
-        lower(Function(lambda x: x.topk(2)[0]), randn(3, 4))
+        lower(Function(lambda x: x.topk(2)[0]), randn(3, 600))

@@ -46,7 +46,7 @@ class Fp16Simulation:
             packed = packed_in(layer.weight, constants)
             if not packed or packed.scales is None or layer.is_convolution:
                 continue
-            if layer.kind is LayerKind.LINEAR and packed.bits == 4:
+            if layer.kind is not LayerKind.EMBEDDING and packed.bits == 4:
                 self._accumulation_errors[layer.call] = error_of_sum(packed.shape[1])
             fp16_scales = packed.scales.half().float()
             if not fp16_scales.equal(packed.scales):

@@ -13,6 +13,7 @@ from ptekit.backends.vulkan.ops import (  # noqa: F401
     creation,
     division,
     embedding,
+    experts,
     grid_sample,
     indexing,
     kv_cache,

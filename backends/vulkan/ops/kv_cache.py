@@ -17,10 +17,11 @@ from ptekit.backends.vulkan.ops.attention import batched_matmul, has_kernel
 from ptekit.backends.vulkan.ops.builder import Builder
 from ptekit.backends.vulkan.ops.causal_mask import CausalMask
 from ptekit.backends.vulkan.ops.creation import iota
+from ptekit.backends.vulkan.ops.formula import Formula
 from ptekit.backends.vulkan.ops.movement import broadcast, cat, take, transpose, view
 from ptekit.backends.vulkan.ops.reduction import softmax
 from ptekit.backends.vulkan.ops.rule import lowers
-from ptekit.exir_ext.decoder_operators import attend, rotate, rows_at, write_rows
+from ptekit.exir_ext.decoder_operators import attend, rotary_rows, rotate, rows_at, write_rows
 from ptekit.exir_ext.graph.operators import arguments, aten_op, first_input
 from ptekit.exir_ext.graph.sizes import Size, bound
 from ptekit.exir_ext.verdict import Condition, Refusal
@@ -29,6 +30,8 @@ _GIVEN_POSITION = Condition("its position must be an input")
 _ONLY_ATTENDED = Condition("its cache must be a buffer that only attention reads")
 _CONSTANT_BIAS = Condition("its bias must be a constant")
 _FITS = Condition("it is too large for the target")
+# This is 2π to 8 bits, so its product with a number of turns is exact.
+_ROUGH_TURN = 6.28125
 
 
 def _start_position(builder: Builder, node: Node, position: Operand, count: Size, length: int) -> Size:
@@ -43,6 +46,23 @@ def _start_position(builder: Builder, node: Node, position: Operand, count: Size
 def look_up_rows(builder: Builder, table: Operand, position: Operand, count: Size, *, node: Node) -> Operand:
     start = _start_position(builder, node, position, count, table.bounds[0])
     return take(builder, table, 0, start, builder.materialize_size(start + count))
+
+
+@lowers(rotary_rows, given=[_GIVEN_POSITION, _FITS])
+def compute_rotary_rows(
+    builder: Builder, frequencies: Operand, position: Operand, count: Size, *, node: Node
+) -> list[Operand]:
+    """Takes whole turns off the angles first, since Vulkan bounds a sine's error only within ±π."""
+    builder.keep_in_float32("its angles are as large as the positions")
+    length = frequencies.bounds[0]
+    start = _start_position(builder, node, position, count, length)
+    end = builder.materialize_size(start + count)
+    positions = take(builder, iota(builder, length, dtype=torch.float32), 0, start, end)
+    last_row = take(builder, frequencies, 0, builder.materialize_size(end - 1), end)
+    angles = Formula(builder, view(builder, positions, (count, 1))) * last_row
+    turns = (angles * (1 / math.tau) + 0.5).floor()
+    reduced = angles - turns * _ROUGH_TURN - turns * (math.tau - _ROUGH_TURN)
+    return [unary(builder, f"aten.{name}.default", reduced.value) for name in ("cos", "sin")]
 
 
 @lowers(rotate, given=[_FITS])

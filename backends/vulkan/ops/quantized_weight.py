@@ -24,7 +24,7 @@ _MOST_PIECES_FOR_TEXTURES = 64
 
 def encodings_for(layer: Layer) -> tuple[str, ...]:
     """Returns the encodings of this layer's weight that a kernel of the runtime takes."""
-    if layer.kind in (LayerKind.LINEAR, LayerKind.EMBEDDING):
+    if layer.kind in (LayerKind.LINEAR, LayerKind.EMBEDDING, LayerKind.EXPERTS):
         return "int4", "int8", "fp16"
     is_depthwise = layer.groups > 1 and layer.weight.meta["val"].shape[1] == 1
     has_kernel = (

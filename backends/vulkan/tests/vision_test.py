@@ -76,6 +76,7 @@ def update_selected(y, mask):
     y[:, mask[0]] = y.cos()[:, mask[0]] - y[:, mask[0]]
     y[~mask] = y[0, 0] + 0
     y[mask[:, 0]] *= 0.5
+    y[mask] = F.linear(y[mask].tanh(), y.new_ones(3, 3).triu())
 
 
 # name: (a module or a function, its inputs). No runtime has a kernel for these.

@@ -5,7 +5,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ptekit.exir_ext.errors import PtekitError
-from ptekit.exir_ext.transforms import Transform, apply_transforms, drop_dead_code, fold_constants
+from ptekit.exir_ext.transforms import (
+    Transform,
+    apply_transforms,
+    drop_dead_code,
+    fold_constant_sizes,
+    fold_constants,
+)
 from ptekit.exir_ext.transforms.tests.harness import (
     count,
     dialects,
@@ -57,6 +63,28 @@ def test_a_mutated_buffer_is_no_constant(dialect):
 )
 def test_left_unfolded(function, kept):
     assert count(fold_constants(export(Function(function), randn(3))))[kept] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "other", "kept"),
+    [([True] * 3, 3, 0), ([False] * 3, 3, 0), ([True, False, True], 3, 1), ([False] * 3, 1, 1)],
+    ids=["all true", "all false", "mixed", "broadcast"],
+)
+def test_a_where_with_a_uniform_condition_is_its_branch(flags, other, kept):
+    model = Function(
+        lambda m, x: torch.where(m.flags, x.sin(), x[:other].cos()) + 1, flags=torch.tensor(flags)
+    )
+    assert count(transformed(fold_constants, model, randn(3)))["where"] == kept
+
+
+@pytest.mark.parametrize(("rows", "is_folded"), [(1, True), (2, False)])
+def test_a_slice_from_a_maximum_that_never_changes_is_static(rows, is_folded):
+    def function(m, x):
+        return x + m.table[torch.sym_max(rows - x.shape[0], 0) :].sum(0)
+
+    model = Function(function, table=randn(rows, 3))
+    program = transformed(fold_constant_sizes, model, randn(4, 3), dynamic=[{0: 8}], also=[(randn(1, 3),)])
+    assert all(node.target is not torch.sym_max for node in program.graph.nodes) == is_folded
 
 
 @seeded_property
