@@ -70,6 +70,11 @@ GATED_LINEAR_RECURRENCE = Patch(
     reason="It loops over the tokens, and branches on their number.",
     reviewed="edcf0cbffabc",
 )
+LIGHTNING_ATTENTION = Patch(
+    "transformers.models.minimax.modeling_minimax:MiniMaxLightningAttention.forward",
+    reason="It loops over blocks or over tokens, and takes its state only from a cache of its own class.",
+    reviewed="03c3f915c0c9",
+)
 PADDED_CONVOLUTION = Patch(
     "torch.nn:Conv1d.forward",
     reason="A layer that pads to be causal would put zeros in the place of the last call's inputs.",

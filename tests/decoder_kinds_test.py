@@ -16,6 +16,8 @@ KINDS = {
     "a mask that looks up each token": "gemma4_unified",
     "rotary settings that the model reads": "granite_swa",
     "a gated linear recurrence": "recurrent_gemma",
+    "lightning attention": "minimax",
+    "a stored mask with a window": "gpt_neo",
     "a static cache with convolutions": "inkling_text",
 }
 
@@ -45,12 +47,19 @@ def test_positions_that_start_at_the_caches_length_are_traced(name):
     assert len(lowered(name).report.partitions) == 1
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["mpt", "xmod"], ids=["a slice from max(0, 1 - n)", "adapters under masks"])
+def test_what_only_seems_to_vary_stays_in_the_partition(name):
+    report = lowered(name).report
+    assert len(report.partitions) == 1 and not report.cpu_operators
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "cause"),
     [
         ("deepseek_v32", {"index_topk": 16}, "give a context of 16 or less"),
         ("zaya", {}, "in an unknown kind of layer"),
-        ("gpt_neo", {}, "does not work with a KV cache of fixed length"),
+        ("prophetnet", {}, "does not work with a KV cache of fixed length"),
         ("roberta", {"max_position_embeddings": CONTEXT}, "beyond the 22 positions"),
     ],
 )

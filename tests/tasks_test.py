@@ -16,7 +16,6 @@ from ptekit.tests.support.runners import loaded_on, on_each_runner
 
 CONTEXT = 24
 EXACT = {"exact_gelu": True}
-LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 FAMILIES = {
     "llama": {"attention_bias": True, "tie_word_embeddings": True},
     "qwen3": {"head_dim": 16},
@@ -141,11 +140,6 @@ def test_the_model_is_left_as_it_was():
     [
         ("rwkv", {}, "outside attention|no cache of keys"),
         ("bert", {}, "it is an encoder"),
-        (
-            "phi3",
-            {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16},
-            "a context of 16 or less",
-        ),
     ],
 )
 def test_a_model_that_a_cache_cannot_serve_is_refused_by_name(family, settings, cause):

@@ -22,7 +22,7 @@ from ptekit.frontend.records.processing.text import ChatTemplate, Detokenize, To
 from ptekit.frontend.records.task import PLACEHOLDER, TaskRecord
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import TaskModel, position_limit
-from ptekit.frontend.sources.models.token_limits import token_limit
+from ptekit.frontend.sources.models.token_limits import stretches_positions, token_limit
 from ptekit.frontend.sources.models.tokenizer import first_tokens
 from ptekit.frontend.tasks import RUNNERS
 from ptekit.frontend.tasks.base.prepared import PreparedTask
@@ -53,14 +53,17 @@ _MOST_AUTO_ROWS = 192
 def prepare(request: TaskRequest) -> PreparedTask:
     source = request.source
     _require_causal_model(source)
-    context = request.context_or(_USUAL_CONTEXT, limit=position_limit(source.config))
+    is_unlimited = request.context is not None and stretches_positions(source.config)
+    context = request.context_or(
+        _USUAL_CONTEXT, limit=None if is_unlimited else position_limit(source.config)
+    )
     # A missing tokenizer shows before the weights are downloaded.
     tokenizer = source.tokenizer if request.wants_tokenizer else None
     # These schemes replace each weight in turn. `auto` and `verify` work on all of them at once.
     is_lazy = request.quantize in ("int4", "int8", "fp16") and request.recorded is None
     model = source.model(library_of("hf").AutoModelForCausalLM, is_lazy=is_lazy)
     require(model.get_output_embeddings() is not None, "it has no head that gives logits")
-    context = request.context_or(context, limit=token_limit(model))
+    context = request.context_or(context, limit=None if is_unlimited else token_limit(model))
     if any(isinstance(weight, LazyTensor) for weight in model.parameters()):
         decoder = _decoder_of_lazy_model(model, context, source.dtype, request.decoder_style)
     else:

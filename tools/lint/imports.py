@@ -24,6 +24,8 @@ _INDUCTOR = ("torch._inductor", "torch._higher_order_ops.triton_kernel_wrap", "t
 # Operators' own names, and documented parts of Python and transformers.
 _PUBLIC_IN_SPITE_OF_UNDERSCORE = re.compile(
     r"(self|cls|super\(\)|aten|torch\.ops\.\w+)\._\w+|os\._exit|.*\._(from_config|attn_implementation)"
+    # transformers documents these for an implementation of experts.
+    r"|.*\._(experts_implementation|apply_gate|apply_post_expert_norm)"
     # These belong to a named tuple.
     r"|.*\._(asdict|fields|replace)"
 )

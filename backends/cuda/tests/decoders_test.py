@@ -17,6 +17,7 @@ from ptekit.exir_ext.program.runtime import CallRejected
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.cuda_simulator import cuda_simulator
 from ptekit.tests.support.decoders import small, tokenizer
+from ptekit.tests.support.experts import Mixture
 from ptekit.tests.support.models import Function, export, randn, seeded
 from ptekit.tests.support.quantized import by_torchao, lower_quantized
 
@@ -86,11 +87,30 @@ def test_one_row_or_many_in_every_encoding():
         assert_close(actual, reference(x)[-6:])
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("quantize", [None, "int4", "int8"])
+def test_experts_take_one_token_or_many_and_read_only_the_chosen_weights(quantize):
+    """70 tokens have more choices than one scan covers, and give an expert more rows than a tile has."""
+    model = Mixture(experts=4, choices=2, width=40, inner=36)
+    calls = [model.inputs(70), model.inputs(1)]
+    calls = [(x, chosen.clamp(max=2)) for x, chosen in calls]
+    program = export(model, *calls[0], dynamic=[{0: 80}, {0: 80}])
+    if quantize:
+        lowered, reference = lower_quantized(program, backend="cuda", quantize=quantize)
+    else:
+        model.up[-36:] = model.down[-40:] = torch.nan
+        lowered, reference = ptekit.lower(program, backend="cuda"), model
+    assert sum(each.launches for each in kernels(lowered) if "expert_product" in each.name) == 2
+    assert_close(cuda_simulator(lowered, calls), [reference(*inputs) for inputs in calls])
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "dtype", "quantize"),
     [
         ("llama", {"tie_word_embeddings": True}, torch.bfloat16, "int4"),
         ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 3}, None, "int8"),
+        pytest.param("mixtral", {"num_local_experts": 3}, torch.bfloat16, "int4", marks=pytest.mark.extended),
+        pytest.param("mixtral", {"num_local_experts": 3}, None, None, marks=pytest.mark.extended),
     ],
 )
 def test_a_decoder_is_one_partition_whose_kv_cache_is_written_in_place(

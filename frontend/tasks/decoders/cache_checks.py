@@ -37,7 +37,7 @@ def check_cached(forward: Forward, reference: Reference) -> None:
 
 
 @torch.no_grad()
-def answered_in_advance(decoder: torch.nn.Module, calls: Sequence[TestCall]) -> Reference:
+def answered_in_advance(decoder: Forward, calls: Sequence[TestCall]) -> Reference:
     """Returns a decoder as the reference of its own trace. They share their state, so it must run first."""
     return Reference(_Answers([decoder(*call.inputs) for call in calls]), calls)
 

@@ -10,6 +10,7 @@ import torch
 
 from ptekit.exir_ext.decoder_operators import attend, attend_ring, rows_at, write_ring, write_rows
 from ptekit.frontend.tasks.decoders.attention import attending, find_layers
+from ptekit.frontend.tasks.decoders.experts import use_expert_operator
 from ptekit.frontend.tasks.decoders.indexers import Indexers
 from ptekit.frontend.tasks.decoders.rotary import Rotary
 
@@ -49,12 +50,14 @@ class CachedDecoder(torch.nn.Module):
         super().__init__()
         self.model = model
         _keep_every_query(model)
+        use_expert_operator(model)
         run_briefly = partial(run, torch.arange(1, 5)[None])
         self._indexers = Indexers(model, run_briefly, context)
         with self._indexers.skipped():
             self.layers = find_layers(model, run, context, may_lack_attention)
             with attending(model, _stub_attention):
                 self._rotary = Rotary(model, run_briefly, context)
+        self.rescaled_beyond = self._rotary.rescaled_beyond
         biases: dict[torch.Tensor, str] = {}
         for number, layer in enumerate(self.layers):
             length = context if layer.is_causal else encoded_length

@@ -13,6 +13,7 @@ from ptekit.exir_ext.checks.positions import TokenCount
 from ptekit.exir_ext.decoder_style import DecoderStyle
 from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.records.task import TaskRecord
+from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.task_model import shallow_copy
 from ptekit.frontend.tasks.base.prepared import Forward, Reference, TaskMethod, TestCall
 from ptekit.frontend.tasks.decoders.attention import OwnAttention, use_attention
@@ -106,6 +107,31 @@ class Uncached(torch.nn.Module):
         return last_logits(self.model, torch.tensor([self.tokens]))
 
 
+class Incremental(torch.nn.Module):
+    """Takes a Generator's calls, and gives each to the model itself, with transformers' own cache.
+
+    It is the reference if rotary angles change with the length, since cached keys keep their old angles.
+    """
+
+    def __init__(self, model: Any, can_rewind: bool) -> None:
+        super().__init__()
+        self.model = model
+        # Only a cache with no config keeps every row, and only one with a config has recurrent state.
+        self._config = None if can_rewind else model.config
+        self._cache: Any = None
+
+    def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        start = int(position)
+        if start == 0 or start < self._cache.get_seq_length():
+            # The model keeps the angles of its longest text so far, until it is given a short one.
+            last_logits(self.model, tokens[:, :1])
+        if start == 0:
+            self._cache = library_of("hf").DynamicCache(config=self._config)
+        elif surplus := self._cache.get_seq_length() - start:
+            self._cache.crop(-surplus)
+        return _logits_with_library_cache(self.model, self._cache, tokens, position)
+
+
 @dataclass(frozen=True)
 class CausalDecoder:
     method: TaskMethod
@@ -127,6 +153,11 @@ def causal_decoder(
     except OwnAttention as cause:
         generator = StaticGenerator(shallow_copy(model), context, cause)
         warnings.append(f"each token reads the whole context, and copies the cache on the GPU: {cause}")
+    if beyond := generator.rescaled_beyond:
+        warnings.append(
+            f"its rotary angles change beyond {beyond} tokens, and cached keys keep theirs. So a longer text "
+            "gets transformers' answer for the same calls with its cache, not for the whole text at once"
+        )
     checks = DecoderChecks(model, generator, context)
     rings = generator.ring_lengths(checks.chunk) if isinstance(generator, Generator) else {}
     has_rings = style.keeps_rings and bool(rings)
@@ -135,7 +166,7 @@ def causal_decoder(
     is_changed = dtype != torch.float32 or has_rings
 
     def check_against_the_model(forward: Forward) -> None:
-        check_cached(forward, Reference(checks.uncached, checks.short_calls()))
+        check_cached(forward, Reference(checks.reference, checks.short_calls()))
         checks.check_whole_context(forward)
 
     def check_trace(forward: Forward) -> None:
@@ -159,7 +190,7 @@ def causal_decoder(
     method = TaskMethod(
         module=generator,
         example=short_calls[0].inputs,
-        reference=Reference(checks.uncached, [*short_calls, *checks.long_calls()]),
+        reference=Reference(checks.reference, [*short_calls, *checks.long_calls()]),
         max_lengths={0: checks.chunk},
         check_decoder=check_trace,
         has_opaque_cache=isinstance(generator, StaticGenerator),
@@ -231,6 +262,7 @@ class DecoderChecks:
         self._decoder = decoder
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self.uncached = Uncached(model)
+        self.reference = Incremental(model, decoder.can_rewind) if decoder.rescaled_beyond else self.uncached
         self._context = context
         # The longest text that the model is run on with no cache.
         self._affordable = min(
@@ -289,13 +321,17 @@ class DecoderChecks:
     def _check_long_prompt(self, forward: Forward, length: int) -> None:
         """Gives the decoder a prompt in whole chunks, and runs the model itself on it only once."""
 
-        def in_chunks(tokens: torch.Tensor, _position: torch.Tensor) -> torch.Tensor:
+        def in_chunks(decoder: Forward, tokens: torch.Tensor, _position: torch.Tensor) -> torch.Tensor:
             for start in range(0, length, self.chunk):
-                logits = forward(tokens[:, start : start + self.chunk], torch.tensor([start]))
+                logits = decoder(tokens[:, start : start + self.chunk], torch.tensor([start]))
             return logits
 
         purpose = f"given {length} tokens: something in it changes with the position or the length"
-        check_cached(in_chunks, Reference(self.uncached, [self._call(purpose, position=0, count=length)]))
+        call = self._call(purpose, position=0, count=length)
+        reference = Reference(self.uncached, [call])
+        if self._decoder.rescaled_beyond:
+            reference = answered_in_advance(partial(in_chunks, self.reference), [call])
+        check_cached(partial(in_chunks, forward), reference)
 
     def _going_back(self, position: int, count: int) -> TestCall:
         if self._decoder.can_rewind:

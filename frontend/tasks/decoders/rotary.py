@@ -2,19 +2,18 @@
 
 import inspect
 import sys
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ptekit.exir_ext.decoder_operators import rotate, rows_at
-from ptekit.exir_ext.verdict import Refusal
+from ptekit.exir_ext.decoder_operators import rotary_rows, rotate, rows_at
 from ptekit.frontend.patches import ROTARY_EMBEDDING
+from ptekit.frontend.tasks.decoders.rescaling import Waves, learn_rescaling
 
 # transformers gives each architecture a function of this name.
 _ROTATION = "apply_rotary_pos_emb"
@@ -41,18 +40,28 @@ class Tables(torch.nn.Module):
         # The number of the tables for each `repr` of the other arguments, such as the type of a layer.
         self.numbers: dict[str, int] = {}
         self.position: Any = None
+        # The lengths of text beyond which some of the angles change.
+        self.rescaled_beyond: list[int] = []
 
-    def add(self, settings: Any, cos: torch.Tensor, sin: torch.Tensor) -> None:
+    def add(self, settings: Any, **tables: torch.Tensor) -> None:
         number = self.numbers.setdefault(repr(settings), len(self.numbers))
-        self.register_buffer(f"cos_{number}", cos[0].contiguous())
-        self.register_buffer(f"sin_{number}", sin[0].contiguous())
+        for name, table in tables.items():
+            self.register_buffer(f"{name}_{number}", table.contiguous())
 
     def forward(
-        self, _: Any, position_ids: torch.Tensor, *args: Any, **kwargs: Any
+        self, x: Any, position_ids: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, ...]:
         number = self.numbers[repr((args, kwargs))]
-        tables = (getattr(self, f"{name}_{number}") for name in ("cos", "sin"))
-        return tuple(rows_at(table, self.position, position_ids.shape[1])[None] for table in tables)
+        count = position_ids.shape[1]
+
+        def rows_of(name: str) -> torch.Tensor:
+            return rows_at(getattr(self, f"{name}_{number}"), self.position, count)
+
+        if hasattr(self, f"cos_{number}"):
+            return rows_of("cos")[None], rows_of("sin")[None]
+        waves = rotary_rows(getattr(self, f"inv_freq_{number}"), self.position, count)
+        scale = rows_of("inv_freq_scales")[-1]
+        return tuple((wave * scale).to(x.dtype)[None] for wave in waves)
 
 
 class Rotary:
@@ -88,6 +97,11 @@ class Rotary:
                 tables = _tabulated(model.get_submodule(path), calls, context)
                 self._tables.append(tables)
                 model.set_submodule(path, tables)
+
+    @property
+    def rescaled_beyond(self) -> int | None:
+        """The length of text beyond which the angles change, if the context is longer than that."""
+        return min((length for tables in self._tables for length in tables.rescaled_beyond), default=None)
 
     @contextmanager
     def at(self, position: torch.Tensor) -> Iterator[None]:
@@ -147,27 +161,19 @@ def _tabulated(module: torch.nn.Module, calls: list[_Call], context: int) -> Tab
     tables = Tables(module)
     for call in calls:
         if repr(call.settings) not in tables.numbers:
-            cos, sin = _full_tables(module, call, context)
-            tables.add(call.settings, cos, sin)
+            _add_tables(tables, module, call, context)
     return tables
 
 
-def _full_tables(module: torch.nn.Module, call: _Call, context: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Repeats a call over the whole context, and returns its cosines and sines.
-
-    It refuses a module that rescales all its angles once a text is long, which would invalidate cached keys.
-    """
-    args, kwargs = call.settings
-    first_rows = call.result[0]
-    count = call.positions.shape[1]
-
-    def up_to(length: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return deepcopy(module)(torch.empty(0), torch.arange(length)[None], *args, **kwargs)
-
-    def has_changed(length: int) -> bool:
-        return not torch.allclose(up_to(length)[0][:, :count], first_rows, rtol=0, atol=1e-6)
-
-    if has_changed(context):
-        most = bisect_left(range(context), True, lo=count, key=has_changed) - 1
-        raise Refusal(f"its rotary angles change beyond {most} tokens, so give a context of {most} or less")
-    return up_to(context)
+def _add_tables(tables: Tables, module: torch.nn.Module, call: _Call, context: int) -> None:
+    """Repeats a call over the whole context, or for each length of text if its angles change with that."""
+    fresh_copy = partial(Waves, module, call.settings)
+    cos, sin = fresh_copy().at(torch.arange(context))
+    first_rows = call.result[0][0]
+    if torch.allclose(cos[: len(first_rows)], first_rows[:context], rtol=0, atol=1e-6):
+        tables.add(call.settings, cos=cos, sin=sin)
+        return
+    rescaling = learn_rescaling(fresh_copy, context)
+    # The names keep them in float32, like transformers' own frequencies.
+    tables.add(call.settings, inv_freq=rescaling.frequencies, inv_freq_scales=rescaling.scales)
+    tables.rescaled_beyond.append(rescaling.beyond)

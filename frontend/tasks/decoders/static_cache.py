@@ -12,8 +12,10 @@ from ptekit.frontend.execution import tolerances
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.tasks.decoders.attention import UNKNOWN_STATE, Layer, OwnAttention, use_attention
 from ptekit.frontend.tasks.decoders.cache_checks import clear_caches
+from ptekit.frontend.tasks.decoders.experts import use_expert_operator
 from ptekit.frontend.tasks.decoders.position_ranges import PositionRanges
 from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
+from ptekit.frontend.tasks.decoders.stored_masks import StoredMasks
 from ptekit.frontend.tasks.decoders.token_counter import TokenCounter
 
 # What a transformers model raises when it is given a cache that it cannot use.
@@ -32,6 +34,8 @@ class StaticGenerator(torch.nn.Module):
     # The attention layers that hooks reach, and their longest sliding window.
     layers: Sequence[Layer] = ()
     window = 0
+    # The model computes its own rotary angles, and is refused if they change with the length.
+    rescaled_beyond: int | None = None
 
     @torch.no_grad()
     def __init__(self, model: Any, context: int, cause: OwnAttention) -> None:
@@ -41,6 +45,7 @@ class StaticGenerator(torch.nn.Module):
         self.context = context
         self.counter: TokenCounter | None = None
         use_attention(model, "eager")
+        use_expert_operator(model)
         require(
             cache_keyword(model) in inspect.signature(model.forward).parameters,
             "it takes no cache of keys and values, and has no known kind of recurrence",
@@ -50,6 +55,7 @@ class StaticGenerator(torch.nn.Module):
         unsuited = f"{cause}, and its code does not work with a KV cache of fixed length"
         try:
             expected = self._add_caches(tokens)
+            self._masks = StoredMasks(model)
             # Some models branch on their cache's length and yet do not need it, so the first try hides it.
             self._is_told_position = False
             if not self._gives(expected, tokens):
@@ -89,7 +95,7 @@ class StaticGenerator(torch.nn.Module):
             inputs["position_ids"] = (torch.arange(tokens.shape[1], device=tokens.device) + position)[None]
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = 1
-        with self.recurrent.at(position, tokens.shape[1]), PositionRanges():
+        with self.recurrent.at(position, tokens.shape[1]), self._masks.at(position), PositionRanges():
             return self.model(input_ids=tokens, use_cache=True, **inputs).logits[:, -1].float()
 
     def _gives(self, expected: torch.Tensor, tokens: torch.Tensor) -> bool:

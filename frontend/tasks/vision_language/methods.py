@@ -8,7 +8,7 @@ import torch
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.verdict import Refusal
+from ptekit.exir_ext.verdict import Refusal, require
 from ptekit.frontend.sources.models.processors import rebuilt_copy
 from ptekit.frontend.sources.models.task_model import shallow_copy
 from ptekit.frontend.tasks.base.prepared import Forward, Reference, TaskMethod, TestCall
@@ -68,6 +68,10 @@ class Parts:
         self.columns = self.encoder.columns
         self.embedding = TokenEmbedding(model, self.columns)
         self.decoder = TextDecoder(shallow_copy(model), context, self.columns)
+        most = self.decoder.rescaled_beyond
+        require(
+            not most, f"its rotary angles change beyond {most} tokens, so give a context of {most} or less"
+        )
         self.checks = DecoderChecks(
             model, self.decoder, context, _WANTED_CHUNK, least_chunk=self.encoder.row_count
         )

@@ -23,7 +23,12 @@ from ptekit.frontend.tasks.decoders.recurrent.convolution import (
     is_padded_to_be_causal,
     padded_convolution,
 )
-from ptekit.frontend.tasks.decoders.recurrent.linear_attention import gated_delta_rule, state_space_duality
+from ptekit.frontend.tasks.decoders.recurrent.linear_attention import (
+    gated_delta_rule,
+    has_fixed_decay,
+    lightning_attention,
+    state_space_duality,
+)
 from ptekit.frontend.tasks.decoders.recurrent.positions import counted_positions, counts_positions
 from ptekit.frontend.tasks.decoders.recurrent.selective_scan import gated_linear_recurrence, selective_scan
 
@@ -55,6 +60,7 @@ _KINDS = (
     _Kind(patches.GATED_DELTA_RULE, gated_delta_rule, best_chunk=64),
     _Kind(patches.CHANNELWISE_DELTA_RULE, gated_delta_rule, best_chunk=16),
     _Kind(patches.STATE_SPACE_DUALITY, state_space_duality, best_chunk=64),
+    _Kind(patches.LIGHTNING_ATTENTION, lightning_attention, best_chunk=64, is_layer=has_fixed_decay),
     _Kind(patches.SELECTIVE_SCAN, selective_scan, best_chunk=32),
     _Kind(patches.GATED_LINEAR_RECURRENCE, gated_linear_recurrence, best_chunk=None, is_layer=lambda _: True),
     _Kind(patches.PADDED_CONVOLUTION, padded_convolution, best_chunk=None, is_layer=is_padded_to_be_causal),

@@ -1,4 +1,4 @@
-"""Gated delta rules and Mamba 2, which are both linear attention over a state that decays.
+"""Gated delta rules, Mamba 2 and lightning attention, which all attend linearly to a state that decays.
 
 The state has a matrix for each head. A token decays it, adds the outer product of its key and a value, and
 reads it with its query. Within this file, operands are (heads, tokens, size).
@@ -97,6 +97,23 @@ def state_space_duality(
     if D is not None:
         result = result + inputs * D.float()[:, None, None]
     return result.transpose(0, 1)[None].contiguous()
+
+
+def has_fixed_decay(module: torch.nn.Module) -> bool:
+    """Says whether a layer is lightning attention, in which each head forgets at a constant rate."""
+    return all(hasattr(module, name) for name in ("slope_rate", "qkv_proj", "output_gate"))
+
+
+def lightning_attention(layer: Any, chunk: Chunk, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+    """Computes such a layer with its projections, since transformers has no function for the rest alone."""
+    heads = len(layer.slope_rate)
+    projected = layer.act_fn(layer.qkv_proj(hidden_states)).unflatten(2, (heads, -1))
+    queries, keys, values = _heads_first(projected, heads).chunk(3, -1)
+    decay = _Decay(-layer.slope_rate.float().expand(-1, keys.shape[1], -1), chunk.masks)
+    state = chunk.read_state(heads, keys.shape[2], values.shape[2])
+    result = _attend(chunk, queries, keys, values, decay, state).transpose(0, 1).flatten(1)[None]
+    gates = layer.output_gate(hidden_states).sigmoid()
+    return layer.out_proj(gates * layer.norm(result.to(hidden_states.dtype))), None
 
 
 def _attend(
