@@ -137,16 +137,16 @@ def _decoder(dtype: torch.dtype, quantize: str | None, scale: int, *, has_ring: 
 def write(chosen: Sequence[Problem], folder: Path, targets: str = TARGETS) -> int:
     """Writes a bundle of the chosen problems, and returns its size in bytes.
 
-    Inputs and outputs stay on the device, so that no copy is timed and the bundle needs no CPU kernel.
+    Inputs and outputs stay on the device, and are not checked, which would copy them to the host. So no copy
+    is timed, and the bundle needs no CPU kernel.
     """
     require_free(folder)
     with tempfile.TemporaryDirectory(prefix="ptekit-") as scratch:
         trials = []
         for problem in chosen:
             path = Path(scratch, f"{problem.name}.pte")
-            lowered = problem.lower(
-                backend="cuda", options={"targets": targets}, io="device", require_full=True
-            )
+            options = {"targets": targets, "check_inputs": False}
+            lowered = problem.lower(backend="cuda", options=options, io="device", require_full=True)
             lowered.save(path)
             with torch.no_grad():
                 pairs = [(inputs, problem.reference(*inputs)) for inputs in problem.calls]

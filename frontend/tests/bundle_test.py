@@ -95,6 +95,8 @@ def test_a_wrong_sample_fails_its_program_alone(bundle, tmp_path, outputs, fault
 def test_over_the_simulated_driver(bundle, tmp_path):
     done = simulated_check(bundle)
     assert done.returncode == 0 and "4 of 4 passed in the simulator" in done.stdout, done.stderr
+    # The runtime only logs it if a library lacks one of the optional functions that it looks up.
+    assert "Failed loading symbol" not in done.stderr
     copy = shutil.copytree(bundle, tmp_path / "copy")
     ptekit.save_samples(copy / "programs/cuda.samples.ptd", {"forward": [((randn(8, 40),), randn(8, 24))]})
     done = simulated_check(copy)

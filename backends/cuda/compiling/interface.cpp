@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <unordered_map>
 
+#include <torch/csrc/inductor/aoti_runtime/constant_type.h>
 #include <torch/csrc/inductor/aoti_runtime/interface.h>
 
 namespace ptekit {
@@ -204,6 +205,11 @@ AOTIRuntimeError AOTInductorModelContainerGetConstantOriginalFQN(Handle handle, 
 
 AOTIRuntimeError AOTInductorModelContainerGetConstantDtype(Handle, size_t index, int32_t* dtype) {
   return status_of([&] { *dtype = weight_at(index).dtype; });
+}
+
+AOTIRuntimeError AOTInductorModelContainerGetConstantType(Handle, size_t, int32_t* type) {
+  // Inductor is given every weight as a buffer.
+  return status_of([&] { *type = static_cast<int32_t>(ConstantType::Buffer); });
 }
 
 AOTIRuntimeError AOTInductorModelContainerGetConstantDataSize(Handle, size_t index, size_t* bytes) {
