@@ -1,8 +1,6 @@
 """The `ptekit` command."""
 
-import atexit
 import gc
-import os
 import pkgutil
 import sys
 from collections import UserDict
@@ -17,6 +15,7 @@ from ptekit.exir_ext.patches.lazy_imports import defer_exir
 from ptekit.exir_ext.version import __version__
 from ptekit.frontend.commands.result import print_json_error
 from ptekit.frontend.commands.terminal import reserving_stdout
+from ptekit.frontend.exiting import exiting_without_teardown
 
 _WANTS_JSON = "ptekit.wants_json"
 # The module in `commands/` and the function that define each command.
@@ -86,23 +85,5 @@ def main() -> None:
     gc.set_threshold(200_000)
     if sys.argv[1:2] in (["backends"], ["inspect"], ["kernels"]):
         defer_exir()
-        # Freezing skips the last collection at exit. The other commands import Triton, which would then
-        # warn of leaks.
-        atexit.register(gc.freeze)
-    # This handler is registered first, so that it runs after the others, which remove temporary files.
-    statuses: list[object] = []
-    atexit.register(_exit_at_once_if_interrupted, statuses)
-    try:
-        with reserving_stdout():
-            commands(prog_name="ptekit")
-    except SystemExit as leaving:
-        statuses.append(leaving.code)
-        raise
-
-
-def _exit_at_once_if_interrupted(statuses: list[object]) -> None:
-    """Skips Python's teardown after a signal, since freeing PyTorch and a graph takes seconds."""
-    for status in statuses:
-        # The status after a signal is 128 plus its number.
-        if isinstance(status, int) and status > 128:
-            os._exit(status)
+    with exiting_without_teardown(), reserving_stdout():
+        commands(prog_name="ptekit")

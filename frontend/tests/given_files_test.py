@@ -269,3 +269,22 @@ cli.main()
 def test_nothing_else_reaches_standard_output(flags, expected):
     done = python("-c", NOISY, "noisy", "--json", *flags)
     assert (strict_json(done.stdout), done.stderr.count("noise")) == (expected, 5)
+
+
+LEAVES_A_FILE_OPEN = """
+import sys
+from ptekit.frontend import cli
+
+@cli.commands.command()
+def careless():
+    cli.log = open("log.txt", "w")
+    cli.log.write("kept")
+    sys.exit(3)
+
+cli.main()
+"""
+
+
+def test_a_file_that_the_model_leaves_open_is_written_at_exit(tmp_path):
+    done = python("-c", LEAVES_A_FILE_OPEN, "careless", cwd=tmp_path)
+    assert (done.returncode, (tmp_path / "log.txt").read_text()) == (3, "kept")

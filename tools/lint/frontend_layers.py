@@ -9,7 +9,7 @@ from ptekit.tools.lint.imports import imported_names
 
 # From the bottom up. A part may import those in earlier rows, and none in its own row.
 LAYERS = (
-    ("signals", "json_text", "patches", "discovery"),
+    ("signals", "exiting", "json_text", "patches", "discovery"),
     ("files", "scaffold"),
     ("eager", "records"),
     ("sources", "inspection"),
