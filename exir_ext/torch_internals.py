@@ -164,6 +164,11 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
+def stack_trace_anchors() -> set[tuple[str, str]]:
+    """Returns the file and the name of each function but `forward` that a node's stack trace shows."""
+    return torch.fx.proxy._STACK_TRACE_ANCHORS
+
+
 def is_erased(node: Node) -> bool:
     return node._erased
 

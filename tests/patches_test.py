@@ -5,14 +5,18 @@ import inspect
 import json
 import re
 import textwrap
-from importlib import import_module
+from importlib import import_module, resources
 from pathlib import Path
 from types import ModuleType
 
 import pytest
+import torch
+from ruamel.yaml import YAML
 
 import ptekit
+from ptekit.exir_ext.patches import lazy_imports
 from ptekit.exir_ext.patches.patch import Patch
+from ptekit.exir_ext.patches.stack_traces import cheap_stack_traces
 from ptekit.tests.support.models import Function, randn
 
 ROOT = Path(ptekit.__file__).parent
@@ -146,6 +150,22 @@ def test_a_patch_ends_with_its_block_and_a_missing_target_is_named():
     assert json.dumps is original
     with pytest.raises(ptekit.PtekitError, match="this release of json: it has no json:missing"):
         Patch("json:missing", reason="", reviewed="").original()
+
+
+def test_both_parsers_read_executorch_s_table_of_operators_alike():
+    text = resources.files("executorch.exir.dialects.edge").joinpath("edge.yaml").read_text()
+    assert lazy_imports._load_with_libyaml(None, text) == YAML(typ="safe").load(text)
+
+
+def test_cheap_stack_traces_are_pytorch_s_own():
+    model = torch.nn.Sequential(torch.nn.Linear(5, 5), Function(lambda x: x.cos()))
+
+    def stack_traces():
+        return [node.stack_trace for node in torch.export.export(model, (randn(5),)).graph.nodes]
+
+    with cheap_stack_traces():
+        cheap = stack_traces()
+    assert cheap == stack_traces() and "linear.py" in "".join(filter(None, cheap))
 
 
 def current_targets() -> dict[str, object]:

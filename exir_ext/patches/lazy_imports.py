@@ -3,6 +3,7 @@
 Only ptekit's own processes do this. Used as a library, ptekit leaves its host's imports alone.
 """
 
+import gc
 import sys
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
@@ -20,6 +21,11 @@ DECOMPOSE_AUTO_FUNCTIONALIZED = Patch(
     "torch._inductor.fx_passes.post_grad:decompose_auto_functionalized",
     reason="ExecuTorch imports a pass of PyTorch's that imports all of Inductor for this one function.",
     reviewed="ecc749f35a67",
+)
+LOAD_YAML = Patch(
+    "ruamel.yaml:YAML.load",
+    reason="ExecuTorch reads its table of operators on import, with a parser that is written in Python.",
+    reviewed="3e1530bef11b",
 )
 
 _EXIR = "executorch.exir"
@@ -52,7 +58,30 @@ def defer_exir() -> None:
     vars(sys.modules["executorch"])["exir"] = package
 
 
-def defer_inductor() -> None:
+def import_for_export() -> None:
+    """Imports PyTorch and ExecuTorch as fast as it can, unless that has been done."""
+    is_first = _EXIR not in sys.modules and gc.isenabled()
+    if not is_first:
+        _defer_inductor()
+        return
+    # The imports make a million objects, and nearly all of them last as long as the process.
+    gc.disable()
+    try:
+        _defer_inductor()
+        with LOAD_YAML.applied(_load_with_libyaml):
+            import_module(_EXIR)
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def _load_with_libyaml(_: Any, text: str) -> Any:
+    import yaml
+
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+def _defer_inductor() -> None:
     """Imports PyTorch's pass against a stub of Inductor's module, which imports the real one if needed."""
     if _INDUCTOR_MODULE in sys.modules:
         return

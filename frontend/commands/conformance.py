@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ptekit.exir_ext.errors import UsageError
-from ptekit.exir_ext.patches.lazy_imports import defer_inductor
+from ptekit.exir_ext.patches.lazy_imports import import_for_export
 from ptekit.frontend.commands.request_flags import RequestFlags, parse_flags, takes_flags_of
 from ptekit.frontend.commands.result import Result, prints_result
 from ptekit.frontend.conformance.settings import RUNNERS, Settings
@@ -120,7 +120,7 @@ def conformance(
         _check_folder(reproducers)
     settings = Settings(backend, **parse_flags(flags), runner=runner, rtol=rtol)
 
-    defer_inductor()
+    import_for_export()
     from ptekit.frontend.conformance.catalog import Selection
     from ptekit.frontend.conformance.junit import junit_xml
     from ptekit.frontend.conformance.known_failures import KnownFailures

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ptekit.exir_ext.patches.lazy_imports import defer_inductor
+from ptekit.exir_ext.patches.lazy_imports import import_for_export
 from ptekit.frontend.commands.model_flags import Command, ModelFlags, takes_model_flags
 from ptekit.frontend.export.request import ExportRequest, Flag
 
@@ -50,7 +50,7 @@ def parse_request(source: ModelFlags, flags: RequestFlags) -> ExportRequest:
 
 def check_options(request: ExportRequest) -> None:
     """Refuses a bad backend or option. Call it first, so that a mistake shows before any download."""
-    defer_inductor()
+    import_for_export()
     from ptekit.frontend.export.stages import Pipeline
 
     Pipeline.of(request)

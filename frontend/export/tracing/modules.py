@@ -19,6 +19,7 @@ from ptekit.exir_ext.graph.programs import input_specs, tensors_of
 from ptekit.exir_ext.graph.provenance import describe, modules
 from ptekit.exir_ext.graph.sizes import is_bounded
 from ptekit.exir_ext.patches.guards import fixed_sizes_located
+from ptekit.exir_ext.patches.stack_traces import cheap_stack_traces
 from ptekit.exir_ext.safeguards.signature import training_calls
 from ptekit.exir_ext.torch_internals import DropoutBase, NormBase, assuming_nothing_of_sizes, dims_of_inputs
 from ptekit.exir_ext.transforms.recurrent_layers import refuse_long_recurrences
@@ -199,6 +200,7 @@ def _export(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> Exp
             tracing_data_dependence(),
             sequences_kept_whole(),
             fixed_sizes_located(_running_model_line),
+            cheap_stack_traces(),
         ):
             return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
     except PtekitError:

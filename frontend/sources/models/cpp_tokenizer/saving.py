@@ -86,16 +86,18 @@ def _has_foreign_steps(tokenizer: Any, file: Mapping[str, Any]) -> bool:
 
     It does so for Llama 2, whose own file puts a space after each special token. Ours may then do so too.
     """
-    try:
-        original = json_in(tokenizer.name_or_path, "tokenizer.json") if tokenizer.name_or_path else None
-    except UsageError:
-        # A tokenizer that the caller loaded may have come from a folder that has since been deleted.
-        return False
 
     def has_metaspace(contents: Mapping[str, Any]) -> bool:
         return any(step["type"] == "Metaspace" for step in flat_steps(contents, "pre_tokenizer"))
 
-    return original is not None and has_metaspace(file) and not has_metaspace(original)
+    if not (has_metaspace(file) and tokenizer.name_or_path):
+        return False
+    try:
+        original = json_in(tokenizer.name_or_path, "tokenizer.json")
+    except UsageError:
+        # A tokenizer that the caller loaded may have come from a folder that has since been deleted.
+        return False
+    return original is not None and not has_metaspace(original)
 
 
 def _agree(file: CppFile, reference: Any, texts: Iterable[str]) -> bool:
