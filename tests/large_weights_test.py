@@ -12,6 +12,7 @@ from torch import nn
 
 import ptekit
 from ptekit.exir_ext.named_data import blobs
+from ptekit.exir_ext.offload.mapped_files import Spill
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.models import Function, randn, seeded
 from ptekit.tests.support.processes import open_files_in
@@ -52,6 +53,20 @@ def test_many_weights_share_few_files(tmp_path, monkeypatch):
     assert pickle.loads(pickle.dumps(stored[7])) == weights[7].numpy().tobytes()
     del stored[1:]
     assert open_files_in(tmp_path) == [16_000]
+
+
+def test_a_spilled_weight_is_not_written_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(blobs, "_CHUNK_BYTES", 1 << 20)
+    weight = randn(1000, 1000)
+    spilled = Spill().moved(weight)
+    files = open_files_in(tmp_path)
+    digest, blob = blobs.blob_of(spilled[1:])
+    expected = weight[1:].numpy().tobytes()
+    assert open_files_in(tmp_path) == files
+    assert blobs.blob_of(spilled.T)[1].to_bytes() == weight.T.numpy().tobytes()
+    del spilled
+    assert (digest, blob.prefix(5)) == (hashlib.sha256(expected).hexdigest(), expected[:5])
+    assert pickle.loads(pickle.dumps(blob)) == expected
 
 
 def test_neither_side_of_a_fork_loses_weights(tmp_path):

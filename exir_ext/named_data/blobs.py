@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from ptekit.exir_ext.executorch_internals import deferred_data
-from ptekit.exir_ext.offload.mapped_files import release_spilled_pages
+from ptekit.exir_ext.offload.mapped_files import is_spilled, release_pages, release_spilled_pages
 
 _LARGEST_IN_MEMORY = 1 << 20
 _CHUNK_BYTES = 8 << 20
@@ -72,10 +72,13 @@ class _Spool:
 def blob_of(tensor: torch.Tensor) -> tuple[str, Any]:
     """Returns the SHA-256 of a tensor's contiguous bytes, and those bytes as a value for named data.
 
-    The bytes are a snapshot, so the caller may change the tensor afterwards.
+    The bytes are a snapshot, so the caller may change the tensor afterwards. But a weight that a `Spill` has
+    put on disk is final, and is read from there.
     """
     # Otherwise the quantized weights that earlier blobs were made from would all end up in memory.
     release_spilled_pages()
+    if tensor.is_contiguous() and is_spilled(tensor):
+        return _blob_in_spill(tensor)
     # Windows cannot read by position.
     if tensor.nbytes > _LARGEST_IN_MEMORY and hasattr(os, "pread"):
         # If the disk is full, the bytes are kept in memory.
@@ -83,6 +86,20 @@ def blob_of(tensor: torch.Tensor) -> tuple[str, Any]:
             return _blob_on_disk(tensor)
     data = b"".join(_chunks(tensor))
     return hashlib.sha256(data).hexdigest(), data
+
+
+def _blob_in_spill(tensor: torch.Tensor) -> tuple[str, Any]:
+    data = tensor.detach().view(-1).view(torch.uint8)
+
+    def read(size: int) -> Iterator[Any]:
+        for chunk in data[:size].split(_CHUNK_BYTES):
+            yield chunk.numpy().data
+            release_pages(chunk)
+
+    digest = hashlib.sha256()
+    for chunk in read(len(data)):
+        digest.update(chunk)
+    return digest.hexdigest(), deferred_data(read, len(data), digest.digest())
 
 
 def _blob_on_disk(tensor: torch.Tensor) -> tuple[str, Any]:

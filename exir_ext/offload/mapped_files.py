@@ -68,7 +68,8 @@ class Spill:
             end += written
             remaining = remaining[written:]
         self._used = end + -end % _ALIGNMENT
-        return self._file.elements(start, tensor.numel(), tensor.dtype).view(tensor.shape)
+        # Unlike a view, this has no base, which would make its fake tensor four times as slow to build.
+        return self._file.elements(start, tensor.numel(), tensor.dtype).view(tensor.shape).data
 
     def _new_file(self, size: int) -> MappedFile:
         with tempfile.TemporaryFile(prefix="ptekit-") as file:
@@ -92,6 +93,13 @@ def release_pages(tensor: torch.Tensor) -> None:
         start = first - address
         if 0 <= start < len(mapping):
             _release(mapping, start, start + max(last + 1, 0) * tensor.element_size())
+
+
+def is_spilled(tensor: torch.Tensor) -> bool:
+    """Says whether a tensor is one that a `Spill` has moved, or a view of one."""
+    first = tensor.data_ptr()
+    with _lock:
+        return any(0 <= first - _addresses[mapping] < len(mapping) for mapping in _spill_mappings)
 
 
 def release_spilled_pages() -> None:
