@@ -1,8 +1,11 @@
 """A quantized language model is exported from its checkpoint's files, with no copy of it in memory."""
 
 import ctypes
+import errno
 import gc
+import os
 import re
+import resource
 from pathlib import Path
 
 import pytest
@@ -10,10 +13,15 @@ import torch
 import transformers
 
 import ptekit
+from ptekit.exir_ext import chunks
 from ptekit.exir_ext.channels import advance, announce
 from ptekit.exir_ext.offload import linear, mapped_files
 from ptekit.frontend.sources.models import lazy_checkpoints
+from ptekit.frontend.tasks.decoders import causal
+from ptekit.frontend.tasks.decoders.repeated_rows import RepeatedRows
+from ptekit.tests.support.commands import invoke
 from ptekit.tests.support.decoders import saved, small, tokenizer
+from ptekit.tests.support.models import randn
 
 SETTINGS = {"task": "text-generation", "context": 16}
 
@@ -59,10 +67,9 @@ def test_no_step_of_an_export_holds_the_weights(tmp_path):
         del model
         gc.collect()
         before = resident_bytes()
-        during, shares = [], []
-        with announce.listening(lambda _: during.append(resident_bytes())), advance.listening(shares.append):
+        during = []
+        with announce.listening(lambda _: during.append(resident_bytes())):
             ptekit.lower(name, **SETTINGS, quantize="int4")
-        assert (shares[0], shares[-2:]) == (0, [1, None])
         return (max(during) - before) / weights
 
     # The first export of a process pages the libraries in.
@@ -79,3 +86,87 @@ def test_a_damaged_checkpoint_is_refused(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ptekit.PtekitError, match=r"cannot load hf:.*not fully covered"):
         ptekit.lower(name, **SETTINGS, quantize="int4")
+
+
+@pytest.fixture
+def checkpoint(tmp_path, small_weights_count_as_large):
+    return saved(small("llama", num_hidden_layers=1).bfloat16(), tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def export(checkpoint):
+    return lambda: ptekit.lower(checkpoint, **SETTINGS, quantize="int4")
+
+
+def test_the_bytes_depend_on_neither_the_threads_nor_the_room_on_disk(export, monkeypatch):
+    monkeypatch.setattr(linear, "_ELEMENTS_PER_BLOCK", 1)
+    monkeypatch.setattr(linear, "_ROW_MULTIPLE", 8)
+    monkeypatch.setattr(chunks.chunks, "__defaults__", (256,))
+    expected = export().buffer
+    pwrite = os.pwrite
+    writes = []
+
+    def filling_up(*arguments):
+        writes.append(arguments[2])
+        if len(writes) > 5:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return pwrite(*arguments)
+
+    monkeypatch.setattr(os, "pwrite", filling_up)
+    before = torch.get_num_threads()
+    torch.set_num_threads(before + 2)
+    try:
+        assert export().buffer == expected
+    finally:
+        torch.set_num_threads(before)
+    assert len(writes) > 5
+
+
+def test_the_checks_and_the_quantizer_report_their_progress(export, monkeypatch):
+    # The checks are then those of a large model.
+    monkeypatch.setattr(causal, "_MOST_UNCACHED_MULTIPLICATIONS", 1)
+    shares = []
+    with advance.listening(shares.append):
+        export()
+    end_of_checks = shares.index(None)
+    checks, quantizing = shares[:end_of_checks], shares[end_of_checks + 1 : -1]
+    assert checks == sorted(set(checks)) and checks[0] == 0 and 0.85 < checks[-1] < 1
+    assert quantizing == sorted(set(quantizing)) and (quantizing[0], quantizing[-1]) == (0, 1)
+    assert shares[-1] is None
+
+
+@pytest.mark.parametrize("fault", ["an interrupt", "a full disk"])
+def test_a_failed_export_leaves_the_old_files_whole(checkpoint, tmp_path, fault):
+    (folder := tmp_path / "exported").mkdir()
+    old = {folder / "model.pte": b"old program", folder / "model.tokenizer.json": b"old tokenizer"}
+    for path, contents in old.items():
+        path.write_bytes(contents)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def strike(step):
+        if fault == "an interrupt" and step.startswith("quantizing weight 3"):
+            raise KeyboardInterrupt
+        if fault == "a full disk" and step.startswith("writing"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+
+    flags = ("--task", "text-generation", "--context", 16, "--quantize", "int4")
+    try:
+        with announce.listening(strike):
+            result = invoke("export", checkpoint, *flags, "-o", folder / "model.pte")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert ("interrupted" if fault == "an interrupt" else "File too large") in result.stderr
+    assert {path: path.read_bytes() for path in folder.iterdir()} == old
+
+
+def test_the_model_is_checked_on_a_long_cache_that_holds_few_rows():
+    keys, values = randn(2, 1, 2, 4, 8)
+    plain = transformers.cache_utils.DynamicLayer()
+    plain.update(keys[:, :, :3], values[:, :, :3])
+    rows = torch.arange(1000) % 3
+    repeated = RepeatedRows(plain, rows)
+    plain.keys, plain.values = keys[:, :, rows], values[:, :, rows]
+    new = keys[:, :, 3:], values[:, :, 3:]
+    assert all(map(torch.equal, repeated.update(*new), plain.update(*new)))
+    assert repeated.get_mask_sizes(1) == plain.get_mask_sizes(1)
+    assert max(len(each.flatten()) for each in vars(repeated).values() if torch.is_tensor(each)) == 1001

@@ -23,16 +23,26 @@ def evaluate(
     *,
     with_gradients: bool = False,
     kernels: Mapping[Any, Callable[..., Any]] | None = None,
+    keeps_outputs: bool = True,
 ) -> list[Any]:
     """Runs a functional program on the user's inputs, and returns all its graph's outputs.
 
     `watch` is called with each node and its value. What it returns takes the place of that value. `kernels`
-    has functions to call in the place of some operators.
+    has functions to call in the place of some operators. Without `keeps_outputs`, an output that a call uses
+    is freed after the last such call, and returned as None.
     """
+    last_users = {}
+    if not keeps_outputs:
+        calls = (node for node in program.graph.nodes if node.op != "output")
+        last_users = {operand: node for node in calls for operand in node.all_input_nodes}
 
     class Watched(Interpreter):
         def run_node(self, n: Node) -> Any:
-            return watch(n, super().run_node(n))
+            value = watch(n, super().run_node(n))
+            for operand in n.all_input_nodes:
+                if last_users.get(operand) is n:
+                    self.env[operand] = None
+            return value
 
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
             return (kernels or {}).get(target, target)(*args, **kwargs)

@@ -131,7 +131,8 @@ def watch_each(
         announce(f"calibrating, on call {number + 1} of {len(samples)}")
         try:
             # A weight must be rounded alike whether it is in memory or in its checkpoint.
-            evaluate(program, sample, watch, kernels={aten.linear.default: linear})
+            # The outputs may be as large as a whole KV cache.
+            evaluate(program, sample, watch, kernels={aten.linear.default: linear}, keeps_outputs=False)
         except PtekitError:
             raise
         except Exception as error:

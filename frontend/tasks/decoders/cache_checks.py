@@ -20,6 +20,8 @@ CachedModel = Callable[..., torch.Tensor]
 
 # The number of rows that are repeated. It shares no factor with a usual window or block size.
 _FIRST_ROWS = 3
+# The number of tokens in each call of `check_late_positions`, for a decoder that takes chunks.
+LATE_CHECK_LENGTHS = (_FIRST_ROWS, 1, 1, 1)
 
 
 def clear_caches(decoder: torch.nn.Module) -> None:
@@ -58,16 +60,22 @@ def check_late_positions(
     library_cache: "LibraryCache",
     token_at: Callable[[int], tuple[torch.Tensor, ...]],
     context: int,
+    prompt_of: Callable[[int], tuple[torch.Tensor, ...]] | None = None,
 ) -> None:
     """Compares one token each at a quarter, the middle and the end of the context.
 
-    `caches` are the decoder's KV caches, positions first. `token_at` returns a position's inputs.
+    `caches` are the decoder's KV caches, positions first. `token_at` returns a position's inputs. For a
+    decoder that takes chunks, `prompt_of` returns the inputs of a first call with so many tokens.
     """
 
     def decoding_at(*positions: int) -> Reference:
         return Reference(library_cache, [TestCall("decoding", token_at(position)) for position in positions])
 
-    check_cached(forward, decoding_at(*range(_FIRST_ROWS)))
+    if prompt_of:
+        # Each call reads all the weights, however few tokens it has.
+        check_cached(forward, Reference(library_cache, [TestCall("prefilling", prompt_of(_FIRST_ROWS))]))
+    else:
+        check_cached(forward, decoding_at(*range(_FIRST_ROWS)))
     for position in sorted({context // 4, context // 2, context - 1} - set(range(_FIRST_ROWS))):
         rows = torch.arange(position) % _FIRST_ROWS
         library_cache.keep_rows(rows)
@@ -99,7 +107,15 @@ class LibraryCache(torch.nn.Module):
 
     def keep_rows(self, rows: torch.Tensor) -> None:
         """Replaces each layer's keys and values with those at the positions in `rows`."""
-        for layer in self._rows.layers:
-            if hasattr(layer, "keys") and layer.get_seq_length():
+        # This imports transformers, which is optional.
+        from ptekit.frontend.tasks.decoders.repeated_rows import RepeatedRows
+
+        layers = self._rows.layers
+        for number, layer in enumerate(layers):
+            if not (hasattr(layer, "keys") and layer.get_seq_length()):
+                continue
+            if type(layer) in (library_of("hf").cache_utils.DynamicLayer, RepeatedRows):
+                layers[number] = RepeatedRows(layer, rows)
+            else:
                 layer.keys = layer.keys.index_select(-2, rows)
                 layer.values = layer.values.index_select(-2, rows)

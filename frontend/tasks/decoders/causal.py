@@ -18,6 +18,7 @@ from ptekit.frontend.sources.models.task_model import shallow_copy
 from ptekit.frontend.tasks.base.prepared import Forward, Reference, TaskMethod, TestCall
 from ptekit.frontend.tasks.decoders.attention import OwnAttention, use_attention
 from ptekit.frontend.tasks.decoders.cache_checks import (
+    LATE_CHECK_LENGTHS,
     LibraryCache,
     answered_in_advance,
     check_cached,
@@ -25,6 +26,7 @@ from ptekit.frontend.tasks.decoders.cache_checks import (
     clear_caches,
 )
 from ptekit.frontend.tasks.decoders.cached import CachedDecoder, Position
+from ptekit.frontend.tasks.decoders.check_progress import reporting_progress
 from ptekit.frontend.tasks.decoders.position_ranges import PositionRanges
 from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
 from ptekit.frontend.tasks.decoders.recurrent.positions import counts_positions
@@ -166,8 +168,9 @@ def causal_decoder(
     is_changed = dtype != torch.float32 or has_rings
 
     def check_against_the_model(forward: Forward) -> None:
-        check_cached(forward, Reference(checks.reference, checks.short_calls()))
-        checks.check_whole_context(forward)
+        with reporting_progress(forward, checks.planned_lengths()) as reporting:
+            check_cached(reporting, Reference(checks.reference, checks.short_calls()))
+            checks.check_whole_context(reporting)
 
     def check_trace(forward: Forward) -> None:
         if is_changed:
@@ -296,6 +299,15 @@ class DecoderChecks:
         yield back
         yield self._call("decoding", int(back.inputs[1]) + 1, count=1)
 
+    def planned_lengths(self) -> list[int]:
+        """Returns the number of tokens in each of the short calls, and in those of `check_whole_context`."""
+        lengths = [call.inputs[0].shape[1] for call in self.short_calls()]
+        prompt = max(self._affordable, self.chunk)
+        lengths += [min(self.chunk, prompt - start) for start in range(0, prompt, self.chunk)]
+        if self._affordable < self._context and self._decoder.causal_caches():
+            lengths += LATE_CHECK_LENGTHS
+        return lengths
+
     def check_whole_context(self, forward: Forward) -> None:
         """Refuses a decoder in which something changes with the position or the length of the text."""
         self._check_long_prompt(forward, max(self._affordable, self.chunk))
@@ -307,8 +319,9 @@ class DecoderChecks:
         config = None if self._decoder.can_rewind else model.config
         library_cache = LibraryCache(partial(_logits_with_library_cache, model), config=config)
         token_at = partial(random_call, self.vocabulary, count=1)
+        prompt_of = partial(random_call, self.vocabulary, 0)
         try:
-            check_late_positions(forward, caches, library_cache, token_at, self._context)
+            check_late_positions(forward, caches, library_cache, token_at, self._context, prompt_of)
         except UNUSABLE_CACHE:
             # The model needs a kind of cache whose rows cannot be repeated, so there is no cheap way.
             self._check_long_prompt(forward, self._context)
