@@ -6,8 +6,9 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -19,6 +20,7 @@ from torch.fx import Node
 from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 from ptekit.backends.vulkan import BACKEND
+from ptekit.benchmarks import process_cost
 from ptekit.exir_ext.graph.evaluation import evaluate
 from ptekit.exir_ext.graph.operators import aten, aten_op, first_input
 from ptekit.exir_ext.partition.plan import ConfiguredBackend
@@ -38,9 +40,13 @@ _CHECKPOINT_FILES = ["config.json", "model.safetensors", "tokenizer*.json"]
 # The texts are chapters of Python's manual.
 _EVALUATION_TOPICS = ("objects", "execmodel")
 _CALIBRATION_TOPICS = ("compound", "specialnames")
+# These exporters take minutes, so they run once.
+_SLOW_EXPORTERS = ("upstream", "calibrated")
+
+Cost = dict[str, float]
 
 
-def cost(output: Path, *command: object) -> dict[str, float]:
+def cost(output: Path, *command: object) -> Cost:
     """Runs `python -m COMMAND OUTPUT` on one thread, and returns its time, peak memory and file size."""
     return _measured(output, sys.executable, "-m", *command, output)
 
@@ -49,17 +55,18 @@ def _environment() -> dict[str, str]:
     return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def _measured(output: Path, *command: object) -> dict[str, float]:
-    start = time.perf_counter()
-    child = subprocess.Popen(list(map(str, command)), env=_environment(), stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"{command} failed")
+def _measured(output: Path, *command: object) -> Cost:
+    measuring = [sys.executable, "-P", process_cost.__file__, *map(str, command)]
+    printed = subprocess.run(measuring, env=_environment(), stdout=subprocess.PIPE, check=True).stdout
+    return {**json.loads(printed), "file_mb": round(output.stat().st_size / 1e6, 1)}
+
+
+def median_costs(exports: Mapping[str, Callable[[], Cost]], runs: int) -> dict[str, Cost]:
+    """Runs the exports in turn `runs` times, and returns the run of each that has the median CPU time."""
+    rounds = [{label: export() for label, export in exports.items()} for _ in range(runs)]
     return {
-        "cpu_s": round(usage.ru_utime + usage.ru_stime, 1),
-        "wall_s": round(time.perf_counter() - start, 1),
-        "peak_mb": round(usage.ru_maxrss * 1024 / 1e6),
-        "file_mb": round(output.stat().st_size / 1e6, 1),
+        label: sorted((each[label] for each in rounds), key=itemgetter("cpu_s"))[runs // 2]
+        for label in exports
     }
 
 
@@ -112,7 +119,7 @@ def logits_of_gguf(path: Path, sequences: torch.Tensor) -> torch.Tensor:
     return model(sequences).logits
 
 
-def cost_of_llama_cpp(checkpoint: Path, output: Path, converter: Path) -> dict[str, float]:
+def cost_of_llama_cpp(checkpoint: Path, output: Path, converter: Path) -> Cost:
     """Converts a checkpoint to bfloat16 GGUF, and then quantizes every matrix to Q4_0 on one thread."""
     converted = output.with_suffix(".bf16")
     steps = [
@@ -125,7 +132,7 @@ def cost_of_llama_cpp(checkpoint: Path, output: Path, converter: Path) -> dict[s
 
 
 @torch.no_grad()
-def compare(exporters: Sequence[str], folder: Path, converter: Path) -> None:
+def compare(exporters: Sequence[str], folder: Path, converter: Path, runs: int) -> None:
     """Prints the cost, the GPU calls and the KL divergence from float32 of each exporter's SmolLM2."""
     calibration_text = "\n\n".join(topics[name] for name in _CALIBRATION_TOPICS)
     (folder / "text.txt").write_text(calibration_text)
@@ -135,11 +142,15 @@ def compare(exporters: Sequence[str], folder: Path, converter: Path) -> None:
         "calibrated": (*_EXPORT, f"hf:{NAME}", "--calibrate", folder / "text.txt", "-o"),
     }
     paths = {label: folder / (f"{label}.pte" if label in commands else "q4.gguf") for label in exporters}
-    # Export before this process loads a model, since a child's peak memory includes what it inherits.
-    costs = {label: cost(paths[label], *commands[label]) for label in exporters if label in commands}
-    if "llama.cpp" in exporters:
-        checkpoint = huggingface_hub.snapshot_download(NAME, allow_patterns=_CHECKPOINT_FILES)
-        costs["llama.cpp"] = cost_of_llama_cpp(Path(checkpoint), paths["llama.cpp"], converter)
+    checkpoint = Path(huggingface_hub.snapshot_download(NAME, allow_patterns=_CHECKPOINT_FILES))
+    exports = {
+        label: partial(cost, paths[label], *commands[label])
+        if label in commands
+        else partial(cost_of_llama_cpp, checkpoint, paths[label], converter)
+        for label in exporters
+    }
+    costs = {label: exports.pop(label)() for label in _SLOW_EXPORTERS if label in exports}
+    costs |= median_costs(exports, runs)
     evaluation_text = "".join(topics[name] for name in _EVALUATION_TOPICS)
     tokens = transformers.AutoTokenizer.from_pretrained(NAME).encode(evaluation_text)
     sequences = torch.tensor(tokens[:2048]).view(4, 512)
@@ -159,17 +170,39 @@ def compare(exporters: Sequence[str], folder: Path, converter: Path) -> None:
         print(label, json.dumps(figures), flush=True)
 
 
-def grow(shapes: str, layers: int, folder: Path, converter: Path | None) -> None:
-    """Prints the cost of exporting a Llama's shapes from a bfloat16 checkpoint with random weights."""
-    checkpoint = folder / "checkpoint"
+def write_random_llama(shapes: str, layers: int, checkpoint: Path) -> int:
+    """Writes a checkpoint with a tokenizer, and returns its number of weights."""
     writer = ("ptekit.benchmarks.llama_checkpoints", shapes, str(layers), checkpoint)
     subprocess.run([sys.executable, "-m", *writer], env=_environment(), check=True)
     transformers.AutoTokenizer.from_pretrained(NAME).save_pretrained(checkpoint)
     index = json.loads((checkpoint / "model.safetensors.index.json").read_text())
-    size = f"{index['metadata']['total_parameters'] / 1e6:.0f} million weights"
-    print(size, "ptekit", json.dumps(cost(folder / "large.pte", *_EXPORT, f"hf:{checkpoint}", "-o")))
+    return index["metadata"]["total_parameters"]
+
+
+def grow(
+    shapes: str, layers: int, folder: Path, converter: Path | None, runs: int
+) -> tuple[int, dict[str, Cost]]:
+    """Exports a Llama's shapes from a random bfloat16 checkpoint, and returns its weights and the costs."""
+    checkpoint = folder / "checkpoint"
+    weights = write_random_llama(shapes, layers, checkpoint)
+    exports = {"ptekit": partial(cost, folder / "large.pte", *_EXPORT, f"hf:{checkpoint}", "-o")}
     if converter:
-        print(size, "llama.cpp", json.dumps(cost_of_llama_cpp(checkpoint, folder / "q4.gguf", converter)))
+        exports["llama.cpp"] = partial(cost_of_llama_cpp, checkpoint, folder / "q4.gguf", converter)
+    costs = median_costs(exports, runs)
+    for label, figures in costs.items():
+        print(f"{weights / 1e6:.0f} million weights", label, json.dumps(figures), flush=True)
+    return weights, costs
+
+
+def print_growth(costs_by_weights: Mapping[int, Mapping[str, Cost]]) -> None:
+    """Prints what each further weight costs, from the smallest model to the largest."""
+    fewest = min(costs_by_weights)
+    most = max(costs_by_weights)
+    for label, small in costs_by_weights[fewest].items():
+        large = costs_by_weights[most][label]
+        nanoseconds = (large["cpu_s"] - small["cpu_s"]) * 1e9 / (most - fewest)
+        memory = (large["peak_mb"] - small["peak_mb"]) * 1e6 / (most - fewest)
+        print(f"each further weight {label} {nanoseconds:.1f} ns, {memory:.2f} bytes", flush=True)
 
 
 def main() -> None:
@@ -177,16 +210,21 @@ def main() -> None:
     parser.add_argument("--exporters", nargs="*", choices=_EXPORTERS, default=_EXPORTERS[:-1])
     parser.add_argument("--shapes", nargs="*", metavar="{1B,8B}:LAYERS", default=["1B:4", "1B:16"])
     parser.add_argument("--converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py")
+    parser.add_argument("--runs", type=int, default=1, help="report the median of so many runs")
     arguments = parser.parse_args()
     if "llama.cpp" in arguments.exporters and not arguments.converter:
         parser.error("llama.cpp needs --converter, and llama-quantize on the path")
+    costs_by_weights = {}
     for entry in arguments.shapes:
         shapes, _, layers = entry.partition(":")
         with tempfile.TemporaryDirectory() as scratch:
-            grow(shapes, int(layers), Path(scratch), arguments.converter)
+            weights, costs = grow(shapes, int(layers), Path(scratch), arguments.converter, arguments.runs)
+        costs_by_weights[weights] = costs
+    if len(costs_by_weights) > 1:
+        print_growth(costs_by_weights)
     if arguments.exporters:
         with tempfile.TemporaryDirectory() as scratch:
-            compare(arguments.exporters, Path(scratch), arguments.converter)
+            compare(arguments.exporters, Path(scratch), arguments.converter, arguments.runs)
 
 
 if __name__ == "__main__":
