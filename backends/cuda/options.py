@@ -70,7 +70,6 @@ class CudaOptions(DeviceOptions):
         "ON", _parse_mode, "ON for the flash attention kernel, OFF for plain math"
     )
     tf32: bool = option(False, boolean, "round the operands of float32 matmuls to TF32, for speed")
-    rings: bool = option(True, boolean, "keep a sliding window's KV cache as a ring, which cannot rewind")
     data_name: str = option(
         "aoti_cuda_blob", _parse_file_stem, "in the standard flow, the name of the .ptd file"
     )
@@ -78,6 +77,7 @@ class CudaOptions(DeviceOptions):
         "", _parse_method, "the name in the runtime's options; by default, the method's own"
     )
     tuning: Table | None = option(None, _parse_tuning, "a table from `ptekit tune`, whose tiles to use")
+    rings: bool = option(True, boolean, "keep a sliding window's KV cache as a ring, which cannot rewind")
 
     def __post_init__(self) -> None:
         if self.tf32:
