@@ -12,7 +12,7 @@ from ptekit.backends.cuda.inductor.codegen import runtime_calls
 from ptekit.backends.cuda.inductor.traffic import least_bytes
 from ptekit.backends.cuda.options import CudaOptions
 from ptekit.backends.cuda.payload.manifest import Manifest
-from ptekit.backends.cuda.scheduling.schedules import Schedule, schedules_of
+from ptekit.backends.cuda.scheduling.schedules import Schedule, plain_schedule, schedules_of
 from ptekit.backends.cuda.targets import Target
 from ptekit.exir_ext.child_processes import workers
 from ptekit.exir_ext.compilers import compiler_version, host_compiler
@@ -66,6 +66,9 @@ def _compile(
     try:
         code = device_code.generate(schedules, options, targets)
     except Refusal as refusal:
+        # The verdicts vouch for the whole graph alone. A model may not even be defined for a single row.
+        if sum(len(schedule.steps) for schedule in schedules) > 1:
+            return _compile(computation, [plain_schedule(computation)], options, targets, interface)
         raise PtekitError(f"cannot compile a partition for {label}: {refusal}") from refusal
     source = library_source(computation, schedules, code.parts, code.kernels[oldest])
     fallbacks = sorted(filter(symbols.is_kernel, runtime_calls(source)))

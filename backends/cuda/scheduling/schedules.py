@@ -62,6 +62,12 @@ def schedules_of(computation: Computation) -> list[Schedule]:
     return [Schedule(for_prompts, wiring), Schedule(for_a_token, wiring, axis)]
 
 
+def plain_schedule(computation: Computation) -> Schedule:
+    """Returns the schedule that runs the whole computation as one step."""
+    steps = [Step.of(computation)]
+    return Schedule(steps, _wiring(computation, steps))
+
+
 def _wiring(computation: Computation, steps: Sequence[Step]) -> Wiring:
     numbers: dict[Node, int] = {node: number for number, node in enumerate(computation.inputs)}
     count = len(numbers)

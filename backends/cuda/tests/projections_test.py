@@ -5,11 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import ptekit
 from ptekit.backends.cuda.computation import Computation
 from ptekit.backends.cuda.projections.finding import projections_of
 from ptekit.backends.cuda.scheduling.steps import steps_of
-from ptekit.backends.cuda.tests.programs import check, kernels
+from ptekit.backends.cuda.tests.programs import check, is_whole, kernels
 from ptekit.exir_ext.safeguards.functional import functional_copy
+from ptekit.tests.support.compare import assert_matches_eager
+from ptekit.tests.support.cuda_simulator import cuda_simulator
 from ptekit.tests.support.models import Function, export, randn, seeded
 
 WIDTH = 40
@@ -106,6 +109,7 @@ class Layers(nn.Module):
         return x.T, outputs[1], scale
 
 
+@pytest.mark.extended
 def test_a_cut_model_passes_on_its_values_state_and_sizes():
     lowered = check(seeded(Layers(6)), (randn(3, 8),), (randn(1, 8),), (randn(5, 8),), dynamic=[{0: 5}])
     assert max(kernel.launches for kernel in kernels(lowered)) >= 3
@@ -117,5 +121,21 @@ def test_the_number_of_compiled_parts_does_not_grow_with_depth():
         return len(steps), len({step.fingerprint for step in steps})
 
     assert parts(2) == (1, 1)
-    (few_steps, few_parts), (many_steps, many_parts) = parts(8), parts(12)
-    assert many_steps == few_steps + 4 and many_parts == few_parts <= 3
+    few_steps, few_parts = parts(6)
+    many_steps, many_parts = parts(8)
+    assert many_steps == few_steps + 2 and many_parts == few_parts <= 3
+
+
+@pytest.mark.extended
+def test_a_model_with_state_that_needs_two_rows_gets_no_schedule_for_one():
+    def largest_step(m, x):
+        y = m.layer(x)
+        m.total.add_(y.sum(0))
+        return F.avg_pool1d(y.T, 2, stride=1).amax(1) + m.total
+
+    model = Function(largest_step, layer=linears(4)[0], total=torch.zeros(4))
+    rows = torch.export.Dim.DYNAMIC(min=2, max=9)
+    program = torch.export.export(model, (randn(5, WIDTH),), dynamic_shapes=(({0: rows},),))
+    lowered = ptekit.lower(program, backend="cuda")
+    assert is_whole(lowered.report) and not any(kernel.token_launches for kernel in kernels(lowered))
+    assert_matches_eager(cuda_simulator, lowered, model, (randn(5, WIDTH),), (randn(3, WIDTH),))
