@@ -32,7 +32,7 @@ def test_editing_adding_or_moving_a_file_changes_the_digest(installed):
     digests = [source_digest(installed)]
     existing = (
         "backends/cuda/options.py",
-        "backends/cuda.projections.launching.py",
+        "backends/cuda/projections/launching.py",
         "backends/cuda/compiling/include/library.h",
         "backends/cuda/simulator/driver.cpp",
         "exir_ext/encodings/packed.py",
