@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ptekit.backends.cuda.operators.weight_format import WeightFormat
 from ptekit.backends.cuda.tuning.tiles import Tile, padded
 from ptekit.exir_ext.encodings.packed import Packed
 
@@ -29,17 +30,11 @@ def chosen_experts(
     from ptekit.backends.cuda.kernels.experts import ptekit_expert_product
 
     values, scales, zeros = weight.parts if isinstance(weight, Packed) else (weight, None, None)
-    bits = weight.bits if isinstance(weight, Packed) else 0
+    stored_as = WeightFormat.of(values, scales, is_packed=isinstance(weight, Packed))
     n = weight.shape[0] // count
     k = weight.shape[1]
-    groups = 0 if scales is None else scales.shape[1]
-    group_size = values.shape[1] * 8 // bits // groups if groups else 0
     tokens, choices = chosen.shape
     row_k = min(_ONE_TOKEN_TILE.k, padded(k))
-
-    def inputs_per_scale(inputs: int) -> int:
-        return math.gcd(inputs, group_size) if groups > 1 else inputs
-
     blocks: Any = max(choices * math.ceil(n / _ONE_TOKEN_TILE.n), count * math.ceil(n / _TILE.n))
     out = x.new_empty(tokens, choices, n)
     torch.library.wrap_triton(ptekit_expert_product)[(blocks,)](
@@ -55,18 +50,14 @@ def chosen_experts(
         SHARING=choices if x.dim() == 2 else 1,
         N=n,
         K=k,
-        OUTPUT_STRIDE=values.stride(0),
-        INPUT_STRIDE=values.stride(1),
-        BITS=bits,
-        GROUP=group_size,
-        GROUPS=groups,
+        **stored_as.constants(),
         ROW_N=_ONE_TOKEN_TILE.n,
         ROW_K=row_k,
-        ROW_STEP=inputs_per_scale(row_k),
+        ROW_STEP=stored_as.inputs_per_scale(row_k),
         BLOCK_M=_TILE.m,
         BLOCK_N=_TILE.n,
         BLOCK_K=_TILE.k,
-        BLOCK_STEP=inputs_per_scale(_TILE.k),
+        BLOCK_STEP=stored_as.inputs_per_scale(_TILE.k),
         SCAN=_SCANNED_CHOICES,
         PRECISION="tf32" if tf32 else "ieee",
         num_warps=_TILE.warps,

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ptekit.backends.cuda.operators.weight_format import WeightFormat
 from ptekit.backends.cuda.projections.finding import MOST_WEIGHTS, Projection, bias_of, stored_parts
 from ptekit.backends.cuda.tuning.selection import TileSelector
 from ptekit.backends.cuda.tuning.signatures import ProblemKind, Signature
 from ptekit.backends.cuda.tuning.tiles import TilingProblem
 from ptekit.exir_ext.encodings.operators import is_quantized_weight
-from ptekit.exir_ext.encodings.packed import bits_of
 
 
 class _Weight(NamedTuple):
@@ -58,9 +58,7 @@ def _gemv(
     first = weights[0]
     k = x.shape[-1]
     counts = [len(weight.values) for weight in weights]
-    bits = bits_of(first.values.dtype) if is_packed else 0
-    groups = 0 if first.scales is None else first.scales.shape[1]
-    group_size = first.values.shape[1] * 8 // bits // groups if groups else 0
+    stored_as = WeightFormat.of(first.values, first.scales, is_packed=is_packed)
     signature = Signature.of(
         ProblemKind.GEMV,
         x.dtype,
@@ -68,8 +66,8 @@ def _gemv(
         tf32=False,
         weight=(counts[0], k),
         strides=first.values.stride(),
-        bits=bits,
-        groups=groups,
+        bits=stored_as.bits,
+        groups=stored_as.groups,
         zeros=first.zeros is not None,
         bias=first.bias is not None,
     )
@@ -83,7 +81,6 @@ def _gemv(
         pointers += weights[number] if number < len(weights) else [None] * len(_Weight._fields)
         pointers.append(outs[number] if number < len(outs) else None)
     norm = projection.norm
-    output_stride, input_stride = first.values.stride()
     blocks = sum(math.ceil(out.shape[-1] / tile.n) for out in outs)
     torch.library.wrap_triton(ptekit_row_product)[(blocks,)](
         *map(_contiguous, (x, gain, shift, residual)),
@@ -91,11 +88,7 @@ def _gemv(
         WEIGHTS=len(weights),
         **{f"N{number}": count for number, count in enumerate([*counts, 0, 0][:MOST_WEIGHTS])},
         K=k,
-        OUTPUT_STRIDE=output_stride,
-        INPUT_STRIDE=input_stride,
-        BITS=bits,
-        GROUP=group_size,
-        GROUPS=groups,
+        **stored_as.constants(),
         EPS=norm.eps if norm else None,
         CENTERS=bool(norm and norm.centers),
         GAIN_OFFSET=norm.gain_offset if norm else 0.0,
@@ -104,7 +97,7 @@ def _gemv(
         IS_GATED=projection.is_gated,
         BLOCK_N=tile.n,
         BLOCK_K=tile.k,
-        STEP=math.gcd(tile.k, group_size) if groups > 1 else tile.k,
+        STEP=stored_as.inputs_per_scale(tile.k),
         PROBLEM_ID=problem_id,
         num_warps=tile.warps,
         num_stages=tile.stages,
