@@ -122,14 +122,19 @@ class Runner:
         names = {method for method, _ in calls}
         if self._process and names.isdisjoint(self._interpreted_methods):
             return self._process.run(program, calls, data)
-        return list(self.interpret(program, data, calls))
+        call = self._interpreted(program, data)
+        outputs = []
+        for number, (method, inputs) in enumerate(calls, start=1):
+            announce(f"running call {number} of {len(calls)}")
+            outputs.append(call(method, inputs))
+        return outputs
 
     def interpret(
-        self, program: Path, data: Path | None, calls: Sequence[tuple[str, Sequence[Any]]]
+        self, program: Path, data: Path | None, method: str, calls: Sequence[Sequence[Any]]
     ) -> Iterator[list[Any]]:
         """Makes the calls on the interpreter, and yields the outputs of each before it makes the next."""
         call = self._interpreted(program, data)
-        for number, (method, inputs) in enumerate(calls, start=1):
+        for number, inputs in enumerate(calls, start=1):
             announce(f"running call {number} of {len(calls)}")
             yield call(method, inputs)
 

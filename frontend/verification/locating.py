@@ -51,7 +51,7 @@ def _locate(
     tolerance = replace(comparator.tolerance, rtol=result.rtol, by_slice=False)
     if runner.can_interpret:
         computed: list[Any] = []
-        replay = runner.interpret(tested.path, tested.data, tested.with_methods(calls))
+        replay = runner.interpret(tested.path, tested.data, tested.name, calls)
         for _ in range(failed):
             next(replay)
         with record_value.listening(lambda value: computed.append(copied(value))):
