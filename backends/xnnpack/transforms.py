@@ -214,8 +214,8 @@ def _kernel_on_floats(layer: Layer, weight: Packed) -> Assignment | None:
 
 def _widen_to_int8(editor: Editor, layer: Layer, weight: Packed) -> None:
     """Quantizes a grouped weight again, to int8 with one scale for each row."""
-    values, scales = quantize(replace(weight, is_transposed=False).decode(), bits=8, group=None)
-    widened = replace(weight, values=values, scales=scales, zeros=None)
+    in_int8 = quantize(replace(weight, is_transposed=False).decode(), bits=8, group=None).packed
+    widened = replace(in_int8, is_transposed=weight.is_transposed)
     old = layer.weight
     set_arguments(
         layer.call, **{layer.weight_name: add_quantized_weight(editor, layer.call, widened, torch.float32)}

@@ -1,11 +1,9 @@
 """A linear layer that reads its weight a block of rows at a time."""
 
-import threading
-
 import torch
 import torch.nn.functional as F
 
-from ptekit.exir_ext.chunks import chunks, map_chunks
+from ptekit.exir_ext.chunks import chunks, map_chunks, scratch
 from ptekit.exir_ext.offload.mapped_files import release_pages
 from ptekit.exir_ext.torch_internals import onednn_linear
 
@@ -14,8 +12,6 @@ LARGE_WEIGHT = 2**16
 _ELEMENTS_PER_BLOCK = 2**20
 # A matmul's kernels are fastest on a multiple of this many rows.
 _ROW_MULTIPLE = 64
-
-_thread = threading.local()
 
 
 def is_large_linear(x: torch.Tensor, weight: torch.Tensor) -> bool:
@@ -37,7 +33,7 @@ def linear_in_blocks(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
 
     def fill(outputs: slice) -> None:
         stored = weight[outputs]
-        block = _scratch(stored.numel()).view(stored.shape).copy_(stored)
+        block = scratch("weights", stored.shape).copy_(stored)
         release_pages(stored)
         result[:, outputs] = linear(rows, block)
 
@@ -47,11 +43,3 @@ def linear_in_blocks(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
     if bias is not None:
         result += bias
     return result.view(*x.shape[:-1], len(weight))
-
-
-def _scratch(count: int) -> torch.Tensor:
-    """Returns this thread's memory for a block. A new allocation for each would fragment the heap."""
-    if len(getattr(_thread, "scratch", ())) < count:
-        with torch.inference_mode(False):
-            _thread.scratch = torch.empty(count, dtype=torch.float32)
-    return _thread.scratch[:count]

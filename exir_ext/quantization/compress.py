@@ -34,7 +34,7 @@ from ptekit.exir_ext.quantization.choice import Choice, Encodings, Use, choose, 
 from ptekit.exir_ext.quantization.int8_calls import choose_int8_calls, int8_candidates
 from ptekit.exir_ext.quantization.plan import Division, PrecisionPlan, divide
 from ptekit.exir_ext.quantization.recipe import Recipe
-from ptekit.exir_ext.quantization.rounding import InputMoments, quantize, relative_error
+from ptekit.exir_ext.quantization.rounding import InputMoments, Rounded, quantize, round_to_fp16
 from ptekit.exir_ext.threads import single_threaded_operators
 from ptekit.exir_ext.transforms import drop_dead_code
 
@@ -45,7 +45,7 @@ _LONGEST_FOR_INT8_FEEDBACK = 1152
 _ELEMENTS_CHECKED_AT_ONCE = 2**24
 
 # A weight in its chosen encoding, or None if it stays in float32, with the choice's note.
-_Stored = tuple[Packed | None, str]
+_Stored = tuple[Rounded | None, str]
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ class Quantizer:
         products = [moments.squares if is_embedding else moments.products for moments in per_use if moments]
         return InputMoments(sum(products[1:], products[0])) if products else None
 
-    def packed_as(self, choices: Sequence[Choice], pack: Callable[..., Packed | None]) -> Iterator[_Stored]:
+    def packed_as(self, choices: Sequence[Choice], pack: Callable[..., Rounded | None]) -> Iterator[_Stored]:
         """Yields each weight in its chosen encoding, with the choice's note."""
         for number, (uses, choice) in enumerate(zip(self.weights, choices, strict=True), start=1):
             announce(f"quantizing weight {number} of {len(self.weights)}")
@@ -209,8 +209,9 @@ class Quantizer:
         """Edits the programs, and describes the result. `stored` is as `packed_as` gives it."""
         digest = hashlib.sha256()
         entries = []
-        for uses, (packed, note) in zip(self.weights, stored, strict=True):
-            entries.append(_report_entry(uses, packed, note))
+        for uses, (rounded, note) in zip(self.weights, stored, strict=True):
+            entries.append(_report_entry(uses, rounded, note))
+            packed = rounded.packed if rounded else None
             for part in filter(torch.is_tensor, packed.parts if packed else ()):
                 digest.update(part.numpy().data)
             replace_weight(uses, packed and self._set_aside(packed))
@@ -271,30 +272,29 @@ def _check_finite(use: Use) -> None:
         raise PtekitError(f"cannot quantize the weight {use.name}: it holds {kind}")
 
 
-def pack_for_a_plan(rows: torch.Tensor, choice: Choice, moments: InputMoments | None) -> Packed | None:
+def pack_for_a_plan(rows: torch.Tensor, choice: Choice, moments: InputMoments | None) -> Rounded | None:
     if moments and choice.encoding == "int8" and rows[0].numel() > _LONGEST_FOR_INT8_FEEDBACK:
         moments = InputMoments(moments.squares)
     return _pack(rows, choice, moments)
 
 
-def _pack(rows: torch.Tensor, choice: Choice, moments: InputMoments | None) -> Packed | None:
+def _pack(rows: torch.Tensor, choice: Choice, moments: InputMoments | None) -> Rounded | None:
     """Returns a weight in its chosen encoding, or None if it stays in float32."""
     bits = BITS[choice.encoding]
     if bits == 32:
         return None
     if bits == 16:
-        return Packed.of_fp16(rows)
-    values, scales = quantize(rows, bits, choice.group, moments)
-    return Packed(values, scales, zeros=None, shape=tuple(rows.shape))
+        return round_to_fp16(rows)
+    return quantize(rows, bits, choice.group, moments)
 
 
-def _report_entry(uses: Sequence[Use], packed: Packed | None, note: str) -> StoredWeight:
+def _report_entry(uses: Sequence[Use], rounded: Rounded | None, note: str) -> StoredWeight:
     modules = tuple(dict.fromkeys(module_path(use.layer.call) for use in uses))
     use = uses[0]
-    if packed is None:
+    if rounded is None:
         return StoredWeight(use.name, modules, dtype_name(use.rows.dtype), use.rows.nbytes, 0.0, note)
-    error = float(f"{relative_error(packed, use.rows):.3g}")
-    return StoredWeight(use.name, modules, packed.encoding, packed.bytes, error, note)
+    packed, error = rounded
+    return StoredWeight(use.name, modules, packed.encoding, packed.bytes, float(f"{error:.3g}"), note)
 
 
 def replace_weight(uses: Sequence[Use], packed: Packed | None) -> None:

@@ -1,11 +1,13 @@
 """Chooses the integers and the scales that represent a weight."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from ptekit.exir_ext.chunks import chunks, map_chunks
+from ptekit.exir_ext.chunks import chunks, map_chunks, scratch
 from ptekit.exir_ext.encodings.packed import Packed, pack_integers, padded_width
 from ptekit.exir_ext.offload.lazy_tensor import stored_elements
 from ptekit.exir_ext.offload.mapped_files import release_pages
@@ -40,14 +42,37 @@ class InputMoments:
         return self.squares / (float(self.squares.mean()) or 1) + _DAMPING
 
 
+class Rounded(NamedTuple):
+    """A weight in fewer bits, and what it has lost."""
+
+    packed: Packed
+    # The RMS of the rounding error over the RMS of the weight.
+    error: float
+
+
+class _Energies(NamedTuple):
+    """The sums of squares of some rows of a weight, and of their rounding errors."""
+
+    weight: float
+    error: float
+
+
+@torch.no_grad()
+def round_to_fp16(weight: torch.Tensor) -> Rounded:
+    packed = Packed.of_fp16(weight)
+    weight = stored_elements(weight)
+
+    def measure(rows: slice) -> _Energies:
+        return _energies(_float_rows(weight, rows), packed.values[rows].float())
+
+    return Rounded(packed, _relative_error(map_chunks(measure, chunks(len(weight), weight[0].numel()))))
+
+
 @torch.no_grad()
 def quantize(
     weight: torch.Tensor, bits: int, group: int | None, moments: InputMoments | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns `Packed.values` and `Packed.scales`, for symmetric quantization.
-
-    With no `group`, each row has one scale.
-    """
+) -> Rounded:
+    """Quantizes a weight symmetrically. With no `group`, each row has one scale."""
     weight = stored_elements(weight)
     width = weight[0].numel()
     group = group if group and group < width else None
@@ -57,34 +82,46 @@ def quantize(
     values = torch.empty(len(weight), padded * bits // 8, dtype=torch.int8 if bits == 8 else torch.uint8)
     scales = torch.empty(len(weight), padded // (group or padded))
 
-    def fill(rows: slice) -> None:
+    def fill(rows: slice) -> _Energies:
         groups = _float_rows(weight, rows)
         if padded > width:
             groups = F.pad(groups, (0, padded - width))
         groups = groups.unflatten(1, (scales.shape[1], -1))
-        steps = _best_scales(groups, bits, importance)
-        scales[rows] = steps.squeeze(-1)
-        steps = steps.where(steps != 0, 1)
-        integers = (groups / steps).flatten(1).round_().clamp_(*_RANGES[bits])
+        best_scales = _best_scales(groups, bits, importance)
+        scales[rows] = best_scales.squeeze(-1)
+        steps = best_scales.where(best_scales != 0, 1)
+        ratios = torch.div(groups, steps, out=scratch("integers", groups.shape))
+        integers = ratios.flatten(1).round_().clamp_(*_RANGES[bits])
         if feedback:
             steps = steps.expand_as(groups).flatten(1)
             integers[:, :width] = feedback.rounded(groups.flatten(1)[:, :width], steps[:, :width], bits)
         values[rows] = pack_integers(integers.to(torch.int8), bits)
+        return _energies(groups, integers.view_as(groups).mul_(best_scales))
 
     if feedback:
-        for rows in chunks(len(weight), padded, _CHUNK_WITH_FEEDBACK):
-            fill(rows)
+        energies = [fill(rows) for rows in chunks(len(weight), padded, _CHUNK_WITH_FEEDBACK)]
     else:
-        map_chunks(fill, chunks(len(weight), padded))
-    return values, scales
+        energies = map_chunks(fill, chunks(len(weight), padded))
+    return Rounded(Packed(values, scales, zeros=None, shape=tuple(weight.shape)), _relative_error(energies))
+
+
+def _energies(exact: torch.Tensor, rounded: torch.Tensor) -> _Energies:
+    """Compares some rows with their rounded values, which it overwrites."""
+    return _Energies(weight=float(exact.norm()) ** 2, error=float(rounded.sub_(exact).norm()) ** 2)
+
+
+def _relative_error(energies: Sequence[_Energies]) -> float:
+    of_weight = sum(each.weight for each in energies)
+    of_error = sum(each.error for each in energies)
+    return (of_error / of_weight) ** 0.5 if of_weight else 0.0
 
 
 def _float_rows(weight: torch.Tensor, rows: slice) -> torch.Tensor:
-    """Returns some rows of a weight as a float32 matrix. A weight in a mapped file is not kept in memory."""
+    """Copies some rows of a weight into a scratch matrix. A weight in a mapped file is not kept in memory."""
     stored = weight[rows]
-    floats = stored.flatten(1).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    floats = scratch("weights", stored.shape).copy_(stored)
     release_pages(stored)
-    return floats
+    return floats.flatten(1)
 
 
 def _best_scales(groups: torch.Tensor, bits: int, importance: torch.Tensor | None) -> torch.Tensor:
@@ -102,23 +139,29 @@ def _best_scales(groups: torch.Tensor, bits: int, importance: torch.Tensor | Non
     high = groups.amax(-1, keepdim=True)
     # Int4's range is not symmetric, so its peak keeps its sign.
     peak = low.where(-low > high, high) if bits == 4 else high.maximum(-low)
-    unit = groups / peak.where(peak != 0, 1)
-    weighted_unit = unit if importance is None else unit * importance
+    unit = torch.div(groups, peak.where(peak != 0, 1), out=scratch("unit", groups.shape))
+    weighted_unit = unit
+    if importance is not None:
+        weighted_unit = torch.mul(unit, importance, out=scratch("weighted unit", groups.shape))
     best_fit = torch.zeros_like(peak)
     best_scale = torch.zeros_like(peak)
-    integers = torch.empty_like(unit)
-    products = torch.empty_like(unit)
+    is_better = torch.empty_like(peak)
+    integers = scratch("integers", groups.shape)
+    products = scratch("products", groups.shape)
     for target in _PEAK_TARGETS[bits]:
         torch.mul(unit, target, out=integers).round_().clamp_(*_RANGES[bits])
         overlap = total(torch.mul(integers, weighted_unit, out=products))
-        scale = overlap / total(weighted_in_place(torch.mul(integers, integers, out=products)))
         if bits == 4:
+            scale = overlap / total(weighted_in_place(integers.mul_(integers)))
             fit = overlap * scale
         else:
+            scale = overlap / total(weighted_in_place(torch.mul(integers, integers, out=products)))
             # At 8 bits the error is below the rounding of `overlap * scale`, so it is computed directly.
             fit = 1 / total(weighted_in_place(integers.mul_(scale).sub_(unit).square_()))
-        best_scale = scale.where(fit > best_fit, best_scale)
-        best_fit = fit.fmax(best_fit)
+        # `where` would take a branch that the processor cannot predict. The NaNs are of groups of zeros.
+        torch.gt(fit.nan_to_num_(), best_fit, out=is_better)
+        best_scale.lerp_(scale.nan_to_num_(), is_better)
+        best_fit = fit.maximum(best_fit)
     scales = best_scale * peak
     # An fp16 graph holds the scales in fp16, and must represent the same weight.
     rounded_scales = scales.half().float()
@@ -155,27 +198,3 @@ class _ErrorFeedback:
                     )
             columns[end:] -= self._shares[start:end, end:].T @ columns[start:end]
         return integers[self._order.argsort()].T
-
-
-def relative_error(packed: Packed, weight: torch.Tensor) -> float:
-    """Returns the RMS of the quantization error over the RMS of `weight`, which has the rows of `packed`."""
-    weight = stored_elements(weight)
-
-    def squares(rows: slice) -> tuple[float, float]:
-        exact = _float_rows(weight, rows)
-        decoded = _widened(packed.rows(rows.start, rows.stop)).decode().flatten(1)
-        return float((decoded - exact).norm()) ** 2, float(exact.norm()) ** 2
-
-    per_chunk = map_chunks(squares, chunks(len(weight), weight[0].numel()))
-    error_energy = sum(error for error, _ in per_chunk)
-    weight_energy = sum(energy for _, energy in per_chunk)
-    return (error_energy / weight_energy) ** 0.5 if weight_energy else 0.0
-
-
-def _widened(packed: Packed) -> Packed:
-    """Returns an int4 weight as int8. `unpack_integers` suits a compiler, and is slow in eager mode."""
-    if packed.bits != 4:
-        return packed
-    pairs = packed.values.to(torch.int16)
-    nibbles = ((pairs | pairs << 4) & 0x0F0F).view(torch.int8)
-    return replace(packed, values=nibbles - 8)

@@ -2,12 +2,8 @@ import pytest
 import torch
 
 from ptekit.exir_ext.encodings.packed import Packed
-from ptekit.exir_ext.quantization.rounding import quantize, relative_error
+from ptekit.exir_ext.quantization.rounding import InputMoments, quantize, round_to_fp16
 from ptekit.tests.support.models import randn
-
-
-def packed(weight, bits, group):
-    return Packed(*quantize(weight, bits, group), None, tuple(weight.shape))
 
 
 @pytest.mark.parametrize(("bits", "group", "gain"), [(4, 32, 0.87), (8, None, 1)])
@@ -16,14 +12,31 @@ def test_the_search_beats_plain_rounding(bits, group, gain):
     groups = weight.view(300, -1, group or 256)
     steps = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
     plain = ((groups / steps).round() * steps - groups).norm() / weight.norm()
-    assert relative_error(packed(weight, bits, group), weight) < gain * plain
+    assert quantize(weight, bits, group).error < gain * plain
+
+
+@pytest.mark.parametrize(
+    "round_",
+    [
+        round_to_fp16,
+        lambda weight: quantize(weight, 4, 32),
+        lambda weight: quantize(weight, 8, None),
+        lambda weight: quantize(weight, 4, 32, InputMoments(randn(500, 350).T @ randn(500, 350))),
+    ],
+)
+def test_the_error_is_that_of_the_decoded_weight(round_):
+    # It has several chunks, padded rows, and a row of zeros.
+    weight = randn(1000, 50, 7) * torch.arange(1000).view(-1, 1, 1)
+    packed, error = round_(weight)
+    assert error == pytest.approx(float((packed.decode() - weight).norm() / weight.norm()), rel=1e-3)
 
 
 @pytest.mark.parametrize("magnitude", [1e-30, 1e-6, 1, 1e30])
 @pytest.mark.parametrize(("bits", "group", "limit"), [(4, 8, 0.12), (4, 12, 0.12), (8, None, 0.01)])
 def test_rows_of_any_size_and_scale_keep_their_values(bits, group, limit, magnitude):
     weight = randn(5, 7, 3) * torch.tensor([0, 1, 10, 100, 1000]).view(5, 1, 1)
-    errors = (packed(weight * magnitude, bits, group).decode() / magnitude - weight).flatten(1).norm(dim=1)
+    decoded = quantize(weight * magnitude, bits, group).packed.decode()
+    errors = (decoded / magnitude - weight).flatten(1).norm(dim=1)
     assert (errors <= limit * weight.flatten(1).norm(dim=1)).all()
 
 
@@ -48,8 +61,8 @@ def test_threads_change_nothing_and_their_count_is_left_as_it_was(bits, group, m
     for threads in (1, 3):
         set_threads(threads)
         with mode():
-            found = packed(weight, bits, group)
-            results.append((found.values, found.scales, relative_error(found, weight)))
+            found, error = quantize(weight, bits, group)
+            results.append((found.values, found.scales, error))
         assert torch.get_num_threads() == threads
         assert not found.scales.requires_grad
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -13,6 +13,7 @@ from ptekit.exir_ext.partition.plan import ConfiguredBackend
 from ptekit.exir_ext.quantization.choice import Choice, Use, choose, may_run_in_int8
 from ptekit.exir_ext.quantization.compress import Quantizer, pack_for_a_plan
 from ptekit.exir_ext.quantization.recipe import Recipe
+from ptekit.exir_ext.quantization.rounding import Rounded
 from ptekit.frontend.export.auto.sensitivity import Sensitivities
 
 _FLOAT32 = Choice("float32", None)
@@ -27,9 +28,13 @@ class WeightOption:
 
     choice: Choice
     # It is None for a weight that stays as it is.
-    packed: Packed | None
+    rounded: Rounded | None
     cost: int
     loss: float
+
+    @property
+    def packed(self) -> Packed | None:
+        return self.rounded.packed if self.rounded else None
 
     def value(self, price: float) -> float:
         """Returns the cost, with the loss at a price in bytes."""
@@ -78,10 +83,11 @@ class Menu:
             moments = quantizer.take_moments(uses)
             options = {}
             for choice in dict.fromkeys([*choices, _INT8] if may_be_in_int8 else choices):
-                packed = pack_for_a_plan(uses[0].rows, choice, moments)
+                stored = pack_for_a_plan(uses[0].rows, choice, moments)
+                packed = stored.packed if stored else None
                 loss = sensitivities.of_weight(number, packed) if packed else 0.0
                 size = packed.bytes if packed else uses[0].rows.nbytes
-                options[choice] = WeightOption(choice, packed, size, loss)
+                options[choice] = WeightOption(choice, stored, size, loss)
             self.on_floats.append(
                 [_with_input_losses(options[choice], uses, precisions, sensitivities) for choice in choices]
             )

@@ -223,7 +223,7 @@ class _Search:
             if "custom" in marked.meta:
                 node.meta["custom"] = marked.meta["custom"]
         plan = self._plan(candidate)
-        stored = ((option.packed, "") for option in candidate.weights)
+        stored = ((option.rounded, "") for option in candidate.weights)
         result = quantizer.apply(stored, quantizer.int8_calls_in(plan))
         recipe = replace(self._recipe, plan=plan, activations="int8" if plan.int8_calls else "float32")
         samples = self._seen
