@@ -20,7 +20,8 @@ from ptekit.frontend.bundling.trials import trials_of
 from ptekit.frontend.bundling.writing import write_bundle
 from ptekit.frontend.files import require_free
 from ptekit.frontend.tasks.decoders.attention import OwnAttention
-from ptekit.frontend.tasks.decoders.causal import Uncached, downcast
+from ptekit.frontend.tasks.decoders.causal import downcast
+from ptekit.frontend.tasks.decoders.references import Uncached
 from ptekit.frontend.tasks.decoders.static_cache import StaticGenerator
 from ptekit.tests.support.decoders import small, tokenizer
 from ptekit.tests.support.models import Function, export, randn

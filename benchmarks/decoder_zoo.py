@@ -13,7 +13,7 @@ import ptekit
 from ptekit.benchmarks.tally import finish
 from ptekit.exir_ext.errors import UsageError, first_line
 from ptekit.frontend.execution import tolerances
-from ptekit.frontend.tasks.decoders.causal import random_call
+from ptekit.frontend.tasks.decoders.causal_checks import random_call
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.decoder_zoo import NAMES, VOCABULARY, small_decoder
 from ptekit.tests.support.decoders import tokenizer

@@ -13,11 +13,11 @@ import torch
 import transformers
 
 import ptekit
-from ptekit.exir_ext import chunks
+from ptekit.exir_ext import chunks, decoder_operators
 from ptekit.exir_ext.channels import advance, announce
-from ptekit.exir_ext.offload import linear, mapped_files
+from ptekit.exir_ext.offload import lazy_tensor, linear, mapped_files
 from ptekit.frontend.sources.models import lazy_checkpoints
-from ptekit.frontend.tasks.decoders import causal
+from ptekit.frontend.tasks.decoders import causal_checks
 from ptekit.frontend.tasks.decoders.repeated_rows import RepeatedRows
 from ptekit.tests.support.commands import invoke
 from ptekit.tests.support.decoders import saved, small, tokenizer
@@ -124,7 +124,7 @@ def test_the_bytes_depend_on_neither_the_threads_nor_the_room_on_disk(export, mo
 
 def test_the_checks_and_the_quantizer_report_their_progress(export, monkeypatch):
     # The checks are then those of a large model.
-    monkeypatch.setattr(causal, "_MOST_UNCACHED_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(causal_checks, "_MOST_UNCACHED_MULTIPLICATIONS", 1)
     shares = []
     with advance.listening(shares.append):
         export()
@@ -133,6 +133,44 @@ def test_the_checks_and_the_quantizer_report_their_progress(export, monkeypatch)
     assert checks == sorted(set(checks)) and checks[0] == 0 and 0.85 < checks[-1] < 1
     assert quantizing == sorted(set(quantizing)) and (quantizing[0], quantizing[-1]) == (0, 1)
     assert shares[-1] is None
+
+
+def test_the_checks_and_calibration_share_one_run_of_the_long_prompt(export, monkeypatch):
+    monkeypatch.setattr(causal_checks, "_MOST_UNCACHED_MULTIPLICATIONS", 1)
+    lengths = []
+    compute = lazy_tensor.linear_in_blocks
+
+    def recorded(x, weight, bias):
+        lengths.append((x.shape[:-1].numel(), weight.data_ptr()))
+        return compute(x, weight, bias)
+
+    monkeypatch.setattr(lazy_tensor, "linear_in_blocks", recorded)
+    export()
+    on_long_prompts = [weight for length, weight in lengths if length > 4]
+    # The probes have given the first three some of the same tokens, so calibration repeats those.
+    assert [on_long_prompts.count(weight) for weight in dict.fromkeys(on_long_prompts)] == [2] * 3 + [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("is_faulty", "cause"),
+    [
+        (lambda position, count: count == 1, "when decoding"),
+        (lambda position, count: count > 8, "when given 16 tokens"),
+        (lambda position, count: position == 2, "when rewinding"),
+        (lambda position, count: position == 15, "at position 15"),
+    ],
+)
+def test_remembered_rows_hide_no_fault_of_the_trace(export, monkeypatch, is_faulty, cause):
+    monkeypatch.setattr(causal_checks, "_MOST_UNCACHED_MULTIPLICATIONS", 1)
+    attend = decoder_operators._attend
+
+    def faulty(query, keys, values, position, count, *settings):
+        result = attend(query, keys, values, position, count, *settings)
+        return result * 1.01 if is_faulty(int(position), count) else result
+
+    monkeypatch.setattr(decoder_operators, "_attend", faulty)
+    with pytest.raises(ptekit.PtekitError, match=f"its logits are off by .* {cause}"):
+        export()
 
 
 @pytest.mark.parametrize("fault", ["an interrupt", "a full disk"])

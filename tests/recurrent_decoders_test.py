@@ -9,9 +9,11 @@ from transformers.models.kimi_linear.modeling_kimi_linear import recurrent_kimi_
 import ptekit
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.program.runtime import CallRejected
-from ptekit.frontend.tasks.decoders.causal import Generator, Uncached, random_call
+from ptekit.frontend.tasks.decoders.causal_checks import random_call
+from ptekit.frontend.tasks.decoders.generator import Generator
 from ptekit.frontend.tasks.decoders.recurrent.chunk import Chunk, Masks, mask_levels
 from ptekit.frontend.tasks.decoders.recurrent.linear_attention import gated_delta_rule
+from ptekit.frontend.tasks.decoders.references import Uncached
 from ptekit.tests.support.commands import result_of
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.decoders import RECURRENT, WORDS, small, tokenizer

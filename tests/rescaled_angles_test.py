@@ -8,7 +8,8 @@ import transformers
 
 import ptekit
 from ptekit.frontend.execution import tolerances
-from ptekit.frontend.tasks.decoders.causal import causal_decoder, random_call
+from ptekit.frontend.tasks.decoders.causal import causal_decoder
+from ptekit.frontend.tasks.decoders.causal_checks import random_call
 from ptekit.tests.support.compare import assert_close
 from ptekit.tests.support.cuda_simulator import cuda_simulator
 from ptekit.tests.support.decoders import WORDS, small, tokenizer

@@ -4,7 +4,9 @@ A model with such weights runs, and is traced, like any other. An operator gets 
 operands, which last only for that call. Views stay lazy, and linear layers and lookups copy only a part.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,6 +30,8 @@ aten = torch.ops.aten
 _SELECTIONS = (aten.embedding, aten.index_select, aten.index, aten.amin, aten.amax, aten.aminmax, aten.equal)
 # These give whole weights in a new arrangement, as when experts are stacked. Their results go into a file.
 _REARRANGEMENTS = (aten.cat, aten.stack, aten.clone)
+
+_linear: ContextVar[Callable[..., torch.Tensor]] = ContextVar("linear")
 
 
 @dataclass(eq=False)
@@ -99,7 +103,7 @@ class LazyTensor(torch.Tensor):
         with without_subclass_functions():
             # By the time of `__torch_dispatch__`, a linear layer has become one of several matmuls.
             is_linear = function in (F.linear, aten.linear.default)
-            return (linear if is_linear else function)(*args, **(kwargs or {}))
+            return (_linear.get(linear) if is_linear else function)(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -139,6 +143,16 @@ def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None 
     if is_large_linear(input, weight):
         return linear_in_blocks(in_memory(input), stored_elements(weight), bias)
     return F.linear(input, weight, bias)
+
+
+@contextmanager
+def replacing_linear(replacement: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """Makes a function like `linear` compute the linear layers that have a lazy operand, within the block."""
+    token = _linear.set(replacement)
+    try:
+        yield
+    finally:
+        _linear.reset(token)
 
 
 def _view(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -17,8 +17,8 @@ from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.evaluation import evaluate
 from ptekit.exir_ext.graph.operators import arguments, aten, aten_op, first_input
 from ptekit.exir_ext.graph.provenance import describe
-from ptekit.exir_ext.offload.lazy_tensor import linear
 from ptekit.exir_ext.offload.mapped_files import Spill, release_pages
+from ptekit.exir_ext.offload.row_cache import exact_linear
 from ptekit.exir_ext.quantization.matching import InputMismatch, Sample, Signature
 from ptekit.exir_ext.quantization.rounding import InputMoments
 
@@ -132,7 +132,7 @@ def watch_each(
         try:
             # A weight must be rounded alike whether it is in memory or in its checkpoint.
             # The outputs may be as large as a whole KV cache.
-            evaluate(program, sample, watch, kernels={aten.linear.default: linear}, keeps_outputs=False)
+            evaluate(program, sample, watch, kernels={aten.linear.default: exact_linear}, keeps_outputs=False)
         except PtekitError:
             raise
         except Exception as error:

@@ -1,8 +1,8 @@
 """`text-generation`: one method for a prompt's chunks and for tokens, as ExecuTorch's LLM runner wants."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -13,6 +13,7 @@ from ptekit.exir_ext.decoder_style import DecoderStyle
 from ptekit.exir_ext.errors import UsageError
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.offload.lazy_tensor import LazyTensor
+from ptekit.exir_ext.offload.row_cache import caching_rows
 from ptekit.exir_ext.threads import single_threaded_operators
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.execution.measures import Outputs
@@ -30,13 +31,8 @@ from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.session import Session
 from ptekit.frontend.tasks.base.task import Task
 from ptekit.frontend.tasks.decoders.attention import use_attention
-from ptekit.frontend.tasks.decoders.causal import (
-    USUAL_CHUNK,
-    CausalDecoder,
-    causal_decoder,
-    random_call,
-    runner_metadata,
-)
+from ptekit.frontend.tasks.decoders.causal import CausalDecoder, causal_decoder, runner_metadata
+from ptekit.frontend.tasks.decoders.causal_checks import USUAL_CHUNK, random_call
 from ptekit.frontend.tasks.decoders.chat import Chat, converse
 from ptekit.frontend.tasks.decoders.generation_config import generation_settings, stop_tokens
 from ptekit.frontend.tasks.decoders.kl_divergence import KL_DIVERGENCE, MOST_POSITIONS, shared_tokens
@@ -177,10 +173,16 @@ def _decoder_of_lazy_model(
 
     PyTorch's threads would spin beside those, so the other operators are kept to one.
     """
-    on_one_thread = single_threaded_operators()
-    decoder = on_one_thread(causal_decoder)(model, context, dtype, style)
+
+    @contextmanager
+    def running_lazily() -> Iterator[None]:
+        with single_threaded_operators(), caching_rows():
+            yield
+
+    with running_lazily():
+        decoder = causal_decoder(model, context, dtype, style)
     assert decoder.method.check_decoder
-    method = replace(decoder.method, check_decoder=on_one_thread(decoder.method.check_decoder))
+    method = replace(decoder.method, check_decoder=running_lazily()(decoder.method.check_decoder))
     return replace(decoder, method=method)
 
 

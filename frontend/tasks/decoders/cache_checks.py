@@ -40,7 +40,7 @@ def check_cached(forward: Forward, reference: Reference) -> None:
 
 @torch.no_grad()
 def answered_in_advance(decoder: Forward, calls: Sequence[TestCall]) -> Reference:
-    """Returns a decoder as the reference of its own trace. They share their state, so it must run first."""
+    """Makes a decoder's calls now, and returns its answers as a reference, which needs none of its state."""
     return Reference(_Answers([decoder(*call.inputs) for call in calls]), calls)
 
 
@@ -60,20 +60,21 @@ def check_late_positions(
     library_cache: "LibraryCache",
     token_at: Callable[[int], tuple[torch.Tensor, ...]],
     context: int,
-    prompt_of: Callable[[int], tuple[torch.Tensor, ...]] | None = None,
+    text: torch.Tensor | None = None,
 ) -> None:
     """Compares one token each at a quarter, the middle and the end of the context.
 
     `caches` are the decoder's KV caches, positions first. `token_at` returns a position's inputs. For a
-    decoder that takes chunks, `prompt_of` returns the inputs of a first call with so many tokens.
+    decoder that takes chunks, `text` is a row of tokens whose start can be the first call.
     """
 
     def decoding_at(*positions: int) -> Reference:
         return Reference(library_cache, [TestCall("decoding", token_at(position)) for position in positions])
 
-    if prompt_of:
+    if text is not None:
         # Each call reads all the weights, however few tokens it has.
-        check_cached(forward, Reference(library_cache, [TestCall("prefilling", prompt_of(_FIRST_ROWS))]))
+        first_call = TestCall("prefilling", (text[:, :_FIRST_ROWS], torch.tensor([0])))
+        check_cached(forward, Reference(library_cache, [first_call]))
     else:
         check_cached(forward, decoding_at(*range(_FIRST_ROWS)))
     for position in sorted({context // 4, context // 2, context - 1} - set(range(_FIRST_ROWS))):

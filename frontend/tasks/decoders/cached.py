@@ -175,5 +175,5 @@ def _block_marks(block: int, context: int) -> torch.Tensor:
 
 
 def _stub_attention(query: torch.Tensor, _key: torch.Tensor, value: torch.Tensor, *_: object) -> torch.Tensor:
-    """Returns ones in the shape of the attention's output."""
-    return query.new_ones(1, query.shape[2], query.shape[1], value.shape[3])
+    """Returns zeros in the shape of the attention's output."""
+    return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])

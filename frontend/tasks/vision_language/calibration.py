@@ -10,7 +10,7 @@ import torch
 from ptekit.exir_ext.channels import announce
 from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.tasks.base.task import MethodCall
-from ptekit.frontend.tasks.decoders.causal import random_call
+from ptekit.frontend.tasks.decoders.causal_checks import random_call
 from ptekit.frontend.tasks.decoders.generation_config import GREEDY
 from ptekit.frontend.tasks.vision_language.methods import TEXT_DECODER, TOKEN_EMBEDDING, VISION_ENCODER, Parts
 from ptekit.frontend.tasks.vision_language.prompts import DESCRIBE, Prompt, Prompter, asking

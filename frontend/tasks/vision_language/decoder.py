@@ -7,7 +7,8 @@ import torch
 
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.tasks.decoders.attention import use_attention
-from ptekit.frontend.tasks.decoders.causal import Generator, last_logits
+from ptekit.frontend.tasks.decoders.generator import Generator
+from ptekit.frontend.tasks.decoders.references import last_logits
 from ptekit.frontend.tasks.vision_language.columns import Columns
 from ptekit.frontend.tasks.vision_language.positions import tabulate_axes
 

@@ -13,8 +13,8 @@ from ptekit.frontend.sources.models.processors import rebuilt_copy
 from ptekit.frontend.sources.models.task_model import shallow_copy
 from ptekit.frontend.tasks.base.prepared import Forward, Reference, TaskMethod, TestCall
 from ptekit.frontend.tasks.decoders.attention import use_attention
-from ptekit.frontend.tasks.decoders.cache_checks import check_cached
-from ptekit.frontend.tasks.decoders.causal import DecoderChecks, last_logits
+from ptekit.frontend.tasks.decoders.causal_checks import DecoderChecks
+from ptekit.frontend.tasks.decoders.references import last_logits
 from ptekit.frontend.tasks.vision_language.decoder import TextDecoder, UncachedRows
 from ptekit.frontend.tasks.vision_language.encoders import ModelsImageRows, TokenEmbedding, record_encoder
 from ptekit.frontend.tasks.vision_language.prompts import Prompt, asking
@@ -134,8 +134,7 @@ class Parts:
         def on_tokens(tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
             return forward(self.embedding(tokens), position)
 
-        check_cached(on_tokens, Reference(self.checks.uncached, self.checks.short_calls()))
-        self.checks.check_whole_context(on_tokens)
+        self.checks.compare(on_tokens)
         self._check_with_photo(forward)
         self.decoder.clear()
 

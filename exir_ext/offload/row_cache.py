@@ -1,0 +1,136 @@
+"""Remembers what the linear layers of a lazy model gave for each row of their input.
+
+A check runs a model and its trace on the same tokens, and calibration may run them once more. Nearly all of
+that time would go to reading the same weights again, and multiplying them by the same rows.
+"""
+
+import hashlib
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ptekit.exir_ext.offload.lazy_tensor import LazyTensor, in_memory, linear, replacing_linear
+from ptekit.exir_ext.offload.linear import is_large_linear
+from ptekit.exir_ext.offload.mapped_files import release_pages
+
+# The distance up to which two rows count as the same, relative to their length.
+_ROUNDING = 1e-5
+# Rows are compared by this many random projections, which keep distances to within a small factor.
+_PROJECTIONS = 16
+# A layer remembers only so many rows, which bounds the use of the disk.
+_MOST_ROWS = 256
+
+
+class _Product(NamedTuple):
+    """One multiplication of some rows by a weight."""
+
+    digest_of_rows: bytes
+    # It waits in a temporary file, unless it is small.
+    result: torch.Tensor
+
+
+@dataclass
+class _KnownRows:
+    """The rows that one weight has been multiplied by."""
+
+    products: list[_Product] = field(default_factory=list)
+    # The projections of all their rows, in the same order.
+    keys: torch.Tensor = field(default_factory=lambda: torch.empty(0, _PROJECTIONS, dtype=torch.float32))
+
+    def add(self, rows: torch.Tensor, keys: torch.Tensor, result: torch.Tensor, weight: LazyTensor) -> None:
+        if len(self.keys) + len(keys) <= _MOST_ROWS and keys.isfinite().all():
+            self.products.append(_Product(_digest(rows), weight.shared.spill.moved(result)))
+            self.keys = torch.cat([self.keys, keys])
+
+    def find(self, keys: torch.Tensor) -> torch.Tensor:
+        """Returns the position of the known row that each key stands for, or -1."""
+        if not len(self.keys):
+            return torch.full([len(keys)], -1)
+        # In float32, `cdist` would lose the digits that tell near rows apart.
+        keys = keys.double()
+        distances, nearest = torch.cdist(keys, self.keys.double()).min(1)
+        return nearest.where(distances.isfinite() & (distances <= _ROUNDING * keys.norm(dim=1)), -1)
+
+    def copy_results(self, positions: torch.Tensor, target: torch.Tensor) -> None:
+        """Fills each row of `target` for which `find` gave a position."""
+        start = 0
+        for _, result in self.products:
+            is_here = (positions >= start) & (positions < start + len(result))
+            if is_here.any():
+                target[is_here] = result[positions[is_here] - start]
+                release_pages(result)
+            start += len(result)
+
+
+# By a weight's storage, and then by the view of it. So what is known lasts only as long as the weight.
+_known: WeakKeyDictionary[object, dict[object, _KnownRows]] = WeakKeyDictionary()
+
+
+def caching_rows() -> AbstractContextManager[None]:
+    """Makes each linear layer with a lazy weight compute a row only once within the block.
+
+    Two rows count as the same if only rounding tells them apart. One that differs by more is computed, so a
+    fault still reaches the model's output. The last bits depend on earlier calls, so none may go into a file.
+    """
+    return replacing_linear(_linear_of_new_rows)
+
+
+def exact_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Returns the bits that `linear` would. They are looked up if `caching_rows` saw this very input."""
+    known = _known_rows(input, weight)
+    if known and known.products:
+        digest = _digest(_as_rows(input))
+        for digest_of_rows, result in known.products:
+            if digest_of_rows == digest:
+                copy = result.clone()
+                release_pages(result)
+                return _as_output(copy, input, bias)
+    return linear(input, weight, bias)
+
+
+def _linear_of_new_rows(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
+    known = _known_rows(input, weight)
+    if known is None:
+        return linear(input, weight, bias)
+    rows = _as_rows(input)
+    keys = rows @ _projection(rows.shape[1])
+    positions = known.find(keys)
+    result = rows.new_empty(len(rows), len(weight))
+    known.copy_results(positions, result)
+    is_new = positions < 0
+    if is_new.any():
+        new_rows = rows[is_new]
+        computed = linear(new_rows, weight)
+        result[is_new] = computed
+        known.add(new_rows, keys[is_new], computed, weight)
+    return _as_output(result, input, bias)
+
+
+def _known_rows(input: torch.Tensor, weight: torch.Tensor) -> _KnownRows | None:
+    """Returns what is known of a weight, or None for a call that is small or whose weight may change."""
+    if not isinstance(weight, LazyTensor) or weight.shared.is_written or not is_large_linear(input, weight):
+        return None
+    return _known.setdefault(weight.shared, {}).setdefault(weight.geometry, _KnownRows())
+
+
+def _as_rows(input: torch.Tensor) -> torch.Tensor:
+    return in_memory(input).reshape(-1, input.shape[-1]).contiguous()
+
+
+def _as_output(result: torch.Tensor, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if bias is not None:
+        result += bias
+    return result.view(*input.shape[:-1], -1)
+
+
+def _digest(rows: torch.Tensor) -> bytes:
+    return hashlib.sha256(rows.detach().numpy().data).digest()
+
+
+@cache
+def _projection(width: int) -> torch.Tensor:
+    return torch.randn(width, _PROJECTIONS, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
