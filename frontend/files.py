@@ -1,6 +1,7 @@
 """Checks the paths of outputs, and writes files atomically."""
 
 import hashlib
+import io
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -16,6 +17,8 @@ from ptekit.frontend.signals import cleaning_up_first, uninterrupted
 
 # A file's bytes, or a function that writes them.
 Contents = bytes | Callable[[BinaryIO], object]
+
+_LARGE_WRITE = 4 << 20
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
@@ -110,8 +113,21 @@ def _temporary_path(beside: Path, cleanup: ExitStack) -> Path:
     return temporary
 
 
+class _UncachedFile(io.FileIO):
+    """Has the system write a large file out as it grows, and reuse the memory of the parts that are done.
+
+    Gigabytes of weights would otherwise push all else out of the page cache, and each would need new pages.
+    """
+
+    def write(self, data: Any, /) -> int:
+        written = super().write(data)
+        if written >= _LARGE_WRITE and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return written
+
+
 def _write(path: Path, contents: Contents, like: Path) -> None:
-    with path.open("xb") as file:
+    with io.BufferedWriter(_UncachedFile(path, "xb")) as file:
         # The old file's permissions are copied before there is anything to read.
         with suppress(FileNotFoundError, PermissionError):
             shutil.copymode(like, path)
