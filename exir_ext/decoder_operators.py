@@ -93,7 +93,15 @@ def _attend_eagerly(
 ) -> Tensor:
     """Computes `_attend` on only the filled part of the cache, whose length is known in eager mode."""
     filled = int(position[0]) + count
-    return _attend(query, keys[:, :filled], values[:, :filled], position, count, *rest)
+    keys = keys[:, :filled]
+    values = values[:, :filled]
+    _, scale, window, cap, *of_each_head = rest
+    if query.shape[1] > 1 or any(x is not None for x in of_each_head):
+        return _attend(query, keys, values, position, count, *rest)
+    # One token's queries that share a head of keys can be rows of that head, which saves copying the cache.
+    rows = query[:, 0].unflatten(1, (keys.shape[2], -1)).transpose(1, 2)
+    attended = _attend(rows, keys, values, position, count, False, scale, window, cap, None)
+    return attended.transpose(1, 2).flatten(1, 2)[:, None].contiguous()
 
 
 def _attend_ring(*arguments: Any, **keywords: Any) -> Tensor:

@@ -7,7 +7,7 @@ that time would go to reading the same weights again, and multiplying them by th
 import hashlib
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,7 +15,7 @@ import torch
 
 from ptekit.exir_ext.offload.lazy_tensor import LazyTensor, in_memory, linear, replacing_linear
 from ptekit.exir_ext.offload.linear import is_large_linear
-from ptekit.exir_ext.offload.mapped_files import release_pages
+from ptekit.exir_ext.offload.mapped_files import Spill, release_pages
 
 # The distance up to which two rows count as the same, relative to their length.
 _ROUNDING = 1e-5
@@ -37,13 +37,16 @@ class _Product(NamedTuple):
 class _KnownRows:
     """The rows that one weight has been multiplied by."""
 
+    spill: Spill
     products: list[_Product] = field(default_factory=list)
     # The projections of all their rows, in the same order.
     keys: torch.Tensor = field(default_factory=lambda: torch.empty(0, _PROJECTIONS, dtype=torch.float32))
 
-    def add(self, rows: torch.Tensor, keys: torch.Tensor, result: torch.Tensor, weight: LazyTensor) -> None:
+    def add(self, rows: torch.Tensor, keys: torch.Tensor, result: torch.Tensor) -> None:
         if len(self.keys) + len(keys) <= _MOST_ROWS and keys.isfinite().all():
-            self.products.append(_Product(_digest(rows), weight.shared.spill.moved(result)))
+            moved = self.spill.moved(result)
+            # The caller may overwrite its own.
+            self.products.append(_Product(_digest(rows), moved.clone() if moved is result else moved))
             self.keys = torch.cat([self.keys, keys])
 
     def find(self, keys: torch.Tensor) -> torch.Tensor:
@@ -66,8 +69,17 @@ class _KnownRows:
             start += len(result)
 
 
-# By a weight's storage, and then by the view of it. So what is known lasts only as long as the weight.
-_known: WeakKeyDictionary[object, dict[object, _KnownRows]] = WeakKeyDictionary()
+@dataclass
+class _Cache:
+    """What is known of one checkpoint's weights."""
+
+    spill: Spill = field(default_factory=Spill)
+    # By a weight's storage, and then by the view of it. So a weight that a call builds is soon forgotten.
+    rows: WeakKeyDictionary[object, dict[object, _KnownRows]] = field(default_factory=WeakKeyDictionary)
+
+
+# A checkpoint's weights all have the same `Spill`, which stands for it here.
+_caches: WeakKeyDictionary[Spill, _Cache] = WeakKeyDictionary()
 
 
 def caching_rows() -> AbstractContextManager[None]:
@@ -92,6 +104,12 @@ def exact_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = N
     return linear(input, weight, bias)
 
 
+def forget_rows(weight: torch.Tensor) -> None:
+    """Frees the memory and the disk of what is known of a weight, and of all others from its checkpoint."""
+    if isinstance(weight, LazyTensor):
+        _caches.pop(weight.shared.spill, None)
+
+
 def _linear_of_new_rows(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
     known = _known_rows(input, weight)
     if known is None:
@@ -99,14 +117,16 @@ def _linear_of_new_rows(input: torch.Tensor, weight: Any, bias: torch.Tensor | N
     rows = _as_rows(input)
     keys = rows @ _projection(rows.shape[1])
     positions = known.find(keys)
-    result = rows.new_empty(len(rows), len(weight))
-    known.copy_results(positions, result)
     is_new = positions < 0
-    if is_new.any():
-        new_rows = rows[is_new]
-        computed = linear(new_rows, weight)
-        result[is_new] = computed
-        known.add(new_rows, keys[is_new], computed, weight)
+    if is_new.all():
+        result = linear(rows, weight)
+        known.add(rows, keys, result)
+    else:
+        result = rows.new_empty(len(rows), len(weight))
+        known.copy_results(positions, result)
+        if is_new.any():
+            result[is_new] = computed = linear(rows[is_new], weight)
+            known.add(rows[is_new], keys[is_new], computed)
     return _as_output(result, input, bias)
 
 
@@ -114,7 +134,8 @@ def _known_rows(input: torch.Tensor, weight: torch.Tensor) -> _KnownRows | None:
     """Returns what is known of a weight, or None for a call that is small or whose weight may change."""
     if not isinstance(weight, LazyTensor) or weight.shared.is_written or not is_large_linear(input, weight):
         return None
-    return _known.setdefault(weight.shared, {}).setdefault(weight.geometry, _KnownRows())
+    cache = _caches.setdefault(weight.shared.spill, _Cache())
+    return cache.rows.setdefault(weight.shared, {}).setdefault(weight.geometry, _KnownRows(cache.spill))
 
 
 def _as_rows(input: torch.Tensor) -> torch.Tensor:
@@ -131,6 +152,6 @@ def _digest(rows: torch.Tensor) -> bytes:
     return hashlib.sha256(rows.detach().numpy().data).digest()
 
 
-@cache
+@lru_cache(maxsize=16)
 def _projection(width: int) -> torch.Tensor:
     return torch.randn(width, _PROJECTIONS, generator=torch.Generator().manual_seed(0), dtype=torch.float32)

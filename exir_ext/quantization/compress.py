@@ -26,6 +26,7 @@ from ptekit.exir_ext.graph.provenance import module_path
 from ptekit.exir_ext.graph.text import dtype_name
 from ptekit.exir_ext.offload.lazy_tensor import LazyTensor
 from ptekit.exir_ext.offload.mapped_files import Spill, release_spilled_pages
+from ptekit.exir_ext.offload.row_cache import forget_rows
 from ptekit.exir_ext.partition.findings import StoredWeight
 from ptekit.exir_ext.partition.lists import listed_module
 from ptekit.exir_ext.quantization.activations import round_activations
@@ -199,6 +200,9 @@ class Quantizer:
 
     def packed_as(self, choices: Sequence[Choice], pack: Callable[..., Rounded | None]) -> Iterator[_Stored]:
         """Yields each weight in its chosen encoding, with the choice's note."""
+        # Calibration is over, and the quantized weights can use the room.
+        for uses in self.weights:
+            forget_rows(uses[0].rows)
         for number, (uses, choice) in enumerate(zip(self.weights, choices, strict=True), start=1):
             announce(f"quantizing weight {number} of {len(self.weights)}")
             yield pack(uses[0].rows, choice, self.take_moments(uses)), choice.note

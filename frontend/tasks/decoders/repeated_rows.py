@@ -11,10 +11,12 @@ class RepeatedRows(DynamicLayer):
 
     def __init__(self, layer: DynamicLayer, positions: torch.Tensor) -> None:
         """Takes the rows that another layer has at these positions."""
-        assert layer.keys is not None and layer.values is not None
+        keys = layer.keys
+        values = layer.values
+        assert keys is not None and values is not None
         distinct, self._rows = positions.unique(return_inverse=True)
-        self._keys = layer.keys.index_select(-2, distinct)
-        self._values = layer.values.index_select(-2, distinct)
+        self._keys = keys.index_select(-2, distinct)
+        self._values = values.index_select(-2, distinct)
         self.device = self._keys.device
         self.is_initialized = True
 
