@@ -26,7 +26,7 @@ from torch._higher_order_ops.auto_functionalize import (
 from torch._ops import OpOverload
 from torch._prims_common import is_contiguous_or_false
 from torch._subclasses import FakeTensorMode
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import (
@@ -293,6 +293,20 @@ def dims_of_inputs(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
 def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode:
     """Returns the mode of the fake tensors among `values`, or else a new mode."""
     return detect_fake_mode(list(values)) or FakeTensorMode()
+
+
+def fake_like(tensor: Any, base: torch.Tensor | None, offset: int | torch.SymInt) -> torch.Tensor:
+    """Returns a fake tensor with another's dtype, shape and strides, in new storage or in that of `base`."""
+    mode = tensor.fake_mode
+    shape = tensor.shape
+    strides = tensor.stride()
+    with in_kernel_invocation_manager(mode), mode.shape_env.suppress_guards():
+        if base is None and offset == 0:
+            meta = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
+        else:
+            meta = torch.empty(0, dtype=tensor.dtype, device="meta")
+            meta.set_((meta if base is None else base).untyped_storage(), offset, shape, strides)
+    return FakeTensor(mode, meta, tensor.device)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Has a task arrange its model, and traces the methods that it gives."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,9 +16,10 @@ from ptekit.exir_ext.torch_internals import ValueRanges
 from ptekit.exir_ext.verdict import Refusal
 from ptekit.frontend.eager.running import model_line
 from ptekit.frontend.export.tracing.modules import trace_call, trace_module
+from ptekit.frontend.export.tracing.repeated_layers import trace_repeating
 from ptekit.frontend.sources.inputs.datasets import read_dataset
 from ptekit.frontend.tasks import load_task
-from ptekit.frontend.tasks.base.prepared import PreparedTask, TaskMethod
+from ptekit.frontend.tasks.base.prepared import Forward, PreparedTask, TaskMethod
 from ptekit.frontend.tasks.base.request import TaskRequest
 from ptekit.frontend.tasks.base.task import Task
 
@@ -79,15 +82,30 @@ def _trace_methods(prepared: PreparedTask) -> tuple[PreparedTask, dict[str, Expo
 def trace_method(method: TaskMethod) -> ExportedProgram:
     if method.check_decoder is None:
         return trace_module(method.module, method.example, _dynamic_shapes(method))
-    announce("tracing the model")
-    program = trace_call(method.module, "forward", (method.example, {}), _dynamic_shapes(method))
-    # Tracing records each range as starting at 2, and a decoder must take a single token.
-    for symbol in InputAxes(program).axis_by_symbol:
-        program.range_constraints[symbol] = ValueRanges(1, program.range_constraints[symbol].upper)
-    method.check_decoder(lambda *inputs: evaluate(program, inputs)[0])
+    program = _trace_decoder(method, method.check_decoder)
     if method.has_opaque_cache or method.counter or not method.can_rewind:
         declare_decoder(program, tokens=0, position=1, can_rewind=method.can_rewind, counter=method.counter)
     return program
+
+
+def _trace_decoder(method: TaskMethod, check: Callable[[Forward], None]) -> ExportedProgram:
+    """Traces each kind of layer once. If that fails in any way, it traces every layer."""
+
+    def trace() -> ExportedProgram:
+        announce("tracing the model")
+        return trace_call(method.module, "forward", (method.example, {}), _dynamic_shapes(method))
+
+    def checked(program: ExportedProgram) -> ExportedProgram:
+        # Tracing records each range as starting at 2, and a decoder must take a single token.
+        for symbol in InputAxes(program).axis_by_symbol:
+            program.range_constraints[symbol] = ValueRanges(1, program.range_constraints[symbol].upper)
+        check(lambda *inputs: evaluate(program, inputs)[0])
+        return program
+
+    if method.repeated_layers:
+        with suppress(PtekitError, Refusal):
+            return checked(trace_repeating(method.module, method.repeated_layers, trace))
+    return checked(trace())
 
 
 def _dynamic_shapes(method: TaskMethod) -> list[dict[int, object] | None] | None:

@@ -47,6 +47,17 @@ class Reference:
         return None
 
 
+class RepeatedLayer(NamedTuple):
+    """A layer that does just what an earlier one does, on its own inputs and weights."""
+
+    layer: torch.nn.Module
+    original: torch.nn.Module
+    # For each parameter and buffer that the original uses, the one that this layer uses in its place.
+    weights: Mapping[torch.Tensor, torch.Tensor]
+    # Tells the module that the layer has been passed, in place of a call of it.
+    skip: Callable[[], None]
+
+
 @dataclass(frozen=True)
 class TaskMethod:
     """One method of a task's program.
@@ -67,6 +78,7 @@ class TaskMethod:
         can_rewind: whether a decoder's call may start within the tokens before it. If not, the tokens and
             their position must be its first two inputs too.
         counter: where a decoder that counts its own tokens keeps the count.
+        repeated_layers: a decoder's layers that need not be traced.
     """
 
     module: torch.nn.Module
@@ -79,6 +91,7 @@ class TaskMethod:
     has_opaque_cache: bool = False
     can_rewind: bool = True
     counter: TokenCount | None = None
+    repeated_layers: Sequence[RepeatedLayer] = ()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
@@ -73,6 +72,8 @@ class CachedDecoder(torch.nn.Module):
         self._bias_names = [None if layer.bias is None else biases[layer.bias] for layer in self.layers]
         # The numbers of the layers whose caches are rings.
         self.rings: list[int] = []
+        # How many attention layers the current call has passed.
+        self.attention_calls = 0
 
     def ring_lengths(self, chunk: int) -> dict[int, int]:
         """Returns, by layer, each ring that would be shorter than its cache, for calls of `chunk` tokens.
@@ -98,12 +99,13 @@ class CachedDecoder(torch.nn.Module):
 
     def cached(self, call: Callable[[], Any], position: torch.Tensor, encoded_position: Any = None) -> Any:
         """Runs `call`, and writes the model's new keys and values into the caches at these positions."""
-        numbers = count()
+        self.attention_calls = 0
 
         def handler(
             query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: Any, settings: dict[str, Any]
         ) -> torch.Tensor:
-            number = next(numbers)
+            number = self.attention_calls
+            self.attention_calls += 1
             start = position if self.layers[number].is_causal else encoded_position
             if self.layers[number].is_blocked:
                 query, key = self._marked(self.layers[number].window, query, key, start)

@@ -12,12 +12,10 @@ from ptekit.frontend.records.task import TaskRecord
 from ptekit.frontend.sources.models.task_model import shallow_copy
 from ptekit.frontend.tasks.base.prepared import Forward, Reference, TaskMethod
 from ptekit.frontend.tasks.decoders.attention import OwnAttention
-from ptekit.frontend.tasks.decoders.cache_checks import (
-    answered_in_advance,
-    check_cached,
-)
+from ptekit.frontend.tasks.decoders.cache_checks import answered_in_advance, check_cached
 from ptekit.frontend.tasks.decoders.causal_checks import DecoderChecks
 from ptekit.frontend.tasks.decoders.generator import Generator
+from ptekit.frontend.tasks.decoders.layer_kinds import find_repeated_layers
 from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
 from ptekit.frontend.tasks.decoders.static_cache import StaticGenerator
 from ptekit.frontend.tasks.decoders.token_counter import TokenCounter
@@ -85,6 +83,7 @@ def causal_decoder(
         has_opaque_cache=isinstance(generator, StaticGenerator),
         can_rewind=generator.can_rewind,
         counter=TokenCount("counter.filled", context) if generator.counter else None,
+        repeated_layers=find_repeated_layers(generator) if isinstance(generator, Generator) else (),
     )
     return CausalDecoder(method, checks.chunk, checks.vocabulary, warnings, has_rings)
 

@@ -1,13 +1,11 @@
 """A causal language model as a module that keeps its own KV cache and recurrent state."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ptekit.frontend.tasks.decoders.cache_checks import (
-    clear_caches,
-)
+from ptekit.frontend.tasks.decoders.cache_checks import clear_caches
 from ptekit.frontend.tasks.decoders.cached import CachedDecoder, Position
 from ptekit.frontend.tasks.decoders.position_ranges import PositionRanges
 from ptekit.frontend.tasks.decoders.recurrent.layers import RecurrentLayers
@@ -15,6 +13,13 @@ from ptekit.frontend.tasks.decoders.recurrent.positions import counts_positions
 from ptekit.frontend.tasks.decoders.references import last_logits
 from ptekit.frontend.tasks.decoders.static_cache import UNUSABLE_CACHE, cache_keyword
 from ptekit.frontend.tasks.decoders.token_counter import TokenCounter
+
+
+class CallsMade(NamedTuple):
+    """How far a call of the model has come, which says whose state its next layer gets."""
+
+    attention: int
+    recurrent: int
 
 
 class Generator(CachedDecoder):
@@ -33,8 +38,7 @@ class Generator(CachedDecoder):
         # A model that asks more of its cache than a length must do with `position_ids` alone.
         self._is_told_position = True
         try:
-            with torch.no_grad():
-                self.logits(torch.ones(1, 2, dtype=torch.int64), torch.tensor([0]))
+            self.run_briefly()
         except UNUSABLE_CACHE:
             self._is_told_position = False
 
@@ -47,6 +51,20 @@ class Generator(CachedDecoder):
     def window(self) -> int:
         """The longest sliding window of any layer, or 0."""
         return max((layer.window for layer in self.layers), default=0)
+
+    @property
+    def calls_made(self) -> CallsMade:
+        return CallsMade(self.attention_calls, self.recurrent.calls_made)
+
+    @calls_made.setter
+    def calls_made(self, calls: CallsMade) -> None:
+        self.attention_calls = calls.attention
+        self.recurrent.calls_made = calls.recurrent
+
+    @torch.no_grad()
+    def run_briefly(self) -> None:
+        """Runs the model on two tokens at the start of a text."""
+        self.logits(torch.ones(1, 2, dtype=torch.int64), torch.tensor([0]))
 
     def clear(self) -> None:
         """Zeroes the state that a check has written to, so that the file stores no initial value for it."""

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +80,8 @@ class RecurrentLayers(torch.nn.Module):
         self._copies = _copies_in(model)
         # The copy that each of the model's calls reaches, in order.
         self._calls: list[_Copy] = []
+        # How many of those the current call of the model has made.
+        self.calls_made = 0
         if self._copies:
             self.take_up_to(_PROBED_LENGTH)
             with self._replaced(self._first_call):
@@ -110,12 +111,13 @@ class RecurrentLayers(torch.nn.Module):
         if not self._calls:
             yield
             return
-        numbers = count()
+        self.calls_made = 0
         masks = Masks(self.levels, length)
         goes_on = position > 0
 
         def call(copy: _Copy, *args: Any, **kwargs: Any) -> Any:
-            name = f"state_{next(numbers)}"
+            name = f"state_{self.calls_made}"
+            self.calls_made += 1
             chunk = Chunk(
                 # A product with zero would keep a NaN of the text before.
                 read_state=lambda *_: getattr(self, name).where(goes_on, 0),
