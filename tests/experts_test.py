@@ -86,6 +86,14 @@ def test_each_kind_of_experts_gives_the_models_logits(name):
     assert [weight.shape for weight in model.parameters()] == shapes
 
 
+def test_a_router_keeps_16_bits_unless_it_is_listed():
+    settings = {"task": "text-generation", "context": 8, "tokenizer": tokenizer()}
+    options = {"module_encodings": "model.model.layers.1.mlp.gate:int8"}
+    lowered = ptekit.lower(small_decoder("qwen3_moe"), quantize="int4", options=options, **settings)
+    wider = {each.modules[0]: each.encoding for each in lowered.report.weights if "int4" not in each.encoding}
+    assert wider == {"model.model.layers.0.mlp.gate": "fp16", "model.model.layers.1.mlp.gate": "int8"}
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "backend", "quantize"),

@@ -1,7 +1,7 @@
 """Recognizes the calls whose weights are worth quantizing: matmuls, convolutions and embeddings."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -98,6 +98,25 @@ def layer_of(node: Node) -> Layer | None:
     if not weight.is_floating_point() or layer.input is layer.weight:
         return None
     return layer
+
+
+def routers_of(layers: Iterable[Layer]) -> set[Node]:
+    """Returns the calls of the linear layers by whose scores any of these layers chooses its experts."""
+    mixtures = [arguments(layer.call) for layer in layers if layer.kind is LayerKind.EXPERTS]
+    # A router may also score experts that have no weights. Any much wider layer is something else.
+    most_scores = 2 * max((mixture["count"] for mixture in mixtures), default=0)
+    pending = [mixture["chosen"] for mixture in mixtures]
+    seen = set(pending)
+    routers = set()
+    while pending:
+        node = pending.pop()
+        layer = layer_of(node)
+        if layer is None:
+            pending += [operand for operand in node.all_input_nodes if operand not in seen]
+            seen.update(node.all_input_nodes)
+        elif layer.kind is LayerKind.LINEAR and node.meta["val"].shape[-1] <= most_scores:
+            routers.add(node)
+    return routers
 
 
 def weight_name(node: Node, specs: Mapping[Node, InputSpec]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from ptekit.exir_ext.encodings.layers import Layer, LayerKind
+from ptekit.exir_ext.encodings.layers import Layer, LayerKind, routers_of
 from ptekit.exir_ext.encodings.packed import BITS, padded_width, survives_in_fp16
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.quantization.recipe import Recipe
@@ -65,6 +65,7 @@ def choose(
     """
     total = sum(uses[0].rows.numel() for uses in weights)
     in_tables = sum(uses[0].rows.numel() for uses in weights if _is_only_an_embedding(uses))
+    routers = routers_of(use.layer for uses in weights for use in uses)
 
     def group_for(uses: Sequence[Use]) -> int:
         if recipe.group_size:
@@ -80,6 +81,9 @@ def choose(
         asked = _asked_encoding(uses, recipe)
         if any(use.layer.call in in_int8 for use in uses):
             return Choice("int8", None, "" if asked == "int8" else "its layer runs on int8 activations")
+        # A router is a tiny share of the weights, and its rounding would send tokens to other experts.
+        if BITS[asked] < 16 and not any(listed) and any(use.layer.call in routers for use in uses):
+            return _smallest_suitable(uses, "fp16", 0, encodings, "it chooses each token's experts")
         if BITS[asked] < 16 and not any(listed) and all(prefers_fp16(use.layer) for use in uses):
             return _smallest_suitable(
                 uses, "fp16", 0, encodings, "its layer stays in floats, where fp16 is faster"
