@@ -143,9 +143,19 @@ def test_layers_that_use_their_own_number_differ():
     assert originals_of(method_of(model)) == {}
 
 
-def test_every_layer_is_traced_where_copies_would_name_the_wrong_modules():
+def with_a_shared_module(layers):
+    layers[1].mlp.act_fn = layers[0].mlp.act_fn
+
+
+def with_inputs_changed_in_place(layers):
+    for layer in layers:
+        layer.input_layernorm.register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(2))
+
+
+@pytest.mark.parametrize("change", [with_a_shared_module, with_inputs_changed_in_place])
+def test_every_layer_is_traced_where_copies_would_not_do(change):
     model = small("llama")
-    model.model.layers[1].mlp.act_fn = model.model.layers[0].mlp.act_fn
+    change(model.model.layers)
     method = method_of(model)
     assert originals_of(method) == {1: 0}
     whole = replace(method, repeated_layers=())

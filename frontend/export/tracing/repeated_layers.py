@@ -4,7 +4,7 @@ While the module is traced, two markers enclose each of these layers, and name i
 repeated layer has only empty stand-ins for its outputs between them, which the copies then replace.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ptekit.exir_ext.graph import programs
 from ptekit.exir_ext.graph.aliases import storage_of
+from ptekit.exir_ext.graph.operators import written_inputs
 from ptekit.exir_ext.torch_internals import fake_like
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.patches import MODULE_FORWARD
@@ -47,6 +48,11 @@ class _Span(NamedTuple):
     @property
     def outputs(self) -> Any:
         return self.end.args[1]
+
+    @property
+    def operands(self) -> set[Node]:
+        """The nodes from outside that the layer uses."""
+        return {operand for node in self.body for operand in node.all_input_nodes}.difference(self.body)
 
 
 def trace_repeating(
@@ -159,10 +165,14 @@ def _copy_layer(original: _Span, repeat: _Span, replaced_weights: Mapping[Node, 
             graph.erase_node(node)
 
 
-def _require_copyable(original: _Span, weights: Iterable[Node]) -> None:
+def _require_copyable(original: _Span, weights: Collection[Node]) -> None:
     for node in original.body:
         require(node.op == "call_function", "a layer has a subgraph")
         require(not programs.depends_on_data(node), "a layer has a size that depends on data")
+    # Later calls would have to take such a tensor from the call that wrote to it.
+    foreign = {storage_of(node.meta.get("val")) for node in original.operands.difference(weights)}
+    written = {storage_of(tensor.meta["val"]) for node in original.body for tensor in written_inputs(node)}
+    require(written.isdisjoint(foreign), "a layer writes to a tensor that is not its own")
     # The stand-in for an output starts where its storage does.
     offsets = {str(output.meta["val"].storage_offset()) for output in original.outputs}
     require(offsets <= {"0"}, "a layer returns a later part of a tensor")
@@ -183,8 +193,7 @@ class _Storages:
     """Copies a layer's fake tensors, so that the copies alias each other just as those do."""
 
     def __init__(self, original: _Span, counterparts: Mapping[Node, Node]) -> None:
-        operands = {operand for node in original.body for operand in node.all_input_nodes}
-        shared = chain.from_iterable(map(programs.tensors_of, operands.difference(original.body)))
+        shared = chain.from_iterable(map(programs.tensors_of, original.operands))
         self._places = {storage_of(tensor): _Place(tensor) for tensor in shared}
         for node, counterpart in counterparts.items():
             old = node.meta["val"]
