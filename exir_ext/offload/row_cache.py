@@ -5,6 +5,8 @@ that time would go to reading the same weights again, and multiplying them by th
 """
 
 import hashlib
+import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -23,6 +25,8 @@ _ROUNDING = 1e-5
 _PROJECTIONS = 16
 # A layer remembers only so many rows, which bounds the use of the disk.
 _MOST_ROWS = 256
+# `cdist`'s other form loses the digits that tell near rows apart.
+_WITHOUT_MATMUL = "donot_use_mm_for_euclid_dist"
 
 
 class _Product(NamedTuple):
@@ -39,8 +43,8 @@ class _KnownRows:
 
     spill: Spill
     products: list[_Product] = field(default_factory=list)
-    # The projections of all their rows, in the same order.
-    keys: torch.Tensor = field(default_factory=lambda: torch.empty(0, _PROJECTIONS, dtype=torch.float32))
+    # The projections of all their rows, in the same order. In float64, no square of them underflows.
+    keys: torch.Tensor = field(default_factory=lambda: torch.empty(0, _PROJECTIONS, dtype=torch.float64))
 
     def add(self, rows: torch.Tensor, keys: torch.Tensor, result: torch.Tensor) -> None:
         if len(self.keys) + len(keys) <= _MOST_ROWS and keys.isfinite().all():
@@ -49,24 +53,28 @@ class _KnownRows:
             self.products.append(_Product(_digest(rows), moved.clone() if moved is result else moved))
             self.keys = torch.cat([self.keys, keys])
 
-    def find(self, keys: torch.Tensor) -> torch.Tensor:
-        """Returns the position of the known row that each key stands for, or -1."""
-        if not len(self.keys):
-            return torch.full([len(keys)], -1)
-        # In float32, `cdist` would lose the digits that tell near rows apart.
-        keys = keys.double()
-        distances, nearest = torch.cdist(keys, self.keys.double()).min(1)
-        return nearest.where(distances.isfinite() & (distances <= _ROUNDING * keys.norm(dim=1)), -1)
+    def find(self, keys: torch.Tensor) -> list[int | None]:
+        """Returns the position of the known row that each key stands for, if there is one."""
+        if not self.products:
+            return [None] * len(keys)
+        distances, nearest = torch.cdist(keys, self.keys, compute_mode=_WITHOUT_MATMUL).min(1)
+        found = zip(nearest.tolist(), distances.tolist(), keys.norm(dim=1).tolist(), strict=True)
+        return [
+            position if distance <= _ROUNDING * length < math.inf else None
+            for position, distance, length in found
+        ]
 
-    def copy_results(self, positions: torch.Tensor, target: torch.Tensor) -> None:
+    def copy_results(self, positions: Sequence[int | None], target: torch.Tensor) -> None:
         """Fills each row of `target` for which `find` gave a position."""
+        known = {row: position for row, position in enumerate(positions) if position is not None}
         start = 0
         for _, result in self.products:
-            is_here = (positions >= start) & (positions < start + len(result))
-            if is_here.any():
-                target[is_here] = result[positions[is_here] - start]
+            here = range(start, start + result.shape[0])
+            sources = {row: position - start for row, position in known.items() if position in here}
+            if sources:
+                target[list(sources)] = result[list(sources.values())]
                 release_pages(result)
-            start += len(result)
+            start = here.stop
 
 
 @dataclass
@@ -115,18 +123,18 @@ def _linear_of_new_rows(input: torch.Tensor, weight: Any, bias: torch.Tensor | N
     if known is None:
         return linear(input, weight, bias)
     rows = _as_rows(input)
-    keys = rows @ _projection(rows.shape[1])
+    keys = (rows @ _projection(rows.shape[1])).double()
     positions = known.find(keys)
-    is_new = positions < 0
-    if is_new.all():
+    new = [row for row, position in enumerate(positions) if position is None]
+    if len(new) == len(positions):
         result = linear(rows, weight)
         known.add(rows, keys, result)
     else:
         result = rows.new_empty(len(rows), len(weight))
         known.copy_results(positions, result)
-        if is_new.any():
-            result[is_new] = computed = linear(rows[is_new], weight)
-            known.add(rows[is_new], keys[is_new], computed)
+        if new:
+            result[new] = computed = linear(rows[new], weight)
+            known.add(rows[new], keys[new], computed)
     return _as_output(result, input, bias)
 
 
@@ -134,8 +142,13 @@ def _known_rows(input: torch.Tensor, weight: torch.Tensor) -> _KnownRows | None:
     """Returns what is known of a weight, or None for a call that is small or whose weight may change."""
     if not isinstance(weight, LazyTensor) or weight.shared.is_written or not is_large_linear(input, weight):
         return None
-    cache = _caches.setdefault(weight.shared.spill, _Cache())
-    return cache.rows.setdefault(weight.shared, {}).setdefault(weight.geometry, _KnownRows(cache.spill))
+    if weight.shared.spill not in _caches:
+        _caches[weight.shared.spill] = _Cache()
+    cache = _caches[weight.shared.spill]
+    views = cache.rows.setdefault(weight.shared, {})
+    if weight.geometry not in views:
+        views[weight.geometry] = _KnownRows(cache.spill)
+    return views[weight.geometry]
 
 
 def _as_rows(input: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,7 @@ from ptekit.exir_ext.transforms import drop_dead_code
 _WORTH_LISTING = 2**16
 # In a plan, a longer row in int8 gets no error feedback, which takes cubic time and gains it little.
 _LONGEST_FOR_INT8_FEEDBACK = 1152
-_ELEMENTS_CHECKED_AT_ONCE = 2**24
+_ELEMENTS_CHECKED_AT_ONCE = 2**22
 
 # A weight in its chosen encoding, or None if it stays in float32, with the choice's note.
 _Stored = tuple[Rounded | None, str]
