@@ -12,7 +12,7 @@ from ptekit.exir_ext.threads import available_threads, single_threaded_operators
 
 _Result = TypeVar("_Result")
 
-_ELEMENTS_PER_CHUNK = 2**18
+_ELEMENTS_PER_CHUNK = 2**19
 # More threads would mostly wait for Python's global interpreter lock.
 _MOST_THREADS = 16
 # A thread keeps no scratch buffer with more elements than this.

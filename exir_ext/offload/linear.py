@@ -12,6 +12,8 @@ LARGE_WEIGHT = 2**16
 _ELEMENTS_PER_BLOCK = 2**20
 # A matmul's kernels are fastest on a multiple of this many rows.
 _ROW_MULTIPLE = 64
+# oneDNN first packs the weight, which fewer rows of input do not pay for.
+_FEWEST_ROWS_FOR_ONEDNN = 5
 
 
 def is_large_linear(x: torch.Tensor, weight: torch.Tensor) -> bool:
@@ -29,7 +31,7 @@ def linear_in_blocks(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
     """
     rows = x.reshape(-1, x.shape[-1]).contiguous()
     result = rows.new_empty(len(rows), len(weight))
-    linear = onednn_linear if len(rows) > 1 else F.linear
+    linear = onednn_linear if len(rows) >= _FEWEST_ROWS_FOR_ONEDNN else F.linear
 
     def fill(outputs: slice) -> None:
         stored = weight[outputs]

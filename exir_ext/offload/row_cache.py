@@ -102,9 +102,10 @@ def caching_rows() -> AbstractContextManager[None]:
 def exact_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Returns the bits that `linear` would. They are looked up if `caching_rows` saw this very input."""
     known = _known_rows(input, weight)
-    if known and known.products:
+    count = input.shape[:-1].numel()
+    if known and (candidates := [each for each in known.products if len(each.result) == count]):
         digest = _digest(_as_rows(input))
-        for digest_of_rows, result in known.products:
+        for digest_of_rows, result in candidates:
             if digest_of_rows == digest:
                 copy = result.clone()
                 release_pages(result)

@@ -175,12 +175,15 @@ class _ErrorFeedback:
 
     def __init__(self, moments: InputMoments) -> None:
         self._order = moments.energies.argsort(descending=True, stable=True)
-        products = moments.products / (float(moments.products.diagonal().mean()) or 1)
-        products = products[self._order][:, self._order].double()
-        products.diagonal().add_(_DAMPING)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(products))
-        factor = torch.linalg.cholesky(inverse, upper=True)
-        self._shares = (factor / factor.diagonal()[:, None]).float().contiguous()
+        # Each step frees the matrix before it, which takes half a gigabyte for a layer with 8,192 inputs.
+        matrix = moments.products / (float(moments.products.diagonal().mean()) or 1)
+        matrix = matrix[self._order][:, self._order].double()
+        matrix.diagonal().add_(_DAMPING)
+        matrix = torch.linalg.cholesky(matrix)
+        matrix = torch.cholesky_inverse(matrix)
+        matrix = torch.linalg.cholesky(matrix, upper=True)
+        matrix /= matrix.diagonal().clone()[:, None]
+        self._shares = matrix.float().contiguous()
 
     def rounded(self, rows: torch.Tensor, steps: torch.Tensor, bits: int) -> torch.Tensor:
         columns = rows.T[self._order].contiguous()
