@@ -1,12 +1,8 @@
 """A quantized language model is exported from its checkpoint's files, with no copy of it in memory."""
 
-import ctypes
 import errno
-import gc
 import os
-import re
 import resource
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +18,7 @@ from ptekit.frontend.tasks.decoders.repeated_rows import RepeatedRows
 from ptekit.tests.support.commands import invoke
 from ptekit.tests.support.decoders import saved, small, tokenizer
 from ptekit.tests.support.models import randn
+from ptekit.tests.support.resident import most_growth
 
 SETTINGS = {"task": "text-generation", "context": 16}
 
@@ -30,7 +27,7 @@ SETTINGS = {"task": "text-generation", "context": 16}
 def small_weights_count_as_large(monkeypatch):
     monkeypatch.setattr(linear, "LARGE_WEIGHT", 256)
     monkeypatch.setattr(lazy_checkpoints, "LARGE_WEIGHT", 256)
-    monkeypatch.setattr(mapped_files, "_SMALLEST_SPILLED", 1)
+    monkeypatch.setattr(mapped_files, "_SMALLEST_MAPPED", 1)
 
 
 @pytest.mark.usefixtures("small_weights_count_as_large")
@@ -54,23 +51,13 @@ def test_shards_give_the_same_file_as_the_model_in_memory(tmp_path, family, sett
     assert ptekit.lower(tmp_path, **SETTINGS, **export).buffer == expected.buffer
 
 
-def resident_bytes():
-    ctypes.CDLL(None).malloc_trim(0)
-    return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def test_no_step_of_an_export_holds_the_weights(tmp_path):
     def export(intermediate_size):
         model = small("llama", hidden_size=512, intermediate_size=intermediate_size, num_hidden_layers=2)
         weights = model.num_parameters()
         name = saved(model.bfloat16(), tmp_path / str(intermediate_size))
         del model
-        gc.collect()
-        before = resident_bytes()
-        during = []
-        with announce.listening(lambda _: during.append(resident_bytes())):
-            ptekit.lower(name, **SETTINGS, quantize="int4")
-        return (max(during) - before) / weights
+        return most_growth(lambda: ptekit.lower(name, **SETTINGS, quantize="int4")) / weights
 
     # The first export of a process pages the libraries in.
     export(512)

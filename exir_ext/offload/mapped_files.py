@@ -1,5 +1,6 @@
 """Tensors that lie in memory-mapped files, whose pages a process can give back once it has read them."""
 
+import math
 import mmap
 import os
 import tempfile
@@ -16,7 +17,7 @@ from ptekit.exir_ext.forking import ProcessLock
 _HUGE_PAGE = 2 << 20
 # Tensors share a temporary file, since each mapping holds a descriptor and a process may have only so many.
 _SPILL_FILE_BYTES = 256 << 20
-_SMALLEST_SPILLED = 64 << 10
+_SMALLEST_MAPPED = 64 << 10
 _ALIGNMENT = 64
 
 _lock = ProcessLock()
@@ -52,7 +53,7 @@ class Spill:
     def moved(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a copy of a contiguous tensor in a file, or itself if it is small or the disk is full."""
         # Windows cannot write by position.
-        if tensor.nbytes >= _SMALLEST_SPILLED and hasattr(os, "pwrite"):
+        if tensor.nbytes >= _SMALLEST_MAPPED and hasattr(os, "pwrite"):
             with suppress(OSError):
                 return self._appended(tensor)
         return tensor
@@ -81,6 +82,16 @@ class Spill:
         with _lock:
             _spill_mappings.add(mapped.mapping)
         return mapped
+
+
+def untouched_zeros(*shape: int) -> torch.Tensor:
+    """Returns float32 zeros whose pages take no memory until they are written to."""
+    nbytes = math.prod(shape) * torch.float32.itemsize
+    if nbytes < _SMALLEST_MAPPED:
+        return torch.zeros(shape, dtype=torch.float32)
+    # The pages of a shared mapping would take memory once they are read.
+    mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(mapping, dtype=torch.float32).view(shape).data
 
 
 def release_pages(tensor: torch.Tensor) -> None:

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
+from torch.fx import Node
 
 from ptekit.exir_ext.channels import Channel, announce
 from ptekit.exir_ext.checks.positions import declare_decoder
@@ -99,13 +101,23 @@ def _trace_decoder(method: TaskMethod, check: Callable[[Forward], None]) -> Expo
         # Tracing records each range as starting at 2, and a decoder must take a single token.
         for symbol in InputAxes(program).axis_by_symbol:
             program.range_constraints[symbol] = ValueRanges(1, program.range_constraints[symbol].upper)
-        check(lambda *inputs: evaluate(program, inputs)[0])
+        check(_on_buffers_of(method.module, program))
         return program
 
     if method.repeated_layers:
         with suppress(PtekitError, Refusal):
             return checked(trace_repeating(method.module, method.repeated_layers, trace))
     return checked(trace())
+
+
+def _on_buffers_of(module: torch.nn.Module, program: ExportedProgram) -> Forward:
+    """Runs a module's trace on the buffers that the module has at each call, which a check may replace."""
+    paths = program.graph_signature.inputs_to_buffers
+
+    def current(node: Node, value: Any) -> Any:
+        return module.get_buffer(paths[node.name]) if node.name in paths else value
+
+    return lambda *inputs: evaluate(program, inputs, watch=current)[0]
 
 
 def _dynamic_shapes(method: TaskMethod) -> list[dict[int, object] | None] | None:

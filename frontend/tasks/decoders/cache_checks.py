@@ -64,8 +64,8 @@ def check_late_positions(
 ) -> None:
     """Compares one token each at a quarter, the middle and the end of the context.
 
-    `caches` are the decoder's KV caches, positions first. `token_at` returns a position's inputs. For a
-    decoder that takes chunks, `text` is a row of tokens whose start can be the first call.
+    `caches` are the decoder's KV caches, with the positions along axis 1. `token_at` returns a position's
+    inputs. For a decoder that takes chunks, `text` is a row of tokens whose start can be the first call.
     """
 
     def decoding_at(*positions: int) -> Reference:
@@ -80,8 +80,9 @@ def check_late_positions(
     for position in sorted({context // 4, context // 2, context - 1} - set(range(_FIRST_ROWS))):
         rows = torch.arange(position) % _FIRST_ROWS
         library_cache.keep_rows(rows)
+        sources = torch.cat([rows, torch.arange(position, context)])
         for cache in caches:
-            cache[:position] = cache[rows]
+            cache.copy_(cache.index_select(1, sources))
         if difference := decoding_at(position).first_difference(forward):
             raise Refusal(
                 f"with a cache, its logits are {difference} at position {position}: something in it changes "

@@ -1,14 +1,17 @@
 """A transformers decoder whose keys and values stay in buffers."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
 from ptekit.exir_ext.decoder_operators import attend, attend_ring, rows_at, write_ring, write_rows
+from ptekit.exir_ext.offload.mapped_files import untouched_zeros
 from ptekit.frontend.tasks.decoders.attention import attending, find_layers
+from ptekit.frontend.tasks.decoders.compact_cache import CompactCache
 from ptekit.frontend.tasks.decoders.experts import use_expert_operator
 from ptekit.frontend.tasks.decoders.indexers import Indexers
 from ptekit.frontend.tasks.decoders.rotary import Rotary
@@ -64,8 +67,8 @@ class CachedDecoder(torch.nn.Module):
             if layer.is_blocked:
                 key_size += _MARK_SIZE
                 self.register_buffer(f"marks_{layer.window}", _block_marks(layer.window, context))
-            self.register_buffer(f"keys_{number}", torch.zeros(1, length, heads, key_size))
-            self.register_buffer(f"values_{number}", torch.zeros(1, length, *layer.value_shape))
+            self.register_buffer(f"keys_{number}", untouched_zeros(1, length, heads, key_size))
+            self.register_buffer(f"values_{number}", untouched_zeros(1, length, *layer.value_shape))
             if layer.bias is not None and layer.bias not in biases:
                 biases[layer.bias] = f"bias_{number}"
                 self.register_buffer(biases[layer.bias], layer.bias)
@@ -115,9 +118,27 @@ class CachedDecoder(torch.nn.Module):
             return call()
 
     def causal_caches(self) -> list[torch.Tensor]:
-        """Returns views of the self-attention KV caches, positions first."""
+        """Returns the self-attention KV caches, each as (1, positions, heads, head size)."""
+        return [self.get_buffer(name) for name in self._causal_cache_names()]
+
+    @contextmanager
+    def using_compact_caches(self) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+        """Gives self-attention empty compact caches within the block, so that its own stay untouched.
+
+        It yields the buffer that each stands for.
+        """
+        buffers = {name: self.get_buffer(name) for name in self._causal_cache_names()}
+        for name, buffer in buffers.items():
+            setattr(self, name, CompactCache.zeros_like(buffer))
+        try:
+            yield {self.get_buffer(name): buffer for name, buffer in buffers.items()}
+        finally:
+            for name, buffer in buffers.items():
+                setattr(self, name, buffer)
+
+    def _causal_cache_names(self) -> list[str]:
         numbers = [number for number, layer in enumerate(self.layers) if layer.is_causal]
-        return [getattr(self, f"{name}_{number}")[0] for number in numbers for name in ("keys", "values")]
+        return [f"{name}_{number}" for number in numbers for name in ("keys", "values")]
 
     def _attend(
         self,

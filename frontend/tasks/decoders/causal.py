@@ -1,6 +1,7 @@
 """A causal language model as one method with a KV cache, which takes a chunk of tokens and its position."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,16 +58,15 @@ def causal_decoder(
     is_changed = dtype != torch.float32 or has_rings
 
     def check_trace(forward: Forward) -> None:
-        if is_changed:
-            check_cached(forward, answered_in_advance(generator, [*short_calls, checks.whole_chunk()]))
-        else:
-            checks.compare(forward)
-        generator.clear()
-        if generator.counter:
-            generator.counter.filled.zero_()
+        with _checking(generator):
+            if is_changed:
+                check_cached(forward, answered_in_advance(generator, [*short_calls, checks.whole_chunk()]))
+            else:
+                checks.compare(forward)
 
     if is_changed:
-        checks.compare(generator)
+        with _checking(generator):
+            checks.compare(generator)
     if has_rings and isinstance(generator, Generator):
         generator.keep_rings(rings)
     if dtype != torch.float32:
@@ -86,6 +86,16 @@ def causal_decoder(
         repeated_layers=find_repeated_layers(generator) if isinstance(generator, Generator) else (),
     )
     return CausalDecoder(method, checks.chunk, checks.vocabulary, warnings, has_rings)
+
+
+@contextmanager
+def _checking(generator: Generator | StaticGenerator) -> Iterator[None]:
+    """Keeps the caches small for a check where it can, and then zeroes whatever the check has written to."""
+    with generator.using_compact_caches() if isinstance(generator, Generator) else nullcontext():
+        yield
+        generator.clear()
+    if generator.counter:
+        generator.counter.filled.zero_()
 
 
 def runner_metadata(record: TaskRecord) -> dict[str, Any]:

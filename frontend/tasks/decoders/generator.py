@@ -38,7 +38,8 @@ class Generator(CachedDecoder):
         # A model that asks more of its cache than a length must do with `position_ids` alone.
         self._is_told_position = True
         try:
-            self.run_briefly()
+            with self.using_compact_caches():
+                self.run_briefly()
         except UNUSABLE_CACHE:
             self._is_told_position = False
 

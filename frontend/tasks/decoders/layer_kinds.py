@@ -44,8 +44,8 @@ class _LayerCall:
 @torch.no_grad()
 def find_repeated_layers(generator: Generator) -> list[RepeatedLayer]:
     """Returns each layer that does just what an earlier one does."""
-    recorder = _Recorder(generator)
-    with ExitStack() as stack:
+    with generator.using_compact_caches() as buffers, ExitStack() as stack:
+        recorder = _Recorder(generator)
         for layer in dict.fromkeys(_layers_of(generator.model)):
             recording = partial(recorder.call, layer, layer.forward)
             stack.enter_context(MODULE_FORWARD.applied(recording, on=layer))
@@ -59,7 +59,8 @@ def find_repeated_layers(generator: Generator) -> list[RepeatedLayer]:
             continue
         first = first_of_kind.setdefault((_settings(call.layer), *call.steps), call)
         if first is not call and not call.has_hidden_results:
-            weights = dict(zip(first.weights, call.weights, strict=True))
+            pairs = zip(first.weights, call.weights, strict=True)
+            weights = {buffers.get(old, old): buffers.get(new, new) for old, new in pairs}
             skip = partial(setattr, generator, "calls_made", call.calls_made)
             repeats.append(RepeatedLayer(call.layer, first.layer, weights, skip))
     return repeats

@@ -73,8 +73,8 @@ class StaticGenerator(torch.nn.Module):
         self.recurrent.clear()
 
     def causal_caches(self) -> list[torch.Tensor]:
-        """Returns views of the caches, positions first."""
-        return [cache[0].transpose(0, 1) for cache in self.buffers(recurse=False)]
+        """Returns views of the caches, each as (1, positions, heads, head size)."""
+        return [cache.transpose(1, 2) for cache in self.buffers(recurse=False)]
 
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         if self.counter:
