@@ -17,6 +17,16 @@ OPEN_SAFETENSORS = Patch(
     reason="transformers reads every weight into memory, and has no hook for one that stays in its file.",
     reviewed="17defb8fb5cb",
 )
+PLACE_WEIGHT = Patch(
+    "transformers.core_model_loading:set_param_for_module",
+    reason="transformers keeps each weight that it dequantizes from a GGUF file in memory, and has no hook.",
+    reviewed="0c474ce3b9ae",
+)
+LOAD_GGUF = Patch(
+    "transformers.modeling_gguf_pytorch_utils:load_gguf_checkpoint",
+    reason="It holds every tensor in float32, so ptekit calls its processors for one tensor at a time.",
+    reviewed="5db5a3fc71ae",
+)
 MODULE_FORWARD = Patch(
     "torch.nn:Module.forward",
     reason="`torch.export` traces only `forward`. A wrapper around another method would rename the weights.",

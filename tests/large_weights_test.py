@@ -5,6 +5,7 @@ import hashlib
 import multiprocessing
 import pickle
 import tempfile
+import threading
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ X = randn(1, 1500)
 def own_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     # Otherwise this test's weights would be appended to a file that an earlier test left open.
-    gc.collect()
+    monkeypatch.setattr(blobs, "_thread", threading.local())
 
 
 def transposed():

@@ -7,14 +7,16 @@ import resource
 import pytest
 import torch
 import transformers
+from torchao import quantization as ao
 
 import ptekit
 from ptekit.exir_ext import chunks, decoder_operators
 from ptekit.exir_ext.channels import advance, announce
 from ptekit.exir_ext.offload import lazy_tensor, linear, mapped_files
-from ptekit.frontend.sources.models import lazy_checkpoints
+from ptekit.frontend.sources.models import lazy_checkpoints, task_model
 from ptekit.frontend.tasks.decoders import causal_checks
 from ptekit.frontend.tasks.decoders.repeated_rows import RepeatedRows
+from ptekit.tests.support import published
 from ptekit.tests.support.commands import invoke
 from ptekit.tests.support.decoders import saved, small, tokenizer
 from ptekit.tests.support.models import randn
@@ -26,6 +28,7 @@ SETTINGS = {"task": "text-generation", "context": 16}
 @pytest.fixture
 def small_weights_count_as_large(monkeypatch):
     monkeypatch.setattr(linear, "LARGE_WEIGHT", 256)
+    monkeypatch.setattr(lazy_tensor, "LARGE_WEIGHT", 256)
     monkeypatch.setattr(lazy_checkpoints, "LARGE_WEIGHT", 256)
     monkeypatch.setattr(mapped_files, "_SMALLEST_MAPPED", 1)
 
@@ -51,13 +54,76 @@ def test_shards_give_the_same_file_as_the_model_in_memory(tmp_path, family, sett
     assert ptekit.lower(tmp_path, **SETTINGS, **export).buffer == expected.buffer
 
 
-def test_no_step_of_an_export_holds_the_weights(tmp_path):
+def floats(model, folder):
+    saved(model.bfloat16(), folder)
+    return folder
+
+
+def in_folder(write, *arguments, **settings):
+    def writer(model, folder):
+        write(model, folder, *arguments, **settings)
+        return folder
+
+    return writer
+
+
+def gguf_file(model, folder):
+    folder.mkdir()
+    published.gguf_file(model, folder / "model.gguf")
+    return folder / "model.gguf"
+
+
+def adapter(write_base=floats, vocabulary=None, **settings):
+    def writer(model, folder):
+        base = write_base(model, folder / "base")
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+        published.adapter(model, base, folder / "adapter", **settings)
+        return folder / "adapter"
+
+    return writer
+
+
+FP8 = {"Linear": {"weights": {"type": "float", "strategy": "channel"}}}
+# Each writes a model as a checkpoint, and returns the path to export.
+WRITERS = {
+    "gptq": in_folder(published.gptq, group_size=8, desc_act=True),
+    "awq": in_folder(published.awq),
+    "fp8": in_folder(published.compressed, FP8),
+    "torchao": in_folder(published.torchao, ao.Int8WeightOnlyConfig(version=2)),
+    "gguf": gguf_file,
+    "lora": adapter(target_modules="all-linear"),
+    "dora": adapter(use_dora=True),
+    "lora on a tied head": adapter(target_modules=["lm_head", "embed_tokens"]),
+    "lora with new tokens": adapter(vocabulary=100),
+    "lora over gptq": adapter(in_folder(published.gptq)),
+}
+
+
+@pytest.mark.usefixtures("small_weights_count_as_large")
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_published_checkpoint_gives_the_same_file_as_from_memory(name, tmp_path, monkeypatch):
+    path = WRITERS[name](published.llama(), tmp_path / "checkpoint")
+    model = task_model.TaskModel(path).model(transformers.AutoModelForCausalLM, is_lazy=True)
+    matrices = [weight for weight in model.model.layers.parameters() if weight.dim() == 2]
+    assert all(isinstance(each, lazy_tensor.LazyTensor) and not each.shared.is_written for each in matrices)
+    quantize = "int4" if "lora" in name else None
+    from_files = ptekit.lower(f"hf:{path}", **SETTINGS, quantize=quantize).buffer
+    monkeypatch.setattr(task_model, "Spill", lambda: None)
+    assert ptekit.lower(f"hf:{path}", **SETTINGS, quantize=quantize).buffer == from_files
+
+
+@pytest.mark.parametrize(
+    "write",
+    [floats, in_folder(published.awq), gguf_file, WRITERS["lora"]],
+    ids=["floats", "awq", "gguf", "lora"],
+)
+def test_no_step_of_an_export_holds_the_weights(write, tmp_path):
     def export(intermediate_size):
         model = small("llama", hidden_size=512, intermediate_size=intermediate_size, num_hidden_layers=2)
         weights = model.num_parameters()
-        name = saved(model.bfloat16(), tmp_path / str(intermediate_size))
+        path = write(model, tmp_path / str(intermediate_size))
         del model
-        return most_growth(lambda: ptekit.lower(name, **SETTINGS, quantize="int4")) / weights
+        return most_growth(lambda: ptekit.lower(f"hf:{path}", **SETTINGS, quantize="int4")) / weights
 
     # The first export of a process pages the libraries in.
     export(512)

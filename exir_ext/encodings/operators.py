@@ -17,20 +17,42 @@ clamp. In a PT2E model a clamp may precede the rounding, until `fold_clamps_into
 `high` in its place. A backend that computes all of this in floats is right too, only slower.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ptekit.exir_ext.encodings.packed import Packed, decode
+from ptekit.exir_ext.chunks import chunks
+from ptekit.exir_ext.encodings.packed import Packed, transposed_if
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import arguments, aten_op
+from ptekit.exir_ext.offload.mapped_files import release_pages
 
 
 def rounded_to_grid(x: torch.Tensor, scale: float, zero: int, low: int, high: int) -> torch.Tensor:
     """Fake-quantizes a tensor, as `quantize_per_tensor` followed by `dequantize_per_tensor` does."""
     return (x * (1 / scale)).round().clamp(low - zero, high - zero) * scale
+
+
+def _dequantized(
+    values: torch.Tensor,
+    scales: torch.Tensor | None,
+    zeros: torch.Tensor | None,
+    shape: list[int],
+    is_transposed: bool,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """Decodes a few rows at a time, and keeps no part of a weight that waits on disk in memory."""
+    packed = Packed(values, scales, zeros, tuple(shape))
+    weight = values.new_empty(shape, dtype=dtype)
+    for rows in chunks(shape[0], math.prod(shape[1:])):
+        weight[rows] = packed.rows(rows.start, rows.stop).decode()
+    for part in packed.parts:
+        if part is not None:
+            release_pages(part)
+    return transposed_if(is_transposed, weight).contiguous()
 
 
 def _empty_weight(
@@ -45,7 +67,7 @@ _library.define(
     "dequantize(Tensor values, Tensor? scales, Tensor? zeros, int[] shape, bool is_transposed, "
     "ScalarType dtype) -> Tensor"
 )
-_library.impl("dequantize", lambda *args: decode(*args).contiguous(), "CompositeExplicitAutograd")
+_library.impl("dequantize", _dequantized, "CompositeExplicitAutograd")
 torch.library.register_fake("ptekit::dequantize", _empty_weight, lib=_library)
 _library.define("round_to_grid(Tensor x, float scale, int zero, int low, int high) -> Tensor")
 _library.impl("round_to_grid", rounded_to_grid, "CompositeExplicitAutograd")

@@ -1,11 +1,14 @@
 """The one packing in which every quantized weight is stored, whichever tool quantized it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 import torch.nn.functional as F
+
+from ptekit.exir_ext.chunks import chunks
 
 # The bits per element of each encoding, from the smallest to the largest.
 BITS = {"int4": 4, "int8": 8, "fp16": 16, "float32": 32}
@@ -63,8 +66,11 @@ class Packed:
             group_count = width // (group or width)
             return F.pad(per_group.float(), (0, group_count - scales.shape[1])).contiguous()
 
+        values = rows.new_empty(len(rows), width * bits // 8, dtype=torch.int8 if bits == 8 else torch.uint8)
+        for part in chunks(len(rows), width):
+            values[part] = pack_integers(F.pad(rows[part], (0, width - rows.shape[1])), bits)
         return cls(
-            values=pack_integers(F.pad(rows, (0, width - rows.shape[1])), bits),
+            values=values,
             scales=padded(scales),
             zeros=padded(zeros) if zeros is not None and zeros.any() else None,
             shape=tuple(integers.shape),
@@ -106,6 +112,11 @@ class Packed:
         values = self.values[start:stop]
         scales, zeros = (part if part is None else part[start:stop] for part in (self.scales, self.zeros))
         return Packed(values, scales, zeros, (len(values), *self.shape[1:]))
+
+    def moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """Returns the same weight, with each of its tensors as `move` gives it back."""
+        scales, zeros = (part if part is None else move(part) for part in (self.scales, self.zeros))
+        return replace(self, values=move(self.values), scales=scales, zeros=zeros)
 
     def decode(self) -> torch.Tensor:
         return decode(*self.parts, self.shape, self.is_transposed, torch.float32)

@@ -20,7 +20,7 @@ import torch
 from ptekit.exir_ext.executorch_internals import deferred_data
 from ptekit.exir_ext.offload.mapped_files import is_spilled, release_pages, release_spilled_pages
 
-_LARGEST_IN_MEMORY = 1 << 20
+_LARGEST_IN_MEMORY = 64 << 10
 _CHUNK_BYTES = 8 << 20
 # Weights share a spool, since a process may have only so many files open. A spool of this size takes no more
 # weights, since a single weight that is still in use keeps the whole file alive.

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ptekit.exir_ext.offload.linear import is_large_linear, linear_in_blocks
+from ptekit.exir_ext.offload.heap import release_freed_memory
+from ptekit.exir_ext.offload.linear import LARGE_WEIGHT, is_large_linear, linear_in_blocks
 from ptekit.exir_ext.offload.mapped_files import Spill, release_pages
 from ptekit.exir_ext.torch_internals import (
     is_composite,
@@ -30,6 +31,8 @@ aten = torch.ops.aten
 _SELECTIONS = (aten.embedding, aten.index_select, aten.index, aten.amin, aten.amax, aten.aminmax, aten.equal)
 # These give whole weights in a new arrangement, as when experts are stacked. Their results go into a file.
 _REARRANGEMENTS = (aten.cat, aten.stack, aten.clone)
+# Float32 holds every value of these dtypes.
+_STORED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _linear: ContextVar[Callable[..., torch.Tensor]] = ContextVar("linear")
 
@@ -136,6 +139,23 @@ def in_memory(tensor: torch.Tensor) -> torch.Tensor:
     copy = stored.to(torch.float32, copy=True)
     release_pages(stored)
     return copy
+
+
+def set_aside(tensor: torch.Tensor, spill: Spill | None) -> torch.Tensor:
+    """Moves a large float tensor into a file, and returns it as a lazy one. With no `spill`, it stays.
+
+    A lazy tensor that has been written to goes back to a file in place, and parts from its views.
+    """
+    if spill is None or tensor.dtype not in _STORED_DTYPES or tensor.numel() < LARGE_WEIGHT:
+        return tensor
+    if not isinstance(tensor, LazyTensor):
+        tensor = LazyTensor.of(spill.moved(tensor.detach().contiguous()), spill)
+    elif tensor.shared.is_written:
+        tensor.shared = _Storage(spill.moved(tensor.shared.elements), spill)
+    else:
+        return tensor
+    release_freed_memory()
+    return tensor
 
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

@@ -230,8 +230,7 @@ class Quantizer:
             return packed
         # The moments that this weight was rounded by are done with.
         release_spilled_pages()
-        scales = None if packed.scales is None else self._spill.moved(packed.scales)
-        return replace(packed, values=self._spill.moved(packed.values), scales=scales)
+        return packed.moved(self._spill.moved)
 
     def finish(self, int8_calls: Mapping[str, Sequence[Int8Call]]) -> list[list[tuple[float, int] | None]]:
         """Rounds the tensors of these calls, and commits all edits. Returns the grids of each method."""

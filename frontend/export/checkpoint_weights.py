@@ -5,23 +5,31 @@ renamed, transposed or reordered them, and a weight that anything has changed st
 """
 
 import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 
 from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.chunks import chunks
 from ptekit.exir_ext.encodings.layers import Layer, LayerKind, layer_of
 from ptekit.exir_ext.encodings.operators import add_quantized_weight
 from ptekit.exir_ext.encodings.packed import BITS, Packed, transposed_if
 from ptekit.exir_ext.graph.editor import Editor
 from ptekit.exir_ext.graph.operators import aten, set_arguments
+from ptekit.exir_ext.offload.heap import release_freed_memory
+from ptekit.exir_ext.offload.lazy_tensor import in_memory
+from ptekit.exir_ext.offload.mapped_files import Spill, release_spilled_pages
 from ptekit.exir_ext.transforms import drop_dead_code
 from ptekit.frontend.sources.models.hubs import loading_from_hub
 from ptekit.frontend.sources.models.published.tensors import QuantizedTensor
 from ptekit.frontend.sources.models.task_model import TaskModel
+
+_DIGEST = np.dtype("S32")
 
 
 @dataclass
@@ -34,8 +42,14 @@ class _Stored:
     packed: Packed | None = None
     # The order of the columns in `packed`, if that is not the model's.
     order: torch.Tensor | None = None
-    # The number of each row, by the digest of its values.
-    rows: Mapping[bytes, int] | None = None
+    # The digest of each row's values. As Python objects, they would take ten times the memory.
+    digests: np.ndarray = field(default_factory=lambda: np.empty(0, _DIGEST))
+
+    def rows_with(self, digests: np.ndarray) -> list[int] | None:
+        """Returns the number of the row that has each digest, or None if one is missing."""
+        numbers = {digest: number for number, digest in enumerate(self.digests.tolist())}
+        wanted = digests.tolist()
+        return [numbers[digest] for digest in wanted] if numbers.keys() >= set(wanted) else None
 
 
 def keep_integers(programs: Iterable[ExportedProgram], source: TaskModel, quantize: str | None) -> list[str]:
@@ -48,10 +62,13 @@ def keep_integers(programs: Iterable[ExportedProgram], source: TaskModel, quanti
     if checkpoint is None or not source.pretrained:
         return []
     announce("packing the checkpoint's integers")
+    spill = Spill()
+    store = partial(_store, dtype=source.dtype, quantize=quantize, spill=spill)
     with loading_from_hub("hf", source.name, pretrained=False):
-        stored = [_store(tensor, source.dtype, quantize) for tensor in checkpoint.quantized_tensors()]
+        # A loop's variable would keep each tensor's floats while the next one is read.
+        stored = list(map(store, checkpoint.quantized_tensors()))
     if any(tensor.packed for tensor in stored):
-        index = _Index(stored)
+        index = _Index(stored, spill)
         for program in programs:
             _replace_weights(Editor(program), index)
     counts = Counter((tensor.scheme, tensor.outcome) for tensor in stored)
@@ -59,16 +76,17 @@ def keep_integers(programs: Iterable[ExportedProgram], source: TaskModel, quanti
     return [*checkpoint.remarks, *lines]
 
 
-def _store(tensor: QuantizedTensor, dtype: torch.dtype, quantize: str | None) -> _Stored:
+def _store(tensor: QuantizedTensor, dtype: torch.dtype, quantize: str | None, spill: Spill) -> _Stored:
     as_floats = "dequantized for --quantize, with the error under weights" if quantize else "dequantized"
     packed = tensor.packed()
+    release_freed_memory()
     if packed is None or tensor.grid is None:
         return _Stored(tensor.scheme, f"{as_floats}, since it is no matrix of scaled integers")
     if quantize and (packed.bits > BITS.get(quantize, 8) or not _suits_kernels(packed)):
         return _Stored(tensor.scheme, as_floats)
-    rows = {digest: number for number, digest in enumerate(_digests(tensor.floats.to(dtype)))}
+    digests = _digests(tensor.floats, dtype)
     outcome = f"{as_floats}, since no linear layer or embedding uses it unchanged"
-    return _Stored(tensor.scheme, outcome, packed, tensor.grid.order, rows)
+    return _Stored(tensor.scheme, outcome, packed.moved(spill.moved), tensor.grid.order, digests)
 
 
 def _suits_kernels(packed: Packed) -> bool:
@@ -76,48 +94,62 @@ def _suits_kernels(packed: Packed) -> bool:
     return packed.bits == 4 or (packed.scales is not None and packed.scales.shape[1] == 1)
 
 
-def _digests(matrix: torch.Tensor) -> list[bytes]:
-    # Adding zero gives the two zeros one spelling.
-    rows = (matrix.detach() + 0).contiguous().view(torch.uint8).numpy()
-    return [hashlib.sha256(row).digest() for row in rows]
+def _digests(matrix: torch.Tensor, dtype: torch.dtype) -> np.ndarray:
+    """Returns a digest of each row's values in this dtype."""
+    digests = np.empty(len(matrix), _DIGEST)
+    for part in chunks(*matrix.shape):
+        # Adding zero gives the two zeros one spelling.
+        rows = (in_memory(matrix.detach()[part]).to(dtype) + 0).contiguous().view(torch.uint8).numpy()
+        digests[part] = [hashlib.sha256(row).digest() for row in rows]
+    return digests
 
 
 class _Index:
     """Finds the checkpoint's integers for a float weight. Tied weights get the same tensors."""
 
-    def __init__(self, stored: Iterable[_Stored]) -> None:
-        self._by_row: dict[bytes, list[_Stored]] = defaultdict(list)
-        for tensor in stored:
-            for digest in tensor.rows or ():
-                self._by_row[digest].append(tensor)
-        self._selections: dict[tuple[bytes, ...], Packed] = {}
+    def __init__(self, stored: list[_Stored], spill: Spill) -> None:
+        self._stored = stored
+        self._spill = spill
+        digests = np.concatenate([tensor.digests for tensor in stored])
+        owners = np.arange(len(stored)).repeat([len(tensor.digests) for tensor in stored])
+        order = digests.argsort()
+        self._sorted_digests = digests[order]
+        # For each of those, the place in `stored` of the tensor that has the row.
+        self._owners = owners[order]
+        self._selections: dict[bytes, Packed] = {}
 
     def find(self, weight: torch.Tensor, *, may_reorder: bool) -> tuple[Packed, torch.Tensor | None] | None:
         """Returns the packed weight and the order of its columns, if one tensor has all of its rows."""
-        digests = tuple(_digests(weight))
+        digests = _digests(weight, weight.dtype)
+        key = hashlib.sha256(digests.tobytes()).digest()
         found = None
         # Equal tensors all count as kept.
-        for tensor in self._by_row.get(digests[0], ()):
-            assert tensor.packed is not None and tensor.rows is not None
-            if not all(map(tensor.rows.__contains__, digests)) or (
-                tensor.order is not None and not may_reorder
-            ):
+        for tensor in self._tensors_with(digests[0]):
+            assert tensor.packed is not None
+            rows = tensor.rows_with(digests)
+            if rows is None or (tensor.order is not None and not may_reorder):
                 continue
             tensor.outcome = f"kept with no loss, as {tensor.packed.encoding}"
             if not _suits_kernels(tensor.packed):
                 tensor.outcome += ", which has no kernel on most backends: --quantize int8 converts it"
             if found is None:
-                if digests not in self._selections:
-                    self._selections[digests] = _select(tensor.packed, [tensor.rows[row] for row in digests])
-                found = self._selections[digests], tensor.order
+                if key not in self._selections:
+                    self._selections[key] = _select(tensor.packed, rows, self._spill)
+                found = self._selections[key], tensor.order
         return found
 
+    def _tensors_with(self, digest: bytes) -> list[_Stored]:
+        start = self._sorted_digests.searchsorted(digest, "left")
+        stop = self._sorted_digests.searchsorted(digest, "right")
+        return [self._stored[place] for place in np.unique(self._owners[start:stop])]
 
-def _select(packed: Packed, rows: list[int]) -> Packed:
+
+def _select(packed: Packed, rows: list[int], spill: Spill) -> Packed:
     if rows == list(range(len(packed.values))):
         return packed
-    scales, zeros = (part if part is None else part[rows] for part in (packed.scales, packed.zeros))
-    return Packed(packed.values[rows], scales, zeros, (len(rows), *packed.shape[1:]))
+    selected = packed.moved(lambda part: spill.moved(part[rows]))
+    release_spilled_pages()
+    return replace(selected, shape=(len(rows), *packed.shape[1:]))
 
 
 def _replace_weights(editor: Editor, index: _Index) -> None:

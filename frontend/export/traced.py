@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 
 from ptekit.exir_ext.decoder_style import DECODE, PREFILL
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.graph.programs import read_lazy_weights
 from ptekit.exir_ext.quantization.recipe import Recipe
 from ptekit.frontend.export import react_native
 from ptekit.frontend.export.auto.objective import Objective, model_objective, task_objective
@@ -118,6 +119,8 @@ def _trace_for_task(
     )
     warnings += prepared.warnings
     recipe = pipeline.recipe
+    if recipe is None:
+        read_lazy_weights(traced.programs.values())
     if recipe and prepared.record.is_self_calibrated:
         # Random tokens are good for choosing scales, and not for correcting one weight by another.
         recipe = replace(recipe, error_feedback=False)

@@ -55,8 +55,10 @@ def prepare(request: TaskRequest) -> PreparedTask:
     )
     # A missing tokenizer shows before the weights are downloaded.
     tokenizer = source.tokenizer if request.wants_tokenizer else None
-    # These schemes replace each weight in turn. `auto` and `verify` work on all of them at once.
-    is_lazy = request.quantize in ("int4", "int8", "fp16") and request.recorded is None
+    # These schemes replace each weight in turn, as do a checkpoint's own integers. `auto` and `verify` work
+    # on all of them at once.
+    is_replaced = request.quantize in ("int4", "int8", "fp16") if request.quantize else bool(source.published)
+    is_lazy = is_replaced and request.recorded is None
     model = source.model(library_of("hf").AutoModelForCausalLM, is_lazy=is_lazy)
     require(model.get_output_embeddings() is not None, "it has no head that gives logits")
     context = request.context_or(context, limit=None if is_unlimited else token_limit(model))

@@ -1,15 +1,15 @@
 """Measures the memory that a process holds between the steps of an export."""
 
-import ctypes
 import gc
 import re
 from pathlib import Path
 
 from ptekit.exir_ext.channels import announce
+from ptekit.exir_ext.offload.heap import release_freed_memory
 
 
 def resident_bytes():
-    ctypes.CDLL(None).malloc_trim(0)
+    release_freed_memory()
     return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 

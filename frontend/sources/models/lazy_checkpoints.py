@@ -26,11 +26,11 @@ def weights_left_in_files() -> Iterator[None]:
 
     The library still finds the shards, and renames, merges and ties the weights.
     """
-    with OPEN_SAFETENSORS.applied(partial(_LazyFile, OPEN_SAFETENSORS.original(), Spill())):
+    with OPEN_SAFETENSORS.applied(partial(LazyFile, OPEN_SAFETENSORS.original(), Spill())):
         yield
 
 
-class _LazyFile:
+class LazyFile:
     """Stands in for an open safetensors file. The library's own reader validates it, and reads the rest."""
 
     def __init__(self, safe_open: Any, spill: Spill, path: str, **settings: Any) -> None:
@@ -44,18 +44,26 @@ class _LazyFile:
         self._data_start = _LENGTH_BYTES + header_length
 
     def get_slice(self, name: str) -> Any:
+        lazy = self._lazy(name)
+        return self._reader.get_slice(name) if lazy is None else lazy
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        lazy = self._lazy(name)
+        return self._reader.get_tensor(name) if lazy is None else lazy
+
+    def _lazy(self, name: str) -> LazyTensor | None:
         entry = self._entries[name]
         dtype = _DTYPES.get(entry["dtype"])
         count = math.prod(entry["shape"])
         offset = self._data_start + entry["data_offsets"][0]
         if dtype is None or count < LARGE_WEIGHT or offset % dtype.itemsize:
-            return self._reader.get_slice(name)
+            return None
         return LazyTensor.of(self._file.elements(offset, count, dtype).view(entry["shape"]), self._spill)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._reader, name)
 
-    def __enter__(self) -> "_LazyFile":
+    def __enter__(self) -> "LazyFile":
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from ptekit.exir_ext.channels import announce
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.offload.mapped_files import Spill
 from ptekit.exir_ext.verdict import require
 from ptekit.frontend.records.task import CHAT_TEMPLATE
 from ptekit.frontend.sources.models.cpp_tokenizer.saving import SavedTokenizer, serialize_tokenizer
@@ -99,15 +100,15 @@ class TaskModel:
     def model(self, auto_class: Any, *, is_lazy: bool = False) -> Any:
         """Returns a float32 model that the caller may change.
 
-        `auto_class` is one of transformers' AutoModel classes. With `is_lazy`, the large weights of a float
-        checkpoint stay in its files, as `LazyTensor`s.
+        `auto_class` is one of transformers' AutoModel classes. With `is_lazy`, the large weights are
+        `LazyTensor`s. They stay in the checkpoint's files, or in temporary ones if they must be computed.
         """
         if not self.is_named:
             return shallow_copy(self.given).eval()
         announce(f"loading {self.name}")
         if self.pretrained and self.published:
             with loading_from_hub("hf", self.name, pretrained=True):
-                return self.published.load(auto_class).eval()
+                return self.published.load(auto_class, Spill() if is_lazy else None).eval()
         if self.pretrained:
             # transformers would go on without this file if it could not fetch or parse it.
             json_in(self.name, "generation_config.json")

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.offload.lazy_tensor import LazyTensor, in_memory, set_aside
+from ptekit.exir_ext.offload.mapped_files import Spill
 from ptekit.frontend.sources.models.checkpoints import Mismatch, has_adapter
 from ptekit.frontend.sources.models.downloads import json_in, optional_file
 from ptekit.frontend.sources.models.published.checkpoint import Checkpoint, library_for, unreadable
-from ptekit.frontend.sources.models.published.folders import WEIGHTS_FILES
+from ptekit.frontend.sources.models.published.shards import WEIGHTS_FILES
 from ptekit.frontend.sources.models.published.tensors import QuantizedTensor
 from ptekit.frontend.sources.models.transformers_calls import example_inputs, main_input
 
@@ -38,14 +40,14 @@ class Adapter(Checkpoint):
         self.remarks = [f"a {method} adapter, merged into its base", *self._base.remarks]
 
     @torch.no_grad()
-    def load(self, auto_class: Any) -> Any:
-        model = self._base.load(auto_class)
+    def load(self, auto_class: Any, spill: Spill | None) -> Any:
+        model = self._base.load(auto_class, spill)
         with warnings.catch_warnings():
             # peft warns of tied and missing weights, which are dealt with here.
             warnings.filterwarnings("ignore", module="peft")
-            return self._merged_into(model)
+            return self._merged_into(model, spill)
 
-    def _merged_into(self, model: Any) -> Any:
+    def _merged_into(self, model: Any, spill: Spill | None) -> Any:
         saved = self._peft.load_peft_weights(self.name, device="cpu")
         _make_room_for_new_tokens(model, saved)
         adapted = self._peft.PeftModel(model, self._settings)
@@ -55,6 +57,7 @@ class Adapter(Checkpoint):
         expected = adapted.eval()(**inputs)[0]
 
         self._untie_adapted_weights(adapted)
+        self._merge_layers(adapted, spill)
         merged = adapted.merge_and_unload()
         error = float((merged(**inputs)[0] - expected).abs().max() / expected.abs().max())
         if not error <= _MOST_MERGING_ERROR:
@@ -100,6 +103,15 @@ class Adapter(Checkpoint):
         if mismatch:
             raise mismatch.error(f"hf:{self.name}", adapted.get_base_model())
 
+    def _merge_layers(self, adapted: Any, spill: Spill | None) -> None:
+        """Merges one layer at a time, since a lazy weight comes into memory when it is written to."""
+        for module in adapted.modules():
+            if isinstance(module, self._peft.tuners.tuners_utils.BaseTunerLayer):
+                module.merge()
+                for weight in module.parameters():
+                    if isinstance(weight, LazyTensor):
+                        set_aside(weight, spill)
+
     def _untie_adapted_weights(self, adapted: Any) -> None:
         """Copies each adapted weight that another layer shares, which merging would otherwise change too."""
         everywhere = [id(weight) for _, weight in adapted.named_parameters(remove_duplicate=False)]
@@ -114,8 +126,17 @@ def _make_room_for_new_tokens(model: Any, saved: dict[str, torch.Tensor]) -> Non
     """Resizes the vocabulary to that of the adapter's own embedding, if it has one."""
     table = model.get_input_embeddings()
     path = next(name for name, module in model.named_modules() if module is table)
+    suffixes = (f"{path}.weight", f"{path}.base_layer.weight")
     for name, weight in saved.items():
-        if name.endswith((f"{path}.weight", f"{path}.base_layer.weight")) and len(weight) != len(
-            table.weight
-        ):
+        if name.endswith(suffixes) and len(weight) != len(table.weight):
+            _read_table(model)
             model.resize_token_embeddings(len(weight), mean_resizing=False)
+
+
+def _read_table(model: Any) -> None:
+    """Brings the embedding's weight into memory, since a lazy one cannot change its shape. Ties are kept."""
+    lazy = model.get_input_embeddings().weight
+    read = torch.nn.Parameter(in_memory(lazy))
+    for module in model.modules():
+        if getattr(module, "weight", None) is lazy:
+            module.weight = read

@@ -1,11 +1,15 @@
 """What a task may ask of a published checkpoint, whatever its format."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
+import torch
+
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.offload.mapped_files import Spill
 from ptekit.frontend.sources.models.published.tensors import QuantizedTensor
 
 
@@ -20,8 +24,8 @@ class Checkpoint(ABC):
     remarks: Sequence[str] = ()
 
     @abstractmethod
-    def load(self, auto_class: Any) -> Any:
-        """Returns the model in float32."""
+    def load(self, auto_class: Any, spill: Spill | None) -> Any:
+        """Returns the model in float32. With a `spill`, its large weights are lazy, and wait in files."""
 
     @abstractmethod
     def quantized_tensors(self) -> Iterator[QuantizedTensor]:
@@ -30,6 +34,12 @@ class Checkpoint(ABC):
     def tokenizer(self) -> Any:
         """Returns the tokenizer, or else the hub's name or the folder that has it."""
         return self.name
+
+
+def outline_of(auto_class: Any, config: Any) -> Any:
+    """Builds a model with no storage for its weights."""
+    with torch.device("meta"):
+        return auto_class.from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
 def library_for(name: str, module: str) -> Any:

@@ -7,12 +7,8 @@ from typing import Any
 import torch
 
 from ptekit.frontend.sources.models.published.checkpoint import library_for, unreadable
-from ptekit.frontend.sources.models.published.folders import (
-    FLOAT_ACTIVATIONS,
-    Folder,
-    Tensors,
-    layers_with,
-)
+from ptekit.frontend.sources.models.published.folders import FLOAT_ACTIVATIONS, Folder, layers_with
+from ptekit.frontend.sources.models.published.shards import Tensors
 from ptekit.frontend.sources.models.published.tensors import QuantizedTensor, from_groups
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -52,7 +48,7 @@ class CompressedFolder(Folder):
             scheme = scheme_class(targets=group["targets"], weights=group["weights"], format=layout)
             self._schemes |= dict.fromkeys(group["targets"], scheme)
 
-    def unpack(self, tensors: Tensors, metadata: dict[str, str]) -> Iterator[tuple[str, QuantizedTensor]]:
+    def unpack(self, tensors: Tensors) -> Iterator[tuple[str, QuantizedTensor]]:
         for name in [name for name in tensors if name.rpartition(".")[2] in _FOR_ACTIVATIONS]:
             del tensors[name]
         for layer in layers_with(tensors, "weight_scale"):

@@ -3,19 +3,21 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from ptekit.exir_ext.errors import UsageError
+from ptekit.exir_ext.offload.lazy_tensor import in_memory, set_aside
+from ptekit.exir_ext.offload.mapped_files import Spill
 from ptekit.frontend.sources.models.checkpoints import load_weights
-from ptekit.frontend.sources.models.downloads import json_in, optional_file
+from ptekit.frontend.sources.models.downloads import json_in
 from ptekit.frontend.sources.models.hubs import library_of
-from ptekit.frontend.sources.models.published.checkpoint import Checkpoint
+from ptekit.frontend.sources.models.published.checkpoint import Checkpoint, outline_of
+from ptekit.frontend.sources.models.published.shards import Tensors, open_shards
 from ptekit.frontend.sources.models.published.tensors import QuantizedTensor
 
-Tensors = dict[str, torch.Tensor]
-WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 FLOAT_ACTIVATIONS = "activations stay in floats, though the checkpoint would round them"
 
 
@@ -36,7 +38,7 @@ class Folder(Checkpoint):
     def check_settings(self) -> None:
         """Refuses the variants of the format that `unpack` would get wrong."""
 
-    def unpack(self, tensors: Tensors, metadata: dict[str, str]) -> Iterator[tuple[str, QuantizedTensor]]:
+    def unpack(self, tensors: Tensors) -> Iterator[tuple[str, QuantizedTensor]]:
         """Yields each quantized weight with its name, and removes its parts from `tensors`."""
         return iter(())
 
@@ -45,22 +47,23 @@ class Folder(Checkpoint):
         return False
 
     def quantized_tensors(self) -> Iterator[QuantizedTensor]:
-        return (tensor for _, tensor in self.unpack(*self._read()))
+        with open_shards(self.name) as tensors:
+            yield from map(itemgetter(1), self.unpack(tensors))
 
-    def load(self, auto_class: Any) -> Any:
-        with torch.device("meta"):
-            outline = auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=False)
+    def load(self, auto_class: Any, spill: Spill | None) -> Any:
+        outline = outline_of(auto_class, self.config)
         layers = dict(outline.base_model.named_modules()) | dict(outline.named_modules())
-        tensors, metadata = self._read()
         weights = {}
-        for name, tensor in self.unpack(tensors, metadata):
-            layer = layers.get(name.removesuffix(".weight"))
-            is_transposed = layer is not None and self.is_stored_transposed(layer)
-            weights[name] = tensor.floats.T.contiguous() if is_transposed else tensor.floats
-        weights |= tensors
-        loaded = load_weights(type(outline), None, outline.config, torch.float32, state_dict=weights)
+        with open_shards(self.name, spill) as tensors:
+            for name, tensor in self.unpack(tensors):
+                layer = layers.get(name.removesuffix(".weight"))
+                is_transposed = layer is not None and self.is_stored_transposed(layer)
+                floats = tensor.floats.T.contiguous() if is_transposed else tensor.floats
+                weights[name] = set_aside(floats, spill)
+            weights |= {name: set_aside(tensor, spill) for name, tensor in tensors.items()}
         # Some quantizers save a bias of zeros for a layer that has none.
-        empty_biases = {name for name, bias in tensors.items() if name.endswith(".bias") and not bias.any()}
+        empty_biases = {name for name, bias in weights.items() if name.endswith(".bias") and not bias.any()}
+        loaded = load_weights(type(outline), None, outline.config, torch.float32, state_dict=weights)
         unused = [name for name in loaded.mismatch.unused if name not in empty_biases]
         if mismatch := replace(loaded.mismatch, unused=unused):
             raise mismatch.error(f"hf:{self.name}", loaded.model)
@@ -68,37 +71,11 @@ class Folder(Checkpoint):
             loaded.model.generation_config = library_of("hf").GenerationConfig.from_pretrained(self.name)
         return loaded.model
 
-    def _read(self) -> tuple[Tensors, dict[str, str]]:
-        """Maps the tensors of all shards into memory, and returns them with the shards' metadata."""
-        import safetensors
-
-        tensors: Tensors = {}
-        metadata: dict[str, str] = {}
-        for file in self._shards():
-            path = optional_file(self.name, file)
-            if path is None:
-                raise UsageError(f"hf:{self.name} lacks {file}, which its index names")
-            if not file.endswith(".safetensors"):
-                tensors |= torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-                continue
-            with safetensors.safe_open(path, framework="pt") as shard:
-                tensors |= {name: shard.get_tensor(name) for name in sorted(shard.keys())}
-                metadata |= shard.metadata() or {}
-        return tensors, metadata
-
-    def _shards(self) -> list[str]:
-        for file in WEIGHTS_FILES:
-            if optional_file(self.name, file):
-                return [file]
-            if index := json_in(self.name, f"{file}.index.json"):
-                return sorted(set(index["weight_map"].values()))
-        raise UsageError(f"hf:{self.name} has no {' or '.join(WEIGHTS_FILES)}, and no index of shards")
-
     def take(self, tensors: Tensors, name: str) -> torch.Tensor:
         """Removes and returns a part of a quantized weight."""
         if name not in tensors:
             raise UsageError(f"hf:{self.name} lacks {name}, which is part of a quantized weight")
-        return tensors.pop(name)
+        return in_memory(tensors.pop(name))
 
 
 def layers_with(tensors: Tensors, part: str) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ptekit.exir_ext.chunks import chunks
 from ptekit.frontend.sources.models.published.tensors import Grid, QuantizedTensor
 
 # The scales of each block's groups, and the values of their lowest integers. Symmetric types have no such.
@@ -60,16 +61,28 @@ _GRIDS: dict[str, tuple[int, Callable[[torch.Tensor], Scales]]] = {
 }
 
 
+def dequantized(data: Any, kind: Any) -> torch.Tensor:
+    """Returns the float32 values of an array of a GGMLQuantizationType. The library would hold them twice."""
+    import gguf
+
+    rows = data.reshape(-1, data.shape[-1])
+    width = gguf.dequantize(rows[:1], kind).shape[1]
+    floats = torch.empty(len(rows), width, dtype=torch.float32)
+    for part in chunks(len(rows), width):
+        floats.numpy()[part] = gguf.dequantize(rows[part], kind)
+    return floats.view(*data.shape[:-1], width)
+
+
 def quantized_tensor(data: Any, kind: Any) -> QuantizedTensor:
     """Reads an array of bytes that holds blocks of a GGMLQuantizationType."""
     import gguf
 
-    floats = torch.from_numpy(gguf.dequantize(data, kind))
+    floats = dequantized(data, kind)
     if kind.name not in _GRIDS or floats.dim() != 2:
         return QuantizedTensor(kind.name, floats)
     bits, read_scales = _GRIDS[kind.name]
     _, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    scales, minima = read_scales(torch.tensor(data).view(-1, block_bytes))
+    scales, minima = read_scales(torch.from_numpy(data).view(-1, block_bytes))
     zeros = torch.zeros_like(scales)
     if minima is not None:
         # A group with no scale holds only its minimum, which is then one step from zero.

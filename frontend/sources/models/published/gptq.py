@@ -11,7 +11,8 @@ import torch
 
 from ptekit.frontend.sources.models.hubs import library_of
 from ptekit.frontend.sources.models.published.checkpoint import library_for, unreadable
-from ptekit.frontend.sources.models.published.folders import Folder, Tensors, layers_with
+from ptekit.frontend.sources.models.published.folders import Folder, layers_with
+from ptekit.frontend.sources.models.published.shards import Tensors
 from ptekit.frontend.sources.models.published.tensors import QuantizedTensor, from_groups
 
 # For each of eight neighbouring outputs, its place in one of AWQ's words.
@@ -49,7 +50,7 @@ class GptqFolder(_PackedFolder):
         "adapter": (),
     }
 
-    def unpack(self, tensors: Tensors, metadata: dict[str, str]) -> Iterator[tuple[str, QuantizedTensor]]:
+    def unpack(self, tensors: Tensors) -> Iterator[tuple[str, QuantizedTensor]]:
         version = self.settings.get("checkpoint_format") or self.settings.get("format") or "gptq"
         for layer in layers_with(tensors, "qweight"):
             scales = self.take(tensors, f"{layer}.scales").T
@@ -81,7 +82,7 @@ class AwqFolder(_PackedFolder):
         "adapter": (),
     }
 
-    def unpack(self, tensors: Tensors, metadata: dict[str, str]) -> Iterator[tuple[str, QuantizedTensor]]:
+    def unpack(self, tensors: Tensors) -> Iterator[tuple[str, QuantizedTensor]]:
         for layer in layers_with(tensors, "qweight"):
             integers = self._by_output(self.take(tensors, f"{layer}.qweight"))
             zeros = self._by_output(self.take(tensors, f"{layer}.qzeros"))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
+from ptekit.exir_ext.chunks import chunks
 from ptekit.exir_ext.encodings.packed import Packed
 
 # A format that adds an offset after scaling rounds otherwise than one that subtracts a zero point before.
@@ -39,15 +40,28 @@ class QuantizedTensor:
         grid = self.grid
         if grid is None or self.floats.dim() != 2:
             return None
-        floats = self.floats if grid.order is None else self.floats[:, grid.order]
+        count, width = self.floats.shape
+        parts = chunks(count, width)
+        integers = torch.empty(count, width + -width % grid.group, dtype=torch.int8)
+        for rows in parts:
+            integers[rows] = self._nearest_integers(grid, rows)
+        packed = replace(Packed.of_integers(integers, grid.scales, grid.zeros), shape=(count, width))
+        return packed if all(self._holds(packed, grid, rows) for rows in parts) else None
+
+    def _in_order(self, grid: Grid, rows: slice) -> torch.Tensor:
+        return self.floats[rows] if grid.order is None else self.floats[rows][:, grid.order]
+
+    def _nearest_integers(self, grid: Grid, rows: slice) -> torch.Tensor:
+        floats = self._in_order(grid, rows)
         groups = F.pad(floats, (0, -floats.shape[1] % grid.group)).unflatten(1, (-1, grid.group))
-        steps = (groups / grid.scales[..., None]).nan_to_num_(0, 0, 0)
+        steps = (groups / grid.scales[rows, :, None]).nan_to_num_(0, 0, 0)
         half = 2 ** (grid.bits - 1)
-        integers = steps.add_(grid.zeros[..., None]).round_().clamp_(-half, half - 1).to(torch.int8)
-        packed = Packed.of_integers(integers.flatten(1), grid.scales, grid.zeros)
-        packed = replace(packed, shape=tuple(floats.shape))
-        errors = (packed.decode() - floats).abs_().amax(1)
-        return packed if (errors <= _FLOAT32_ROUNDING * floats.abs().amax(1)).all() else None
+        return steps.add_(grid.zeros[rows, :, None]).round_().clamp_(-half, half - 1).flatten(1)
+
+    def _holds(self, packed: Packed, grid: Grid, rows: slice) -> bool:
+        floats = self._in_order(grid, rows)
+        errors = (packed.rows(rows.start, rows.stop).decode() - floats).abs_().amax(1)
+        return bool((errors <= _FLOAT32_ROUNDING * floats.abs().amax(1)).all())
 
 
 def from_groups(
@@ -62,7 +76,10 @@ def from_groups(
     scales = scales.float()
     zeros = zeros.float()
     groups = groups.long()
-    floats = (integers - zeros[:, groups]).mul_(scales[:, groups]).contiguous()
+    floats = torch.empty(integers.shape, dtype=torch.float32)
+    for rows in chunks(*integers.shape):
+        floats[rows].copy_(integers[rows]).sub_(zeros[rows].index_select(1, groups))
+        floats[rows].mul_(scales[rows].index_select(1, groups))
     size = int((groups == 0).sum())
     in_turn = torch.arange(len(groups)) // size
     ascending, order = groups.sort(stable=True)

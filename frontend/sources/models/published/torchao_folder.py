@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ptekit.frontend.sources.models.published.checkpoint import library_for, unreadable
-from ptekit.frontend.sources.models.published.folders import FLOAT_ACTIVATIONS, Folder, Tensors
+from ptekit.frontend.sources.models.published.folders import FLOAT_ACTIVATIONS, Folder
+from ptekit.frontend.sources.models.published.shards import Tensors
 from ptekit.frontend.sources.models.published.tensors import QuantizedTensor, from_groups
 
 _INTEGER_CLASSES = ("IntxUnpackedToInt8Tensor", "Int8Tensor")
@@ -28,14 +29,24 @@ class TorchaoFolder(Folder):
         # Importing the library also lets `torch.load` rebuild its tensors.
         self._library = library_for(self.name, "torchao.prototype.safetensors.safetensors_support")
 
-    def unpack(self, tensors: Tensors, metadata: dict[str, str]) -> Iterator[tuple[str, QuantizedTensor]]:
-        if "tensor_names" in metadata:
-            rebuilt, others = self._library.unflatten_tensor_state_dict(tensors, metadata)
-            tensors.clear()
-            tensors |= rebuilt | others
-        for name in list(tensors):
-            if type(tensors[name]).__module__.startswith("torchao."):
+    def unpack(self, tensors: Tensors) -> Iterator[tuple[str, QuantizedTensor]]:
+        for name in json.loads(tensors.metadata.get("tensor_names", "[]")):
+            if name not in tensors:
+                yield from self._rebuilt(name, tensors)
+        # A .bin holds whole tensors.
+        for name, stored in list(tensors.data.items()):
+            if type(stored).__module__.startswith("torchao."):
                 yield name, self._dequantized(name, tensors.pop(name))
+
+    def _rebuilt(self, name: str, tensors: Tensors) -> Iterator[tuple[str, QuantizedTensor]]:
+        """Has the library join one weight's parts. It yields nothing if some are missing."""
+        layer, _, attribute = name.rpartition(".")
+        names = [part for part in tensors if part.startswith(f"{layer}._{attribute}_")]
+        parts = {part: self.take(tensors, part) for part in names}
+        metadata = {"tensor_names": json.dumps([name]), name: tensors.metadata[name]}
+        rebuilt, _ = self._library.unflatten_tensor_state_dict(parts, metadata)
+        if name in rebuilt:
+            yield name, self._dequantized(name, rebuilt[name])
 
     def _dequantized(self, name: str, weight: Any) -> QuantizedTensor:
         kind = type(weight).__name__
