@@ -34,7 +34,7 @@ from ptekit.frontend.verification.tasks import trace_task_again
 from ptekit.tests.support.payloads import gpu_calls, vulkan_graphs
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_EXPORT = ("ptekit", "export", "--task", "text-generation", "--quantize", "int4")
+INT4_EXPORT = ("ptekit", "export", "--task", "text-generation", "--quantize", "int4")
 _EXPORTERS = ("upstream", "ptekit", "calibrated", "llama.cpp")
 _CHECKPOINT_FILES = ["config.json", "model.safetensors", "tokenizer*.json"]
 # The texts are chapters of Python's manual.
@@ -138,8 +138,8 @@ def compare(exporters: Sequence[str], folder: Path, converter: Path, runs: int) 
     (folder / "text.txt").write_text(calibration_text)
     commands = {
         "upstream": ("ptekit.benchmarks.executorch_decoder", NAME),
-        "ptekit": (*_EXPORT, f"hf:{NAME}", "-o"),
-        "calibrated": (*_EXPORT, f"hf:{NAME}", "--calibrate", folder / "text.txt", "-o"),
+        "ptekit": (*INT4_EXPORT, f"hf:{NAME}", "-o"),
+        "calibrated": (*INT4_EXPORT, f"hf:{NAME}", "--calibrate", folder / "text.txt", "-o"),
     }
     paths = {label: folder / (f"{label}.pte" if label in commands else "q4.gguf") for label in exporters}
     checkpoint = Path(huggingface_hub.snapshot_download(NAME, allow_patterns=_CHECKPOINT_FILES))
@@ -185,7 +185,7 @@ def grow(
     """Exports a Llama's shapes from a random bfloat16 checkpoint, and returns its weights and the costs."""
     checkpoint = folder / "checkpoint"
     weights = write_random_llama(shapes, layers, checkpoint)
-    exports = {"ptekit": partial(cost, folder / "large.pte", *_EXPORT, f"hf:{checkpoint}", "-o")}
+    exports = {"ptekit": partial(cost, folder / "large.pte", *INT4_EXPORT, f"hf:{checkpoint}", "-o")}
     if converter:
         exports["llama.cpp"] = partial(cost_of_llama_cpp, checkpoint, folder / "q4.gguf", converter)
     costs = median_costs(exports, runs)
